@@ -1,0 +1,84 @@
+name: call
+doc: The life of one tool call.
+initial: requested
+shared_triggers: [stop]
+
+states:
+  requested:
+    kind: working
+    doc: The model asked for it.
+    next: vet
+  queued:
+    kind: working
+    doc: Allowed to run, and waiting for its turn.
+    triggers: [start, stop]
+  running:
+    kind: working
+    doc: The tool was started.
+    on_enter: run_tool
+    triggers: [returned, declined, interrupted, stop]
+    entered_by: [start, waited]
+  backing_off:
+    kind: working
+    doc: An idempotent call was interrupted and will be tried again with the same key.
+    on_enter: wait
+    triggers: [waited, stop]
+  reconciling:
+    kind: working
+    doc: The tool's reconciler is being asked what happened.
+    on_enter: reconcile
+    triggers: [applied, not_applied, cannot_tell, stop]
+  awaiting_approval:
+    kind: waiting
+    doc: A person must allow or deny it.
+    triggers: [approve, deny, stop]
+  unknown:
+    kind: waiting
+    doc: It was started and may have had its effect.
+    triggers: [applied, not_applied, returned, declined, recheck, stop]
+  succeeded: {kind: final, doc: It has a result.}
+  failed: {kind: final, doc: It had no effect and gave no result.}
+  invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
+  denied: {kind: final, doc: A person said no. It never started.}
+  skipped: {kind: final, doc: The run was stopped first. It had no effect.}
+
+transitions:
+  - {source: requested, trigger: vet, conditions: is_invalid, dest: invalid}
+  - {source: requested, trigger: vet, conditions: needs_approval, dest: awaiting_approval}
+  - {source: requested, trigger: vet, dest: queued}
+
+  - {source: awaiting_approval, trigger: approve, dest: queued}
+  - {source: awaiting_approval, trigger: deny, dest: denied}
+  - {source: awaiting_approval, trigger: stop, dest: skipped}
+
+  - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
+  - {source: queued, trigger: start, dest: running}
+  - {source: queued, trigger: stop, dest: skipped}
+
+  - {source: running, trigger: returned, dest: succeeded}
+  - {source: running, trigger: stop, dest: null, after: interrupt}
+  # A ToolError speaks for one try only. An earlier try may still have had the effect.
+  - {source: running, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: running, trigger: interrupted, conditions: only_reads, dest: failed}
+  - {source: running, trigger: interrupted, conditions: [is_idempotent, tries_left],
+     unless: is_stopping, dest: backing_off}
+  - {source: running, trigger: [interrupted, declined], conditions: has_reconciler,
+     unless: is_stopping, dest: reconciling}
+  - {source: running, trigger: [interrupted, declined], dest: unknown}
+
+  - {source: backing_off, trigger: waited, dest: running}
+  - {source: backing_off, trigger: stop, dest: unknown}
+
+  - {source: [reconciling, unknown], trigger: applied, dest: succeeded}
+  # "Did not happen" cannot be true of a tool whose thread is still at work.
+  - {source: reconciling, trigger: not_applied, conditions: is_still_running, dest: unknown}
+  - {source: reconciling, trigger: not_applied, conditions: tries_left, dest: queued}
+  - {source: reconciling, trigger: not_applied, dest: failed}
+  - {source: reconciling, trigger: [cannot_tell, stop], dest: unknown}
+
+  - {source: unknown, trigger: not_applied, conditions: is_still_running, dest: null}
+  - {source: unknown, trigger: not_applied, dest: queued}
+  - {source: unknown, trigger: returned, dest: succeeded}
+  - {source: unknown, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: unknown, trigger: recheck, conditions: has_reconciler, dest: reconciling}
+  - {source: unknown, trigger: [declined, recheck, stop], dest: null}

@@ -1,0 +1,162 @@
+name: loop
+doc: What the four protocols share. Each of them extends this file with its own wire words.
+abstract: true
+initial: ready
+shared_triggers: [cancel, deadline]
+
+states:
+  ready:
+    kind: working
+    doc: About to send. Limits are checked here.
+    next: send
+  generating:
+    kind: working
+    doc: A response is under way. Its text is only a preview.
+    on_enter: request_response
+    triggers: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, call_closed,
+               cancel, deadline]
+    entered_by: send
+  backing_off:
+    kind: working
+    doc: Waiting before a new attempt.
+    on_enter: wait
+    triggers: [waited, cancel, deadline]
+  pending_tool:
+    kind: working
+    doc: The response is complete but the task is not. Client calls are due.
+    next: dispatch
+    triggers: [calls_settled, cancel, deadline]
+    entered_by: [wire.*, resume]
+  answered:
+    kind: working
+    doc: A whole answer exists and is being checked.
+    on_enter: check_answer
+    triggers: [checks_passed, checks_failed, cancel, deadline]
+    entered_by: wire.*
+  awaiting_approval:
+    kind: waiting
+    doc: A person must allow or deny a call.
+    triggers: [resume, cancel]
+    entered_by: calls_settled
+  unknown_effect:
+    kind: waiting
+    doc: A call that may write was started, and its result is not known.
+    triggers: [resume, cancel]
+    entered_by: calls_settled
+  completed: {kind: final, doc: The answer passed every check., entered_by: checks_passed}
+  rejected: {kind: final, doc: Whole answers kept failing the checks.}
+  refused: {kind: final, doc: The model or a filter declined.}
+  incomplete: {kind: final, doc: The response or the prompt was cut short.}
+  unknown_disconnect: {kind: final, doc: No trusted ending was read.}
+  unrecognized: {kind: final, doc: The response has a reason or an item that is not known here.}
+  failed: {kind: final, doc: The provider said no or could not be reached.}
+  exhausted: {kind: final, doc: A limit was reached.}
+  cancelled: {kind: final, doc: The caller stopped the run.}
+
+# A label that says "all is well" is not believed against these facts. Each veto is put ahead of
+# every wire row, in any file, that leads to one of its `instead_of` states.
+vetoes:
+  - {instead_of: &normal [answered, pending_tool], conditions: has_refusal, dest: refused,
+     why: The model declined.}
+  - {instead_of: *normal, conditions: prompt_was_cut, dest: incomplete,
+     why: "The context window overflowed: the server counted fewer input tokens than a turn before,
+           so it dropped part of the conversation."}
+  - {instead_of: *normal, conditions: [used_whole_cap, safe_to_regenerate, may_raise_cap],
+     dest: ready, after: raise_cap}
+  - {instead_of: *normal, conditions: used_whole_cap, dest: incomplete,
+     why: "The server reported a normal ending, but the response used the whole token cap."}
+  - {instead_of: *normal, conditions: has_cut_items, dest: incomplete,
+     why: "The server reported a normal ending, but marked part of the response as unfinished."}
+  - {instead_of: *normal, conditions: has_unknown_items, dest: unrecognized,
+     why: The response holds an item of an unknown type that may need an answer.}
+  - {instead_of: answered, conditions: has_client_calls, dest: unrecognized,
+     why: "The response holds tool calls, but its stop reason does not ask for them to be run."}
+
+transitions:
+  - {source: ready, trigger: send, unless: making_progress, dest: exhausted,
+     why: "The model kept making the same calls and getting the same results (Limits.repeats)."}
+  - {source: ready, trigger: send, unless: tokens_left, dest: exhausted,
+     why: The run used up Limits.total_tokens.}
+  - {source: ready, trigger: send, conditions: turns_left, dest: generating}
+  - {source: ready, trigger: send, dest: exhausted, why: The run used up Limits.turns.}
+
+  - {source: generating, trigger: wire.*, dest: unrecognized,
+     why: The response ended for a reason that this machine does not know.}
+  - {source: generating, trigger: call_closed, conditions: may_read_early, dest: null,
+     after: start_early_read}
+  - {source: generating, trigger: call_closed, dest: null}
+
+  # The request provably never started, so sending it again is always harmless.
+  - {source: generating, trigger: not_sent, conditions: [error_is_transient, retries_left],
+     dest: backing_off}
+  - {source: generating, trigger: not_sent, conditions: turn_was_lost, dest: unknown_disconnect,
+     why: "A response was lost, and the server could not be reached again."}
+  - {source: generating, trigger: not_sent, dest: failed, why: The request could not be sent.}
+
+  - {source: generating, trigger: http_error, conditions: [objects_to_cap, may_adjust_cap],
+     dest: ready, after: adjust_cap}
+  - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,
+     dest: incomplete, why: The conversation does not fit the model's context window.}
+  - {source: generating, trigger: [http_error, stream_error], conditions: blocked_by_policy,
+     dest: refused, why: The provider's content policy blocked the request.}
+  - {source: generating, trigger: http_error,
+     conditions: [never_started, error_is_transient, retries_left], dest: backing_off}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [error_is_transient, safe_to_regenerate, retries_left], dest: backing_off}
+  - {source: generating, trigger: http_error, unless: [never_started, safe_to_regenerate],
+     dest: unknown_disconnect,
+     why: "The server failed, and a server tool may already have had effects."}
+  - {source: generating, trigger: http_error, conditions: [turn_was_lost, error_is_transient],
+     dest: unknown_disconnect, why: "A response was lost, and the server did not recover."}
+  - {source: generating, trigger: http_error, dest: failed,
+     why: The server turned the request down.}
+  - {source: generating, trigger: stream_error, dest: failed,
+     why: The server reported an error during the response.}
+  - {source: generating, trigger: unreadable, dest: failed,
+     why: The server's reply could not be used.}
+
+  - {source: generating, trigger: stream_lost, conditions: [safe_to_regenerate, retries_left],
+     dest: backing_off}
+  - {source: generating, trigger: stream_lost, dest: unknown_disconnect,
+     why: The response ended without the protocol's terminal signal.}
+
+  - {source: backing_off, trigger: waited, dest: ready}
+
+  - {source: pending_tool, trigger: dispatch, conditions: calls_are_open, dest: null}
+  - {source: pending_tool, trigger: dispatch, unless: has_client_calls, dest: unrecognized,
+     why: "The response asks for tools to be run, but holds no call."}
+  - {source: pending_tool, trigger: dispatch, conditions: has_unhandled_calls, dest: unrecognized,
+     why: The response waits for the client to do something that this agent has no handler for.}
+  - {source: pending_tool, trigger: dispatch, conditions: tool_calls_left, dest: null,
+     after: [keep_turn, open_calls]}
+  - {source: pending_tool, trigger: dispatch, dest: exhausted,
+     why: The calls of this turn would go past Limits.tool_calls.}
+
+  # A stop during calls waits for each call to say what became of it.
+  - {source: pending_tool, trigger: [cancel, deadline], dest: null, after: stop_calls}
+  - {source: pending_tool, trigger: calls_settled, conditions: has_unknown_effect,
+     dest: unknown_effect}
+  - {source: pending_tool, trigger: calls_settled, conditions: was_cancelled, dest: cancelled,
+     after: return_results}
+  - {source: pending_tool, trigger: calls_settled, conditions: ran_out_of_time, dest: exhausted,
+     after: return_results, why: &out_of_time The run used up Limits.seconds.}
+  - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
+     dest: awaiting_approval}
+  - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results}
+
+  - {source: awaiting_approval, trigger: resume, dest: pending_tool}
+  - {source: awaiting_approval, trigger: cancel, dest: cancelled,
+     after: [stop_calls, return_results]}
+  - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null}
+  - {source: unknown_effect, trigger: resume, dest: pending_tool}
+  - {source: unknown_effect, trigger: cancel, dest: null, after: stop_calls}
+
+  - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
+  - {source: answered, trigger: checks_failed, conditions: [can_be_repaired, repairs_left],
+     dest: ready, after: [keep_turn, ask_for_repair]}
+  - {source: answered, trigger: checks_failed, dest: rejected, after: keep_turn,
+     why: The answer did not pass the checks.}
+
+  - {source: [generating, backing_off, answered], trigger: cancel, dest: cancelled}
+  - {source: [generating, backing_off, answered], trigger: deadline, dest: exhausted,
+     why: *out_of_time}

@@ -1,0 +1,29 @@
+"""The exceptions of turnstate. What a model, a network or a tool does is an outcome instead."""
+
+
+class TurnstateError(Exception):
+    """Base of every error that turnstate raises."""
+
+
+class UsageError(TurnstateError, ValueError):
+    """The caller asked for something that cannot be done."""
+
+
+class MachineError(UsageError):
+    """A machine file is malformed. The message gives the file, the line and a remedy."""
+
+
+class UnknownRun(UsageError):
+    """The store has no run with this id."""
+
+
+class RunBusy(TurnstateError):
+    """Someone else is driving this run right now."""
+
+
+class NotCompleted(TurnstateError):
+    """`Outcome.output` was read from a run that did not end `completed`."""
+
+
+class ToolError(Exception):
+    """Raised by a tool to say "nothing happened, and here is why". The model sees the message."""

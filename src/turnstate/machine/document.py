@@ -1,0 +1,129 @@
+"""YAML as text, lists and mappings that remember their line.
+
+Only nodes are composed, never objects: loading runs no code, and `no` or `on` stay words.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import yaml
+
+from turnstate.machine.spec import Place
+
+_CORE_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {
+    _CORE_TAG + name
+    for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "map", "seq")
+}
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    if close := get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+@dataclass(frozen=True)
+class Value:
+    node: yaml.Node
+    file: str
+
+    def __post_init__(self) -> None:
+        if self.node.tag not in _PLAIN_TAGS:
+            raise self.place.error(f"the tag {self.node.tag!r} is not allowed. Remove it.")
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.node.start_mark.line + 1)
+
+    @property
+    def is_null(self) -> bool:
+        return self.node.tag == _CORE_TAG + "null"
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_null and not self.node.value
+
+    def text(self, what: str) -> str:
+        if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
+            raise self.place.error(f"{what} must be one word or line of text. Write it as such.")
+        return str(self.node.value).strip()
+
+    def flag(self, what: str) -> bool:
+        if self.node.tag != _CORE_TAG + "bool":
+            raise self.place.error(f"{what} must be true or false.")
+        return self.text(what).lower() in ("true", "yes", "on")
+
+    def items(self, what: str) -> list["Value"]:
+        if self.is_null:
+            return []
+        if not isinstance(self.node, yaml.SequenceNode):
+            raise self.place.error(f"{what} must be a list. Start each entry with '- '.")
+        return [Value(node, self.file) for node in self.node.value]
+
+    def words(self, what: str) -> tuple[str, ...]:
+        if isinstance(self.node, yaml.SequenceNode):
+            return tuple(item.text(what) for item in self.items(what))
+        return (self.text(what),)
+
+    def fields(
+        self, what: str, allowed: Collection[str] | None = None, required: Collection[str] = ()
+    ) -> dict[str, "Value"]:
+        found = self._entries(what, allowed, set())
+        for key in required:
+            if key not in found:
+                raise self.place.error(f"{what} has no {key!r}. Add it.")
+        return found
+
+    def _entries(
+        self, what: str, allowed: Collection[str] | None, seen: set[yaml.Node]
+    ) -> dict[str, "Value"]:
+        # Each mapping is merged once, so aliases can neither loop nor multiply.
+        if self.is_null or self.node in seen:
+            return {}
+        seen.add(self.node)
+        if not isinstance(self.node, yaml.MappingNode):
+            raise self.place.error(f"{what} must be a mapping. Write it as 'key: value' pairs.")
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for key_node, value_node in self.node.value:
+            value = Value(value_node, self.file)
+            if key_node.tag == _CORE_TAG + "merge":
+                is_list = isinstance(value_node, yaml.SequenceNode)
+                for parent in value.items("'<<'") if is_list else [value]:
+                    merged = parent._entries(what, allowed, seen) | merged
+                continue
+            key = Value(key_node, self.file)
+            name = key.text("a key")
+            if name in own:
+                raise key.place.error(f"{name!r} appears twice in {what}. Keep one.")
+            if allowed is not None and name not in allowed:
+                hint = suggest(name, allowed)
+                if value.is_empty and self.node.flow_style:
+                    hint = f"If it is part of a text with a comma, quote that text. {hint}"
+                raise key.place.error(f"unknown key {name!r} in {what}. {hint}")
+            own[name] = value
+        return merged | own
+
+
+def parse(data: bytes, file: str) -> Value:
+    try:
+        node = yaml.compose(data, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise Place(file, line).error(
+            f"this is not valid YAML ({problem}). Check the indentation, brackets and quotes."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].count(b"\n") + 1
+        raise Place(file, line).error(
+            f"this is not text ({error.reason}). Save the file as UTF-8."
+        ) from None
+    except RecursionError:
+        raise Place(file, 1).error("the YAML is nested too deeply. Flatten it.") from None
+    if node is None:
+        raise Place(file, 1).error("the file is empty. Give it a 'name' and 'transitions'.")
+    return Value(node, file)

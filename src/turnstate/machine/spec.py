@@ -1,0 +1,112 @@
+"""What a machine is made of."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from turnstate.errors import MachineError
+
+Kind = Literal["working", "waiting", "final"]
+ANY_WIRE_WORD = "wire.*"
+
+
+@dataclass(frozen=True)
+class Place:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def error(self, message: str) -> MachineError:
+        return MachineError(f"{self}: {message}")
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A pure test of the facts. `spends` names the limit that a row using it draws on."""
+
+    test: Callable[[Any], object]
+    spends: str | None = None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The names that a machine file may use."""
+
+    guards: Mapping[str, Guard]
+    actions: Collection[str]
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    name: str
+    kind: Kind
+    place: Place
+    doc: str = ""
+    triggers: tuple[str, ...] = ()
+    on_enter: tuple[str, ...] = ()
+    next: str | None = None
+    entered_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Row:
+    """One edge. With no `dest` the state stays as it is and only the `after` actions run."""
+
+    source: str
+    trigger: str
+    dest: str | None
+    place: Place
+    conditions: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    why: str = ""
+    is_veto: bool = False
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.conditions or self.unless)
+
+    @property
+    def guard_label(self) -> str:
+        return " & ".join([*self.conditions, *(f"not {name}" for name in self.unless)])
+
+
+@dataclass(frozen=True, eq=False)
+class MachineSpec:
+    """A machine with its parents folded in; `rows` stand in the order in which they are tried."""
+
+    name: str
+    initial: str
+    states: Mapping[str, StateSpec]
+    rows: tuple[Row, ...]
+    place: Place
+    lineage: tuple[str, ...] = ()
+    is_abstract: bool = False
+    shared_triggers: tuple[str, ...] = ()
+    # Rows that an earlier row of the same file makes unreachable; kept for the checker.
+    shadowed: tuple[tuple[Row, Row], ...] = field(default=(), repr=False)
+
+    @cached_property
+    def groups(self) -> Mapping[tuple[str, str], list[Row]]:
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault((row.source, row.trigger), []).append(row)
+        return groups
+
+    def triggers_from(self, state: str) -> set[str]:
+        return {trigger for source, trigger in self.groups if source == state}
+
+
+def patterns_for(trigger: str) -> Iterator[str]:
+    """Yield what can match a trigger, closest first: `wire.a.b`, `wire.a.*`, `wire.*`."""
+    yield trigger
+    while "." in trigger:
+        trigger = trigger.rpartition(".")[0]
+        yield f"{trigger}.*"
+
+
+def is_wire(trigger: str) -> bool:
+    return trigger.startswith("wire.")

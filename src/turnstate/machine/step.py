@@ -1,0 +1,84 @@
+"""Fire a trigger through `transitions` and report the row that was taken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import transitions
+
+from turnstate.machine.spec import Guard, MachineSpec, Row, Vocabulary, patterns_for
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """The throwaway model of one step, which lets any number of runs share a machine."""
+
+    state: str
+    facts: object
+    may_spend: bool
+    row: Row | None = None
+
+
+class _QuietState(transitions.State):
+    """The stock state writes two INFO lines for each step into the application's log."""
+
+    def enter(self, event_data: Any) -> None:
+        return
+
+    def exit(self, event_data: Any) -> None:
+        return
+
+
+def _condition(guard: Guard) -> Callable[[_Cursor], bool]:
+    if guard.spends:
+        return lambda cursor: cursor.may_spend and bool(guard.test(cursor.facts))
+    return lambda cursor: bool(guard.test(cursor.facts))
+
+
+def _note(row: Row) -> Callable[[_Cursor], bool]:
+    """Runs as a condition, since each real callback is an INFO line too. The last note wins."""
+
+    def note(cursor: _Cursor) -> bool:
+        cursor.row = row
+        return True
+
+    return note
+
+
+class Machine:
+    """A checked machine, ready to fire. It holds no state of any run."""
+
+    def __init__(self, spec: MachineSpec, vocabulary: Vocabulary) -> None:
+        self.spec = spec
+        self._machine = transitions.Machine(
+            model=None,
+            states=[_QuietState(name) for name in spec.states],
+            initial=spec.initial,
+            auto_transitions=False,
+        )
+        guards = vocabulary.guards
+        for row in spec.rows:
+            self._machine.add_transition(
+                row.trigger,
+                row.source,
+                row.dest,
+                conditions=[*(_condition(guards[name]) for name in row.conditions), _note(row)],
+                unless=[_condition(guards[name]) for name in row.unless],
+            )
+
+    def accepts(self, state: str, trigger: str) -> bool:
+        return (state, trigger) in self.spec.groups
+
+    def fire(self, state: str, trigger: str, facts: object, *, may_spend: bool = True) -> Row:
+        """Take the first row whose guards hold.
+
+        With `may_spend=False` every limit counts as used up. That skips retries, and so tells
+        what the trigger establishes by itself.
+        """
+        for pattern in patterns_for(trigger):
+            if (state, pattern) in self.spec.groups:
+                cursor = _Cursor(state, facts, may_spend)
+                self._machine.events[pattern].trigger(cursor, cursor)
+                assert cursor.row, "a checked machine ends each group in an unguarded row"
+                return cursor.row
+        raise transitions.MachineError(f"{self.spec.name}: {trigger!r} is illegal in {state!r}")
