@@ -1,0 +1,109 @@
+"""Errors as providers report them, and what kind each one is."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from turnstate.protocols.values import JSON, clean_text
+
+_MESSAGE_LIMIT = 2000
+
+_TURNED_AWAY = {408, 409, 429, 503, 529}
+_TRANSIENT_WORDS = {
+    *("api_error", "overloaded_error", "rate_limit_error", "timeout_error", "server_error"),
+    *("rate_limit_exceeded", "vector_store_timeout", "server_is_overloaded", "slow_down"),
+    *("service_unavailable_error", "internal_error", "internal_server_error"),
+}
+_NO_CREDIT_WORDS = {"insufficient_quota", "credit_balance_exhausted", "billing_not_active"}
+_POLICY_WORDS = {
+    *("bio_policy", "misalignment_policy_violation", "image_content_policy_violation"),
+    *("content_filter", "content_policy_violation"),
+}
+_OVERFLOW_WORDS = {"context_length_exceeded", "exceed_context_size_error"}
+_OVERFLOW_TEXT = re.compile(
+    r"(prompt|input) is too long|maximum (context|prompt|model) length"
+    r"|exceed[^.]{0,40} context (length|size|window|limit)"
+    r"|context (length|size|window)[^.]{0,30} exceeded"
+    r"|input token count[^.]{0,30} exceeds",
+    re.IGNORECASE,
+)
+_CAP_TEXT = re.compile(r"max_(completion_|output_|new_)?tokens|in the (completion|output)")
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    message: str
+    status: int | None = None
+    """The HTTP status, or the one that an error inside a stream names."""
+    type: str | None = None
+    code: str | None = None
+    retry_after: float | None = None
+    should_retry: bool | None = None
+    """The server's, or the transport's, own word on it. It outranks the status."""
+    remedy: str | None = None
+
+    @property
+    def _words(self) -> set[str]:
+        return {word for word in (self.type, self.code) if word}
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        return self.status == 402 or any(
+            word in _NO_CREDIT_WORDS or "spend_limit" in word for word in self._words
+        )
+
+    @property
+    def is_transient(self) -> bool:
+        if self.should_retry is not None:
+            return self.should_retry
+        if self.is_out_of_credit:
+            return False
+        if self.status is None:
+            return bool(self._words & _TRANSIENT_WORDS)
+        return self.status in _TURNED_AWAY or (self.status >= 500 and self.status != 501)
+
+    @property
+    def was_turned_away(self) -> bool:
+        return self.status is not None and (self.status < 500 or self.status in _TURNED_AWAY)
+
+    @property
+    def is_policy_block(self) -> bool:
+        return bool(self._words & _POLICY_WORDS)
+
+    @property
+    def is_context_overflow(self) -> bool:
+        if self._words & _OVERFLOW_WORDS:
+            return True
+        return self.status != 429 and bool(_OVERFLOW_TEXT.search(self.message))
+
+    @property
+    def objects_to_cap(self) -> bool:
+        return self.status in (400, 422) and bool(_CAP_TEXT.search(self.message))
+
+
+def _word(value: JSON) -> str | None:
+    return clean_text(value[:200]) if isinstance(value, str) and value else None
+
+
+def read_fault(body: JSON, status: int | None = None) -> Fault:
+    """Read an error body or frame, nested or flat, whatever its fields' types."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    if isinstance(body, dict) and body.get("error"):
+        body = body["error"]
+    if not isinstance(body, dict):
+        return Fault(clean_text(str(body or "no details given")[:_MESSAGE_LIMIT]), status)
+    details = body.get("details")
+    code = details.get("error_code") if isinstance(details, dict) else None
+    for named in (body.get("code"), body.get("status_code"), body.get("status")):
+        if status is None and re.fullmatch(r"[45]\d\d", str(named)):
+            status = int(named or 0)
+    message = body.get("message")
+    if not isinstance(message, str):
+        message = json.dumps(body)
+    return Fault(
+        clean_text(message[:_MESSAGE_LIMIT]),
+        status,
+        type=None if body.get("type") == "error" else _word(body.get("type")),
+        code=_word(code) or _word(body.get("code")),
+    )

@@ -1,0 +1,126 @@
+"""Ollama's own /api/chat: the only one of its endpoints that can report a full window."""
+
+from collections.abc import Sequence
+
+from turnstate.protocols.base import (
+    Protocol,
+    Reader,
+    Request,
+    ToolResult,
+    ToolSchema,
+    present,
+    with_system_message,
+)
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
+from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
+
+
+class Ollama(Protocol):
+    name = "ollama"
+    path = "/api/chat"
+    owned_fields = ("model", "messages", "stream", "truncate", "shift")
+    cap_fields = ("options.num_predict",)
+    vendor_needs_cap = True
+    format_silences_tools = True
+
+    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
+        return [
+            {
+                "type": "function",
+                "function": {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.parameters,
+                },
+            }
+            for tool in tools
+        ]
+
+    def output_format(self, schema: Object) -> Object:
+        return {"format": schema}
+
+    def body(self, request: Request) -> Object:
+        return {
+            "model": request.model,
+            **present(tools=request.tools, options=present(num_ctx=request.window)),
+            "messages": with_system_message(request),
+            "stream": True,
+            # By default Ollama makes room by dropping the oldest messages, the task included.
+            "truncate": False,
+            "shift": False,
+        }
+
+    def results(self, results: Sequence[ToolResult]) -> list[JSON]:
+        return [
+            {
+                "role": "tool",
+                "tool_name": result.call.name,
+                "tool_call_id": result.call.id,
+                "content": result.text,
+            }
+            for result in results
+        ]
+
+    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
+        return OllamaReader(id_prefix)
+
+
+class OllamaReader(Reader):
+    def __init__(self, id_prefix: str) -> None:
+        super().__init__(id_prefix)
+        self._thinking: list[str] = []
+        self._entries: list[Object] = []
+        self._calls: list[WireCall] = []
+        self._last_line: Object = {}
+
+    def feed(self, frame: Object) -> None:
+        if self.error and not self.error.status:
+            # These errors have no type. They come from a runner that died or a call that Ollama
+            # could not parse, and a new generation can get past both.
+            self.error = Fault(self.error.message, should_retry=True)
+        message = object_in(frame.get("message"))
+        if content := text_in(message.get("content")):
+            self.texts.append(content)
+        if thinking := text_in(message.get("thinking")):
+            self._thinking.append(thinking)
+        for entry in objects_in(message.get("tool_calls")):
+            self._take_call(entry)
+        if "done" in frame:
+            self.progress += 1
+        if frame.get("done") is True and (reason := text_in(frame.get("done_reason"))):
+            self._last_line = frame
+            self.trigger = f"wire.{reason}"
+
+    def _take_call(self, entry: Object) -> None:
+        function = object_in(entry["function"])
+        call_id = self._call_id(entry.get("id"), self._calls)
+        call = function_call(call_id, text_in(function.get("name")), function.get("arguments"))
+        self._entries.append(entry)
+        self._calls.append(call)
+        if self.on_closed_call:
+            self.on_closed_call(call)
+
+    def reply(self) -> Reply:
+        text = "".join(self.texts)
+        message = {"role": "assistant", "content": text} | present(thinking="".join(self._thinking))
+        for_history = [
+            entry
+            | {"id": call.id, "function": entry["function"] | {"arguments": call.arguments or {}}}
+            for entry, call in zip(self._entries, self._calls, strict=True)
+        ]
+        usage = Usage(
+            count_in(self._last_line.get("prompt_eval_count")),
+            count_in(self._last_line.get("eval_count")),
+        )
+        has_content = text.strip() or self._calls
+        return Reply(
+            stop_reason=self._last_line.get("done_reason"),
+            text=text,
+            answer=text,
+            last_text=text,
+            calls=list(self._calls),
+            items=[message | present(tool_calls=self._entries)],
+            history=[message | present(tool_calls=for_history)] if has_content else [],
+            usage=usage if usage.total_tokens else None,
+        )

@@ -1,0 +1,121 @@
+"""What one HTTP exchange with a model yielded, in the same shape for every protocol."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Literal
+
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.values import JSON, Object, clean_text, parse_exactly
+
+Transport = Literal[
+    "complete",  # the terminal signal was read
+    "retrieved",  # the terminal signal was read later, by the response's id
+    "unfinished",  # the server says that it is still working
+    "lost",  # no terminal signal
+    "stream_error",
+    "http_error",
+    "not_sent",
+    "unreadable",
+    "abandoned",  # we stopped reading: cancelled or out of time
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. Cached tokens are part of the input, and reasoning is part of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    unknown_attempts: int = 0
+    """Attempts that may have used tokens but reported none. The counts are then a lower bound."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self.unknown_attempts + other.unknown_attempts,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class WireCall:
+    """A call as the model wrote it. `arguments` is None when `text` is not one JSON object."""
+
+    id: str
+    name: str
+    text: str
+    arguments: JSON = None
+    problem: str | None = None
+    type: str = "function"
+    echo: Object = field(default_factory=dict)
+    """Fields that the result must repeat."""
+
+    @property
+    def history_text(self) -> str:
+        return "{}" if self.problem else self.text
+
+
+def function_call(
+    call_id: str, name: str, arguments: JSON, *, type: str = "function", echo: Object | None = None
+) -> WireCall:
+    """Parse arguments that came as JSON text or as a value. Absent or empty ones mean `{}`."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    if arguments is None or not text.strip():
+        text = "{}"
+    try:
+        value, problem = parse_exactly(text), None
+    except ValueError as error:
+        value, problem = None, f"they are not valid JSON ({error})"
+    if not problem and not isinstance(value, dict):
+        value, problem = None, "they are not a JSON object"
+    return WireCall(
+        clean_text(call_id), clean_text(name), clean_text(text), value, problem, type, echo or {}
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A local model's context window: as loaded, and at most. None where the server won't say."""
+
+    current: int | None = None
+    maximum: int | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    trigger: str = "stream_lost"
+    transport: Transport = "lost"
+    stop_reason: str | None = None
+    detail: str | None = None
+    """What the provider adds to the reason: an incomplete reason, or a refusal's category."""
+    text: str = ""
+    answer: str = ""
+    """The text without commentary."""
+    last_text: str = ""
+    """The part of the answer that follows all tool work; structured output is read from it."""
+    refusal: str | None = None
+    calls: list[WireCall] = field(default_factory=list)
+    server_items: list[str] = field(default_factory=list)
+    unknown_items: list[str] = field(default_factory=list)
+    has_cut_items: bool = False
+    items: list[JSON] = field(default_factory=list)
+    """The vendor's own output, as far as it arrived."""
+    history: list[JSON] = field(default_factory=list)
+    """What goes back to the server if this turn is kept."""
+    usage: Usage | None = None
+    response_id: str | None = None
+    request_id: str | None = None
+    container: str | None = None
+    cursor: int | None = None
+    window: Window | None = None
+    error: Fault | None = None

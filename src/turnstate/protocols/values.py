@@ -1,0 +1,113 @@
+"""JSON from a server, taken with care."""
+
+import json
+import math
+from typing import Any
+
+JSON = Any
+Object = dict[str, Any]
+
+MAX_ARGUMENT_DEPTH = 100
+MAX_ITEM_DEPTH = 120
+
+
+class Malformed(Exception):
+    """One frame makes no sense, so the response around it cannot be trusted."""
+
+
+class Unreadable(Exception):
+    """The body is not this protocol at all, or is past a limit. Asking again will not help."""
+
+
+def text_in(value: JSON) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    raise Malformed(f"expected text, got {type(value).__name__}")
+
+
+def object_in(value: JSON) -> Object:
+    if isinstance(value, dict):
+        return value
+    if value is None:
+        return {}
+    raise Malformed(f"expected an object, got {type(value).__name__}")
+
+
+def objects_in(value: JSON) -> list[Object]:
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return value
+    if value is None:
+        return []
+    raise Malformed("expected a list of objects")
+
+
+def count_in(value: JSON) -> int:
+    if value is None:
+        return 0
+    if type(value) in (int, float) and 0 <= value < 2**53:
+        return int(value)
+    raise Malformed("expected a count")
+
+
+def is_deeper_than(value: JSON, limit: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limit):
+        if not level:
+            return False
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+def clean_text(text: str, errors: str = "replace") -> str:
+    """Join surrogate halves that arrived apart, and replace lone ones, which UTF-8 cannot hold."""
+    return (
+        text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", errors)
+    )
+
+
+def wellformed(value: JSON) -> JSON:
+    """Return JSON that can be sent and stored: the same object, unless it needed mending."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        text = clean_text(json.dumps(value, ensure_ascii=False))
+        return json.loads(text, parse_constant=str)
+    return value
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _unique_keys(pairs: list[tuple[str, JSON]]) -> Object:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice")
+    return found
+
+
+_EXACT = json.JSONDecoder(
+    parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique_keys
+)
+
+
+def parse_exactly(text: str) -> JSON:
+    """Parse JSON that has one meaning: no NaN, no repeated key, no half a character."""
+    try:
+        value = _EXACT.decode(clean_text(text, "strict"))
+        too_deep = is_deeper_than(value, MAX_ARGUMENT_DEPTH)
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise Unreadable(f"the JSON is nested more than {MAX_ARGUMENT_DEPTH} levels deep")
+    if "\\u" in text:
+        json.dumps(value, ensure_ascii=False).encode()
+    return value
