@@ -1,0 +1,66 @@
+"""The guards of `call.yaml`."""
+
+from dataclasses import dataclass
+
+from turnstate.run.guards import Guards
+from turnstate.run.plan import Plan
+from turnstate.run.state import Call, Run
+
+
+@dataclass(slots=True)
+class CallFacts:
+    plan: Plan
+    run: Run
+    call: Call
+
+
+CALL_GUARDS = Guards()
+guard, spends = CALL_GUARDS.add, CALL_GUARDS.spending
+
+
+@guard
+def is_invalid(facts: CallFacts) -> bool:
+    return facts.call.error is not None
+
+
+@guard
+def needs_approval(facts: CallFacts) -> bool:
+    return facts.call.needs_approval
+
+
+@guard
+def only_reads(facts: CallFacts) -> bool:
+    return facts.call.effect == "read"
+
+
+@guard
+def is_idempotent(facts: CallFacts) -> bool:
+    return facts.call.effect == "idempotent"
+
+
+@guard
+def has_reconciler(facts: CallFacts) -> bool:
+    tool = facts.plan.tools.get(facts.call.name)
+    return tool is not None and tool.has_reconciler
+
+
+@spends("retries")
+def tries_left(facts: CallFacts) -> bool:
+    return facts.call.tries <= facts.plan.limits.retries
+
+
+@guard
+def has_lost_try(facts: CallFacts) -> bool:
+    """The tool was started again while the effect of the try before was still open."""
+    starts = [step for step in facts.call.path if step.dest == "running"]
+    return starts[-1].source == "backing_off" and not only_reads(facts)
+
+
+@guard
+def is_still_running(facts: CallFacts) -> bool:
+    return facts.call.is_still_running
+
+
+@guard
+def is_stopping(facts: CallFacts) -> bool:
+    return facts.run.stopping is not None

@@ -1,0 +1,74 @@
+"""One decision in the making: fire the machines, and collect the records and effects."""
+
+from collections.abc import Callable, Mapping
+
+from turnstate.machine.spec import Row
+from turnstate.machine.step import Machine
+from turnstate.run.call_guards import CallFacts
+from turnstate.run.events import Effect
+from turnstate.run.guards import Facts
+from turnstate.run.plan import Plan
+from turnstate.run.records import Record, StopTrigger, Transition
+from turnstate.run.state import Call, Run, apply
+
+Action = Callable[["Decision"], None]
+CallAction = Callable[["Decision", Call], None]
+
+
+class Decision:
+    """Each record is applied at once, so that the next guard sees it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        run: Run,
+        at: float,
+        actions: Mapping[str, Action],
+        call_actions: Mapping[str, CallAction],
+    ) -> None:
+        self.plan, self.run, self.at = plan, run, at
+        self.facts = Facts(plan, run)
+        self.stop_trigger: StopTrigger | None = None
+        self.effects: list[Effect] = []
+        self._actions, self._call_actions = actions, call_actions
+
+    def record(self, record: Record) -> None:
+        apply(self.run, record)
+
+    def fire(self, trigger: str | None) -> None:
+        """Fire a trigger, and then the `next` trigger of each state that it leads through."""
+        machine = self.plan.machine
+        while trigger:
+            row = machine.fire(self.run.state, trigger, self.facts)
+            on_enter, trigger = self._enter(machine, row, trigger, None)
+            for name in (*row.after, *on_enter):
+                self._actions[name](self)
+
+    def fire_call(self, call: Call, trigger: str | None) -> None:
+        machine = self.plan.call_machine
+        while trigger:
+            row = machine.fire(call.state, trigger, CallFacts(self.plan, self.run, call))
+            on_enter, trigger = self._enter(machine, row, trigger, call.id)
+            for name in (*row.after, *on_enter):
+                self._call_actions[name](self, call)
+
+    def _enter(
+        self, machine: Machine, row: Row, trigger: str, call_id: str | None
+    ) -> tuple[tuple[str, ...], str | None]:
+        if row.dest is None:
+            return (), None
+        state = machine.spec.states[row.dest]
+        why = row.why or (state.doc if state.kind == "final" and not call_id else "")
+        self.record(
+            Transition(
+                self.at,
+                machine.spec.name,
+                row.source,
+                trigger,
+                state.name,
+                state.kind,
+                why,
+                call_id,
+            )
+        )
+        return state.on_enter, state.next

@@ -1,0 +1,72 @@
+"""What a captured response establishes, read and decided exactly as in a live run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.receiver import Receiver
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.run.guards import Facts
+from turnstate.run.machines import load_machine, machine_for
+from turnstate.run.plan import Plan
+from turnstate.run.records import Replied, Requested, Started
+from turnstate.run.state import fold
+
+_WHAT_MAY_FOLLOW = {
+    "answered": "The answer goes to the agent's checks; only they can make the run completed.",
+    "pending_tool": "Each call is validated and run, and its result goes back.",
+    "paused_server_turn": "The turn is sent back unchanged. Nothing runs locally.",
+    "in_progress": "The response is polled by its id.",
+    "refused": "The run ends. Nothing is parsed, run or retried.",
+    "incomplete": "No call runs and the text is no answer. It may be regenerated with more room.",
+    "failed": "No call runs. A passing error is retried; any other ends the run.",
+    "unknown_disconnect": "No call runs and the text is no answer. The original is read by id "
+    "where the protocol allows; otherwise it may be regenerated.",
+}
+_WHAT_IS_ESTABLISHED = {
+    "answered": "The response ended normally and asks for nothing.",
+    "pending_tool": "The response ended normally, and calls are due.",
+    "paused_server_turn": "The server's own tool loop paused.",
+    "in_progress": "The server is still working on the response.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    state: str
+    why: str
+    next: str
+    calls: list[WireCall]
+    """Only those that are due."""
+    reply: Reply
+
+
+def explain_body(protocol: Protocol, chunks: Iterable[bytes]) -> Finding:
+    plan = Plan(protocol, machine_for(protocol.name, None), load_machine("call"), model="")
+    receiver = Receiver(
+        protocol.reader("unnamed"),
+        event_bytes=plan.limits.event_bytes,
+        response_bytes=plan.limits.response_bytes,
+    )
+    for chunk in chunks:
+        receiver.feed(chunk)
+        if receiver.has_given_up:
+            break
+    receiver.close()
+    reply = receiver.reply("the body ends before the terminal signal")
+    run = fold(
+        [
+            Started(0, "", "", protocol.name, "", protocol.name, None, []),
+            Requested(0, None, None, has_format=False),
+            Replied(0, reply, ""),
+        ]
+    )
+    row = plan.machine.fire("generating", reply.trigger, Facts(plan, run), may_spend=False)
+    state = "in_progress" if reply.transport == "unfinished" else str(row.dest)
+    return Finding(
+        state,
+        _WHAT_IS_ESTABLISHED.get(state, row.why),
+        _WHAT_MAY_FOLLOW.get(state, "The run ends. No call runs and the text is no answer."),
+        reply.calls if state == "pending_tool" else [],
+        reply,
+    )

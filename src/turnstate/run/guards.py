@@ -1,0 +1,267 @@
+"""The guards of the run machines. Each is a pure question about the run and its latest reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from turnstate.machine.spec import Guard
+from turnstate.protocols import server_tools
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import WireCall
+from turnstate.run import tuning
+from turnstate.run.plan import Plan
+from turnstate.run.records import CallOpened
+from turnstate.run.state import Call, Run
+
+# A server that asks for a longer wait is not coming back soon enough for an agent's caller.
+MAX_RETRY_AFTER = 120
+
+_Test = TypeVar("_Test", bound=Callable[[Any], object])
+_NO_FAULT = Fault("")
+
+
+@dataclass(slots=True)
+class Facts:
+    plan: Plan
+    run: Run
+    closed_call: CallOpened | None = None
+
+    @property
+    def fault(self) -> Fault:
+        return self.run.reply.error or _NO_FAULT
+
+
+class Guards(dict[str, Guard]):
+    """Registers functions as guards, under their own names."""
+
+    def add(self, test: _Test, spends: str | None = None) -> _Test:
+        self[test.__name__] = Guard(test, spends)
+        return test
+
+    def spending(self, limit: str) -> Callable[[_Test], _Test]:
+        return lambda test: self.add(test, limit)
+
+
+GUARDS = Guards()
+guard, spends = GUARDS.add, GUARDS.spending
+
+
+@spends("turns")
+def turns_left(facts: Facts) -> bool:
+    return facts.run.turns < facts.plan.limits.turns
+
+
+@guard
+def tokens_left(facts: Facts) -> bool:
+    limit = facts.plan.limits.total_tokens
+    return limit is None or facts.run.tokens < limit
+
+
+@guard
+def making_progress(facts: Facts) -> bool:
+    return facts.run.stale_rounds < facts.plan.limits.repeats
+
+
+@spends("tool_calls")
+def tool_calls_left(facts: Facts) -> bool:
+    run = facts.run
+    new = len(run.reply.calls) - sum(map(bool, early_reads_of(run)))
+    return len(run.calls) + new <= facts.plan.limits.tool_calls
+
+
+@spends("retries")
+def retries_left(facts: Facts) -> bool:
+    can_wait = (facts.fault.retry_after or 0) <= MAX_RETRY_AFTER
+    return can_wait and facts.run.retries < facts.plan.limits.retries
+
+
+@spends("repairs")
+def repairs_left(facts: Facts) -> bool:
+    return facts.run.repairs < facts.plan.limits.repairs
+
+
+@guard
+def can_be_repaired(facts: Facts) -> bool:
+    return facts.run.verdict is not None and facts.run.verdict.can_be_repaired
+
+
+@guard
+def safe_to_regenerate(facts: Facts) -> bool:
+    """No tool that the server runs may have had effects, whether declared or only seen."""
+    seen = [name for x in facts.run.attempts[-1].replies for name in x.reply.server_items]
+    return not any(map(server_tools.may_have_effects, [*facts.plan.server_tool_types, *seen]))
+
+
+@guard
+def has_client_calls(facts: Facts) -> bool:
+    return bool(facts.run.reply.calls)
+
+
+@guard
+def has_unhandled_calls(facts: Facts) -> bool:
+    """An invented tool name can be corrected. A real tool without a handler cannot."""
+    others = server_tools.declared_names(facts.plan.params) - facts.plan.tools.keys()
+    return any(call.type != "function" or call.name in others for call in facts.run.reply.calls)
+
+
+@guard
+def has_refusal(facts: Facts) -> bool:
+    return facts.run.reply.refusal is not None
+
+
+@guard
+def has_unknown_items(facts: Facts) -> bool:
+    return bool(facts.run.reply.unknown_items)
+
+
+@guard
+def has_cut_items(facts: Facts) -> bool:
+    return facts.run.reply.has_cut_items
+
+
+def _counts_are_comparable(facts: Facts) -> bool:
+    """With server tools or compaction, honest counts pass the cap and fall between turns."""
+    plan, turn = facts.plan, facts.run.attempts[max(0, facts.run.turn_start - 1) :]
+    if plan.server_tool_types or plan.params.get("context_management"):
+        return False
+    return plan.is_imitation and not any(x.reply.server_items for a in turn for x in a.replies)
+
+
+@guard
+def used_whole_cap(facts: Facts) -> bool:
+    cap, reply = facts.run.attempts[-1].request.cap, facts.run.reply
+    if not (cap and reply.usage and reply.usage.output_tokens >= cap):
+        return False
+    plan = facts.plan
+    return plan.is_imitation and not (reply.server_items or plan.server_tool_types)
+
+
+@guard
+def prompt_was_cut(facts: Facts) -> bool:
+    """Within a tool loop the history only grows, so its token count cannot fall."""
+    run = facts.run
+    if not run.turn_start:
+        return False
+    before, now = run.attempts[run.turn_start - 1].replies[-1].reply, run.reply
+    if not (before.calls and before.usage and now.usage):
+        return False
+    return 0 < now.usage.input_tokens < before.usage.input_tokens and _counts_are_comparable(facts)
+
+
+@spends("cap")
+def may_raise_cap(facts: Facts) -> bool:
+    return tuning.raised_cap(facts.plan, facts.run) is not None
+
+
+@spends("cap")
+def may_adjust_cap(facts: Facts) -> bool:
+    return tuning.adjusted_cap(facts.plan, facts.run) is not None
+
+
+@spends("window")
+def may_widen_window(facts: Facts) -> bool:
+    return tuning.wider_window(facts.plan, facts.run) is not None
+
+
+@guard
+def filled_window(facts: Facts) -> bool:
+    return tuning.filled_window(facts.plan, facts.run)
+
+
+@guard
+def error_is_transient(facts: Facts) -> bool:
+    return facts.fault.is_transient
+
+
+@guard
+def never_started(facts: Facts) -> bool:
+    return facts.fault.was_turned_away
+
+
+@guard
+def context_overflowed(facts: Facts) -> bool:
+    return facts.fault.is_context_overflow
+
+
+@guard
+def blocked_by_policy(facts: Facts) -> bool:
+    return facts.fault.is_policy_block
+
+
+@guard
+def objects_to_cap(facts: Facts) -> bool:
+    return facts.fault.objects_to_cap
+
+
+@guard
+def turn_was_lost(facts: Facts) -> bool:
+    turn = facts.run.attempts[facts.run.turn_start :]
+    return any(attempt.replies[0].reply.transport == "lost" for attempt in turn)
+
+
+@guard
+def runs_in_background(facts: Facts) -> bool:
+    return bool(facts.plan.params.get("background"))
+
+
+@spends("retries")
+def may_retrieve(facts: Facts) -> bool:
+    """A background job is followed for as long as it answers; `Limits.seconds` ends that."""
+    attempt, limit = facts.run.attempts[-1], facts.plan.limits.retries
+    if not (attempt.fullest and attempt.fullest.reply.response_id):
+        return False
+    if not runs_in_background(facts):
+        return facts.plan.params.get("store") is not False and len(attempt.replies) <= limit + 1
+    latest = [x.reply for x in attempt.replies[-limit - 2 :]]
+    return len(latest) < limit + 2 or any(
+        now.transport == "unfinished" or (now.cursor or 0) > (before.cursor or 0)
+        for before, now in pairwise(latest)
+    )
+
+
+@guard
+def may_read_early(facts: Facts) -> bool:
+    call, plan = facts.closed_call, facts.plan
+    if call is None or call.problem or call.needs_approval or call.wire.type != "function":
+        return False
+    has_room = len(facts.run.calls) < plan.limits.tool_calls
+    return plan.early_reads and call.effect == "read" and has_room
+
+
+@guard
+def calls_are_open(facts: Facts) -> bool:
+    return bool(facts.run.due)
+
+
+@guard
+def has_unknown_effect(facts: Facts) -> bool:
+    return any(call.state == "unknown" for call in facts.run.due)
+
+
+@guard
+def awaits_approval(facts: Facts) -> bool:
+    return any(call.state == "awaiting_approval" for call in facts.run.due)
+
+
+@guard
+def was_cancelled(facts: Facts) -> bool:
+    return facts.run.stopping == "cancel"
+
+
+@guard
+def ran_out_of_time(facts: Facts) -> bool:
+    return facts.run.stopping == "deadline"
+
+
+def early_reads_of(run: Run) -> list[Call | None]:
+    """For each call of the latest reply, the early read that is the same call, if there is one."""
+    spare = list(run.attempts[-1].calls)
+
+    def take(wire: WireCall) -> Call | None:
+        for index, call in enumerate(spare):
+            if (call.name, call.wire.text) == (wire.name, wire.text):
+                return spare.pop(index)
+        return None
+
+    return [take(wire) for wire in run.reply.calls]

@@ -1,0 +1,52 @@
+"""The bounds of a run."""
+
+import math
+from dataclasses import dataclass, fields
+
+from turnstate.errors import UsageError
+
+_MAY_BE_NONE = {"output_tokens", "total_tokens", "seconds"}
+_MAY_BE_ZERO = {"tool_calls", "retries", "repairs", "backoff_seconds", "grace_seconds"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The defaults always end a run. Time spent in a waiting state does not count."""
+
+    turns: int = 25
+    """Responses that enter the conversation. Retries are not turns."""
+    tool_calls: int = 100
+    retries: int = 3
+    """New attempts at one turn, and new tries at one call."""
+    repairs: int = 2
+    """Times that the model is told what its answer lacks."""
+    repeats: int = 3
+    """Rounds in a row whose calls and results have all been seen before."""
+    output_tokens: int | None = None
+    """For each response. When set, it is never raised."""
+    total_tokens: int | None = None
+    seconds: float | None = 3600
+    stall_seconds: float = 600
+    """How long a response may send nothing but keep-alives."""
+    backoff_seconds: float = 0.5
+    """The first wait before a retry. It doubles each time, up to 16 times this."""
+    grace_seconds: float = 5
+    """How long a write in flight may go on after a cancellation."""
+    result_chars: int = 50_000
+    """How much of a tool's result the model sees. The receipt keeps all of it."""
+    event_bytes: int = 64 * 2**20
+    response_bytes: int = 256 * 2**20
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if value is None and name in _MAY_BE_NONE:
+                continue
+            is_time, may_be_zero = name.endswith("seconds"), name in _MAY_BE_ZERO
+            is_number = type(value) is int or (is_time and type(value) is float)
+            if not (
+                is_number and math.isfinite(value) and (value > 0 or (may_be_zero and not value))
+            ):
+                wanted = "a number" if is_time else "a whole number"
+                bound = "zero or more" if may_be_zero else "above zero"
+                raise UsageError(f"Limits.{name} must be {wanted}, {bound}; got {value!r}.")

@@ -1,0 +1,247 @@
+"""What a run comes to."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from turnstate.errors import NotCompleted
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
+from turnstate.protocols.values import JSON, Object
+from turnstate.run.explanation import explain_run
+from turnstate.run.output import OutputType
+from turnstate.run.records import Receipt, Record, Replied, Transition
+from turnstate.run.state import Attempt, Call, Run
+
+T = TypeVar("T", covariant=True)
+
+GenerationStatus = Literal[
+    "finished",
+    "paused",
+    "incomplete",
+    "refused",
+    "failed",
+    "not_started",
+    "unrecognized",
+    "unknown",
+]
+_STATUS_BY_STATE: dict[str, GenerationStatus] = {
+    "answered": "finished",
+    "pending_tool": "finished",
+    "paused_server_turn": "paused",
+    "incomplete": "incomplete",
+    "refused": "refused",
+    "unrecognized": "unrecognized",
+    "unknown_disconnect": "unknown",
+}
+
+
+class State(StrEnum):
+    READY = "ready"
+    GENERATING = "generating"
+    BACKING_OFF = "backing_off"
+    RETRIEVING = "retrieving"
+    PENDING_TOOL = "pending_tool"
+    PAUSED_SERVER_TURN = "paused_server_turn"
+    ANSWERED = "answered"
+    AWAITING_APPROVAL = "awaiting_approval"
+    UNKNOWN_EFFECT = "unknown_effect"
+    COMPLETED = "completed"
+    REJECTED = "rejected"
+    REFUSED = "refused"
+    INCOMPLETE = "incomplete"
+    UNKNOWN_DISCONNECT = "unknown_disconnect"
+    UNRECOGNIZED = "unrecognized"
+    FAILED = "failed"
+    EXHAUSTED = "exhausted"
+    CANCELLED = "cancelled"
+
+    @classmethod
+    def named(cls, name: str) -> "State":
+        """Also for a final state that a user's machine adds."""
+        if name in cls._value2member_map_:
+            return cls(name)
+        state = str.__new__(cls, name)
+        state._name_, state._value_ = name.upper(), name
+        return state
+
+
+@dataclass(frozen=True)
+class Generation:
+    status: GenerationStatus
+    reason: str | None
+    """The provider's own word."""
+    detail: str | None
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+    calls: list[WireCall]
+    """What the model asked for. Only `Turn.actions` says what ran."""
+    refusal: str | None
+    server_items: list[str]
+    items: list[JSON]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The four facts of one attempt, and how to find it in the provider's logs."""
+
+    transport: Transport
+    generation: Generation
+    content: Content
+    actions: list[Call]
+    in_history: bool
+    usage: Usage | None
+    response_id: str | None
+    request_id: str | None
+    error: Fault | None
+
+
+def _status(replied: Replied) -> GenerationStatus:
+    reply = replied.reply
+    if reply.transport == "not_sent":
+        return "not_started"
+    if reply.transport == "http_error":
+        return "not_started" if reply.error and reply.error.was_turned_away else "unknown"
+    if reply.transport == "unreadable":
+        return "unknown"
+    return _STATUS_BY_STATE.get(replied.establishes, "failed")
+
+
+def _turn(attempt: Attempt) -> Turn:
+    replied = attempt.fullest or Replied(0, Reply(), "unknown_disconnect")
+    reply = replied.reply
+    return Turn(
+        reply.transport,
+        Generation(_status(replied), reply.stop_reason, reply.detail),
+        Content(reply.text, reply.calls, reply.refusal, reply.server_items, reply.items),
+        attempt.calls,
+        attempt.is_kept,
+        reply.usage,
+        reply.response_id,
+        attempt.replies[0].reply.request_id if attempt.replies else None,
+        reply.error,
+    )
+
+
+class Outcome(Generic[T]):
+    """A run in a final or a waiting state."""
+
+    def __init__(self, run: Run, output_type: OutputType | None = None) -> None:
+        self._run = run
+        self._output_type = output_type
+        self.run_id = run.id
+        self.state = State.named(run.state)
+
+    def __repr__(self) -> str:
+        return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
+
+    def __bool__(self) -> bool:
+        """`if outcome:` must not pass for a run that failed."""
+        return self.ok
+
+    @property
+    def ok(self) -> bool:
+        return self.state == State.COMPLETED
+
+    @cached_property
+    def output(self) -> T:
+        """The checked answer. Raises `NotCompleted` in any other state."""
+        if not (self.ok and (verdict := self._run.verdict)):
+            raise NotCompleted(f"The run is {self.state}, so it has no output. {self.explanation}")
+        if verdict.value:
+            return cast(T, verdict.value[0])
+        if self._output_type:
+            return cast(T, self._output_type.parse(self._run.reply.last_text))
+        return cast(T, verdict.output)
+
+    @property
+    def preview(self) -> str:
+        """The latest text of the model, unconfirmed."""
+        return next((t.content.text for t in reversed(self.turns) if t.content.text), "")
+
+    @cached_property
+    def explanation(self) -> str:
+        """What is known, what is not, and what to do next."""
+        return explain_run(self._run)
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        """Every attempt, including those that were lost or regenerated."""
+        return [_turn(attempt) for attempt in self._run.attempts]
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._run.calls.values())
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return self._run.receipts()
+
+    @property
+    def waiting(self) -> list[Call]:
+        """The calls that hold the run up."""
+        state = "unknown" if self.state == State.UNKNOWN_EFFECT else "awaiting_approval"
+        return [call for call in self._run.due if call.state == state]
+
+    @property
+    def usage(self) -> Usage:
+        started = (turn for turn in self.turns if turn.generation.status != "not_started")
+        return sum((turn.usage or Usage(unknown_attempts=1) for turn in started), Usage())
+
+    @property
+    def path(self) -> list[Transition]:
+        return list(self._run.path)
+
+    @property
+    def history(self) -> list[JSON]:
+        """The conversation, in the vendor's own JSON."""
+        return list(self._run.history)
+
+    @property
+    def journal(self) -> list[Record]:
+        return list(self._run.journal)
+
+    @property
+    def exception(self) -> BaseException | None:
+        """What a `done_when` check raised, if one did."""
+        return self._run.verdict.exception if self._run.verdict else None
+
+    def to_dict(self) -> Object:
+        """Plain JSON data. `output` is None unless `ok`."""
+        return {
+            "run_id": self.run_id,
+            "state": self.state.value,
+            "ok": self.ok,
+            "output": self._run.verdict.output if self.ok and self._run.verdict else None,
+            "preview": self.preview,
+            "explanation": self.explanation,
+            "turns": [_turn_to_dict(turn) for turn in self.turns],
+            "receipts": [asdict(receipt) for receipt in self.receipts],
+            "waiting": [_call_to_dict(call) for call in self.waiting],
+            "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
+            "path": [_fields(step, "machine source trigger dest at") for step in self.path],
+        }
+
+
+def _fields(source: object, names: str) -> Object:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def _call_to_dict(call: Call) -> Object:
+    return _fields(call, "id provider_id name arguments effect state result error tries")
+
+
+def _turn_to_dict(turn: Turn) -> Object:
+    calls: list[Any] = [_fields(call, "id name arguments text type") for call in turn.content.calls]
+    return {
+        "transport": turn.transport,
+        "generation": asdict(turn.generation),
+        "content": _fields(turn.content, "text refusal server_items items") | {"calls": calls},
+        "actions": [_call_to_dict(call) for call in turn.actions],
+        "usage": asdict(turn.usage) if turn.usage else None,
+        "error": _fields(turn.error, "message status type code") if turn.error else None,
+    } | _fields(turn, "in_history response_id request_id")

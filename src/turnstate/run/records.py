@@ -1,0 +1,164 @@
+"""The journal's vocabulary. A record is plain data, and says what happened, never what to do."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from turnstate.machine.spec import Kind
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.values import JSON, Object
+
+Effect = Literal["read", "idempotent", "write"]
+StopTrigger = Literal["cancel", "deadline"]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Evidence that a call succeeded. `arguments` and `result` are JSON data."""
+
+    id: str
+    name: str
+    arguments: Object
+    result: JSON
+    effect: Effect
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """What the run has learnt about its server. None stands for the default."""
+
+    cap: int | None = None
+    cap_field: str | None = None
+    cap_ceiling: int | None = None
+    window: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    at: float
+    run_id: str
+    nonce: str
+    """Random, and the root of every call id and idempotency key of this run."""
+    protocol: str
+    model: str
+    machine: str
+    prompt: str | None
+    history: list[JSON]
+    after: str | None = None
+    receipts: list[Receipt] = field(default_factory=list)
+    """From earlier runs at the same task."""
+    container: str | None = None
+    tuning: Tuning = Tuning()
+
+
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """A change of state in the run's machine or, when `call_id` is set, in one call's."""
+
+    at: float
+    machine: str
+    source: str
+    trigger: str
+    dest: str
+    kind: Kind
+    why: str = ""
+    call_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Requested:
+    at: float
+    cap: int | None
+    cap_field: str | None
+    has_format: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Replied:
+    at: float
+    reply: Reply
+    establishes: str
+    """The state that this reply leads to when nothing is retried."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tuned:
+    tuning: Tuning
+
+
+@dataclass(frozen=True, slots=True)
+class TurnKept:
+    """The latest reply enters the history."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallOpened:
+    id: str
+    wire: WireCall
+    effect: Effect | None
+    """None for a tool that the agent does not have."""
+    problem: str | None = None
+    needs_approval: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CallsDue:
+    """The calls of the turn just kept, in the model's order."""
+
+    call_ids: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class CallNoted:
+    """News of a call. `trigger` is what it means to the call's machine."""
+
+    call_id: str
+    trigger: str
+    result: JSON = None
+    message: str | None = None
+    is_still_running: bool = False
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+    """For the developer, in this process only: its text may hold secrets."""
+
+
+@dataclass(frozen=True, slots=True)
+class ResultsReturned:
+    items: list[JSON]
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    problems: list[str]
+    output: JSON = None
+    can_be_repaired: bool = True
+    lacks_only_format: bool = False
+    value: tuple[object] | None = field(default=None, compare=False, repr=False)
+    """The very object that passed the checks, in this process only."""
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class RepairAsked:
+    message: JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    trigger: StopTrigger
+
+
+Record = (
+    Started
+    | Transition
+    | Requested
+    | Replied
+    | Tuned
+    | TurnKept
+    | CallOpened
+    | CallsDue
+    | CallNoted
+    | ResultsReturned
+    | Checked
+    | RepairAsked
+    | Stopping
+)

@@ -1,0 +1,45 @@
+"""What the model is told about its calls and its answers."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from turnstate.protocols.base import ToolResult
+from turnstate.run.state import Call
+
+# Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
+_WITHOUT_RESULT = {
+    "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
+    "failed": "Error: {error}",
+    "denied": "Denied: a person did not allow this call, and it was not run. {error}",
+    "skipped": "Not run: the run was stopped first, and this call had no effect.",
+}
+
+
+def result_for_model(call: Call, limit: int) -> ToolResult:
+    if call.state != "succeeded":
+        error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
+        return ToolResult(call.wire, _WITHOUT_RESULT[call.state].format(error=error).strip(), True)
+    text = call.result
+    if not isinstance(text, str):
+        text = call.error or json.dumps(text, ensure_ascii=False)
+    return ToolResult(call.wire, _shortened(text, limit), False)
+
+
+def _shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[Cut: this shows the first {limit:,} of {len(text):,} characters.]"
+
+
+def fingerprint(calls: Sequence[Call]) -> str:
+    """The same for two rounds with the same calls and results, whatever their ids or order."""
+    rows = [
+        json.dumps([call.name, call.arguments, call.state, call.result, call.error], sort_keys=True)
+        for call in calls
+    ]
+    return hashlib.sha256("".join(sorted(rows)).encode()).hexdigest()[:16]
+
+
+def repair_request(problems: Sequence[str]) -> str:
+    return "Your answer was not accepted. " + " ".join(problems)

@@ -1,0 +1,211 @@
+"""A run as the fold of its records. No guard and no user code runs here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from turnstate.machine.spec import Kind
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.values import JSON
+from turnstate.run import records as r
+
+IN_FLIGHT = ("running", "backing_off", "reconciling")
+
+
+@dataclass(slots=True)
+class Call:
+    """One tool call and what became of it. `id` is turnstate's own; providers reuse theirs."""
+
+    id: str
+    name: str
+    arguments: JSON
+    effect: r.Effect | None
+    state: str = "requested"
+    result: JSON = None
+    error: str | None = None
+    """Why there is no result, in words that are safe to show to the model."""
+    exception: BaseException | None = field(default=None, repr=False, compare=False)
+    tries: int = 0
+    path: list[r.Transition] = field(default_factory=list, repr=False)
+    idempotency_key: str = field(default="", repr=False)
+    wire: WireCall = field(repr=False, kw_only=True)
+    needs_approval: bool = field(default=False, repr=False)
+    is_still_running: bool = field(default=False, repr=False)
+    is_due: bool = field(default=False, repr=False)
+    """False for an early read until its turn is kept."""
+
+    @property
+    def provider_id(self) -> str:
+        return self.wire.id
+
+    @property
+    def receipt(self) -> r.Receipt | None:
+        if self.state != "succeeded" or self.effect is None:
+            return None
+        return r.Receipt(self.id, self.name, self.arguments, self.result, self.effect)
+
+    def took(self, trigger: str) -> bool:
+        return any(step.trigger == trigger for step in self.path)
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One request to the model. Reading the same response again adds to `replies`."""
+
+    request: r.Requested
+    replies: list[r.Replied] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    is_kept: bool = False
+
+    @property
+    def fullest(self) -> r.Replied | None:
+        """The latest reply that told something about the response itself."""
+        telling = (x for x in reversed(self.replies) if x.reply.response_id or x.reply.text)
+        return next(telling, self.replies[0] if self.replies else None)
+
+
+@dataclass(slots=True)
+class Run:
+    start: r.Started
+    state: str = "ready"
+    kind: Kind = "working"
+    journal: list[r.Record] = field(default_factory=list)
+    path: list[r.Transition] = field(default_factory=list)
+    history: list[JSON] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    calls: dict[str, Call] = field(default_factory=dict)
+    due: list[Call] = field(default_factory=list)
+    """The calls whose results the history still lacks."""
+    in_flight: dict[str, Call] = field(default_factory=dict)
+    tuning: r.Tuning = field(default_factory=r.Tuning)
+    container: str | None = None
+    verdict: r.Checked | None = None
+    stopping: r.StopTrigger | None = None
+    turns: int = 0
+    turn_start: int = 0
+    """The index of the current turn's first attempt."""
+    retries: int = 0
+    repairs: int = 0
+    tokens: int = 0
+    rounds_seen: set[str] = field(default_factory=set)
+    stale_rounds: int = 0
+    wants_format: bool = False
+    worked_seconds: float = 0
+    last_seen: float = 0
+
+    @property
+    def id(self) -> str:
+        return self.start.run_id
+
+    @property
+    def reply(self) -> Reply:
+        return self.attempts[-1].replies[-1].reply
+
+    @property
+    def is_busy(self) -> bool:
+        # An early read can outlast the response that asked for it, and its result is recorded.
+        return self.kind == "working" or bool(self.in_flight)
+
+    def receipts(self, *, seen_by_model: bool = False) -> list[r.Receipt]:
+        calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
+        return [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
+
+
+def fold(records: Sequence[r.Record]) -> Run:
+    start = records[0]
+    assert isinstance(start, r.Started)
+    run = Run(
+        start,
+        journal=[start],
+        history=list(start.history),
+        tuning=start.tuning,
+        container=start.container,
+        last_seen=start.at,
+    )
+    for record in records[1:]:
+        apply(run, record)
+    return run
+
+
+def apply(run: Run, record: r.Record) -> None:
+    """Add a record to the run, in place: a copy for each record would make runs quadratic."""
+    run.journal.append(record)
+    match record:
+        case r.Transition(call_id=None):
+            _move_run(run, record)
+        case r.Transition(call_id=str(call_id)):
+            _move_call(run, run.calls[call_id], record)
+        case r.Requested():
+            run.attempts.append(Attempt(record))
+        case r.Replied(reply=reply):
+            run.attempts[-1].replies.append(record)
+            run.tokens += reply.usage.total_tokens if reply.usage else 0
+        case r.TurnKept():
+            run.attempts[-1].is_kept = True
+            run.history += run.reply.history
+            run.container = run.reply.container or run.container
+            run.turns += 1
+            run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
+        case r.CallOpened():
+            _open_call(run, record)
+        case r.CallsDue(call_ids=call_ids):
+            run.due = [run.calls[call_id] for call_id in call_ids]
+            for call, wire in zip(run.due, run.reply.calls, strict=True):
+                call.wire, call.is_due = wire, True
+        case r.CallNoted():
+            call = run.calls[record.call_id]
+            call.result, call.error = record.result, record.message
+            call.exception = record.exception or call.exception
+            call.is_still_running = record.is_still_running
+        case r.ResultsReturned(items=items, fingerprint=fingerprint):
+            run.history += items
+            run.due = []
+            run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
+            run.rounds_seen.add(fingerprint)
+        case r.Checked():
+            run.verdict = record
+        case r.RepairAsked(message=message):
+            run.history.append(message)
+            run.repairs += 1
+            run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
+        case r.Tuned(tuning=tuning):
+            run.tuning = tuning
+        case r.Stopping(trigger=trigger):
+            run.stopping = trigger
+
+
+def _tick(run: Run, at: float) -> None:
+    if run.kind == "working":
+        run.worked_seconds += max(0, at - run.last_seen)
+    run.last_seen = at
+
+
+def _move_run(run: Run, step: r.Transition) -> None:
+    _tick(run, step.at)
+    run.path.append(step)
+    run.state, run.kind = step.dest, step.kind
+    run.retries += step.dest == "backing_off"
+
+
+def _move_call(run: Run, call: Call, step: r.Transition) -> None:
+    _tick(run, step.at)
+    call.path.append(step)
+    call.state = step.dest
+    call.tries += step.dest == "running"
+    if step.dest in IN_FLIGHT:
+        run.in_flight[call.id] = call
+    else:
+        run.in_flight.pop(call.id, None)
+
+
+def _open_call(run: Run, opened: r.CallOpened) -> None:
+    run.calls[opened.id] = call = Call(
+        opened.id,
+        opened.wire.name,
+        opened.wire.arguments,
+        opened.effect,
+        error=opened.problem,
+        idempotency_key=f"{run.start.nonce}-{len(run.calls) + 1}",
+        wire=opened.wire,
+        needs_approval=opened.needs_approval,
+    )
+    run.attempts[-1].calls.append(call)

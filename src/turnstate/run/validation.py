@@ -1,0 +1,47 @@
+"""Validate a model's JSON against a Python type, and turn Python values into JSON."""
+
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails, to_jsonable_python
+
+from turnstate.protocols.values import JSON, wellformed
+
+T = TypeVar("T")
+
+_COERCIONS = {"int_type", "float_type", "bool_type", "string_type"}
+_ERRORS_SHOWN = 8
+
+
+class Invalid(Exception):
+    """The JSON does not fit the type. The message is meant for the model."""
+
+
+def validate(adapter: TypeAdapter[T], text: str) -> T:
+    """Accept no value of the wrong JSON type: `true` is not 1 cent, and "10" is not a number."""
+    try:
+        try:
+            return adapter.validate_json(text, strict=True)
+        except ValidationError as error:
+            # Strict mode also trips over 10.0 for an integer, and over the output of "before"
+            # validators. Both are right by the schema that the model saw.
+            if any(map(_is_coercion, error.errors())):
+                raise
+        return adapter.validate_json(text)
+    except ValidationError as error:
+        found = [f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors()]
+        raise Invalid("; ".join(found[:_ERRORS_SHOWN])) from None
+    except Exception as error:
+        raise Invalid(f"validation raised {type(error).__name__}") from error
+
+
+def _is_coercion(error: ErrorDetails) -> bool:
+    is_whole = isinstance(error["input"], float) and error["input"].is_integer()
+    return error["type"] in _COERCIONS and not (error["type"] == "int_type" and is_whole)
+
+
+def to_json_data(value: Any) -> JSON:
+    """Raises whatever pydantic or the value's own serialisers raise."""
+    if isinstance(value, str):
+        return wellformed(str.__str__(value))
+    return wellformed(to_jsonable_python(value))
