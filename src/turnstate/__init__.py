@@ -1,0 +1,82 @@
+"""turnstate runs an agent loop as an explicit state machine."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from turnstate.errors import (
+    MachineError,
+    NotCompleted,
+    RunBusy,
+    ToolError,
+    TurnstateError,
+    UnknownRun,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from turnstate.agent import Agent
+    from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
+    from turnstate.protocols.reply import Usage
+    from turnstate.run.acceptance import Answer, receipt
+    from turnstate.run.limits import Limits
+    from turnstate.run.machines import diagram
+    from turnstate.run.outcome import Outcome, State, Turn
+    from turnstate.run.records import Receipt, Transition
+    from turnstate.run.state import Call
+    from turnstate.tools.declare import Applied, Context, NotApplied, tool
+
+__all__ = [
+    "Agent",
+    "Answer",
+    "Applied",
+    "Call",
+    "CallFinished",
+    "CallStarted",
+    "Context",
+    "Limits",
+    "MachineError",
+    "NotApplied",
+    "NotCompleted",
+    "Outcome",
+    "Preview",
+    "PreviewRetracted",
+    "Receipt",
+    "RunBusy",
+    "State",
+    "ToolError",
+    "Transition",
+    "Turn",
+    "TurnstateError",
+    "UnknownRun",
+    "Usage",
+    "UsageError",
+    "diagram",
+    "receipt",
+    "tool",
+]
+
+# Names load on first use, so that the command line and the pytest plugin start quickly.
+_MODULES = {
+    "agent": ("Agent",),
+    "observe.viewer": ("CallFinished", "CallStarted", "Preview", "PreviewRetracted"),
+    "protocols.reply": ("Usage",),
+    "run.acceptance": ("Answer", "receipt"),
+    "run.limits": ("Limits",),
+    "run.machines": ("diagram",),
+    "run.outcome": ("Outcome", "State", "Turn"),
+    "run.records": ("Receipt", "Transition"),
+    "run.state": ("Call",),
+    "tools.declare": ("Applied", "Context", "NotApplied", "tool"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""The one loop, and the effects that it starts."""

@@ -1,0 +1,115 @@
+"""Perform what `decide` asks for. Effects run side by side and report to one inbox."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.run import events as e
+from turnstate.run.plan import Plan
+from turnstate.run.state import Call, Run
+from turnstate.tools.checks import check_answer
+from turnstate.tools.declare import Context
+from turnstate.tools.runner import ToolRunner
+from turnstate.transport.backoff import backoff_seconds
+
+if TYPE_CHECKING:
+    from turnstate.transport.client import ModelClient
+
+Inbox = asyncio.Queue[e.Event | Exception]
+_Work = Callable[[], Coroutine[Any, Any, e.Event]]
+
+
+class Effects:
+    def __init__(
+        self, plan: Plan, run: Run, inbox: Inbox, model: "ModelClient", tools: ToolRunner, deps: Any
+    ) -> None:
+        self.inbox = inbox
+        self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
+        self._loop = asyncio.get_running_loop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._farewells: list[asyncio.Task[None]] = []
+        self._timers: list[asyncio.TimerHandle] = []
+        self._response: asyncio.Task[None] | None = None
+        self._interrupts: dict[str, asyncio.Future[None]] = {}
+
+    def start_clock(self) -> None:
+        limit = self._plan.limits.seconds
+        if limit is not None and not self._run.stopping:
+            self._later(limit - self._run.worked_seconds, e.Stop("deadline"))
+
+    def start(self, effect: e.Effect) -> None:
+        match effect:
+            case e.Generate():
+                on_closed = self._note_closed_call if self._plan.early_reads else None
+                self._start_response(partial(self._model.generate, effect, on_closed))
+            case e.Retrieve():
+                self._start_response(partial(self._retrieve, effect))
+            case e.CancelRemoteJob(response_id=response_id):
+                self._farewells.append(self._loop.create_task(self._model.cancel_job(response_id)))
+            case e.Wait(retry=retry, hint=hint, call_id=call_id):
+                seconds = backoff_seconds(retry, self._plan.limits.backoff_seconds, hint)
+                self._later(seconds, e.Waited(call_id))
+            case e.RunTool(call=call):
+                interrupt = self._interrupts[call.id] = self._loop.create_future()
+                self._spawn(partial(self._tools.run, call, self._context(call), interrupt))
+            case e.Reconcile(call=call):
+                self._spawn(partial(self._tools.reconcile, call, self._context(call)))
+            case e.Interrupt(call=call, grace_seconds=grace):
+                self._timers.append(self._loop.call_later(grace, self._interrupt, call.id))
+            case e.CheckAnswer():
+                self._spawn(partial(check_answer, self._plan, self._run, self._deps))
+
+    def abandon_response(self) -> Reply | None:
+        """Stop reading, and return what had arrived."""
+        if self._response is None or self._run.state not in ("generating", "retrieving"):
+            return None
+        self._response.cancel()
+        return self._model.snapshot()
+
+    async def close(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        for task in self._tasks:
+            task.cancel()
+        for call in self._run.calls.values():
+            if call.state != "unknown":
+                self._tools.forget(call)
+        if tasks := [*self._tasks, *self._farewells]:
+            await asyncio.wait(tasks)
+
+    def _start_response(self, work: _Work) -> None:
+        self._model.forget_exchange()
+        self._response = self._spawn(work)
+
+    async def _retrieve(self, effect: e.Retrieve) -> Reply:
+        await asyncio.sleep(
+            backoff_seconds(effect.earlier_tries, self._plan.limits.backoff_seconds)
+        )
+        return await self._model.retrieve(effect)
+
+    def _note_closed_call(self, wire: WireCall) -> None:
+        self.inbox.put_nowait(e.CallClosed(wire))
+
+    def _interrupt(self, call_id: str) -> None:
+        if not (interrupt := self._interrupts[call_id]).done():
+            interrupt.set_result(None)
+
+    def _context(self, call: Call) -> Context[Any]:
+        return Context(self._deps, self._run.id, call.id, call.idempotency_key)
+
+    def _later(self, seconds: float, event: e.Event) -> None:
+        self._timers.append(self._loop.call_later(seconds, self.inbox.put_nowait, event))
+
+    def _spawn(self, work: _Work) -> asyncio.Task[None]:
+        async def report() -> None:
+            try:
+                self.inbox.put_nowait(await work())
+            except Exception as error:
+                # A fault of our own. The loop raises it, so that no run hangs on it.
+                self.inbox.put_nowait(error)
+
+        self._tasks.add(task := self._loop.create_task(report()))
+        task.add_done_callback(self._tasks.discard)
+        return task

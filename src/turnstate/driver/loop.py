@@ -1,0 +1,57 @@
+"""Take an event, decide, record, start the effects. Nothing else drives a run."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from turnstate.driver.effects import Effects, Inbox
+from turnstate.observe.log import log_transitions
+from turnstate.observe.viewer import Viewer
+from turnstate.run.decide import decide
+from turnstate.run.events import Event, Stop
+from turnstate.run.plan import Plan
+from turnstate.run.state import Run
+from turnstate.store.base import Lease, Store
+
+
+async def drive(
+    plan: Plan,
+    run: Run,
+    event: Event,
+    *,
+    store: Store,
+    lease: Lease,
+    effects: Effects,
+    viewer: Viewer | None,
+) -> None:
+    """Move the run on until it is in a final or a waiting state."""
+    try:
+        effects.start_clock()
+        while True:
+            if isinstance(event, Stop):
+                event = replace(event, reply=effects.abandon_response())
+            sequence = len(run.journal)
+            records, requested = decide(plan, run, event, time.time())
+            if records:
+                await store.append(lease, sequence, records)
+                log_transitions(run, records)
+                if viewer:
+                    viewer.show_records(run, records)
+            for effect in requested:
+                effects.start(effect)
+            if not run.is_busy:
+                return
+            event = await _next_event(effects.inbox)
+    finally:
+        await effects.close()
+
+
+async def _next_event(inbox: Inbox) -> Event:
+    try:
+        event = await inbox.get()
+    except asyncio.CancelledError:
+        # Only a closing event loop cancels this task. The run still gets a true ending.
+        return Stop("cancel")
+    if isinstance(event, Exception):
+        raise event
+    return event

@@ -1,0 +1,1 @@
+"""Ways to watch a run. None of them can change it."""

@@ -1,0 +1,97 @@
+"""A run as the events of `Agent.stream`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from turnstate.protocols.base import Reader
+from turnstate.protocols.values import clean_text
+from turnstate.run.records import Record, Replied, Requested, Transition
+from turnstate.run.state import Call, Run
+
+_TEXT_IS_OPEN = ("generating", "retrieving", "answered")
+_TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed")
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """More text of the response under way. It is no answer until the run is `completed`."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class PreviewRetracted:
+    """Take back `text`, all that the latest response showed: it was lost, cut or turned down."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStarted:
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinished:
+    """The call has reached a final state, with or without having started."""
+
+    call: Call
+
+
+Progress = Preview | PreviewRetracted | Transition | CallStarted | CallFinished
+
+
+class Viewer:
+    def __init__(self, emit: Callable[[Progress], None]) -> None:
+        self._emit = emit
+        self._shown: list[str] = []
+        self._reader: Reader | None = None
+        self._pieces_seen = 0
+
+    def show_chunk(self, reader: Reader) -> None:
+        if reader is not self._reader:
+            # A resumed stream starts out with the text that was shown before it broke.
+            self._reader, self._pieces_seen = reader, len(reader.texts)
+            self._catch_up("".join(reader.texts), is_whole=False)
+        for piece in reader.texts[self._pieces_seen :]:
+            self._preview(piece)
+        self._pieces_seen = len(reader.texts)
+
+    def show_records(self, run: Run, records: Sequence[Record]) -> None:
+        for record in records:
+            match record:
+                case Requested():
+                    self._shown = []
+                case Replied(reply=reply) if reply.transport in ("complete", "retrieved"):
+                    self._catch_up(reply.text, is_whole=True)
+                case Transition(call_id=None):
+                    if record.source in _TEXT_IS_OPEN and record.dest not in _TEXT_STANDS:
+                        self._retract()
+                    self._emit(record)
+                case Transition(call_id=str(call_id), dest="running"):
+                    self._emit(CallStarted(_as_of(run.calls[call_id], record)))
+                case Transition(call_id=str(call_id), kind="final"):
+                    self._emit(CallFinished(_as_of(run.calls[call_id], record)))
+
+    def _preview(self, text: str) -> None:
+        if text:
+            self._shown.append(text := clean_text(text))
+            self._emit(Preview(text))
+
+    def _retract(self) -> None:
+        if self._shown:
+            self._emit(PreviewRetracted("".join(self._shown)))
+            self._shown = []
+
+    def _catch_up(self, text: str, *, is_whole: bool) -> None:
+        """Make the previews add up to the text, which may have come whole or by another way."""
+        shown = "".join(self._shown)
+        if text.startswith(shown):
+            self._preview(text[len(shown) :])
+        elif is_whole:
+            self._retract()
+            self._preview(text)
+
+
+def _as_of(call: Call, step: Transition) -> Call:
+    return replace(call, state=step.dest, path=list(call.path))

@@ -1,0 +1,1 @@
+"""The user's code: tools, reconcilers and checks."""

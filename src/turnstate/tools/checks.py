@@ -1,0 +1,64 @@
+"""Put an answer to the agent's checks."""
+
+from functools import partial
+from typing import Any
+
+from turnstate.protocols.values import clean_text
+from turnstate.run.acceptance import Answer, ReceiptCheck, call_written_as_text, complaint
+from turnstate.run.plan import Plan
+from turnstate.run.records import Checked
+from turnstate.run.state import Run
+from turnstate.run.validation import Invalid
+from turnstate.tools import invocation
+
+
+async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
+    output, flaw, is_format_flaw = _read_answer(plan, run)
+    problems = [flaw] if flaw else []
+    answer = Answer(output, run.reply.answer, run.receipts(seen_by_model=True), deps)
+    denied = {call.name for call in run.calls.values() if call.state == "denied"}
+    for check in plan.done_when:
+        # A predicate expects an output of the right type; a receipt does not depend on one.
+        if flaw and not isinstance(check, ReceiptCheck):
+            continue
+        ending = await invocation.call(partial(check, answer))
+        if ending.exception:
+            return _broken("A done_when check", ending.exception)
+        if problem := complaint(check, ending.value):
+            if isinstance(check, ReceiptCheck) and check.tool in denied:
+                problem = f"The task needs {check.tool}, and a person denied that call."
+                return Checked([problem], can_be_repaired=False)
+            problems.append(clean_text(problem))
+    if problems:
+        return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
+    try:
+        data = plan.output.to_json_data(output) if plan.output else output
+    except Exception as error:
+        return _broken("Serialising the output", error)
+    return Checked([], data, value=(output,))
+
+
+def _broken(what: str, exception: BaseException) -> Checked:
+    problem = f"{what} raised {type(exception).__name__}."
+    return Checked([problem], can_be_repaired=False, exception=exception)
+
+
+def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
+    """The output, or what is wrong with the answer, and whether that is only its form."""
+    reply, mismatch = run.reply, None
+    if not reply.answer.strip():
+        return None, "It was empty. Call a tool or give your answer.", False
+    written = call_written_as_text(reply.answer, plan.tools)
+    if plan.output:
+        try:
+            output = plan.output.parse(reply.last_text)
+        except Invalid as error:
+            mismatch = f"It does not fit the schema: {error}. {plan.output.hint}"
+        else:
+            # A type with a `name` and `arguments` of its own describes a call on purpose.
+            if not written or "name" in plan.output.schema.get("properties", {}):
+                return output, None, False
+    if written:
+        flaw = f"It spells out a call to {written} as text, so nothing ran. Make a real tool call."
+        return None, flaw, False
+    return (None, mismatch, True) if mismatch else (reply.answer, None, False)

@@ -1,0 +1,117 @@
+"""The names with which users write tools."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast, get_args, overload
+
+from turnstate.errors import UsageError
+from turnstate.run.records import Effect
+
+D = TypeVar("D", covariant=True)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Context(Generic[D]):
+    """Given to a parameter that is annotated with it. The model never sees that parameter."""
+
+    deps: D
+    run_id: str
+    call_id: str
+    idempotency_key: str
+    """The same for every try at this call, and for no other call."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The call had its effect, and this is its result."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class NotApplied:
+    """The call had no effect and no longer can, or its key makes a repeat harmless."""
+
+
+@dataclass(frozen=True)
+class ToolOptions:
+    effect: Effect = "write"
+    approval: bool | Callable[..., object] = False
+    timeout: float | None = None
+    reconcile: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.effect not in get_args(Effect):
+            raise UsageError(
+                f"effect must be 'read', 'idempotent' or 'write'; got {self.effect!r}."
+            )
+        timeout = self.timeout
+        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
+            raise UsageError(f"timeout must be a number of seconds above zero; got {timeout!r}.")
+        if not isinstance(self.approval, bool) and (
+            not callable(self.approval) or is_async(self.approval)
+        ):
+            raise UsageError("approval must be True, False or a plain function of the arguments.")
+        if self.reconcile is not None and not callable(self.reconcile):
+            raise UsageError("reconcile must be a function.")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def options_of(function: Callable[..., Any]) -> ToolOptions:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "tool_options", None) or ToolOptions()
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+@overload
+def tool(function: F, /) -> F: ...
+
+
+@overload
+def tool(
+    *,
+    effect: Effect = "write",
+    approval: bool | Callable[..., object] = False,
+    timeout: float | None = None,
+    reconcile: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Callable[[F], F]: ...
+
+
+def tool(function: F | None = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Declare how a function behaves as a tool. It stays callable as it was.
+
+    A function that declares nothing is taken to write.
+    """
+    declared = ToolOptions(**options)
+
+    def decorate(function: F) -> F:
+        if not callable(function):
+            raise UsageError('tool() takes keywords only, as in @tool(effect="read").')
+
+        # A wrapper, so that one function can be declared in two ways.
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            return await function(*args, **kwargs)
+
+        wrapper: Any = functools.wraps(function)(call_async if is_async(function) else call)
+        wrapper.__name__ = name or name_of(function)
+        wrapper.tool_options = declared
+        return cast(F, wrapper)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,126 @@
+"""Run tools and reconcilers, and report only what is known of them."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from turnstate.errors import ToolError
+from turnstate.protocols.values import clean_text
+from turnstate.run.records import CallNoted
+from turnstate.run.state import Call, Run
+from turnstate.run.validation import Invalid, to_json_data
+from turnstate.tools import invocation
+from turnstate.tools.declare import Applied, Context, NotApplied
+from turnstate.tools.function import FunctionTool
+from turnstate.tools.invocation import Ending, Invocation
+
+_RECONCILE_SECONDS = 60
+
+
+def result_news(call_id: str, trigger: str, value: Any) -> CallNoted:
+    try:
+        return CallNoted(call_id, trigger, to_json_data(value))
+    except Exception as error:
+        # The effect is known to have happened; only its description is lost.
+        note = (
+            f"The call succeeded, but its result ({type(value).__name__}) cannot be shown as JSON."
+        )
+        return CallNoted(call_id, trigger, message=note, exception=error)
+
+
+def verdict_news(call_id: str, verdict: Applied | NotApplied) -> CallNoted:
+    if isinstance(verdict, Applied):
+        return result_news(call_id, "applied", verdict.result)
+    return CallNoted(call_id, "not_applied", message="The call was interrupted and had no effect.")
+
+
+def _news(call: Call, ending: Ending, why_stopped: str | None = None) -> CallNoted:
+    error = ending.exception
+    if error is None:
+        return result_news(call.id, "returned", ending.value)
+    if isinstance(error, ToolError):
+        return CallNoted(call.id, "declined", message=clean_text(str(error)), exception=error)
+    # An exception's text may hold secrets, so only its type is told.
+    message = why_stopped or f"The tool raised {type(error).__name__}."
+    return CallNoted(call.id, "interrupted", message=message, exception=error)
+
+
+class ToolRunner:
+    """One for each agent."""
+
+    def __init__(self, tools: Mapping[str, FunctionTool]) -> None:
+        self._tools = tools
+        self._overdue: dict[str, Invocation] = {}
+        """Calls that may write and could not be stopped, by idempotency key."""
+
+    async def run(
+        self, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
+    ) -> CallNoted:
+        tool = self._tools[call.name]
+        # While the last try is still at work, another try means waiting for it once more.
+        running = self._overdue.pop(call.idempotency_key, None)
+        if running is None or (running.ending and running.ending.exception):
+            try:
+                running = Invocation(tool.bind(call.wire.text, context))
+            except Invalid as error:
+                return CallNoted(call.id, "declined", message=f"Invalid arguments: {error}")
+        timeout, why_stopped = tool.options.timeout, None
+        try:
+            await running.wait(timeout, interrupt)
+        except asyncio.CancelledError:
+            # The event loop is closing. The run still has to hear that this call was cut off.
+            timeout = None
+        if not running.ending:
+            is_late = timeout and not interrupt.done()
+            why_stopped = (
+                f"The tool timed out after {timeout:g} seconds."
+                if is_late
+                else "The run was stopped before the tool returned."
+            )
+            await running.stop()
+        if running.ending:
+            return _news(call, running.ending, why_stopped)
+        if call.effect != "read":
+            self._overdue[call.idempotency_key] = running
+        return CallNoted(call.id, "interrupted", message=why_stopped, is_still_running=True)
+
+    async def reconcile(self, call: Call, context: Context[Any]) -> CallNoted:
+        tool = self._tools[call.name]
+        try:
+            ask = tool.bind(call.wire.text, context, tool.options.reconcile)
+            ending = await invocation.call(ask, max(tool.options.timeout or 0, _RECONCILE_SECONDS))
+        except Invalid as error:
+            ending = Ending(exception=error)
+        late = self._late_news(call)
+        if late and late.trigger == "returned":
+            return CallNoted(call.id, "applied", late.result, late.message)
+        if isinstance(ending.value, Applied):
+            self._overdue.pop(call.idempotency_key, None)
+            return verdict_news(call.id, ending.value)
+        # What a reconciler saw while the tool was still at work says nothing about the end.
+        was_running = late is not None
+        if isinstance(ending.value, NotApplied) and not was_running:
+            return verdict_news(call.id, ending.value)
+        return CallNoted(
+            call.id,
+            "not_applied" if isinstance(ending.value, NotApplied) else "cannot_tell",
+            message=call.error,
+            is_still_running=was_running,
+            exception=None if call.exception else ending.exception,
+        )
+
+    def late_news(self, run: Run) -> dict[str, CallNoted]:
+        found = (self._late_news(call) for call in run.due)
+        return {news.call_id: news for news in found if news}
+
+    def forget(self, call: Call) -> None:
+        self._overdue.pop(call.idempotency_key, None)
+
+    def _late_news(self, call: Call) -> CallNoted | None:
+        if (running := self._overdue.get(call.idempotency_key)) is None:
+            return None
+        if running.ending is None:
+            return CallNoted(call.id, "interrupted", is_still_running=True)
+        if running.ending.exception and not isinstance(running.ending.exception, ToolError):
+            self.forget(call)
+        return _news(call, running.ending)

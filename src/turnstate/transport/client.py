@@ -1,0 +1,96 @@
+"""A run's requests to its model: generate, read again by id, cancel."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from urllib.parse import quote
+
+from turnstate.protocols.base import Reader
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.run.events import Generate, Retrieve
+from turnstate.run.plan import Plan
+from turnstate.transport.connection import CannotSend, Connection
+from turnstate.transport.endpoint import Endpoint
+from turnstate.transport.exchange import Exchange
+from turnstate.transport.failures import not_sent
+
+_CANCEL_SECONDS = 5
+
+
+class ModelClient:
+    def __init__(self, plan: Plan, connection: Connection | CannotSend) -> None:
+        self._plan = plan
+        self._connection = connection
+        self._exchange: Exchange | None = None
+        self._is_retrieval = False
+        self.on_chunk: Callable[[Reader], None] | None = None
+
+    @staticmethod
+    async def connect(endpoint: Endpoint) -> Connection | CannotSend:
+        """A missing key is told by the run's outcome, like any other reason not to send."""
+        try:
+            return await endpoint.connection()
+        except CannotSend as obstacle:
+            return obstacle
+
+    async def generate(
+        self, effect: Generate, on_closed_call: Callable[[WireCall], None] | None
+    ) -> Reply:
+        reader = self._plan.protocol.reader(effect.id_prefix)
+        reader.on_closed_call = on_closed_call
+        self._is_retrieval = False
+        return await self._request(reader, "POST", self._plan.protocol.path, effect.body)
+
+    async def retrieve(self, effect: Retrieve) -> Reply:
+        protocol, earlier = self._plan.protocol, effect.resume_from
+        path = self._path_of(effect.response_id)
+        self._is_retrieval = True
+        if earlier:
+            reader = protocol.reader(effect.id_prefix, earlier)
+            query = f"?stream=true&starting_after={earlier.cursor}"
+            reply = await self._request(reader, "GET", path + query)
+        # A stream that can no longer be resumed may still be there as a whole response.
+        if not earlier or reply.transport == "http_error":
+            reply = await self._request(protocol.reader(effect.id_prefix), "GET", path)
+        return _as_retrieval(reply)
+
+    async def cancel_job(self, response_id: str) -> None:
+        if isinstance(self._connection, Connection):
+            limits = replace(self._plan.limits, stall_seconds=_CANCEL_SECONDS)
+            reader = self._plan.protocol.reader("")
+            exchange = Exchange(self._connection, reader, limits, self._plan.model)
+            request = exchange.run("POST", f"{self._path_of(response_id)}/cancel")
+            await asyncio.wait([task := asyncio.create_task(request)], timeout=_CANCEL_SECONDS)
+            task.cancel()
+
+    def forget_exchange(self) -> None:
+        self._exchange = None
+
+    def snapshot(self) -> Reply:
+        """What is known of the response under way."""
+        if self._exchange is None:
+            return Reply(transport="abandoned")
+        reply = self._exchange.snapshot()
+        return _as_retrieval(reply) if self._is_retrieval else reply
+
+    def _path_of(self, response_id: str) -> str:
+        # The id is the server's text: it must not climb to another path.
+        return f"{self._plan.protocol.path}/{quote(response_id, safe='').replace('.', '%2E')}"
+
+    async def _request(
+        self, reader: Reader, method: str, path: str, body: dict[str, object] | None = None
+    ) -> Reply:
+        if isinstance(self._connection, CannotSend):
+            return not_sent(str(self._connection), self._connection.remedy)
+        plan = self._plan
+        self._exchange = Exchange(self._connection, reader, plan.limits, plan.model, self.on_chunk)
+        return await self._exchange.run(method, path, body)
+
+
+def _as_retrieval(reply: Reply) -> Reply:
+    if reply.transport == "complete":
+        return replace(reply, transport="retrieved")
+    is_too_large = reply.transport == "unreadable" and reply.response_id
+    if reply.transport == "unfinished" or is_too_large:
+        return reply
+    return replace(reply, trigger="not_retrieved")

@@ -1,0 +1,87 @@
+"""Where an agent's requests go. Nothing heavy is imported until the first of them."""
+
+import asyncio
+import importlib
+import inspect
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from turnstate.errors import UsageError
+
+if TYPE_CHECKING:
+    from turnstate.transport.connection import Connection
+
+_LIBRARIES = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "httpx2"}
+_imported: set[str] = set()
+
+
+class Endpoint:
+    def __init__(
+        self, protocol: str, base_url: str | None, api_key: str | None, client: Any
+    ) -> None:
+        if client is not None:
+            _check_client(protocol, client, base_url or api_key)
+        if base_url is not None:
+            _check_url(base_url := str(base_url))
+        if api_key is not None and not (
+            (api_key := api_key.strip()).isascii() and api_key.isprintable()
+        ):
+            raise UsageError("api_key holds a character that an HTTP header cannot carry.")
+        self._protocol = protocol
+        self._settings = (base_url, api_key, client)
+        self._by_loop: dict[
+            asyncio.AbstractEventLoop, tuple[Connection, AsyncGenerator[None, None]]
+        ] = {}
+
+    async def connection(self) -> "Connection":
+        """One for each event loop, since sockets belong to the loop that opened them."""
+        loop, library = asyncio.get_running_loop(), _LIBRARIES[self._protocol]
+        if library not in _imported:
+            # This takes seconds, in which the application's other tasks should go on.
+            await asyncio.to_thread(importlib.import_module, library)
+            _imported.add(library)
+        if loop not in self._by_loop:
+            self._by_loop = {k: v for k, v in list(self._by_loop.items()) if not k.is_closed()}
+            connection = self._connect()
+            self._by_loop[loop] = connection, (closer := _close_with_loop(connection))
+            await anext(closer)
+        return self._by_loop[loop][0]
+
+    def _connect(self) -> "Connection":
+        from turnstate.transport.ollama import OllamaConnection
+        from turnstate.transport.sdk import SDKS, SdkConnection
+
+        if sdk := SDKS.get(self._protocol):
+            return SdkConnection(sdk, importlib.import_module(sdk.module), *self._settings)
+        return OllamaConnection(*self._settings)
+
+
+async def _close_with_loop(connection: "Connection") -> AsyncGenerator[None, None]:
+    """asyncio finalises a generator when its loop ends or it is dropped: no `close()` to forget."""
+    try:
+        yield
+    finally:
+        await connection.aclose()
+
+
+def _check_url(base_url: str) -> None:
+    try:
+        parts = urlsplit(base_url)
+        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_usable = False
+    if not is_usable or not base_url.isprintable() or " " in base_url:
+        raise UsageError("base_url must be a whole URL, such as 'http://localhost:11434/v1'.")
+
+
+def _check_client(protocol: str, client: Any, other_settings: str | None) -> None:
+    library = _LIBRARIES[protocol]
+    libraries = {kind.__module__.partition(".")[0] for kind in type(client).__mro__}
+    if library not in libraries or not inspect.iscoroutinefunction(getattr(client, "post", None)):
+        raise UsageError(
+            f"client= for the {protocol!r} protocol must be an async client of the {library!r} "
+            f"package; got {type(client).__name__}."
+        )
+    if other_settings:
+        raise UsageError("With client=, set the base URL and the key on that client instead.")

@@ -1,0 +1,117 @@
+"""Turn what went wrong with a request into a reply that names the cause and a remedy."""
+
+import math
+import re
+import ssl
+import time
+from contextlib import suppress
+from dataclasses import replace
+from email.utils import parsedate_to_datetime
+
+import httpx2
+
+from turnstate.protocols.faults import Fault, read_fault
+from turnstate.protocols.reply import Reply
+from turnstate.transport.connection import Connection
+
+_NEVER_CONNECTED = (
+    httpx2.ConnectError,
+    httpx2.ConnectTimeout,
+    httpx2.PoolTimeout,
+    httpx2.ProxyError,
+)
+_NEVER_BUILT = (httpx2.LocalProtocolError, httpx2.UnsupportedProtocol, httpx2.TooManyRedirects)
+_NO_TOOL_SUPPORT = re.compile(
+    r"(does not|doesn't|not) support(ed)? (tool|function)|tools? .{0,30}(not supported|requires?)"
+    r"|support tool use",
+    re.IGNORECASE,
+)
+_OLLAMA_PORT = 11434
+_SHORTEST_SECRET = 8
+
+
+def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Reply:
+    return Reply("not_sent", "not_sent", error=Fault(message, should_retry=may_pass, remedy=remedy))
+
+
+def failure_before_response(error: Exception, connection: Connection) -> Reply:
+    # The SDKs wrap the error that says whether any byte left this machine.
+    cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
+    name = type(cause).__name__
+    if isinstance(cause, _NEVER_CONNECTED):
+        message = f"cannot connect to {connection.public_url} ({str(cause) or name})"
+        if _is_caused_by(cause, ssl.SSLError):
+            return not_sent(message, "Check the URL's scheme and the server's certificate.")
+        start = "Start the server"
+        if connection.url.port == _OLLAMA_PORT or connection.is_ollama:
+            start = "Start Ollama with `ollama serve`"
+        return not_sent(message, f"{start}, or check the base URL.", may_pass=True)
+    if isinstance(cause, _NEVER_BUILT):
+        return not_sent(
+            f"the request is not valid HTTP ({name})", "Check the base URL and the key."
+        )
+    if isinstance(cause, httpx2.HTTPError | OSError):
+        return Reply(error=Fault(f"the connection broke ({name})", should_retry=True))
+    return not_sent(f"the client raised {name}", "Check the client's credentials and settings.")
+
+
+def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    while error and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def http_failure(
+    response: httpx2.Response, body: object, connection: Connection, model: str
+) -> Reply:
+    headers = response.headers
+    if not body or (isinstance(body, str) and body.lstrip().startswith("<")):
+        body = response.reason_phrase
+    fault = read_fault(body, response.status_code)
+    fault = replace(
+        fault,
+        retry_after=_retry_after(headers),
+        should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+        remedy=_remedy(fault, connection, model),
+    )
+    return Reply("http_error", "http_error", error=fault)
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(seconds := float(headers[name]) * unit):
+                return max(seconds, 0)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+    return None
+
+
+def _remedy(fault: Fault, connection: Connection, model: str) -> str | None:
+    if _NO_TOOL_SUPPORT.search(fault.message):
+        return (
+            "Choose a model that supports tools, such as qwen3:8b on Ollama, or run without tools."
+        )
+    if fault.code == "model_not_found" or (
+        fault.status == 404 and "model" in fault.message.lower()
+    ):
+        if connection.is_ollama or f"model '{model}' not found" in fault.message:
+            return f"Fetch it with `ollama pull {model}`, or check its name."
+        return "Check the model's name."
+    if fault.status in (404, 405):
+        return (
+            f"Check the base URL, {connection.public_url}: it usually ends in /v1 for the chat and "
+            "responses protocols, and not for messages and ollama."
+        )
+    if fault.status in (401, 403):
+        return connection.key_hint
+    if fault.is_out_of_credit:
+        return "Add credit or raise the spending limit; waiting will not help."
+    return None
+
+
+def without_secret(fault: Fault, secret: str | None) -> Fault:
+    """Some servers quote the key that they reject."""
+    if not secret or len(secret) < _SHORTEST_SECRET:
+        return fault
+    return replace(fault, message=fault.message.replace(secret, "[the key]"))

@@ -1,0 +1,80 @@
+"""Ollama's own API. Its Python client cannot forbid truncation, so this speaks plain HTTP."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import httpx2
+
+from turnstate.protocols.reply import Reply, Window
+from turnstate.protocols.values import Object
+from turnstate.transport.connection import TIMEOUT, Connection, http_client
+
+_DEFAULT_PORT = 11434
+_LOOKUP_SECONDS = 10
+_LOOKUP_ERRORS = (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def url_from_host(host: str) -> str:
+    """Read OLLAMA_HOST as Ollama does: the scheme, the address and the port are all optional."""
+    scheme, has_scheme, rest = host.strip().strip("\"'").rpartition("://")
+    address, slash, path = rest.partition("/")
+    if address.count(":") > 1 and not address.startswith("["):
+        address = f"[{address}]"
+    name, colon, port = address.rpartition(":")
+    if not colon or address.endswith("]"):
+        name, port = address, ""
+    # A server that listens on every address is reached on the loopback one.
+    name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(name, name)
+    port = port or ("" if has_scheme else str(_DEFAULT_PORT))
+    return f"{scheme or 'http'}://{name}{port and ':'}{port}{slash}{path}"
+
+
+class OllamaConnection(Connection):
+    is_imitation = False
+    is_ollama = True
+    key_hint = "Pass the right api_key= (--api-key-env on the command line)."
+
+    def __init__(
+        self, base_url: str | None, api_key: str | None, client: httpx2.AsyncClient | None
+    ) -> None:
+        url = base_url or (client and str(client.base_url))
+        url = url or url_from_host(os.environ.get("OLLAMA_HOST", ""))
+        self.url = httpx2.URL(url)
+        self.secret = api_key
+        self._is_ours = client is None
+        self._client = client or http_client(url)
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
+        url = self.url.copy_with(path=self.url.path.rstrip("/") + path)
+        request = self._client.build_request(
+            method, url, json=body, headers=self._headers, timeout=TIMEOUT
+        )
+        return await self._client.send(request, stream=True)
+
+    async def aclose(self) -> None:
+        if self._is_ours:
+            await self._client.aclose()
+
+    async def window(self, model: str, reply: Reply) -> Window | None:
+        if reply.stop_reason != "length" and not (reply.error and reply.error.is_context_overflow):
+            return None
+        current = maximum = None
+        with suppress(*_LOOKUP_ERRORS):
+            loaded = (await self._ask("GET", "/api/ps"))["models"]
+            sizes = {entry["name"].lower(): entry["context_length"] for entry in loaded}
+            current = int(sizes.get(model.lower()) or sizes[f"{model.lower()}:latest"])
+        with suppress(*_LOOKUP_ERRORS):
+            info = (await self._ask("POST", "/api/show", {"model": model}))["model_info"]
+            maximum = max(int(info[key]) for key in info if key.endswith(".context_length"))
+        return Window(current, maximum)
+
+    async def _ask(self, method: str, path: str, body: Object | None = None) -> Object:
+        async with asyncio.timeout(_LOOKUP_SECONDS):
+            response = await self.open(method, path, body)
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
+        return dict(response.json())

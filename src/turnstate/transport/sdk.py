@@ -1,0 +1,104 @@
+"""The `openai` and `anthropic` clients, for their authentication and routes."""
+
+import os
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import httpx2
+
+from turnstate.protocols.values import Object
+from turnstate.transport.connection import TIMEOUT, CannotSend, Connection, http_client
+
+
+@dataclass(frozen=True)
+class Sdk:
+    module: str
+    client_class: str
+    key_variable: str
+    url_variable: str
+    own_hosts: re.Pattern[str]
+
+
+OPENAI = Sdk(
+    "openai",
+    "AsyncOpenAI",
+    "OPENAI_API_KEY",
+    "OPENAI_BASE_URL",
+    re.compile(r"(.+\.)?(api\.openai|(openai|cognitiveservices|services\.ai)\.azure)\.com"),
+)
+ANTHROPIC = Sdk(
+    "anthropic",
+    "AsyncAnthropic",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_BASE_URL",
+    re.compile(
+        r"api\.anthropic\.com|bedrock[\w.-]*\.(amazonaws\.com|api\.aws)"
+        r"|([\w-]+-)?aiplatform\.([\w.]+\.)?googleapis\.com|.+\.services\.ai\.azure\.com"
+    ),
+)
+SDKS = {"responses": OPENAI, "chat": OPENAI, "messages": ANTHROPIC}
+
+_NO_KEY = "no-key"
+
+
+class SdkConnection(Connection):
+    def __init__(
+        self, sdk: Sdk, module: ModuleType, base_url: str | None, api_key: str | None, client: Any
+    ) -> None:
+        self._status_error = module.APIStatusError
+        self._is_ours = client is None
+        self._client = client or _make_client(sdk, module, base_url, api_key)
+        # The SDK's own retries would regenerate behind the machine's back.
+        self._options: Object = {"max_retries": 0, "timeout": TIMEOUT}
+        key = getattr(self._client, "api_key", None)
+        if key == _NO_KEY:
+            self._options["headers"] = {"Authorization": module.Omit()}
+        self.secret = key if isinstance(key, str) and key != _NO_KEY else None
+        self.url = self._client.base_url
+        self.is_imitation = not sdk.own_hosts.fullmatch(self.url.host)
+        self.key_hint = (
+            "Pass the right api_key= (--api-key-env on the command line); an explicit base URL "
+            "gets no key from the environment."
+            if base_url
+            else f"Check the key in api_key= or {sdk.key_variable}."
+        )
+
+    async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
+        send = self._client.get if method == "GET" else self._client.post
+        extra = {} if body is None else {"body": body}
+        try:
+            response: httpx2.Response = await send(
+                path, cast_to=httpx2.Response, stream=True, options=dict(self._options), **extra
+            )
+        except self._status_error as error:
+            response = error.response
+        return response
+
+    async def aclose(self) -> None:
+        if self._is_ours:
+            await self._client.close()
+
+
+def _make_client(sdk: Sdk, module: ModuleType, base_url: str | None, api_key: str | None) -> Any:
+    make = getattr(module, sdk.client_class)
+    if base_url:
+        client = make(
+            base_url=base_url, api_key=api_key or _NO_KEY, http_client=http_client(base_url)
+        )
+        # The constructors read these from the environment, and have no switch for it.
+        client._custom_headers = {}
+        if sdk is OPENAI:
+            client.organization = client.project = client.admin_api_key = None
+        return client
+    url = os.environ.get(sdk.url_variable) or None
+    api_key = api_key or os.environ.get(sdk.key_variable, "").strip() or None
+    if api_key or sdk is ANTHROPIC:
+        # Anthropic's client also knows tokens and profiles.
+        client = make(api_key=api_key, http_client=http_client(url))
+        if api_key or client.auth_token or client.credentials:
+            return client
+    if url:
+        return make(api_key=_NO_KEY, http_client=http_client(url))
+    raise CannotSend("there is no API key", f"Set {sdk.key_variable}, or pass api_key=.")
