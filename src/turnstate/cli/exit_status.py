@@ -1,0 +1,17 @@
+"""The exit status for each state. Scripts depend on these numbers."""
+
+OTHER = 1
+USAGE = 2
+BY_STATE = {
+    "completed": 0,
+    "awaiting_approval": 10,
+    "unknown_effect": 11,
+    "rejected": 20,
+    "refused": 21,
+    "incomplete": 22,
+    "unknown_disconnect": 23,
+    "unrecognized": 24,
+    "failed": 25,
+    "exhausted": 26,
+    "cancelled": 130,
+}

@@ -1,0 +1,70 @@
+"""Show a run on stderr while it goes: live on a terminal, plain lines anywhere else."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from turnstate.cli.text import complain, harmless, one_line
+from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
+from turnstate.run.records import Transition
+from turnstate.run.state import Call
+
+_PREVIEW_LINES = 12
+_PREVIEW_CHARACTERS = 4000
+_CALL_WIDTH = 100
+
+
+def describe_call(call: Call, limit: int | None = _CALL_WIDTH) -> str:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if call.arguments else ""
+    return one_line(f"{call.name}({arguments})", limit)
+
+
+def _finished_line(call: Call) -> str:
+    why = f": {one_line(call.error, _CALL_WIDTH)}" if call.error else ""
+    return f"{describe_call(call)} {call.state}{why}"
+
+
+class _LiveView:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._spinner = Spinner("dots", Text("starting", "cyan"))
+        self._preview = ""
+
+    def __rich__(self) -> Group:
+        text = Text(harmless(self._preview), "dim")
+        lines = text.wrap(self._console, self._console.width)[-_PREVIEW_LINES:] if text else []
+        return Group(*lines, self._spinner)
+
+    def show(self, event: Progress) -> None:
+        match event:
+            case Preview(text=text):
+                self._preview = (self._preview + text)[-_PREVIEW_CHARACTERS:]
+            case PreviewRetracted() | Transition(dest="ready"):
+                self._preview = ""
+            case Transition(dest=state):
+                note = " (the text is a preview)" if state == "generating" else ""
+                self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
+            case CallFinished(call=call):
+                colour = "green" if call.state == "succeeded" else "yellow"
+                self._console.print(Text(_finished_line(call), colour))
+
+
+def _show_plainly(event: Progress) -> None:
+    if isinstance(event, CallFinished):
+        complain(_finished_line(event.call))
+
+
+@contextmanager
+def progress_display() -> Iterator[Callable[[Progress], None]]:
+    if not sys.stderr.isatty():
+        yield _show_plainly
+        return
+    view = _LiveView(console := Console(stderr=True))
+    with Live(view, console=console, transient=True, refresh_per_second=12):
+        yield view.show

@@ -1,0 +1,179 @@
+"""A model that plays a script, over real HTTP, in any of the four protocols."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any, Self
+from urllib.parse import parse_qs, urlsplit
+
+from turnstate.agent import Agent
+from turnstate.errors import UsageError
+from turnstate.protocols import ALIASES
+from turnstate.protocols.values import JSON, Object
+from turnstate.run.limits import Limits
+from turnstate.testing.script import Step
+from turnstate.testing.server import Answer, LoopbackServer
+from turnstate.testing.wire import WIRES
+from turnstate.testing.wire.base import Rejected, Rendered, Turn, encode
+
+_JSON = {"content-type": "application/json"}
+_OUTPUT_TOKENS = 10
+_CAP_WHEN_NONE = 4096
+
+
+@dataclass
+class ReceivedRequest:
+    """One request for a response, and how it was answered."""
+
+    headers: Mapping[str, str] = field(repr=False)
+    body: Object
+    history: list[Object] = field(repr=False)
+    results: list[str] = field(repr=False)
+    """The text of every tool result in the history, in order."""
+    rendered: Rendered | None = field(default=None, repr=False)
+
+
+Script = Iterable[Step] | Callable[[ReceivedRequest], Step]
+
+
+@dataclass
+class _Stored:
+    rendered: Rendered
+    polls_left: int
+
+
+class ScriptedModel:
+    """Each request gets the next step, and the last step repeats. A function may pick instead."""
+
+    def __init__(self, protocol: str, script: Script = ()) -> None:
+        self.protocol = ALIASES.get(protocol, protocol)
+        if self.protocol not in WIRES:
+            raise UsageError(f"Unknown protocol {protocol!r}. Choose from: {', '.join(WIRES)}.")
+        self._wire = WIRES[self.protocol]
+        self._lock = threading.Lock()
+        self.routes: dict[str, JSON] = {}
+        """JSON to serve at other paths, such as Ollama's /api/show."""
+        self.play(script)
+        self._server = LoopbackServer(self._respond)
+        self.name = f"{self.protocol}:scripted"
+        self.base_url = self._server.url + self._wire.base_path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._server.stop()
+
+    def play(self, script: Script) -> None:
+        """Start over with a new script."""
+        self._choose = script if callable(script) else _in_order(self.playable(script))
+        self._stored: dict[str, _Stored] = {}
+        self.requests: list[ReceivedRequest] = []
+        self.other_requests: list[str] = []
+        """Every other request, as `METHOD path`."""
+        self.rejections: list[str] = []
+        """Why a request got the 400 that the real API would have given."""
+
+    def playable(self, steps: Iterable[Step]) -> list[Step]:
+        return [step for step in steps if step.ending != "pause" or self.protocol == "messages"]
+
+    def agent(self, **settings: Any) -> Agent[Any]:
+        """An agent that talks to this model and, unless you pass `limits`, retries at once."""
+        settings.setdefault("limits", Limits(backoff_seconds=0))
+        return Agent(self.name, base_url=self.base_url, **settings)
+
+    def _respond(self, method: str, path: str, headers: Mapping[str, str], data: bytes) -> Answer:
+        route = urlsplit(path).path
+        if (method, route) != ("POST", self._wire.path):
+            self.other_requests.append(f"{method} {path}")
+            if route in self.routes:
+                return Answer(200, _JSON, [encode(self.routes[route])])
+            return self._stored_response(path)
+        try:
+            body = json.loads(data)
+            self._wire.check(body)
+        except (Rejected, ValueError, LookupError, TypeError, NameError) as error:
+            self.rejections.append(why := f"invalid history: {error!r}")
+            return self._error(400, {"type": "invalid_request_error", "message": why})
+        history = body[self._wire.history_field]
+        request = ReceivedRequest(headers, body, history, self._wire.results(history))
+        with self._lock:
+            self.requests.append(request)
+            number = len(self.requests)
+        return self._answer(self._choose(request), request, number)
+
+    def _error(self, status: int, error: Object, headers: Mapping[str, str] = _JSON) -> Answer:
+        return Answer(status, {**_JSON, **headers}, [encode(self._wire.error_body(error))])
+
+    def _answer(self, step: Step, request: ReceivedRequest, number: int) -> Answer:
+        wire = self._wire
+        if canned := step.canned:
+            if canned.body is None:
+                return self._error(canned.status, canned.error, canned.headers)
+            chunks = _rechunked([canned.body], step.chunk_sizes)
+            return Answer(canned.status, canned.headers, chunks)
+        cap = wire.cap(request.body) or _CAP_WHEN_NONE
+        output_tokens = cap if step.uses_whole_cap else min(_OUTPUT_TOKENS, cap - 1)
+        tokens = step.tokens or (10 * len(request.history), output_tokens)
+        request.rendered = rendered = wire.render(step, Turn(number, *tokens))
+        headers = {"content-type": wire.content_type, "x-request-id": f"req_{number}"}
+        if self.protocol == "responses" and (step.is_stored or request.body.get("background")):
+            self._stored[rendered.whole["id"]] = _Stored(rendered, step.polls or 0)
+            if step.polls is not None and not step.break_:
+                return Answer(200, _JSON, [encode(_unfinished(rendered, "queued"))])
+        if step.is_json:
+            headers |= _JSON
+        frames = [encode(rendered.whole)] if step.is_json else rendered.frames
+        if not (broken := step.break_):
+            return Answer(200, headers, _rechunked(frames, step.chunk_sizes))
+        if broken.at is not None:
+            frames = [b"".join(frames)[: broken.at]]
+        else:
+            frames = [frames[0][:-1]] if step.is_json else list(rendered.content)
+        if broken.kind == "error":
+            frames.append(wire.error_frame(broken.error))
+        chunks = _rechunked(frames, step.chunk_sizes)
+        if broken.kind in ("stall", "keep_alive"):
+            pulse = wire.keep_alive if broken.kind == "keep_alive" else b""
+            return Answer(200, headers, chunks, "stall", pulse)
+        return Answer(200, headers, chunks, "cut" if broken.kind == "cut" else "close")
+
+    def _stored_response(self, path: str) -> Answer:
+        url = urlsplit(path)
+        response_id, _, action = url.path.removeprefix(f"{self._wire.path}/").partition("/")
+        if (stored := self._stored.get(response_id)) is None:
+            return self._error(404, {"type": "not_found_error", "message": "Not found."})
+        if action == "cancel":
+            return Answer(200, _JSON, [encode(_unfinished(stored.rendered, "cancelled"))])
+        if stored.polls_left:
+            stored.polls_left -= 1
+            return Answer(200, _JSON, [encode(_unfinished(stored.rendered, "in_progress"))])
+        if after := parse_qs(url.query).get("starting_after"):
+            headers = {"content-type": self._wire.content_type}
+            return Answer(200, headers, stored.rendered.frames[int(after[0]) + 1 :])
+        return Answer(200, _JSON, [encode(stored.rendered.whole)])
+
+
+def _in_order(steps: list[Step]) -> Callable[[ReceivedRequest], Step]:
+    upcoming = iter(steps)
+    return lambda _: next(upcoming, steps[-1] if steps else Step())
+
+
+def _unfinished(rendered: Rendered, status: str) -> Object:
+    return rendered.whole | {"status": status, "output": [], "usage": None}
+
+
+def _rechunked(frames: list[bytes], sizes: tuple[int, ...]) -> list[bytes]:
+    if not sizes:
+        return frames
+    body, start, chunks = b"".join(frames), 0, []
+    for size in cycle(sizes):
+        if start >= len(body):
+            break
+        chunks.append(body[start : (start := start + size)])
+    return chunks

@@ -1,0 +1,122 @@
+"""What the four scripted protocols share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TypeVar
+
+from turnstate.protocols.values import JSON, Object
+from turnstate.testing.script import Step
+
+T = TypeVar("T")
+REFUSAL = "I cannot help with that."
+
+
+class Rejected(Exception):
+    """The real API would answer this request with 400."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a step needs to know of the request that it answers."""
+
+    number: int
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Rendered:
+    content: list[bytes]
+    ending: list[bytes]
+    whole: Object
+    """The same response as one JSON body."""
+    signal_frames: int = 1
+    """How many of the ending's frames it takes to deliver the terminal signal."""
+
+    @property
+    def frames(self) -> list[bytes]:
+        return self.content + self.ending
+
+    @property
+    def signal_offset(self) -> int:
+        """A body that is shorter than this lacks the terminal signal."""
+        return len(b"".join(self.content + self.ending[: self.signal_frames]).rstrip())
+
+
+class Wire(ABC):
+    base_path = ""
+    path: str
+    content_type = "text/event-stream"
+    keep_alive = b": keep-alive\n\n"
+    history_field = "messages"
+
+    @abstractmethod
+    def render(self, step: Step, turn: Turn) -> Rendered: ...
+
+    @abstractmethod
+    def check(self, body: Object) -> None:
+        """Raise `Rejected` for a history that the real API would not accept."""
+
+    def results(self, history: list[Object]) -> list[str]:
+        return [message["content"] for message in history if message.get("role") == "tool"]
+
+    def cap(self, body: Object) -> int | None:
+        return body.get("max_tokens") or body.get("max_completion_tokens")
+
+    def error_body(self, error: Object) -> JSON:
+        return {"error": error}
+
+    def error_frame(self, error: Object) -> bytes:
+        return sse(self.error_body(error))
+
+
+def encode(value: JSON) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")
+
+
+def sse(data: Object) -> bytes:
+    name = f"event: {data['type']}\n".encode() if "type" in data else b""
+    return name + b"data: " + encode(data) + b"\n\n"
+
+
+def halves(text: str) -> list[str]:
+    middle = len(text) // 2
+    return [piece for piece in (text[:middle], text[middle:]) if piece]
+
+
+def interleaved(streams: Sequence[Sequence[T]]) -> Iterator[T]:
+    """Parallel calls arrive a piece of each at a time."""
+    return (piece for row in zip_longest(*streams) for piece in row if piece is not None)
+
+
+def as_object(arguments: str) -> JSON:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Rejected(complaint)
+
+
+def check_tool_messages(messages: list[Object]) -> None:
+    """In Chat and Ollama, each call's result follows its assistant message directly."""
+    due: list[str] = []
+    for message in messages:
+        if message["role"] == "tool":
+            require(message["tool_call_id"] in due, "a tool message answers no open call")
+            require(isinstance(message["content"], str), "a tool message's content is not text")
+            due.remove(message["tool_call_id"])
+            continue
+        require(not due, f"these calls have no result: {due}")
+        require(message.get("content") or message.get("tool_calls"), "a message is empty")
+        due = [call["id"] for call in message.get("tool_calls", ())]
+        require(len(set(due)) == len(due), "two calls have one id")
+    require(not due, f"these calls have no result: {due}")
+    require(messages[-1]["role"] != "assistant", "the history ends with the assistant")
