@@ -1,0 +1,129 @@
+"""A real model on a real Ollama. These assert what the protocols do, not what the model says."""
+
+import pytest
+from pydantic import BaseModel
+
+from devtools.local_model import BASE_MODEL, MODEL
+from examples.orders import QUESTION, order_agent
+from tests.shop import states
+from tests.test_cli import invoke
+from turnstate import Agent, Limits, tool
+
+pytestmark = pytest.mark.live
+
+IMITATED = ["chat", "responses", "messages"]
+each_endpoint = pytest.mark.parametrize("protocol", ["ollama", *IMITATED])
+NARROW = f"{MODEL}-narrow"
+LONG_TEXT = "The parcel left the depot. " * 90
+
+
+class Status(BaseModel):
+    order_id: str
+    status: str
+
+
+@pytest.fixture
+def connect(real_ollama):
+    def connect(protocol, name=MODEL):
+        # Two of the /v1 endpoints override the Modelfile's temperature with 1.
+        is_openai = protocol in ("chat", "responses")
+        return {
+            "model": f"{protocol}:{name}",
+            "base_url": real_ollama.url + "/v1" * is_openai,
+            "params": {"temperature": 0} if is_openai else {},
+        }
+
+    return connect
+
+
+@pytest.fixture(scope="module")
+def narrow_model(real_ollama):
+    real_ollama.create(NARROW, f"FROM {MODEL}\nPARAMETER num_ctx 512\n")
+    return NARROW
+
+
+@each_endpoint
+async def test_the_example_completes_with_a_real_tool_call(connect, protocol):
+    outcome = await order_agent(**connect(protocol)).run(QUESTION)
+    assert outcome.ok, outcome.explanation
+    assert "pending_tool" in states(outcome)
+    assert outcome.receipts[0].arguments == {"order_id": "A-1042"}
+    assert all(turn.transport == "complete" and turn.usage for turn in outcome.turns)
+
+
+@each_endpoint
+async def test_typed_output_together_with_tools(connect, protocol):
+    outcome = await order_agent(**connect(protocol), output=Status).run(QUESTION)
+    assert outcome.ok, outcome.explanation
+    assert isinstance(outcome.output, Status)
+    assert outcome.receipts[0].name == "find_order"
+
+
+@each_endpoint
+async def test_a_cap_hit_in_text(connect, protocol):
+    agent = Agent(**connect(protocol), limits=Limits(output_tokens=4))
+    outcome = await agent.run("Write a long story about a parcel.")
+    assert (outcome.state, bool(outcome.preview)) == ("incomplete", True)
+    if protocol == "responses":
+        assert outcome.turns[0].generation.reason == "completed"
+
+
+@each_endpoint
+async def test_a_cap_hit_inside_a_call_or_right_after_it(connect, protocol):
+    whole = await order_agent(**connect(protocol), limits=Limits(turns=1)).run(QUESTION)
+    assert whole.receipts
+    needed = whole.turns[0].usage.output_tokens
+    for cap in (needed // 2, needed - 2):
+        outcome = await order_agent(**connect(protocol), limits=Limits(output_tokens=cap)).run(
+            QUESTION
+        )
+        assert (outcome.state, outcome.calls) == ("incomplete", [])
+    assert outcome.turns[0].content.calls
+
+
+@each_endpoint
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("absent", "ollama pull absent"), (BASE_MODEL, "supports tools")]
+)
+def test_a_missing_model_and_one_without_tools(connect, protocol, name, remedy):
+    settings = connect(protocol, name)
+    options = ["--model", settings["model"], "--base-url", settings["base_url"]]
+    result = invoke("run", "Hi", *options, "--tools", "examples/orders.py")
+    assert (result.exit_code, result.stderr.count("\n")) == (25, 1)
+    assert remedy in result.stderr
+
+
+@pytest.mark.parametrize("protocol", IMITATED)
+async def test_a_prompt_that_is_silently_cut_in_a_tool_loop(connect, narrow_model, protocol):
+    @tool(effect="read")
+    def find_order(order_id: str) -> str:
+        """Look up the status of an order."""
+        return "Shipped."
+
+    # The first request just fits. With the result it does not, and the task is dropped.
+    prompt = f"{LONG_TEXT[: 27 * 53]}\n{QUESTION}"
+    outcome = await Agent(**connect(protocol, narrow_model), tools=[find_order]).run(prompt)
+    assert outcome.receipts, (outcome.preview, outcome.turns[0].usage)
+    assert outcome.state == "incomplete", [turn.usage for turn in outcome.turns]
+    assert "dropped part of the conversation" in outcome.explanation
+
+
+async def test_the_users_window_overflows_without_truncation(connect):
+    settings = connect("ollama") | {"params": {"options": {"num_ctx": 512}}}
+    outcome = await Agent(**settings).run(LONG_TEXT)
+    assert (outcome.state, len(outcome.turns)) == ("incomplete", 1)
+    assert "context window" in outcome.explanation
+
+
+async def test_the_users_window_fills_during_output(connect):
+    settings = connect("ollama") | {"params": {"options": {"num_ctx": 512}}}
+    outcome = await Agent(**settings).run(f"{LONG_TEXT[: 27 * 78]}\nWrite a long story about it.")
+    assert (outcome.state, outcome.turns[0].generation.reason) == ("incomplete", "length")
+    assert "filled the context window" in outcome.explanation
+
+
+async def test_the_native_api_widens_a_window_that_is_too_small(connect, narrow_model):
+    outcome = await Agent(**connect("ollama", narrow_model)).run(f"{LONG_TEXT}\nSay only: OK")
+    assert outcome.ok, outcome.explanation
+    assert outcome.turns[0].error.is_context_overflow
+    assert outcome.turns[1].usage.input_tokens > 512

@@ -1,0 +1,199 @@
+"""The five promises, over random replies, faults and tool behaviours."""
+
+import asyncio
+import json
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.shop import quick
+from turnstate import Applied, Context, NotApplied, ToolError, receipt, tool
+from turnstate.machine.spec import patterns_for
+from turnstate.run.machines import load_machine
+from turnstate.run.outcome import Outcome
+from turnstate.run.state import fold
+from turnstate.testing import (
+    PROTOCOLS,
+    ScriptedModel,
+    Step,
+    call,
+    cut,
+    end_with,
+    http_error,
+    refuse,
+    say,
+    stream_error,
+    think,
+    truncate,
+)
+
+SPOILERS = {
+    "cut": cut,
+    "closed": lambda step: cut(step, cleanly=True),
+    "cap": truncate,
+    "cap, not admitted": lambda step: truncate(step, admit=False),
+    "refusal": refuse,
+    "unknown reason": lambda step: end_with("odd", step),
+    "stream error": stream_error,
+    "429": lambda _: http_error(429),
+    "500": lambda _: http_error(500),
+}
+NOT_IN_OLLAMA = ("refusal", "cap, not admitted")
+EFFECTS = ("read", "idempotent", "write", "approved")
+
+
+@dataclass(frozen=True)
+class Planned:
+    has_text: bool
+    calls: list[tuple[str, str]]
+    spoiler: str | None
+
+    def step(self, number):
+        """Text and arguments carry the number of their reply, so that they can be traced."""
+        step = think("Hm.") + say(f"text {number}" * self.has_text)
+        for index, (name, behaviour) in enumerate(self.calls):
+            text = json.dumps({"reply": number, "index": index, "behaviour": behaviour})
+            step += call(name, text[:-1] if behaviour == "broken" else text)
+        return SPOILERS[self.spoiler](step) if self.spoiler else step
+
+
+def replies(protocol):
+    spoilers = [x for x in SPOILERS if protocol != "ollama" or x not in NOT_IN_OLLAMA]
+    behaviours = ["ok", "ok", "decline", "raise", "raise once", "broken"]
+    calls = st.tuples(st.sampled_from([*EFFECTS, "absent"]), st.sampled_from(behaviours))
+    planned = st.builds(
+        Planned,
+        st.sampled_from([True, True, False]),
+        st.just([]) | st.lists(calls, max_size=3),
+        st.sampled_from([None] * len(spoilers) + spoilers),
+    )
+    return st.lists(planned, min_size=1, max_size=6)
+
+
+@dataclass
+class World:
+    """What really happened, as the tools and the operator saw it."""
+
+    starts: Counter
+    returned: set
+    permits: Counter
+
+
+def make_tool(name):
+    @tool(name=name, effect=name.replace("approved", "write"), approval=name == "approved")
+    async def function(ctx: Context[World], reply: int, index: int, behaviour: str):
+        key = (name, reply, index)
+        ctx.deps.starts[key] += 1
+        await asyncio.sleep(0)
+        if behaviour == "decline":
+            raise ToolError("No.")
+        if behaviour == "raise" or (behaviour == "raise once" and ctx.deps.starts[key] == 1):
+            raise OSError
+        ctx.deps.returned.add(key)
+        return reply
+
+    return function
+
+
+async def operate(agent, world, choices):
+    """Run, and answer each wait with the next choice until they run out."""
+    outcome = await agent.run("Go.", deps=world)
+    for says_yes in choices:
+        if not outcome.waiting:
+            break
+        held = outcome.waiting[0]
+        key = (held.name, held.arguments["reply"], held.arguments["index"])
+        if outcome.state == "awaiting_approval":
+            decision = {"approve" if says_yes else "deny": [held.id]}
+            world.permits[key] += says_yes
+        else:
+            decision = {"settle": {held.id: Applied() if says_yes else NotApplied()}}
+            world.permits[key] += not says_yes
+            world.returned |= {key} if says_yes else set()
+        earlier = outcome
+        outcome = await agent.resume(outcome.run_id, deps=world, **decision)
+        assert outcome.journal[: len(earlier.journal)] == earlier.journal
+    return outcome
+
+
+def no_success_without_evidence(outcome, served, world, needs_receipt):
+    if outcome.ok:
+        last = served[-1]
+        assert (last.spoiler, last.calls, outcome.output) == (None, [], f"text {len(served) - 1}")
+        assert all(call.state != "unknown" for call in outcome.calls)
+        assert not needs_receipt or any(key[0] == "write" for key in world.returned)
+
+
+def no_tool_without_evidence(served, world, early_reads):
+    for name, reply, index in world.starts:
+        assert served[reply].calls[index][1] != "broken"
+        assert served[reply].spoiler is None or (early_reads and name == "read")
+
+
+def unknown_stays_unknown(outcome, served, world):
+    for key, count in world.starts.items():
+        if key[0] in ("write", "approved"):
+            assert count <= world.permits[key] + (key[0] == "write")
+        was_interrupted = served[key[1]].calls[key[2]][1].startswith("raise")
+        if key[0] != "read" and was_interrupted and key not in world.returned:
+            assert outcome.state == "unknown_effect"
+    for planned, turn in zip(served, outcome.turns, strict=True):
+        if planned.spoiler in ("cut", "closed"):
+            assert (turn.generation.status, turn.usage) == ("unknown", None)
+
+
+def nothing_is_smoothed_away(outcome, served, model):
+    assert not model.rejections
+    for before, after in pairwise([*(r.history for r in model.requests), outcome.history]):
+        assert after[: len(before)] == before
+    for number, planned in enumerate(served):
+        assert not planned.spoiler or f"text {number}" not in json.dumps(outcome.history)
+    assert Outcome(fold(outcome.journal)).to_dict() == outcome.to_dict()
+
+
+def the_diagram_is_the_program(outcome, protocol):
+    paths = [(protocol, outcome.path), *(("call", call.path) for call in outcome.calls)]
+    for name, path in paths:
+        spec = load_machine(name).spec
+        assert [step.source for step in path] == [spec.initial, *(s.dest for s in path[:-1])]
+        for step in path:
+            groups = (spec.groups.get((step.source, p)) for p in patterns_for(step.trigger))
+            assert step.dest in [row.dest for row in next(filter(None, groups))]
+    assert outcome.path[-1].kind != "working"
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_promises_hold_and_every_run_ends(protocol):
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(replies(protocol), st.lists(st.booleans(), max_size=6), st.booleans(), st.booleans())
+    def check(plan, choices, needs_receipt, early_reads):
+        world, served = World(Counter(), set(), Counter()), []
+
+        def choose(request) -> Step:
+            served.append(plan[min(len(served), len(plan) - 1)])
+            return served[-1].step(len(served) - 1)
+
+        model.play(choose)
+        outcome = runner.run(operate(agents[needs_receipt, early_reads], world, choices))
+        no_success_without_evidence(outcome, served, world, needs_receipt)
+        no_tool_without_evidence(served, world, early_reads)
+        unknown_stays_unknown(outcome, served, world)
+        nothing_is_smoothed_away(outcome, served, model)
+        the_diagram_is_the_program(outcome, protocol)
+
+    with ScriptedModel(protocol) as model, asyncio.Runner() as runner:
+        agents = {
+            (needs_receipt, early_reads): model.agent(
+                tools=list(map(make_tool, EFFECTS)),
+                done_when=[receipt("write")] * needs_receipt,
+                early_reads=early_reads,
+                limits=quick(turns=6, retries=2),
+            )
+            for needs_receipt in (False, True)
+            for early_reads in (False, True)
+        }
+        check()
