@@ -1,7 +1,7 @@
 name: call
 doc: The life of one tool call.
 initial: requested
-shared_triggers: [stop]
+shared_triggers: [stop, orphaned]
 
 states:
   requested:
@@ -16,18 +16,18 @@ states:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, interrupted, stop]
+    triggers: [returned, declined, interrupted, stop, recover, orphaned]
     entered_by: [start, waited]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
     on_enter: wait
-    triggers: [waited, stop]
+    triggers: [waited, stop, recover, orphaned]
   reconciling:
     kind: working
     doc: The tool's reconciler is being asked what happened.
     on_enter: reconcile
-    triggers: [applied, not_applied, cannot_tell, stop]
+    triggers: [applied, not_applied, cannot_tell, returned, stop, recover, orphaned]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny it.
@@ -37,6 +37,7 @@ states:
     doc: It was started and may have had its effect.
     triggers: [applied, not_applied, returned, declined, recheck, stop]
   succeeded: {kind: final, doc: It has a result.}
+  repeated: {kind: final, doc: Its business key already has a receipt. It never started.}
   failed: {kind: final, doc: It had no effect and gave no result.}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
@@ -44,6 +45,7 @@ states:
 
 transitions:
   - {source: requested, trigger: vet, conditions: is_invalid, dest: invalid}
+  - {source: requested, trigger: vet, conditions: is_repeat, dest: repeated}
   - {source: requested, trigger: vet, conditions: needs_approval, dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
@@ -52,6 +54,7 @@ transitions:
   - {source: awaiting_approval, trigger: stop, dest: skipped}
 
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
+  - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
   - {source: queued, trigger: start, dest: running}
   - {source: queued, trigger: stop, dest: skipped}
 
@@ -59,26 +62,32 @@ transitions:
   - {source: running, trigger: stop, dest: null, after: interrupt}
   # A ToolError speaks for one try only. An earlier try may still have had the effect.
   - {source: running, trigger: declined, unless: has_lost_try, dest: failed}
-  - {source: running, trigger: interrupted, conditions: only_reads, dest: failed}
-  - {source: running, trigger: interrupted, conditions: [is_idempotent, tries_left],
+  # `recover`: the run has a new owner. `orphaned`: that owner is not to carry the call on.
+  - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left], dest: queued}
+  - {source: running, trigger: [interrupted, recover, orphaned], conditions: only_reads,
+     dest: failed}
+  - {source: running, trigger: [interrupted, recover], conditions: [is_idempotent, tries_left],
      unless: is_stopping, dest: backing_off}
+  - {source: running, trigger: recover, conditions: has_reconciler, dest: reconciling}
   - {source: running, trigger: [interrupted, declined], conditions: has_reconciler,
      unless: is_stopping, dest: reconciling}
-  - {source: running, trigger: [interrupted, declined], dest: unknown}
+  - {source: running, trigger: [interrupted, declined, recover, orphaned], dest: unknown}
 
   - {source: backing_off, trigger: waited, dest: running}
-  - {source: backing_off, trigger: stop, dest: unknown}
+  - {source: backing_off, trigger: recover, dest: null, after: wait}
+  - {source: backing_off, trigger: [stop, orphaned], dest: unknown}
 
-  - {source: [reconciling, unknown], trigger: applied, dest: succeeded}
+  - {source: [reconciling, unknown], trigger: [applied, returned], dest: succeeded}
   # "Did not happen" cannot be true of a tool whose thread is still at work.
   - {source: reconciling, trigger: not_applied, conditions: is_still_running, dest: unknown}
   - {source: reconciling, trigger: not_applied, conditions: tries_left, dest: queued}
   - {source: reconciling, trigger: not_applied, dest: failed}
-  - {source: reconciling, trigger: [cannot_tell, stop], dest: unknown}
+  - {source: reconciling, trigger: recover, conditions: has_reconciler, dest: null,
+     after: reconcile}
+  - {source: reconciling, trigger: [cannot_tell, stop, recover, orphaned], dest: unknown}
 
   - {source: unknown, trigger: not_applied, conditions: is_still_running, dest: null}
   - {source: unknown, trigger: not_applied, dest: queued}
-  - {source: unknown, trigger: returned, dest: succeeded}
   - {source: unknown, trigger: declined, unless: has_lost_try, dest: failed}
   - {source: unknown, trigger: recheck, conditions: has_reconciler, dest: reconciling}
   - {source: unknown, trigger: [declined, recheck, stop], dest: null}

@@ -9,29 +9,30 @@ states:
     kind: working
     doc: About to send. Limits are checked here.
     next: send
+    triggers: [recover, cancel]
   generating:
     kind: working
     doc: A response is under way. Its text is only a preview.
     on_enter: request_response
     triggers: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, call_closed,
-               cancel, deadline]
+               cancel, deadline, recover]
     entered_by: send
   backing_off:
     kind: working
     doc: Waiting before a new attempt.
     on_enter: wait
-    triggers: [waited, cancel, deadline]
+    triggers: [waited, cancel, deadline, recover]
   pending_tool:
     kind: working
     doc: The response is complete but the task is not. Client calls are due.
     next: dispatch
-    triggers: [calls_settled, cancel, deadline]
-    entered_by: [wire.*, resume]
+    triggers: [calls_settled, cancel, deadline, recover]
+    entered_by: [wire.*, resume, cancel]
   answered:
     kind: working
     doc: A whole answer exists and is being checked.
     on_enter: check_answer
-    triggers: [checks_passed, checks_failed, cancel, deadline]
+    triggers: [checks_passed, checks_failed, cancel, deadline, recover]
     entered_by: wire.*
   awaiting_approval:
     kind: waiting
@@ -149,7 +150,9 @@ transitions:
      after: [stop_calls, return_results]}
   - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null}
   - {source: unknown_effect, trigger: resume, dest: pending_tool}
-  - {source: unknown_effect, trigger: cancel, dest: null, after: stop_calls}
+  - {source: unknown_effect, trigger: cancel, conditions: has_unknown_effect, dest: null,
+     after: stop_calls}
+  - {source: unknown_effect, trigger: cancel, dest: pending_tool, after: stop_calls}
 
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
   - {source: answered, trigger: checks_failed, conditions: [can_be_repaired, repairs_left],
@@ -157,6 +160,13 @@ transitions:
   - {source: answered, trigger: checks_failed, dest: rejected, after: keep_turn,
      why: The answer did not pass the checks.}
 
-  - {source: [generating, backing_off, answered], trigger: cancel, dest: cancelled}
+  # A new owner has found the run at work. A response that was under way is a lost stream.
+  - {source: ready, trigger: recover, dest: ready}
+  - {source: generating, trigger: recover, dest: null, after: lose_response}
+  - {source: backing_off, trigger: recover, dest: null, after: wait}
+  - {source: pending_tool, trigger: recover, dest: null}
+  - {source: answered, trigger: recover, dest: null, after: check_answer}
+
+  - {source: [ready, generating, backing_off, answered], trigger: cancel, dest: cancelled}
   - {source: [generating, backing_off, answered], trigger: deadline, dest: exhausted,
      why: *out_of_time}

@@ -9,7 +9,7 @@ states:
     kind: working
     doc: Reading or polling the original response by its id.
     on_enter: retrieve_response
-    triggers: [wire.*, not_retrieved, unreadable, cancel, deadline]
+    triggers: [wire.*, not_retrieved, unreadable, cancel, deadline, recover]
 
 transitions:
   - {source: &reading [generating, retrieving], trigger: wire.completed,
@@ -51,6 +51,7 @@ transitions:
      conditions: may_retrieve, dest: retrieving}
   - {source: retrieving, trigger: not_retrieved, conditions: [error_is_transient, may_retrieve],
      dest: retrieving}
+  - {source: retrieving, trigger: recover, dest: null, after: retrieve_response}
   # A 404 proves nothing, so the original stays unknown even when a new response is made.
   - &regenerate {source: *reading, trigger: *unfinished,
      conditions: [safe_to_regenerate, retries_left], dest: backing_off, after: cancel_remote_job}

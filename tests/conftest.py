@@ -2,14 +2,19 @@ import os
 
 import pytest
 
+from devtools.local_postgres import local_postgres
 from tests.shop import Shop
+from turnstate.store.locate import open_store
 from turnstate.testing import ScriptedModel
 
 
 @pytest.fixture(autouse=True)
-def _no_vendor_environment(monkeypatch):
+def _own_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "OLLAMA_", "TURNSTATE_MODEL")):
+        if name.startswith(
+            ("OPENAI_", "ANTHROPIC_", "OLLAMA_", "TURNSTATE_MODEL", "TURNSTATE_STORE")
+        ):
             monkeypatch.delenv(name)
 
 
@@ -29,6 +34,27 @@ def _only(protocol):
 
 
 _responses, _messages, _chat, _ollama = map(_only, ["responses", "messages", "chat", "ollama"])
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with local_postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.live)])
+def durable(request, tmp_path):
+    """A `store=` that outlives the process."""
+    if request.param == "sqlite":
+        return str(tmp_path / "runs.db")
+    return request.getfixturevalue("postgres_server").new_database()
+
+
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.live)])
+def store(request, tmp_path):
+    if request.param == "postgres":
+        return open_store(request.getfixturevalue("postgres_server").new_database())
+    return open_store(tmp_path / "runs.db" if request.param == "sqlite" else None)
 
 
 @pytest.fixture

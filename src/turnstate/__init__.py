@@ -7,6 +7,7 @@ from turnstate.errors import (
     MachineError,
     NotCompleted,
     RunBusy,
+    StoreError,
     ToolError,
     TurnstateError,
     UnknownRun,
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from turnstate.run.outcome import Outcome, State, Turn
     from turnstate.run.records import Receipt, Transition
     from turnstate.run.state import Call
+    from turnstate.runs import Runs
+    from turnstate.store.base import RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
 
 __all__ = [
@@ -42,7 +45,10 @@ __all__ = [
     "PreviewRetracted",
     "Receipt",
     "RunBusy",
+    "RunSummary",
+    "Runs",
     "State",
+    "StoreError",
     "ToolError",
     "Transition",
     "Turn",
@@ -66,6 +72,8 @@ _MODULES = {
     "run.outcome": ("Outcome", "State", "Turn"),
     "run.records": ("Receipt", "Transition"),
     "run.state": ("Call",),
+    "runs": ("Runs",),
+    "store.base": ("RunSummary",),
     "tools.declare": ("Applied", "Context", "NotApplied", "tool"),
 }
 

@@ -1,37 +1,38 @@
 """The public face."""
 
-import asyncio
+import copy
 import json
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from turnstate.driver import watching
 from turnstate.driver.blocking import run_blocking
-from turnstate.driver.session import Runtime, Session
+from turnstate.driver.orders import After, Denials, Settlements, Work, resuming, starting
+from turnstate.driver.runtime import Runtime
+from turnstate.driver.session import Session
 from turnstate.errors import UsageError
-from turnstate.observe.viewer import Progress, Viewer
+from turnstate.observe.viewer import Progress
 from turnstate.protocols import ALIASES, PROTOCOLS
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.values import clean_text
 from turnstate.run.acceptance import Check, ReceiptCheck
+from turnstate.run.conversation import checked_run_id
 from turnstate.run.limits import Limits
 from turnstate.run.machines import MachineSource, load_machine, machine_for
 from turnstate.run.outcome import Outcome
 from turnstate.run.output import OutputType
 from turnstate.run.plan import Plan
-from turnstate.run.records import CallNoted
-from turnstate.store.memory import MemoryStore
-from turnstate.tools.declare import Applied, NotApplied
+from turnstate.run.state import Run
+from turnstate.runs import Runs
+from turnstate.store.locate import StoreSource, open_store
 from turnstate.tools.function import FunctionTool
-from turnstate.tools.runner import ToolRunner, verdict_news
+from turnstate.tools.runner import ToolRunner
 from turnstate.transport.endpoint import Endpoint
 
 T = TypeVar("T")
-After = Outcome[Any] | str | None
-Denials = Iterable[str] | Mapping[str, str]
-Settlements = Mapping[str, Applied | NotApplied]
-
-_LONGEST_RUN_ID = 200
 
 
 class _Settings(TypedDict, total=False):
@@ -39,6 +40,7 @@ class _Settings(TypedDict, total=False):
     tools: Iterable[Callable[..., Any]]
     done_when: Iterable[Check]
     limits: Limits | None
+    store: StoreSource
     machine: MachineSource | None
     early_reads: bool
     params: Mapping[str, Any] | None
@@ -72,6 +74,7 @@ class Agent(Generic[T]):
         output: Any = None,
         done_when: Iterable[Check] = (),
         limits: Limits | None = None,
+        store: StoreSource = None,
         machine: MachineSource | None = None,
         early_reads: bool = False,
         params: Mapping[str, Any] | None = None,
@@ -99,7 +102,18 @@ class Agent(Generic[T]):
         if plan.cap_is_in_params and plan.limits.output_tokens:
             raise UsageError("The token cap is set in both params and Limits. Keep one of them.")
         endpoint = Endpoint(protocol.name, base_url, api_key, client)
-        self._runtime = Runtime(plan, endpoint, MemoryStore(), ToolRunner(by_name))
+        self._runtime = Runtime(plan, endpoint, open_store(store), ToolRunner(by_name))
+
+    @property
+    def runs(self) -> Runs:
+        """Find, read and delete the runs in this agent's store."""
+        return Runs(self._runtime.store, self._runtime.plan.output)
+
+    def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
+        """The same agent on another store. `label` is recorded with each run that it starts."""
+        other = copy.copy(self)
+        other._runtime = replace(self._runtime, store=open_store(store), label=label)
+        return other
 
     async def run(
         self,
@@ -109,8 +123,8 @@ class Agent(Generic[T]):
         run_id: str | None = None,
         after: After = None,
     ) -> Outcome[T]:
-        """Run to a final or a waiting state. Only the caller's own mistakes raise."""
-        return await self._start(Session(self._runtime, deps), prompt, run_id, after)
+        """Run to a final or a waiting state. Only the caller's mistakes and the store raise."""
+        return await self._perform(starting(prompt, run_id, after), deps)
 
     def run_sync(
         self,
@@ -122,26 +136,20 @@ class Agent(Generic[T]):
     ) -> Outcome[T]:
         return run_blocking(partial(self.run, prompt, deps=deps, run_id=run_id, after=after))
 
-    async def stream(
+    def stream(
         self,
         prompt: str | None = None,
         *,
         deps: Any = None,
         run_id: str | None = None,
         after: After = None,
+        detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
-        """The same run as events, the outcome last. Closing the generator cancels the run."""
-        events: asyncio.Queue[Progress | None] = asyncio.Queue()
-        session = Session(self._runtime, deps, Viewer(events.put_nowait))
-        task = asyncio.create_task(self._start(session, prompt, run_id, after))
-        task.add_done_callback(lambda _: events.put_nowait(None))
-        try:
-            while event := await events.get():
-                yield event
-        finally:
-            if task.cancel():
-                await asyncio.wait([task])
-        yield task.result()
+        """The same run as events, the outcome last. Closing it cancels the run, unless `detach`."""
+        if detach and run_id is None:
+            raise UsageError("detach=True needs a run_id, by which to attach again.")
+        work = starting(prompt, run_id, after)
+        return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
     async def resume(
         self,
@@ -152,10 +160,8 @@ class Agent(Generic[T]):
         settle: Settlements | None = None,
         deps: Any = None,
     ) -> Outcome[T]:
-        """Continue a waiting run. `deny` may map each call id to a reason for the model."""
-        session = Session(self._runtime, deps)
-        resume = partial(session.resume, run_id, _decisions(approve, deny, settle or {}))
-        return Outcome(await session.guarded(resume), self._runtime.plan.output)
+        """Continue a waiting or interrupted run. `deny` may map each call id to a reason."""
+        return await self._perform(resuming(run_id, approve, deny, settle or {}), deps)
 
     def resume_sync(
         self,
@@ -170,12 +176,40 @@ class Agent(Generic[T]):
             partial(self.resume, run_id, approve=approve, deny=deny, settle=settle, deps=deps)
         )
 
-    async def _start(
-        self, session: Session, prompt: str | None, run_id: str | None, after: After
-    ) -> Outcome[T]:
-        _check_run_arguments(prompt, run_id, after)
-        run = await session.guarded(partial(session.start, prompt, run_id, after))
-        return Outcome(run, self._runtime.plan.output)
+    def resume_stream(
+        self,
+        run_id: str,
+        *,
+        approve: Iterable[str] = (),
+        deny: Denials = (),
+        settle: Settlements | None = None,
+        deps: Any = None,
+        detach: bool = False,
+    ) -> AsyncGenerator[Progress | Outcome[T], None]:
+        work = resuming(run_id, approve, deny, settle or {})
+        return self._events(watching.stream(self._runtime, work, deps, detach=detach))
+
+    def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:
+        """A run's events from its start, until nobody drives it. Looking changes nothing."""
+        return self._events(watching.attach(self._runtime, checked_run_id(run_id)))
+
+    async def cancel(self, run_id: str) -> Outcome[T]:
+        """Stop a run, in whichever process it is, and return once it has wound down."""
+        return await self._perform(partial(Session.cancel, run_id=checked_run_id(run_id)), None)
+
+    def cancel_sync(self, run_id: str) -> Outcome[T]:
+        return run_blocking(partial(self.cancel, run_id))
+
+    async def _perform(self, work: Work, deps: Any) -> Outcome[T]:
+        session = Session(self._runtime, deps)
+        return Outcome(await session.guarded(partial(work, session)), self._runtime.plan.output)
+
+    async def _events(
+        self, events: AsyncGenerator[Progress | Run, None]
+    ) -> AsyncGenerator[Progress | Outcome[T], None]:
+        async with aclosing(events):
+            async for event in events:
+                yield Outcome(event, self._runtime.plan.output) if isinstance(event, Run) else event
 
 
 def _parse_model(model: str) -> tuple[Protocol, str]:
@@ -213,43 +247,10 @@ def _params(params: Mapping[str, Any], protocol: Protocol) -> dict[str, Any]:
     if taken := [name for name in protocol.owned_fields if name in params]:
         raise UsageError(f"params cannot set {taken[0]!r}: turnstate manages that field.")
     try:
-        copy: dict[str, Any] = json.loads(json.dumps(dict(params), allow_nan=False))
+        plain: dict[str, Any] = json.loads(json.dumps(dict(params), allow_nan=False))
     except (TypeError, ValueError) as error:
         raise UsageError(f"params must be plain JSON data: {error}.") from None
-    tools = copy.get("tools", [])
+    tools = plain.get("tools", [])
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise UsageError("params['tools'] must be a list of the provider's own tool objects.")
-    return copy
-
-
-def _check_run_arguments(prompt: str | None, run_id: str | None, after: After) -> None:
-    if prompt is None and after is None:
-        raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
-    if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
-        raise UsageError("The prompt must be a string with some text in it.")
-    if not isinstance(after, Outcome | str | None):
-        raise UsageError("after= takes an outcome or a run id.")
-    if run_id is not None and not (
-        isinstance(run_id, str) and run_id.isprintable() and 0 < len(run_id) <= _LONGEST_RUN_ID
-    ):
-        raise UsageError(f"run_id must be a string of 1 to {_LONGEST_RUN_ID} printable characters.")
-
-
-def _decisions(approve: Iterable[str], deny: Denials, settle: Settlements) -> dict[str, CallNoted]:
-    if isinstance(approve, str) or isinstance(deny, str):
-        raise UsageError("approve= and deny= take lists of call ids.")
-    if not all(isinstance(verdict, Applied | NotApplied) for verdict in settle.values()):
-        raise UsageError("settle= maps each call id to Applied(result) or NotApplied().")
-    reasons = deny if isinstance(deny, Mapping) else dict.fromkeys(deny, "")
-    news = [
-        *(CallNoted(call_id, "approve") for call_id in dict.fromkeys(approve)),
-        *(
-            CallNoted(call_id, "deny", message=clean_text(f"The reason: {why}") if why else None)
-            for call_id, why in reasons.items()
-        ),
-        *(verdict_news(call_id, verdict) for call_id, verdict in settle.items()),
-    ]
-    decisions = {decision.call_id: decision for decision in news}
-    if len(decisions) < len(news):
-        raise UsageError("A call was given two different decisions.")
-    return decisions
+    return plain

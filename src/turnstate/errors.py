@@ -1,5 +1,8 @@
 """The exceptions of turnstate. What a model, a network or a tool does is an outcome instead."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TurnstateError(Exception):
     """Base of every error that turnstate raises."""
@@ -21,9 +24,24 @@ class RunBusy(TurnstateError):
     """Someone else is driving this run right now."""
 
 
+class StoreError(TurnstateError):
+    """The store failed, or is not one that this release can use. Nothing unrecorded has started."""
+
+
 class NotCompleted(TurnstateError):
     """`Outcome.output` was read from a run that did not end `completed`."""
 
 
 class ToolError(Exception):
     """Raised by a tool to say "nothing happened, and here is why". The model sees the message."""
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UsageError(
+            f"{feature} needs the {extra!r} extra ({error.name or error} cannot be imported). "
+            f"In a clone of turnstate, run: pip install '.[{extra}]'"
+        ) from error

@@ -2,6 +2,8 @@
 
 OTHER = 1
 USAGE = 2
+BUSY = 3
+STORE = 4
 BY_STATE = {
     "completed": 0,
     "awaiting_approval": 10,

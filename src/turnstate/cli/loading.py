@@ -1,60 +1,35 @@
-"""From the command line's options to an agent and a prompt."""
+"""Read the prompt and the Python files that the command line names."""
 
 import importlib.util
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from turnstate.agent import Agent
 from turnstate.errors import TurnstateError, UsageError
 
 
-@dataclass(frozen=True)
-class AgentOptions:
-    model: str | None
-    base_url: str | None
-    api_key_env: str | None
-    tools: list[Path]
-    instructions: str
-    agent: str | None
-
-    def build(self) -> Agent[Any]:
-        if self.agent:
-            if self.model or self.base_url or self.api_key_env or self.tools or self.instructions:
-                raise UsageError("--agent brings its own model, tools and instructions.")
-            return _agent_in(self.agent)
-        if not (model := self.model or os.environ.get("TURNSTATE_MODEL")):
-            raise UsageError("Name a model, as in --model ollama:qwen3:8b, or pass --agent.")
-        if self.api_key_env and not os.environ.get(self.api_key_env):
-            # The name is left out in case the key itself was given.
-            raise UsageError("The variable that --api-key-env names is not set. Export it first.")
-        return Agent(
-            model,
-            instructions=self.instructions,
-            tools=[tool for path in self.tools for tool in _tools_in(path)],
-            base_url=self.base_url,
-            api_key=os.environ[self.api_key_env] if self.api_key_env else None,
-        )
-
-
-def read_prompt(argument: str | None) -> str:
+def read_prompt(argument: str | None, *, is_needed: bool) -> str | None:
     if argument not in (None, "-"):
-        return str(argument)
+        return argument
     if argument is None and sys.stdin.isatty():
+        prompt = ""
+    else:
+        try:
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig").strip()
+        except UnicodeDecodeError:
+            raise UsageError("The prompt on stdin is not UTF-8 text.") from None
+    if is_needed and not prompt:
         raise UsageError("Give a prompt as the argument, or pipe one in.")
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise UsageError("The prompt on stdin is not UTF-8 text.") from None
+    return prompt or None
 
 
+@cache
 def _import(path: Path) -> ModuleType:
     name = f"_turnstate_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -74,7 +49,7 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
-def _tools_in(path: Path) -> list[Callable[..., Any]]:
+def tools_in(path: Path) -> list[Callable[..., Any]]:
     """The functions marked `@tool` or, if none is, the file's own public functions."""
     module = _import(path)
     public = [v for k, v in vars(module).items() if inspect.isfunction(v) and k[0] != "_"]
@@ -85,11 +60,10 @@ def _tools_in(path: Path) -> list[Callable[..., Any]]:
     return list(dict.fromkeys(tools))
 
 
-def _agent_in(reference: str) -> Agent[Any]:
+def object_in(reference: str, option: str) -> Any:
     path, _, name = reference.rpartition(":")
     if not name.isidentifier() or not path:
-        raise UsageError("--agent takes FILE.py:NAME, where NAME is an Agent in that file.")
-    agent = getattr(_import(Path(path)), name, None)
-    if not isinstance(agent, Agent):
-        raise UsageError(f"{path} has no Agent named {name!r}.")
-    return agent
+        raise UsageError(f"{option} takes FILE.py:NAME, where NAME is defined in that file.")
+    if not hasattr(module := _import(Path(path)), name):
+        raise UsageError(f"{path} defines nothing named {name!r}.")
+    return getattr(module, name)

@@ -1,6 +1,5 @@
 """Show a run on stderr while it goes: live on a terminal, plain lines anywhere else."""
 
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from rich.text import Text
 
 from turnstate.cli.text import complain, harmless, one_line
 from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
+from turnstate.observe.wording import call_text
 from turnstate.run.records import Transition
 from turnstate.run.state import Call
 
@@ -21,8 +21,8 @@ _CALL_WIDTH = 100
 
 
 def describe_call(call: Call, limit: int | None = _CALL_WIDTH) -> str:
-    arguments = json.dumps(call.arguments, ensure_ascii=False) if call.arguments else ""
-    return one_line(f"{call.name}({arguments})", limit)
+    # In full, spaces and all, when a person is to decide on it.
+    return one_line(call_text(call), limit) if limit else harmless(call_text(call))
 
 
 def _finished_line(call: Call) -> str:

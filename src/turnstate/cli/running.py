@@ -1,59 +1,91 @@
-"""Drive a run for the command line, and report how it ended."""
+"""Drive a run for the command line."""
 
 import asyncio
-import json
 import sys
-import traceback
-from contextlib import redirect_stdout
-from pathlib import Path
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, redirect_stdout
 from typing import Any
 
-import turnstate
 from turnstate.agent import Agent
-from turnstate.cli import exit_status
+from turnstate.cli import loading
+from turnstate.cli.decisions import Decisions, ask_for_approvals
+from turnstate.cli.ending import report_ending
+from turnstate.cli.home import default_store, existing_runs
+from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
-from turnstate.cli.text import complain, deliver, harmless
-from turnstate.errors import ToolError
+from turnstate.cli.text import complain
+from turnstate.errors import UsageError
+from turnstate.observe.viewer import Progress
 from turnstate.run.outcome import Outcome
 
-_PACKAGE = str(Path(turnstate.__file__).parent)
+Events = AsyncGenerator[Progress | Outcome[Any], None]
 
 
-def run_agent(agent: Agent[Any], prompt: str, *, as_json: bool) -> int:
-    # Stdout is for the answer alone, whatever a tool prints.
-    with redirect_stdout(sys.stderr):
-        outcome = asyncio.run(_watch(agent, prompt))
-    return report(outcome, as_json=as_json)
+class Runner:
+    def __init__(
+        self, launch: Launch, store: str | None, *, earlier_run: str | None, as_json: bool
+    ) -> None:
+        if earlier_run is not None and not launch.agent:
+            launch = _continuing(launch, existing_runs(store).get_sync(earlier_run))
+        launch = launch.with_default_model()
+        agent = launch.build()
+        self._deps = loading.object_in(launch.deps, "--deps") if launch.deps else None
+        own = agent.runs.durable_store
+        self._agent = agent.with_store(store or own or default_store(), label=launch.remember())
+        self._as_json = as_json
+        self._where = " --store ..." if store else " --agent ..." if own else ""
+
+    def start(self, prompt: str | None, run_id: str | None, after: str | None) -> int:
+        run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
+        events = self._agent.stream(prompt, deps=self._deps, run_id=run_id, after=after)
+        return self._see_through(run_id, events)
+
+    def resume(self, run_id: str, decisions: Decisions) -> int:
+        decisions.spell_out_all(self._agent.runs.get_sync(run_id))
+        return self._see_through(run_id, self._resumed(run_id, decisions))
+
+    def _resumed(self, run_id: str, decisions: Decisions) -> Events:
+        return self._agent.resume_stream(run_id, deps=self._deps, **vars(decisions))
+
+    def _see_through(self, run_id: str, events: Events) -> int:
+        # Stdout is for the answer alone, whatever a tool prints.
+        with redirect_stdout(sys.stderr), asyncio.Runner() as loop:
+            outcome = loop.run(self._watch(run_id, events))
+            while decisions := ask_for_approvals(outcome):
+                outcome = loop.run(self._watch(run_id, self._resumed(run_id, decisions)))
+        return report_ending(outcome, as_json=self._as_json, where=self._where)
+
+    async def _watch(self, run_id: str, events: Events) -> Outcome[Any]:
+        try:
+            with progress_display() as show:
+                async with aclosing(events):
+                    async for event in events:
+                        if isinstance(event, Outcome):
+                            return event
+                        show(event)
+        except asyncio.CancelledError:
+            pass  # Ctrl-C. The run has wound down, and its journal says what is known.
+        return await self._agent.runs.get(run_id)
 
 
-async def _watch(agent: Agent[Any], prompt: str) -> Outcome[Any]:
-    run_id = "command-line"
-    try:
-        with progress_display() as show:
-            async for event in agent.stream(prompt, run_id=run_id):
-                if isinstance(event, Outcome):
-                    return event
-                show(event)
-    except asyncio.CancelledError:
-        pass  # Ctrl-C. The run has wound down, and its outcome says what is known.
-    return await agent.resume(run_id)
+def _continuing(given: Launch, earlier: Outcome[Any]) -> Launch:
+    if remembered := Launch.recall(earlier.label):
+        return given.over(remembered)
+    if given.model:
+        return given
+    raise UsageError(
+        f"How run {earlier.run_id!r} was started is not known here. Pass --agent FILE.py:NAME, "
+        f"or --model {earlier.model} with its --tools."
+    )
 
 
-def report(outcome: Outcome[Any], *, as_json: bool) -> int:
-    for error in [*(call.exception for call in outcome.calls), outcome.exception]:
-        if isinstance(error, Exception | SystemExit) and not isinstance(error, ToolError):
-            _print_traceback(error)
-    if as_json:
-        deliver(json.dumps(outcome.to_dict()))
-    elif outcome.ok:
-        output = outcome.to_dict()["output"]
-        deliver(output if isinstance(output, str) else json.dumps(output, ensure_ascii=False))
-    if not outcome.ok:
-        complain(f"{outcome.state}: {outcome.explanation}")
-    return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)
-
-
-def _print_traceback(error: BaseException) -> None:
-    trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(_PACKAGE)]
-    print(harmless("".join(trace.format())), end="", file=sys.stderr)
+def cancel_run(run_id: str, store: str | None) -> int:
+    earlier = existing_runs(store).get_sync(run_id)
+    # Cancelling runs no tool, but a background job is stopped on the server that has it.
+    launch = Launch.recall(earlier.label)
+    needs_server = launch and earlier.model.startswith("responses:")
+    agent = launch.build() if launch and needs_server else Agent(earlier.model)
+    outcome = agent.with_store(store or default_store()).cancel_sync(run_id)
+    complain(f"{outcome.state}: {outcome.explanation}")
+    return 0

@@ -35,6 +35,7 @@ class _SharedLoop:
 
 
 _shared = _SharedLoop()
+_background: set[concurrent.futures.Future[None]] = set()
 
 
 def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -58,3 +59,9 @@ def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         has_ended.wait()
         raise
     return tasks[0].result()
+
+
+def run_in_background(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """For work that must outlive the caller's event loop."""
+    _background.add(future := asyncio.run_coroutine_threadsafe(work(), _shared.get()))
+    future.add_done_callback(_background.discard)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import events as e
 from turnstate.run.plan import Plan
+from turnstate.run.records import Acknowledged
 from turnstate.run.state import Call, Run
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context
@@ -43,7 +44,8 @@ class Effects:
         match effect:
             case e.Generate():
                 on_closed = self._note_closed_call if self._plan.early_reads else None
-                self._start_response(partial(self._model.generate, effect, on_closed))
+                on_id = self._note_job if self._plan.params.get("background") else None
+                self._start_response(partial(self._model.generate, effect, on_closed, on_id))
             case e.Retrieve():
                 self._start_response(partial(self._retrieve, effect))
             case e.CancelRemoteJob(response_id=response_id):
@@ -73,14 +75,11 @@ class Effects:
             timer.cancel()
         for task in self._tasks:
             task.cancel()
-        for call in self._run.calls.values():
-            if call.state != "unknown":
-                self._tools.forget(call)
         if tasks := [*self._tasks, *self._farewells]:
             await asyncio.wait(tasks)
 
     def _start_response(self, work: _Work) -> None:
-        self._model.forget_exchange()
+        self._model.expect_exchange(len(self._run.journal))
         self._response = self._spawn(work)
 
     async def _retrieve(self, effect: e.Retrieve) -> Reply:
@@ -91,6 +90,9 @@ class Effects:
 
     def _note_closed_call(self, wire: WireCall) -> None:
         self.inbox.put_nowait(e.CallClosed(wire))
+
+    def _note_job(self, response_id: str) -> None:
+        self.inbox.put_nowait(Acknowledged(response_id))
 
     def _interrupt(self, call_id: str) -> None:
         if not (interrupt := self._interrupts[call_id]).done():

@@ -2,14 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from turnstate.driver.effects import Effects, Inbox
-from turnstate.observe.log import log_transitions
-from turnstate.observe.viewer import Viewer
+from turnstate.errors import StoreError
 from turnstate.run.decide import decide
 from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
+from turnstate.run.records import Record
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
 
@@ -22,7 +23,7 @@ async def drive(
     store: Store,
     lease: Lease,
     effects: Effects,
-    viewer: Viewer | None,
+    observe: Callable[[Run, Sequence[Record]], None],
 ) -> None:
     """Move the run on until it is in a final or a waiting state."""
     try:
@@ -34,14 +35,17 @@ async def drive(
             records, requested = decide(plan, run, event, time.time())
             if records:
                 await store.append(lease, sequence, records)
-                log_transitions(run, records)
-                if viewer:
-                    viewer.show_records(run, records)
+                observe(run, records)
             for effect in requested:
                 effects.start(effect)
             if not run.is_busy:
                 return
             event = await _next_event(effects.inbox)
+    except StoreError as error:
+        raise StoreError(
+            f"{error} Run {run.id!r} stopped before its next step. "
+            "Resume it once the store is back."
+        ) from None
     finally:
         await effects.close()
 

@@ -3,57 +3,55 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from turnstate.driver.blocking import run_in_background
 from turnstate.driver.effects import Effects, Inbox
 from turnstate.driver.loop import drive
-from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.driver.runtime import Runtime
+from turnstate.errors import RunBusy, StoreError, UnknownRun
+from turnstate.observe.log import log_transitions
 from turnstate.observe.viewer import Viewer
-from turnstate.protocols.values import clean_text
 from turnstate.run import events as e
-from turnstate.run.conversation import require_same_protocol, start_record
+from turnstate.run.changes import require_same_protocol
+from turnstate.run.conversation import require_final, require_same_task, start_record
 from turnstate.run.outcome import Outcome
-from turnstate.run.plan import Plan
-from turnstate.run.records import CallNoted
-from turnstate.run.state import Run, fold
-from turnstate.store.base import Lease, Store
-from turnstate.tools.runner import ToolRunner
-from turnstate.transport.endpoint import Endpoint
+from turnstate.run.records import CallNoted, Record
+from turnstate.run.state import Call, Run, fold
+from turnstate.store.base import Lease
+
+if TYPE_CHECKING:
+    from turnstate.transport.client import ModelClient
 
 T = TypeVar("T")
 
-# asyncio holds tasks weakly, and a run that winds down may have no caller left.
-_live_tasks: set[asyncio.Task[Any]] = set()
+_POLL_SECONDS = 0.05
+# asyncio holds tasks weakly, and a run may have no caller left.
+_live_tasks: set[asyncio.Future[Any]] = set()
 
 
-@dataclass(frozen=True)
-class Runtime:
-    """What all runs of one agent share."""
-
-    plan: Plan
-    endpoint: Endpoint
-    store: Store
-    tools: ToolRunner
-
-    @cached_property
-    def plan_for_imitation(self) -> Plan:
-        return replace(self.plan, is_imitation=True)
+def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
+    _live_tasks.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_live_tasks.discard)
+    return task
 
 
 class Session:
-    def __init__(self, runtime: Runtime, deps: Any, viewer: Viewer | None = None) -> None:
+    def __init__(self, runtime: Runtime, deps: Any = None, viewer: Viewer | None = None) -> None:
         self._runtime, self._deps, self._viewer = runtime, deps, viewer
         self._store = runtime.store
         self._inbox = Inbox()
+        self._loop = asyncio.get_running_loop()
+        self.model: ModelClient | None = None
+        self.recorded: list[Record] = []
+        """The journal as far as it is stored."""
 
     async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
         """Turn the caller's cancellation into an event, so that the run ends on a true record."""
-        task = asyncio.ensure_future(work())
-        _live_tasks.add(task)
-        task.add_done_callback(_live_tasks.discard)
+        task = keep_alive(work())
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
@@ -64,96 +62,160 @@ class Session:
     async def start(
         self, prompt: str | None, run_id: str | None, after: Outcome[Any] | str | None
     ) -> Run:
-        if run_id is None or not await self._exists(run_id):
+        runtime = self._runtime
+        # Continuing a conversation may close the earlier run, which a repeat must not do.
+        if after is None or run_id is None or not await self._exists(run_id):
             earlier = None if after is None else await self._ended(after)
-            nonce = uuid.uuid4().hex
+            lease = self._lease(run_id or f"run-{uuid.uuid4().hex[:16]}")
             start = start_record(
-                self._runtime.plan,
+                runtime.plan,
                 prompt,
                 earlier,
-                run_id=run_id or f"run-{uuid.uuid4().hex[:16]}",
-                nonce=nonce,
+                run_id=lease.run_id,
+                nonce=uuid.uuid4().hex,
                 at=time.time(),
+                label=runtime.label,
             )
-            if lease := await self._store.create(start, is_named=run_id is not None):
+            if await self._store.create(lease, start, is_named=run_id is not None):
                 return await self._drive(fold([start]), lease, lambda _: e.Begin())
-            run_id = start.run_id
-        start = fold((await self._store.read(run_id))[:1]).start
+            run_id = lease.run_id
         after_id = after.run_id if isinstance(after, Outcome) else after
-        if (start.prompt, start.after) != (prompt and clean_text(prompt), after_id):
-            raise UsageError(
-                f"Run {run_id!r} exists with another prompt or another after=. Choose a new "
-                "run_id, and pass after= to continue its conversation."
-            )
-        return await self.resume(run_id, {})
+        require_same_task(fold((await self._store.read(run_id))[:1]), prompt, after_id)
+        return await self.resume(run_id, ())
 
-    async def resume(self, run_id: str, decisions: Mapping[str, CallNoted]) -> Run:
-        lease, records = await self._store.claim(run_id)
+    async def resume(self, run_id: str, decisions: Sequence[CallNoted]) -> Run:
+        if (await self._store.summary(run_id)).kind == "final":
+            # No claim, so that any number of callers can ask for an outcome at once.
+            run = fold(await self._store.read(run_id))
+            if not run.is_busy and all(run.has_taken(decision) for decision in decisions):
+                return run
+        lease, run = await self._claim(run_id)
         late_news = self._runtime.tools.late_news
         return await self._drive(
-            fold(records), lease, lambda run: e.Resume(decisions, late_news(run))
+            run, lease, lambda run: e.Resume(decisions, late_news(run), lease.finds_tool_at_work)
         )
+
+    async def cancel(self, run_id: str) -> Run:
+        """Whoever owns the run, now or next, acts on the request. If nobody does, we do."""
+        if (await self._store.summary(run_id)).kind == "final":
+            return fold(await self._store.read(run_id))
+        await self._store.ask_to_stop(run_id)
+        while True:
+            with suppress(RunBusy):
+                lease, run = await self._claim(run_id)
+                return await self._drive(run, lease, lambda _: None)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _lease(self, run_id: str) -> Lease:
+        return Lease(run_id, self._runtime.plan.limits.lease_seconds, self._on_stop)
+
+    def _on_stop(self) -> None:
+        with suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, e.Stop("cancel"))
+
+    async def _claim(self, run_id: str) -> tuple[Lease, Run]:
+        held_briefly, lease = self._runtime.recording_late, self._lease(run_id)
+        while True:
+            was_held = run_id in held_briefly
+            try:
+                return lease, fold(await self._store.claim(lease))
+            except RunBusy:
+                if not (was_held or run_id in held_briefly):
+                    raise
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _exists(self, run_id: str) -> bool:
         try:
-            await self._store.read(run_id)
+            await self._store.summary(run_id)
         except UnknownRun:
             return False
         return True
 
     async def _ended(self, after: Outcome[Any] | str) -> Run:
         """The run to continue from. An outcome in a waiting state may be out of date."""
-        if isinstance(after, Outcome):
-            run = fold(after.journal)
-            after = after.run_id
-            if run.kind != "final":
-                run = fold(await self._store.read(after))
-        else:
-            run = fold(await self._store.read(after))
+        run = fold(after.journal if isinstance(after, Outcome) else await self._store.read(after))
+        if isinstance(after, Outcome) and run.kind != "final":
+            run = fold(await self._store.read(run.id))
         require_same_protocol(self._runtime.plan, run)
         if run.state == "awaiting_approval":
-            lease, records = await self._store.claim(after)
-            closer = Session(self._runtime, None)
-            run = await closer._drive(fold(records), lease, _superseding)
-        _require_final(run)
+            closer = Session(self._runtime)
+            lease, run = await closer._claim(run.id)
+            run = await closer._drive(run, lease, _superseding)
+        require_final(run)
         return run
 
-    async def _drive(self, run: Run, lease: Lease, first_event: Callable[[Run], e.Event]) -> Run:
+    async def _drive(self, run: Run, lease: Lease, opening: Callable[[Run], e.Event | None]) -> Run:
         from turnstate.transport.client import ModelClient
 
-        runtime = self._runtime
+        runtime, tools = self._runtime, self._runtime.tools
+        self.recorded = list(run.journal)
+        runtime.live[run.id] = self
         try:
             require_same_protocol(runtime.plan, run)
             connection = await ModelClient.connect(runtime.endpoint)
             is_imitation = getattr(connection, "is_imitation", False)
             plan = runtime.plan_for_imitation if is_imitation else runtime.plan
-            model = ModelClient(plan, connection)
+            self.model = model = ModelClient(plan, connection)
             model.on_chunk = self._viewer.show_chunk if self._viewer else None
-            await drive(
-                plan,
-                run,
-                first_event(run),
-                store=self._store,
-                lease=lease,
-                effects=Effects(plan, run, self._inbox, model, runtime.tools, self._deps),
-                viewer=self._viewer,
-            )
+
+            async def handle(event: e.Event) -> None:
+                effects = Effects(plan, run, self._inbox, model, tools, self._deps)
+                await drive(
+                    *(plan, run, event),
+                    store=self._store,
+                    lease=lease,
+                    effects=effects,
+                    observe=self._observe,
+                )
+
+            event = opening(run)
+            if lease.is_stop_asked and not isinstance(event, e.Begin):
+                await handle(e.Cancel(tools.late_news(run)))
+                event = event if run.kind != "final" else None
+            if event:
+                await handle(event)
+            tools.forget_recorded(run)
         finally:
-            await self._store.release(lease)
+            if runtime.live.get(run.id) is self:
+                del runtime.live[run.id]
+            overdue = tools.newly_overdue(run)
+            await self._store.release(lease, is_tool_at_work=bool(overdue))
+            for call in overdue:
+                run_in_background(partial(_record_late, runtime, lease, call))
         return run
 
+    def _observe(self, run: Run, records: Sequence[Record]) -> None:
+        self.recorded += records
+        log_transitions(run, records)
+        if self._viewer:
+            self._viewer.show_records(run, records)
 
-def _superseding(run: Run) -> e.Event:
-    if run.state != "awaiting_approval":
-        _require_final(run)
-    return e.Supersede()
+
+async def _record_late(runtime: Runtime, earlier: Lease, call: Call) -> None:
+    """Wait for a thread that outlasted its run's owner, and write down what it returns."""
+    session, run_id = Session(runtime), earlier.run_id
+    try:
+        while await runtime.tools.late_result(call):
+            runtime.recording_late.add(run_id)
+            try:
+                run = fold(await runtime.store.claim(lease := session._lease(run_id)))
+                await session._drive(run, lease, partial(_late_news, runtime, call))
+                return
+            except (RunBusy, StoreError):
+                pass
+            except UnknownRun:
+                return
+            finally:
+                runtime.recording_late.discard(run_id)
+            await asyncio.sleep(earlier.seconds / 10)
+    finally:
+        await runtime.store.end_work(earlier)
 
 
-def _require_final(run: Run) -> None:
-    if run.state == "unknown_effect":
-        raise UsageError(
-            f"Run {run.id!r} has a call whose effect is not known, so its conversation cannot go "
-            "on. Settle the call first, with resume(settle=...)."
-        )
-    if run.kind != "final":
-        raise RunBusy(f"Run {run.id!r} has not ended. Wait for it, or resume it if it crashed.")
+def _late_news(runtime: Runtime, call: Call, run: Run) -> e.Event | None:
+    """A run that was interrupted meanwhile is left for `resume`, which has its `deps`."""
+    return None if run.is_busy else runtime.tools.late_news(run).get(call.id)
+
+
+def _superseding(run: Run) -> e.Event | None:
+    return e.Supersede() if run.state == "awaiting_approval" else None

@@ -43,7 +43,7 @@ Progress = Preview | PreviewRetracted | Transition | CallStarted | CallFinished
 
 class Viewer:
     def __init__(self, emit: Callable[[Progress], None]) -> None:
-        self._emit = emit
+        self.emit = emit
         self._shown: list[str] = []
         self._reader: Reader | None = None
         self._pieces_seen = 0
@@ -52,10 +52,10 @@ class Viewer:
         if reader is not self._reader:
             # A resumed stream starts out with the text that was shown before it broke.
             self._reader, self._pieces_seen = reader, len(reader.texts)
-            self._catch_up("".join(reader.texts), is_whole=False)
+            self._catch_up("".join(reader.texts[: self._pieces_seen]), is_whole=False)
         for piece in reader.texts[self._pieces_seen :]:
+            self._pieces_seen += 1
             self._preview(piece)
-        self._pieces_seen = len(reader.texts)
 
     def show_records(self, run: Run, records: Sequence[Record]) -> None:
         for record in records:
@@ -67,20 +67,20 @@ class Viewer:
                 case Transition(call_id=None):
                     if record.source in _TEXT_IS_OPEN and record.dest not in _TEXT_STANDS:
                         self._retract()
-                    self._emit(record)
+                    self.emit(record)
                 case Transition(call_id=str(call_id), dest="running"):
-                    self._emit(CallStarted(_as_of(run.calls[call_id], record)))
+                    self.emit(CallStarted(_as_of(run.calls[call_id], record)))
                 case Transition(call_id=str(call_id), kind="final"):
-                    self._emit(CallFinished(_as_of(run.calls[call_id], record)))
+                    self.emit(CallFinished(_as_of(run.calls[call_id], record)))
 
     def _preview(self, text: str) -> None:
         if text:
             self._shown.append(text := clean_text(text))
-            self._emit(Preview(text))
+            self.emit(Preview(text))
 
     def _retract(self) -> None:
         if self._shown:
-            self._emit(PreviewRetracted("".join(self._shown)))
+            self.emit(PreviewRetracted("".join(self._shown)))
             self._shown = []
 
     def _catch_up(self, text: str, *, is_whole: bool) -> None:

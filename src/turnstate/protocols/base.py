@@ -50,6 +50,7 @@ class Reader(ABC):
         self.error: Fault | None = None
         self.response_id: str | None = None
         self.on_closed_call: Callable[[WireCall], None] | None = None
+        self.on_response_id: Callable[[str], None] | None = None
 
     @abstractmethod
     def feed(self, frame: Object) -> None: ...

@@ -6,7 +6,15 @@ from turnstate.protocols.base import Protocol, Reader, Request, ToolResult, Tool
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schemas import openai_schema
-from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
+from turnstate.protocols.values import (
+    JSON,
+    Object,
+    clean_text,
+    count_in,
+    object_in,
+    objects_in,
+    text_in,
+)
 
 TERMINAL_EVENTS = {"response.completed", "response.incomplete", "response.failed"}
 _NO_NEWS = {"keepalive", "ping", "response.in_progress", "response.queued"}
@@ -100,6 +108,8 @@ class ResponsesReader(Reader):
             self._finish(response, status or announced)
         elif "response" in frame and not self.response_id:
             self.response_id = text_in(object_in(frame["response"]).get("id")) or None
+            if self.response_id and self.on_response_id:
+                self.on_response_id(clean_text(self.response_id))
         elif kind is None and "status" in frame and frame.keys() & {"output", "object", "id"}:
             self._finish(frame, text_in(frame["status"]))
 

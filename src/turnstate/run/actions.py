@@ -33,6 +33,12 @@ def retrieve_response(step: Decision) -> None:
         step.effects.append(e.Retrieve(response_id, _id_prefix(step.run), tries, resume_from))
 
 
+def lose_response(step: Decision) -> None:
+    if reply := step.run.lost_reply():
+        step.note_reply(reply, reply.trigger)
+        step.fire(reply.trigger)
+
+
 def cancel_remote_job(step: Decision) -> None:
     fullest = step.run.attempts[-1].fullest
     if runs_in_background(step.facts) and fullest and fullest.reply.response_id:
@@ -131,7 +137,7 @@ ACTIONS: dict[str, Action] = {
         for action in (
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
-            return_results,
+            *(return_results, lose_response),
         )
     },
     "raise_cap": _tune(tuning.raised_cap),

@@ -25,7 +25,17 @@ def is_invalid(facts: CallFacts) -> bool:
 
 @guard
 def needs_approval(facts: CallFacts) -> bool:
-    return facts.call.needs_approval
+    return facts.call.opened.needs_approval
+
+
+@guard
+def is_repeat(facts: CallFacts) -> bool:
+    return (facts.call.name, facts.call.opened.key) in facts.run.done_once
+
+
+@guard
+def is_due(facts: CallFacts) -> bool:
+    return facts.call.is_due
 
 
 @guard

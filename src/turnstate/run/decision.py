@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 
 from turnstate.machine.spec import Row
 from turnstate.machine.step import Machine
+from turnstate.protocols.reply import Reply
 from turnstate.run.call_guards import CallFacts
 from turnstate.run.events import Effect
 from turnstate.run.guards import Facts
 from turnstate.run.plan import Plan
-from turnstate.run.records import Record, StopTrigger, Transition
+from turnstate.run.records import CallNoted, Record, Replied, StopTrigger, Transition
 from turnstate.run.state import Call, Run, apply
 
 Action = Callable[["Decision"], None]
@@ -34,6 +35,21 @@ class Decision:
 
     def record(self, record: Record) -> None:
         apply(self.run, record)
+
+    def note_reply(self, reply: Reply, trigger: str | None) -> None:
+        # Guards read the reply from the run, so it goes in before its meaning is known.
+        replies, machine = self.run.attempts[-1].replies, self.plan.machine
+        replies.append(Replied(self.at, reply, ""))
+        row = trigger and machine.fire(self.run.state, trigger, self.facts, may_spend=False)
+        replies.pop()
+        self.record(Replied(self.at, reply, (row and row.dest) or "unknown_disconnect"))
+
+    def note_call(self, news: CallNoted) -> None:
+        call = self.run.calls[news.call_id]
+        # A reconciler's answer can arrive after a stop has moved the call on.
+        if self.plan.call_machine.accepts(call.state, news.trigger):
+            self.record(news)
+            self.fire_call(call, news.trigger)
 
     def fire(self, trigger: str | None) -> None:
         """Fire a trigger, and then the `next` trigger of each state that it leads through."""

@@ -1,11 +1,11 @@
 """What the driver tells `decide`, and what `decide` asks of the driver in return."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.values import Object
-from turnstate.run.records import CallNoted, Checked, StopTrigger
+from turnstate.run.records import Acknowledged, CallNoted, Checked, StopTrigger
 from turnstate.run.state import Call
 
 
@@ -31,12 +31,23 @@ class Stop:
     """What had arrived of a response that was under way."""
 
 
+LateNews = Mapping[str, CallNoted]
+"""What this process knows of calls whose endings the journal lacks, by call id."""
+
+
 @dataclass(frozen=True, slots=True)
 class Resume:
-    decisions: Mapping[str, CallNoted] = field(default_factory=dict)
-    """Approvals, denials and settlements, by call id."""
-    late_news: Mapping[str, CallNoted] = field(default_factory=dict)
-    """What this process knows of tools that outlasted their timeout."""
+    decisions: Sequence[CallNoted]
+    """Approvals, denials and settlements."""
+    late_news: LateNews
+    finds_tool_at_work: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """A stop for a run that nobody is driving."""
+
+    late_news: LateNews
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +55,19 @@ class Supersede:
     """The conversation goes on without the approvals that this run waits for."""
 
 
-Event = Begin | Reply | CallClosed | Waited | CallNoted | Checked | Stop | Resume | Supersede
+Event = (
+    Begin
+    | Reply
+    | Acknowledged
+    | CallClosed
+    | Waited
+    | CallNoted
+    | Checked
+    | Stop
+    | Resume
+    | Cancel
+    | Supersede
+)
 
 
 @dataclass(frozen=True, slots=True)

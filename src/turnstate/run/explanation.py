@@ -25,7 +25,7 @@ def explain_run(run: Run) -> str:
     elif run.state == "awaiting_approval":
         sentences = _awaiting_approval(run)
     elif run.kind == "working":
-        sentences = iter([f"The run has not ended; its last recorded state is {run.state}."])
+        sentences = _unfinished(run)
     else:
         sentences = _ending(run)
     return " ".join(" ".join([*sentences, *_calls(run), *_lost_attempts(run)]).split())
@@ -45,13 +45,22 @@ def _names(calls: Iterable[Call]) -> str:
     return ", ".join(name if n == 1 else f"{name} ({n} times)" for name, n in counts.items())
 
 
+def _unfinished(run: Run) -> Iterator[str]:
+    yield f"The run has not ended; its last recorded state is {run.state}."
+    if started := _names(run.in_flight.values()):
+        yield f"Started, with no result yet: {started}."
+    yield "If its process is gone, resume it."
+
+
 def _unknown_effect(run: Run) -> Iterator[str]:
-    for call in (call for call in run.due if call.state == "unknown"):
+    if not run.waiting:
+        yield f"The call that was in doubt has reported since. Resume run {run.id!r} to carry on."
+    for call in run.waiting:
         yield f"{call.name} was started, and whether it had its effect is not known."
         yield _sentence(call.error or "It gave no result")
         yield (
             f"It will not be run again on a guess. Find out what happened, then resume run "
-            f"{run.id!r} with settle={{{call.id!r}: Applied(result)}} or NotApplied()."
+            f"{run.id!r} with settle={{{call.waiting_id!r}: Applied(result)}} or NotApplied()."
         )
         if call.effect == "write":
             yield 'If the tool only reads, declare it with @tool(effect="read").'
@@ -61,7 +70,7 @@ def _unknown_effect(run: Run) -> Iterator[str]:
 
 
 def _awaiting_approval(run: Run) -> Iterator[str]:
-    waiting = [call for call in run.due if call.state == "awaiting_approval"]
+    waiting = run.waiting
     yield f"Waiting for a person to allow or deny: {_names(waiting)}. None of that has started."
     yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
 

@@ -256,7 +256,7 @@ def ran_out_of_time(facts: Facts) -> bool:
 
 def early_reads_of(run: Run) -> list[Call | None]:
     """For each call of the latest reply, the early read that is the same call, if there is one."""
-    spare = list(run.attempts[-1].calls)
+    spare = [call for call in run.attempts[-1].calls if not call.took("recover")]
 
     def take(wire: WireCall) -> Call | None:
         for index, call in enumerate(spare):

@@ -32,6 +32,8 @@ class Limits:
     """The first wait before a retry. It doubles each time, up to 16 times this."""
     grace_seconds: float = 5
     """How long a write in flight may go on after a cancellation."""
+    lease_seconds: float = 10
+    """How long after its owner's last sign of life a run can be taken over."""
     result_chars: int = 50_000
     """How much of a tool's result the model sees. The receipt keeps all of it."""
     event_bytes: int = 64 * 2**20

@@ -1,11 +1,11 @@
 """What a run comes to."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar, cast
 
-from turnstate.errors import NotCompleted
+from turnstate.errors import NotCompleted, UsageError
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
 from turnstate.protocols.values import JSON, Object
@@ -13,6 +13,7 @@ from turnstate.run.explanation import explain_run
 from turnstate.run.output import OutputType
 from turnstate.run.records import Receipt, Record, Replied, Transition
 from turnstate.run.state import Attempt, Call, Run
+from turnstate.run.validation import Invalid
 
 T = TypeVar("T", covariant=True)
 
@@ -98,6 +99,8 @@ class Turn:
     response_id: str | None
     request_id: str | None
     error: Fault | None
+    started_at: float
+    seconds: float | None
 
 
 def _status(replied: Replied) -> GenerationStatus:
@@ -124,17 +127,23 @@ def _turn(attempt: Attempt) -> Turn:
         reply.response_id,
         attempt.replies[0].reply.request_id if attempt.replies else None,
         reply.error,
+        attempt.request.at,
+        attempt.replies[-1].at - attempt.request.at if attempt.replies else None,
     )
 
 
 class Outcome(Generic[T]):
-    """A run in a final or a waiting state."""
+    """A run as it stands: final or waiting, unless it was only looked up."""
 
     def __init__(self, run: Run, output_type: OutputType | None = None) -> None:
         self._run = run
         self._output_type = output_type
         self.run_id = run.id
         self.state = State.named(run.state)
+        self.model = f"{run.start.protocol}:{run.start.model}"
+        self.prompt = run.start.prompt
+        self.label = run.start.label
+        self.started_at = run.start.at
 
     def __repr__(self) -> str:
         return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
@@ -155,7 +164,13 @@ class Outcome(Generic[T]):
         if verdict.value:
             return cast(T, verdict.value[0])
         if self._output_type:
-            return cast(T, self._output_type.parse(self._run.reply.last_text))
+            try:
+                return cast(T, self._output_type.parse(self._run.reply.last_text))
+            except Invalid as error:
+                raise UsageError(
+                    f"The answer of run {self.run_id!r} does not fit this agent's output type: "
+                    f"{error}. to_dict()['output'] has it as it was accepted."
+                ) from None
         return cast(T, verdict.output)
 
     @property
@@ -184,8 +199,7 @@ class Outcome(Generic[T]):
     @property
     def waiting(self) -> list[Call]:
         """The calls that hold the run up."""
-        state = "unknown" if self.state == State.UNKNOWN_EFFECT else "awaiting_approval"
-        return [call for call in self._run.due if call.state == state]
+        return [replace(call, id=call.waiting_id) for call in self._run.waiting]
 
     @property
     def usage(self) -> Usage:
@@ -215,7 +229,7 @@ class Outcome(Generic[T]):
         return {
             "run_id": self.run_id,
             "state": self.state.value,
-            "ok": self.ok,
+            **_fields(self, "ok model prompt started_at"),
             "output": self._run.verdict.output if self.ok and self._run.verdict else None,
             "preview": self.preview,
             "explanation": self.explanation,
@@ -244,4 +258,4 @@ def _turn_to_dict(turn: Turn) -> Object:
         "actions": [_call_to_dict(call) for call in turn.actions],
         "usage": asdict(turn.usage) if turn.usage else None,
         "error": _fields(turn.error, "message status type code") if turn.error else None,
-    } | _fields(turn, "in_history response_id request_id")
+    } | _fields(turn, "in_history response_id request_id started_at seconds")

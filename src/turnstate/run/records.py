@@ -20,6 +20,8 @@ class Receipt:
     arguments: Object
     result: JSON
     effect: Effect
+    key: str | None = None
+    """The business key of a tool that is declared `once`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,9 @@ class Started:
     """From earlier runs at the same task."""
     container: str | None = None
     tuning: Tuning = Tuning()
+    done_once: list[Receipt] = field(default_factory=list)
+    """The receipts with a business key, from the whole conversation so far."""
+    label: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +75,20 @@ class Requested:
     cap: int | None
     cap_field: str | None
     has_format: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Acknowledged:
+    """The id of a background job, by which it can be found after a crash."""
+
+    response_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Recovered:
+    """A new owner found the run at work. The time since the last record was not work."""
+
+    at: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +117,9 @@ class CallOpened:
     """None for a tool that the agent does not have."""
     problem: str | None = None
     needs_approval: bool = False
+    key: str | None = None
+    defaults: Object = field(default_factory=dict)
+    """For the arguments that the model left out: an approval covers those, too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +173,8 @@ Record = (
     Started
     | Transition
     | Requested
+    | Acknowledged
+    | Recovered
     | Replied
     | Tuned
     | TurnKept

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 
 from turnstate.protocols.base import ToolResult
+from turnstate.protocols.values import JSON
 from turnstate.run.state import Call
 
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
@@ -17,13 +18,21 @@ _WITHOUT_RESULT = {
 
 
 def result_for_model(call: Call, limit: int) -> ToolResult:
+    if first := call.repeats:
+        arguments = json.dumps(first.arguments, ensure_ascii=False)
+        told = (
+            f"Not run again: this was done before, with the arguments {arguments}. "
+            f"The result then: {_as_text(first.result)}"
+        )
+        return ToolResult(call.wire, _shortened(told, limit), False)
     if call.state != "succeeded":
         error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
         return ToolResult(call.wire, _WITHOUT_RESULT[call.state].format(error=error).strip(), True)
-    text = call.result
-    if not isinstance(text, str):
-        text = call.error or json.dumps(text, ensure_ascii=False)
-    return ToolResult(call.wire, _shortened(text, limit), False)
+    return ToolResult(call.wire, _shortened(call.error or _as_text(call.result), limit), False)
+
+
+def _as_text(result: JSON) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
 def _shortened(text: str, limit: int) -> str:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from turnstate.machine.spec import Kind
+from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.values import JSON
 from turnstate.run import records as r
 
 IN_FLIGHT = ("running", "backing_off", "reconciling")
+UNFINISHED = (*IN_FLIGHT, "queued", "awaiting_approval", "unknown")
 
 
 @dataclass(slots=True)
@@ -28,7 +30,9 @@ class Call:
     path: list[r.Transition] = field(default_factory=list, repr=False)
     idempotency_key: str = field(default="", repr=False)
     wire: WireCall = field(repr=False, kw_only=True)
-    needs_approval: bool = field(default=False, repr=False)
+    opened: r.CallOpened = field(repr=False, kw_only=True)
+    repeats: r.Receipt | None = field(default=None, repr=False)
+    """The earlier call with the same business key, which this one stood down for."""
     is_still_running: bool = field(default=False, repr=False)
     is_due: bool = field(default=False, repr=False)
     """False for an early read until its turn is kept."""
@@ -40,8 +44,16 @@ class Call:
     @property
     def receipt(self) -> r.Receipt | None:
         if self.state != "succeeded" or self.effect is None:
-            return None
-        return r.Receipt(self.id, self.name, self.arguments, self.result, self.effect)
+            return self.repeats
+        return r.Receipt(
+            self.id, self.name, self.arguments, self.result, self.effect, self.opened.key
+        )
+
+    @property
+    def waiting_id(self) -> str:
+        """It changes each time that a person has the call tried again."""
+        retried = sum((s.source, s.trigger) == ("unknown", "not_applied") for s in self.path)
+        return f"{self.id}.{retried + 1}" if retried else self.id
 
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
@@ -55,6 +67,7 @@ class Attempt:
     replies: list[r.Replied] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     is_kept: bool = False
+    job_id: str | None = None
 
     @property
     def fullest(self) -> r.Replied | None:
@@ -91,6 +104,8 @@ class Run:
     wants_format: bool = False
     worked_seconds: float = 0
     last_seen: float = 0
+    done_once: dict[tuple[str, str | None], r.Receipt] = field(default_factory=dict)
+    """Receipts by tool and business key."""
 
     @property
     def id(self) -> str:
@@ -107,7 +122,24 @@ class Run:
 
     def receipts(self, *, seen_by_model: bool = False) -> list[r.Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
-        return [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
+        found = [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
+        return list({receipt.id: receipt for receipt in found}.values())
+
+    @property
+    def waiting(self) -> list[Call]:
+        state = "unknown" if self.state == "unknown_effect" else "awaiting_approval"
+        return [call for call in self.due if call.state == state]
+
+    def has_taken(self, decision: r.CallNoted) -> bool:
+        call = self.calls.get(decision.call_id.partition(".")[0])
+        return call is not None and call.took(decision.trigger)
+
+    def lost_reply(self) -> Reply | None:
+        """What is known of the response that was under way when the run's owner was lost."""
+        if self.state != "generating":
+            return None
+        cause = Fault("the process that was reading the response was lost", should_retry=True)
+        return Reply(response_id=self.attempts[-1].job_id, error=cause)
 
 
 def fold(records: Sequence[r.Record]) -> Run:
@@ -120,6 +152,7 @@ def fold(records: Sequence[r.Record]) -> Run:
         tuning=start.tuning,
         container=start.container,
         last_seen=start.at,
+        done_once={(receipt.name, receipt.key): receipt for receipt in start.done_once},
     )
     for record in records[1:]:
         apply(run, record)
@@ -167,6 +200,10 @@ def apply(run: Run, record: r.Record) -> None:
             run.history.append(message)
             run.repairs += 1
             run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
+        case r.Acknowledged(response_id=response_id):
+            run.attempts[-1].job_id = response_id
+        case r.Recovered(at=at):
+            run.last_seen = at
         case r.Tuned(tuning=tuning):
             run.tuning = tuning
         case r.Stopping(trigger=trigger):
@@ -195,6 +232,11 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
         run.in_flight[call.id] = call
     else:
         run.in_flight.pop(call.id, None)
+    if step.dest == "repeated":
+        call.repeats = run.done_once[call.name, call.opened.key]
+        call.result, call.error = call.repeats.result, None
+    elif call.opened.key is not None and (receipt := call.receipt):
+        run.done_once[call.name, receipt.key] = receipt
 
 
 def _open_call(run: Run, opened: r.CallOpened) -> None:
@@ -206,6 +248,6 @@ def _open_call(run: Run, opened: r.CallOpened) -> None:
         error=opened.problem,
         idempotency_key=f"{run.start.nonce}-{len(run.calls) + 1}",
         wire=opened.wire,
-        needs_approval=opened.needs_approval,
+        opened=opened,
     )
     run.attempts[-1].calls.append(call)

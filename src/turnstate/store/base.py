@@ -1,40 +1,113 @@
 """The interface of a store."""
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
-from turnstate.errors import RunBusy, UnknownRun
-from turnstate.run.records import Record, Started
+from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.machine.spec import Kind
+from turnstate.run.records import Record, Started, Transition
+
+_PROMPT_START = 200
+
+
+@dataclass(eq=False)
+class Lease:
+    """The right to add to one run's journal. It lapses `seconds` after its owner's last sign."""
+
+    run_id: str
+    seconds: float
+    on_stop: Callable[[], object] = lambda: None
+    """Called once, from any thread, when someone asks the owner to cancel the run."""
+    epoch: int = field(default_factory=lambda: secrets.randbits(62))
+    """Chosen by the owner, who can then tell its own claim after a lost acknowledgement."""
+    is_stop_asked: bool = False
+    finds_tool_at_work: bool = False
+    """Whether an earlier owner still has a thread inside one of the run's tools."""
+
+    def note_stop(self) -> None:
+        if not self.is_stop_asked:
+            self.is_stop_asked = True
+            self.on_stop()
 
 
 @dataclass(frozen=True)
-class Lease:
-    """The right to add to one run's journal. Each new owner gets a higher epoch."""
-
+class RunSummary:
     run_id: str
-    epoch: int
+    state: str
+    kind: Kind
+    model: str
+    prompt: str
+    """Its first 200 characters."""
+    started_at: float
+    updated_at: float
+    has_owner: bool
+
+    @property
+    def is_interrupted(self) -> bool:
+        """The run was at work, and its owner is gone. `resume` carries it on."""
+        return self.kind == "working" and not self.has_owner
+
+
+@dataclass(frozen=True)
+class Query:
+    states: Collection[str] = ()
+    updated_before: float | None = None
+    limit: int | None = None
 
 
 class Store(ABC):
-    @abstractmethod
-    async def create(self, start: Started, *, is_named: bool) -> Lease | None:
-        """Begin a journal and own it. None if the id is taken."""
+    """Each method that names a run raises `UnknownRun` for one that is not there."""
 
     @abstractmethod
-    async def claim(self, run_id: str) -> tuple[Lease, list[Record]]:
-        """Own an existing run. Raises `UnknownRun` or `RunBusy`."""
+    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> bool:
+        """Begin a journal and own it. False if the id is taken."""
 
     @abstractmethod
-    async def read(self, run_id: str) -> list[Record]:
-        """Raises `UnknownRun`."""
+    async def claim(self, lease: Lease) -> list[Record]:
+        """Own an existing run, or raise `RunBusy`."""
 
     @abstractmethod
     async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
         """Add all or nothing. Raises `RunBusy` unless the lease holds and `sequence` is next."""
 
     @abstractmethod
-    async def release(self, lease: Lease) -> None: ...
+    async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
+        """Never raises. A tool at work shows to later owners until `end_work`."""
+
+    @abstractmethod
+    async def end_work(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    async def ask_to_stop(self, run_id: str) -> None:
+        """Tell the run's owner, present or next, to cancel it."""
+
+    @abstractmethod
+    async def read(self, run_id: str, start: int = 0) -> list[Record]:
+        """`start` is the length of an earlier reading."""
+
+    @abstractmethod
+    async def summary(self, run_id: str) -> RunSummary: ...
+
+    @abstractmethod
+    async def find(self, query: Query) -> list[RunSummary]:
+        """The newest first."""
+
+    @abstractmethod
+    async def delete(self, run_id: str, *, force: bool) -> None: ...
+
+
+def latest_step(records: Sequence[Record]) -> Transition | None:
+    for record in reversed(records):
+        if isinstance(record, Transition) and record.call_id is None:
+            return record
+    return None
+
+
+def prompt_start(start: Started) -> str:
+    # PostgreSQL's text cannot hold a NUL.
+    return (start.prompt or "")[:_PROMPT_START].replace("\0", " ")
 
 
 def unknown_run(run_id: str) -> UnknownRun:
@@ -42,4 +115,17 @@ def unknown_run(run_id: str) -> UnknownRun:
 
 
 def busy(run_id: str) -> RunBusy:
-    return RunBusy(f"Run {run_id!r} is being driven by another caller. Try again once it stops.")
+    return RunBusy(
+        f"Run {run_id!r} is being driven by another caller. Try again once it stops, or "
+        "Limits.lease_seconds after its process has died."
+    )
+
+
+def check_deletable(run: RunSummary, force: bool) -> None:
+    if run.has_owner:
+        raise busy(run.run_id)
+    if run.kind != "final" and not force:
+        raise UsageError(
+            f"Run {run.run_id!r} is {run.state}, and its journal may be the only record of a call "
+            "that is still open. End the run first, or force the deletion."
+        )

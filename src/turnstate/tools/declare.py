@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast, get_args, overload
 
@@ -12,6 +12,7 @@ from turnstate.run.records import Effect
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
+Once = str | Sequence[str] | Callable[..., object] | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class ToolOptions:
     approval: bool | Callable[..., object] = False
     timeout: float | None = None
     reconcile: Callable[..., Any] | None = None
+    once: Once = None
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -58,6 +60,12 @@ class ToolOptions:
             raise UsageError("approval must be True, False or a plain function of the arguments.")
         if self.reconcile is not None and not callable(self.reconcile):
             raise UsageError("reconcile must be a function.")
+        is_named = isinstance(self.once, str | list | tuple) and self.once
+        is_computed = callable(self.once) and not is_async(self.once)
+        if not (self.once is None or is_named or is_computed):
+            raise UsageError("once must name arguments, or be a plain function of the arguments.")
+        if self.once and self.effect == "read":
+            raise UsageError("once is for tools that write. A read is harmless to repeat.")
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -87,6 +95,7 @@ def tool(
     approval: bool | Callable[..., object] = False,
     timeout: float | None = None,
     reconcile: Callable[..., Any] | None = None,
+    once: Once = None,
     name: str | None = None,
 ) -> Callable[[F], F]: ...
 

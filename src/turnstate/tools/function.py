@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, get_origin, get_type_hints
 
@@ -16,7 +18,7 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import simplify
 from turnstate.run.records import CallOpened
-from turnstate.run.validation import Invalid, validate
+from turnstate.run.validation import Invalid, to_json_data, validate
 from turnstate.tools.declare import Context, name_of, options_of
 
 _LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -50,6 +52,21 @@ def _is_context(annotation: Any) -> bool:
     return (get_origin(annotation) or annotation) is Context
 
 
+def _canonical(key: Any) -> Any:
+    """Equal keys as equal JSON, in every process: a set has no order, and 1.50 is 1.5."""
+    if isinstance(key, pydantic.BaseModel):
+        key = dict(key)
+    if isinstance(key, set | frozenset):
+        return sorted(map(_canonical, key), key=repr)
+    if isinstance(key, list | tuple):
+        return list(map(_canonical, key))
+    if isinstance(key, dict):
+        return {str(name): _canonical(value) for name, value in key.items()}
+    if type(key) in (float, Decimal):
+        return str(Decimal(str(key)).normalize())
+    return to_json_data(key)
+
+
 class FunctionTool:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
@@ -78,9 +95,14 @@ class FunctionTool:
                 self._add_parameter(parameter)
         self._describe(docstring_parser.parse(inspect.getdoc(origin) or ""))
         self.select = functools.cache(self._names_wanted_by)
-        for helper in (self.options.approval, self.options.reconcile):
+        for helper in (self.options.approval, self.options.reconcile, self.options.once):
             if callable(helper):
                 self.select(helper)
+        once = self.options.once
+        self._key_names = [once] if isinstance(once, str) else [] if callable(once) else once or []
+        for name in self._key_names:
+            if name not in self.schema.parameters["properties"]:
+                raise UsageError(f"once={name!r} is no argument of the tool {self.name}.")
 
     def _add_parameter(self, parameter: inspect.Parameter) -> None:
         where = f"{self.name}({parameter.name})"
@@ -156,7 +178,27 @@ class FunctionTool:
             arguments = self._validated(call.wire.text)
         except Invalid as error:
             return replace(call, problem=f"Invalid arguments: {error}")
-        return replace(call, needs_approval=True) if self._needs_approval(arguments) else call
+        try:
+            key = self._key(arguments)
+        except Exception as error:
+            problem = f"Invalid arguments: finding their key raised {type(error).__name__}"
+            return replace(call, problem=problem)
+        defaults = {
+            name: schema["default"]
+            for name, schema in self.schema.parameters["properties"].items()
+            if "default" in schema and name not in call.wire.arguments
+        }
+        needs_approval = self._needs_approval(arguments)
+        return CallOpened(call.id, call.wire, call.effect, None, needs_approval, key, defaults)
+
+    def _key(self, arguments: dict[str, Any]) -> str | None:
+        if not (once := self.options.once):
+            return None
+        if callable(once):
+            key = once(**{name: arguments[name] for name in self.select(once)[0]})
+        else:
+            key = [arguments[name] for name in self._key_names]
+        return json.dumps(_canonical(key), sort_keys=True)
 
     def _needs_approval(self, arguments: dict[str, Any]) -> bool:
         if not callable(approval := self.options.approval):

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 from turnstate.errors import ToolError
 from turnstate.protocols.values import clean_text
 from turnstate.run.records import CallNoted
-from turnstate.run.state import Call, Run
+from turnstate.run.state import UNFINISHED, Call, Run
 from turnstate.run.validation import Invalid, to_json_data
 from turnstate.tools import invocation
 from turnstate.tools.declare import Applied, Context, NotApplied
@@ -51,7 +52,8 @@ class ToolRunner:
     def __init__(self, tools: Mapping[str, FunctionTool]) -> None:
         self._tools = tools
         self._overdue: dict[str, Invocation] = {}
-        """Calls that may write and could not be stopped, by idempotency key."""
+        """By idempotency key, calls that may write and whose ending is in no journal yet."""
+        self._watched: WeakSet[Invocation] = WeakSet()
 
     async def run(
         self, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
@@ -78,10 +80,11 @@ class ToolRunner:
                 else "The run was stopped before the tool returned."
             )
             await running.stop()
+        if call.effect != "read" and not (running.ending and running.ending.exception):
+            # A result is kept too, in case the store fails before it is recorded.
+            self._overdue[call.idempotency_key] = running
         if running.ending:
             return _news(call, running.ending, why_stopped)
-        if call.effect != "read":
-            self._overdue[call.idempotency_key] = running
         return CallNoted(call.id, "interrupted", message=why_stopped, is_still_running=True)
 
     async def reconcile(self, call: Call, context: Context[Any]) -> CallNoted:
@@ -113,8 +116,28 @@ class ToolRunner:
         found = (self._late_news(call) for call in run.due)
         return {news.call_id: news for news in found if news}
 
-    def forget(self, call: Call) -> None:
-        self._overdue.pop(call.idempotency_key, None)
+    def forget_recorded(self, run: Run) -> None:
+        if self._overdue:
+            for call in run.calls.values():
+                if call.state not in UNFINISHED:
+                    self._overdue.pop(call.idempotency_key, None)
+
+    def newly_overdue(self, run: Run) -> list[Call]:
+        """The calls that outlast the run's owner, and that nobody waits for yet."""
+        found = []
+        for call in run.due:
+            running = self._overdue.get(call.idempotency_key)
+            if running and running not in self._watched and call.state in UNFINISHED:
+                self._watched.add(running)
+                found.append(call)
+        return found
+
+    async def late_result(self, call: Call) -> bool:
+        """Wait for an overdue call. True if its ending is news that no journal has yet."""
+        if running := self._overdue.get(call.idempotency_key):
+            await running.wait(None, None)
+        late = self._late_news(call)
+        return late is not None and late.trigger != "interrupted"
 
     def _late_news(self, call: Call) -> CallNoted | None:
         if (running := self._overdue.get(call.idempotency_key)) is None:
@@ -122,5 +145,5 @@ class ToolRunner:
         if running.ending is None:
             return CallNoted(call.id, "interrupted", is_still_running=True)
         if running.ending.exception and not isinstance(running.ending.exception, ToolError):
-            self.forget(call)
+            self._overdue.pop(call.idempotency_key, None)
         return _news(call, running.ending)

@@ -23,6 +23,7 @@ class ModelClient:
         self._connection = connection
         self._exchange: Exchange | None = None
         self._is_retrieval = False
+        self._position = 0
         self.on_chunk: Callable[[Reader], None] | None = None
 
     @staticmethod
@@ -34,10 +35,13 @@ class ModelClient:
             return obstacle
 
     async def generate(
-        self, effect: Generate, on_closed_call: Callable[[WireCall], None] | None
+        self,
+        effect: Generate,
+        on_closed_call: Callable[[WireCall], None] | None,
+        on_response_id: Callable[[str], None] | None,
     ) -> Reply:
         reader = self._plan.protocol.reader(effect.id_prefix)
-        reader.on_closed_call = on_closed_call
+        reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
         self._is_retrieval = False
         return await self._request(reader, "POST", self._plan.protocol.path, effect.body)
 
@@ -63,8 +67,17 @@ class ModelClient:
             await asyncio.wait([task := asyncio.create_task(request)], timeout=_CANCEL_SECONDS)
             task.cancel()
 
-    def forget_exchange(self) -> None:
-        self._exchange = None
+    def expect_exchange(self, position: int) -> None:
+        self._exchange, self._position = None, position
+
+    def reader_at(self, position: int) -> Reader | None:
+        """The response under way, for a viewer who has read the journal up to its request."""
+        exchange = self._exchange
+        return (
+            exchange.reader
+            if exchange and exchange.is_open and position >= self._position
+            else None
+        )
 
     def snapshot(self) -> Reply:
         """What is known of the response under way."""

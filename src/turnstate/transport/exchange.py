@@ -31,6 +31,7 @@ class Exchange:
         on_chunk: Callable[[Reader], None] | None = None,
     ) -> None:
         self._connection = connection
+        self.reader = reader
         self._model = model
         self._on_chunk = on_chunk
         self._patience = limits.stall_seconds
@@ -75,6 +76,10 @@ class Exchange:
         self._reply = reply = self._finished(reply or self._receiver.reply(cause))
         reply.window = await self._connection.window(self._model, reply)
         return reply
+
+    @property
+    def is_open(self) -> bool:
+        return self._reply is None
 
     def snapshot(self) -> Reply:
         """What is known at the moment when the caller stops the run."""

@@ -1,0 +1,175 @@
+"""A refund service: streamed previews, a person's approval, and a ledger that is paid once.
+
+    TURNSTATE_MODEL=ollama:qwen3:8b uvicorn --factory examples.refund_service:create_app
+
+It has no authentication. Put your own in front of it, above all of the approval endpoint.
+"""
+
+import asyncio
+import json
+import os
+import sqlite3
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel, Field
+
+import turnstate
+from turnstate import Agent, Applied, Context, NotApplied, ToolError, receipt, tool
+
+ORDER_CENTS = {"A-1042": 4900, "A-1043": 1250}
+
+
+@dataclass
+class Ledger:
+    path: Path
+
+    def query(self, sql: str, *values: object) -> list[dict[str, Any]]:
+        with closing(sqlite3.connect(self.path)) as connection, connection:
+            connection.row_factory = sqlite3.Row
+            connection.execute(
+                "CREATE TABLE IF NOT EXISTS refunds "
+                "(key TEXT PRIMARY KEY, order_id TEXT UNIQUE, cents INTEGER)"
+            )
+            return [dict(row) for row in connection.execute(sql, values)]
+
+    def refund_with(self, key: str) -> dict[str, Any] | None:
+        rows = self.query("SELECT order_id, cents FROM refunds WHERE key = ?", key)
+        return rows[0] if rows else None
+
+
+@tool(effect="read")
+def find_order(order_id: str) -> dict[str, object]:
+    """Look up what was paid for an order."""
+    if order_id not in ORDER_CENTS:
+        raise ToolError(f"There is no order {order_id}.")
+    return {"order_id": order_id, "cents": ORDER_CENTS[order_id]}
+
+
+def find_refund(ctx: Context[Ledger]) -> Applied | NotApplied:
+    if refund := ctx.deps.refund_with(ctx.idempotency_key):
+        return Applied(refund)
+    # A missing row alone proves nothing: a paused process may be about to write it. NotApplied
+    # is right here only because the key is the table's primary key, so at most one try lands.
+    return NotApplied()
+
+
+@tool(effect="write", approval=True, reconcile=find_refund, once="order_id")
+def issue_refund(
+    ctx: Context[Ledger], order_id: str, cents: Annotated[int, Field(gt=0)]
+) -> dict[str, Any]:
+    """Pay money back for an order."""
+    if cents > ORDER_CENTS.get(order_id, 0):
+        raise ToolError("That is more than was paid for this order.")
+    ledger, key = ctx.deps, ctx.idempotency_key
+    ledger.query("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", key, order_id, cents)
+    if refund := ledger.refund_with(key):
+        return refund
+    raise ToolError("This order has been refunded before.")
+
+
+class Ticket(BaseModel):
+    message: str
+
+
+class Verdict(BaseModel):
+    allow: bool
+    reason: str = ""
+
+
+def _frame(event: object) -> str:
+    data: object
+    match event:
+        case turnstate.Preview(text=text):
+            name, data = "preview", text
+        case turnstate.PreviewRetracted(text=text):
+            name, data = "retracted", text
+        case turnstate.Transition(dest=state):
+            name, data = "state", state
+        case turnstate.Outcome():
+            name, data = "outcome", event.to_dict()
+        case _:
+            return ""
+    return f"event: {name}\ndata: {json.dumps(data)}\n\n"
+
+
+async def _streamed(events: Any) -> StreamingResponse:
+    # Before the headers go out, so that a mistake still gets its HTTP status.
+    first = await anext(events)
+
+    async def frames() -> AsyncIterator[str]:
+        async with aclosing(events):
+            yield _frame(first)
+            async for event in events:
+                yield _frame(event)
+
+    return StreamingResponse(frames(), media_type="text/event-stream")
+
+
+def create_app() -> FastAPI:
+    folder = Path(os.environ.get("REFUNDS_FOLDER", "."))
+    ledger = Ledger(folder / "ledger.db")
+    limits = turnstate.Limits(lease_seconds=float(os.environ.get("REFUNDS_LEASE_SECONDS", 10)))
+    agent = Agent(
+        os.environ.get("TURNSTATE_MODEL", "ollama:qwen3:8b"),
+        base_url=os.environ.get("REFUNDS_BASE_URL"),
+        instructions="You handle refunds. Look the order up, then refund what was paid.",
+        tools=[find_order, issue_refund],
+        done_when=[receipt(issue_refund)],
+        store=folder / "runs.db",
+        limits=limits,
+    )
+
+    async def resume_interrupted_runs() -> None:
+        working = ["ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
+        while True:
+            with suppress(turnstate.StoreError):
+                runs = [run for run in await agent.runs.find(working) if run.is_interrupted]
+                resumed = (agent.resume(run.run_id, deps=ledger) for run in runs)
+                await asyncio.gather(*resumed, return_exceptions=True)
+            await asyncio.sleep(limits.lease_seconds)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        sweeper = asyncio.create_task(resume_interrupted_runs())
+        yield
+        sweeper.cancel()
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.exception_handler(turnstate.TurnstateError)
+    def refuse(request: Request, error: turnstate.TurnstateError) -> JSONResponse:
+        statuses = {turnstate.UnknownRun: 404, turnstate.RunBusy: 409, turnstate.StoreError: 503}
+        return JSONResponse({"error": str(error)}, statuses.get(type(error), 400))
+
+    @app.put("/tickets/{ticket_id}")
+    async def open_ticket(ticket_id: str, ticket: Ticket) -> StreamingResponse:
+        """Safe to repeat. The run goes on if the client hangs up."""
+        events = agent.stream(ticket.message, run_id=ticket_id, deps=ledger, detach=True)
+        return await _streamed(events)
+
+    @app.get("/tickets/{ticket_id}/events")
+    async def follow_ticket(ticket_id: str) -> StreamingResponse:
+        return await _streamed(agent.attach(ticket_id))
+
+    @app.get("/tickets/{ticket_id}")
+    async def read_ticket(ticket_id: str) -> dict[str, Any]:
+        return (await agent.runs.get(ticket_id)).to_dict()
+
+    @app.post("/tickets/{ticket_id}/calls/{call_id}")
+    async def decide(ticket_id: str, call_id: str, verdict: Verdict) -> StreamingResponse:
+        approve, deny = ([call_id], {}) if verdict.allow else ([], {call_id: verdict.reason})
+        return await _streamed(
+            agent.resume_stream(ticket_id, approve=approve, deny=deny, deps=ledger, detach=True)
+        )
+
+    @app.post("/tickets/{ticket_id}/cancel")
+    async def cancel_ticket(ticket_id: str) -> dict[str, Any]:
+        return (await agent.cancel(ticket_id)).to_dict()
+
+    return app

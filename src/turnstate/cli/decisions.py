@@ -1,0 +1,76 @@
+"""Approvals, denials and settlements: from options, or from the person at the terminal."""
+
+import json
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from turnstate.cli.progress import describe_call
+from turnstate.errors import UsageError
+from turnstate.run.outcome import Outcome
+from turnstate.tools.declare import Applied, NotApplied
+
+
+@dataclass
+class Decisions:
+    approve: list[str] = field(default_factory=list)
+    deny: dict[str, str] = field(default_factory=dict)
+    settle: dict[str, Applied | NotApplied] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, approve: list[str], deny: list[str], reason: str, settle: list[str]) -> Self:
+        if reason and not deny:
+            raise UsageError("--reason goes with --deny.")
+        settlements = dict(map(_settlement, settle))
+        if len(settlements) < len(set(settle)):
+            raise UsageError("A call was given two different decisions.")
+        return cls(approve, dict.fromkeys(deny, reason), settlements)
+
+    def spell_out_all(self, outcome: Outcome[Any]) -> None:
+        """`all` stands for the calls that wait for approval and are not named."""
+        named = {*self.approve, *self.deny}
+        rest = [c.id for c in outcome.calls if c.state == "awaiting_approval" and c.id not in named]
+        if "all" in self.approve:
+            self.approve = [call_id for call_id in self.approve if call_id != "all"] + rest
+        if "all" in self.deny:
+            self.deny |= dict.fromkeys(rest, self.deny["all"])
+            del self.deny["all"]
+
+
+def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
+    call_id, _, what = option.partition("=")
+    verdict, has_result, text = what.partition(":")
+    if what in ("not-applied", "not_applied"):
+        return call_id, NotApplied()
+    if verdict != "applied":
+        raise UsageError("--settle takes CALL=applied, CALL=applied:RESULT or CALL=not-applied.")
+    with suppress(ValueError, RecursionError):
+        return call_id, Applied(json.loads(text))
+    return call_id, Applied(text if has_result else "A person confirmed that this call succeeded.")
+
+
+def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:
+    """None leaves the run waiting."""
+    if outcome.state != "awaiting_approval" or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return None
+    decisions = Decisions()
+    with suppress(EOFError, KeyboardInterrupt):
+        for call in outcome.waiting:
+            print(describe_call(call, None), file=sys.stderr)
+            answer = _ask("Allow it? y(es), n(o), or Enter for later: ").lower()
+            if answer in ("y", "yes"):
+                decisions.approve.append(call.id)
+            elif answer in ("n", "no"):
+                decisions.deny[call.id] = _ask("Why not? (optional) ")
+    return decisions if decisions.approve or decisions.deny else None
+
+
+def _ask(question: str) -> str:
+    if sys.platform != "win32":
+        import termios
+
+        # A key that was pressed before the call was shown is no answer to it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    print(question, end="", file=sys.stderr, flush=True)
+    return input().strip()

@@ -1,0 +1,58 @@
+"""Report how a run ended."""
+
+import json
+import shlex
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import turnstate
+from turnstate.cli import exit_status
+from turnstate.cli.progress import describe_call
+from turnstate.cli.text import complain, deliver, harmless
+from turnstate.errors import ToolError
+from turnstate.run.outcome import Outcome
+
+_PACKAGE = str(Path(turnstate.__file__).parent)
+
+
+def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
+    for error in [*(call.exception for call in outcome.calls), outcome.exception]:
+        if isinstance(error, Exception | SystemExit) and not isinstance(error, ToolError):
+            _print_traceback(error)
+    if as_json:
+        deliver(json.dumps(outcome.to_dict()))
+    elif outcome.ok:
+        deliver(output_text(outcome))
+    if not outcome.ok:
+        complain(f"{outcome.state}: {outcome.explanation} ({outcome.run_id})")
+    elif not as_json:
+        complain(f"completed ({outcome.run_id})")
+    for line in next_commands(outcome, where):
+        print(harmless(line), file=sys.stderr)
+    return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)
+
+
+def output_text(outcome: Outcome[Any]) -> str:
+    output = outcome.to_dict()["output"]
+    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+
+
+def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
+    """`where` stands for the options that find the run. A store's URL may hold a password."""
+    command, lines = f"    turnstate resume {shlex.quote(outcome.run_id)}{where}", []
+    for call in outcome.waiting:
+        choices = (
+            [f"--settle {call.id}=applied", f"--settle {call.id}=not-applied"]
+            if call.state == "unknown"
+            else [f"--approve {call.id}", f"--deny {call.id}"]
+        )
+        lines += [f"  {describe_call(call, None)}", *(f"{command} {x}" for x in choices)]
+    return lines
+
+
+def _print_traceback(error: BaseException) -> None:
+    trace = traceback.TracebackException.from_exception(error)
+    trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(_PACKAGE)]
+    print(harmless("".join(trace.format())), end="", file=sys.stderr)

@@ -1,0 +1,106 @@
+"""The options that make an agent, and how a later command finds them again.
+
+A journal may be shared or sent around, so it never names code to load or a server to trust. It
+holds a digest, which can only pick among the options that this user has given before.
+"""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from turnstate.agent import Agent
+from turnstate.cli import loading
+from turnstate.cli.home import home
+from turnstate.errors import StoreError, UsageError
+
+
+def _absolute(reference: str | None) -> str | None:
+    path, _, name = (reference or "").rpartition(":")
+    return f"{Path(path).absolute()}:{name}" if path else reference
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str | None = None
+    base_url: str | None = None
+    api_key_env: str | None = None
+    tools: list[str] = field(default_factory=list)
+    instructions: str | None = None
+    agent: str | None = None
+    deps: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: str | None,
+        base_url: str | None,
+        api_key_env: str | None,
+        tools: list[Path] | None,
+        instructions: str | None,
+        agent: str | None,
+        deps: str | None,
+    ) -> Self:
+        files = [str(path.absolute()) for path in tools or []]
+        return cls(
+            model, base_url, api_key_env, files, instructions, _absolute(agent), _absolute(deps)
+        )
+
+    @classmethod
+    def recall(cls, label: str | None) -> Self | None:
+        path = home() / "launches" / f"{label}.json"
+        if not (re.fullmatch(r"[0-9a-f]{32}", label or "") and path.is_file()):
+            return None
+        return cls(**json.loads(path.read_bytes()))
+
+    def remember(self) -> str | None:
+        if re.search("[@?]", self.base_url or ""):
+            return None  # It may hold a password.
+        text = json.dumps({key: value for key, value in asdict(self).items() if value})
+        label, folder = hashlib.sha256(text.encode()).hexdigest()[:32], home() / "launches"
+        try:
+            home().mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+                file.write(text)
+            Path(file.name).replace(folder / f"{label}.json")
+        except OSError as error:
+            raise StoreError(f"Cannot write to {folder}: {error.strerror}.") from None
+        return label
+
+    def over(self, earlier: Self) -> Self:
+        """What is given now wins. A key that was meant for one server does not go to another."""
+        if earlier.agent and self.model:
+            return self
+        if self.base_url not in (None, earlier.base_url):
+            earlier = replace(earlier, api_key_env=None)
+        return replace(earlier, **{key: value for key, value in asdict(self).items() if value})
+
+    def with_default_model(self) -> Self:
+        if self.agent or self.model:
+            return self
+        if not (model := os.environ.get("TURNSTATE_MODEL")):
+            raise UsageError("Name a model, as in --model ollama:qwen3:8b, or pass --agent.")
+        return replace(self, model=model)
+
+    def build(self) -> Agent[Any]:
+        if self.agent:
+            if self != Launch(agent=self.agent, deps=self.deps):
+                raise UsageError("--agent brings its own model, tools and instructions.")
+            if not isinstance(agent := loading.object_in(self.agent, "--agent"), Agent):
+                raise UsageError(f"{self.agent} is not an Agent.")
+            return agent
+        if self.api_key_env and not os.environ.get(self.api_key_env):
+            # The name is left out in case the key itself was given.
+            raise UsageError("The variable that --api-key-env names is not set. Export it first.")
+        return Agent(
+            self.model or "",
+            instructions=self.instructions or "",
+            tools=[tool for path in self.tools for tool in loading.tools_in(Path(path))],
+            base_url=self.base_url,
+            api_key=os.environ[self.api_key_env] if self.api_key_env else None,
+        )

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, as `runs` lists it.")]
+Store = Annotated[
+    str | None,
+    Option(
+        envvar="TURNSTATE_STORE",
+        metavar="PATH|URL",
+        help="A SQLite file or a postgresql:// URL. By default, a file of your own.",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+Model = Annotated[str | None, Option(help="As in ollama:qwen3:8b.", metavar="PROTOCOL:NAME")]
+BaseUrl = Annotated[str | None, Option(help="As that protocol's SDK takes it.", metavar="URL")]
+ApiKeyEnv = Annotated[str | None, Option(help="The variable that holds the key.", metavar="NAME")]
+Tools = Annotated[list[Path] | None, Option(help="A Python file of tools.", metavar="FILE.py")]
+Instructions = Annotated[str | None, Option(help="The system prompt.", metavar="TEXT")]
+AgentName = Annotated[
+    str | None,
+    Option(help="Your own Agent, in place of the options above.", metavar="FILE.py:NAME"),
+]
+Deps = Annotated[str | None, Option(help="What tools get as ctx.deps.", metavar="FILE.py:NAME")]

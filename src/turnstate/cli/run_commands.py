@@ -1,0 +1,78 @@
+"""The commands that move a run."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from turnstate.cli import options as o
+
+
+def run(
+    prompt: Annotated[
+        str | None, Argument(help="The task. Leave it out, or write -, to read stdin.")
+    ] = None,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    api_key_env: o.ApiKeyEnv = None,
+    tools: o.Tools = None,
+    instructions: o.Instructions = None,
+    agent: o.AgentName = None,
+    deps: o.Deps = None,
+    store: o.Store = None,
+    run_id: Annotated[str | None, Option(help="A name for this run.", metavar="ID")] = None,
+    after: Annotated[
+        str | None, Option(help="Continue this run's conversation.", metavar="RUN")
+    ] = None,
+    as_json: o.AsJson = False,
+) -> int:
+    """Run an agent. The answer goes to stdout, and only when the run is completed."""
+    from turnstate.cli.launch import Launch
+    from turnstate.cli.loading import read_prompt
+    from turnstate.cli.running import Runner
+
+    launch = Launch.of(model, base_url, api_key_env, tools, instructions, agent, deps)
+    runner = Runner(launch, store, earlier_run=after, as_json=as_json)
+    return runner.start(read_prompt(prompt, is_needed=after is None), run_id, after)
+
+
+def resume(
+    run_id: o.RunId,
+    approve: Annotated[
+        list[str] | None, Option(help="Allow a call, or `all` that wait.", metavar="CALL")
+    ] = None,
+    deny: Annotated[
+        list[str] | None, Option(help="Refuse a call, or `all` that wait.", metavar="CALL")
+    ] = None,
+    reason: Annotated[str, Option(help="Why, for the model.", metavar="TEXT")] = "",
+    settle: Annotated[
+        list[str] | None,
+        Option(help="CALL=applied, CALL=applied:RESULT or CALL=not-applied.", metavar="CALL=WHAT"),
+    ] = None,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    api_key_env: o.ApiKeyEnv = None,
+    tools: o.Tools = None,
+    instructions: o.Instructions = None,
+    agent: o.AgentName = None,
+    deps: o.Deps = None,
+    store: o.Store = None,
+    as_json: o.AsJson = False,
+) -> int:
+    """Continue a waiting or interrupted run, by default with the options that started it."""
+    from turnstate.cli.decisions import Decisions
+    from turnstate.cli.launch import Launch
+    from turnstate.cli.running import Runner
+
+    decisions = Decisions.parse(approve or [], deny or [], reason, settle or [])
+    launch = Launch.of(model, base_url, api_key_env, tools, instructions, agent, deps)
+    return Runner(launch, store, earlier_run=run_id, as_json=as_json).resume(run_id, decisions)
+
+
+def cancel(run_id: o.RunId, store: o.Store = None) -> int:
+    """Stop a run, in whichever process it is."""
+    from turnstate.cli.running import cancel_run
+
+    return cancel_run(run_id, store)
+
+
+COMMANDS = (run, resume, cancel)

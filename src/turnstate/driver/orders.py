@@ -1,0 +1,55 @@
+"""A caller's arguments, checked, as work for a session."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from turnstate.driver.session import Session
+from turnstate.errors import UsageError
+from turnstate.protocols.values import clean_text
+from turnstate.run.conversation import checked_run_id
+from turnstate.run.outcome import Outcome
+from turnstate.run.records import CallNoted
+from turnstate.run.state import Run
+from turnstate.tools.declare import Applied, NotApplied
+from turnstate.tools.runner import verdict_news
+
+After = Outcome[Any] | str | None
+Denials = Iterable[str] | Mapping[str, str]
+Settlements = Mapping[str, Applied | NotApplied]
+Work = Callable[[Session], Awaitable[Run]]
+
+
+def starting(prompt: str | None, run_id: str | None, after: After) -> Work:
+    if prompt is None and after is None:
+        raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
+    if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
+        raise UsageError("The prompt must be a string with some text in it.")
+    if not isinstance(after, Outcome | str | None):
+        raise UsageError("after= takes an outcome or a run id.")
+    for name in (run_id, after):
+        if name is not None and not isinstance(name, Outcome):
+            checked_run_id(name)
+    return partial(Session.start, prompt=prompt, run_id=run_id, after=after)
+
+
+def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlements) -> Work:
+    if isinstance(approve, str) or isinstance(deny, str):
+        raise UsageError("approve= and deny= take lists of call ids.")
+    if not all(isinstance(verdict, Applied | NotApplied) for verdict in settle.values()):
+        raise UsageError("settle= maps each call id to Applied(result) or NotApplied().")
+    approved, denied = list(approve), list(deny)
+    if not all(isinstance(call_id, str) for call_id in [*approved, *denied, *settle]):
+        raise UsageError("A call is named by its id: [call.id for call in outcome.waiting].")
+    reasons = deny if isinstance(deny, Mapping) else dict.fromkeys(denied, "")
+    decisions = [
+        *(CallNoted(call_id, "approve") for call_id in dict.fromkeys(approved)),
+        *(
+            CallNoted(call_id, "deny", message=clean_text(f"The reason: {why}") if why else None)
+            for call_id, why in reasons.items()
+        ),
+        *(verdict_news(call_id, verdict) for call_id, verdict in settle.items()),
+    ]
+    if len({decision.call_id for decision in decisions}) < len(decisions):
+        raise UsageError("A call was given two different decisions.")
+    return partial(Session.resume, run_id=checked_run_id(run_id), decisions=decisions)

@@ -1,0 +1,51 @@
+"""Whether an agent can carry on a run that another version of it began."""
+
+from collections.abc import Mapping
+
+from turnstate.errors import UsageError
+from turnstate.run.plan import Plan
+from turnstate.run.records import CallNoted, CallOpened
+from turnstate.run.state import UNFINISHED, Call, Run
+
+_CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
+
+
+def require_same_protocol(plan: Plan, run: Run) -> None:
+    if run.start.protocol != plan.protocol.name:
+        raise UsageError(
+            f"Run {run.id!r} spoke the {run.start.protocol!r} protocol, and this agent speaks "
+            f"{plan.protocol.name!r}. A history is the vendor's own JSON and is never translated."
+        )
+
+
+def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallNoted]) -> None:
+    """Only a call that may still start needs its tool to be what it was."""
+    for call in run.due:
+        trigger = decisions[call.id].trigger if call.id in decisions else None
+        is_held = call.state in ("awaiting_approval", "unknown") and not trigger
+        if call.state not in UNFINISHED or trigger in ("deny", "applied") or run.stopping:
+            continue
+        tool = plan.tools.get(call.name)
+        if is_held and not (call.state == "unknown" and tool and tool.has_reconciler):
+            continue
+        if change := _change(plan, call, is_approved=trigger == "approve" or call.took("approve")):
+            raise UsageError(
+                f"Run {run.id!r} has an open call, {call.id}, to {call.name}, which {change}. "
+                "Resume it with the tool as it was, or deny or settle the call, or cancel the run."
+            )
+
+
+def _change(plan: Plan, call: Call, *, is_approved: bool) -> str | None:
+    if (tool := plan.tools.get(call.name)) is None:
+        return "this agent does not have"
+    if _CAUTION[tool.effect] > _CAUTION[call.effect]:
+        return f"was declared {call.effect!r} and is now {tool.effect!r}"
+    now = tool.vet(CallOpened(call.id, call.wire, tool.effect))
+    if now.problem:
+        return f"no longer takes its arguments ({now.problem.rstrip('.')})"
+    for name, default in call.opened.defaults.items():
+        if now.defaults.get(name, default) != default:
+            return f"now has another default for {name!r}"
+    if now.needs_approval and not is_approved:
+        return "now needs an approval that nobody was asked for"
+    return None

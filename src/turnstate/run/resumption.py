@@ -1,0 +1,91 @@
+"""Take up a run that waits, or whose owner was lost."""
+
+from dataclasses import replace
+
+from turnstate.errors import UsageError
+from turnstate.run import events as e
+from turnstate.run import records as r
+from turnstate.run.changes import require_compatible_tools
+from turnstate.run.decision import Decision
+from turnstate.run.state import IN_FLIGHT, Call, Run
+
+_VERBS = {"approve": "approved", "deny": "denied", "applied": "settled", "not_applied": "settled"}
+
+
+def resume(step: Decision, event: e.Resume) -> None:
+    run, known = step.run, len(step.run.journal)
+    decisions = {x.call_id: x for x in (_if_new(run, x) for x in event.decisions) if x}
+    require_compatible_tools(step.plan, run, decisions)
+    unknown = [call for call in run.due if call.state == "unknown"]
+    was_at_work = run.kind == "working"
+    if run.is_busy:
+        step.record(r.Recovered(step.at))
+    for call in [*run.in_flight.values(), *unknown]:
+        _catch_up(step, call, event, decisions.get(call.id))
+    for decision in decisions.values():
+        step.note_call(decision)
+    if was_at_work:
+        step.fire("recover")
+    elif run.kind == "waiting" and (len(run.journal) > known or not run.waiting):
+        step.fire("resume")
+
+
+def give_up_calls(step: Decision, late_news: e.LateNews) -> None:
+    """Before a cancellation: say what is known of a lost owner's calls, and start nothing."""
+    if step.run.is_busy:
+        step.record(r.Recovered(step.at))
+    for call in [*step.run.in_flight.values(), *step.run.waiting]:
+        if (late := late_news.get(call.id)) and late.trigger == "returned":
+            step.note_call(late)
+        elif call.state in IN_FLIGHT:
+            step.note_call(_loss(call, "orphaned"))
+
+
+def _loss(call: Call, trigger: str) -> r.CallNoted:
+    return r.CallNoted(
+        call.id, trigger, message="The run was interrupted before a result was recorded."
+    )
+
+
+def _catch_up(step: Decision, call: Call, event: e.Resume, decision: r.CallNoted | None) -> None:
+    """Record what has become of a call while nobody drove its run."""
+    late = event.late_news.get(call.id)
+    is_at_work_here = bool(late and late.is_still_running)
+    is_at_work_elsewhere = not late and call.is_still_running and event.finds_tool_at_work
+    is_at_work = is_at_work_here or is_at_work_elsewhere
+    if is_at_work and decision and decision.trigger == "not_applied":
+        raise UsageError(
+            f"Call {call.id} is still running in a thread, so it may yet be applied. "
+            "Resume the run once it has finished."
+        )
+    if late and late.trigger != "interrupted":
+        step.note_call(late)
+    if call.state in IN_FLIGHT:
+        step.note_call(_loss(call, "orphaned" if decision or is_at_work_elsewhere else "recover"))
+    elif call.state == "unknown" and not is_at_work_elsewhere:
+        if call.is_still_running and not is_at_work:
+            step.record(r.CallNoted(call.id, "recheck", message=call.error))
+        if not decision:
+            step.fire_call(call, "recheck")
+
+
+def _if_new(run: Run, decision: r.CallNoted) -> r.CallNoted | None:
+    """Repeating a decision is harmless. Contradicting one, or misplacing one, is a mistake."""
+    call = run.calls.get(decision.call_id.partition(".")[0])
+    if call is None:
+        raise UsageError(f"Run {run.id!r} has no call {decision.call_id!r}. See Outcome.waiting.")
+    trigger = decision.trigger
+    if trigger in ("approve", "deny"):
+        is_open = call.state == "awaiting_approval"
+    else:
+        is_open = call.state == "unknown" or (call.state in IN_FLIGHT and call.effect != "read")
+    # "It did not happen" speaks of one try. Sent twice, it must not vouch for the next.
+    is_stale = trigger == "not_applied" and decision.call_id != call.waiting_id
+    if is_open and not is_stale:
+        return replace(decision, call_id=call.id)
+    if call.took(trigger) or (trigger == "applied" and call.state == "succeeded"):
+        return None
+    raise UsageError(
+        f"Call {decision.call_id} ({call.name}) cannot be {_VERBS[trigger]}: "
+        f"its state is {call.state}."
+    )

@@ -1,0 +1,66 @@
+"""The runs in a store, for those who only look at them or tidy them up."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from turnstate.driver.blocking import run_blocking
+from turnstate.errors import UsageError
+from turnstate.run.conversation import checked_run_id
+from turnstate.run.outcome import Outcome
+from turnstate.run.output import OutputType
+from turnstate.run.state import fold
+from turnstate.store.base import Query, RunSummary, Store
+from turnstate.store.locate import StoreSource, open_store
+from turnstate.store.memory import MemoryStore
+
+
+class Runs:
+    """It needs no agent. `Agent.runs` is the same for an agent's store, with typed outputs."""
+
+    def __init__(self, store: StoreSource, output: OutputType | None = None) -> None:
+        self._store = open_store(store)
+        self._output = output
+
+    @property
+    def durable_store(self) -> Store | None:
+        """For another `Runs` or `Agent` to share. None for the memory store."""
+        return None if isinstance(self._store, MemoryStore) else self._store
+
+    async def find(
+        self,
+        state: str | Iterable[str] = (),
+        *,
+        updated_before: datetime | None = None,
+        limit: int | None = 100,
+    ) -> list[RunSummary]:
+        """The newest runs first."""
+        if limit is not None and not (type(limit) is int and 0 < limit < 2**63):
+            raise UsageError("limit must be a whole number above zero, or None for all runs.")
+        states = [str(state)] if isinstance(state, str) else list(map(str, state))
+        before = updated_before.timestamp() if updated_before else None
+        return await self._store.find(Query(states, before, limit))
+
+    async def get(self, run_id: str) -> Outcome[Any]:
+        """The run as it stands, in whatever state. Nothing is started."""
+        return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
+
+    async def delete(self, run_id: str, *, force: bool = False) -> None:
+        """A run that has not ended takes `force`, and one that has an owner raises `RunBusy`."""
+        await self._store.delete(checked_run_id(run_id), force=force)
+
+    def find_sync(
+        self,
+        state: str | Iterable[str] = (),
+        *,
+        updated_before: datetime | None = None,
+        limit: int | None = 100,
+    ) -> list[RunSummary]:
+        return run_blocking(partial(self.find, state, updated_before=updated_before, limit=limit))
+
+    def get_sync(self, run_id: str) -> Outcome[Any]:
+        return run_blocking(partial(self.get, run_id))
+
+    def delete_sync(self, run_id: str, *, force: bool = False) -> None:
+        run_blocking(partial(self.delete, run_id, force=force))

@@ -1,0 +1,61 @@
+"""What a SQL database has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeVar
+
+import tenacity
+
+from turnstate.errors import StoreError
+from turnstate.store.tables import Execute
+
+T = TypeVar("T")
+
+# Long enough for a database to restart.
+PATIENCE_SECONDS = 15.0
+
+
+class Database(ABC):
+    """Blocking, safe in any thread, and connected on first use."""
+
+    name: str
+    """For messages. It holds no password."""
+    threads: ClassVar[int]
+    errors: ClassVar[tuple[type[Exception], ...]]
+
+    @abstractmethod
+    def transaction(self, *, writes: bool) -> AbstractContextManager[Execute]: ...
+
+    @abstractmethod
+    def may_pass(self, error: BaseException) -> bool: ...
+
+    def scrub(self) -> None:  # noqa: B027
+        """Leave no copy of deleted rows behind, where that is ours to do."""
+
+    def describe(self, error: Exception) -> str:
+        return " ".join(str(error).split())
+
+    def run(
+        self, work: Callable[..., T], *arguments: Any, writes: bool = True, is_patient: bool = True
+    ) -> T:
+        def attempt() -> T:
+            with self.transaction(writes=writes) as execute:
+                return work(execute, *arguments)
+
+        try:
+            try:
+                return attempt()
+            except self.errors as error:
+                if not (is_patient and self.may_pass(error)):
+                    raise
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(self.may_pass),
+                stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+                wait=tenacity.wait_random_exponential(0.01, max=0.5),
+                reraise=True,
+            )(attempt)
+        except self.errors as error:
+            cause = self.describe(error).rstrip(".")
+            # The driver's own exception can quote a password.
+            raise StoreError(f"The store {self.name} cannot be used: {cause}.") from None

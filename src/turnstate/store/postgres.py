@@ -1,0 +1,128 @@
+"""A journal that many machines share."""
+
+import logging
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool
+
+from turnstate.errors import UsageError
+from turnstate.store import tables
+from turnstate.store.database import Database
+from turnstate.store.tables import Execute
+
+_SCHEMA_LOCK = int.from_bytes(b"turnstat")
+_WAIT_SECONDS = 5
+# Without these, a server that vanishes would hold a thread for many minutes.
+_DEFAULTS = {
+    "connect_timeout": _WAIT_SECONDS,
+    "tcp_user_timeout": 15_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 5,
+    "application_name": "turnstate",
+}
+# The first keeps a paused process from holding a run's row; the second makes commits durable.
+_SESSION = """
+    SELECT set_config('idle_in_transaction_session_timeout', '5s', false),
+           set_config('default_transaction_isolation', 'read committed', false);
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
+_PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
+
+# The pool warns of each failed connection, which Python would print unasked.
+logging.getLogger("psycopg").addHandler(logging.NullHandler())
+
+
+@lru_cache(maxsize=64)
+def _dialect(sql: str) -> bytes:
+    return sql.format(now="date_part('epoch', clock_timestamp())").replace("?", "%s").encode()
+
+
+def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> list[Any]:
+    cursor = connection.execute(_dialect(sql), values)
+    return cursor.fetchall() if cursor.description else []
+
+
+def _configure(connection: psycopg.Connection[Any]) -> None:
+    connection.execute(_SESSION)
+    connection.commit()
+
+
+class Postgres(Database):
+    threads = 8
+    errors = (psycopg.Error,)
+
+    def __init__(self, url: str) -> None:
+        try:
+            given: dict[str, Any] = conninfo_to_dict(url)
+        except psycopg.Error:
+            given = {"host": "@"}
+        # A password with a bare @ or / spills into the fields that messages show.
+        if "@" in f"{given.get('host')}{given.get('port')}{given.get('dbname')}":
+            raise UsageError(
+                "The store's URL is malformed. Write postgresql://USER:PASSWORD@HOST/DATABASE, "
+                "with any special character in the password percent-encoded."
+            )
+        self._settings: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
+        port = f":{given['port']}" if "port" in given else ""
+        self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
+        self._lock = threading.Lock()
+        self._pool: ConnectionPool[Any] | None = None
+
+    def may_pass(self, error: BaseException) -> bool:
+        """A first connection that fails is more likely a wrong URL than a restart."""
+        if self._pool is None or not isinstance(error, psycopg.Error):
+            return False
+        if error.sqlstate is None:
+            return isinstance(error, psycopg.OperationalError)
+        return bool(_PASSING_STATES.match(error.sqlstate))
+
+    def describe(self, error: Exception) -> str:
+        # The details of a server's error can quote a row.
+        primary = isinstance(error, psycopg.Error) and error.diag.message_primary
+        return primary or super().describe(error)
+
+    @contextmanager
+    def transaction(self, *, writes: bool) -> Iterator[Execute]:
+        with self._lock:
+            self._pool = pool = self._pool or self._open()
+        with pool.connection() as connection:
+            yield partial(_execute, connection)
+
+    def _open(self) -> ConnectionPool[Any]:
+        with psycopg.connect(**self._settings) as connection:
+            _configure(connection)
+            execute = partial(_execute, connection)
+            execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
+            if not execute(
+                "SELECT 1 FROM pg_class WHERE relname = 'turnstate_format' "
+                "AND pg_table_is_visible(oid)"
+            ):
+                tables.create_schema(execute)
+            tables.check_format(execute, self.name)
+        pool = ConnectionPool(
+            kwargs=self._settings,
+            configure=_configure,
+            min_size=1,
+            # One more than the threads, so that leases are renewed however busy those are.
+            max_size=self.threads + 1,
+            timeout=_WAIT_SECONDS,
+            reconnect_timeout=_WAIT_SECONDS,
+            open=True,
+        )
+        weakref.finalize(self, _close, pool, os.getpid())
+        return pool
+
+
+def _close(pool: ConnectionPool[Any], opened_by: int) -> None:
+    if os.getpid() == opened_by:
+        pool.close(timeout=0.5)

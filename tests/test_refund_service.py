@@ -1,0 +1,112 @@
+"""The example service, in a real server process."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import httpx2
+import pytest
+
+from examples.refund_service import Ledger
+from turnstate.testing import call, say
+
+REFUND = call("issue_refund", order_id="A-1042", cents=4900)
+TICKET = {"message": "Refund order A-1042."}
+
+
+class Service:
+    def __init__(self, model, folder):
+        self._socket = socket.create_server(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/tickets/"
+        self.http = httpx2.Client(base_url=url, trust_env=False, timeout=60)
+        self.ledger = Ledger(folder / "ledger.db")
+        self._environment = os.environ | {
+            "TURNSTATE_MODEL": model.name,
+            "REFUNDS_BASE_URL": model.base_url,
+            "REFUNDS_FOLDER": str(folder),
+            "REFUNDS_LEASE_SECONDS": "0.5",
+        }
+
+    def start(self):
+        descriptor = self._socket.fileno()
+        command = [sys.executable, "-m", "uvicorn", "--fd", str(descriptor), "--factory"]
+        self._process = subprocess.Popen(
+            [*command, "examples.refund_service:create_app"],
+            env=self._environment,
+            pass_fds=[descriptor],
+        )
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def close(self):
+        self.kill()
+        self.http.close()
+        self._socket.close()
+
+    def refunds(self):
+        return self.ledger.query("SELECT order_id, cents FROM refunds")
+
+
+@pytest.fixture
+def service(ollama, tmp_path):
+    service = Service(ollama, tmp_path)
+    service.start()
+    yield service
+    service.close()
+
+
+def events(response):
+    frames = (frame.split("\n") for frame in response.text.strip().split("\n\n"))
+    return [(name[7:], json.loads(data[6:])) for name, data in frames]
+
+
+def test_a_refund_across_a_disconnect_and_two_restarts(ollama, service):
+    hung_up, asked_for_answer, killed = threading.Event(), threading.Event(), threading.Event()
+
+    def script(request):
+        if not request.results:
+            hung_up.wait(60)
+            return say("Looking. ") + call("find_order", order_id="A-1042")
+        if len(request.results) == 1:
+            return REFUND
+        asked_for_answer.set()
+        killed.wait(60)
+        return say("Refunded.")
+
+    ollama.play(script)
+    with service.http.stream("PUT", "t1", json=TICKET) as response:
+        next(response.iter_lines())
+    hung_up.set()
+    seen = events(service.http.get("t1/events"))
+    assert "".join(data for name, data in seen if name == "preview") == "Looking. "
+    assert (seen[-1][1]["state"], service.refunds()) == ("awaiting_approval", [])
+
+    service.kill()
+    service.start()
+    approval = f"t1/calls/{seen[-1][1]['waiting'][0]['id']}"
+    with service.http.stream("POST", approval, json={"allow": True}):
+        asked_for_answer.wait(60)
+        assert service.http.post(approval, json={"allow": True}).status_code == 409
+        service.kill()
+    killed.set()
+    service.start()
+    deadline = time.monotonic() + 60
+    while service.http.get("t1").json()["state"] != "completed":
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert events(service.http.post(approval, json={"allow": True}))[-1][1]["output"] == "Refunded."
+    assert service.refunds() == [{"order_id": "A-1042", "cents": 4900}]
+
+
+def test_words_are_no_refund_and_mistakes_have_a_status(ollama, service):
+    ollama.play([say("I have refunded you.")])
+    assert events(service.http.put("t1", json=TICKET))[-1][1]["state"] == "rejected"
+    assert service.http.put("t1", json={"message": "Another."}).status_code == 400
+    assert service.http.get("t2/events").status_code == 404
+    assert service.refunds() == []
