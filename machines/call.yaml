@@ -1,7 +1,8 @@
 name: call
 doc: The life of one tool call.
 initial: requested
-shared_triggers: [stop, orphaned]
+normal_path: [requested, queued, running, succeeded]
+folded: [skipped, repeated, forbidden]
 
 states:
   requested:
@@ -31,13 +32,16 @@ states:
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny it.
-    triggers: [approve, deny, stop]
+    triggers: [approve, deny, start, stop]
   unknown:
     kind: waiting
     doc: It was started and may have had its effect.
     triggers: [applied, not_applied, returned, declined, recheck, stop]
-  succeeded: {kind: final, doc: It has a result.}
-  repeated: {kind: final, doc: Its business key already has a receipt. It never started.}
+  succeeded: {kind: final, accepting: true, doc: It has a result., on_enter: move_task}
+  repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
+             on_enter: move_task}
+  forbidden: {kind: final, doc: The task machine does not allow it now. It never started.,
+              on_enter: explain_task}
   failed: {kind: final, doc: It had no effect and gave no result.}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
@@ -51,11 +55,15 @@ transitions:
 
   - {source: awaiting_approval, trigger: approve, dest: queued}
   - {source: awaiting_approval, trigger: deny, dest: denied}
+  # Nobody is asked about a call that could not start anyway.
+  - {source: awaiting_approval, trigger: start, unless: task_allows, dest: forbidden}
+  - {source: awaiting_approval, trigger: start, dest: null}
   - {source: awaiting_approval, trigger: stop, dest: skipped}
 
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
-  - {source: queued, trigger: start, dest: running}
+  - {source: queued, trigger: start, conditions: task_allows, dest: running}
+  - {source: queued, trigger: start, dest: forbidden}
   - {source: queued, trigger: stop, dest: skipped}
 
   - {source: running, trigger: returned, dest: succeeded}
@@ -91,3 +99,16 @@ transitions:
   - {source: unknown, trigger: declined, unless: has_lost_try, dest: failed}
   - {source: unknown, trigger: recheck, conditions: has_reconciler, dest: reconciling}
   - {source: unknown, trigger: [declined, recheck, stop], dest: null}
+
+promises:
+  - says: A started write cannot start again without evidence.
+    source: running
+    dest: running
+    needs: [not_applied, is_idempotent, only_reads]
+  - says: A call that waits for approval cannot start without it.
+    source: awaiting_approval
+    dest: running
+    needs: approve
+  - says: No call starts unless the task machine allows it.
+    dest: running
+    needs: task_allows

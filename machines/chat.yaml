@@ -24,3 +24,11 @@ transitions:
      why: The server cut the response short.}
   - {source: generating, trigger: wire.error, dest: failed,
      why: The server reported an error during the response.}
+
+promises:
+  - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
+    source: generating
+    trigger: [wire.length, wire.content_filter, wire.function_call, wire.abort, wire.repetition,
+              wire.error]
+    dest: [pending_tool, answered]
+    needs: generating

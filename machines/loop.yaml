@@ -2,37 +2,38 @@ name: loop
 doc: What the four protocols share. Each of them extends this file with its own wire words.
 abstract: true
 initial: ready
-shared_triggers: [cancel, deadline]
+normal_path: [ready, generating, pending_tool, ready, generating, answered, completed]
+folded: [cancel, guard_failed, exhausted, cancelled]
 
 states:
   ready:
     kind: working
     doc: About to send. Limits are checked here.
     next: send
-    triggers: [recover, cancel]
+    triggers: [recover, cancel, guard_failed]
   generating:
     kind: working
     doc: A response is under way. Its text is only a preview.
     on_enter: request_response
     triggers: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, call_closed,
-               cancel, deadline, recover]
+               cancel, deadline, recover, guard_failed]
     entered_by: send
   backing_off:
     kind: working
     doc: Waiting before a new attempt.
     on_enter: wait
-    triggers: [waited, cancel, deadline, recover]
+    triggers: [waited, cancel, deadline, recover, guard_failed]
   pending_tool:
     kind: working
     doc: The response is complete but the task is not. Client calls are due.
     next: dispatch
-    triggers: [calls_settled, cancel, deadline, recover]
+    triggers: [calls_settled, cancel, deadline, recover, guard_failed]
     entered_by: [wire.*, resume, cancel]
   answered:
     kind: working
     doc: A whole answer exists and is being checked.
     on_enter: check_answer
-    triggers: [checks_passed, checks_failed, cancel, deadline, recover]
+    triggers: [checks_passed, checks_failed, cancel, deadline, recover, guard_failed]
     entered_by: wire.*
   awaiting_approval:
     kind: waiting
@@ -44,7 +45,8 @@ states:
     doc: A call that may write was started, and its result is not known.
     triggers: [resume, cancel]
     entered_by: calls_settled
-  completed: {kind: final, doc: The answer passed every check., entered_by: checks_passed}
+  completed: {kind: final, accepting: true, doc: The answer passed every check.,
+              entered_by: checks_passed}
   rejected: {kind: final, doc: Whole answers kept failing the checks.}
   refused: {kind: final, doc: The model or a filter declined.}
   incomplete: {kind: final, doc: The response or the prompt was cut short.}
@@ -94,8 +96,8 @@ transitions:
      why: "A response was lost, and the server could not be reached again."}
   - {source: generating, trigger: not_sent, dest: failed, why: The request could not be sent.}
 
-  - {source: generating, trigger: http_error, conditions: [objects_to_cap, may_adjust_cap],
-     dest: ready, after: adjust_cap}
+  - {source: generating, trigger: http_error,
+     conditions: [objects_to_cap, never_started, may_adjust_cap], dest: ready, after: adjust_cap}
   - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,
      dest: incomplete, why: The conversation does not fit the model's context window.}
   - {source: generating, trigger: [http_error, stream_error], conditions: blocked_by_policy,
@@ -123,7 +125,8 @@ transitions:
 
   - {source: backing_off, trigger: waited, dest: ready}
 
-  - {source: pending_tool, trigger: dispatch, conditions: calls_are_open, dest: null}
+  # Once calls are open, no file that extends this one can come between them and their results.
+  - {source: pending_tool, trigger: dispatch, conditions: calls_are_open, dest: null, sealed: true}
   - {source: pending_tool, trigger: dispatch, unless: has_client_calls, dest: unrecognized,
      why: "The response asks for tools to be run, but holds no call."}
   - {source: pending_tool, trigger: dispatch, conditions: has_unhandled_calls, dest: unrecognized,
@@ -134,25 +137,29 @@ transitions:
      why: The calls of this turn would go past Limits.tool_calls.}
 
   # A stop during calls waits for each call to say what became of it.
-  - {source: pending_tool, trigger: [cancel, deadline], dest: null, after: stop_calls}
+  - {source: pending_tool, trigger: [cancel, deadline], dest: null, after: stop_calls,
+     sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: has_unknown_effect,
-     dest: unknown_effect}
+     dest: unknown_effect, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: was_cancelled, dest: cancelled,
-     after: return_results}
+     after: return_results, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: ran_out_of_time, dest: exhausted,
-     after: return_results, why: &out_of_time The run used up Limits.seconds.}
+     after: return_results, why: &out_of_time The run used up Limits.seconds., sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
-     dest: awaiting_approval}
-  - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results}
+     dest: awaiting_approval, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
+     sealed: true}
 
-  - {source: awaiting_approval, trigger: resume, dest: pending_tool}
+  - {source: awaiting_approval, trigger: resume, dest: pending_tool, sealed: true}
   - {source: awaiting_approval, trigger: cancel, dest: cancelled,
-     after: [stop_calls, return_results]}
-  - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null}
-  - {source: unknown_effect, trigger: resume, dest: pending_tool}
+     after: [stop_calls, return_results], sealed: true}
+  - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null,
+     sealed: true}
+  - {source: unknown_effect, trigger: resume, dest: pending_tool, sealed: true}
   - {source: unknown_effect, trigger: cancel, conditions: has_unknown_effect, dest: null,
-     after: stop_calls}
-  - {source: unknown_effect, trigger: cancel, dest: pending_tool, after: stop_calls}
+     after: stop_calls, sealed: true}
+  - {source: unknown_effect, trigger: cancel, dest: pending_tool, after: stop_calls,
+     sealed: true}
 
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
   - {source: answered, trigger: checks_failed, conditions: [can_be_repaired, repairs_left],
@@ -161,12 +168,39 @@ transitions:
      why: The answer did not pass the checks.}
 
   # A new owner has found the run at work. A response that was under way is a lost stream.
-  - {source: ready, trigger: recover, dest: ready}
+  - {source: ready, trigger: recover, dest: null, after: send_now}
   - {source: generating, trigger: recover, dest: null, after: lose_response}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
-  - {source: pending_tool, trigger: recover, dest: null}
+  - {source: pending_tool, trigger: recover, dest: null, sealed: true}
   - {source: answered, trigger: recover, dest: null, after: check_answer}
 
   - {source: [ready, generating, backing_off, answered], trigger: cancel, dest: cancelled}
   - {source: [generating, backing_off, answered], trigger: deadline, dest: exhausted,
      why: *out_of_time}
+  - {source: [ready, generating, backing_off, pending_tool, answered], trigger: guard_failed,
+     dest: failed, sealed: true}
+
+# The checker proves these of this file and of every file that extends it. Each path from `source`
+# to `dest` that begins with `trigger` must pass one of the states, triggers, guards or actions
+# in `needs`.
+promises:
+  - says: "`completed` is reached only through `answered`."
+    dest: completed
+    needs: answered
+  - says: Every regeneration is guarded against effects on the server.
+    source: generating
+    dest: generating
+    needs: [safe_to_regenerate, never_started, not_sent, keep_turn, return_results]
+  - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
+    source: generating
+    trigger: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, cancel, deadline]
+    dest: [pending_tool, answered]
+    needs: [request_response, retrieve_response]
+  - says: Every request is within Limits.turns.
+    source: ready
+    dest: generating
+    needs: turns_left
+  - says: Every call gets its result before the next request.
+    source: pending_tool
+    dest: generating
+    needs: return_results

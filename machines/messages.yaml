@@ -22,7 +22,7 @@ transitions:
      why: "The stop reason is tool_use, but the response holds no call."}
   - {source: generating, trigger: [wire.end_turn, wire.stop_sequence], dest: answered}
   - {source: generating, trigger: [wire.pause_turn, wire.compaction], dest: paused_server_turn}
-  - {source: paused_server_turn, trigger: continue, dest: ready, after: keep_turn}
+  - {source: paused_server_turn, trigger: continue, dest: ready, after: keep_turn, sealed: true}
   - {source: generating, trigger: wire.refusal, dest: refused, why: The model declined.}
 
   - {source: generating, trigger: wire.max_tokens, conditions: [safe_to_regenerate, may_raise_cap],
@@ -38,3 +38,16 @@ transitions:
      conditions: [safe_to_regenerate, retries_left], dest: backing_off}
   - {source: generating, trigger: wire.schema_enforcement_failed, dest: failed,
      why: The server could not keep the response to its schema.}
+
+promises:
+  - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
+    source: generating
+    trigger: [wire.*, wire.max_tokens, wire.refusal, wire.model_context_window_exceeded,
+              wire.server_timeout, wire.schema_enforcement_failed]
+    dest: [pending_tool, answered, paused_server_turn]
+    needs: generating
+  - says: A paused turn is neither an answer nor a reason to run a tool.
+    source: generating
+    trigger: [wire.pause_turn, wire.compaction]
+    dest: [pending_tool, answered]
+    needs: generating

@@ -21,3 +21,10 @@ transitions:
      dest: ready, after: raise_cap}
   - {source: generating, trigger: wire.length, dest: incomplete,
      why: The response hit the token cap.}
+
+promises:
+  - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
+    source: generating
+    trigger: [wire.length, wire.load, wire.unload]
+    dest: [pending_tool, answered]
+    needs: generating

@@ -9,7 +9,8 @@ states:
     kind: working
     doc: Reading or polling the original response by its id.
     on_enter: retrieve_response
-    triggers: [wire.*, not_retrieved, unreadable, cancel, deadline, recover]
+    ends_like: generating
+    triggers: [wire.*, not_retrieved, unreadable, cancel, deadline, recover, guard_failed]
 
 transitions:
   - {source: &reading [generating, retrieving], trigger: wire.completed,
@@ -51,6 +52,8 @@ transitions:
      conditions: may_retrieve, dest: retrieving}
   - {source: retrieving, trigger: not_retrieved, conditions: [error_is_transient, may_retrieve],
      dest: retrieving}
+  - {source: retrieving, trigger: guard_failed, dest: failed, after: cancel_remote_job,
+     sealed: true}
   - {source: retrieving, trigger: recover, dest: null, after: retrieve_response}
   # A 404 proves nothing, so the original stays unknown even when a new response is made.
   - &regenerate {source: *reading, trigger: *unfinished,
@@ -68,3 +71,11 @@ transitions:
   - {source: *reading, trigger: cancel, dest: cancelled, after: cancel_remote_job}
   - {source: *reading, trigger: deadline, dest: exhausted, after: cancel_remote_job,
      why: The run used up Limits.seconds.}
+
+promises:
+  - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
+    source: *reading
+    trigger: [wire.*, wire.incomplete, wire.failed, wire.cancelled, wire.queued, wire.in_progress,
+              not_retrieved, unreadable, cancel, deadline]
+    dest: [pending_tool, answered]
+    needs: *reading

@@ -145,3 +145,10 @@ def test_a_terminal_asks_for_approval(ollama, paying, keys, status, rows):
     os.close(ours)
     os.close(theirs)
     assert (child.returncode, paying.rows()) == (status, rows)
+
+
+def test_the_report_is_as_private_as_the_journal(paying, tmp_path):
+    paying()
+    assert invoke("report", "r", "-o", str(page := tmp_path / "run.html")).exit_code == 0
+    assert page.stat().st_mode & 0o777 == 0o600
+    assert "it waits for approval" in page.read_text()

@@ -12,7 +12,6 @@ from openai.types.responses.response import IncompleteDetails
 
 from tests.shop import PAY, play, quick
 from turnstate import Agent, MachineError, State, diagram
-from turnstate.machine.load import shipped_machines
 from turnstate.protocols import PROTOCOLS, messages, responses
 from turnstate.run.machines import load_machine
 from turnstate.testing import end_with, refuse, say, truncate
@@ -96,8 +95,10 @@ def row(fields):
         (row("source: generating, trigger: wire.x, dest: null"), 4, "must lead"),
         (row("source: generating, trigger: wire.x, dest: answred"), 4, "Did you mean 'answered'?"),
         (row("source: generating, trigger: eos, dest: answered"), 4, "write 'wire.eos'"),
-        (row("source: generating, trigger: wire.x, dest: completed"), 4, "only by checks_passed"),
-        (row("source: generating, trigger: stream_lost, dest: answered"), 4, "only by wire.*"),
+        (row("source: generating, trigger: wire.x, dest: completed"), 4, "only through `answered`"),
+        (row("source: generating, trigger: stream_lost, dest: answered"), 4, "No lost, cut"),
+        (row("source: answered, trigger: cancel, dest: completed"), 4, "only by checks_passed"),
+        (row("source: generating, trigger: wire.x, dest: failed, after: keep_turn"), 4, "follow"),
         (row("source: failed, trigger: send, dest: ready"), 4, "is final"),
         (
             row("source: generating, trigger: wire.x, dest: failed, after: shout"),
@@ -168,20 +169,3 @@ async def test_a_users_own_ending_even_one_called_no(chat, write):
     text = row("source: generating, trigger: wire.x, dest: no") + "states:\n  no: {kind: final}"
     outcome = await play(chat, [end_with("x")], machine=write(text))
     assert (outcome.state, outcome.state.value, outcome.ok) == ("no", "no", False)
-
-
-@pytest.mark.parametrize("name", shipped_machines())
-@pytest.mark.parametrize("format", ["mermaid", "dot"])
-def test_a_diagram_shows_every_state(name, format):
-    drawn = diagram(name, format)
-    assert all(f'"{state}"' in drawn for state in load_machine(name).spec.states)
-
-
-def test_a_users_names_stay_text_in_diagrams(write):
-    name = """'x"]; <b>&\\'"""
-    path = write(
-        row(f"source: generating, trigger: wire.x, dest: {name}")
-        + f"states:\n  {name}: {{kind: final}}"
-    )
-    assert "x#34;#93;#59; #60;b#62;#38;#92;" in diagram(path)
-    assert '"x\\"]; <b>&amp;\\\\"' in diagram(path, "dot")

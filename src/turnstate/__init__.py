@@ -16,13 +16,15 @@ from turnstate.errors import (
 
 if TYPE_CHECKING:
     from turnstate.agent import Agent
+    from turnstate.observe.report import report
     from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
     from turnstate.protocols.reply import Usage
     from turnstate.run.acceptance import Answer, receipt
+    from turnstate.run.diagrams import diagram
     from turnstate.run.limits import Limits
-    from turnstate.run.machines import diagram
+    from turnstate.run.machines import load_machine
     from turnstate.run.outcome import Outcome, State, Turn
-    from turnstate.run.records import Receipt, Transition
+    from turnstate.run.records import Receipt, TaskMoved, Transition
     from turnstate.run.state import Call
     from turnstate.runs import Runs
     from turnstate.store.base import RunSummary
@@ -49,6 +51,7 @@ __all__ = [
     "Runs",
     "State",
     "StoreError",
+    "TaskMoved",
     "ToolError",
     "Transition",
     "Turn",
@@ -57,7 +60,9 @@ __all__ = [
     "Usage",
     "UsageError",
     "diagram",
+    "load_machine",
     "receipt",
+    "report",
     "tool",
 ]
 
@@ -68,9 +73,11 @@ _MODULES = {
     "protocols.reply": ("Usage",),
     "run.acceptance": ("Answer", "receipt"),
     "run.limits": ("Limits",),
-    "run.machines": ("diagram",),
+    "run.diagrams": ("diagram",),
+    "run.machines": ("load_machine",),
+    "observe.report": ("report",),
     "run.outcome": ("Outcome", "State", "Turn"),
-    "run.records": ("Receipt", "Transition"),
+    "run.records": ("Receipt", "TaskMoved", "Transition"),
     "run.state": ("Call",),
     "runs": ("Runs",),
     "store.base": ("RunSummary",),

@@ -21,7 +21,14 @@ from turnstate.protocols.values import clean_text
 from turnstate.run.acceptance import Check, ReceiptCheck
 from turnstate.run.conversation import checked_run_id
 from turnstate.run.limits import Limits
-from turnstate.run.machines import MachineSource, load_machine, machine_for
+from turnstate.run.machines import (
+    MachineSource,
+    OwnGuards,
+    guards_by_name,
+    load_machine,
+    machine_for,
+    task_for,
+)
 from turnstate.run.outcome import Outcome
 from turnstate.run.output import OutputType
 from turnstate.run.plan import Plan
@@ -42,6 +49,10 @@ class _Settings(TypedDict, total=False):
     limits: Limits | None
     store: StoreSource
     machine: MachineSource | None
+    task: MachineSource | None
+    guards: OwnGuards
+    name: str | None
+    trace_content: bool
     early_reads: bool
     params: Mapping[str, Any] | None
     base_url: str | None
@@ -76,21 +87,26 @@ class Agent(Generic[T]):
         limits: Limits | None = None,
         store: StoreSource = None,
         machine: MachineSource | None = None,
+        task: MachineSource | None = None,
+        guards: OwnGuards = (),
+        name: str | None = None,
+        trace_content: bool = False,
         early_reads: bool = False,
         params: Mapping[str, Any] | None = None,
         base_url: str | None = None,
         api_key: str | None = None,
         client: Any = None,
     ) -> None:
-        protocol, name = _parse_model(model)
+        protocol, model_name = _parse_model(model)
+        guards = guards_by_name(guards)
         by_name = _tools_by_name(tools)
         if not isinstance(instructions or "", str):
             raise UsageError("instructions must be a string.")
         plan = Plan(
             protocol,
-            machine_for(protocol.name, machine),
+            machine_for(protocol.name, machine, guards),
             load_machine("call"),
-            name,
+            model_name,
             clean_text(instructions or ""),
             by_name,
             None if output in (None, str) else OutputType(output),
@@ -98,11 +114,14 @@ class Agent(Generic[T]):
             limits or Limits(),
             _params(params or {}, protocol),
             early_reads,
+            None if task is None else task_for(task, guards, by_name),
         )
         if plan.cap_is_in_params and plan.limits.output_tokens:
             raise UsageError("The token cap is set in both params and Limits. Keep one of them.")
         endpoint = Endpoint(protocol.name, base_url, api_key, client)
-        self._runtime = Runtime(plan, endpoint, open_store(store), ToolRunner(by_name))
+        self._runtime = Runtime(
+            plan, endpoint, open_store(store), ToolRunner(by_name), name, trace_content
+        )
 
     @property
     def runs(self) -> Runs:

@@ -7,8 +7,8 @@ from typing import Any
 import typer
 
 from turnstate.cli import exit_status, journal_commands, machine_commands, run_commands
-from turnstate.cli.text import complain
-from turnstate.errors import RunBusy, StoreError, TurnstateError
+from turnstate.cli.text import complain, complain_in_lines
+from turnstate.errors import MachineError, RunBusy, StoreError, TurnstateError
 
 app = typer.Typer(
     help="Run an agent loop as an explicit state machine.",
@@ -27,7 +27,7 @@ def _add(command: Callable[..., int]) -> None:
         try:
             status = command(**options)
         except TurnstateError as error:
-            complain(f"error: {error}")
+            (complain_in_lines if isinstance(error, MachineError) else complain)(f"error: {error}")
             status = _STATUS_BY_ERROR.get(type(error), exit_status.USAGE)
         raise typer.Exit(status)
 

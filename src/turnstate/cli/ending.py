@@ -10,8 +10,9 @@ from typing import Any
 import turnstate
 from turnstate.cli import exit_status
 from turnstate.cli.progress import describe_call
-from turnstate.cli.text import complain, deliver, harmless
+from turnstate.cli.text import complain, deliver
 from turnstate.errors import ToolError
+from turnstate.plain import harmless
 from turnstate.run.outcome import Outcome
 
 _PACKAGE = str(Path(turnstate.__file__).parent)

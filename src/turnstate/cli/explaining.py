@@ -8,23 +8,40 @@ from functools import partial
 from pathlib import Path
 
 from turnstate.cli import exit_status
+from turnstate.cli.loading import guards_in
 from turnstate.cli.text import complain, deliver, one_line
 from turnstate.errors import UsageError
 from turnstate.protocols import ALIASES, PROTOCOLS
 from turnstate.run.explain import Finding, explain_body
+from turnstate.run.machines import load_machine, machine_for
 
 _CHUNK_BYTES = 2**16
 _TEXT_WIDTH = 200
 
 
-def explain_files(name: str, files: Sequence[Path], *, as_json: bool) -> int:
+def explain_files(
+    name: str | None,
+    machine_file: Path | None,
+    guards_file: Path | None,
+    files: Sequence[Path],
+    *,
+    as_json: bool,
+) -> int:
+    guards = guards_in(guards_file)
+    name = name or (
+        load_machine(machine_file, guards).spec.shipped_parent if machine_file else None
+    )
+    if name is None:
+        raise UsageError(f"Name the --protocol: {', '.join(PROTOCOLS)}.")
     if (protocol := PROTOCOLS.get(ALIASES.get(name, name))) is None:
         raise UsageError(f"Unknown protocol {name!r}. Choose from: {', '.join(PROTOCOLS)}.")
-    status = 0
+    machine, status = machine_for(protocol.name, machine_file, guards), 0
     for path in files:
         try:
             with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-                finding = explain_body(protocol, iter(partial(file.read, _CHUNK_BYTES), b""))
+                finding = explain_body(
+                    protocol, iter(partial(file.read, _CHUNK_BYTES), b""), machine
+                )
         except OSError as error:
             complain(f"error: cannot read {path}: {error.strerror}.")
             status = exit_status.OTHER

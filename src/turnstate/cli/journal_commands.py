@@ -30,6 +30,19 @@ def show(run_id: o.RunId, store: o.Store = None, as_json: o.AsJson = False) -> i
     return show_run(store, run_id, as_json=as_json)
 
 
+def report(
+    run_id: o.RunId,
+    output: o.Output = None,
+    machine: o.Machine = None,
+    guards: o.Guards = None,
+    store: o.Store = None,
+) -> int:
+    """Write a run as one HTML page."""
+    from turnstate.cli.drawing import write_report
+
+    return write_report(run_id, output, machine, guards, store)
+
+
 def delete(
     run_ids: Annotated[list[str] | None, Argument(metavar="[RUN]...")] = None,
     older_than: Annotated[
@@ -44,4 +57,4 @@ def delete(
     return delete_runs(store, run_ids or [], older_than, force=force)
 
 
-COMMANDS = (runs, show, delete)
+COMMANDS = (runs, show, report, delete)

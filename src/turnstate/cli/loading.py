@@ -60,6 +60,21 @@ def tools_in(path: Path) -> list[Callable[..., Any]]:
     return list(dict.fromkeys(tools))
 
 
+def guards_in(path: Path | None) -> dict[str, Callable[..., Any]]:
+    """The file's own public functions, other than its tools."""
+    if path is None:
+        return {}
+    module = _import(path)
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isfunction(value)
+        and name[0] != "_"
+        and value.__module__ == module.__name__
+        and not (hasattr(value, "tool_options") or inspect.iscoroutinefunction(value))
+    }
+
+
 def object_in(reference: str, option: str) -> Any:
     path, _, name = reference.rpartition(":")
     if not name.isidentifier() or not path:

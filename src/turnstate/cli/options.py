@@ -26,3 +26,7 @@ AgentName = Annotated[
     Option(help="Your own Agent, in place of the options above.", metavar="FILE.py:NAME"),
 ]
 Deps = Annotated[str | None, Option(help="What tools get as ctx.deps.", metavar="FILE.py:NAME")]
+
+Machine = Annotated[Path | None, Option(help="Your own protocol machine.", metavar="FILE.yaml")]
+Guards = Annotated[Path | None, Option(help="A Python file of your guards.", metavar="FILE.py")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Write here.", metavar="FILE")]

@@ -9,10 +9,11 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from turnstate.cli.text import complain, harmless, one_line
+from turnstate.cli.text import complain, one_line
 from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
 from turnstate.observe.wording import call_text
-from turnstate.run.records import Transition
+from turnstate.plain import harmless
+from turnstate.run.records import TaskMoved, Transition
 from turnstate.run.state import Call
 
 _PREVIEW_LINES = 12
@@ -50,6 +51,8 @@ class _LiveView:
             case Transition(dest=state):
                 note = " (the text is a preview)" if state == "generating" else ""
                 self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
+            case TaskMoved(dest=dest):
+                self._console.print(Text(one_line(f"task: {dest}"), "magenta"))
             case CallFinished(call=call):
                 colour = "green" if call.state == "succeeded" else "yellow"
                 self._console.print(Text(_finished_line(call), colour))

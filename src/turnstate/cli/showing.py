@@ -10,8 +10,9 @@ from typing import Any
 
 from turnstate.cli.ending import next_commands, output_text
 from turnstate.cli.home import existing_runs
-from turnstate.cli.text import deliver, harmless, one_line
+from turnstate.cli.text import deliver, one_line
 from turnstate.observe import wording
+from turnstate.plain import harmless
 from turnstate.run.outcome import Outcome
 
 _QUOTE = 400

@@ -1,14 +1,8 @@
 """Text from models, tools and servers stays text on a terminal."""
 
-import re
 import sys
 
-# Control characters start escape sequences, and the bidirectional ones reorder what is shown.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def harmless(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+from turnstate.plain import harmless
 
 
 def one_line(text: str, limit: int | None = None) -> str:
@@ -26,3 +20,7 @@ def deliver(text: str) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(errors="replace") + b"\n")
     sys.stdout.buffer.flush()
+
+
+def complain_in_lines(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import events as e
 from turnstate.run.plan import Plan
@@ -24,9 +25,17 @@ _Work = Callable[[], Coroutine[Any, Any, e.Event]]
 
 class Effects:
     def __init__(
-        self, plan: Plan, run: Run, inbox: Inbox, model: "ModelClient", tools: ToolRunner, deps: Any
+        self,
+        plan: Plan,
+        run: Run,
+        inbox: Inbox,
+        model: "ModelClient",
+        tools: ToolRunner,
+        deps: Any,
+        trace: RunTrace | None,
     ) -> None:
         self.inbox = inbox
+        self._trace = trace
         self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,7 +64,7 @@ class Effects:
                 self._later(seconds, e.Waited(call_id))
             case e.RunTool(call=call):
                 interrupt = self._interrupts[call.id] = self._loop.create_future()
-                self._spawn(partial(self._tools.run, call, self._context(call), interrupt))
+                self._spawn(partial(self._tools.run, call, self._context(call), interrupt), call.id)
             case e.Reconcile(call=call):
                 self._spawn(partial(self._tools.reconcile, call, self._context(call)))
             case e.Interrupt(call=call, grace_seconds=grace):
@@ -104,7 +113,7 @@ class Effects:
     def _later(self, seconds: float, event: e.Event) -> None:
         self._timers.append(self._loop.call_later(seconds, self.inbox.put_nowait, event))
 
-    def _spawn(self, work: _Work) -> asyncio.Task[None]:
+    def _spawn(self, work: _Work, call_id: str | None = None) -> asyncio.Task[None]:
         async def report() -> None:
             try:
                 self.inbox.put_nowait(await work())
@@ -112,6 +121,7 @@ class Effects:
                 # A fault of our own. The loop raises it, so that no run hangs on it.
                 self.inbox.put_nowait(error)
 
-        self._tasks.add(task := self._loop.create_task(report()))
+        context = self._trace.context_for(call_id) if self._trace else None
+        self._tasks.add(task := self._loop.create_task(report(), context=context))
         task.add_done_callback(self._tasks.discard)
         return task

@@ -19,6 +19,8 @@ class Runtime:
     endpoint: Endpoint
     store: Store
     tools: ToolRunner
+    name: str | None
+    trace_content: bool
     label: str | None = None
     live: dict[str, "Session"] = field(default_factory=dict)
     """The runs that are being driven right now."""

@@ -14,6 +14,7 @@ from turnstate.driver.loop import drive
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, StoreError, UnknownRun
 from turnstate.observe.log import log_transitions
+from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
 from turnstate.run import events as e
 from turnstate.run.changes import require_same_protocol
@@ -45,6 +46,7 @@ class Session:
         self._store = runtime.store
         self._inbox = Inbox()
         self._loop = asyncio.get_running_loop()
+        self._trace: RunTrace | None = None
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
         """The journal as far as it is stored."""
@@ -150,6 +152,8 @@ class Session:
         runtime, tools = self._runtime, self._runtime.tools
         self.recorded = list(run.journal)
         runtime.live[run.id] = self
+        self._trace = trace = start_trace(run, runtime.name, runtime.trace_content)
+        failure = None
         try:
             require_same_protocol(runtime.plan, run)
             connection = await ModelClient.connect(runtime.endpoint)
@@ -159,7 +163,7 @@ class Session:
             model.on_chunk = self._viewer.show_chunk if self._viewer else None
 
             async def handle(event: e.Event) -> None:
-                effects = Effects(plan, run, self._inbox, model, tools, self._deps)
+                effects = Effects(plan, run, self._inbox, model, tools, self._deps, trace)
                 await drive(
                     *(plan, run, event),
                     store=self._store,
@@ -175,7 +179,12 @@ class Session:
             if event:
                 await handle(event)
             tools.forget_recorded(run)
+        except BaseException as error:
+            failure = error
+            raise
         finally:
+            if trace:
+                trace.end(run, failure)
             if runtime.live.get(run.id) is self:
                 del runtime.live[run.id]
             overdue = tools.newly_overdue(run)
@@ -187,8 +196,8 @@ class Session:
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
         self.recorded += records
         log_transitions(run, records)
-        if self._viewer:
-            self._viewer.show_records(run, records)
+        for observer in filter(None, [self._trace, self._viewer]):
+            observer.show_records(run, records)
 
 
 async def _record_late(runtime: Runtime, earlier: Lease, call: Call) -> None:

@@ -1,111 +1,225 @@
-"""Refuse a machine that could hang, fall through or name something that does not exist."""
+"""Walk a machine's whole graph, and refuse it at the first property that does not hold."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from itertools import compress, product
 
 from turnstate.errors import MachineError
+from turnstate.machine import paths
 from turnstate.machine.document import suggest
-from turnstate.machine.spec import MachineSpec, Place, Vocabulary, patterns_for
+from turnstate.machine.spec import (
+    ANY_WIRE_WORD,
+    MachineSpec,
+    Place,
+    Promise,
+    Row,
+    Vocabulary,
+    patterns_for,
+)
+
+Faults = Iterator[MachineError]
 
 
-def check_machine(machine: MachineSpec, vocabulary: Vocabulary) -> None:
-    """Raise the first fault found. Later checks rely on the names being right."""
-    for faults in (_names(machine, vocabulary), _rows(machine), _groups(machine), _graph(machine)):
+def check_machine(machine: MachineSpec, vocabulary: Vocabulary) -> list[str]:
+    """Return what was proved. Later checks rely on the earlier ones."""
+    endings = "an accepting or a final state" if machine.is_task else "an ending"
+    checks: list[tuple[str, Faults]] = [
+        ("Every state, guard and action that it names exists.", _names(machine, vocabulary)),
+        ("Final states have no way out.", _finals(machine)),
+        ("No row is shadowed.", _shadows(machine)),
+        ("Every trigger has a row, and its last row is unguarded.", _groups(machine)),
+        *((promise.says, _promise(machine, promise)) for promise in machine.promises),
+        (f"Every state is reachable and can reach {endings}.", _reach(machine)),
+    ]
+    if not machine.is_task:
+        checks.insert(-1, ("States are entered only as they declare.", _entries(machine)))
+        checks.append(("Every cycle spends a limit or waits.", _cycles(machine, vocabulary)))
+    for _, faults in checks:
         for fault in faults:
             raise fault
+    return list(dict.fromkeys(proved for proved, _ in checks))
 
 
-def _unknown(
-    what: str, names: Iterable[str], known: Collection[str], place: Place
-) -> Iterator[MachineError]:
+def _fault(place: Place, message: str, path: paths.Path) -> MachineError:
+    steps = [
+        f"  {row.place}: {row.source} --{row.label}--> {row.dest or row.source}" for row in path
+    ]
+    return place.error("\n".join([message, *steps]))
+
+
+def _row_fault(machine: MachineSpec, row: Row, message: str) -> MachineError:
+    return _fault(row.place, message, (*paths.from_start(machine, row.source), row))
+
+
+def _path_fault(machine: MachineSpec, message: str, path: paths.Path) -> MachineError:
+    """The row to mend is most likely the one from the file that is nearest to the user."""
+    blamed = min(reversed(path), key=lambda row: machine.files.index(row.place.file))
+    return _fault(blamed.place, message, path)
+
+
+def _unknown(what: str, names: Iterable[str], known: Collection[str], place: Place) -> Faults:
     for name in names:
         if name not in known:
-            yield place.error(f"unknown {what} {name!r}. {suggest(name, known)}")
+            hint = " A guard of your own goes under 'guards'." if what == "guard" else ""
+            yield place.error(f"unknown {what} {name!r}. {suggest(name, known)}{hint}")
 
 
-def _names(machine: MachineSpec, vocabulary: Vocabulary) -> Iterator[MachineError]:
+def _names(machine: MachineSpec, vocabulary: Vocabulary) -> Faults:
+    words = {*machine.states, *vocabulary.guards, *vocabulary.actions}
     for state in machine.states.values():
         yield from _unknown("action", state.on_enter, vocabulary.actions, state.place)
+        words |= {*state.triggers}
     for row in machine.rows:
         states = [row.source] if row.dest is None else [row.source, row.dest]
         yield from _unknown("state", states, machine.states, row.place)
         yield from _unknown("guard", row.conditions + row.unless, vocabulary.guards, row.place)
         yield from _unknown("action", row.after, vocabulary.actions, row.place)
+        words.add(row.trigger)
+    for promise in machine.promises:
+        yield from _unknown("state", promise.sources + promise.dests, machine.states, promise.place)
+        yield from _unknown("word", promise.needs + promise.triggers, words, promise.place)
+    yield from _unknown("state", machine.normal_path, machine.states, machine.place)
+
+
+def _finals(machine: MachineSpec) -> Faults:
+    for row in machine.rows:
+        if machine.states[row.source].kind == "final" and (row.dest or not machine.is_task):
+            message = f"{row.source!r} is final, so no row may leave it. Remove this row."
+            yield _row_fault(machine, row, message)
+
+
+def _shadows(machine: MachineSpec) -> Faults:
+    for row, winner in machine.shadowed:
+        remedy = "Remove one, or put the row with more guards first."
+        if winner.place.file != row.place.file:
+            remedy = "That row is sealed, so remove this one."
+        message = (
+            f"this row can never be taken: the row at {winner.place} takes {row.trigger!r} in "
+            f"{row.source!r} first. {remedy}"
+        )
+        yield _row_fault(machine, row, message)
 
 
 def _matches(trigger: str, patterns: Collection[str]) -> bool:
     return any(pattern in patterns for pattern in patterns_for(trigger))
 
 
-def _rows(machine: MachineSpec) -> Iterator[MachineError]:
-    for row, winner in machine.shadowed:
-        yield row.place.error(
-            f"this row can never be taken: the row at {winner.place} takes {row.trigger!r} in "
-            f"{row.source!r} first. Remove one, or put the row with more guards first."
-        )
-    for row in machine.rows:
-        source = machine.states[row.source]
-        if source.kind == "final":
-            yield row.place.error(
-                f"{source.name!r} is final, so no row may leave it. Remove this row."
-            )
-        if not _matches(row.trigger, source.triggers):
-            as_wire = f"wire.{row.trigger}"
-            hint = (
-                f"For a provider's own word, write {as_wire!r}."
-                if _matches(as_wire, source.triggers)
-                else ""
-            )
-            yield row.place.error(
-                f"the trigger {row.trigger!r} cannot occur in {source.name!r}. "
-                f"{suggest(row.trigger, source.triggers)} {hint}".rstrip()
-            )
-        allowed = machine.states[row.dest].entered_by if row.dest else ()
-        if allowed and not _matches(row.trigger, allowed):
-            yield row.place.error(
-                f"{row.dest!r} may be entered only by {', '.join(allowed)}, not by "
-                f"{row.trigger!r}. Choose another 'dest'."
-            )
-
-
-def _groups(machine: MachineSpec) -> Iterator[MachineError]:
+def _groups(machine: MachineSpec) -> Faults:
     for (source, trigger), rows in machine.groups.items():
+        possible = machine.states[source].triggers
+        if not _matches(trigger, possible):
+            hint = suggest(trigger, possible)
+            if machine.is_task:
+                hint = f"A trigger is the name of a tool in that state's 'tools'. {hint}"
+            elif _matches(f"wire.{trigger}", possible):
+                hint += f" For a provider's own word, write 'wire.{trigger}'."
+            message = f"the trigger {trigger!r} cannot occur in {source!r}. {hint}"
+            yield _row_fault(machine, rows[0], message)
         if rows[-1].is_guarded:
-            yield rows[-1].place.error(
+            message = (
                 f"nothing says what {trigger!r} does in {source!r} when no guard holds. "
                 "Add a row without guards after this one."
             )
+            yield _row_fault(machine, rows[-1], message)
     for state in machine.states.values():
         for trigger in state.triggers:
             if (state.name, trigger) not in machine.groups:
-                yield state.place.error(
-                    f"{trigger!r} can occur in {state.name!r} but has no row. Add one."
-                )
+                message = f"{trigger!r} can occur in {state.name!r} but has no row. Add one."
+                yield _fault(state.place, message, paths.from_start(machine, state.name))
 
 
-def _reachable(starts: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
-    found, frontier = set(starts), list(starts)
-    while frontier:
-        new = edges[frontier.pop()] - found
-        found |= new
-        frontier.extend(new)
-    return found
+def _entries(machine: MachineSpec) -> Faults:
+    for row in paths.moves(machine):
+        allowed = machine.states[str(row.dest)].entered_by
+        if allowed and not _matches(row.trigger, allowed):
+            message = (
+                f"{row.dest!r} may be entered only by {', '.join(allowed)}, not by "
+                f"{row.trigger!r}. Choose another 'dest'."
+            )
+            yield _row_fault(machine, row, message)
 
 
-def _graph(machine: MachineSpec) -> Iterator[MachineError]:
-    forward: dict[str, set[str]] = {name: set() for name in machine.states}
-    backward: dict[str, set[str]] = {name: set() for name in machine.states}
-    for row in machine.rows:
-        if row.dest:
-            forward[row.source].add(row.dest)
-            backward[row.dest].add(row.source)
-    finals = [state.name for state in machine.states.values() if state.kind == "final"]
-    can_end, reached = _reachable(finals, backward), _reachable([machine.initial], forward)
-    for state in machine.states.values():
+def _actions(machine: MachineSpec, row: Row) -> tuple[str, ...]:
+    return (*row.after, *machine.states[str(row.dest)].on_enter)
+
+
+def _promise(machine: MachineSpec, promise: Promise) -> Faults:
+    def is_meant(trigger: str) -> bool:
+        # `wire.*` is the row for unknown words; `wire.failed` also covers `wire.failed.code`.
+        return not promise.triggers or any(
+            trigger == word or (word != ANY_WIRE_WORD and trigger.startswith(f"{word}."))
+            for word in promise.triggers
+        )
+
+    needs = set(promise.needs)
+    unmet = [
+        row
+        for row in paths.moves(machine)
+        if needs.isdisjoint([row.dest, row.trigger, *row.conditions, *_actions(machine, row)])
+    ]
+    sources = promise.sources or (machine.initial,)
+    first = [row for row in unmet if row.source in sources and is_meant(row.trigger)]
+    if path := paths.shortest(first, unmet, promise.dests):
+        message = (
+            f"this breaks the promise at {promise.place}: {promise.says} The path below passes "
+            f"none of: {', '.join(promise.needs)}. Add one, or choose another 'dest'."
+        )
+        yield _path_fault(machine, message, path)
+
+
+def _reach(machine: MachineSpec) -> Faults:
+    edges = {(row.source, str(row.dest)) for row in paths.moves(machine)}
+    states = machine.states.values()
+    if machine.is_task and not any(state.is_accepting for state in states):
+        yield machine.place.error("no state is accepting. Mark one with 'accepting: true'.")
+    endings = [state.name for state in states if state.kind == "final" or state.is_accepting]
+    can_end = paths.reachable(endings, (edge[::-1] for edge in edges))
+    reached = paths.reachable([machine.initial], edges)
+    for state in states:
         if state.name not in can_end:
-            yield state.place.error(
-                f"no ending is reachable from {state.name!r}. Add a row out of it."
-            )
+            message = f"no ending is reachable from {state.name!r}. Add a row out of it."
+            yield _fault(state.place, message, paths.from_start(machine, state.name))
+    for state in states:
         if state.name not in reached and not machine.is_abstract:
-            yield state.place.error(
-                f"{state.name!r} can never be reached. Add a row into it, or remove it."
+            lost = [row for row, _ in machine.overridden if row.dest == state.name]
+            winners = [winner for row, winner in machine.overridden if row in lost]
+            yield (winners[0].place if winners else state.place).error(
+                f"{state.name!r} can never be reached. "
+                + ("This row takes its place; add a guard." if winners else "Add a row into it.")
             )
+
+
+def _cycles(machine: MachineSpec, vocabulary: Vocabulary) -> Faults:
+    """A cycle is bounded if, for some limit, it both tests that limit and draws on it."""
+
+    def tested(row: Row) -> frozenset[str | None]:
+        return frozenset(vocabulary.guards[name].spends for name in row.conditions)
+
+    def drawn(row: Row) -> frozenset[str | None]:
+        return frozenset(map(vocabulary.draws_on.get, _actions(machine, row)))
+
+    # One row stands for all that are alike here. The first is the one nearest to the user.
+    alike = {
+        (row.source, row.dest, tested(row), drawn(row)): row
+        for row in reversed(paths.moves(machine))
+        if machine.states[str(row.dest)].kind == "working"
+    }
+    limits = sorted({limit for _, _, tests, _ in alike for limit in tests if limit})
+    cycles: list[paths.Path] = []
+    # So an unbounded one avoids, for each limit, either all its tests or all its draws.
+    for choice in product([False, True], repeat=len(limits)):
+        untested = set(compress(limits, choice))
+        undrawn = set(limits) - untested
+        free = [
+            row
+            for (_, _, tests, draws), row in alike.items()
+            if not (tests & untested or draws & undrawn)
+        ]
+        for state in dict.fromkeys(row.source for row in free):
+            first = [row for row in free if row.source == state]
+            cycles += filter(None, [paths.shortest(first, free, [state])])
+    if cycles:
+        message = (
+            "this cycle could go on for ever: it spends no limit and passes no waiting state. "
+            "Guard it with a limit that it draws on, such as retries_left into backing_off."
+        )
+        yield _path_fault(machine, message, min(cycles, key=len))

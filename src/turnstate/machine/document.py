@@ -22,7 +22,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     if close := get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 
 @dataclass(frozen=True)

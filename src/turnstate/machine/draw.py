@@ -1,102 +1,180 @@
-"""Diagrams of a machine, drawn from the rows that run."""
+"""A graph as Mermaid, DOT, JSON or a picture. Names are users' text, and stay in labels."""
 
+import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import textwrap
+from collections import Counter
+from collections.abc import Callable
+from importlib.util import find_spec
 
-from turnstate.machine.spec import ANY_WIRE_WORD, MachineSpec, Row
+from turnstate.errors import needs_extra
+from turnstate.machine.graph import Edge, Graph, Node
 
 _COLOURS = {
     "working": ("#dbeafe", "#1d4ed8"),
     "waiting": ("#fef3c7", "#b45309"),
     "final": ("#e5e7eb", "#374151"),
+    "success": ("#dcfce7", "#15803d"),
 }
-_LINES_PER_EDGE = 3
-_ANY_STATE = "any state that takes it"
+_NORMAL, _TAKEN, _OTHER = "#15803d", "#c026d3", "#9ca3af"
+_LABELS_PER_EDGE = 2
+_NUMBERS_PER_EDGE = 6
+_LABEL_WIDTH = 36
+_WIDEST_FAN = 6
+_ANY_STATE = "from many states"
 
 
-@dataclass(frozen=True)
-class _Edge:
-    source: str | None  # None stands for every state that has the trigger
-    dest: str
-    lines: list[str]
+def node_ids(graph: Graph) -> dict[str | None, str]:
+    names = [*(node.name for node in graph.states), None]
+    return {name: f"s{number}" for number, name in enumerate(names)}
 
 
-def _label(row: Row) -> str:
-    trigger = ANY_WIRE_WORD if row.is_veto else row.trigger
-    return f"{trigger} [{row.guard_label}]" if row.is_guarded else trigger
+def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
+    labels = edge.taken_by or edge.labels
+    lines = [
+        line
+        for label in labels[:_LABELS_PER_EDGE]
+        for line in textwrap.wrap(label, _LABEL_WIDTH, break_long_words=False, max_lines=4)
+    ]
+    if (more := len(labels) - _LABELS_PER_EDGE) > 0:
+        lines.append(f"and {more} more")
+    if not edge.steps:
+        return lines
+    numbers = ", ".join(map(str, edge.steps[:_NUMBERS_PER_EDGE]))
+    return [f"#{numbers}{', …' * (len(edge.steps) > _NUMBERS_PER_EDGE)}", *lines]
 
 
-def _edges(machine: MachineSpec) -> Iterator[_Edge]:
-    merged: dict[tuple[str | None, str], dict[str, None]] = {}
-    # A provider's own words say most, so they lead a label that has to be shortened.
-    for row in sorted(machine.rows, key=lambda row: (row.is_veto, row.is_guarded)):
-        if row.dest:
-            source = None if row.trigger in machine.shared_triggers else row.source
-            merged.setdefault((source, row.dest), {})[_label(row)] = None
-    order = {name: number for number, name in enumerate([*machine.states, None])}
-    for source, dest in sorted(merged, key=lambda pair: (order[pair[0]], order[pair[1]])):
-        lines = list(merged[source, dest])
-        if len(lines) > _LINES_PER_EDGE:
-            shown = _LINES_PER_EDGE - 1
-            lines = [*lines[:shown], f"and {len(lines) - shown} more"]
-        yield _Edge(source, dest, lines)
+def _node_lines(node: Node) -> list[str]:
+    tools = textwrap.wrap(f"tools: {', '.join(node.tools)}", _LABEL_WIDTH, break_long_words=False)
+    like = [f"(ends like {node.ends_like})"] if node.ends_like else []
+    return [node.name, *like, *(tools if node.tools else [])]
 
 
-def _node_ids(machine: MachineSpec) -> dict[str | None, str]:
-    # A state's name is the user's text, so it appears in labels only.
-    return {name: f"s{number}" for number, name in enumerate([*machine.states, None])}
+def _direction(graph: Graph) -> str:
+    """Many edges out of one state take less room stacked than side by side."""
+    fan = max(Counter(edge.source for edge in graph.edges).values(), default=0)
+    return "LR" if fan > _WIDEST_FAN else "TB"
+
+
+def _stroke(graph: Graph, edge: Edge) -> tuple[str, int]:
+    if edge.steps:
+        return _TAKEN, 3
+    return (_NORMAL, 3) if edge.is_normal and not graph.has_path else (_OTHER, 1)
 
 
 def _mermaid_text(*lines: str) -> str:
-    escaped = (re.sub(r"[^\w .*-]", lambda found: f"#{ord(found[0])};", line) for line in lines)
-    return '"' + "<br/>".join(escaped) + '"'
+    def entity(found: re.Match[str]) -> str:
+        return f"#{ord(found[0])};" if found[0].isprintable() else " "
+
+    # Underscores at a word's edge would read as Markdown.
+    unsafe = r"[^\w .,-]|\b_|_\b"
+    return '"' + ("<br/>".join(re.sub(unsafe, entity, line) for line in lines) or " ") + '"'
 
 
-def to_mermaid(machine: MachineSpec) -> str:
-    ids, edges = _node_ids(machine), list(_edges(machine))
-    lines = ["flowchart LR", f"  start(( )) --> {ids[machine.initial]}"]
-    for name, state in machine.states.items():
-        lines.append(f"  {ids[name]}({_mermaid_text(name)}):::{state.kind}")
-    if any(edge.source is None for edge in edges):
+def to_mermaid(graph: Graph) -> str:
+    ids = node_ids(graph)
+    lines = [f"flowchart {_direction(graph)}", f"  start(( )) --> {ids[graph.initial]}"]
+    for node in graph.states:
+        lines.append(f"  {ids[node.name]}({_mermaid_text(*_node_lines(node))}):::{node.kind}")
+    if any(edge.source is None for edge in graph.edges):
         lines.append(f"  {ids[None]}[{_mermaid_text(_ANY_STATE)}]:::shared")
-    for edge in edges:
-        arrow = "-->" if edge.source else "-.->"
-        lines.append(f"  {ids[edge.source]} {arrow}|{_mermaid_text(*edge.lines)}| {ids[edge.dest]}")
+    strokes: dict[tuple[str, int], list[str]] = {}
+    for number, edge in enumerate(graph.edges, 1):
+        arrow, label = "-->" if edge.source else "-.->", _mermaid_text(*_edge_lines(graph, edge))
+        lines.append(f"  {ids[edge.source]} {arrow}|{label}| {ids[edge.dest]}")
+        strokes.setdefault(_stroke(graph, edge), []).append(str(number))
+    for (colour, width), numbers in strokes.items():
+        lines.append(f"  linkStyle {','.join(numbers)} stroke:{colour},stroke-width:{width}px")
     for kind, (fill, stroke) in _COLOURS.items():
         lines.append(f"  classDef {kind} fill:{fill},stroke:{stroke},color:#111827")
-    lines.append("  classDef shared fill:none,stroke:#9ca3af,stroke-dasharray:4")
+    lines.append(f"  classDef shared fill:none,stroke:{_OTHER},stroke-dasharray:4")
+    for node in graph.states:
+        if node.is_current:
+            lines.append(f"  style {ids[node.name]} stroke:{_TAKEN},stroke-width:4px")
     return "\n".join(lines) + "\n"
 
 
 def _dot_text(*lines: str) -> str:
     special = {"\\": "\\\\", '"': '\\"', "&": "&amp;"}
     escaped = (
-        "".join(special.get(letter, letter if letter.isprintable() else " ") for letter in line)
-        for line in lines
+        "".join(special.get(x, x if x.isprintable() else " ") for x in line[:200]) for line in lines
     )
     return '"' + "\\n".join(escaped) + '"'
 
 
-def to_dot(machine: MachineSpec) -> str:
-    ids, edges = _node_ids(machine), list(_edges(machine))
-    lines = [
-        f"digraph {_dot_text(machine.name)} {{",
-        "  rankdir=LR",
-        '  node [shape=box, style="rounded,filled", fontname=Helvetica]',
-        '  edge [fontname=Helvetica, fontsize=10, color="#6b7280"]',
-        "  start [shape=point, width=0.15]",
-        f"  start -> {ids[machine.initial]}",
+def _dot_node(graph: Graph, node: Node, node_id: str) -> str:
+    fill, stroke = _COLOURS[node.kind]
+    is_faint = graph.has_path and not node.is_visited
+    return (
+        f'  {node_id} [id={node_id}, class="{node.kind}{" faint" * is_faint}", '
+        f'label={_dot_text(*_node_lines(node))}, fillcolor="{"white" if is_faint else fill}", '
+        f'color="{_TAKEN if node.is_current else stroke}", penwidth={3 if node.is_current else 1}]'
+    )
+
+
+def _dot_edge(graph: Graph, edge: Edge, ids: dict[str | None, str]) -> str:
+    (colour, width), source, dest = _stroke(graph, edge), ids[edge.source], ids[edge.dest]
+    is_bold = width > 1
+    fields = [
+        f"id={source}_{dest}",
+        f"label={_dot_text(*(f' {line} ' for line in _edge_lines(graph, edge)))}",
+        f'color="{colour}"',
+        *([f'fontcolor="{colour}"', f"penwidth={width}", "class=bold"] if is_bold else []),
+        *(["weight=20"] if edge.is_normal else []),
+        *([] if edge.source else ["style=dashed"]),
     ]
-    for name, state in machine.states.items():
-        fill, stroke = _COLOURS[state.kind]
-        lines.append(
-            f'  {ids[name]} [label={_dot_text(name)}, fillcolor="{fill}", color="{stroke}"]'
-        )
-    if any(edge.source is None for edge in edges):
-        lines.append(f"  {ids[None]} [label={_dot_text(_ANY_STATE)}, style=dashed]")
-    for edge in edges:
-        style = "" if edge.source else ", style=dashed"
-        label = _dot_text(*edge.lines)
-        lines.append(f"  {ids[edge.source]} -> {ids[edge.dest]} [label={label}{style}]")
+    return f"  {source} -> {dest} [{', '.join(fields)}]"
+
+
+def to_dot(graph: Graph) -> str:
+    ids = node_ids(graph)
+    lines = [
+        "digraph machine {",
+        f"  graph [rankdir={_direction(graph)}, nodesep=0.25, ranksep=0.35, pad=0.15]",
+        '  node [shape=box, style="rounded,filled", fontname=Helvetica, margin="0.16,0.08"]',
+        '  edge [fontname=Helvetica, fontsize=10, fontcolor="#4b5563", arrowsize=0.7]',
+        "  start [shape=point, width=0.12]",
+        f'  start -> {ids[graph.initial]} [color="{_OTHER}", weight=20]',
+        *(_dot_node(graph, node, ids[node.name]) for node in graph.states),
+    ]
+    if any(edge.source is None for edge in graph.edges):
+        lines.append(f'  {ids[None]} [label="{_ANY_STATE}", style=dashed, color="{_OTHER}"]')
+    # Graphviz orders a rank by its edges, so this keeps the normal path's states together.
+    edges = sorted(graph.edges, key=lambda edge: not edge.is_normal)
+    lines += (_dot_edge(graph, edge, ids) for edge in edges)
     return "\n".join([*lines, "}"]) + "\n"
+
+
+def to_json(graph: Graph) -> str:
+    return json.dumps(graph.to_dict(), indent=1) + "\n"
+
+
+def _picture(graph: Graph, format: str) -> bytes:
+    with needs_extra("pygraphviz", "A picture"):
+        import pygraphviz
+    picture: bytes = pygraphviz.AGraph(string=to_dot(graph)).draw(format=format, prog="dot")
+    return picture
+
+
+def to_svg(graph: Graph) -> str:
+    svg = _picture(graph, "svg").decode()
+    return svg[svg.index("<svg") :]
+
+
+def to_png(graph: Graph) -> bytes:
+    return _picture(graph, "png")
+
+
+FORMATS: dict[str, Callable[[Graph], str | bytes]] = {
+    "mermaid": to_mermaid,
+    "dot": to_dot,
+    "svg": to_svg,
+    "png": to_png,
+    "json": to_json,
+}
+
+
+def for_notebook(graph: Graph) -> dict[str, str]:
+    """JupyterLab draws Mermaid by itself; other front ends need the picture."""
+    picture = {"image/svg+xml": to_svg(graph)} if find_spec("pygraphviz") else {}
+    return picture or {"text/vnd.mermaid": to_mermaid(graph)}

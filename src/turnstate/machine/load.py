@@ -1,81 +1,138 @@
 """Read a machine file and its parents into one flat, ordered table."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import cast, get_args
 
 from turnstate.errors import MachineError
 from turnstate.machine.document import Value, parse, suggest
-from turnstate.machine.spec import Kind, MachineSpec, Place, Row, StateSpec, is_wire
+from turnstate.machine.order import Veto, in_order
+from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_ROWS = 10_000
+MAX_STATES = 200
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the files inside the package; a checkout keeps them at its top.
 _SHIPPED = (_PACKAGE.parents[1] if _PACKAGE.parent.name == "src" else _PACKAGE) / "machines"
 
-_FILE_KEYS = (
-    *("name", "doc", "extends", "abstract", "initial", "shared_triggers"),
-    *("states", "transitions", "vetoes"),
+SCHEMA = _SHIPPED / "schema.json"
+
+FILE_KEYS = (
+    *("name", "doc", "extends", "abstract", "initial", "guards", "tools", "normal_path", "folded"),
+    *("states", "transitions", "vetoes", "promises"),
 )
-_STATE_KEYS = ("kind", "doc", "triggers", "on_enter", "next", "entered_by")
+STATE_KEYS = (
+    "kind",
+    "doc",
+    "tools",
+    "accepting",
+    "triggers",
+    "on_enter",
+    "next",
+    "entered_by",
+    "ends_like",
+)
 _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
+ROW_KEYS = ("source", "trigger", "sealed", *_EDGE_KEYS)
+VETO_KEYS = ("instead_of", *_EDGE_KEYS)
+PROMISE_KEYS = ("says", "source", "trigger", "dest", "needs")
+
+Fields = Mapping[str, Value]
 
 
-@dataclass(frozen=True)
-class _Veto:
-    instead_of: tuple[str, ...]
-    row: Row
-
-
+@cache
 def shipped_machines() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.yaml"))}
 
 
 def read_machine(source: str | Path) -> MachineSpec:
     """Read a shipped machine by name, or any machine by path. It is not checked yet."""
-    files = list(_lineage(source))
-    child = files[0]
+    paths, files = zip(*_lineage(source), strict=True)
+    child, is_task = files[0], _is_task(files[-1])
+
+    def everywhere(key: str) -> tuple[str, ...]:
+        return tuple(word for file in files for word in _words(file, key))
+
     states: dict[str, StateSpec] = {}
     for file in reversed(files):
-        for state in _states(file):
-            if state.name in states:
-                raise state.place.error(
-                    f"{state.name!r} is already declared at {states[state.name].place}. "
+        for name, value in _declared_states(file).items():
+            if name in states:
+                raise value.place.error(
+                    f"{name!r} is already declared at {states[name].place}. "
                     "Remove it here; rows can use it as it is."
                 )
-            states[state.name] = state
+            states[name] = _state(name, value, everywhere("tools") if is_task else None)
+    if not is_task and "tools" in child:
+        raise child["tools"].place.error("'tools' is for task machines. Remove it.")
     vetoes = [veto for file in files for veto in _vetoes(file, states)]
-    rows, shadowed = _ordered_rows([row for file in files for row in _rows(file)])
+    table = in_order([list(_rows(file)) for file in files], vetoes)
+    return MachineSpec(
+        name=child["name"].text("'name'"),
+        initial=_initial(files, states),
+        states=states,
+        rows=(*table.rows, *(_stays(states, table.rows) if is_task else ())),
+        place=child["name"].place,
+        lineage=everywhere("name"),
+        files=tuple(file["name"].file for file in files),
+        shipped_parent=next((path.stem for path in paths[1:] if path.parent == _SHIPPED), None),
+        is_abstract=_flag(child, "abstract"),
+        is_task=is_task,
+        own_guards=everywhere("guards"),
+        promises=tuple(promise for file in reversed(files) for promise in _promises(file)),
+        normal_path=next(filter(None, (_words(file, "normal_path") for file in files)), ()),
+        folded=everywhere("folded"),
+        shadowed=tuple(table.shadowed),
+        overridden=tuple(table.overridden),
+    )
+
+
+def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:
     initial = next((file["initial"] for file in files if "initial" in file), None)
     if initial is None:
-        raise child["name"].place.error(
+        raise files[0]["name"].place.error(
             "the machine has no first state. Add 'initial', or 'extends' another machine."
         )
     if (first := initial.text("'initial'")) not in states:
         raise initial.place.error(f"unknown state {first!r}. {suggest(first, states)}")
-    return MachineSpec(
-        name=child["name"].text("'name'"),
-        initial=first,
-        states=states,
-        rows=tuple(_with_vetoes(rows, vetoes)),
-        place=child["name"].place,
-        lineage=tuple(file["name"].text("'name'") for file in files),
-        is_abstract="abstract" in child and child["abstract"].flag("'abstract'"),
-        shared_triggers=tuple(word for file in files for word in _words(file, "shared_triggers")),
-        shadowed=tuple(shadowed),
-    )
+    return first
 
 
-def _lineage(source: str | Path) -> Iterator[dict[str, Value]]:
+def _declared_states(file: Fields) -> dict[str, Value]:
+    states = file["states"].fields("'states'") if "states" in file else {}
+    if len(states) > MAX_STATES:
+        raise file["states"].place.error(f"a file may hold {MAX_STATES} states at most.")
+    return states
+
+
+def _is_task(root: Fields) -> bool:
+    """Only a task machine lists tools, and it alone has no triggers of turnstate's."""
+    states = _declared_states(root).items()
+    keys = {
+        key for name, value in states for key in value.fields(f"the state {name!r}", STATE_KEYS)
+    }
+    return "tools" in root or "tools" in keys or not keys & {"triggers", "next"}
+
+
+def _stays(states: Mapping[str, StateSpec], rows: list[Row]) -> Iterator[Row]:
+    """In a task machine, a receipt for which no row holds leaves the state as it is."""
+    decided = {(row.source, row.trigger) for row in rows if not row.is_guarded}
+    for state in states.values():
+        for tool in state.triggers:
+            if (state.name, tool) not in decided:
+                yield Row(state.name, tool, None, state.place)
+
+
+def _lineage(source: str | Path) -> Iterator[tuple[Path, Fields]]:
     path = _locate(source, Path(), None)
     seen = set()
     while True:
         seen.add(path.resolve())
-        file = _read(path).fields("the machine", _FILE_KEYS, required=["name"])
-        yield file
+        file = _read(path).fields("the machine", FILE_KEYS, required=["name"])
+        yield path, file
         if not (parent := file.get("extends")):
             return
         path = _locate(parent.text("'extends'"), path.parent, parent.place)
@@ -108,33 +165,51 @@ def _read(path: Path) -> Value:
     return parse(data, label)
 
 
-def _words(fields: Mapping[str, Value], key: str) -> tuple[str, ...]:
+def _words(fields: Fields, key: str) -> tuple[str, ...]:
     return fields[key].words(repr(key)) if key in fields else ()
 
 
-def _text(fields: Mapping[str, Value], key: str) -> str:
+def _text(fields: Fields, key: str) -> str:
     return fields[key].text(repr(key)) if key in fields else ""
 
 
-def _states(file: Mapping[str, Value]) -> Iterator[StateSpec]:
-    for name, value in (file["states"].fields("'states'") if "states" in file else {}).items():
-        fields = value.fields(f"the state {name!r}", _STATE_KEYS, required=["kind"])
-        if (kind := _text(fields, "kind")) not in get_args(Kind):
-            raise value.place.error(f"unknown kind {kind!r}. {suggest(kind, get_args(Kind))}")
-        first_trigger = _words(fields, "next")
-        yield StateSpec(
-            name=name,
-            kind=cast(Kind, kind),
-            place=value.place,
-            doc=_text(fields, "doc"),
-            triggers=first_trigger + _words(fields, "triggers"),
-            on_enter=_words(fields, "on_enter"),
-            next=_text(fields, "next") or None,
-            entered_by=_words(fields, "entered_by"),
-        )
+def _flag(fields: Fields, key: str) -> bool:
+    return key in fields and fields[key].flag(repr(key))
 
 
-def _edge(fields: Mapping[str, Value], place: Place) -> Row:
+def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> StateSpec:
+    """`common_tools` is None unless this is a task machine."""
+    what = f"the state {name!r}"
+    if common_tools is None:
+        fields = value.fields(what, {*STATE_KEYS} - {"tools"}, required=["kind"])
+        triggers = _words(fields, "next") + _words(fields, "triggers")
+    else:
+        fields = value.fields(what, ("kind", "doc", "tools", "accepting"))
+        triggers = tuple(dict.fromkeys(_words(fields, "tools") + common_tools))
+    if (kind := _text(fields, "kind") or "working") not in get_args(Kind):
+        raise value.place.error(f"unknown kind {kind!r}. {suggest(kind, get_args(Kind))}")
+    return StateSpec(
+        name=name,
+        kind=cast(Kind, kind),
+        place=value.place,
+        doc=_text(fields, "doc"),
+        triggers=triggers,
+        on_enter=_words(fields, "on_enter"),
+        next=_text(fields, "next") or None,
+        entered_by=_words(fields, "entered_by"),
+        is_accepting=_flag(fields, "accepting"),
+        ends_like=_text(fields, "ends_like") or None,
+    )
+
+
+def _promises(file: Fields) -> Iterator[Promise]:
+    for value in file["promises"].items("'promises'") if "promises" in file else []:
+        fields = value.fields("a promise", PROMISE_KEYS, required=["says", "dest", "needs"])
+        sources, triggers, dests, needs = (_words(fields, key) for key in PROMISE_KEYS[1:])
+        yield Promise(_text(fields, "says"), sources, triggers, dests, needs, value.place)
+
+
+def _edge(fields: Fields, place: Place) -> Row:
     if fields["dest"].is_empty:
         raise place.error("'dest' is empty. Name a state, or write 'null' to stay in this one.")
     return Row(
@@ -146,14 +221,14 @@ def _edge(fields: Mapping[str, Value], place: Place) -> Row:
         unless=_words(fields, "unless"),
         after=_words(fields, "after"),
         why=_text(fields, "why"),
+        is_sealed=_flag(fields, "sealed"),
     )
 
 
-def _rows(file: Mapping[str, Value]) -> Iterator[Row]:
+def _rows(file: Fields) -> Iterator[Row]:
     count = 0
     for value in file["transitions"].items("'transitions'") if "transitions" in file else []:
-        keys = ("source", "trigger", *_EDGE_KEYS)
-        fields = value.fields("a row", keys, required=["source", "trigger", "dest"])
+        fields = value.fields("a row", ROW_KEYS, required=["source", "trigger", "dest"])
         sources, triggers = _words(fields, "source"), _words(fields, "trigger")
         if not (sources and triggers):
             raise value.place.error("a row needs a source and a trigger. Fill the empty list.")
@@ -165,43 +240,11 @@ def _rows(file: Mapping[str, Value]) -> Iterator[Row]:
                 yield replace(edge, source=source, trigger=trigger)
 
 
-def _vetoes(file: Mapping[str, Value], states: Mapping[str, StateSpec]) -> Iterator[_Veto]:
+def _vetoes(file: Fields, states: Mapping[str, StateSpec]) -> Iterator[Veto]:
     for value in file["vetoes"].items("'vetoes'") if "vetoes" in file else []:
-        keys = ("instead_of", *_EDGE_KEYS)
-        fields = value.fields("a veto", keys, required=["instead_of", "conditions", "dest"])
+        fields = value.fields("a veto", VETO_KEYS, required=["instead_of", "conditions", "dest"])
         instead_of = _words(fields, "instead_of")
         for name in instead_of:
             if name not in states:
                 raise value.place.error(f"unknown state {name!r}. {suggest(name, states)}")
-        yield _Veto(instead_of, replace(_edge(fields, value.place), is_veto=True))
-
-
-def _ordered_rows(rows: list[Row]) -> tuple[list[Row], list[tuple[Row, Row]]]:
-    """Drop the rows that can never be reached. Overriding a parent's row is no mistake."""
-    groups: dict[tuple[str, str], list[Row]] = {}
-    kept, shadowed = [], []
-    for row in rows:
-        group = groups.setdefault((row.source, row.trigger), [])
-        winner = next((earlier for earlier in group if _always_beats(earlier, row)), None)
-        if winner is None:
-            group.append(row)
-            kept.append(row)
-        elif winner.place.file == row.place.file:
-            shadowed.append((row, winner))
-    return kept, shadowed
-
-
-def _always_beats(earlier: Row, later: Row) -> bool:
-    return {*earlier.conditions} <= {*later.conditions} and {*earlier.unless} <= {*later.unless}
-
-
-def _with_vetoes(rows: list[Row], vetoes: list[_Veto]) -> Iterator[Row]:
-    """Put each veto ahead of the first wire row of a group that leads where it objects."""
-    placed = set()
-    for row in rows:
-        for number, veto in enumerate(vetoes if is_wire(row.trigger) else []):
-            key = (row.source, row.trigger, number)
-            if row.dest in veto.instead_of and key not in placed:
-                placed.add(key)
-                yield replace(veto.row, source=row.source, trigger=row.trigger)
-        yield row
+        yield Veto(instead_of, replace(_edge(fields, value.place), is_veto=True))

@@ -25,7 +25,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Guard:
-    """A pure test of the facts. `spends` names the limit that a row using it draws on."""
+    """A pure test of the facts. `spends` names the limit that it tests."""
 
     test: Callable[[Any], object]
     spends: str | None = None
@@ -37,6 +37,8 @@ class Vocabulary:
 
     guards: Mapping[str, Guard]
     actions: Collection[str]
+    draws_on: Mapping[str, str] = field(default_factory=dict)
+    """For each action that uses up some of a limit, that limit."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class StateSpec:
     on_enter: tuple[str, ...] = ()
     next: str | None = None
     entered_by: tuple[str, ...] = ()
+    is_accepting: bool = False
+    ends_like: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Row:
     after: tuple[str, ...] = ()
     why: str = ""
     is_veto: bool = False
+    is_sealed: bool = False
 
     @property
     def is_guarded(self) -> bool:
@@ -72,6 +77,23 @@ class Row:
     @property
     def guard_label(self) -> str:
         return " & ".join([*self.conditions, *(f"not {name}" for name in self.unless)])
+
+    @property
+    def label(self) -> str:
+        trigger = ANY_WIRE_WORD if self.is_veto else self.trigger
+        return f"{trigger} [{self.guard_label}]" if self.is_guarded else trigger
+
+
+@dataclass(frozen=True)
+class Promise:
+    """Every path from `sources` to `dests` that begins with one of `triggers` passes a need."""
+
+    says: str
+    sources: tuple[str, ...]
+    triggers: tuple[str, ...]
+    dests: tuple[str, ...]
+    needs: tuple[str, ...]
+    place: Place
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,11 +105,23 @@ class MachineSpec:
     states: Mapping[str, StateSpec]
     rows: tuple[Row, ...]
     place: Place
-    lineage: tuple[str, ...] = ()
-    is_abstract: bool = False
-    shared_triggers: tuple[str, ...] = ()
-    # Rows that an earlier row of the same file makes unreachable; kept for the checker.
-    shadowed: tuple[tuple[Row, Row], ...] = field(default=(), repr=False)
+    lineage: tuple[str, ...]
+    """The names of this machine and its parents. `files` are in the same order."""
+    files: tuple[str, ...]
+    shipped_parent: str | None
+    is_abstract: bool
+    is_task: bool
+    own_guards: tuple[str, ...]
+    promises: tuple[Promise, ...]
+    normal_path: tuple[str, ...]
+    folded: tuple[str, ...]
+    # Rows that can never be taken, each with the row that wins: by mistake, and on purpose.
+    shadowed: tuple[tuple[Row, Row], ...] = field(repr=False)
+    overridden: tuple[tuple[Row, Row], ...] = field(repr=False)
+
+    @cached_property
+    def guard_names(self) -> set[str]:
+        return {name for row in self.rows for name in row.conditions + row.unless}
 
     @cached_property
     def groups(self) -> Mapping[tuple[str, str], list[Row]]:

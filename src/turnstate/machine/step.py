@@ -6,7 +6,13 @@ from typing import Any
 
 import transitions
 
+from turnstate.machine.draw import for_notebook
+from turnstate.machine.graph import Graph
 from turnstate.machine.spec import Guard, MachineSpec, Row, Vocabulary, patterns_for
+
+
+class GuardFailure(Exception):
+    """A user's guard raised. The message names the guard and the exception's type."""
 
 
 @dataclass(slots=True)
@@ -48,8 +54,9 @@ def _note(row: Row) -> Callable[[_Cursor], bool]:
 class Machine:
     """A checked machine, ready to fire. It holds no state of any run."""
 
-    def __init__(self, spec: MachineSpec, vocabulary: Vocabulary) -> None:
+    def __init__(self, spec: MachineSpec, vocabulary: Vocabulary, proved: list[str]) -> None:
         self.spec = spec
+        self.proved = proved
         self._machine = transitions.Machine(
             model=None,
             states=[_QuietState(name) for name in spec.states],
@@ -65,6 +72,12 @@ class Machine:
                 conditions=[*(_condition(guards[name]) for name in row.conditions), _note(row)],
                 unless=[_condition(guards[name]) for name in row.unless],
             )
+
+    def __repr__(self) -> str:
+        return f"Machine({self.spec.name!r})"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return for_notebook(Graph.of(self.spec))
 
     def accepts(self, state: str, trigger: str) -> bool:
         return (state, trigger) in self.spec.groups

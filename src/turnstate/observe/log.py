@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from turnstate.run.records import Record, Transition
+from turnstate.run.records import Record, TaskMoved, Transition
 from turnstate.run.state import Run
 
 _STANDARD_LOGGER = logging.getLogger("turnstate")
@@ -31,7 +31,7 @@ def log_transitions(run: Run, records: Sequence[Record]) -> None:
         return
     logger = logger.bind(run_id=run.id)
     for step in records:
-        if isinstance(step, Transition):
+        if isinstance(step, Transition | TaskMoved):
             about_call = {}
             if call := run.calls.get(step.call_id or ""):
                 # A name that the model invented is content.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from turnstate.protocols.base import Reader
 from turnstate.protocols.values import clean_text
-from turnstate.run.records import Record, Replied, Requested, Transition
+from turnstate.run.records import Record, Replied, Requested, TaskMoved, Transition
 from turnstate.run.state import Call, Run
 
 _TEXT_IS_OPEN = ("generating", "retrieving", "answered")
@@ -38,7 +38,7 @@ class CallFinished:
     call: Call
 
 
-Progress = Preview | PreviewRetracted | Transition | CallStarted | CallFinished
+Progress = Preview | PreviewRetracted | Transition | TaskMoved | CallStarted | CallFinished
 
 
 class Viewer:
@@ -64,6 +64,8 @@ class Viewer:
                     self._shown = []
                 case Replied(reply=reply) if reply.transport in ("complete", "retrieved"):
                     self._catch_up(reply.text, is_whole=True)
+                case TaskMoved():
+                    self.emit(record)
                 case Transition(call_id=None):
                     if record.source in _TEXT_IS_OPEN and record.dest not in _TEXT_STANDS:
                         self._retract()

@@ -24,6 +24,10 @@ def request_response(step: Decision) -> None:
     step.effects.append(e.Generate(body, _id_prefix(step.run)))
 
 
+def send_now(step: Decision) -> None:
+    step.fire("send")
+
+
 def retrieve_response(step: Decision) -> None:
     attempt, reply = step.run.attempts[-1], step.run.reply
     if attempt.fullest and (response_id := attempt.fullest.reply.response_id):
@@ -117,6 +121,20 @@ def run_tool(step: Decision, call: Call) -> None:
     step.effects.append(e.RunTool(call))
 
 
+def move_task(step: Decision, call: Call) -> None:
+    run, task, receipt = step.run, step.plan.task, call.receipt
+    if not (task and receipt) or any(moved.call_id == receipt.id for moved in run.task_path):
+        return
+    if moved := task.move(run.task_state, receipt, step.at):
+        step.record(moved)
+
+
+def explain_task(step: Decision, call: Call) -> None:
+    if task := step.plan.task:
+        refusal = task.refusal(step.run.task_state, call.name)
+        step.record(r.CallNoted(call.id, "forbidden", message=refusal))
+
+
 def reconcile(step: Decision, call: Call) -> None:
     step.effects.append(e.Reconcile(call))
 
@@ -137,7 +155,7 @@ ACTIONS: dict[str, Action] = {
         for action in (
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
-            *(return_results, lose_response),
+            *(return_results, lose_response, send_now),
         )
     },
     "raise_cap": _tune(tuning.raised_cap),
@@ -149,4 +167,17 @@ CALL_ACTIONS: dict[str, CallAction] = {
     "reconcile": reconcile,
     "wait": wait_to_retry,
     "interrupt": interrupt,
+    "move_task": move_task,
+    "explain_task": explain_task,
 }
+DRAWS_ON = {
+    "keep_turn": "turns",
+    "return_results": "turns",  # Results only ever follow a turn that was kept.
+    "wait": "retries",
+    "retrieve_response": "retrievals",
+    "ask_for_repair": "repairs",
+    "raise_cap": "cap",
+    "adjust_cap": "objections",
+    "widen_window": "window",
+}
+CALL_DRAWS_ON = {"run_tool": "retries"}

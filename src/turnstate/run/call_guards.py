@@ -34,6 +34,12 @@ def is_repeat(facts: CallFacts) -> bool:
 
 
 @guard
+def task_allows(facts: CallFacts) -> bool:
+    task = facts.plan.task
+    return task is None or task.allows(facts.run.task_state, facts.call.name)
+
+
+@guard
 def is_due(facts: CallFacts) -> bool:
     return facts.call.is_due
 

@@ -18,6 +18,18 @@ def require_same_protocol(plan: Plan, run: Run) -> None:
         )
 
 
+def require_same_task_machine(plan: Plan, run: Run) -> None:
+    then, now = run.start.task, plan.task and plan.task.spec
+    if (then and then.name) != (now and now.name):
+        had, has = (f"the task machine {x.name!r}" if x else "no task machine" for x in (then, now))
+        raise UsageError(f"Run {run.id!r} began with {had}, and this agent has {has}.")
+    if now and run.task_state and run.task_state not in now.states:
+        raise UsageError(
+            f"The task of run {run.id!r} is in the state {run.task_state!r}, which "
+            f"{now.place.file} no longer has."
+        )
+
+
 def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallNoted]) -> None:
     """Only a call that may still start needs its tool to be what it was."""
     for call in run.due:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from turnstate.errors import RunBusy, UsageError
 from turnstate.protocols.values import clean_text
+from turnstate.run.changes import require_same_task_machine
 from turnstate.run.plan import Plan
 from turnstate.run.records import Started
 from turnstate.run.results import repair_request
@@ -34,6 +35,7 @@ def start_record(
         prompt and clean_text(prompt),
         opening,
         label=label,
+        task=plan.task.start() if plan.task else None,
     )
     if earlier is None:
         return start
@@ -51,6 +53,9 @@ def start_record(
     if earlier.state in ("completed", "rejected") and earlier.verdict:
         problems = earlier.verdict.problems
         opening = [protocol.user_message(repair_request(problems) if problems else "Continue.")]
+    require_same_task_machine(plan, earlier)
+    if start.task:
+        start = replace(start, task=replace(start.task, state=earlier.task_state))
     receipts = earlier.receipts(seen_by_model=True)
     return replace(start, history=earlier.history + opening, receipts=receipts)
 

@@ -1,5 +1,7 @@
 """The one place where a run moves: an event comes in, records and effects go out."""
 
+from itertools import takewhile
+
 from turnstate.protocols.reply import Reply
 from turnstate.run import events as e
 from turnstate.run import records as r
@@ -8,6 +10,7 @@ from turnstate.run.decision import Decision
 from turnstate.run.plan import Plan
 from turnstate.run.resumption import give_up_calls, resume
 from turnstate.run.state import IN_FLIGHT, UNFINISHED, Call, Run
+from turnstate.run.task import Task
 
 
 def decide(
@@ -67,8 +70,8 @@ def _stop(step: Decision, stop: e.Stop) -> None:
 
 
 def _advance_calls(step: Decision) -> None:
-    run = step.run
-    while startable := _startable(run.due):
+    run, task = step.run, step.plan.task
+    while startable := (_next_in_task(run, task) if task else _startable(run.due)):
         for call in startable:
             step.fire_call(call, "start")
     if not any(call.state in IN_FLIGHT for call in run.due):
@@ -87,3 +90,15 @@ def _startable(due: list[Call]) -> list[Call]:
             return reads
         return [call] if call.state == "queued" else []
     return []
+
+
+def _next_in_task(run: Run, task: Task) -> list[Call]:
+    """Nothing overtakes a call that may move the task, so each is judged in its proper state."""
+    open_calls = [call for call in run.due if call.state in UNFINISHED]
+    reads = takewhile(lambda c: c.effect == "read" and c.name not in task.moving_tools, open_calls)
+    return [
+        call
+        for call in list(reads) or open_calls[:1]
+        if call.state == "queued"
+        or (call.state == "awaiting_approval" and not task.allows(run.task_state, call.name))
+    ]

@@ -1,9 +1,11 @@
 """One decision in the making: fire the machines, and collect the records and effects."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 from turnstate.machine.spec import Row
-from turnstate.machine.step import Machine
+from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.reply import Reply
 from turnstate.run.call_guards import CallFacts
 from turnstate.run.events import Effect
@@ -39,8 +41,10 @@ class Decision:
     def note_reply(self, reply: Reply, trigger: str | None) -> None:
         # Guards read the reply from the run, so it goes in before its meaning is known.
         replies, machine = self.run.attempts[-1].replies, self.plan.machine
-        replies.append(Replied(self.at, reply, ""))
-        row = trigger and machine.fire(self.run.state, trigger, self.facts, may_spend=False)
+        replies.append(Replied(self.at, reply, "unknown_disconnect"))
+        row = None
+        with suppress(GuardFailure):
+            row = trigger and machine.fire(self.run.state, trigger, self.facts, may_spend=False)
         replies.pop()
         self.record(Replied(self.at, reply, (row and row.dest) or "unknown_disconnect"))
 
@@ -55,7 +59,11 @@ class Decision:
         """Fire a trigger, and then the `next` trigger of each state that it leads through."""
         machine = self.plan.machine
         while trigger:
-            row = machine.fire(self.run.state, trigger, self.facts)
+            try:
+                row = machine.fire(self.run.state, trigger, self.facts)
+            except GuardFailure as failure:
+                trigger = "guard_failed"
+                row = replace(machine.fire(self.run.state, trigger, self.facts), why=str(failure))
             on_enter, trigger = self._enter(machine, row, trigger, None)
             for name in (*row.after, *on_enter):
                 self._actions[name](self)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from turnstate.errors import UsageError
+from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run.guards import Facts
-from turnstate.run.machines import load_machine, machine_for
+from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
 from turnstate.run.records import Replied, Requested, Started
 from turnstate.run.state import fold
@@ -41,8 +43,10 @@ class Finding:
     reply: Reply
 
 
-def explain_body(protocol: Protocol, chunks: Iterable[bytes]) -> Finding:
-    plan = Plan(protocol, machine_for(protocol.name, None), load_machine("call"), model="")
+def explain_body(
+    protocol: Protocol, chunks: Iterable[bytes], machine: Machine | None = None
+) -> Finding:
+    plan = Plan(protocol, machine or load_machine(protocol.name), load_machine("call"), model="")
     receiver = Receiver(
         protocol.reader("unnamed"),
         event_bytes=plan.limits.event_bytes,
@@ -58,10 +62,13 @@ def explain_body(protocol: Protocol, chunks: Iterable[bytes]) -> Finding:
         [
             Started(0, "", "", protocol.name, "", protocol.name, None, []),
             Requested(0, None, None, has_format=False),
-            Replied(0, reply, ""),
+            Replied(0, reply, "unknown_disconnect"),
         ]
     )
-    row = plan.machine.fire("generating", reply.trigger, Facts(plan, run), may_spend=False)
+    try:
+        row = plan.machine.fire("generating", reply.trigger, Facts(plan, run), may_spend=False)
+    except GuardFailure as failure:
+        raise UsageError(str(failure)) from failure
     state = "in_progress" if reply.transport == "unfinished" else str(row.dest)
     return Finding(
         state,

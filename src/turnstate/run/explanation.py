@@ -120,6 +120,10 @@ def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
 def _calls(run: Run) -> Iterator[str]:
     if done := _names(call for call in run.calls.values() if call.state == "succeeded"):
         yield f"Tools that succeeded: {done}."
+    if run.task_state:
+        yield f"The task is {run.task_state!r}."
+    elif run.task_path:
+        yield run.task_path[-1].why
 
 
 def _lost_attempts(run: Run) -> Iterator[str]:

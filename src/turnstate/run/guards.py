@@ -154,7 +154,7 @@ def may_raise_cap(facts: Facts) -> bool:
     return tuning.raised_cap(facts.plan, facts.run) is not None
 
 
-@spends("cap")
+@spends("objections")
 def may_adjust_cap(facts: Facts) -> bool:
     return tuning.adjusted_cap(facts.plan, facts.run) is not None
 
@@ -205,7 +205,7 @@ def runs_in_background(facts: Facts) -> bool:
     return bool(facts.plan.params.get("background"))
 
 
-@spends("retries")
+@spends("retrievals")
 def may_retrieve(facts: Facts) -> bool:
     """A background job is followed for as long as it answers; `Limits.seconds` ends that."""
     attempt, limit = facts.run.attempts[-1], facts.plan.limits.retries
@@ -224,6 +224,9 @@ def may_retrieve(facts: Facts) -> bool:
 def may_read_early(facts: Facts) -> bool:
     call, plan = facts.closed_call, facts.plan
     if call is None or call.problem or call.needs_approval or call.wire.type != "function":
+        return False
+    name, task = call.wire.name, plan.task
+    if task and (name in task.moving_tools or not task.allows(facts.run.task_state, name)):
         return False
     has_room = len(facts.run.calls) < plan.limits.tool_calls
     return plan.early_reads and call.effect == "read" and has_room

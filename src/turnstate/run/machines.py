@@ -1,67 +1,144 @@
 """Load machines with the guards and actions that runs provide."""
 
-from functools import cache
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from turnstate.errors import MachineError, UsageError
 from turnstate.machine.check import check_machine
-from turnstate.machine.draw import to_dot, to_mermaid
+from turnstate.machine.document import suggest
 from turnstate.machine.load import read_machine, shipped_machines
-from turnstate.machine.spec import MachineSpec, Vocabulary
-from turnstate.machine.step import Machine
-from turnstate.run.actions import ACTIONS, CALL_ACTIONS
+from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
+from turnstate.machine.step import GuardFailure, Machine
+from turnstate.protocols.base import from_path
+from turnstate.run import actions
 from turnstate.run.call_guards import CALL_GUARDS
 from turnstate.run.guards import GUARDS
+from turnstate.run.outcome import Outcome
+from turnstate.run.records import Receipt
+from turnstate.run.task import Task
 
 MachineSource = str | Path
+OwnGuard = Callable[[Any], object]
+OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
+
+_RUN = Vocabulary(GUARDS, actions.ACTIONS, actions.DRAWS_ON)
+_CALL = Vocabulary(CALL_GUARDS, actions.CALL_ACTIONS, actions.CALL_DRAWS_ON)
+_RESULT_FIELD = re.compile(r"result(\.[^.]+)*")
 
 
-def load_machine(source: MachineSource) -> Machine:
-    """Read and check a shipped machine by name, or a file by path."""
+def load_machine(source: MachineSource, guards: OwnGuards = ()) -> Machine:
+    """Read and check a shipped machine by name, or a file by path. No guard is called."""
     if isinstance(source, str) and source in shipped_machines():
         return _shipped(source)
-    return _checked(read_machine(source))
+    if not isinstance(source, str | Path):
+        raise UsageError("A machine is named by the path of its YAML file.")
+    return _checked(read_machine(source), guards_by_name(guards))
 
 
 @cache
 def _shipped(name: str) -> Machine:
-    return _checked(read_machine(name))
+    return _checked(read_machine(name), {})
 
 
-def _checked(spec: MachineSpec) -> Machine:
-    is_call = spec.lineage[-1] == "call"
-    vocabulary = Vocabulary(CALL_GUARDS, CALL_ACTIONS) if is_call else Vocabulary(GUARDS, ACTIONS)
-    check_machine(spec, vocabulary)
-    return Machine(spec, vocabulary)
+def guards_by_name(guards: OwnGuards) -> dict[str, OwnGuard]:
+    if callable(guards):
+        raise UsageError("guards must be a list of functions, or a mapping of names to functions.")
+    named = (
+        dict(guards)
+        if isinstance(guards, Mapping)
+        else {getattr(guard, "__name__", ""): guard for guard in guards}
+    )
+    for name, guard in named.items():
+        if not callable(guard) or inspect.iscoroutinefunction(guard):
+            raise UsageError(f"The guard {name!r} must be a plain function, not an async one.")
+    return named
 
 
-def machine_for(protocol: str, source: MachineSource | None) -> Machine:
-    machine = load_machine(protocol if source is None else source)
-    spec, own = machine.spec, _shipped(protocol).spec
-    if spec.lineage[-2:] != own.lineage or spec.initial != own.initial:
-        raise MachineError(
-            f"{spec.place}: a machine for a {protocol!r} model must say 'extends: {protocol}' "
-            "and leave 'initial' alone."
-        )
-    stays = {(row.source, row.trigger, row.after) for row in own.rows if row.dest is None}
+def _ask(name: str, guard: OwnGuard | None, is_task: bool, facts: Any) -> bool:
+    assert guard, "a machine whose guards are missing is only drawn or checked"
+    try:
+        return bool(guard(facts if is_task else Outcome(facts.run)))
+    except Exception as error:
+        raise GuardFailure(f"The guard {name} raised {type(error).__name__}.") from error
+
+
+def _result_is_true(field: str, receipt: Receipt) -> bool:
+    return from_path({"result": receipt.result}, field) is True
+
+
+def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard]) -> Machine:
+    base = Vocabulary({}, ()) if spec.is_task else _CALL if spec.lineage[-1] == "call" else _RUN
+    guards = dict(base.guards)
+    for name in {*spec.own_guards, *own}:
+        if name in guards:
+            raise spec.place.error(f"{name!r} is a guard of turnstate's. Give yours another name.")
+        guards[name] = Guard(partial(_ask, name, own.get(name), spec.is_task))
+    if spec.is_task:
+        for name in filter(_RESULT_FIELD.fullmatch, spec.guard_names - guards.keys()):
+            guards[name] = Guard(partial(_result_is_true, name))
+    vocabulary = Vocabulary(guards, base.actions, base.draws_on)
+    proved = check_machine(spec, vocabulary)
+    if not spec.is_task and (parent := spec.shipped_parent) not in (None, "loop", "call"):
+        _check_extension(spec, _shipped(str(parent)).spec)
+    return Machine(spec, vocabulary, proved)
+
+
+def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
+    """What the driver relies on, beyond what holds for any machine."""
+    if spec.initial != parent.initial:
+        raise spec.place.error(f"a run starts in {parent.initial!r}. Remove 'initial'.")
+    for state in spec.states.values():
+        if state.name not in parent.states and (state.kind != "final" or state.on_enter):
+            raise state.place.error(
+                "nothing would move a run on from this state. States that you add must be final."
+            )
+    known = {(row.source, row.dest is None, row.after) for row in parent.rows}
+    stays = {(row.source, row.trigger, row.after) for row in parent.rows if row.dest is None}
     for row in spec.rows:
         if row.dest is None and (row.source, row.trigger, row.after) not in stays:
             raise row.place.error(
                 f"{row.trigger!r} must lead out of {row.source!r}, or the run would wait there "
                 "for ever. Name a state as 'dest'."
             )
-    for state in spec.states.values():
-        if state.name not in own.states and state.kind != "final":
-            raise state.place.error(
-                f"{state.name!r} is {state.kind}, but nothing would move a run on from it. "
-                "States that you add must be final."
+        if row.dest and row.after and (row.source, False, row.after) not in known:
+            raise row.place.error(
+                f"{', '.join(row.after)} cannot follow {row.source!r}. Remove 'after'."
+            )
+
+
+def _runnable(source: MachineSource, guards: OwnGuards) -> Machine:
+    own = guards_by_name(guards)
+    spec = (machine := load_machine(source, own)).spec
+    for name in spec.own_guards:
+        if name not in own:
+            raise spec.place.error(
+                f"the guard {name!r} is declared but not given. Pass it in guards= "
+                "(--guards FILE.py on the command line)."
             )
     return machine
 
 
-def diagram(machine: MachineSource, format: Literal["mermaid", "dot"] = "mermaid") -> str:
-    """Draw a shipped machine by name, or a file by path."""
-    if format not in ("mermaid", "dot"):
-        raise UsageError(f"Unknown diagram format {format!r}. Choose 'mermaid' or 'dot'.")
-    return (to_mermaid if format == "mermaid" else to_dot)(load_machine(machine).spec)
+def machine_for(protocol: str, source: MachineSource | None, guards: OwnGuards = ()) -> Machine:
+    spec = (machine := _runnable(protocol if source is None else source, guards)).spec
+    if spec.is_task or (machine is not _shipped(protocol) and spec.shipped_parent != protocol):
+        raise MachineError(
+            f"{spec.place}: a machine for a {protocol!r} model must say 'extends: {protocol}'."
+            + " This is a task machine: pass it as task=." * spec.is_task
+        )
+    return machine
+
+
+def task_for(source: MachineSource, guards: OwnGuards, tools: Iterable[str] | None) -> Task:
+    spec = (machine := _runnable(source, guards)).spec
+    if not spec.is_task:
+        raise spec.place.error("this is no task machine. Its states list 'tools' and 'accepting'.")
+    known = None if tools is None else set(tools)
+    for state in spec.states.values():
+        for name in state.triggers:
+            if known is not None and name not in known:
+                raise state.place.error(f"the agent has no tool {name!r}. {suggest(name, known)}")
+    return Task(machine)

@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnstate.errors import NotCompleted, UsageError
+from turnstate.machine.draw import for_notebook
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.explanation import explain_run
 from turnstate.run.output import OutputType
-from turnstate.run.records import Receipt, Record, Replied, Transition
+from turnstate.run.records import Receipt, Record, Replied, TaskMoved, Transition
 from turnstate.run.state import Attempt, Call, Run
 from turnstate.run.validation import Invalid
 
@@ -144,9 +145,16 @@ class Outcome(Generic[T]):
         self.prompt = run.start.prompt
         self.label = run.start.label
         self.started_at = run.start.at
+        self.task_name = run.start.task.name if run.start.task else None
+        self.task_state = run.task_state
 
     def __repr__(self) -> str:
         return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        from turnstate.run.diagrams import graph_of
+
+        return for_notebook(graph_of(None, self).only_path())
 
     def __bool__(self) -> bool:
         """`if outcome:` must not pass for a run that failed."""
@@ -211,6 +219,10 @@ class Outcome(Generic[T]):
         return list(self._run.path)
 
     @property
+    def task_path(self) -> list[TaskMoved]:
+        return list(self._run.task_path)
+
+    @property
     def history(self) -> list[JSON]:
         """The conversation, in the vendor's own JSON."""
         return list(self._run.history)
@@ -229,7 +241,7 @@ class Outcome(Generic[T]):
         return {
             "run_id": self.run_id,
             "state": self.state.value,
-            **_fields(self, "ok model prompt started_at"),
+            **_fields(self, "ok model prompt started_at task_state"),
             "output": self._run.verdict.output if self.ok and self._run.verdict else None,
             "preview": self.preview,
             "explanation": self.explanation,
@@ -238,6 +250,7 @@ class Outcome(Generic[T]):
             "waiting": [_call_to_dict(call) for call in self.waiting],
             "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
             "path": [_fields(step, "machine source trigger dest at") for step in self.path],
+            "task_path": [_fields(step, "source trigger dest at") for step in self.task_path],
         }
 
 

@@ -14,6 +14,7 @@ from turnstate.run.limits import Limits
 from turnstate.run.output import OutputType
 from turnstate.run.records import CallOpened, Effect, Requested
 from turnstate.run.state import Run
+from turnstate.run.task import Task
 
 DEFAULT_CAP = 8192
 
@@ -47,6 +48,7 @@ class Plan:
     limits: Limits = field(default_factory=Limits)
     params: Mapping[str, JSON] = field(default_factory=dict)
     early_reads: bool = False
+    task: Task | None = None
     is_imitation: bool = False
     """Whether the server is anything but the vendor's own, so that its labels may be wrong."""
 

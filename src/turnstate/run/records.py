@@ -35,6 +35,14 @@ class Tuning:
 
 
 @dataclass(frozen=True, slots=True)
+class TaskStart:
+    name: str
+    state: str | None
+    graph: Object
+    """So that the run can be drawn without the machine's file."""
+
+
+@dataclass(frozen=True, slots=True)
 class Started:
     at: float
     run_id: str
@@ -53,6 +61,7 @@ class Started:
     done_once: list[Receipt] = field(default_factory=list)
     """The receipts with a business key, from the whole conversation so far."""
     label: str | None = None
+    task: TaskStart | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +76,19 @@ class Transition:
     kind: Kind
     why: str = ""
     call_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TaskMoved:
+    """A receipt moved the task machine. `dest` is None when one of its guards raised."""
+
+    at: float
+    machine: str
+    source: str
+    trigger: str
+    dest: str | None
+    call_id: str
+    why: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +194,7 @@ class Stopping:
 Record = (
     Started
     | Transition
+    | TaskMoved
     | Requested
     | Acknowledged
     | Recovered

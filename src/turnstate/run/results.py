@@ -13,6 +13,7 @@ _WITHOUT_RESULT = {
     "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
     "failed": "Error: {error}",
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
+    "forbidden": "Not run: {error}",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from turnstate.errors import UsageError
 from turnstate.run import events as e
 from turnstate.run import records as r
-from turnstate.run.changes import require_compatible_tools
+from turnstate.run.changes import require_compatible_tools, require_same_task_machine
 from turnstate.run.decision import Decision
 from turnstate.run.state import IN_FLIGHT, Call, Run
 
@@ -15,6 +15,8 @@ _VERBS = {"approve": "approved", "deny": "denied", "applied": "settled", "not_ap
 def resume(step: Decision, event: e.Resume) -> None:
     run, known = step.run, len(step.run.journal)
     decisions = {x.call_id: x for x in (_if_new(run, x) for x in event.decisions) if x}
+    if run.kind != "final":
+        require_same_task_machine(step.plan, run)
     require_compatible_tools(step.plan, run, decisions)
     unknown = [call for call in run.due if call.state == "unknown"]
     was_at_work = run.kind == "working"

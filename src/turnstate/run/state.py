@@ -104,6 +104,8 @@ class Run:
     wants_format: bool = False
     worked_seconds: float = 0
     last_seen: float = 0
+    task_state: str | None = None
+    task_path: list[r.TaskMoved] = field(default_factory=list)
     done_once: dict[tuple[str, str | None], r.Receipt] = field(default_factory=dict)
     """Receipts by tool and business key."""
 
@@ -152,6 +154,7 @@ def fold(records: Sequence[r.Record]) -> Run:
         tuning=start.tuning,
         container=start.container,
         last_seen=start.at,
+        task_state=start.task.state if start.task else None,
         done_once={(receipt.name, receipt.key): receipt for receipt in start.done_once},
     )
     for record in records[1:]:
@@ -202,6 +205,9 @@ def apply(run: Run, record: r.Record) -> None:
             run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
+        case r.TaskMoved():
+            run.task_state = record.dest
+            run.task_path.append(record)
         case r.Recovered(at=at):
             run.last_seen = at
         case r.Tuned(tuning=tuning):

@@ -29,6 +29,10 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
                 problem = f"The task needs {check.tool}, and a person denied that call."
                 return Checked([problem], can_be_repaired=False)
             problems.append(clean_text(problem))
+    if plan.task and (shortfall := plan.task.shortfall(run.task_state, denied)):
+        if not shortfall[1]:
+            return Checked([shortfall[0]], can_be_repaired=False)
+        problems.append(shortfall[0])
     if problems:
         return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
     try:

@@ -1,0 +1,111 @@
+"""What a diagram shows: states, and one edge for each pair of them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+from turnstate.machine.spec import MachineSpec
+
+Step = tuple[str, str, str]
+"""Source, trigger and destination."""
+
+
+@dataclass
+class Node:
+    name: str
+    kind: str
+    """working, waiting, final, or success for a state that means that all is done."""
+    doc: str = ""
+    tools: list[str] = field(default_factory=list)
+    ends_like: str | None = None
+    """A state whose edges this one has too. They are drawn once."""
+    is_visited: bool = False
+    is_current: bool = False
+
+
+@dataclass
+class Edge:
+    source: str | None
+    """None for an edge that is folded, because many states have it."""
+    dest: str
+    labels: list[str] = field(default_factory=list)
+    is_normal: bool = False
+    steps: list[int] = field(default_factory=list)
+    """At which points of its path a run took this edge, counting from 1."""
+    taken_by: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Graph:
+    name: str
+    initial: str
+    states: list[Node]
+    edges: list[Edge]
+
+    @classmethod
+    def of(cls, machine: MachineSpec) -> Self:
+        normal = set(pairwise(machine.normal_path))
+        edges: dict[tuple[str | None, str], Edge] = {}
+        # The plainest rows lead, since a label may have to be shortened.
+        for row in sorted(
+            machine.rows, key=lambda row: (row.is_veto, row.is_guarded, len(row.trigger))
+        ):
+            if row.dest:
+                is_final = machine.states[row.dest].kind == "final"
+                is_shared = is_final and not {row.trigger, row.dest}.isdisjoint(machine.folded)
+                pair = (None if is_shared else row.source, row.dest)
+                edge = edges.setdefault(pair, Edge(*pair, is_normal=pair in normal))
+                edge.labels += [row.label] * (row.label not in edge.labels)
+        for source, dest in list(edges):
+            like = machine.states[source].ends_like if source else None
+            if like and source != dest and (like, dest) in edges:
+                del edges[source, dest]
+        nodes = [
+            Node(
+                state.name,
+                "success" if state.is_accepting else state.kind,
+                state.doc,
+                list(state.triggers) if machine.is_task else [],
+                state.ends_like,
+            )
+            for state in machine.states.values()
+        ]
+        order = {name: number for number, name in enumerate([*machine.states, None])}
+        pairs = sorted(edges, key=lambda pair: (order[pair[0]], order[pair[1]]))
+        return cls(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs])
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        nodes, edges = [Node(**x) for x in data["states"]], [Edge(**x) for x in data["edges"]]
+        return cls(data["name"], data["initial"], nodes, edges)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def has_path(self) -> bool:
+        return any(node.is_current for node in self.states)
+
+    def mark_path(self, steps: Iterable[Step], current: str) -> Self:
+        """A run may have used an older or an extended machine, so what is missing is added."""
+        nodes = {node.name: node for node in self.states}
+        edges = {(edge.source, edge.dest): edge for edge in self.edges}
+        visited = [current]
+        for number, (source, trigger, dest) in enumerate(steps, 1):
+            edge = edges.setdefault((source, dest), Edge(source, dest, [trigger]))
+            edge.steps.append(number)
+            edge.taken_by += [trigger] * (trigger not in edge.taken_by)
+            visited += [source, dest]
+        for name in visited:
+            nodes.setdefault(name, Node(name, "final")).is_visited = True
+        nodes[current].is_current = True
+        self.states, self.edges = list(nodes.values()), list(edges.values())
+        return self
+
+    def only_path(self) -> "Graph":
+        """The path, with the normal one around it for comparison."""
+        edges = [edge for edge in self.edges if edge.steps or edge.is_normal]
+        names = {self.initial, *(name for edge in edges for name in (edge.source, edge.dest))}
+        nodes = [node for node in self.states if node.name in names or node.is_visited]
+        return Graph(self.name, self.initial, nodes, edges)

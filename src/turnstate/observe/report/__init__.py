@@ -1,0 +1,104 @@
+"""A run as one HTML page that needs no network."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from turnstate.machine.draw import node_ids, to_svg
+from turnstate.machine.graph import Graph
+from turnstate.observe import wording
+from turnstate.plain import harmless
+from turnstate.run import records as r
+from turnstate.run.diagrams import Drawable, graph_of
+from turnstate.run.outcome import Outcome
+
+_LONGEST_VALUE = 20_000
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    number: int | None
+    """As on the diagram, for a step of the run's own machine."""
+    subject: str
+    source: str
+    trigger: str
+    dest: str
+    lights: list[str]
+    """The ids of the elements that show where the run is after this step."""
+
+
+def _timeline(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]:
+    ids = {name: node_ids(graph) for name, graph in graphs.items()}
+    names = {call.id: call.name for call in outcome.calls}
+    start = outcome.journal[0]
+    now = {"run": "ready"}
+    if isinstance(start, r.Started) and start.task and start.task.state:
+        now["task"] = start.task.state
+    number = attempt = 0
+    for step in outcome.journal:
+        if not isinstance(step, r.Transition | r.TaskMoved):
+            continue
+        machine = "task" if isinstance(step, r.TaskMoved) else None if step.call_id else "run"
+        lights = [f"call-{step.call_id}"] if step.call_id else []
+        if machine and step.dest:
+            now[machine] = step.dest
+            lights.append(f"{machine}-{ids[machine][step.source]}_{ids[machine][step.dest]}")
+        number += machine == "run"
+        attempt += machine == "run" and step.dest == "generating"
+        lights += [f"{name}-{ids[name][state]}" for name, state in now.items()]
+        yield Step(
+            step.at - outcome.started_at,
+            number if machine == "run" else None,
+            {"run": "", "task": "task"}[machine] if machine else names[str(step.call_id)],
+            step.source,
+            step.trigger,
+            step.dest or "unknown",
+            [*lights, f"attempt-{attempt}"],
+        )
+
+
+def _picture(name: str, graph: Graph) -> str:
+    """Graphviz has escaped the text. Two pictures on one page need ids of their own."""
+    svg = re.sub(r"<title>.*?</title>", "", to_svg(graph), flags=re.DOTALL)
+    return svg.replace('<g id="', f'<g id="{name}-')
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{text[:_LONGEST_VALUE]}\n[Cut at {_LONGEST_VALUE:,} of {len(text):,} characters.]"
+
+
+def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
+    """The page for a run. It holds the run's prompt, arguments and results."""
+    graphs = {"run": graph_of(machine, outcome).only_path()}
+    if outcome.task_name:
+        graphs["task"] = graph_of("task", outcome)
+    page, style, script = (
+        files(__name__).joinpath(name).read_text("utf-8")
+        for name in ("page.html", "style.css", "script.js")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["text"] = lambda value: harmless(_shortened(str(value)))
+    return environment.from_string(page).render(
+        run=outcome,
+        output=outcome.to_dict()["output"],
+        started=f"{datetime.fromtimestamp(outcome.started_at, UTC):%Y-%m-%d %H:%M:%S} UTC",
+        wording=wording,
+        timeline=list(_timeline(outcome, graphs)),
+        pictures={name: _picture(name, graph) for name, graph in graphs.items()},
+        whole_machine=_picture("whole", graph_of(machine, outcome)),
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )

@@ -1,0 +1,163 @@
+"""OpenTelemetry spans for a run, its attempts and its calls, by the GenAI conventions."""
+
+import contextvars
+import json
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from turnstate.run import records as r
+from turnstate.run.state import Call, Run
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, Tracer
+
+_PROVIDERS = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "ollama"}
+_READING = ("generating", "retrieving")
+_WENT_WELL = ("completed", "awaiting_approval", "answered", "pending_tool", "paused_server_turn")
+_LONGEST_WORD = 80
+
+
+def start_trace(run: Run, agent_name: str | None, with_content: bool) -> "RunTrace | None":
+    """None unless the application records spans, which it cannot without importing the API."""
+    if "opentelemetry.trace" not in sys.modules:
+        return None
+    from opentelemetry import trace
+
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        return None
+    return RunTrace(trace.get_tracer("turnstate"), run, agent_name, with_content)
+
+
+def _present(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if value is not None}
+
+
+def _messages(role: str, text: str, **more: object) -> str:
+    return json.dumps([{"role": role, "parts": [{"type": "text", "content": text}], **more}])
+
+
+class RunTrace:
+    """One span for each owner's turn at a run, so that no span stays open while it waits."""
+
+    def __init__(self, tracer: "Tracer", run: Run, name: str | None, with_content: bool) -> None:
+        self._tracer, self._with_content, start = tracer, with_content, run.start
+        self._model = {
+            "gen_ai.provider.name": _PROVIDERS[start.protocol],
+            "gen_ai.request.model": start.model,
+        }
+        attributes: dict[str, str | None] = {
+            **self._model,
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": name,
+            "turnstate.run_id": run.id,
+        }
+        if with_content and start.prompt:
+            attributes["gen_ai.input.messages"] = _messages("user", start.prompt)
+        title = f"invoke_agent {name}" if name else "invoke_agent"
+        self._span = tracer.start_span(title, attributes=_present(attributes))
+        self._reply_error: str | None = None
+        self._open: dict[str | None, Span] = {}
+        """The calls' spans by call id, and the attempt's under None."""
+
+    def context_for(self, call_id: str | None) -> contextvars.Context:
+        """In it, the spans of a tool or an HTTP client become children of ours."""
+        from opentelemetry import context, trace
+
+        variables = contextvars.copy_context()
+        variables.run(
+            context.attach, trace.set_span_in_context(self._open.get(call_id, self._span))
+        )
+        return variables
+
+    def show_records(self, run: Run, records: Sequence[r.Record]) -> None:
+        for record in records:
+            match record:
+                case r.Requested(cap=cap):
+                    self._start_attempt(run, cap)
+                case r.Replied():
+                    self._note_reply(record)
+                case r.TaskMoved():
+                    self._note_transition(record)
+                case r.Transition(call_id=call_id):
+                    self._note_transition(record)
+                    if call_id:
+                        self._move_call(run.calls[call_id], record)
+                    elif record.source in _READING and record.dest not in _READING:
+                        self._end(None, self._reply_error)
+
+    def end(self, run: Run, error: BaseException | None) -> None:
+        for key in list(self._open):
+            self._end(key, "interrupted")
+        state = type(error).__name__ if error else run.state
+        self._span.set_attribute("turnstate.state", run.state)
+        _finish(self._span, None if state in _WENT_WELL else state)
+
+    def _start(self, key: str | None, title: str, kind: str, attributes: dict[str, Any]) -> None:
+        from opentelemetry import trace
+
+        parent = trace.set_span_in_context(self._span)
+        self._open[key] = self._tracer.start_span(
+            title, parent, trace.SpanKind[kind], _present(attributes)
+        )
+
+    def _end(self, key: str | None, error: str | None) -> None:
+        if span := self._open.pop(key, None):
+            _finish(span, error)
+
+    def _note_transition(self, step: r.Transition | r.TaskMoved) -> None:
+        names = ("machine", "source", "trigger", "dest", "call_id")
+        facts = {f"turnstate.{x}": str(v)[:_LONGEST_WORD] for x in names if (v := getattr(step, x))}
+        self._span.add_event("turnstate.transition", facts, int(step.at * 1e9))
+
+    def _start_attempt(self, run: Run, cap: int | None) -> None:
+        attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.max_tokens": cap}
+        self._start(None, f"chat {run.start.model}", "CLIENT", {**self._model, **attributes})
+
+    def _note_reply(self, replied: r.Replied) -> None:
+        if (span := self._open.get(None)) is None:
+            return
+        reply, usage = replied.reply, replied.reply.usage
+        reason = reply.stop_reason and reply.stop_reason[:_LONGEST_WORD]
+        attributes = {
+            "gen_ai.response.id": reply.response_id,
+            "gen_ai.response.finish_reasons": [reason] if reason else None,
+            "gen_ai.usage.input_tokens": usage and usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage and usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage and usage.cached_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": usage and usage.cache_write_tokens,
+            "turnstate.transport": reply.transport,
+        }
+        if self._with_content and reply.text:
+            output = _messages("assistant", reply.text, finish_reason=reason or "unknown")
+            attributes["gen_ai.output.messages"] = output
+        span.set_attributes(_present(attributes))
+        self._reply_error = None if replied.establishes in _WENT_WELL else replied.establishes
+
+    def _move_call(self, call: Call, step: r.Transition) -> None:
+        if step.source == "running" and (span := self._open.get(call.id)):
+            if self._with_content and step.dest == "succeeded":
+                span.set_attribute("gen_ai.tool.call.result", json.dumps(call.result))
+            span.set_attribute("turnstate.state", step.dest)
+            cause = type(call.exception).__name__ if call.exception else step.dest
+            self._end(call.id, None if step.dest == "succeeded" else cause)
+        if step.dest == "running":
+            attributes = {
+                "gen_ai.operation.name": "execute_tool",
+                "gen_ai.tool.name": call.name,
+                "gen_ai.tool.type": "function",
+                "gen_ai.tool.call.id": call.provider_id,
+                "gen_ai.tool.call.arguments": call.wire.text if self._with_content else None,
+                "turnstate.call_id": call.id,
+                "turnstate.effect": call.effect,
+            }
+            self._start(call.id, f"execute_tool {call.name}", "INTERNAL", attributes)
+
+
+def _finish(span: "Span", error: str | None) -> None:
+    from opentelemetry.trace import StatusCode
+
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR)
+    span.end()

@@ -1,0 +1,68 @@
+"""Spans, as the real SDK exports them."""
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from turnstate import tool
+from turnstate.testing import call, cut, say
+
+
+@pytest.fixture
+def spans(monkeypatch):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    # `set_tracer_provider` works once in a process, and for good.
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", provider)
+    return exporter.get_finished_spans
+
+
+@tool(effect="read")
+def look(word: str):
+    with trace.get_tracer("app").start_as_current_span("query"):
+        return "secret result"
+
+
+SCRIPT = [cut(say("secret")), call(look, word="secret argument"), say("secret answer")]
+
+
+def test_a_run_its_attempts_and_its_tools(model, spans):
+    model.play(SCRIPT)
+    with trace.get_tracer("app").start_as_current_span("request"):
+        outcome = model.agent(tools=[look], name="clerk").run_sync("secret prompt")
+    names = {span.context.span_id: span.name for span in spans()}
+    assert [(span.name, names[span.parent.span_id]) for span in spans()[:-1]] == [
+        *[("chat scripted", "invoke_agent clerk")] * 2,
+        ("query", "execute_tool look"),
+        ("execute_tool look", "invoke_agent clerk"),
+        ("chat scripted", "invoke_agent clerk"),
+        ("invoke_agent clerk", "request"),
+    ]
+    lost, whole, *_, run, _ = spans()
+    assert (lost.attributes["error.type"], lost.status.is_ok) == ("unknown_disconnect", False)
+    assert "gen_ai.usage.output_tokens" not in lost.attributes
+    assert (whole.attributes["gen_ai.usage.output_tokens"], whole.kind.name) == (10, "CLIENT")
+    steps = [x.attributes for x in run.events if "turnstate.call_id" not in x.attributes]
+    assert [x["turnstate.dest"] for x in steps] == [step.dest for step in outcome.path]
+    assert "secret" not in "".join(span.to_json() for span in spans())
+
+
+def test_content_when_it_is_asked_for(chat, spans):
+    chat.play(SCRIPT)
+    chat.agent(tools=[look], trace_content=True).run_sync("secret prompt")
+    exported = "".join(span.to_json() for span in spans())
+    assert all(f"secret {word}" in exported for word in ("prompt", "argument", "result", "answer"))
+
+
+def test_an_exception_shows_by_its_type_only(chat, spans):
+    def pay():
+        raise OSError("secret")
+
+    chat.play([call(pay)])
+    chat.agent(tools=[pay]).run_sync("Go.")
+    assert [span.attributes.get("error.type") for span in spans()] == [
+        *(None, "OSError", "unknown_effect")
+    ]
+    assert "secret" not in "".join(span.to_json() for span in spans())
