@@ -17,8 +17,8 @@ states:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, interrupted, stop, recover, orphaned]
-    entered_by: [start, waited]
+    triggers: [returned, declined, errored, interrupted, held, stop, recover, orphaned]
+    entered_by: [start, waited, forward]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
@@ -37,11 +37,17 @@ states:
     kind: waiting
     doc: It was started and may have had its effect.
     triggers: [applied, not_applied, returned, declined, recheck, stop]
+  held:
+    kind: waiting
+    doc: The agent behind it waits for an approval or a settlement.
+    triggers: [forward, stop]
   succeeded: {kind: final, accepting: true, doc: It has a result., on_enter: move_task}
   repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
              on_enter: move_task}
   forbidden: {kind: final, doc: The task machine does not allow it now. It never started.,
               on_enter: explain_task}
+  errored: {kind: final, doc: "It reported an error, possibly after some effect."}
+  handed_over: {kind: final, doc: "It was approved, and is the server's to run."}
   failed: {kind: final, doc: It had no effect and gave no result.}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
@@ -62,6 +68,9 @@ transitions:
 
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
+  - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
+  - {source: queued, trigger: start, conditions: [task_allows, repeats_errored_write],
+     dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: task_allows, dest: running}
   - {source: queued, trigger: start, dest: forbidden}
   - {source: queued, trigger: stop, dest: skipped}
@@ -70,7 +79,12 @@ transitions:
   - {source: running, trigger: stop, dest: null, after: interrupt}
   # A ToolError speaks for one try only. An earlier try may still have had the effect.
   - {source: running, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: running, trigger: errored, conditions: only_reads, dest: failed}
+  - {source: running, trigger: errored, unless: has_lost_try, dest: errored}
+  - {source: running, trigger: errored, conditions: delegates, dest: errored}
+  - {source: running, trigger: errored, dest: unknown}
   # `recover`: the run has a new owner. `orphaned`: that owner is not to carry the call on.
+  - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
   - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left], dest: queued}
   - {source: running, trigger: [interrupted, recover, orphaned], conditions: only_reads,
      dest: failed}
@@ -80,6 +94,12 @@ transitions:
   - {source: running, trigger: [interrupted, declined], conditions: has_reconciler,
      unless: is_stopping, dest: reconciling}
   - {source: running, trigger: [interrupted, declined, recover, orphaned], dest: unknown}
+
+  # An inner run has a journal of its own, which keeps its writes from starting twice.
+  - {source: running, trigger: held, dest: held}
+  - {source: held, trigger: forward, dest: running}
+  - {source: held, trigger: stop, conditions: holds_unknown_effect, dest: null}
+  - {source: held, trigger: stop, dest: errored, after: abandon}
 
   - {source: backing_off, trigger: waited, dest: running}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
@@ -104,10 +124,10 @@ promises:
   - says: A started write cannot start again without evidence.
     source: running
     dest: running
-    needs: [not_applied, is_idempotent, only_reads]
+    needs: [not_applied, is_idempotent, only_reads, held]
   - says: A call that waits for approval cannot start without it.
     source: awaiting_approval
-    dest: running
+    dest: [running, handed_over]
     needs: approve
   - says: No call starts unless the task machine allows it.
     dest: running

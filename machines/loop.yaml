@@ -80,6 +80,10 @@ transitions:
      why: "The model kept making the same calls and getting the same results (Limits.repeats)."}
   - {source: ready, trigger: send, unless: tokens_left, dest: exhausted,
      why: The run used up Limits.total_tokens.}
+  - {source: ready, trigger: send, unless: cost_left, dest: exhausted,
+     why: The run used up Limits.cost.}
+  - {source: ready, trigger: send, unless: usage_is_known, dest: exhausted,
+     why: "The server did not say what a turn used, so the run's budget cannot be enforced."}
   - {source: ready, trigger: send, conditions: turns_left, dest: generating}
   - {source: ready, trigger: send, dest: exhausted, why: The run used up Limits.turns.}
 
@@ -96,6 +100,9 @@ transitions:
      why: "A response was lost, and the server could not be reached again."}
   - {source: generating, trigger: not_sent, dest: failed, why: The request could not be sent.}
 
+  # The server may have lost what it was holding for us. The journal has all of it.
+  - {source: generating, trigger: http_error, conditions: [was_shortened, never_started],
+     unless: error_is_transient, dest: ready, after: send_in_full}
   - {source: generating, trigger: http_error,
      conditions: [objects_to_cap, never_started, may_adjust_cap], dest: ready, after: adjust_cap}
   - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,

@@ -198,7 +198,7 @@ def generator():
         (unresolved, "Missing"),
         (generator, "generator"),
         (lambda: 1, r"tool\(name="),
-        ({"type": "web_search"}, "params="),
+        ("web_search", "must be a function"),
     ],
 )
 def test_a_function_that_cannot_be_a_tool_is_refused(function, complaint):

@@ -85,7 +85,7 @@ def failure(path):
             "evidence",
             "backing_off running",
         ),
-        ("call", "awaiting_approval, stop, queued", "waits for approval", "queued running"),
+        ("call", "awaiting_approval, stop, queued", "waits for approval", "queued handed_over"),
     ],
 )
 def test_a_broken_property_is_shown_by_its_shortest_path(write, parent, row, complaint, path):

@@ -178,7 +178,7 @@ def test_the_callers_own_mistakes_raise(model_name, settings, complaint):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"prompt": " "}, {"prompt": ["Hi"]}, {"prompt": "x", "run_id": ""}]
+    "arguments", [{}, {"prompt": " "}, {"prompt": [5]}, {"prompt": "x", "run_id": ""}]
 )
 async def test_a_run_needs_sensible_arguments(chat, arguments):
     with pytest.raises(UsageError):

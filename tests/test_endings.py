@@ -196,7 +196,6 @@ async def test_reasoning_and_server_items_go_back_untouched(model, shop):
     [
         {"type": "computer_call", "call_id": "c", "action": {"type": "screenshot"}},
         {"type": "shell_call", "call_id": "c", "action": {"commands": ["ls"]}},
-        {"type": "mcp_approval_request", "id": "c", "name": "pay", "arguments": '{"cents": 1}'},
         {"type": "custom_tool_call", "call_id": "c", "name": "pay", "input": "1"},
         {"type": "function_call", "call_id": "c", "name": "pay", "namespace": "bank"},
     ],

@@ -12,7 +12,9 @@ from openai.types.responses.response import IncompleteDetails
 
 from tests.shop import PAY, play, quick
 from turnstate import Agent, MachineError, State, diagram
-from turnstate.protocols import PROTOCOLS, messages, responses
+from turnstate.protocols import PROTOCOLS
+from turnstate.protocols import messages_reader as messages
+from turnstate.protocols import responses_reader as responses
 from turnstate.run.machines import load_machine
 from turnstate.testing import end_with, refuse, say, truncate
 

@@ -16,19 +16,24 @@ from turnstate.errors import (
 
 if TYPE_CHECKING:
     from turnstate.agent import Agent
+    from turnstate.files import read_media
     from turnstate.observe.report import report
     from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
+    from turnstate.protocols.media import Media
     from turnstate.protocols.reply import Usage
+    from turnstate.protocols.server_actions import ServerAction
     from turnstate.run.acceptance import Answer, receipt
+    from turnstate.run.call import Call
     from turnstate.run.diagrams import diagram
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
     from turnstate.run.outcome import Outcome, State, Turn
     from turnstate.run.records import Receipt, TaskMoved, Transition
-    from turnstate.run.state import Call
     from turnstate.runs import Runs
     from turnstate.store.base import RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
+    from turnstate.tools.mcp.config import mcp_servers
+    from turnstate.tools.mcp.server import MCPServer
 
 __all__ = [
     "Agent",
@@ -39,7 +44,9 @@ __all__ = [
     "CallStarted",
     "Context",
     "Limits",
+    "MCPServer",
     "MachineError",
+    "Media",
     "NotApplied",
     "NotCompleted",
     "Outcome",
@@ -49,6 +56,7 @@ __all__ = [
     "RunBusy",
     "RunSummary",
     "Runs",
+    "ServerAction",
     "State",
     "StoreError",
     "TaskMoved",
@@ -61,6 +69,8 @@ __all__ = [
     "UsageError",
     "diagram",
     "load_machine",
+    "mcp_servers",
+    "read_media",
     "receipt",
     "report",
     "tool",
@@ -78,7 +88,12 @@ _MODULES = {
     "observe.report": ("report",),
     "run.outcome": ("Outcome", "State", "Turn"),
     "run.records": ("Receipt", "TaskMoved", "Transition"),
-    "run.state": ("Call",),
+    "run.call": ("Call",),
+    "protocols.media": ("Media",),
+    "protocols.server_actions": ("ServerAction",),
+    "tools.mcp.config": ("mcp_servers",),
+    "tools.mcp.server": ("MCPServer",),
+    "files": ("read_media",),
     "runs": ("Runs",),
     "store.base": ("RunSummary",),
     "tools.declare": ("Applied", "Context", "NotApplied", "tool"),

@@ -45,3 +45,7 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
             f"{feature} needs the {extra!r} extra ({error.name or error} cannot be imported). "
             f"In a clone of turnstate, run: pip install '.[{extra}]'"
         ) from error
+
+
+class ReportedError(Exception):
+    """A tool says that it failed, but not that nothing happened. The model sees the message."""

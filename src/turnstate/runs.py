@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from turnstate.driver.blocking import run_blocking
+from turnstate.blocking import run_blocking
 from turnstate.errors import UsageError
 from turnstate.run.conversation import checked_run_id
 from turnstate.run.outcome import Outcome

@@ -30,7 +30,8 @@ class Decisions:
     def spell_out_all(self, outcome: Outcome[Any]) -> None:
         """`all` stands for the calls that wait for approval and are not named."""
         named = {*self.approve, *self.deny}
-        rest = [c.id for c in outcome.calls if c.state == "awaiting_approval" and c.id not in named]
+        waiting = (blocker for call in outcome.calls for blocker in call.blockers)
+        rest = [c.id for c in waiting if c.state == "awaiting_approval" and c.id not in named]
         if "all" in self.approve:
             self.approve = [call_id for call_id in self.approve if call_id != "all"] + rest
         if "all" in self.deny:

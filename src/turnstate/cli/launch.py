@@ -17,6 +17,7 @@ from turnstate.agent import Agent
 from turnstate.cli import loading
 from turnstate.cli.home import home
 from turnstate.errors import StoreError, UsageError
+from turnstate.tools.mcp.config import mcp_servers
 
 
 def _absolute(reference: str | None) -> str | None:
@@ -30,6 +31,7 @@ class Launch:
     base_url: str | None = None
     api_key_env: str | None = None
     tools: list[str] = field(default_factory=list)
+    mcp: list[str] = field(default_factory=list)
     instructions: str | None = None
     agent: str | None = None
     deps: str | None = None
@@ -41,13 +43,21 @@ class Launch:
         base_url: str | None,
         api_key_env: str | None,
         tools: list[Path] | None,
+        mcp: list[Path] | None,
         instructions: str | None,
         agent: str | None,
         deps: str | None,
     ) -> Self:
-        files = [str(path.absolute()) for path in tools or []]
+        files, configs = ([str(path.absolute()) for path in paths or []] for paths in (tools, mcp))
         return cls(
-            model, base_url, api_key_env, files, instructions, _absolute(agent), _absolute(deps)
+            model,
+            base_url,
+            api_key_env,
+            files,
+            configs,
+            instructions,
+            _absolute(agent),
+            _absolute(deps),
         )
 
     @classmethod
@@ -100,7 +110,10 @@ class Launch:
         return Agent(
             self.model or "",
             instructions=self.instructions or "",
-            tools=[tool for path in self.tools for tool in loading.tools_in(Path(path))],
+            tools=[
+                *(tool for path in self.tools for tool in loading.tools_in(Path(path))),
+                *(server for path in self.mcp for server in mcp_servers(path)),
+            ],
             base_url=self.base_url,
             api_key=os.environ[self.api_key_env] if self.api_key_env else None,
         )

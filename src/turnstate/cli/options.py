@@ -20,6 +20,7 @@ Model = Annotated[str | None, Option(help="As in ollama:qwen3:8b.", metavar="PRO
 BaseUrl = Annotated[str | None, Option(help="As that protocol's SDK takes it.", metavar="URL")]
 ApiKeyEnv = Annotated[str | None, Option(help="The variable that holds the key.", metavar="NAME")]
 Tools = Annotated[list[Path] | None, Option(help="A Python file of tools.", metavar="FILE.py")]
+Mcp = Annotated[list[Path] | None, Option(help="An mcpServers file.", metavar="FILE.json")]
 Instructions = Annotated[str | None, Option(help="The system prompt.", metavar="TEXT")]
 AgentName = Annotated[
     str | None,

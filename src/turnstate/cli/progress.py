@@ -13,8 +13,8 @@ from turnstate.cli.text import complain, one_line
 from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
 from turnstate.observe.wording import call_text
 from turnstate.plain import harmless
+from turnstate.run.call import Call
 from turnstate.run.records import TaskMoved, Transition
-from turnstate.run.state import Call
 
 _PREVIEW_LINES = 12
 _PREVIEW_CHARACTERS = 4000

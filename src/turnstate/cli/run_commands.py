@@ -15,6 +15,7 @@ def run(
     base_url: o.BaseUrl = None,
     api_key_env: o.ApiKeyEnv = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     instructions: o.Instructions = None,
     agent: o.AgentName = None,
     deps: o.Deps = None,
@@ -30,7 +31,7 @@ def run(
     from turnstate.cli.loading import read_prompt
     from turnstate.cli.running import Runner
 
-    launch = Launch.of(model, base_url, api_key_env, tools, instructions, agent, deps)
+    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
     runner = Runner(launch, store, earlier_run=after, as_json=as_json)
     return runner.start(read_prompt(prompt, is_needed=after is None), run_id, after)
 
@@ -52,6 +53,7 @@ def resume(
     base_url: o.BaseUrl = None,
     api_key_env: o.ApiKeyEnv = None,
     tools: o.Tools = None,
+    mcp: o.Mcp = None,
     instructions: o.Instructions = None,
     agent: o.AgentName = None,
     deps: o.Deps = None,
@@ -64,7 +66,7 @@ def resume(
     from turnstate.cli.running import Runner
 
     decisions = Decisions.parse(approve or [], deny or [], reason, settle or [])
-    launch = Launch.of(model, base_url, api_key_env, tools, instructions, agent, deps)
+    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
     return Runner(launch, store, earlier_run=run_id, as_json=as_json).resume(run_id, decisions)
 
 

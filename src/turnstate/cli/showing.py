@@ -53,7 +53,11 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
 
 def _calls(outcome: Outcome[Any]) -> Iterator[str]:
     yield ""
-    yield "Tools" if outcome.calls else "Tools: none ran"
+    yield "Tools" if outcome.calls or outcome.server_actions else "Tools: none ran"
+    for action in outcome.server_actions:
+        yield _row(
+            "server", f"{action.name}({wording.as_json_text(action.arguments)}) {action.state}"
+        )
     for call in outcome.calls:
         yield _row(call.waiting_id, wording.call_text(call))
         detail = wording.as_json_text(call.result) if call.receipt else call.error

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import events as e
+from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.records import Acknowledged
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
+from turnstate.store.base import Store
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context
 from turnstate.tools.runner import ToolRunner
@@ -32,10 +34,11 @@ class Effects:
         model: "ModelClient",
         tools: ToolRunner,
         deps: Any,
+        store: Store,
         trace: RunTrace | None,
     ) -> None:
         self.inbox = inbox
-        self._trace = trace
+        self._trace, self._store = trace, store
         self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -64,9 +67,27 @@ class Effects:
                 self._later(seconds, e.Waited(call_id))
             case e.RunTool(call=call):
                 interrupt = self._interrupts[call.id] = self._loop.create_future()
-                self._spawn(partial(self._tools.run, call, self._context(call), interrupt), call.id)
+                self._spawn(
+                    partial(
+                        self._tools.run, self._tool(call), call, self._context(call), interrupt
+                    ),
+                    call.id,
+                )
+            case e.Delegate(call=call):
+                interrupt = self._interrupts[call.id] = self._loop.create_future()
+                delegate = self._tool(call).delegate
+                self._spawn(
+                    partial(delegate, effect, self._context(call), self._store, interrupt), call.id
+                )
+            case e.Abandon(order=order) if hasattr(
+                self._plan.tools.get(order.call.name), "abandon"
+            ):
+                work = self._tool(order.call).abandon(order, self._context(order.call), self._store)
+                self._farewells.append(self._loop.create_task(work))
             case e.Reconcile(call=call):
-                self._spawn(partial(self._tools.reconcile, call, self._context(call)))
+                self._spawn(
+                    partial(self._tools.reconcile, self._tool(call), call, self._context(call))
+                )
             case e.Interrupt(call=call, grace_seconds=grace):
                 self._timers.append(self._loop.call_later(grace, self._interrupt, call.id))
             case e.CheckAnswer():
@@ -106,6 +127,9 @@ class Effects:
     def _interrupt(self, call_id: str) -> None:
         if not (interrupt := self._interrupts[call_id]).done():
             interrupt.set_result(None)
+
+    def _tool(self, call: Call) -> Any:
+        return self._plan.tools[call.name]
 
     def _context(self, call: Call) -> Context[Any]:
         return Context(self._deps, self._run.id, call.id, call.idempotency_key)

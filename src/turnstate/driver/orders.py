@@ -1,36 +1,43 @@
 """A caller's arguments, checked, as work for a session."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.media import Parts
 from turnstate.protocols.values import clean_text
-from turnstate.run.conversation import checked_run_id
+from turnstate.run.conversation import checked_opening, checked_run_id
 from turnstate.run.outcome import Outcome
 from turnstate.run.records import CallNoted
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
 from turnstate.tools.runner import verdict_news
 
+Prompt = str | Parts | None
+History = Sequence[Any] | None
 After = Outcome[Any] | str | None
 Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
 Work = Callable[[Session], Awaitable[Run]]
 
 
-def starting(prompt: str | None, run_id: str | None, after: After) -> Work:
-    if prompt is None and after is None:
+def starting(
+    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
+) -> Work:
+    opening = checked_opening(protocol, prompt, history)
+    if not (opening.parts or opening.history or after is not None):
         raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
-    if prompt is not None and not (isinstance(prompt, str) and prompt.strip()):
-        raise UsageError("The prompt must be a string with some text in it.")
+    if history is not None and after is not None:
+        raise UsageError("Pass either after= or history=: each is a whole conversation.")
     if not isinstance(after, Outcome | str | None):
         raise UsageError("after= takes an outcome or a run id.")
     for name in (run_id, after):
         if name is not None and not isinstance(name, Outcome):
             checked_run_id(name)
-    return partial(Session.start, prompt=prompt, run_id=run_id, after=after)
+    return partial(Session.start, opening=opening, run_id=run_id, after=after)
 
 
 def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlements) -> Work:

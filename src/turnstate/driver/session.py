@@ -5,23 +5,25 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnstate.driver.blocking import run_in_background
+from turnstate.blocking import on_shared_loop
 from turnstate.driver.effects import Effects, Inbox
 from turnstate.driver.loop import drive
-from turnstate.driver.runtime import Runtime
-from turnstate.errors import RunBusy, StoreError, UnknownRun
+from turnstate.driver.runtime import Prepared, Runtime
+from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
 from turnstate.run import events as e
+from turnstate.run.call import Call
 from turnstate.run.changes import require_same_protocol
-from turnstate.run.conversation import require_final, require_same_task, start_record
+from turnstate.run.conversation import Opening, require_final, require_same_task, start_record
 from turnstate.run.outcome import Outcome
 from turnstate.run.records import CallNoted, Record
-from turnstate.run.state import Call, Run, fold
+from turnstate.run.state import Run, fold
 from turnstate.store.base import Lease
 
 if TYPE_CHECKING:
@@ -41,7 +43,16 @@ def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
 
 
 class Session:
-    def __init__(self, runtime: Runtime, deps: Any = None, viewer: Viewer | None = None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        deps: Any = None,
+        viewer: Viewer | None = None,
+        *,
+        parent: str | None = None,
+        budget: e.Budget | None = None,
+    ) -> None:
+        self._parent, self._budget = parent, budget
         self._runtime, self._deps, self._viewer = runtime, deps, viewer
         self._store = runtime.store
         self._inbox = Inbox()
@@ -57,33 +68,43 @@ class Session:
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            self._inbox.put_nowait(e.Stop("cancel"))
+            self.stop()
             await asyncio.wait([task])
             raise
 
+    def stop(self, *_: object) -> None:
+        self._inbox.put_nowait(e.Stop("cancel"))
+
     async def start(
-        self, prompt: str | None, run_id: str | None, after: Outcome[Any] | str | None
+        self, opening: Opening, run_id: str | None, after: Outcome[Any] | str | None
     ) -> Run:
-        runtime = self._runtime
         # Continuing a conversation may close the earlier run, which a repeat must not do.
         if after is None or run_id is None or not await self._exists(run_id):
+            prepared = await self._prepare(is_new=True)
             earlier = None if after is None else await self._ended(after)
             lease = self._lease(run_id or f"run-{uuid.uuid4().hex[:16]}")
             start = start_record(
-                runtime.plan,
-                prompt,
+                prepared.plan,
+                opening,
                 earlier,
                 run_id=lease.run_id,
                 nonce=uuid.uuid4().hex,
                 at=time.time(),
-                label=runtime.label,
             )
-            if await self._store.create(lease, start, is_named=run_id is not None):
-                return await self._drive(fold([start]), lease, lambda _: e.Begin())
+            start = replace(start, label=self._runtime.label, parent=self._parent)
+            if await self._store.create(lease, start, is_named=bool(run_id and not self._parent)):
+                return await self._drive(prepared, fold([start]), lease, lambda _: e.Begin())
             run_id = lease.run_id
         after_id = after.run_id if isinstance(after, Outcome) else after
-        require_same_task(fold((await self._store.read(run_id))[:1]), prompt, after_id)
+        require_same_task(fold((await self._store.read(run_id))[:1]), opening, after_id)
         return await self.resume(run_id, ())
+
+    async def _prepare(self, *, is_new: bool) -> Prepared:
+        prepared = await self._runtime.for_working(self._deps, is_new=is_new)
+        if self._budget is None or self._budget == e.Budget():
+            return prepared
+        limits = prepared.plan.limits.within(self._budget.total_tokens, self._budget.cost)
+        return replace(prepared, plan=replace(prepared.plan, limits=limits))
 
     async def resume(self, run_id: str, decisions: Sequence[CallNoted]) -> Run:
         if (await self._store.summary(run_id)).kind == "final":
@@ -91,21 +112,26 @@ class Session:
             run = fold(await self._store.read(run_id))
             if not run.is_busy and all(run.has_taken(decision) for decision in decisions):
                 return run
+        prepared = await self._prepare(is_new=False)
         lease, run = await self._claim(run_id)
         late_news = self._runtime.tools.late_news
         return await self._drive(
-            run, lease, lambda run: e.Resume(decisions, late_news(run), lease.finds_tool_at_work)
+            prepared,
+            run,
+            lease,
+            lambda run: e.Resume(decisions, late_news(run), lease.finds_tool_at_work),
         )
 
     async def cancel(self, run_id: str) -> Run:
         """Whoever owns the run, now or next, acts on the request. If nobody does, we do."""
         if (await self._store.summary(run_id)).kind == "final":
             return fold(await self._store.read(run_id))
+        prepared = await self._runtime.for_stopping()
         await self._store.ask_to_stop(run_id)
         while True:
             with suppress(RunBusy):
                 lease, run = await self._claim(run_id)
-                return await self._drive(run, lease, lambda _: None)
+                return await self._drive(prepared, run, lease, lambda _: None)
             await asyncio.sleep(_POLL_SECONDS)
 
     def _lease(self, run_id: str) -> Lease:
@@ -113,7 +139,7 @@ class Session:
 
     def _on_stop(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
-            self._loop.call_soon_threadsafe(self._inbox.put_nowait, e.Stop("cancel"))
+            self._loop.call_soon_threadsafe(self.stop)
 
     async def _claim(self, run_id: str) -> tuple[Lease, Run]:
         held_briefly, lease = self._runtime.recording_late, self._lease(run_id)
@@ -140,13 +166,15 @@ class Session:
             run = fold(await self._store.read(run.id))
         require_same_protocol(self._runtime.plan, run)
         if run.state == "awaiting_approval":
-            closer = Session(self._runtime)
+            closer, prepared = Session(self._runtime), await self._runtime.for_stopping()
             lease, run = await closer._claim(run.id)
-            run = await closer._drive(run, lease, _superseding)
+            run = await closer._drive(prepared, run, lease, _superseding)
         require_final(run)
         return run
 
-    async def _drive(self, run: Run, lease: Lease, opening: Callable[[Run], e.Event | None]) -> Run:
+    async def _drive(
+        self, prepared: Prepared, run: Run, lease: Lease, opening: Callable[[Run], e.Event | None]
+    ) -> Run:
         from turnstate.transport.client import ModelClient
 
         runtime, tools = self._runtime, self._runtime.tools
@@ -155,15 +183,20 @@ class Session:
         self._trace = trace = start_trace(run, runtime.name, runtime.trace_content)
         failure = None
         try:
+            event = opening(run)
+            if isinstance(event, e.Resume) and run.start.parent != self._parent:
+                raise UsageError(
+                    f"Run {run.id!r} is part of {run.start.parent!r}. Resume that one."
+                )
             require_same_protocol(runtime.plan, run)
-            connection = await ModelClient.connect(runtime.endpoint)
-            is_imitation = getattr(connection, "is_imitation", False)
-            plan = runtime.plan_for_imitation if is_imitation else runtime.plan
-            self.model = model = ModelClient(plan, connection)
+            plan = prepared.plan
+            self.model = model = ModelClient(plan, prepared.connection, prepared.price)
             model.on_chunk = self._viewer.show_chunk if self._viewer else None
 
             async def handle(event: e.Event) -> None:
-                effects = Effects(plan, run, self._inbox, model, tools, self._deps, trace)
+                effects = Effects(
+                    plan, run, self._inbox, model, tools, self._deps, self._store, trace
+                )
                 await drive(
                     *(plan, run, event),
                     store=self._store,
@@ -172,7 +205,6 @@ class Session:
                     observe=self._observe,
                 )
 
-            event = opening(run)
             if lease.is_stop_asked and not isinstance(event, e.Begin):
                 await handle(e.Cancel(tools.late_news(run)))
                 event = event if run.kind != "final" else None
@@ -190,7 +222,7 @@ class Session:
             overdue = tools.newly_overdue(run)
             await self._store.release(lease, is_tool_at_work=bool(overdue))
             for call in overdue:
-                run_in_background(partial(_record_late, runtime, lease, call))
+                on_shared_loop(_record_late(runtime, lease, call))
         return run
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
@@ -205,10 +237,11 @@ async def _record_late(runtime: Runtime, earlier: Lease, call: Call) -> None:
     session, run_id = Session(runtime), earlier.run_id
     try:
         while await runtime.tools.late_result(call):
+            prepared = await runtime.for_stopping()
             runtime.recording_late.add(run_id)
             try:
                 run = fold(await runtime.store.claim(lease := session._lease(run_id)))
-                await session._drive(run, lease, partial(_late_news, runtime, call))
+                await session._drive(prepared, run, lease, partial(_late_news, runtime, call))
                 return
             except (RunBusy, StoreError):
                 pass

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from turnstate.run import records as r
-from turnstate.run.state import Call, Run
+from turnstate.run.call import Call
+from turnstate.run.state import Run
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer

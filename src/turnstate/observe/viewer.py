@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from turnstate.protocols.base import Reader
 from turnstate.protocols.values import clean_text
+from turnstate.run.call import Call
 from turnstate.run.records import Record, Replied, Requested, TaskMoved, Transition
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
 
 _TEXT_IS_OPEN = ("generating", "retrieving", "answered")
 _TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed")

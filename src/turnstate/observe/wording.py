@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnstate.protocols.reply import Usage
+from turnstate.run.call import Call
 from turnstate.run.outcome import Outcome, Turn
-from turnstate.run.state import Call
 
 _TRANSPORT = {
     "complete": "the terminal signal was read",
@@ -26,6 +26,9 @@ _CALL = {
     "running": "was started; no result yet",
     "backing_off": "was started; it will be tried again",
     "reconciling": "was started; its reconciler is being asked",
+    "errored": "ran and reported an error, possibly after some effect",
+    "held": "was started; its agent is waiting",
+    "handed_over": "was approved, for the server to run",
     "repeated": "did not run: it was done before",
     "denied": "did not run: a person denied it",
     "invalid": "did not run: the call was invalid",
@@ -59,8 +62,10 @@ def usage_text(usage: Usage | None) -> str:
     extras = {"cached": usage.cached_tokens, "reasoning": usage.reasoning_tokens}
     if details := ", ".join(f"{count:,} {name}" for name, count in extras.items() if count):
         text += f" ({details})"
+    if usage.cost is not None:
+        text += f", ${usage.cost:.4f}"
     if lost := usage.unknown_attempts:
-        text += f", plus {lost} attempt{'s' * (lost > 1)} of unknown size"
+        text += f", plus {lost} attempt{'s' * (lost > 1)} of unknown size and cost"
     return text
 
 
@@ -90,7 +95,14 @@ def is_answer(outcome: Outcome[Any], turn: Turn) -> bool:
 
 
 def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
+    for action in outcome.server_actions:
+        if action.state == "unknown":
+            yield f"What came of the server's {action.name}."
     for call in outcome.calls:
+        if call.state == "errored":
+            yield f"Whether {call_text(call)} had some effect before its error."
+    inner = [blocker for call in outcome.calls if call.held for blocker in call.blockers]
+    for call in [*outcome.calls, *inner]:
         if call.effect != "read" and call.state in (
             "unknown",
             "running",

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from turnstate.protocols.faults import Fault
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.values import JSON, Object, text_in
 
 
@@ -15,6 +17,10 @@ class ToolSchema:
     name: str
     description: str
     parameters: Object
+    vendor: Mapping[str, JSON] = field(default_factory=dict)
+    """With a `type`, the whole declaration of a built-in. Without, more fields for ours."""
+    is_raw: bool = False
+    """Someone else wrote the schema, so it goes out as it is and not in a strict dialect."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +28,14 @@ class ToolResult:
     call: WireCall
     text: str
     is_error: bool
+    data: JSON = None
+    """The result itself, if it is small enough to be shown whole."""
+    media: Sequence[Media] = ()
+    was_approved: bool = False
+
+    @property
+    def parts(self) -> Parts:
+        return [self.text, *self.media]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +99,7 @@ class Protocol(ABC):
     vendor_needs_cap: ClassVar[bool] = False
     format_silences_tools: ClassVar[bool] = False
     """Whether even the vendor's own server makes no calls while it enforces an output format."""
+    reads_pdfs: ClassVar[bool] = True
 
     @abstractmethod
     def declare(self, tools: Sequence[ToolSchema]) -> list[Object]: ...
@@ -103,12 +118,60 @@ class Protocol(ABC):
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         """`earlier` is the part already read, when a stream is resumed."""
 
-    def user_message(self, text: str) -> JSON:
-        return {"role": "user", "content": text}
+    @abstractmethod
+    def user_content(self, parts: Parts) -> Object:
+        """The fields of a user's message that holds media."""
 
-    def before_new_prompt(self, history: Sequence[JSON]) -> list[JSON]:
-        """A conversation in the form that a new user message may follow."""
+    @abstractmethod
+    def unanswered_calls(self, history: Sequence[Object]) -> list[str]: ...
+
+    def user_message(self, *parts: str | Media) -> JSON:
+        if all(isinstance(part, str) for part in parts):
+            return {"role": "user", "content": "\n\n".join(map(str, parts))}
+        return {"role": "user", **self.user_content(parts)}
+
+    def carried_over(self, history: Sequence[JSON], *, has_prompt: bool) -> list[JSON]:
+        """An ended run's conversation, in the form that a new run may send."""
         return list(history)
+
+    def built_in(self, declaration: Mapping[str, JSON]) -> tuple[str, str] | None:
+        """The name and the type of the calls to a provider's tool, if it is the client's to run."""
+        return None
+
+    def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
+        return []
+
+    def declarations(self, tools: Sequence[ToolSchema]) -> list[Object]:
+        ours = iter(self.declare([tool for tool in tools if "type" not in tool.vendor]))
+        return [
+            dict(tool.vendor) if "type" in tool.vendor else overlay(next(ours), tool.vendor)
+            for tool in tools
+        ]
+
+
+def unforced(choice: JSON) -> JSON:
+    """A `tool_choice` that leaves the model free to answer, and is otherwise the same."""
+    if not isinstance(choice, dict):
+        return "auto" if choice == "required" else choice
+    if choice.get("type") in ("any", "tool"):
+        return {key: value for key, value in choice.items() if key != "name"} | {"type": "auto"}
+    if choice.get("type") == "allowed_tools":
+        is_nested = "allowed_tools" in choice
+        return overlay(choice, at_path("allowed_tools." * is_nested + "mode", "auto"))
+    return choice if choice.get("type") in ("auto", "none") else "auto"
+
+
+def unanswered_in_messages(history: Sequence[Object]) -> list[str]:
+    """For Chat and Ollama, whose results follow their calls. Ollama's may lack ids."""
+    waiting: list[str] = []
+    for message in history:
+        if message.get("role") == "tool":
+            waiting = waiting[1:]
+        elif waiting:
+            break
+        else:
+            waiting = [str(call.get("id")) for call in message.get("tool_calls") or ()]
+    return waiting
 
 
 def overlay(body: Object, fields: Mapping[str, JSON]) -> Object:

@@ -9,10 +9,12 @@ from turnstate.protocols.base import (
     ToolResult,
     ToolSchema,
     present,
+    unanswered_in_messages,
     with_system_message,
 )
 from turnstate.protocols.chat_deltas import CallDeltas, content_for_history, merge_details
 from turnstate.protocols.faults import read_fault
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply, Usage
 from turnstate.protocols.schemas import openai_schema
 from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
@@ -34,7 +36,7 @@ class Chat(Protocol):
             {
                 "type": "function",
                 "function": {"name": tool.name, "description": tool.description}
-                | openai_schema("parameters", tool.parameters),
+                | openai_schema("parameters", tool.parameters, tool.is_raw),
             }
             for tool in tools
         ]
@@ -53,13 +55,30 @@ class Chat(Protocol):
         }
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
-        return [
+        messages = [
             {"role": "tool", "tool_call_id": result.call.id, "content": result.text}
             for result in results
         ]
+        # A tool's message can hold only text, so its media follow in a user's.
+        media: Parts = [x for result in results for item in result.media for x in (str(item), item)]
+        return [*messages, self.user_message(*media)] if media else list(messages)
+
+    def user_content(self, parts: Parts) -> Object:
+        return {"content": list(map(_part, parts))}
+
+    def unanswered_calls(self, history: Sequence[Object]) -> list[str]:
+        return unanswered_in_messages(history)
 
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return ChatReader(id_prefix)
+
+
+def _part(part: str | Media) -> Object:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.is_image:
+        return {"type": "image_url", "image_url": {"url": part.url}}
+    return {"type": "file", "file": {"filename": part.filename, "file_data": part.url}}
 
 
 class ChatReader(Reader):
@@ -169,9 +188,10 @@ class ChatReader(Reader):
 def _usage(usage: Object) -> Usage | None:
     inputs = object_in(usage.get("prompt_tokens_details"))
     counted = Usage(
-        count_in(usage.get("prompt_tokens")),
-        count_in(usage.get("completion_tokens")),
-        count_in(inputs.get("cached_tokens")),
+        prompt := count_in(usage.get("prompt_tokens")),
+        # Some servers leave reasoning out of the completion's count, but not out of the total.
+        max(count_in(usage.get("completion_tokens")), count_in(usage.get("total_tokens")) - prompt),
+        count_in(inputs.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
         count_in(inputs.get("cache_write_tokens")),
         count_in(object_in(usage.get("completion_tokens_details")).get("reasoning_tokens")),
     )

@@ -13,6 +13,8 @@ _TRANSIENT_WORDS = {
     *("api_error", "overloaded_error", "rate_limit_error", "timeout_error", "server_error"),
     *("rate_limit_exceeded", "vector_store_timeout", "server_is_overloaded", "slow_down"),
     *("service_unavailable_error", "internal_error", "internal_server_error"),
+    *("throttlingException", "internalServerException", "modelStreamErrorException"),
+    *("serviceUnavailableException", "modelTimeoutException"),
 }
 _NO_CREDIT_WORDS = {"insufficient_quota", "credit_balance_exhausted", "billing_not_active"}
 _POLICY_WORDS = {

@@ -9,9 +9,11 @@ from turnstate.protocols.base import (
     ToolResult,
     ToolSchema,
     present,
+    unanswered_in_messages,
     with_system_message,
 )
 from turnstate.protocols.faults import Fault
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
 
@@ -23,6 +25,7 @@ class Ollama(Protocol):
     cap_fields = ("options.num_predict",)
     vendor_needs_cap = True
     format_silences_tools = True
+    reads_pdfs = False
 
     def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
         return [
@@ -57,10 +60,22 @@ class Ollama(Protocol):
                 "role": "tool",
                 "tool_name": result.call.name,
                 "tool_call_id": result.call.id,
-                "content": result.text,
+                **self.user_content(result.parts),
             }
             for result in results
         ]
+
+    def user_content(self, parts: Parts) -> Object:
+        images = [part.base64 for part in parts if isinstance(part, Media) and part.is_image]
+        texts = [
+            part if isinstance(part, str) else "[Left out: a PDF, which Ollama cannot read.]"
+            for part in parts
+            if isinstance(part, str) or not part.is_image
+        ]
+        return {"content": "\n\n".join(texts)} | present(images=images)
+
+    def unanswered_calls(self, history: Sequence[Object]) -> list[str]:
+        return unanswered_in_messages(history)
 
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return OllamaReader(id_prefix)

@@ -31,6 +31,10 @@ class Usage:
     reasoning_tokens: int = 0
     unknown_attempts: int = 0
     """Attempts that may have used tokens but reported none. The counts are then a lower bound."""
+    cache_write_1h_tokens: int = 0
+    web_searches: int = 0
+    cost: float | None = None
+    """US dollars at list prices, for the tokens that are counted here and have a price."""
 
     @property
     def total_tokens(self) -> int:
@@ -44,6 +48,9 @@ class Usage:
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
             self.unknown_attempts + other.unknown_attempts,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
+            self.web_searches + other.web_searches,
+            other.cost if self.cost is None else self.cost + (other.cost or 0),
         )
 
 
@@ -116,6 +123,9 @@ class Reply:
     response_id: str | None = None
     request_id: str | None = None
     container: str | None = None
+    conversation: str | None = None
+    is_altered: bool = False
+    """Whether `history` differs from what the server would remember of this turn."""
     cursor: int | None = None
     window: Window | None = None
     error: Fault | None = None

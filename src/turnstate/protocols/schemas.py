@@ -129,7 +129,7 @@ def strict_for_anthropic(schema: Object) -> Object | None:
         return None
 
 
-def openai_schema(field: str, schema: Object) -> Object:
+def openai_schema(field: str, schema: Object, is_raw: bool = False) -> Object:
     """A schema with its `strict` flag, which the two OpenAI protocols default differently."""
-    strict = strict_for_openai(schema)
+    strict = None if is_raw else strict_for_openai(schema)
     return {field: strict or schema, "strict": strict is not None}

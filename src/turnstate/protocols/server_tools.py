@@ -9,7 +9,7 @@ from turnstate.protocols.values import JSON
 _HARMLESS = re.compile(
     r"(web_search|web_fetch|file_search|x_search|tool_search|mcp_list_tools|clock|advisor"
     r"|image_generation|video_read|video_metadata|compaction|function|custom|namespace|computer"
-    r"|local_shell|apply_patch|memory|(bash|text_editor)_\d+)(_|$)"
+    r"|browser_toolset|local_shell|apply_patch|memory|(bash|text_editor)_\d+)(_|$)"
 )
 # Request fields that bring tools which the request does not list.
 _HIDDEN_TOOLS = ("mcp_servers", "prompt")

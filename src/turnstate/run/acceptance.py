@@ -26,9 +26,11 @@ Check = Callable[[Answer], object | Awaitable[object]]
 class ReceiptCheck:
     tool: str
     where: Callable[[Receipt], object] | None
+    function: object = None
+    on_server: bool = False
 
     def __call__(self, answer: Answer) -> bool | str:
-        found = [receipt for receipt in answer.receipts if receipt.name == self.tool]
+        found = [x for x in answer.receipts if (x.name, x.on_server) == (self.tool, self.on_server)]
         if any(self.where is None or _holds(self.where, receipt) for receipt in found):
             return True
         if found:
@@ -43,11 +45,11 @@ def _holds(where: Callable[[Receipt], object], receipt: Receipt) -> bool:
     return bool(verdict)
 
 
-def receipt(
-    tool: Callable[..., Any] | str, where: Callable[[Receipt], object] | None = None
-) -> ReceiptCheck:
+def receipt(tool: object, where: Callable[[Receipt], object] | None = None) -> ReceiptCheck:
     """A `done_when` check: a call to `tool` succeeded in this task, and `where` holds for it."""
-    return ReceiptCheck(tool if isinstance(tool, str) else getattr(tool, "__name__", ""), where)
+    if isinstance(tool, str):
+        return ReceiptCheck(tool, where)
+    return ReceiptCheck(getattr(tool, "__name__", None) or getattr(tool, "name", ""), where, tool)
 
 
 def complaint(check: Check, verdict: object) -> str | None:

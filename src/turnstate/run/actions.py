@@ -1,4 +1,4 @@
-"""What the machines' `after` and `on_enter` name. An action adds records and asks for effects."""
+"""What the run machines' `after` and `on_enter` name. An action records, and asks for effects."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -7,11 +7,12 @@ from turnstate.protocols.reply import WireCall
 from turnstate.run import events as e
 from turnstate.run import records as r
 from turnstate.run import tuning
-from turnstate.run.decision import Action, CallAction, Decision
+from turnstate.run.call import Call
+from turnstate.run.decision import Action, Decision
 from turnstate.run.guards import early_reads_of, runs_in_background
 from turnstate.run.plan import Plan
 from turnstate.run.results import fingerprint, repair_request, result_for_model
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
 
 
 def _id_prefix(run: Run) -> str:
@@ -21,7 +22,12 @@ def _id_prefix(run: Run) -> str:
 def request_response(step: Decision) -> None:
     requested, body = step.plan.request(step.run, step.at)
     step.record(requested)
-    step.effects.append(e.Generate(body, _id_prefix(step.run)))
+    opens = step.plan.server_state == "conversation" and not requested.is_shortened
+    step.effects.append(e.Generate(body, _id_prefix(step.run), opens and bool(requested.basis)))
+
+
+def send_in_full(step: Decision) -> None:
+    """Only a turn's first attempt is shortened, so the next one needs nothing from us."""
 
 
 def send_now(step: Decision) -> None:
@@ -72,14 +78,18 @@ def ask_for_repair(step: Decision) -> None:
 
 def vetted(plan: Plan, run: Run, wire: WireCall) -> r.CallOpened:
     call_id = f"{run.start.nonce[:8]}-{len(run.calls) + 1}"
-    if (tool := plan.tools.get(wire.name)) is None:
+    if wire.type == "mcp_approval_request":
+        return r.CallOpened(call_id, wire, "write", needs_approval=True)
+    if (tool := plan.handler(wire)) is None:
         known = get_close_matches(wire.name[:200], plan.tools, n=20, cutoff=0)
         hint = f"The tools are: {', '.join(known)}." if known else "There are no tools."
         return r.CallOpened(call_id, wire, None, f"There is no tool named {wire.name!r}. {hint}")
     if wire.problem:
         problem = f"Invalid arguments: {wire.problem}. They were: {wire.text[:2000]}"
         return r.CallOpened(call_id, wire, tool.effect, problem)
-    return tool.vet(r.CallOpened(call_id, wire, tool.effect))
+    # The provider wants a person to confirm these.
+    is_flagged = wire.type == "computer_call" and "pending_safety_checks" in wire.arguments
+    return tool.vet(r.CallOpened(call_id, wire, tool.effect, needs_approval=is_flagged))
 
 
 def _open(step: Decision, opened: r.CallOpened) -> Call:
@@ -117,58 +127,18 @@ def return_results(step: Decision) -> None:
     step.record(r.ResultsReturned(step.plan.protocol.results(results), fingerprint(step.run.due)))
 
 
-def run_tool(step: Decision, call: Call) -> None:
-    step.effects.append(e.RunTool(call))
-
-
-def move_task(step: Decision, call: Call) -> None:
-    run, task, receipt = step.run, step.plan.task, call.receipt
-    if not (task and receipt) or any(moved.call_id == receipt.id for moved in run.task_path):
-        return
-    if moved := task.move(run.task_state, receipt, step.at):
-        step.record(moved)
-
-
-def explain_task(step: Decision, call: Call) -> None:
-    if task := step.plan.task:
-        refusal = task.refusal(step.run.task_state, call.name)
-        step.record(r.CallNoted(call.id, "forbidden", message=refusal))
-
-
-def reconcile(step: Decision, call: Call) -> None:
-    step.effects.append(e.Reconcile(call))
-
-
-def wait_to_retry(step: Decision, call: Call) -> None:
-    step.effects.append(e.Wait(call.tries, call_id=call.id))
-
-
-def interrupt(step: Decision, call: Call) -> None:
-    """A write gets time to finish after the first cancellation, but not past the deadline."""
-    is_patient = call.effect != "read" and step.stop_trigger == "cancel" and not step.run.stopping
-    step.effects.append(e.Interrupt(call, step.plan.limits.grace_seconds if is_patient else 0))
-
-
 ACTIONS: dict[str, Action] = {
     **{
         action.__name__: action
         for action in (
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
-            *(return_results, lose_response, send_now),
+            *(return_results, lose_response, send_now, send_in_full),
         )
     },
     "raise_cap": _tune(tuning.raised_cap),
     "adjust_cap": _tune(tuning.adjusted_cap),
     "widen_window": _tune(tuning.wider_window),
-}
-CALL_ACTIONS: dict[str, CallAction] = {
-    "run_tool": run_tool,
-    "reconcile": reconcile,
-    "wait": wait_to_retry,
-    "interrupt": interrupt,
-    "move_task": move_task,
-    "explain_task": explain_task,
 }
 DRAWS_ON = {
     "keep_turn": "turns",
@@ -179,5 +149,5 @@ DRAWS_ON = {
     "raise_cap": "cap",
     "adjust_cap": "objections",
     "widen_window": "window",
+    "send_in_full": "shortening",
 }
-CALL_DRAWS_ON = {"run_tool": "retries"}

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from turnstate.run.call import Call
 from turnstate.run.guards import Guards
 from turnstate.run.plan import Plan
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
 
 
 @dataclass(slots=True)
@@ -36,7 +37,36 @@ def is_repeat(facts: CallFacts) -> bool:
 @guard
 def task_allows(facts: CallFacts) -> bool:
     task = facts.plan.task
-    return task is None or task.allows(facts.run.task_state, facts.call.name)
+    return (
+        task is None or runs_on_server(facts) or task.allows(facts.run.task_state, facts.call.name)
+    )
+
+
+@guard
+def runs_on_server(facts: CallFacts) -> bool:
+    return facts.call.wire.type == "mcp_approval_request"
+
+
+@guard
+def repeats_errored_write(facts: CallFacts) -> bool:
+    """And nobody has approved it since that error was reported."""
+    call, run = facts.call, facts.run
+    if not run.errored or call.signature not in run.errored:
+        return False
+    twins = (x for x in run.due if x.state == "errored" and x.signature == call.signature)
+    approved_at = max((step.at for step in call.path if step.trigger == "approve"), default=None)
+    return approved_at is None or any(twin.path[-1].at > approved_at for twin in twins)
+
+
+@guard
+def delegates(facts: CallFacts) -> bool:
+    tool = facts.plan.tools.get(facts.call.name)
+    return tool is not None and tool.delegates
+
+
+@guard
+def holds_unknown_effect(facts: CallFacts) -> bool:
+    return any(blocker.state == "unknown" for blocker in facts.call.blockers)
 
 
 @guard

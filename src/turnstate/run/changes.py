@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from turnstate.errors import UsageError
+from turnstate.run.call import UNFINISHED, Call
 from turnstate.run.plan import Plan
 from turnstate.run.records import CallNoted, CallOpened
-from turnstate.run.state import UNFINISHED, Call, Run
+from turnstate.run.state import Run
 
 _CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
 
@@ -34,8 +35,12 @@ def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallN
     """Only a call that may still start needs its tool to be what it was."""
     for call in run.due:
         trigger = decisions[call.id].trigger if call.id in decisions else None
-        is_held = call.state in ("awaiting_approval", "unknown") and not trigger
-        if call.state not in UNFINISHED or trigger in ("deny", "applied") or run.stopping:
+        is_held = call.state in ("awaiting_approval", "unknown", "held") and not trigger
+        if call.state not in UNFINISHED or trigger in ("deny", "applied"):
+            continue
+        if run.stopping and call.state != "held":
+            continue
+        if call.wire.type == "mcp_approval_request":
             continue
         tool = plan.tools.get(call.name)
         if is_held and not (call.state == "unknown" and tool and tool.has_reconciler):
@@ -50,6 +55,8 @@ def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallN
 def _change(plan: Plan, call: Call, *, is_approved: bool) -> str | None:
     if (tool := plan.tools.get(call.name)) is None:
         return "this agent does not have"
+    if call.held is not None and not tool.delegates:
+        return "was an agent and no longer is"
     if _CAUTION[tool.effect] > _CAUTION[call.effect]:
         return f"was declared {call.effect!r} and is now {tool.effect!r}"
     now = tool.vet(CallOpened(call.id, call.wire, tool.effect))

@@ -1,9 +1,14 @@
 """The first record of a run, which is all that it takes over from an earlier one."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from turnstate.errors import RunBusy, UsageError
-from turnstate.protocols.values import clean_text
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.media import Media, Parts
+from turnstate.protocols.values import JSON, clean_text, wellformed
 from turnstate.run.changes import require_same_task_machine
 from turnstate.run.plan import Plan
 from turnstate.run.records import Started
@@ -13,18 +18,56 @@ from turnstate.run.state import Run
 _LONGEST_RUN_ID = 200
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What a caller starts a run with."""
+
+    parts: Parts = ()
+    history: list[JSON] = field(default_factory=list)
+
+    @property
+    def prompt(self) -> str | None:
+        return "\n\n".join(map(str, self.parts)) or None
+
+
+def checked_opening(protocol: Protocol, prompt: object, history: object) -> Opening:
+    parts: list[Any] = (
+        [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
+    )
+    is_usable = all(isinstance(x, Media) or (isinstance(x, str) and x.strip()) for x in parts)
+    if prompt is not None and not (parts and is_usable):
+        raise UsageError("The prompt must be some text, or a list of texts and Media.")
+    if not protocol.reads_pdfs and any(isinstance(x, Media) and not x.is_image for x in parts):
+        raise UsageError(f"The {protocol.name!r} protocol cannot carry a PDF. Send its text.")
+    parts = [clean_text(part) if isinstance(part, str) else part for part in parts]
+    return Opening(parts, [] if history is None else _checked_history(protocol, history))
+
+
+def _checked_history(protocol: Protocol, history: object) -> list[JSON]:
+    try:
+        # A hand-written loop appends the SDK's own objects.
+        items = wellformed(to_jsonable_python(history, by_alias=True, exclude_none=True))
+        is_usable = isinstance(items, list) and all(
+            item.keys() & {"role", "type"} for item in items
+        )
+        unanswered = protocol.unanswered_calls(items)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        is_usable = False
+    if not is_usable:
+        raise UsageError(f"history= must be a list of messages in the {protocol.name!r} format.")
+    if unanswered:
+        raise UsageError(
+            f"history= has calls without results: {', '.join(unanswered)}. Whether they ran is "
+            "not known here, so add their results first."
+        )
+    return list(items)
+
+
 def start_record(
-    plan: Plan,
-    prompt: str | None,
-    earlier: Run | None,
-    *,
-    run_id: str,
-    nonce: str,
-    at: float,
-    label: str | None,
+    plan: Plan, opening: Opening, earlier: Run | None, *, run_id: str, nonce: str, at: float
 ) -> Started:
     protocol = plan.protocol
-    opening = [] if prompt is None else [protocol.user_message(clean_text(prompt))]
+    messages = [protocol.user_message(*opening.parts)] if opening.parts else []
     start = Started(
         at,
         run_id,
@@ -32,32 +75,37 @@ def start_record(
         protocol.name,
         plan.model,
         plan.machine.spec.name,
-        prompt and clean_text(prompt),
-        opening,
-        label=label,
+        opening.prompt,
+        opening.history + messages,
         task=plan.task.start() if plan.task else None,
     )
     if earlier is None:
         return start
+    history = protocol.carried_over(earlier.history, has_prompt=bool(messages))
+    # Two runs can follow one, and a conversation object would mix them up.
+    anchor = earlier.anchor
+    is_reusable = (
+        anchor and not anchor.basis.startswith("conversation") and history == earlier.history
+    )
     start = replace(
         start,
         after=earlier.id,
         container=earlier.container,
+        tuning=earlier.tuning if earlier.start.model == plan.model else start.tuning,
         done_once=[*earlier.done_once.values()],
+        errored=sorted(earlier.errored),
+        anchor=anchor if is_reusable else None,
     )
-    if earlier.start.model == plan.model:
-        start = replace(start, tuning=earlier.tuning)
-    if prompt is not None:
-        return replace(start, history=protocol.before_new_prompt(earlier.history) + opening)
+    if messages:
+        return replace(start, history=history + messages)
     # A history that ends with an answer needs a user's word before the model can go on.
     if earlier.state in ("completed", "rejected") and earlier.verdict:
         problems = earlier.verdict.problems
-        opening = [protocol.user_message(repair_request(problems) if problems else "Continue.")]
+        messages = [protocol.user_message(repair_request(problems) if problems else "Continue.")]
     require_same_task_machine(plan, earlier)
-    if start.task:
-        start = replace(start, task=replace(start.task, state=earlier.task_state))
+    task = start.task and replace(start.task, state=earlier.task_state)
     receipts = earlier.receipts(seen_by_model=True)
-    return replace(start, history=earlier.history + opening, receipts=receipts)
+    return replace(start, history=history + messages, receipts=receipts, task=task)
 
 
 def checked_run_id(run_id: object) -> str:
@@ -66,8 +114,9 @@ def checked_run_id(run_id: object) -> str:
     raise UsageError(f"A run id must be a string of 1 to {_LONGEST_RUN_ID} printable characters.")
 
 
-def require_same_task(run: Run, prompt: str | None, after: str | None) -> None:
-    if (run.start.prompt, run.start.after) != (prompt and clean_text(prompt), after):
+def require_same_task(run: Run, opening: Opening, after: str | None) -> None:
+    start, given = run.start, opening.history
+    if (start.prompt, start.after, start.history[: len(given)]) != (opening.prompt, after, given):
         raise UsageError(
             f"Run {run.id!r} exists with another prompt or another after=. Choose a new "
             "run_id, and pass after= to continue its conversation."

@@ -5,11 +5,14 @@ from itertools import takewhile
 from turnstate.protocols.reply import Reply
 from turnstate.run import events as e
 from turnstate.run import records as r
-from turnstate.run.actions import ACTIONS, CALL_ACTIONS, vetted
+from turnstate.run.actions import ACTIONS, vetted
+from turnstate.run.call import IN_FLIGHT, UNFINISHED, Call
+from turnstate.run.call_actions import CALL_ACTIONS
+from turnstate.run.call_guards import CallFacts, task_allows
 from turnstate.run.decision import Decision
 from turnstate.run.plan import Plan
 from turnstate.run.resumption import give_up_calls, resume
-from turnstate.run.state import IN_FLIGHT, UNFINISHED, Call, Run
+from turnstate.run.state import Run
 from turnstate.run.task import Task
 
 
@@ -50,7 +53,7 @@ def decide(
             give_up_calls(step, late_news)
             _stop(step, e.Stop("cancel", run.lost_reply()))
         case e.Supersede():
-            for call in run.waiting:
+            for call in (call for call in run.due if call.state == "awaiting_approval"):
                 step.note_call(r.CallNoted(call.id, "deny", message="They went on without it."))
             _stop(step, e.Stop("cancel"))
     if run.state == "pending_tool":
@@ -71,9 +74,12 @@ def _stop(step: Decision, stop: e.Stop) -> None:
 
 def _advance_calls(step: Decision) -> None:
     run, task = step.run, step.plan.task
-    while startable := (_next_in_task(run, task) if task else _startable(run.due)):
+    while startable := (_next_in_task(step.plan, run, task) if task else _startable(run.due)):
         for call in startable:
             step.fire_call(call, "start")
+    # An inner run can come to wait at the very moment when the outer one is stopped.
+    for call in (call for call in run.due if call.state == "held" and run.stopping):
+        step.fire_call(call, "stop")
     if not any(call.state in IN_FLIGHT for call in run.due):
         step.fire("calls_settled")
 
@@ -92,7 +98,7 @@ def _startable(due: list[Call]) -> list[Call]:
     return []
 
 
-def _next_in_task(run: Run, task: Task) -> list[Call]:
+def _next_in_task(plan: Plan, run: Run, task: Task) -> list[Call]:
     """Nothing overtakes a call that may move the task, so each is judged in its proper state."""
     open_calls = [call for call in run.due if call.state in UNFINISHED]
     reads = takewhile(lambda c: c.effect == "read" and c.name not in task.moving_tools, open_calls)
@@ -100,5 +106,5 @@ def _next_in_task(run: Run, task: Task) -> list[Call]:
         call
         for call in list(reads) or open_calls[:1]
         if call.state == "queued"
-        or (call.state == "awaiting_approval" and not task.allows(run.task_state, call.name))
+        or (call.state == "awaiting_approval" and not task_allows(CallFacts(plan, run, call)))
     ]

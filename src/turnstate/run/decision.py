@@ -7,12 +7,13 @@ from dataclasses import replace
 from turnstate.machine.spec import Row
 from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.reply import Reply
+from turnstate.run.call import Call
 from turnstate.run.call_guards import CallFacts
 from turnstate.run.events import Effect
 from turnstate.run.guards import Facts
 from turnstate.run.plan import Plan
 from turnstate.run.records import CallNoted, Record, Replied, StopTrigger, Transition
-from turnstate.run.state import Call, Run, apply
+from turnstate.run.state import Run, apply
 
 Action = Callable[["Decision"], None]
 CallAction = Callable[["Decision", Call], None]

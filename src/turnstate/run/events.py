@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.values import Object
+from turnstate.run.call import Call
 from turnstate.run.records import Acknowledged, CallNoted, Checked, StopTrigger
-from turnstate.run.state import Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +74,7 @@ Event = (
 class Generate:
     body: Object
     id_prefix: str
+    opens_conversation: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,26 @@ class RunTool:
 
 
 @dataclass(frozen=True, slots=True)
+class Budget:
+    """What an inner run may use in all. None is no limit."""
+
+    total_tokens: int | None = None
+    cost: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delegate:
+    call: Call
+    budget: Budget
+    is_stopping: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Abandon:
+    order: Delegate
+
+
+@dataclass(frozen=True, slots=True)
 class Reconcile:
     call: Call
 
@@ -118,5 +139,14 @@ class CheckAnswer:
 
 
 Effect = (
-    Generate | Retrieve | CancelRemoteJob | Wait | RunTool | Reconcile | Interrupt | CheckAnswer
+    Generate
+    | Retrieve
+    | CancelRemoteJob
+    | Wait
+    | RunTool
+    | Delegate
+    | Abandon
+    | Reconcile
+    | Interrupt
+    | CheckAnswer
 )

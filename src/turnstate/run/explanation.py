@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from turnstate.machine.spec import is_wire
 from turnstate.protocols.reply import Reply
+from turnstate.protocols.server_tools import may_have_effects
+from turnstate.run.call import Call
 from turnstate.run.guards import MAX_RETRY_AFTER
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
 
 _QUOTE_LIMIT = 300
 _NEXT_STEPS = {
@@ -88,8 +90,16 @@ def _ending(run: Run) -> Iterator[str]:
             yield from _about_reply(run, fullest.reply)
     if run.state == "unrecognized" and is_wire(last.trigger) and "reason that" in last.why:
         yield f"To give it a meaning, add a row for {_quote(last.trigger)!r} to your own machine."
+    if run.state == "unknown_disconnect" and _server_may_have_acted(run):
+        yield "A tool that the server runs may have had effects; check before you go on."
     if step := _NEXT_STEPS.get(run.state):
         yield step
+
+
+def _server_may_have_acted(run: Run) -> bool:
+    seen = (name for x in run.attempts[-1].replies for name in x.reply.server_items)
+    was_approved = any(call.state == "handed_over" for call in run.calls.values())
+    return was_approved or any(map(may_have_effects, seen))
 
 
 def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
@@ -120,6 +130,8 @@ def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
 def _calls(run: Run) -> Iterator[str]:
     if done := _names(call for call in run.calls.values() if call.state == "succeeded"):
         yield f"Tools that succeeded: {done}."
+    if errored := _names(call for call in run.calls.values() if call.state == "errored"):
+        yield f"Reported an error, possibly after some effect: {errored}."
     if run.task_state:
         yield f"The task is {run.task_state!r}."
     elif run.task_path:

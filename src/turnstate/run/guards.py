@@ -10,9 +10,10 @@ from turnstate.protocols import server_tools
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
 from turnstate.run import tuning
+from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.records import CallOpened
-from turnstate.run.state import Call, Run
+from turnstate.run.state import Run
 
 # A server that asks for a longer wait is not coming back soon enough for an agent's caller.
 MAX_RETRY_AFTER = 120
@@ -59,6 +60,26 @@ def tokens_left(facts: Facts) -> bool:
 
 
 @guard
+def cost_left(facts: Facts) -> bool:
+    limit = facts.plan.limits.cost
+    return limit is None or facts.run.cost < limit
+
+
+@guard
+def usage_is_known(facts: Facts) -> bool:
+    """A limit on something that the server does not report would hold nothing back."""
+    limits, run = facts.plan.limits, facts.run
+    if limits.total_tokens is not None and run.has_uncounted_turn:
+        return False
+    return limits.cost is None or not run.has_unpriced_turn
+
+
+@spends("shortening")
+def was_shortened(facts: Facts) -> bool:
+    return facts.run.attempts[-1].request.is_shortened
+
+
+@guard
 def making_progress(facts: Facts) -> bool:
     return facts.run.stale_rounds < facts.plan.limits.repeats
 
@@ -101,8 +122,12 @@ def has_client_calls(facts: Facts) -> bool:
 @guard
 def has_unhandled_calls(facts: Facts) -> bool:
     """An invented tool name can be corrected. A real tool without a handler cannot."""
-    others = server_tools.declared_names(facts.plan.params) - facts.plan.tools.keys()
-    return any(call.type != "function" or call.name in others for call in facts.run.reply.calls)
+    plan = facts.plan
+    return any(
+        call.type != "function" or call.name in server_tools.declared_names(plan.params)
+        for call in facts.run.reply.calls
+        if not plan.handler(call) and call.type != "mcp_approval_request"
+    )
 
 
 @guard
@@ -237,14 +262,18 @@ def calls_are_open(facts: Facts) -> bool:
     return bool(facts.run.due)
 
 
+def _is_blocked_by(run: Run, state: str) -> bool:
+    return any(blocker.state == state for call in run.due for blocker in call.blockers)
+
+
 @guard
 def has_unknown_effect(facts: Facts) -> bool:
-    return any(call.state == "unknown" for call in facts.run.due)
+    return _is_blocked_by(facts.run, "unknown")
 
 
 @guard
 def awaits_approval(facts: Facts) -> bool:
-    return any(call.state == "awaiting_approval" for call in facts.run.due)
+    return _is_blocked_by(facts.run, "awaiting_approval")
 
 
 @guard

@@ -1,11 +1,12 @@
 """The bounds of a run."""
 
+import copy
 import math
 from dataclasses import dataclass, fields
 
 from turnstate.errors import UsageError
 
-_MAY_BE_NONE = {"output_tokens", "total_tokens", "seconds"}
+_MAY_BE_NONE = {"output_tokens", "total_tokens", "cost", "seconds"}
 _MAY_BE_ZERO = {"tool_calls", "retries", "repairs", "backoff_seconds", "grace_seconds"}
 
 
@@ -25,6 +26,8 @@ class Limits:
     output_tokens: int | None = None
     """For each response. When set, it is never raised."""
     total_tokens: int | None = None
+    cost: float | None = None
+    """US dollars at list prices. Like `total_tokens`, it is checked before each request."""
     seconds: float | None = 3600
     stall_seconds: float = 600
     """How long a response may send nothing but keep-alives."""
@@ -44,11 +47,19 @@ class Limits:
             name, value = field.name, getattr(self, field.name)
             if value is None and name in _MAY_BE_NONE:
                 continue
-            is_time, may_be_zero = name.endswith("seconds"), name in _MAY_BE_ZERO
-            is_number = type(value) is int or (is_time and type(value) is float)
+            may_be_fraction, may_be_zero = name.endswith(("seconds", "cost")), name in _MAY_BE_ZERO
+            is_number = type(value) is int or (may_be_fraction and type(value) is float)
             if not (
                 is_number and math.isfinite(value) and (value > 0 or (may_be_zero and not value))
             ):
-                wanted = "a number" if is_time else "a whole number"
+                wanted = "a number" if may_be_fraction else "a whole number"
                 bound = "zero or more" if may_be_zero else "above zero"
                 raise UsageError(f"Limits.{name} must be {wanted}, {bound}; got {value!r}.")
+
+    def within(self, total_tokens: int | None, cost: float | None) -> "Limits":
+        """For an inner run. What is left of the outer run's budget may be nothing."""
+        narrower = copy.copy(self)
+        for name, left in (("total_tokens", total_tokens), ("cost", cost)):
+            bounds = [bound for bound in (getattr(self, name), left) if bound is not None]
+            object.__setattr__(narrower, name, min(bounds, default=None))
+        return narrower

@@ -9,12 +9,11 @@ from typing import Any
 
 from turnstate.errors import MachineError, UsageError
 from turnstate.machine.check import check_machine
-from turnstate.machine.document import suggest
 from turnstate.machine.load import read_machine, shipped_machines
 from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
 from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.base import from_path
-from turnstate.run import actions
+from turnstate.run import actions, call_actions
 from turnstate.run.call_guards import CALL_GUARDS
 from turnstate.run.guards import GUARDS
 from turnstate.run.outcome import Outcome
@@ -26,7 +25,7 @@ OwnGuard = Callable[[Any], object]
 OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
 
 _RUN = Vocabulary(GUARDS, actions.ACTIONS, actions.DRAWS_ON)
-_CALL = Vocabulary(CALL_GUARDS, actions.CALL_ACTIONS, actions.CALL_DRAWS_ON)
+_CALL = Vocabulary(CALL_GUARDS, call_actions.CALL_ACTIONS, call_actions.CALL_DRAWS_ON)
 _RESULT_FIELD = re.compile(r"result(\.[^.]+)*")
 
 
@@ -132,13 +131,8 @@ def machine_for(protocol: str, source: MachineSource | None, guards: OwnGuards =
     return machine
 
 
-def task_for(source: MachineSource, guards: OwnGuards, tools: Iterable[str] | None) -> Task:
+def task_for(source: MachineSource, guards: OwnGuards) -> Task:
     spec = (machine := _runnable(source, guards)).spec
     if not spec.is_task:
         raise spec.place.error("this is no task machine. Its states list 'tools' and 'accepting'.")
-    known = None if tools is None else set(tools)
-    for state in spec.states.values():
-        for name in state.triggers:
-            if known is not None and name not in known:
-                raise state.place.error(f"the agent has no tool {name!r}. {suggest(name, known)}")
     return Task(machine)

@@ -9,11 +9,13 @@ from turnstate.errors import NotCompleted, UsageError
 from turnstate.machine.draw import for_notebook
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
+from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.values import JSON, Object
+from turnstate.run.call import Call
 from turnstate.run.explanation import explain_run
 from turnstate.run.output import OutputType
 from turnstate.run.records import Receipt, Record, Replied, TaskMoved, Transition
-from turnstate.run.state import Attempt, Call, Run
+from turnstate.run.state import Attempt, Run
 from turnstate.run.validation import Invalid
 
 T = TypeVar("T", covariant=True)
@@ -212,7 +214,20 @@ class Outcome(Generic[T]):
     @property
     def usage(self) -> Usage:
         started = (turn for turn in self.turns if turn.generation.status != "not_started")
-        return sum((turn.usage or Usage(unknown_attempts=1) for turn in started), Usage())
+        own = (turn.usage or Usage(unknown_attempts=1) for turn in started)
+        return sum([*own, *(call.usage for call in self.calls if call.usage)], Usage())
+
+    @property
+    def cost(self) -> float | None:
+        """US dollars at list prices. None if any part is unknown; `usage.cost` has the rest."""
+        parts = [*(turn.usage for turn in self.turns), *(call.usage for call in self.calls)]
+        is_priced = all(part.cost is not None for part in parts if part)
+        return self.usage.cost if is_priced and not self.usage.unknown_attempts else None
+
+    @property
+    def server_actions(self) -> list[ServerAction]:
+        """What the provider's own tools did, in every attempt."""
+        return self._run.server_actions()
 
     @property
     def path(self) -> list[Transition]:
@@ -241,12 +256,13 @@ class Outcome(Generic[T]):
         return {
             "run_id": self.run_id,
             "state": self.state.value,
-            **_fields(self, "ok model prompt started_at task_state"),
+            **_fields(self, "ok model prompt started_at task_state cost"),
             "output": self._run.verdict.output if self.ok and self._run.verdict else None,
             "preview": self.preview,
             "explanation": self.explanation,
             "turns": [_turn_to_dict(turn) for turn in self.turns],
             "receipts": [asdict(receipt) for receipt in self.receipts],
+            "server_actions": [asdict(action) for action in self.server_actions],
             "waiting": [_call_to_dict(call) for call in self.waiting],
             "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
             "path": [_fields(step, "machine source trigger dest at") for step in self.path],

@@ -1,5 +1,7 @@
 """Everything about an agent that is the same for all its runs, and the requests that follow."""
 
+import hashlib
+import json
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +9,17 @@ from functools import cached_property
 
 from turnstate.machine.step import Machine
 from turnstate.protocols import server_tools
-from turnstate.protocols.base import Protocol, Request, ToolSchema, at_path, from_path, overlay
+from turnstate.protocols.base import (
+    Protocol,
+    Request,
+    ToolSchema,
+    at_path,
+    from_path,
+    overlay,
+    unforced,
+)
+from turnstate.protocols.reply import WireCall
+from turnstate.protocols.server_state import WAYS, ServerState
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.acceptance import Check
 from turnstate.run.limits import Limits
@@ -31,8 +43,23 @@ class ToolPlan(typing.Protocol):
     @property
     def has_reconciler(self) -> bool: ...
 
+    @property
+    def delegates(self) -> bool: ...
+
+    @property
+    def call_type(self) -> str: ...
+
     def vet(self, call: CallOpened) -> CallOpened:
         """Fill in what the arguments imply: a problem, or the need for approval."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the server's address says about it."""
+
+    is_imitation: bool = False
+    """Whether it is anything but the vendor's own, so that its labels may be wrong."""
+    caches_prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,8 +76,16 @@ class Plan:
     params: Mapping[str, JSON] = field(default_factory=dict)
     early_reads: bool = False
     task: Task | None = None
-    is_imitation: bool = False
-    """Whether the server is anything but the vendor's own, so that its labels may be wrong."""
+    server_state: ServerState | None = None
+    route: Route = Route()
+
+    @property
+    def is_imitation(self) -> bool:
+        return self.route.is_imitation
+
+    def handler(self, call: WireCall) -> ToolPlan | None:
+        tool = self.tools.get(call.name)
+        return tool if tool and tool.call_type == call.type else None
 
     @cached_property
     def server_tool_types(self) -> list[str]:
@@ -76,7 +111,7 @@ class Plan:
 
     @cached_property
     def _declared_tools(self) -> list[Object]:
-        return self.protocol.declare([tool.schema for tool in self.tools.values()])
+        return self.protocol.declarations([tool.schema for tool in self.tools.values()])
 
     @cached_property
     def _format(self) -> Object:
@@ -112,8 +147,46 @@ class Plan:
         cap_field = tuning.cap_field or fields[0 if self.is_imitation else -1]
         if cap := self.limits.output_tokens or (self.first_cap and (tuning.cap or self.first_cap)):
             body = overlay(body, at_path(cap_field, cap))
-        body = overlay(body, self.params)
+        body = overlay(body, self._later_params if run.turns else self._first_params)
+        if run.container and "container" in self.params:
+            given = self.params["container"]
+            body["container"] = given | {"id": run.container} if isinstance(given, dict) else given
+        cap, cap_path = None, None
         for path in fields:
-            if isinstance(sent := from_path(body, path), int) and sent > 0:
-                return Requested(at, sent, path, has_format), body
-        return Requested(at, None, None, has_format), body
+            if cap is None and isinstance(sent := from_path(body, path), int) and sent > 0:
+                cap, cap_path = sent, path
+        if not (basis := self._basis):
+            return Requested(at, cap, cap_path, has_format), body
+        way, anchor = WAYS[str(self.server_state)], run.anchor
+        # A second attempt cannot know what the first one left on the server.
+        is_first = run.turn_start == len(run.attempts)
+        if anchor and anchor.basis == basis and is_first and anchor.length < len(run.history):
+            body = way.shorten(body, anchor.id, anchor.length)
+            return Requested(at, cap, cap_path, has_format, basis, is_shortened=True), body
+        return Requested(at, cap, cap_path, has_format, basis), way.start(body)
+
+    @cached_property
+    def _first_params(self) -> Mapping[str, JSON]:
+        # The API allows four cache marks, so a user who sets any gets no more from us.
+        if self.route.caches_prompts and "cache_control" not in json.dumps(
+            [self.params, self._declared_tools]
+        ):
+            return {"cache_control": {"type": "ephemeral"}, **self.params}
+        return self.params
+
+    @cached_property
+    def _later_params(self) -> Mapping[str, JSON]:
+        """A model that must call a tool in every turn could never answer."""
+        if (choice := self.params.get("tool_choice")) is None:
+            return self._first_params
+        return {**self._first_params, "tool_choice": unforced(choice)}
+
+    @cached_property
+    def _basis(self) -> str | None:
+        """Imitations accept these fields and ignore them, which would lose the conversation."""
+        if self.server_state is None or self.is_imitation:
+            return None
+        held = json.dumps(
+            [self.model, self._instructions, self._declared_tools, self.server_tool_types]
+        )
+        return f"{self.server_state}:{hashlib.sha256(held.encode()).hexdigest()[:12]}"

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from turnstate.machine.spec import Kind
-from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.media import Media
+from turnstate.protocols.reply import Reply, Usage, WireCall
 from turnstate.protocols.values import JSON, Object
 
 Effect = Literal["read", "idempotent", "write"]
@@ -22,6 +23,7 @@ class Receipt:
     effect: Effect
     key: str | None = None
     """The business key of a tool that is declared `once`."""
+    on_server: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,15 @@ class Tuning:
     cap_field: str | None = None
     cap_ceiling: int | None = None
     window: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Anchor:
+    """The server holds the history's first `length` items under `id`."""
+
+    id: str
+    length: int
+    basis: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +73,11 @@ class Started:
     """The receipts with a business key, from the whole conversation so far."""
     label: str | None = None
     task: TaskStart | None = None
+    anchor: Anchor | None = None
+    errored: list[str] = field(default_factory=list)
+    """The writes of this conversation that reported an error, by name and arguments."""
+    parent: str | None = None
+    """The run that started this one through `as_tool`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +113,9 @@ class Requested:
     cap: int | None
     cap_field: str | None
     has_format: bool
+    basis: str | None = None
+    """Set when the server is asked to hold the conversation: a digest of what else it holds."""
+    is_shortened: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +171,17 @@ class CallsDue:
 
 
 @dataclass(frozen=True, slots=True)
+class Held:
+    """A call at which an inner run waits."""
+
+    id: str
+    state: str
+    opened: CallOpened
+    error: str | None
+    tries: int
+
+
+@dataclass(frozen=True, slots=True)
 class CallNoted:
     """News of a call. `trigger` is what it means to the call's machine."""
 
@@ -162,6 +192,12 @@ class CallNoted:
     is_still_running: bool = False
     exception: BaseException | None = field(default=None, compare=False, repr=False)
     """For the developer, in this process only: its text may hold secrets."""
+    media: list[Media] = field(default_factory=list)
+    usage: Usage | None = None
+    """All that an inner run has used so far."""
+    held: list[Held] | None = None
+    forwarded: "list[CallNoted]" = field(default_factory=list)
+    """Decisions for an inner run."""
 
 
 @dataclass(frozen=True, slots=True)

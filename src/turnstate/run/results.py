@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.values import JSON
-from turnstate.run.state import Call
+from turnstate.run.call import Call
 
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
 _WITHOUT_RESULT = {
     "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
     "failed": "Error: {error}",
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
+    "errored": "Error, possibly after it had some effect: {error}",
     "forbidden": "Not run: {error}",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
@@ -26,10 +27,16 @@ def result_for_model(call: Call, limit: int) -> ToolResult:
             f"The result then: {_as_text(first.result)}"
         )
         return ToolResult(call.wire, _shortened(told, limit), False)
+    was_approved = call.took("approve")
+    if call.state == "handed_over":
+        return ToolResult(call.wire, "Approved.", False)
     if call.state != "succeeded":
         error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
-        return ToolResult(call.wire, _WITHOUT_RESULT[call.state].format(error=error).strip(), True)
-    return ToolResult(call.wire, _shortened(call.error or _as_text(call.result), limit), False)
+        text = _WITHOUT_RESULT[call.state].format(error=error).strip()
+        return ToolResult(call.wire, text, True, was_approved=was_approved)
+    text = call.error or _as_text(call.result)
+    data = call.result if len(text) <= limit else None
+    return ToolResult(call.wire, _shortened(text, limit), False, data, call.media, was_approved)
 
 
 def _as_text(result: JSON) -> str:

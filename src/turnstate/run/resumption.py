@@ -1,20 +1,23 @@
 """Take up a run that waits, or whose owner was lost."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from turnstate.errors import UsageError
 from turnstate.run import events as e
 from turnstate.run import records as r
+from turnstate.run.call import IN_FLIGHT, Call
 from turnstate.run.changes import require_compatible_tools, require_same_task_machine
 from turnstate.run.decision import Decision
-from turnstate.run.state import IN_FLIGHT, Call, Run
+from turnstate.run.state import Run
 
 _VERBS = {"approve": "approved", "deny": "denied", "applied": "settled", "not_applied": "settled"}
 
 
 def resume(step: Decision, event: e.Resume) -> None:
     run, known = step.run, len(step.run.journal)
-    decisions = {x.call_id: x for x in (_if_new(run, x) for x in event.decisions) if x}
+    own = (_if_new(run, x) for x in event.decisions if "/" not in x.call_id)
+    decisions = {x.call_id: x for x in [*filter(None, own), *_for_inner_runs(run, event)]}
     if run.kind != "final":
         require_same_task_machine(step.plan, run)
     require_compatible_tools(step.plan, run, decisions)
@@ -36,7 +39,7 @@ def give_up_calls(step: Decision, late_news: e.LateNews) -> None:
     """Before a cancellation: say what is known of a lost owner's calls, and start nothing."""
     if step.run.is_busy:
         step.record(r.Recovered(step.at))
-    for call in [*step.run.in_flight.values(), *step.run.waiting]:
+    for call in list(step.run.calls.values()):
         if (late := late_news.get(call.id)) and late.trigger == "returned":
             step.note_call(late)
         elif call.state in IN_FLIGHT:
@@ -69,6 +72,27 @@ def _catch_up(step: Decision, call: Call, event: e.Resume, decision: r.CallNoted
             step.record(r.CallNoted(call.id, "recheck", message=call.error))
         if not decision:
             step.fire_call(call, "recheck")
+
+
+def _for_inner_runs(run: Run, event: e.Resume) -> Iterator[r.CallNoted]:
+    """An inner run with an unknown effect is resumed even without news, for its reconciler."""
+    blockers = {x.id: x for call in run.due for x in call.blockers}
+    new = [x for x in event.decisions if "/" in x.call_id and not run.has_taken(x)]
+    for decision in new:
+        state = "awaiting_approval" if decision.trigger in ("approve", "deny") else "unknown"
+        if decision.call_id not in blockers or blockers[decision.call_id].state != state:
+            raise UsageError(
+                f"Call {decision.call_id} is not waiting to be {_VERBS[decision.trigger]}."
+            )
+    for call in (call for call in run.due if call.state == "held"):
+        prefix = f"{call.id}/"
+        inner = [
+            replace(x, call_id=x.call_id.removeprefix(prefix))
+            for x in new
+            if x.call_id.startswith(prefix)
+        ]
+        if inner or not any(x.state == "awaiting_approval" for x in call.blockers):
+            yield r.CallNoted(call.id, "forward", forwarded=inner)
 
 
 def _if_new(run: Run, decision: r.CallNoted) -> r.CallNoted | None:

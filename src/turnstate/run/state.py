@@ -4,59 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from turnstate.machine.spec import Kind
+from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
-from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.reply import Reply, Usage
+from turnstate.protocols.server_actions import ServerAction
+from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import JSON
 from turnstate.run import records as r
-
-IN_FLIGHT = ("running", "backing_off", "reconciling")
-UNFINISHED = (*IN_FLIGHT, "queued", "awaiting_approval", "unknown")
-
-
-@dataclass(slots=True)
-class Call:
-    """One tool call and what became of it. `id` is turnstate's own; providers reuse theirs."""
-
-    id: str
-    name: str
-    arguments: JSON
-    effect: r.Effect | None
-    state: str = "requested"
-    result: JSON = None
-    error: str | None = None
-    """Why there is no result, in words that are safe to show to the model."""
-    exception: BaseException | None = field(default=None, repr=False, compare=False)
-    tries: int = 0
-    path: list[r.Transition] = field(default_factory=list, repr=False)
-    idempotency_key: str = field(default="", repr=False)
-    wire: WireCall = field(repr=False, kw_only=True)
-    opened: r.CallOpened = field(repr=False, kw_only=True)
-    repeats: r.Receipt | None = field(default=None, repr=False)
-    """The earlier call with the same business key, which this one stood down for."""
-    is_still_running: bool = field(default=False, repr=False)
-    is_due: bool = field(default=False, repr=False)
-    """False for an early read until its turn is kept."""
-
-    @property
-    def provider_id(self) -> str:
-        return self.wire.id
-
-    @property
-    def receipt(self) -> r.Receipt | None:
-        if self.state != "succeeded" or self.effect is None:
-            return self.repeats
-        return r.Receipt(
-            self.id, self.name, self.arguments, self.result, self.effect, self.opened.key
-        )
-
-    @property
-    def waiting_id(self) -> str:
-        """It changes each time that a person has the call tried again."""
-        retried = sum((s.source, s.trigger) == ("unknown", "not_applied") for s in self.path)
-        return f"{self.id}.{retried + 1}" if retried else self.id
-
-    def took(self, trigger: str) -> bool:
-        return any(step.trigger == trigger for step in self.path)
+from turnstate.run.call import IN_FLIGHT, Call
 
 
 @dataclass(slots=True)
@@ -99,6 +54,11 @@ class Run:
     retries: int = 0
     repairs: int = 0
     tokens: int = 0
+    cost: float = 0
+    has_uncounted_turn: bool = False
+    has_unpriced_turn: bool = False
+    anchor: r.Anchor | None = None
+    errored: set[str] = field(default_factory=set)
     rounds_seen: set[str] = field(default_factory=set)
     stale_rounds: int = 0
     wants_format: bool = False
@@ -125,16 +85,41 @@ class Run:
     def receipts(self, *, seen_by_model: bool = False) -> list[r.Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
         found = [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
-        return list({receipt.id: receipt for receipt in found}.values())
+        for action in self.server_actions():
+            if action.state == "succeeded":
+                effect: r.Effect = (
+                    "write" if action.server or may_have_effects(action.name) else "read"
+                )
+                found.append(
+                    r.Receipt(
+                        action.id,
+                        action.name,
+                        action.arguments,
+                        action.result,
+                        effect,
+                        on_server=True,
+                    )
+                )
+        return list({(receipt.on_server, receipt.id): receipt for receipt in found}.values())
+
+    def server_actions(self) -> list[ServerAction]:
+        replies = [x.reply for attempt in self.attempts if (x := attempt.fullest)]
+        if not any(reply.server_items for reply in replies):
+            return []
+        return PROTOCOLS[self.start.protocol].server_actions(replies)
 
     @property
     def waiting(self) -> list[Call]:
         state = "unknown" if self.state == "unknown_effect" else "awaiting_approval"
-        return [call for call in self.due if call.state == state]
+        return [x for call in self.due for x in call.blockers if x.state == state]
 
     def has_taken(self, decision: r.CallNoted) -> bool:
-        call = self.calls.get(decision.call_id.partition(".")[0])
-        return call is not None and call.took(decision.trigger)
+        outer, _, inner = decision.call_id.partition("/")
+        if (call := self.calls.get(outer.partition(".")[0])) is None:
+            return False
+        if inner:
+            return any((x.call_id, x.trigger) == (inner, decision.trigger) for x in call.forwarded)
+        return call.took(decision.trigger)
 
     def lost_reply(self) -> Reply | None:
         """What is known of the response that was under way when the run's owner was lost."""
@@ -154,6 +139,8 @@ def fold(records: Sequence[r.Record]) -> Run:
         tuning=start.tuning,
         container=start.container,
         last_seen=start.at,
+        anchor=start.anchor,
+        errored=set(start.errored),
         task_state=start.task.state if start.task else None,
         done_once={(receipt.name, receipt.key): receipt for receipt in start.done_once},
     )
@@ -174,13 +161,9 @@ def apply(run: Run, record: r.Record) -> None:
             run.attempts.append(Attempt(record))
         case r.Replied(reply=reply):
             run.attempts[-1].replies.append(record)
-            run.tokens += reply.usage.total_tokens if reply.usage else 0
+            _count(run, reply.usage, 1)
         case r.TurnKept():
-            run.attempts[-1].is_kept = True
-            run.history += run.reply.history
-            run.container = run.reply.container or run.container
-            run.turns += 1
-            run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
+            _keep_turn(run)
         case r.CallOpened():
             _open_call(run, record)
         case r.CallsDue(call_ids=call_ids):
@@ -188,10 +171,7 @@ def apply(run: Run, record: r.Record) -> None:
             for call, wire in zip(run.due, run.reply.calls, strict=True):
                 call.wire, call.is_due = wire, True
         case r.CallNoted():
-            call = run.calls[record.call_id]
-            call.result, call.error = record.result, record.message
-            call.exception = record.exception or call.exception
-            call.is_still_running = record.is_still_running
+            _note_call(run, run.calls[record.call_id], record)
         case r.ResultsReturned(items=items, fingerprint=fingerprint):
             run.history += items
             run.due = []
@@ -216,6 +196,45 @@ def apply(run: Run, record: r.Record) -> None:
             run.stopping = trigger
 
 
+def _count(run: Run, usage: Usage | None, sign: int) -> None:
+    if usage:
+        run.tokens += sign * usage.total_tokens
+        run.cost += sign * (usage.cost or 0)
+
+
+def _keep_turn(run: Run) -> None:
+    attempt, reply = run.attempts[-1], run.reply
+    attempt.is_kept = True
+    run.history += reply.history
+    run.container = reply.container or run.container
+    run.turns += 1
+    run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
+    run.has_uncounted_turn |= reply.usage is None
+    run.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
+    run.anchor = None
+    if (basis := attempt.request.basis) and reply.history and not reply.is_altered:
+        is_conversation = basis.startswith("conversation")
+        if (
+            held_as := attempt.replies[0].reply.conversation
+            if is_conversation
+            else reply.response_id
+        ):
+            run.anchor = r.Anchor(held_as, len(run.history), basis)
+
+
+def _note_call(run: Run, call: Call, news: r.CallNoted) -> None:
+    call.result, call.error, call.media = news.result, news.message, news.media
+    call.exception = news.exception or call.exception
+    call.is_still_running = news.is_still_running
+    call.forwarded += news.forwarded
+    if news.held is not None:
+        call.held = news.held
+    if news.usage:
+        _count(run, call.usage, -1)
+        _count(run, news.usage, 1)
+        call.usage = news.usage
+
+
 def _tick(run: Run, at: float) -> None:
     if run.kind == "working":
         run.worked_seconds += max(0, at - run.last_seen)
@@ -238,6 +257,8 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
         run.in_flight[call.id] = call
     else:
         run.in_flight.pop(call.id, None)
+    if step.dest == "errored" and call.effect == "write":
+        run.errored.add(call.signature)
     if step.dest == "repeated":
         call.repeats = run.done_once[call.name, call.opened.key]
         call.result, call.error = call.repeats.result, None

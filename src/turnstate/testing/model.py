@@ -13,6 +13,7 @@ from turnstate.errors import UsageError
 from turnstate.protocols import ALIASES
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.limits import Limits
+from turnstate.testing.memory import Forgotten, ServerMemory
 from turnstate.testing.script import Step
 from turnstate.testing.server import Answer, LoopbackServer
 from turnstate.testing.wire import WIRES
@@ -73,11 +74,16 @@ class ScriptedModel:
         """Start over with a new script."""
         self._choose = script if callable(script) else _in_order(self.playable(script))
         self._stored: dict[str, _Stored] = {}
+        self._memory = ServerMemory()
         self.requests: list[ReceivedRequest] = []
         self.other_requests: list[str] = []
         """Every other request, as `METHOD path`."""
         self.rejections: list[str] = []
         """Why a request got the 400 that the real API would have given."""
+
+    def forget(self) -> None:
+        """Lose the responses, conversations and threads that later requests could build on."""
+        self._memory.histories.clear()
 
     def playable(self, steps: Iterable[Step]) -> list[Step]:
         return [step for step in steps if step.ending != "pause" or self.protocol == "messages"]
@@ -93,14 +99,18 @@ class ScriptedModel:
             self.other_requests.append(f"{method} {path}")
             if route in self.routes:
                 return Answer(200, _JSON, [encode(self.routes[route])])
+            if route == "/v1/conversations":
+                return Answer(200, _JSON, [encode({"id": self._memory.open_conversation()})])
             return self._stored_response(path)
         try:
             body = json.loads(data)
-            self._wire.check(body)
+            history = self._memory.recall(body) + body[self._wire.history_field]
+            self._wire.check(body | {self._wire.history_field: history})
+        except Forgotten as name:
+            return self._error(404, {"type": "not_found_error", "message": f"{name} not found."})
         except (Rejected, ValueError, LookupError, TypeError, NameError) as error:
             self.rejections.append(why := f"invalid history: {error!r}")
             return self._error(400, {"type": "invalid_request_error", "message": why})
-        history = body[self._wire.history_field]
         request = ReceivedRequest(headers, body, history, self._wire.results(history))
         with self._lock:
             self.requests.append(request)
@@ -121,6 +131,7 @@ class ScriptedModel:
         output_tokens = cap if step.uses_whole_cap else min(_OUTPUT_TOKENS, cap - 1)
         tokens = step.tokens or (10 * len(request.history), output_tokens)
         request.rendered = rendered = wire.render(step, Turn(number, *tokens))
+        self._memory.remember(request.body, request.history, rendered.whole)
         headers = {"content-type": wire.content_type, "x-request-id": f"req_{number}"}
         if self.protocol == "responses" and (step.is_stored or request.body.get("background")):
             self._stored[rendered.whole["id"]] = _Stored(rendered, step.polls or 0)

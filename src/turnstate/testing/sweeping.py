@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal
 
-from turnstate.driver.blocking import run_blocking
+from turnstate.blocking import run_blocking
 from turnstate.errors import UsageError
 from turnstate.run.outcome import Outcome
 from turnstate.testing.model import ReceivedRequest, ScriptedModel

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
@@ -45,6 +45,9 @@ class ToolOptions:
     timeout: float | None = None
     reconcile: Callable[..., Any] | None = None
     once: Once = None
+    description: str | None = None
+    schema: Mapping[str, Any] | None = None
+    vendor: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -97,6 +100,9 @@ def tool(
     reconcile: Callable[..., Any] | None = None,
     once: Once = None,
     name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    vendor: Mapping[str, Any] = ...,
 ) -> Callable[[F], F]: ...
 
 

@@ -1,26 +1,32 @@
 """Run tools and reconcilers, and report only what is known of them."""
 
 import asyncio
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
-from turnstate.errors import ToolError
+from turnstate.errors import ReportedError, ToolError
+from turnstate.protocols.media import Media
 from turnstate.protocols.values import clean_text
+from turnstate.run.call import UNFINISHED, Call
 from turnstate.run.records import CallNoted
-from turnstate.run.state import UNFINISHED, Call, Run
+from turnstate.run.state import Run
 from turnstate.run.validation import Invalid, to_json_data
 from turnstate.tools import invocation
+from turnstate.tools.base import Tool
 from turnstate.tools.declare import Applied, Context, NotApplied
-from turnstate.tools.function import FunctionTool
 from turnstate.tools.invocation import Ending, Invocation
 
 _RECONCILE_SECONDS = 60
 
 
 def result_news(call_id: str, trigger: str, value: Any) -> CallNoted:
+    parts = value if isinstance(value, list | tuple) else [value]
+    if media := [part for part in parts if isinstance(part, Media)]:
+        shown = [str(part) if isinstance(part, Media) else part for part in parts]
+        value = shown if parts is value else shown[0]
     try:
-        return CallNoted(call_id, trigger, to_json_data(value))
+        return CallNoted(call_id, trigger, to_json_data(value), media=media)
     except Exception as error:
         # The effect is known to have happened; only its description is lost.
         note = (
@@ -41,6 +47,8 @@ def _news(call: Call, ending: Ending, why_stopped: str | None = None) -> CallNot
         return result_news(call.id, "returned", ending.value)
     if isinstance(error, ToolError):
         return CallNoted(call.id, "declined", message=clean_text(str(error)), exception=error)
+    if isinstance(error, ReportedError):
+        return CallNoted(call.id, "errored", message=clean_text(str(error)))
     # An exception's text may hold secrets, so only its type is told.
     message = why_stopped or f"The tool raised {type(error).__name__}."
     return CallNoted(call.id, "interrupted", message=message, exception=error)
@@ -49,21 +57,19 @@ def _news(call: Call, ending: Ending, why_stopped: str | None = None) -> CallNot
 class ToolRunner:
     """One for each agent."""
 
-    def __init__(self, tools: Mapping[str, FunctionTool]) -> None:
-        self._tools = tools
+    def __init__(self) -> None:
         self._overdue: dict[str, Invocation] = {}
         """By idempotency key, calls that may write and whose ending is in no journal yet."""
         self._watched: WeakSet[Invocation] = WeakSet()
 
     async def run(
-        self, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
+        self, tool: Tool, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
     ) -> CallNoted:
-        tool = self._tools[call.name]
         # While the last try is still at work, another try means waiting for it once more.
         running = self._overdue.pop(call.idempotency_key, None)
         if running is None or (running.ending and running.ending.exception):
             try:
-                running = Invocation(tool.bind(call.wire.text, context))
+                running = Invocation(tool.bound(tool.validated(call.wire.text), context))
             except Invalid as error:
                 return CallNoted(call.id, "declined", message=f"Invalid arguments: {error}")
         timeout, why_stopped = tool.options.timeout, None
@@ -87,16 +93,16 @@ class ToolRunner:
             return _news(call, running.ending, why_stopped)
         return CallNoted(call.id, "interrupted", message=why_stopped, is_still_running=True)
 
-    async def reconcile(self, call: Call, context: Context[Any]) -> CallNoted:
-        tool = self._tools[call.name]
+    async def reconcile(self, tool: Tool, call: Call, context: Context[Any]) -> CallNoted:
+        assert tool.options.reconcile, "call.yaml asks only a tool that has a reconciler"
         try:
-            ask = tool.bind(call.wire.text, context, tool.options.reconcile)
+            ask = tool.helper(tool.options.reconcile, tool.validated(call.wire.text), context)
             ending = await invocation.call(ask, max(tool.options.timeout or 0, _RECONCILE_SECONDS))
         except Invalid as error:
             ending = Ending(exception=error)
         late = self._late_news(call)
         if late and late.trigger == "returned":
-            return CallNoted(call.id, "applied", late.result, late.message)
+            return replace(late, trigger="applied")
         if isinstance(ending.value, Applied):
             self._overdue.pop(call.idempotency_key, None)
             return verdict_news(call.id, ending.value)

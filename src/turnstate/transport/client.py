@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import quote
 
@@ -10,29 +11,24 @@ from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run.events import Generate, Retrieve
 from turnstate.run.plan import Plan
 from turnstate.transport.connection import CannotSend, Connection
-from turnstate.transport.endpoint import Endpoint
 from turnstate.transport.exchange import Exchange
 from turnstate.transport.failures import not_sent
+from turnstate.transport.prices import Price
 
 _CANCEL_SECONDS = 5
 
 
 class ModelClient:
-    def __init__(self, plan: Plan, connection: Connection | CannotSend) -> None:
+    def __init__(
+        self, plan: Plan, connection: Connection | CannotSend, price: Price | None
+    ) -> None:
+        self._price = price
         self._plan = plan
         self._connection = connection
         self._exchange: Exchange | None = None
         self._is_retrieval = False
         self._position = 0
         self.on_chunk: Callable[[Reader], None] | None = None
-
-    @staticmethod
-    async def connect(endpoint: Endpoint) -> Connection | CannotSend:
-        """A missing key is told by the run's outcome, like any other reason not to send."""
-        try:
-            return await endpoint.connection()
-        except CannotSend as obstacle:
-            return obstacle
 
     async def generate(
         self,
@@ -43,7 +39,19 @@ class ModelClient:
         reader = self._plan.protocol.reader(effect.id_prefix)
         reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
         self._is_retrieval = False
-        return await self._request(reader, "POST", self._plan.protocol.path, effect.body)
+        body = effect.body
+        if effect.opens_conversation and (opened := await self._open_conversation()):
+            body = body | {"conversation": opened}
+        reply = await self._request(reader, "POST", self._plan.protocol.path, body)
+        reply.conversation = body.get("conversation")
+        return reply
+
+    async def _open_conversation(self) -> str | None:
+        """Without one, the request still carries the whole history."""
+        if isinstance(self._connection, Connection):
+            with suppress(Exception):
+                return str((await self._connection.ask("POST", "/conversations", {}))["id"])
+        return None
 
     async def retrieve(self, effect: Retrieve) -> Reply:
         protocol, earlier = self._plan.protocol, effect.resume_from
@@ -97,7 +105,10 @@ class ModelClient:
             return not_sent(str(self._connection), self._connection.remedy)
         plan = self._plan
         self._exchange = Exchange(self._connection, reader, plan.limits, plan.model, self.on_chunk)
-        return await self._exchange.run(method, path, body)
+        reply = await self._exchange.run(method, path, body)
+        if self._price and reply.usage:
+            reply.usage = replace(reply.usage, cost=self._price(reply.usage))
+        return reply
 
 
 def _as_retrieval(reply: Reply) -> Reply:

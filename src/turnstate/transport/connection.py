@@ -1,23 +1,22 @@
 """What every way of reaching a server has in common."""
 
-import ipaddress
-import ssl
+import asyncio
 from abc import ABC, abstractmethod
-from functools import cache
-from typing import Any
 
 import httpx2
 
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
+from turnstate.run.plan import Route
 
-# Reads have no timeout of their own: `Limits.stall_seconds` also sees through keep-alives.
-TIMEOUT = httpx2.Timeout(None, connect=10)
-_MAX_ERROR_BYTES = 2**20
+_LOOKUP_SECONDS = 10
 
 
 class CannotSend(Exception):
     """Something is missing on our side. The message is the cause, and `remedy` the cure."""
+
+    public_url = ""
+    route = Route()
 
     def __init__(self, message: str, remedy: str) -> None:
         super().__init__(message)
@@ -28,7 +27,7 @@ class Connection(ABC):
     """A client, bound to the event loop that first uses it."""
 
     url: httpx2.URL
-    is_imitation: bool
+    route: Route
     is_ollama = False
     secret: str | None
     key_hint: str
@@ -46,52 +45,16 @@ class Connection(ABC):
         """The context window's size, where the server can tell and the reply makes it matter."""
         return None
 
+    async def ask(self, method: str, path: str, body: Object | None = None) -> Object:
+        """A small request on the side."""
+        async with asyncio.timeout(_LOOKUP_SECONDS):
+            response = await self.open(method, path, body)
+            try:
+                await response.aread()
+            finally:
+                await response.aclose()
+        return dict(response.json())
+
     @property
     def public_url(self) -> str:
         return str(self.url.copy_with(userinfo=b"", query=None)).rstrip("/")
-
-
-class _Shortened(httpx2.AsyncByteStream):
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    async def __aiter__(self) -> Any:
-        room = _MAX_ERROR_BYTES
-        async for chunk in self._stream:
-            yield chunk[:room]
-            if (room := room - len(chunk)) <= 0:
-                return
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-
-async def _shorten_error_body(response: httpx2.Response) -> None:
-    # The SDKs read an error body whole, before we see the response.
-    if not response.is_success:
-        response.stream = _Shortened(response.stream)
-
-
-@cache
-def _ssl_context() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
-def _is_local(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified
-
-
-def http_client(url: str | None) -> httpx2.AsyncClient:
-    return httpx2.AsyncClient(
-        verify=_ssl_context(),
-        timeout=TIMEOUT,
-        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
-        follow_redirects=True,
-        # What is meant for a model on this machine must not go to a proxy.
-        trust_env=not (url and _is_local(httpx2.URL(url).host)),
-        event_hooks={"response": [_shorten_error_body]},
-    )

@@ -18,7 +18,12 @@ _imported: set[str] = set()
 
 class Endpoint:
     def __init__(
-        self, protocol: str, base_url: str | None, api_key: str | None, client: Any
+        self,
+        protocol: str,
+        base_url: str | None,
+        api_key: str | None,
+        client: Any,
+        headers: dict[str, str],
     ) -> None:
         if client is not None:
             _check_client(protocol, client, base_url or api_key)
@@ -29,7 +34,7 @@ class Endpoint:
         ):
             raise UsageError("api_key holds a character that an HTTP header cannot carry.")
         self._protocol = protocol
-        self._settings = (base_url, api_key, client)
+        self._settings = (base_url, api_key, client, headers)
         self._by_loop: dict[
             asyncio.AbstractEventLoop, tuple[Connection, AsyncGenerator[None, None]]
         ] = {}

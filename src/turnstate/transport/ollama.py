@@ -1,17 +1,17 @@
 """Ollama's own API. Its Python client cannot forbid truncation, so this speaks plain HTTP."""
 
-import asyncio
 import os
 from contextlib import suppress
 
 import httpx2
 
+from turnstate.http import TIMEOUT, http_client
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
-from turnstate.transport.connection import TIMEOUT, Connection, http_client
+from turnstate.run.plan import Route
+from turnstate.transport.connection import Connection
 
 _DEFAULT_PORT = 11434
-_LOOKUP_SECONDS = 10
 _LOOKUP_ERRORS = (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -31,12 +31,16 @@ def url_from_host(host: str) -> str:
 
 
 class OllamaConnection(Connection):
-    is_imitation = False
+    route = Route()
     is_ollama = True
     key_hint = "Pass the right api_key= (--api-key-env on the command line)."
 
     def __init__(
-        self, base_url: str | None, api_key: str | None, client: httpx2.AsyncClient | None
+        self,
+        base_url: str | None,
+        api_key: str | None,
+        client: httpx2.AsyncClient | None,
+        headers: dict[str, str],
     ) -> None:
         url = base_url or (client and str(client.base_url))
         url = url or url_from_host(os.environ.get("OLLAMA_HOST", ""))
@@ -44,7 +48,7 @@ class OllamaConnection(Connection):
         self.secret = api_key
         self._is_ours = client is None
         self._client = client or http_client(url)
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = ({"authorization": f"Bearer {api_key}"} if api_key else {}) | headers
 
     async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path)
@@ -62,19 +66,10 @@ class OllamaConnection(Connection):
             return None
         current = maximum = None
         with suppress(*_LOOKUP_ERRORS):
-            loaded = (await self._ask("GET", "/api/ps"))["models"]
+            loaded = (await self.ask("GET", "/api/ps"))["models"]
             sizes = {entry["name"].lower(): entry["context_length"] for entry in loaded}
             current = int(sizes.get(model.lower()) or sizes[f"{model.lower()}:latest"])
         with suppress(*_LOOKUP_ERRORS):
-            info = (await self._ask("POST", "/api/show", {"model": model}))["model_info"]
+            info = (await self.ask("POST", "/api/show", {"model": model}))["model_info"]
             maximum = max(int(info[key]) for key in info if key.endswith(".context_length"))
         return Window(current, maximum)
-
-    async def _ask(self, method: str, path: str, body: Object | None = None) -> Object:
-        async with asyncio.timeout(_LOOKUP_SECONDS):
-            response = await self.open(method, path, body)
-            try:
-                await response.aread()
-            finally:
-                await response.aclose()
-        return dict(response.json())

@@ -1,15 +1,19 @@
 """The `openai` and `anthropic` clients, for their authentication and routes."""
 
+import json
 import os
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import httpx2
 
+from turnstate.http import TIMEOUT, http_client
 from turnstate.protocols.values import Object
-from turnstate.transport.connection import TIMEOUT, CannotSend, Connection, http_client
+from turnstate.run.plan import Route
+from turnstate.transport.connection import CannotSend, Connection
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,55 @@ ANTHROPIC = Sdk(
 SDKS = {"responses": OPENAI, "chat": OPENAI, "messages": ANTHROPIC}
 
 _NO_KEY = "no-key"
+_CLOUD_CLIENT = re.compile(
+    r"AsyncAnthropic(Bedrock|Vertex|Foundry|AWS|GoogleCloud)|AsyncAzureOpenAI"
+)
+
+
+class _Reframed(httpx2.AsyncByteStream):
+    """Bedrock wraps each event in a binary frame, which only the SDK's own stream can open."""
+
+    def __init__(self, events: Any, status_error: Any) -> None:
+        self._events, self._status_error = events, status_error
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for event in self._events:
+                yield f"data: {json.dumps(event)}\n\n".encode()
+        except self._status_error as error:
+            yield f"event: error\ndata: {json.dumps(error.body)}\n\n".encode()
+
+    async def aclose(self) -> None:
+        await self._events.close()
 
 
 class SdkConnection(Connection):
     def __init__(
-        self, sdk: Sdk, module: ModuleType, base_url: str | None, api_key: str | None, client: Any
+        self,
+        sdk: Sdk,
+        module: ModuleType,
+        base_url: str | None,
+        api_key: str | None,
+        client: Any,
+        headers: dict[str, str],
     ) -> None:
+        self._module = module
+        self._query = "?beta=true" if "anthropic-beta" in headers and sdk is ANTHROPIC else ""
         self._status_error = module.APIStatusError
         self._is_ours = client is None
         self._client = client or _make_client(sdk, module, base_url, api_key)
         # The SDK's own retries would regenerate behind the machine's back.
-        self._options: Object = {"max_retries": 0, "timeout": TIMEOUT}
+        self._options: Object = {"max_retries": 0, "timeout": TIMEOUT, "headers": dict(headers)}
         key = getattr(self._client, "api_key", None)
-        if key == _NO_KEY:
-            self._options["headers"] = {"Authorization": module.Omit()}
+        if key == _NO_KEY and "authorization" not in headers:
+            self._options["headers"]["Authorization"] = module.Omit()
         self.secret = key if isinstance(key, str) and key != _NO_KEY else None
         self.url = self._client.base_url
-        self.is_imitation = not sdk.own_hosts.fullmatch(self.url.host)
+        is_cloud = any(_CLOUD_CLIENT.search(kind.__name__) for kind in type(self._client).__mro__)
+        self.route = Route(
+            is_imitation=not (is_cloud or sdk.own_hosts.fullmatch(self.url.host)),
+            caches_prompts=self.url.host == "api.anthropic.com",
+        )
         self.key_hint = (
             "Pass the right api_key= (--api-key-env on the command line); an explicit base URL "
             "gets no key from the environment."
@@ -70,10 +106,21 @@ class SdkConnection(Connection):
         extra = {} if body is None else {"body": body}
         try:
             response: httpx2.Response = await send(
-                path, cast_to=httpx2.Response, stream=True, options=dict(self._options), **extra
+                path + self._query,
+                cast_to=httpx2.Response,
+                stream=True,
+                options=dict(self._options),
+                **extra,
             )
         except self._status_error as error:
-            response = error.response
+            return error.response  # type: ignore[no-any-return]
+        if "amazon.eventstream" in response.headers.get("content-type", ""):
+            events = self._module.AsyncStream(
+                cast_to=object, response=response, client=self._client
+            )
+            headers = {"request-id": response.headers.get("x-amzn-requestid", "")}
+            body_as_text = _Reframed(events, self._status_error)
+            return httpx2.Response(response.status_code, headers=headers, stream=body_as_text)
         return response
 
     async def aclose(self) -> None:

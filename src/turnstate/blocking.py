@@ -1,4 +1,4 @@
-"""Run a coroutine from code that is not async."""
+"""Run a coroutine from code that is not async, or apart from the caller's event loop."""
 
 import asyncio
 import concurrent.futures
@@ -35,7 +35,7 @@ class _SharedLoop:
 
 
 _shared = _SharedLoop()
-_background: set[concurrent.futures.Future[None]] = set()
+_background: set[concurrent.futures.Future[Any]] = set()
 
 
 def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -61,7 +61,8 @@ def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     return tasks[0].result()
 
 
-def run_in_background(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+def on_shared_loop(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     """For work that must outlive the caller's event loop."""
-    _background.add(future := asyncio.run_coroutine_threadsafe(work(), _shared.get()))
+    _background.add(future := asyncio.run_coroutine_threadsafe(work, _shared.get()))
     future.add_done_callback(_background.discard)
+    return future

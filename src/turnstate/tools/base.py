@@ -1,0 +1,132 @@
+"""What all tools share, whether a function, a JSON Schema or a server describes them."""
+
+import functools
+import inspect
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import pydantic
+
+from turnstate.errors import UsageError
+from turnstate.protocols.base import ToolSchema
+from turnstate.run.records import CallOpened
+from turnstate.run.validation import Invalid, to_json_data
+from turnstate.tools.declare import Context, ToolOptions, name_of
+from turnstate.tools.signature import takes_context
+
+LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class Tool(ABC):
+    delegates = False
+    call_type = "function"
+
+    def __init__(self, schema: ToolSchema, options: ToolOptions) -> None:
+        self.schema, self.options, self.name = schema, options, schema.name
+        self.effect = options.effect
+        self.has_reconciler = options.reconcile is not None
+        if not LEGAL_NAME.fullmatch(self.name):
+            raise UsageError(
+                f"Providers reject the tool name {self.name!r}. Give it one of up to 64 letters, "
+                "digits, '_' and '-', with tool(name=...)."
+            )
+        self._properties: dict[str, Any] = schema.parameters.get("properties", {})
+        self._wanted_by = functools.cache(self._names_wanted_by)
+        for helper in (options.approval, options.reconcile, options.once):
+            if callable(helper):
+                self._wanted_by(helper)
+        once = options.once
+        self._key_names = [once] if isinstance(once, str) else [] if callable(once) else once or []
+        for name in self._key_names:
+            if name not in self._properties:
+                raise UsageError(f"once={name!r} is no argument of the tool {self.name}.")
+
+    @abstractmethod
+    def validated(self, text: str) -> dict[str, Any]:
+        """Raises `Invalid`."""
+
+    @abstractmethod
+    def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]: ...
+
+    def is_for(self, declared: object) -> bool:
+        return declared is self or declared is getattr(self, "_function", None)
+
+    def vet(self, call: CallOpened) -> CallOpened:
+        try:
+            arguments = self.validated(call.wire.text)
+            key = self._key(arguments) if self.options.once else None
+        except Invalid as error:
+            return replace(call, problem=f"Invalid arguments: {error}")
+        defaults = {
+            name: schema["default"]
+            for name, schema in self._properties.items()
+            if name not in call.wire.arguments and isinstance(schema, dict) and "default" in schema
+        }
+        needs_approval = call.needs_approval or self._needs_approval(arguments)
+        return CallOpened(call.id, call.wire, call.effect, None, needs_approval, key, defaults)
+
+    def helper(
+        self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context[Any] | None
+    ) -> Callable[[], Any]:
+        """A reconciler, an approval rule or a key function, ready to call."""
+        names, contexts = self._wanted_by(helper)
+        chosen = arguments if names is None else {name: arguments.get(name) for name in names}
+        return functools.partial(helper, **chosen, **dict.fromkeys(contexts, context))
+
+    def _names_wanted_by(self, helper: Callable[..., Any]) -> tuple[list[str] | None, list[str]]:
+        """Which arguments it takes (None for all), and under which names the context."""
+        arguments, contexts, takes_all = [], [], False
+        for p in inspect.signature(helper).parameters.values():
+            if p.kind is p.VAR_KEYWORD:
+                takes_all = True
+            elif p.name in self._properties:
+                arguments.append(p.name)
+            elif helper is self.options.reconcile and takes_context(helper, p):
+                contexts.append(p.name)
+            elif p.default is p.empty and p.kind is not p.VAR_POSITIONAL:
+                raise UsageError(
+                    f"{name_of(helper)}({p.name}) is no argument of the tool {self.name}. It is "
+                    f"called with these, by name: {', '.join(self._properties) or 'none'}."
+                )
+        return None if takes_all else arguments, contexts
+
+    def _needs_approval(self, arguments: dict[str, Any]) -> bool:
+        if not callable(approval := self.options.approval):
+            return approval
+        try:
+            return bool(self.helper(approval, arguments, None)())
+        except Exception:
+            # A rule that cannot decide leaves the decision to a person.
+            return True
+
+    def _key(self, arguments: dict[str, Any]) -> str:
+        try:
+            if callable(once := self.options.once):
+                key = self.helper(once, arguments, None)()
+            else:
+                key = [arguments.get(name) for name in self._key_names]
+            return json.dumps(_canonical(key), sort_keys=True)
+        except Exception as error:
+            raise Invalid(f"finding their key raised {type(error).__name__}") from None
+
+
+def _canonical(key: Any) -> Any:
+    """Equal keys as equal JSON, in every process: a set has no order, and 1.50 is 1.5."""
+    if isinstance(key, pydantic.BaseModel):
+        key = dict(key)
+    if isinstance(key, set | frozenset):
+        return sorted(map(_canonical, key), key=repr)
+    if isinstance(key, list | tuple):
+        return list(map(_canonical, key))
+    if isinstance(key, dict):
+        return {str(name): _canonical(value) for name, value in key.items()}
+    if type(key) is float and key.is_integer():
+        return int(key)
+    if type(key) in (float, Decimal):
+        return str(Decimal(str(key)).normalize())
+    return to_json_data(key)

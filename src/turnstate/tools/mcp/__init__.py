@@ -1,0 +1,1 @@
+"""Tools from MCP servers. Only `link` imports the `mcp` package."""

@@ -1,0 +1,112 @@
+"""The `mcpServers` JSON that other programs read, too."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from turnstate.errors import UsageError, needs_extra
+from turnstate.run.records import Effect
+from turnstate.tools.mcp.server import MCPServer
+
+MAX_FILE_BYTES = 256 * 1024
+_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+_Scalar = str | int | float | bool
+
+
+class _Own(pydantic.BaseModel, extra="forbid", strict=True):
+    trust: bool = False
+    approval: bool | list[str] = False
+    tools: list[str] | None = None
+    effects: dict[str, Effect] = {}
+    timeout: float | None = 120
+
+
+class _Entry(pydantic.BaseModel):
+    """Keys of other programs are passed over, except for those that take tools away."""
+
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http"] = "stdio"
+    command: str | None = None
+    args: list[_Scalar] = []
+    env: dict[str, _Scalar] = {}
+    cwd: str | None = None
+    url: str | None = pydantic.Field(
+        None, validation_alias=pydantic.AliasChoices("url", "serverUrl", "httpUrl")
+    )
+    headers: dict[str, _Scalar] = {}
+    includeTools: list[str] | None = None
+    excludeTools: list[str] = []
+    disabledTools: list[str] = []
+    turnstate: _Own = _Own()
+
+
+def mcp_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
+    """The servers of a configuration file. None of them is started yet."""
+    document = _read(Path(path))
+    entries = isinstance(document, dict) and document.get("mcpServers", document.get("servers"))
+    if not (entries and isinstance(entries, dict)):
+        raise UsageError(f'{path}: no servers found. Write {{"mcpServers": {{"NAME": {{...}}}}}}.')
+    servers = []
+    for name, fields in entries.items():
+        if isinstance(fields, dict) and fields.get("disabled") in (True, "true"):
+            continue
+        try:
+            servers.append(_server(name, _Entry.model_validate(fields)))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, [name, *first["loc"][:2]]))
+            raise UsageError(f"{path}: {place}: {first['msg']}.") from None
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+    return servers
+
+
+def _read(path: Path) -> Any:
+    with needs_extra("mcp", "An MCP server"):
+        import json5
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path}: the file may hold {MAX_FILE_BYTES // 1024} KiB at most.")
+    try:
+        # Editors allow comments and trailing commas in these files.
+        return json5.loads(data.decode(json.detect_encoding(data)), allow_duplicate_keys=False)
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("<string>:", "line ")
+        raise UsageError(f"{path}: this is not valid JSON ({cause}).") from None
+
+
+def _expanded(value: _Scalar) -> str:
+    def lookup(found: re.Match[str]) -> str:
+        if (text := os.environ.get(found[1]) or found[2]) is None and found[1] not in os.environ:
+            raise UsageError(f"the variable {found[1]} is not set. Export it first.")
+        return text or ""
+
+    return _VARIABLE.sub(lookup, value) if isinstance(value, str) else json.dumps(value)
+
+
+def _server(name: str, entry: _Entry) -> MCPServer:
+    own = entry.turnstate
+    return MCPServer(
+        _expanded(entry.command) if entry.command else None,
+        list(map(_expanded, entry.args)),
+        env={key: _expanded(value) for key, value in entry.env.items()},
+        cwd=_expanded(entry.cwd) if entry.cwd else None,
+        url=_expanded(entry.url) if entry.url else None,
+        headers={key: _expanded(value) for key, value in entry.headers.items()},
+        name=name,
+        tools=entry.includeTools if own.tools is None else own.tools,
+        exclude=[*entry.excludeTools, *entry.disabledTools],
+        approval=own.approval,
+        trust=own.trust,
+        effects=own.effects,
+        timeout=own.timeout,
+    )

@@ -1,0 +1,133 @@
+"""An MCP server as a source of tools."""
+
+import asyncio
+import atexit
+import os
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from turnstate.blocking import on_shared_loop
+from turnstate.errors import UsageError, needs_extra
+from turnstate.machine.document import suggest
+from turnstate.run.records import Effect
+from turnstate.tools.base import Tool
+from turnstate.tools.declare import ToolOptions
+from turnstate.tools.toolbox import SourceUnavailable, ToolSource
+
+if TYPE_CHECKING:
+    import mcp.types
+
+T = TypeVar("T")
+Names = Collection[str] | Callable[[str], object]
+
+
+class MCPServer(ToolSource):
+    """It starts with the first run that needs it, and stops at `close()` or when Python exits."""
+
+    def __init__(
+        self,
+        command: str | os.PathLike[str] | None = None,
+        args: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        name: str = "mcp",
+        tools: Names | None = None,
+        exclude: Collection[str] = (),
+        approval: bool | Names = False,
+        trust: bool = False,
+        effects: Mapping[str, Effect] | None = None,
+        timeout: float | None = 120,
+    ) -> None:
+        if (command is None) == (url is None):
+            raise UsageError(f"The MCP server {name!r} needs either a command or a url.")
+        if any(isinstance(value, str) for value in (args, tools, exclude, approval)):
+            raise UsageError("args, tools, exclude and approval take lists, not one string.")
+        if url is not None and not url.startswith(("http://", "https://")):
+            raise UsageError(f"The url of the MCP server {name!r} must begin with http(s)://.")
+        for effect in ["write", *(effects or {}).values()]:
+            ToolOptions(effect, timeout=timeout)
+        with needs_extra("mcp", "An MCP server"):
+            from turnstate.tools.mcp.link import Link, over_http, over_stdio
+        self.name = name
+        self._wanted, self._exclude, self._approval = tools, exclude, approval
+        self._trust, self._effects, self._timeout = trust, dict(effects or {}), timeout
+        self._listing: dict[str, mcp.types.Tool] = {}
+        if url is None:
+            transport = over_stdio(os.fspath(command or ""), list(args), dict(env or {}), cwd)
+        else:
+            transport = over_http(url, dict(headers or {}))
+        self._link = Link(name, transport)
+
+    def __repr__(self) -> str:
+        return f"MCPServer(name={self.name!r})"
+
+    async def tool_names(self) -> list[str]:
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        self._listing = listing = await _from_any_loop(self._link.list_tools())
+        # A misspelt name would leave a tool without its approval.
+        for names in (self._wanted, self._approval, self._effects):
+            for name in names if isinstance(names, Collection) else ():
+                if name not in listing:
+                    raise UsageError(
+                        f"The MCP server {self.name!r} has no tool {name!r}. "
+                        + suggest(name, listing)
+                    )
+        wanted = True if self._wanted is None else self._wanted
+        return [name for name in listing if _is_among(name, wanted) and name not in self._exclude]
+
+    def tool(self, own_name: str, name: str) -> Tool:
+        from turnstate.tools.mcp.tool import RemoteTool
+
+        listed = self._listing[own_name]
+        hints = listed.annotations if self._trust else None
+        hinted: Effect = "write"
+        if hints and (hints.read_only_hint or hints.idempotent_hint):
+            hinted = "read" if hints.read_only_hint else "idempotent"
+        effect = self._effects.get(own_name, hinted)
+        options = ToolOptions(effect, _is_among(own_name, self._approval), self._timeout)
+
+        async def call(arguments: dict[str, Any]) -> "mcp.types.CallToolResult":
+            return await _from_any_loop(self._link.call(own_name, arguments, effect != "read"))
+
+        try:
+            return RemoteTool(name, listed, options, call)
+        except UsageError as error:
+            raise SourceUnavailable(
+                f"{error} Leave it out of {self.name!r} with exclude=."
+            ) from None
+
+    def close(self) -> None:
+        """Stop the server, and wait for it. A later run starts it again."""
+        atexit.unregister(self.close)
+        on_shared_loop(self._link.close()).result()
+
+    async def aclose(self) -> None:
+        atexit.unregister(self.close)
+        await _from_any_loop(self._link.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def _is_among(name: str, names: bool | Names) -> bool:
+    if isinstance(names, bool):
+        return names
+    return bool(names(name)) if callable(names) else name in names
+
+
+async def _from_any_loop(work: Coroutine[Any, Any, T]) -> T:
+    """A connection belongs to one event loop, and an agent may be used from several."""
+    return await asyncio.wrap_future(on_shared_loop(work))

@@ -1,0 +1,76 @@
+"""A tool whose arguments a raw JSON Schema describes."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import jsonschema
+from referencing import Registry
+
+from turnstate.errors import UsageError
+from turnstate.protocols.base import ToolSchema
+from turnstate.protocols.schemas import simplify
+from turnstate.protocols.values import Object
+from turnstate.run.validation import Invalid
+from turnstate.tools.base import Tool
+from turnstate.tools.declare import Context, ToolOptions, options_of
+from turnstate.tools.signature import annotation_of, is_context, origin_of
+
+_ERRORS_SHOWN = 8
+_ERROR_LENGTH = 300
+
+
+class SchemaTool(Tool):
+    def __init__(self, name: str, description: str, schema: Object, options: ToolOptions) -> None:
+        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        try:
+            kind.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise UsageError(f"The schema of {name} is not valid: {error.message}.") from None
+        if schema.get("type", "object") != "object":
+            raise UsageError(f"The schema of {name} must describe an object.")
+        # An empty registry, or a `$ref` could make validation fetch a URL.
+        self._validator = kind(schema, registry=Registry())
+        shown = {"type": "object", "properties": {}} | simplify(schema)
+        shown.pop("$schema", None)
+        super().__init__(ToolSchema(name, description, shown, options.vendor, is_raw=True), options)
+
+    def validated(self, text: str) -> dict[str, Any]:
+        arguments: Object = json.loads(text)
+        try:
+            errors = list(islice(self._validator.iter_errors(arguments), _ERRORS_SHOWN))
+        except Exception as error:
+            raise Invalid(f"the tool's schema cannot be applied ({type(error).__name__})") from None
+        if errors:
+            raise Invalid("; ".join(f"{e.json_path}: {e.message[:_ERROR_LENGTH]}" for e in errors))
+        return arguments
+
+
+class SchemaFunctionTool(SchemaTool):
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        options, (origin, bound) = options_of(function), origin_of(function)
+        description = options.description or inspect.getdoc(origin) or ""
+        super().__init__(name, description, dict(options.schema or {}), options)
+        self._function, self._signature = function, inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._contexts = [p.name for p in parameters if is_context(annotation_of(function, p))]
+        self._hidden = {*bound, *self._contexts}
+
+    def validated(self, text: str) -> dict[str, Any]:
+        arguments = super().validated(text)
+        if hidden := self._hidden & arguments.keys():
+            raise Invalid(f"{hidden.pop()} is not an argument")
+        try:
+            # Found out later, a mismatch would look like a write that failed half way.
+            self._signature.bind(**arguments, **dict.fromkeys(self._contexts))
+        except TypeError as error:
+            raise Invalid(str(error)) from None
+        return arguments
+
+    def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:
+        return functools.partial(
+            self._function, **arguments, **dict.fromkeys(self._contexts, context)
+        )

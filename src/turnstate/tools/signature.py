@@ -1,0 +1,40 @@
+"""Read a function's parameters, through wrappers and partials."""
+
+import functools
+import inspect
+from types import SimpleNamespace
+from typing import Any, get_origin, get_type_hints
+
+from turnstate.errors import UsageError
+from turnstate.tools.declare import Context, name_of
+
+
+def origin_of(function: Any) -> tuple[Any, set[str]]:
+    """The function under all wrappers and partials, and the keywords that those have bound."""
+    bound: set[str] = set()
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        bound |= function.keywords.keys()
+        function = function.func
+    return function, bound
+
+
+def annotation_of(function: Any, parameter: inspect.Parameter) -> Any:
+    origin = origin_of(function)[0]
+    module = inspect.getmodule(origin)
+    names = getattr(origin, "__globals__", None) or (vars(module) if module else {})
+    holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
+    try:
+        return get_type_hints(holder, names, include_extras=True)["value"]
+    except NameError as error:
+        raise UsageError(
+            f"The type of {name_of(function)}({parameter.name}) cannot be resolved: {error}. "
+            "Define or import it at the top level of the module."
+        ) from None
+
+
+def is_context(annotation: Any) -> bool:
+    return (get_origin(annotation) or annotation) is Context
+
+
+def takes_context(function: Any, parameter: inspect.Parameter) -> bool:
+    return parameter.name == "ctx" or is_context(annotation_of(function, parameter))

@@ -1,0 +1,106 @@
+"""Sort what an agent is given as `tools=`, and name each tool once."""
+
+import asyncio
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from turnstate.errors import UsageError
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.values import Object
+from turnstate.tools.base import LEGAL_NAME, Tool
+from turnstate.tools.declare import name_of, options_of
+from turnstate.tools.function import FunctionTool
+
+_LONGEST_NAME = 64
+
+
+class SourceUnavailable(UsageError):
+    """A source cannot say which tools it has."""
+
+
+class ToolSource(ABC):
+    """Tools that are known only once a server has been asked."""
+
+    name: str
+
+    @abstractmethod
+    async def tool_names(self) -> list[str]:
+        """Raises `SourceUnavailable`."""
+
+    @abstractmethod
+    def tool(self, own_name: str, name: str) -> Tool: ...
+
+
+AnyTool = Callable[..., Any] | Tool | ToolSource | Mapping[str, Any]
+
+
+class Toolbox:
+    def __init__(self, given: Iterable[AnyTool], protocol: Protocol) -> None:
+        if callable(given) or isinstance(given, Mapping | Tool | ToolSource):
+            raise UsageError("tools must be a list.")
+        self.local: dict[str, Tool] = {}
+        self.sources: list[ToolSource] = []
+        self.declarations: list[Object] = []
+        """The provider's own tools."""
+        for entry in given:
+            if isinstance(entry, ToolSource):
+                self.sources.append(entry)
+            elif isinstance(entry, Mapping):
+                self.declarations.append(dict(entry))
+            else:
+                tool = entry if isinstance(entry, Tool) else _from_function(entry, protocol)
+                if self.local.setdefault(tool.name, tool) is not tool:
+                    raise UsageError(
+                        f"Two tools are named {tool.name!r}. Rename one with tool(name=...)."
+                    )
+
+    async def all_tools(self) -> dict[str, Tool]:
+        """A server's tool keeps its name if it can, and otherwise gets the server's in front."""
+        listings = await asyncio.gather(*(source.tool_names() for source in self.sources))
+        tools = dict(self.local)
+        uses = Counter([*tools, *(_legal(name) for names in listings for name in names)])
+        for source, names in zip(self.sources, listings, strict=True):
+            for own in sorted(names):
+                name = _legal(own if uses[_legal(own)] == 1 else f"{source.name}_{own}")
+                while name in tools or (name != _legal(own) and uses[name]):
+                    name = _with_digest(name, f"{source.name}/{own}/{name}")
+                tools[name] = source.tool(own, name)
+        return tools
+
+
+def _legal(name: str) -> str:
+    plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
+    return plain if LEGAL_NAME.fullmatch(plain) else _with_digest(plain, name)
+
+
+def _with_digest(name: str, seed: str) -> str:
+    digest = hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:6]
+    return f"{name[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
+
+
+def _from_function(function: Callable[..., Any], protocol: Protocol) -> Tool:
+    if not callable(function):
+        raise UsageError(
+            "A tool must be a function, an MCPServer, or a provider's own tool as a dict; "
+            f"got {type(function).__name__}."
+        )
+    options, name, call_type = options_of(function), name_of(function), "function"
+    if "type" in options.vendor:
+        if (built_in := protocol.built_in(options.vendor)) is None:
+            raise UsageError(
+                f"{name} is declared as a built-in of type {options.vendor['type']!r}, which "
+                f"clients do not run on the {protocol.name!r} protocol."
+            )
+        name, call_type = built_in
+    if options.schema is None:
+        tool: Tool = FunctionTool(function, name)
+    else:
+        from turnstate.tools.schema import SchemaFunctionTool
+
+        tool = SchemaFunctionTool(function, name)
+    tool.call_type = call_type
+    return tool
