@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live diagrams
+.PHONY: demo test test-live diagrams bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,3 +23,6 @@ test-live: .venv/installed
 
 diagrams: .venv/installed
 	$(BIN)/python -m devtools.diagrams
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(PARTS)

@@ -1,5 +1,7 @@
 """Keys, base URLs and clients."""
 
+import asyncio
+import itertools
 import json
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 
 from tests.shop import play, quick
 from turnstate import Agent, UsageError
-from turnstate.testing import ScriptedModel, http_error, say
+from turnstate.testing import ScriptedModel, cut, http_error, say
 from turnstate.transport.ollama import url_from_host
 
 ENVIRONMENT = {
@@ -86,6 +88,24 @@ async def test_the_users_own_client_does_not_retry_and_is_left_as_it_was(model):
 def test_a_sync_client_is_refused():
     with pytest.raises(UsageError, match="async client"):
         Agent("chat:m", client=openai.OpenAI(api_key="k"))
+
+
+async def test_later_requests_carry_the_headers_that_the_sdk_made(model):
+    model.play([say("Hi")])
+    agent = model.agent(api_key="k", headers={"x-team": "blue"})
+    for prompt in ("One.", "Two."):
+        await agent.run(prompt)
+    assert model.requests[0].headers == model.requests[1].headers
+    assert model.requests[1].headers["x-team"] == "blue"
+
+
+async def test_a_burst_of_runs_leaves_no_pool_in_use(chat):
+    chat.play(lambda request: next(steps))
+    steps = itertools.cycle([say("Hi"), http_error(400), cut(), say("Hi").as_json()])
+    agent = chat.agent(limits=quick(retries=0))
+    await asyncio.gather(*(agent.run("Hi") for _ in range(300)))
+    loads = (await agent._runtime.endpoint.connection())._http._loads
+    assert (set(loads.values()), len(loads) <= 32) == ({0}, True)
 
 
 async def test_params_pass_through_and_merge(ollama, shop):

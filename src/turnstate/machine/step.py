@@ -1,6 +1,6 @@
 """Fire a trigger through `transitions` and report the row that was taken."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,20 +35,22 @@ class _QuietState(transitions.State):
         return
 
 
-def _condition(guard: Guard) -> Callable[[_Cursor], bool]:
-    if guard.spends:
-        return lambda cursor: cursor.may_spend and bool(guard.test(cursor.facts))
-    return lambda cursor: bool(guard.test(cursor.facts))
+def _test(row: Row, guards: Mapping[str, Guard]) -> Callable[[_Cursor], bool]:
+    """A row's guards as one condition, which also notes the row: each callback costs a log line."""
+    wanted = [(guards[name].test, True) for name in row.conditions]
+    wanted += [(guards[name].test, False) for name in row.unless]
+    spends = any(guards[name].spends for name in row.conditions)
 
-
-def _note(row: Row) -> Callable[[_Cursor], bool]:
-    """Runs as a condition, since each real callback is an INFO line too. The last note wins."""
-
-    def note(cursor: _Cursor) -> bool:
+    def holds(cursor: _Cursor) -> bool:
+        if spends and not cursor.may_spend:
+            return False
+        for test, value in wanted:
+            if bool(test(cursor.facts)) is not value:
+                return False
         cursor.row = row
         return True
 
-    return note
+    return holds
 
 
 class Machine:
@@ -63,15 +65,12 @@ class Machine:
             initial=spec.initial,
             auto_transitions=False,
         )
-        guards = vocabulary.guards
+        self._guards = guards = vocabulary.guards
         for row in spec.rows:
-            self._machine.add_transition(
-                row.trigger,
-                row.source,
-                row.dest,
-                conditions=[*(_condition(guards[name]) for name in row.conditions), _note(row)],
-                unless=[_condition(guards[name]) for name in row.unless],
-            )
+            self._machine.add_transition(row.trigger, row.source, row.dest, _test(row, guards))
+
+    def spends(self, row: Row) -> bool:
+        return any(self._guards[name].spends for name in row.conditions)
 
     def __repr__(self) -> str:
         return f"Machine({self.spec.name!r})"

@@ -45,8 +45,7 @@ def retrieve_response(step: Decision) -> None:
 
 def lose_response(step: Decision) -> None:
     if reply := step.run.lost_reply():
-        step.note_reply(reply, reply.trigger)
-        step.fire(reply.trigger)
+        step.take_reply(reply)
 
 
 def cancel_remote_job(step: Decision) -> None:

@@ -26,8 +26,7 @@ def decide(
         case Reply() | e.CallClosed() | e.Waited() | r.Checked() if run.kind == "final":
             pass  # A stop overtook it, and only an early read keeps the driver listening.
         case Reply():
-            step.note_reply(event, event.trigger)
-            step.fire(event.trigger)
+            step.take_reply(event)
         case r.CallNoted():
             step.note_call(event)
         case e.Begin():

@@ -39,15 +39,22 @@ class Decision:
     def record(self, record: Record) -> None:
         apply(self.run, record)
 
-    def note_reply(self, reply: Reply, trigger: str | None) -> None:
+    def take_reply(self, reply: Reply) -> None:
+        self.fire(reply.trigger, self.note_reply(reply, reply.trigger))
+
+    def note_reply(self, reply: Reply, trigger: str | None) -> Row | None:
+        """Record what the reply establishes, and return the row that it leads to."""
         # Guards read the reply from the run, so it goes in before its meaning is known.
-        replies, machine = self.run.attempts[-1].replies, self.plan.machine
+        replies, machine, state = self.run.attempts[-1].replies, self.plan.machine, self.run.state
         replies.append(Replied(self.at, reply, "unknown_disconnect"))
-        row = None
+        row = verdict = None
         with suppress(GuardFailure):
-            row = trigger and machine.fire(self.run.state, trigger, self.facts, may_spend=False)
+            row = verdict = machine.fire(state, trigger, self.facts) if trigger else None
+            if trigger and row and machine.spends(row):
+                verdict = machine.fire(state, trigger, self.facts, may_spend=False)
         replies.pop()
-        self.record(Replied(self.at, reply, (row and row.dest) or "unknown_disconnect"))
+        self.record(Replied(self.at, reply, (verdict and verdict.dest) or "unknown_disconnect"))
+        return row
 
     def note_call(self, news: CallNoted) -> None:
         call = self.run.calls[news.call_id]
@@ -56,18 +63,19 @@ class Decision:
             self.record(news)
             self.fire_call(call, news.trigger)
 
-    def fire(self, trigger: str | None) -> None:
+    def fire(self, trigger: str | None, row: Row | None = None) -> None:
         """Fire a trigger, and then the `next` trigger of each state that it leads through."""
         machine = self.plan.machine
         while trigger:
             try:
-                row = machine.fire(self.run.state, trigger, self.facts)
+                row = row or machine.fire(self.run.state, trigger, self.facts)
             except GuardFailure as failure:
                 trigger = "guard_failed"
                 row = replace(machine.fire(self.run.state, trigger, self.facts), why=str(failure))
             on_enter, trigger = self._enter(machine, row, trigger, None)
             for name in (*row.after, *on_enter):
                 self._actions[name](self)
+            row = None
 
     def fire_call(self, call: Call, trigger: str | None) -> None:
         machine = self.plan.call_machine

@@ -52,14 +52,14 @@ class ScriptedModel:
         self.protocol = ALIASES.get(protocol, protocol)
         if self.protocol not in WIRES:
             raise UsageError(f"Unknown protocol {protocol!r}. Choose from: {', '.join(WIRES)}.")
-        self._wire = WIRES[self.protocol]
+        self.wire = WIRES[self.protocol]
         self._lock = threading.Lock()
         self.routes: dict[str, JSON] = {}
         """JSON to serve at other paths, such as Ollama's /api/show."""
         self.play(script)
         self._server = LoopbackServer(self._respond)
         self.name = f"{self.protocol}:scripted"
-        self.base_url = self._server.url + self._wire.base_path
+        self.base_url = self._server.url + self.wire.base_path
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +95,7 @@ class ScriptedModel:
 
     def _respond(self, method: str, path: str, headers: Mapping[str, str], data: bytes) -> Answer:
         route = urlsplit(path).path
-        if (method, route) != ("POST", self._wire.path):
+        if (method, route) != ("POST", self.wire.path):
             self.other_requests.append(f"{method} {path}")
             if route in self.routes:
                 return Answer(200, _JSON, [encode(self.routes[route])])
@@ -104,24 +104,24 @@ class ScriptedModel:
             return self._stored_response(path)
         try:
             body = json.loads(data)
-            history = self._memory.recall(body) + body[self._wire.history_field]
-            self._wire.check(body | {self._wire.history_field: history})
+            history = self._memory.recall(body) + body[self.wire.history_field]
+            self.wire.check(body | {self.wire.history_field: history})
         except Forgotten as name:
             return self._error(404, {"type": "not_found_error", "message": f"{name} not found."})
         except (Rejected, ValueError, LookupError, TypeError, NameError) as error:
             self.rejections.append(why := f"invalid history: {error!r}")
             return self._error(400, {"type": "invalid_request_error", "message": why})
-        request = ReceivedRequest(headers, body, history, self._wire.results(history))
+        request = ReceivedRequest(headers, body, history, self.wire.results(history))
         with self._lock:
             self.requests.append(request)
             number = len(self.requests)
         return self._answer(self._choose(request), request, number)
 
     def _error(self, status: int, error: Object, headers: Mapping[str, str] = _JSON) -> Answer:
-        return Answer(status, {**_JSON, **headers}, [encode(self._wire.error_body(error))])
+        return Answer(status, {**_JSON, **headers}, [encode(self.wire.error_body(error))])
 
     def _answer(self, step: Step, request: ReceivedRequest, number: int) -> Answer:
-        wire = self._wire
+        wire = self.wire
         if canned := step.canned:
             if canned.body is None:
                 return self._error(canned.status, canned.error, canned.headers)
@@ -156,7 +156,7 @@ class ScriptedModel:
 
     def _stored_response(self, path: str) -> Answer:
         url = urlsplit(path)
-        response_id, _, action = url.path.removeprefix(f"{self._wire.path}/").partition("/")
+        response_id, _, action = url.path.removeprefix(f"{self.wire.path}/").partition("/")
         if (stored := self._stored.get(response_id)) is None:
             return self._error(404, {"type": "not_found_error", "message": "Not found."})
         if action == "cancel":
@@ -165,7 +165,7 @@ class ScriptedModel:
             stored.polls_left -= 1
             return Answer(200, _JSON, [encode(_unfinished(stored.rendered, "in_progress"))])
         if after := parse_qs(url.query).get("starting_after"):
-            headers = {"content-type": self._wire.content_type}
+            headers = {"content-type": self.wire.content_type}
             return Answer(200, headers, stored.rendered.frames[int(after[0]) + 1 :])
         return Answer(200, _JSON, [encode(stored.rendered.whole)])
 

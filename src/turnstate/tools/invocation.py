@@ -1,15 +1,16 @@
 """One call of a user's function, sync or async, that never blocks the event loop."""
 
 import asyncio
-import concurrent.futures
 import contextvars
 import inspect
-import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from turnstate.tools.declare import is_async
+from turnstate.tools.threads import run_in_thread
 
 # How long a cancelled coroutine may take over its `finally` blocks.
 _CLEANUP_SECONDS = 1.0
@@ -25,31 +26,31 @@ class Invocation:
     """It can be watched from any event loop: a thread may outlive the one that started it."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        self.future: concurrent.futures.Future[Ending] = concurrent.futures.Future()
-        self.future.set_running_or_notify_cancel()
+        self.ending: Ending | None = None
+        self._waiters: list[asyncio.Future[None]] = []
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Ending] | None = None
         if is_async(function):
             self._start_task(function)
         else:
-            # Not a pool: a call must not queue behind others, nor a stuck one hold up the exit.
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(self._in_thread, function), daemon=True).start()
-
-    @property
-    def ending(self) -> Ending | None:
-        return self.future.result() if self.future.done() else None
+            run_in_thread(partial(contextvars.copy_context().run, self._in_thread, function))
 
     async def wait(self, timeout: float | None, interrupt: "asyncio.Future[None] | None") -> None:
-        watched: asyncio.Future[Any] = asyncio.wrap_future(self.future)
+        loop = asyncio.get_running_loop()
+        self._waiters.append(waiter := loop.create_future())
+        wake = partial(_wake, waiter)
+        timer = None if timeout is None else loop.call_later(timeout, wake)
+        if interrupt:
+            interrupt.add_done_callback(wake)
         try:
-            await asyncio.wait(
-                [watched, interrupt] if interrupt else [watched],
-                timeout=timeout,
-                return_when=asyncio.FIRST_COMPLETED,
-            )
+            if self.ending is None:
+                await waiter
         finally:
-            watched.cancel()
+            self._waiters.remove(waiter)
+            if timer:
+                timer.cancel()
+            if interrupt:
+                interrupt.remove_done_callback(wake)
 
     def cancel(self) -> bool:
         """Only a coroutine can be cancelled. A thread runs on."""
@@ -60,24 +61,33 @@ class Invocation:
         if self.cancel():
             await self.wait(_CLEANUP_SECONDS, None)
 
+    def _end(self, ending: Ending) -> None:
+        self.ending = ending
+        for waiter in list(self._waiters):
+            with suppress(RuntimeError):  # Its event loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
     def _start_task(self, function: Callable[[], Awaitable[Any]]) -> None:
         self._task = self._loop.create_task(_ending_of(function))
         self._task.add_done_callback(self._note_task)
 
     def _note_task(self, task: "asyncio.Task[Ending]") -> None:
-        ending = Ending(exception=asyncio.CancelledError()) if task.cancelled() else task.result()
-        self.future.set_result(ending)
+        self._end(Ending(exception=asyncio.CancelledError()) if task.cancelled() else task.result())
 
-    def _in_thread(self, function: Callable[[], Any]) -> None:
+    def _in_thread(self, function: Callable[[], Any]) -> Callable[[], object]:
         try:
             value = function()
             if inspect.isawaitable(value):
                 self._loop.call_soon_threadsafe(self._start_task, lambda: value)
-                return
+                return lambda: None
         except BaseException as exception:
-            self.future.set_result(Ending(exception=exception))
-        else:
-            self.future.set_result(Ending(value))
+            return partial(self._end, Ending(exception=exception))
+        return partial(self._end, Ending(value))
+
+
+def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 async def _ending_of(function: Callable[[], Awaitable[Any]]) -> Ending:

@@ -8,9 +8,11 @@ from urllib.parse import quote
 
 from turnstate.protocols.base import Reader
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.values import Object
 from turnstate.run.events import Generate, Retrieve
 from turnstate.run.plan import Plan
 from turnstate.transport.connection import CannotSend, Connection
+from turnstate.transport.encoding import BodyEncoder
 from turnstate.transport.exchange import Exchange
 from turnstate.transport.failures import not_sent
 from turnstate.transport.prices import Price
@@ -23,6 +25,7 @@ class ModelClient:
         self, plan: Plan, connection: Connection | CannotSend, price: Price | None
     ) -> None:
         self._price = price
+        self._encoder = BodyEncoder()
         self._plan = plan
         self._connection = connection
         self._exchange: Exchange | None = None
@@ -42,9 +45,13 @@ class ModelClient:
         body = effect.body
         if effect.opens_conversation and (opened := await self._open_conversation()):
             body = body | {"conversation": opened}
-        reply = await self._request(reader, "POST", self._plan.protocol.path, body)
+        reply = await self._request(reader, "POST", self._plan.protocol.path, self._encoded(body))
         reply.conversation = body.get("conversation")
         return reply
+
+    def _encoded(self, body: Object) -> Object | bytes:
+        takes_bytes = isinstance(self._connection, Connection) and self._connection.takes_bytes
+        return self._encoder.encode(body) if takes_bytes else body
 
     async def _open_conversation(self) -> str | None:
         """Without one, the request still carries the whole history."""
@@ -99,7 +106,7 @@ class ModelClient:
         return f"{self._plan.protocol.path}/{quote(response_id, safe='').replace('.', '%2E')}"
 
     async def _request(
-        self, reader: Reader, method: str, path: str, body: dict[str, object] | None = None
+        self, reader: Reader, method: str, path: str, body: Object | bytes | None = None
     ) -> Reply:
         if isinstance(self._connection, CannotSend):
             return not_sent(str(self._connection), self._connection.remedy)

@@ -29,12 +29,16 @@ class Connection(ABC):
     url: httpx2.URL
     route: Route
     is_ollama = False
+    takes_bytes = False
+    """Cloud clients rewrite a body, and so need it as data."""
     secret: str | None
     key_hint: str
     """How this connection gets its key, for the remedy after a 401."""
 
     @abstractmethod
-    async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
+    async def open(
+        self, method: str, path: str, body: Object | bytes | None = None
+    ) -> httpx2.Response:
         """Return the response, whatever its status, with the body not yet read."""
 
     @abstractmethod

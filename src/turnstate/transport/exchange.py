@@ -45,7 +45,7 @@ class Exchange:
         self._response: httpx2.Response | None = None
         self._reply: Reply | None = None
 
-    async def run(self, method: str, path: str, body: Object | None = None) -> Reply:
+    async def run(self, method: str, path: str, body: Object | bytes | None = None) -> Reply:
         reply = None
         cause = "the server closed the stream"
         try:

@@ -1,11 +1,12 @@
 """Ollama's own API. Its Python client cannot forbid truncation, so this speaks plain HTTP."""
 
+import json
 import os
 from contextlib import suppress
 
 import httpx2
 
-from turnstate.http import TIMEOUT, http_client
+from turnstate.http import TIMEOUT, ManyPools
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
 from turnstate.run.plan import Route
@@ -33,6 +34,7 @@ def url_from_host(host: str) -> str:
 class OllamaConnection(Connection):
     route = Route()
     is_ollama = True
+    takes_bytes = True
     key_hint = "Pass the right api_key= (--api-key-env on the command line)."
 
     def __init__(
@@ -47,13 +49,20 @@ class OllamaConnection(Connection):
         self.url = httpx2.URL(url)
         self.secret = api_key
         self._is_ours = client is None
-        self._client = client or http_client(url)
+        self._client = client or ManyPools(url)
         self._headers = ({"authorization": f"Bearer {api_key}"} if api_key else {}) | headers
+        self._headers["content-type"] = "application/json"
 
-    async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
+    async def open(
+        self, method: str, path: str, body: Object | bytes | None = None
+    ) -> httpx2.Response:
         url = self.url.copy_with(path=self.url.path.rstrip("/") + path)
         request = self._client.build_request(
-            method, url, json=body, headers=self._headers, timeout=TIMEOUT
+            method,
+            url,
+            content=body if isinstance(body, bytes | None) else json.dumps(body),
+            headers=self._headers,
+            timeout=TIMEOUT,
         )
         return await self._client.send(request, stream=True)
 

@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import httpx2
 
-from turnstate.http import TIMEOUT, http_client
+from turnstate.http import TIMEOUT, ManyPools
 from turnstate.protocols.values import Object
 from turnstate.run.plan import Route
 from turnstate.transport.connection import CannotSend, Connection
@@ -45,6 +46,7 @@ ANTHROPIC = Sdk(
 SDKS = {"responses": OPENAI, "chat": OPENAI, "messages": ANTHROPIC}
 
 _NO_KEY = "no-key"
+_PER_REQUEST = (b"content-length", b"cookie", b"traceparent", b"tracestate", b"baggage")
 _CLOUD_CLIENT = re.compile(
     r"AsyncAnthropic(Bedrock|Vertex|Foundry|AWS|GoogleCloud)|AsyncAzureOpenAI"
 )
@@ -80,8 +82,16 @@ class SdkConnection(Connection):
         self._module = module
         self._query = "?beta=true" if "anthropic-beta" in headers and sdk is ANTHROPIC else ""
         self._status_error = module.APIStatusError
-        self._is_ours = client is None
-        self._client = client or _make_client(sdk, module, base_url, api_key)
+        self._is_ours = self.takes_bytes = client is None
+        if client is None:
+            self._http = ManyPools(base_url or os.environ.get(sdk.url_variable))
+            client = _make_client(
+                sdk,
+                partial(getattr(module, sdk.client_class), http_client=self._http),
+                base_url,
+                api_key,
+            )
+        self._client = client
         # The SDK's own retries would regenerate behind the machine's back.
         self._options: Object = {"max_retries": 0, "timeout": TIMEOUT, "headers": dict(headers)}
         key = getattr(self._client, "api_key", None)
@@ -89,6 +99,10 @@ class SdkConnection(Connection):
             self._options["headers"]["Authorization"] = module.Omit()
         self.secret = key if isinstance(key, str) and key != _NO_KEY else None
         self.url = self._client.base_url
+        # With a fixed key, the SDK would work out the same URL and headers for every turn, and
+        # that is a quarter of a turn's CPU time. So it is asked once.
+        self._may_repeat = self._is_ours and isinstance(key, str)
+        self._first_request: tuple[httpx2.URL, list[tuple[bytes, bytes]], Object] | None = None
         is_cloud = any(_CLOUD_CLIENT.search(kind.__name__) for kind in type(self._client).__mro__)
         self.route = Route(
             is_imitation=not (is_cloud or sdk.own_hosts.fullmatch(self.url.host)),
@@ -101,9 +115,30 @@ class SdkConnection(Connection):
             else f"Check the key in api_key= or {sdk.key_variable}."
         )
 
-    async def open(self, method: str, path: str, body: Object | None = None) -> httpx2.Response:
+    async def open(
+        self, method: str, path: str, body: Object | bytes | None = None
+    ) -> httpx2.Response:
+        if not (isinstance(body, bytes) and self._may_repeat):
+            return await self._through_sdk(method, path, body)
+        if first := self._first_request:
+            headers = [*first[1], (b"content-length", b"%d" % len(body))]
+            stream = httpx2.ByteStream(body)
+            request = httpx2.Request(
+                "POST", first[0], headers=headers, stream=stream, extensions=first[2]
+            )
+            return await self._http.send(request, stream=True)
+        response = await self._through_sdk(method, path, body)
+        if response.is_success and not response.history:
+            sent = response.request
+            fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in _PER_REQUEST]
+            self._first_request = sent.url, fixed, dict(sent.extensions)
+        return response
+
+    async def _through_sdk(
+        self, method: str, path: str, body: Object | bytes | None
+    ) -> httpx2.Response:
         send = self._client.get if method == "GET" else self._client.post
-        extra = {} if body is None else {"body": body}
+        extra = {} if body is None else {"content" if isinstance(body, bytes) else "body": body}
         try:
             response: httpx2.Response = await send(
                 path + self._query,
@@ -128,12 +163,11 @@ class SdkConnection(Connection):
             await self._client.close()
 
 
-def _make_client(sdk: Sdk, module: ModuleType, base_url: str | None, api_key: str | None) -> Any:
-    make = getattr(module, sdk.client_class)
+def _make_client(
+    sdk: Sdk, make: Callable[..., Any], base_url: str | None, api_key: str | None
+) -> Any:
     if base_url:
-        client = make(
-            base_url=base_url, api_key=api_key or _NO_KEY, http_client=http_client(base_url)
-        )
+        client = make(base_url=base_url, api_key=api_key or _NO_KEY)
         # The constructors read these from the environment, and have no switch for it.
         client._custom_headers = {}
         if sdk is OPENAI:
@@ -143,9 +177,9 @@ def _make_client(sdk: Sdk, module: ModuleType, base_url: str | None, api_key: st
     api_key = api_key or os.environ.get(sdk.key_variable, "").strip() or None
     if api_key or sdk is ANTHROPIC:
         # Anthropic's client also knows tokens and profiles.
-        client = make(api_key=api_key, http_client=http_client(url))
+        client = make(api_key=api_key)
         if api_key or client.auth_token or client.credentials:
             return client
     if url:
-        return make(api_key=_NO_KEY, http_client=http_client(url))
+        return make(api_key=_NO_KEY)
     raise CannotSend("there is no API key", f"Set {sdk.key_variable}, or pass api_key=.")

@@ -15,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
 from turnstate.errors import ReportedError, ToolError
-from turnstate.http import http_client
+from turnstate.http import plain_client
 from turnstate.tools.toolbox import SourceUnavailable
 
 Transport = Callable[[], AbstractAsyncContextManager[Any]]
@@ -43,7 +43,7 @@ def over_stdio(
 def over_http(url: str, headers: dict[str, str]) -> Transport:
     @asynccontextmanager
     async def transport() -> AsyncIterator[Any]:
-        async with http_client(url) as client:
+        async with plain_client(url) as client:
             client.headers.update(headers)
             # A redirect must not carry the user's headers to another host.
             client.follow_redirects = False

@@ -1,0 +1,1 @@
+"""`make bench`. No part of the test suite."""

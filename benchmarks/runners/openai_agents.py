@@ -1,0 +1,22 @@
+"""It speaks Responses only."""
+
+import agents
+import openai
+
+from benchmarks.runners import MAX_TURNS, Function, Run
+
+PACKAGE = "openai-agents"
+agents.set_tracing_disabled(True)
+
+
+def make(protocol: str, url: str, tool: Function) -> Run:
+    model = agents.OpenAIResponsesModel("m", openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="k"))
+    agent = agents.Agent(name="agent", model=model, tools=[agents.function_tool(tool)])
+
+    async def run(prompt: str) -> str | None:
+        result = agents.Runner.run_streamed(agent, prompt, max_turns=MAX_TURNS)
+        async for _ in result.stream_events():
+            pass
+        return None if result.final_output is None else str(result.final_output)
+
+    return run

@@ -1,0 +1,24 @@
+"""turnstate with default settings, apart from limits that would end the long runs."""
+
+from typing import Any
+
+from benchmarks.runners import MAX_TURNS, Function, Run
+from turnstate import Agent, Limits
+
+PACKAGE = "turnstate"
+
+
+def agent_for(protocol: str, url: str, tool: Function, **settings: Any) -> Agent[str]:
+    limits = Limits(turns=MAX_TURNS, tool_calls=MAX_TURNS)
+    base_url = url + "/v1" * (protocol == "responses")
+    return Agent(f"{protocol}:m", base_url=base_url, tools=[tool], limits=limits, **settings)
+
+
+def make(protocol: str, url: str, tool: Function, **settings: Any) -> Run:
+    agent = agent_for(protocol, url, tool, **settings)
+
+    async def run(prompt: str) -> str | None:
+        outcome = await agent.run(prompt)
+        return outcome.output if outcome.ok else None
+
+    return run

@@ -1,0 +1,33 @@
+"""An event handler makes `run` stream."""
+
+from typing import Any
+
+from pydantic_ai import Agent, UsageLimits
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from benchmarks.runners import MAX_TURNS, Function, Run
+
+PACKAGE = "pydantic-ai-slim"
+
+
+async def _drain(context: Any, events: Any) -> None:
+    async for _ in events:
+        pass
+
+
+def make(protocol: str, url: str, tool: Function) -> Run:
+    model = (
+        OpenAIResponsesModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="k"))
+        if protocol == "responses"
+        else AnthropicModel("m", provider=AnthropicProvider(base_url=url, api_key="k"))
+    )
+    agent, limits = Agent(model, tools=[tool]), UsageLimits(request_limit=MAX_TURNS)
+
+    async def run(prompt: str) -> str:
+        result = await agent.run(prompt, event_stream_handler=_drain, usage_limits=limits)
+        return str(result.output)
+
+    return run

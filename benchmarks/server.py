@@ -1,0 +1,68 @@
+"""A model that answers at once, in a process of its own. The prompt says what it is to do."""
+
+import asyncio
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from benchmarks.wire import FULL_WIRES, in_small_deltas
+from benchmarks.workloads import WORD, Job
+from turnstate.testing import call, say
+from turnstate.testing.wire.base import Turn
+
+_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_RESULT = {"responses": b'"function_call_output"', "messages": b'"tool_result"'}
+
+
+@cache
+def _chunks(protocol: str, job: Job, results: int) -> list[bytes]:
+    """One HTTP chunk for each event, as providers send them."""
+    step = say(job.answer)
+    if results < job.turns - 1:
+        step = call("lookup", number=results, size=job.result_size, note="x" * job.argument_size)
+        step += say(job.answer * bool(job.pause_ms))
+    rendered = FULL_WIRES[protocol].render(step, Turn(results + 1, 10 + results, 10))
+    is_long = job.argument_size or results >= job.turns - 1
+    frames = in_small_deltas(rendered.frames, len(WORD)) if is_long else rendered.frames
+    return [b"%x\r\n%s\r\n" % (len(frame), frame) for frame in [*frames, b""]]
+
+
+async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(asyncio.IncompleteReadError, OSError):
+        while True:
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"(?i)content-length: (\d+)", head)
+            body = await reader.readexactly(int(length[1]) if length else 0)
+            protocol = "responses" if b"/responses" in head else "messages"
+            job = Job.in_request(body)
+            chunks = _chunks(protocol, job, body.count(_RESULT[protocol]))
+            if job.pause_ms:
+                writer.write(_HEAD + b"".join(chunks[:-3]))
+                await asyncio.sleep(job.pause_ms / 1000)
+            writer.write(b"".join(chunks[-3:] if job.pause_ms else [_HEAD, *chunks]))
+
+
+async def _main(descriptor: int) -> None:
+    server = await asyncio.start_server(_serve, sock=socket.socket(fileno=descriptor), backlog=4096)
+    await server.serve_forever()
+
+
+@contextmanager
+def instant_model() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        command = [sys.executable, "-m", "benchmarks.server", str(listener.fileno())]
+        process = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            process.kill()
+            process.wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(int(sys.argv[1])))
