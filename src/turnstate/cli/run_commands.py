@@ -77,4 +77,24 @@ def cancel(run_id: o.RunId, store: o.Store = None) -> int:
     return cancel_run(run_id, store)
 
 
-COMMANDS = (run, resume, cancel)
+def worker(
+    agent: Annotated[str, Option(help="The Agent to run.", metavar="FILE.py:NAME")],
+    deps: o.Deps = None,
+    store: Annotated[
+        str | None,
+        Option(envvar="TURNSTATE_STORE", help="By default, the agent's own.", metavar="URL"),
+    ] = None,
+    address: Annotated[str | None, Option(help="Temporal's.", metavar="HOST:PORT")] = None,
+    namespace: Annotated[str | None, Option(help="Temporal's.", metavar="NAME")] = None,
+    task_queue: Annotated[str, Option(help="One for each agent.", metavar="NAME")] = "turnstate",
+    max_runs: Annotated[int, Option(min=1, help="How many at once.")] = 100,
+) -> int:
+    """Drive runs for Temporal."""
+    from turnstate.cli.launch import Launch
+    from turnstate.cli.working import run_worker
+
+    server = {"target_host": address, "namespace": namespace}
+    return run_worker(Launch(agent=agent, deps=deps), store, server, task_queue, max_runs)
+
+
+COMMANDS = (run, resume, cancel, worker)

@@ -67,6 +67,8 @@ class AgentTool(Tool):
                 # A doubt that a late result has just cleared up only needs another resume.
                 if run.kind == "final" or run.waiting:
                     return _news(call.id, run)
+            except asyncio.CancelledError:
+                return CallNoted(call.id, "interrupted", message="Its run was interrupted.")
             except RunBusy:
                 # The inner run's lease can outlast the outer one's by a moment.
                 if interrupt.done():

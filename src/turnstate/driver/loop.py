@@ -40,7 +40,7 @@ async def drive(
                 effects.start(effect)
             if not run.is_busy:
                 return
-            event = await _next_event(effects.inbox)
+            event = await _next_event(effects.inbox, is_inner=run.start.parent is not None)
     except StoreError as error:
         raise StoreError(
             f"{error} Run {run.id!r} stopped before its next step. "
@@ -50,10 +50,12 @@ async def drive(
         await effects.close()
 
 
-async def _next_event(inbox: Inbox) -> Event:
+async def _next_event(inbox: Inbox, *, is_inner: bool) -> Event:
     try:
         event = await inbox.get()
     except asyncio.CancelledError:
+        if is_inner:
+            raise  # Its outer run decides whether it is stopped or taken up again.
         # Only a closing event loop cancels this task. The run still gets a true ending.
         return Stop("cancel")
     if isinstance(event, Exception):

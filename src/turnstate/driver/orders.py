@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from turnstate.driver.session import After as After
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
 from turnstate.protocols.values import clean_text
-from turnstate.run.conversation import checked_opening, checked_run_id
+from turnstate.run.conversation import Opening, checked_opening, checked_run_id
 from turnstate.run.outcome import Outcome
 from turnstate.run.records import CallNoted
 from turnstate.run.state import Run
@@ -18,7 +19,6 @@ from turnstate.tools.runner import verdict_news
 
 Prompt = str | Parts | None
 History = Sequence[Any] | None
-After = Outcome[Any] | str | None
 Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
 Work = Callable[[Session], Awaitable[Run]]
@@ -27,6 +27,18 @@ Work = Callable[[Session], Awaitable[Run]]
 def starting(
     protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
 ) -> Work:
+    opening = opening_for(protocol, prompt, run_id, after, history)
+    return partial(Session.start, opening=opening, run_id=run_id, after=after)
+
+
+def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlements) -> Work:
+    decisions = decisions_of(approve, deny, settle)
+    return partial(Session.resume, run_id=checked_run_id(run_id), decisions=decisions)
+
+
+def opening_for(
+    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
+) -> Opening:
     opening = checked_opening(protocol, prompt, history)
     if not (opening.parts or opening.history or after is not None):
         raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
@@ -37,10 +49,10 @@ def starting(
     for name in (run_id, after):
         if name is not None and not isinstance(name, Outcome):
             checked_run_id(name)
-    return partial(Session.start, opening=opening, run_id=run_id, after=after)
+    return opening
 
 
-def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlements) -> Work:
+def decisions_of(approve: Iterable[str], deny: Denials, settle: Settlements) -> list[CallNoted]:
     if isinstance(approve, str) or isinstance(deny, str):
         raise UsageError("approve= and deny= take lists of call ids.")
     if not all(isinstance(verdict, Applied | NotApplied) for verdict in settle.values()):
@@ -59,4 +71,4 @@ def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlem
     ]
     if len({decision.call_id for decision in decisions}) < len(decisions):
         raise UsageError("A call was given two different decisions.")
-    return partial(Session.resume, run_id=checked_run_id(run_id), decisions=decisions)
+    return decisions

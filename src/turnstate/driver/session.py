@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnstate.blocking import on_shared_loop
 from turnstate.driver.effects import Effects, Inbox
+from turnstate.driver.late import record_late
 from turnstate.driver.loop import drive
 from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
+from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
 from turnstate.run import events as e
-from turnstate.run.call import Call
 from turnstate.run.changes import require_same_protocol
 from turnstate.run.conversation import Opening, require_final, require_same_task, start_record
 from turnstate.run.outcome import Outcome
-from turnstate.run.records import CallNoted, Record
+from turnstate.run.plan import Plan
+from turnstate.run.records import CallNoted, Record, Started
 from turnstate.run.state import Run, fold
 from turnstate.store.base import Lease
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
 T = TypeVar("T")
+After = Outcome[Any] | str | None
 
 _POLL_SECONDS = 0.05
 # asyncio holds tasks weakly, and a run may have no caller left.
@@ -75,29 +77,43 @@ class Session:
     def stop(self, *_: object) -> None:
         self._inbox.put_nowait(e.Stop("cancel"))
 
-    async def start(
-        self, opening: Opening, run_id: str | None, after: Outcome[Any] | str | None
-    ) -> Run:
+    def leave(self) -> None:
+        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
+        self._inbox.put_nowait(RunBusy("The run was handed over to another owner."))
+
+    async def start(self, opening: Opening, run_id: str | None, after: After) -> Run:
+        prepared = await self._prepare(is_new=True)
+        lease, start = await self._create(prepared.plan, opening, run_id, after)
+        if start is None:
+            return await self.resume(lease.run_id, ())
+        return await self._drive(prepared, fold([start]), lease, lambda _: e.Begin())
+
+    async def enqueue(self, opening: Opening, run_id: str | None, after: After) -> str:
+        """Journal a run for someone else to drive."""
+        if self._runtime.plan.limits.cost is not None:
+            await self._runtime.require_prices()
+        lease, start = await self._create(self._runtime.plan, opening, run_id, after)
+        if start:
+            await self._store.release(lease)
+        return lease.run_id
+
+    async def _create(
+        self, plan: Plan, opening: Opening, run_id: str | None, after: After
+    ) -> tuple[Lease, Started | None]:
+        """Without a record if this very run exists already."""
+        lease = self._lease(run_id or f"run-{uuid.uuid4().hex[:16]}")
         # Continuing a conversation may close the earlier run, which a repeat must not do.
         if after is None or run_id is None or not await self._exists(run_id):
-            prepared = await self._prepare(is_new=True)
             earlier = None if after is None else await self._ended(after)
-            lease = self._lease(run_id or f"run-{uuid.uuid4().hex[:16]}")
             start = start_record(
-                prepared.plan,
-                opening,
-                earlier,
-                run_id=lease.run_id,
-                nonce=uuid.uuid4().hex,
-                at=time.time(),
+                plan, opening, earlier, run_id=lease.run_id, nonce=uuid.uuid4().hex, at=time.time()
             )
             start = replace(start, label=self._runtime.label, parent=self._parent)
             if await self._store.create(lease, start, is_named=bool(run_id and not self._parent)):
-                return await self._drive(prepared, fold([start]), lease, lambda _: e.Begin())
-            run_id = lease.run_id
+                return lease, start
         after_id = after.run_id if isinstance(after, Outcome) else after
-        require_same_task(fold((await self._store.read(run_id))[:1]), opening, after_id)
-        return await self.resume(run_id, ())
+        require_same_task(fold((await self._store.read(lease.run_id))[:1]), opening, after_id)
+        return lease, None
 
     async def _prepare(self, *, is_new: bool) -> Prepared:
         prepared = await self._runtime.for_working(self._deps, is_new=is_new)
@@ -222,7 +238,7 @@ class Session:
             overdue = tools.newly_overdue(run)
             await self._store.release(lease, is_tool_at_work=bool(overdue))
             for call in overdue:
-                on_shared_loop(_record_late(runtime, lease, call))
+                on_shared_loop(record_late(runtime, lease, call, partial(_record, runtime)))
         return run
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
@@ -232,31 +248,10 @@ class Session:
             observer.show_records(run, records)
 
 
-async def _record_late(runtime: Runtime, earlier: Lease, call: Call) -> None:
-    """Wait for a thread that outlasted its run's owner, and write down what it returns."""
-    session, run_id = Session(runtime), earlier.run_id
-    try:
-        while await runtime.tools.late_result(call):
-            prepared = await runtime.for_stopping()
-            runtime.recording_late.add(run_id)
-            try:
-                run = fold(await runtime.store.claim(lease := session._lease(run_id)))
-                await session._drive(prepared, run, lease, partial(_late_news, runtime, call))
-                return
-            except (RunBusy, StoreError):
-                pass
-            except UnknownRun:
-                return
-            finally:
-                runtime.recording_late.discard(run_id)
-            await asyncio.sleep(earlier.seconds / 10)
-    finally:
-        await runtime.store.end_work(earlier)
-
-
-def _late_news(runtime: Runtime, call: Call, run: Run) -> e.Event | None:
-    """A run that was interrupted meanwhile is left for `resume`, which has its `deps`."""
-    return None if run.is_busy else runtime.tools.late_news(run).get(call.id)
+async def _record(runtime: Runtime, run_id: str, news: Callable[[Run], e.Event | None]) -> None:
+    session, prepared = Session(runtime), await runtime.for_stopping()
+    run = fold(await runtime.store.claim(lease := session._lease(run_id)))
+    await session._drive(prepared, run, lease, news)
 
 
 def _superseding(run: Run) -> e.Event | None:

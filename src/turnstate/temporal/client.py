@@ -1,0 +1,125 @@
+"""Start runs on Temporal, and decide about them."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from temporalio.client import Client, WorkflowHandle, WorkflowUpdateFailedError
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from turnstate.agent import Agent
+from turnstate.driver import orders
+from turnstate.driver.session import Session
+from turnstate.errors import UsageError
+from turnstate.run.outcome import Outcome
+from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
+from turnstate.temporal.worker import runtime_of
+from turnstate.temporal.workflow import RunWorkflow
+
+T = TypeVar("T")
+
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 1.0
+
+
+class TemporalAgent(Generic[T]):
+    """The agent's runs, on workers. Nothing here calls a model or a tool."""
+
+    def __init__(
+        self,
+        agent: Agent[T],
+        client: Client,
+        *,
+        task_queue: str = TASK_QUEUE,
+        approval_seconds: float | None = None,
+    ) -> None:
+        if approval_seconds is not None and not approval_seconds > 0:
+            raise UsageError("approval_seconds must be above zero, or None to wait for ever.")
+        self._agent, self._runtime, self._client = agent, runtime_of(agent), client
+        self._task_queue, self._approval_seconds = task_queue, approval_seconds
+
+    async def start(
+        self,
+        prompt: orders.Prompt = None,
+        *,
+        run_id: str | None = None,
+        after: orders.After = None,
+        history: orders.History = None,
+    ) -> str:
+        """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
+        opening = orders.opening_for(self._runtime.plan.protocol, prompt, run_id, after, history)
+        run_id = await Session(self._runtime).enqueue(opening, run_id, after)
+        lease_seconds = self._runtime.plan.limits.lease_seconds
+        with suppress(WorkflowAlreadyStartedError):
+            await self._client.start_workflow(
+                RunWorkflow.run,
+                Assignment(run_id, self._approval_seconds, lease_seconds),
+                id=self.handle(run_id).id,
+                task_queue=self._task_queue,
+            )
+        if after is not None:
+            await self._tell_of_ending(after.run_id if isinstance(after, Outcome) else after)
+        return run_id
+
+    async def _tell_of_ending(self, run_id: str) -> None:
+        """`after=` has closed that run, perhaps while its workflow waited for an approval."""
+        with suppress(RPCError):
+            await self.handle(run_id).signal(RunWorkflow.refresh)
+
+    def handle(self, run_id: str) -> WorkflowHandle[RunWorkflow, Status]:
+        return self._client.get_workflow_handle_for(RunWorkflow.run, f"turnstate/{run_id}")
+
+    async def status(self, run_id: str) -> Status:
+        return await self.handle(run_id).query(RunWorkflow.status)
+
+    async def outcome(self, run_id: str) -> Outcome[T]:
+        """Wait until the run is in a final or a waiting state."""
+        pause = _FIRST_POLL_SECONDS
+        while (await self._runtime.store.summary(run_id)).kind == "working":
+            await asyncio.sleep(pause := min(pause * 2, _LAST_POLL_SECONDS))
+        return await self._agent.runs.get(run_id)
+
+    async def resume(
+        self,
+        run_id: str,
+        *,
+        approve: Iterable[str] = (),
+        deny: orders.Denials = (),
+        settle: orders.Settlements | None = None,
+    ) -> Outcome[T]:
+        decisions = Decisions()
+        for decision in orders.decisions_of(approve, deny, settle or {}):
+            if decision.trigger == "applied":
+                decisions.applied[decision.call_id] = decision.result
+            elif decision.trigger == "deny":
+                decisions.deny[decision.call_id] = (
+                    deny[decision.call_id] if isinstance(deny, Mapping) else ""
+                )
+            else:
+                getattr(decisions, decision.trigger).append(decision.call_id)
+        if not await self._update(run_id, RunWorkflow.decide, decisions):
+            # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
+            return await self._agent.resume(
+                run_id, approve=decisions.approve, deny=decisions.deny, settle=settle
+            )
+        return await self._agent.runs.get(run_id)
+
+    async def cancel(self, run_id: str) -> Outcome[T]:
+        if (await self._runtime.store.summary(run_id)).kind != "final":
+            # Through the journal too, so that the owner hears of it even if no worker is free.
+            await self._runtime.store.ask_to_stop(run_id)
+            await self._update(run_id, RunWorkflow.cancel)
+        return await self._agent.runs.get(run_id)
+
+    async def _update(self, run_id: str, update: Any, *arguments: Any) -> bool:
+        """False if the run had ended, and its workflow with it."""
+        try:
+            await self.handle(run_id).execute_update(update, args=arguments)
+        except (RPCError, WorkflowUpdateFailedError) as error:
+            if (await self._runtime.store.summary(run_id)).kind == "final":
+                return False
+            if isinstance(error, RPCError):
+                raise
+            raise UsageError(getattr(error.cause, "message", str(error))) from None
+        return True

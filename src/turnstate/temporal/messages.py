@@ -1,0 +1,42 @@
+"""All that enters a workflow's history. The conversation stays in the journal."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+TASK_QUEUE = "turnstate"
+USAGE_ERROR = "UsageError"
+
+
+@dataclass
+class Assignment:
+    run_id: str
+    approval_seconds: float | None
+    heartbeat_seconds: float
+
+
+@dataclass
+class Decisions:
+    approve: list[str] = field(default_factory=list)
+    deny: dict[str, str] = field(default_factory=dict)
+    applied: dict[str, Any] = field(default_factory=dict)
+    not_applied: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Step:
+    run_id: str
+    decisions: Decisions = field(default_factory=Decisions)
+    expired: list[str] = field(default_factory=list)
+    cancels: bool = False
+
+
+@dataclass
+class Status:
+    """As of the run's last stop. While a worker has it, `is_working` is set."""
+
+    state: str = "ready"
+    is_final: bool = False
+    is_working: bool = True
+    waiting: list[str] = field(default_factory=list)
+    length: int = 0
+    """Of the journal, which tells the later of two reports."""

@@ -1,0 +1,109 @@
+"""A worker, whose one activity drives a run through the same loop as `Agent.resume`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from turnstate.agent import Agent
+from turnstate.driver.orders import resuming
+from turnstate.driver.runtime import Runtime
+from turnstate.driver.session import Session, keep_alive
+from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.run.outcome import Outcome
+from turnstate.run.state import Run, fold
+from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Decisions, Status, Step
+from turnstate.temporal.workflow import RunWorkflow
+from turnstate.tools.declare import Applied, NotApplied
+
+_BEATS_PER_TIMEOUT = 4
+
+
+def runtime_of(agent: Agent[Any]) -> Runtime:
+    if agent.runs.durable_store is None:
+        raise UsageError("On Temporal an agent needs a store that all workers share: PostgreSQL.")
+    return agent._runtime
+
+
+def worker(
+    client: Client,
+    agent: Agent[Any],
+    *,
+    task_queue: str = TASK_QUEUE,
+    deps: Any = None,
+    deps_for: Callable[[str], Awaitable[Any]] | None = None,
+    max_runs: int = 100,
+    shutdown_seconds: float = 30,
+) -> Worker:
+    """One agent for each task queue. `deps_for` makes a run's `deps` from its id."""
+    runtime = runtime_of(agent)
+
+    @activity.defn(name="turnstate.advance")
+    async def advance(step: Step) -> Status:
+        beating = asyncio.create_task(_beat())
+        try:
+            session = Session(runtime, await deps_for(step.run_id) if deps_for else deps)
+            return await _advance(session, runtime, step)
+        except RunBusy as error:
+            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
+        except UsageError as error:
+            # A wrong decision stays wrong. A worker that cannot run the agent may be replaced.
+            is_final = step.decisions != Decisions() or isinstance(error, UnknownRun)
+            raise ApplicationError(str(error), type=USAGE_ERROR, non_retryable=is_final) from None
+        finally:
+            beating.cancel()
+
+    return Worker(
+        client,
+        task_queue=task_queue,
+        workflows=[RunWorkflow],
+        activities=[advance],
+        max_concurrent_activities=max_runs,
+        graceful_shutdown_timeout=timedelta(seconds=shutdown_seconds),
+        # Otherwise the sandbox would import the whole package again for each run.
+        workflow_runner=SandboxedWorkflowRunner(
+            restrictions=SandboxRestrictions.default.with_passthrough_modules("turnstate")
+        ),
+    )
+
+
+async def _beat() -> None:
+    timeout = activity.info().heartbeat_timeout or timedelta(seconds=10)
+    while True:
+        await asyncio.sleep(timeout.total_seconds() / _BEATS_PER_TIMEOUT)
+        activity.heartbeat()
+
+
+async def _advance(session: Session, runtime: Runtime, step: Step) -> Status:
+    work = keep_alive(_work(session, runtime, step))
+    try:
+        run = await asyncio.shield(work)
+    except asyncio.CancelledError:
+        # Temporal giving up on this try is not the user cancelling the run. The run goes on here,
+        # and the next try finds it busy or done; only a worker that stops has to let go of it.
+        work.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if activity.is_worker_shutdown():
+            session.leave()
+            await asyncio.wait([work])
+        raise
+    waiting = [call.id for call in Outcome(run).waiting]
+    return Status(run.state, run.kind == "final", False, waiting, len(run.journal))
+
+
+async def _work(session: Session, runtime: Runtime, step: Step) -> Run:
+    if step.cancels:
+        return await session.cancel(step.run_id)
+    decisions = step.decisions
+    deny = decisions.deny
+    if step.expired:
+        waiting = Outcome(fold(await runtime.store.read(step.run_id))).waiting
+        deny = {c.id: "Nobody answered in time." for c in waiting if c.id in step.expired}
+    settle: dict[str, Applied | NotApplied] = dict.fromkeys(decisions.not_applied, NotApplied())
+    settle |= {call_id: Applied(result) for call_id, result in decisions.applied.items()}
+    return await resuming(step.run_id, decisions.approve, deny, settle)(session)

@@ -1,0 +1,92 @@
+"""A workflow for each run. It only decides when the one loop is to be given another turn."""
+
+import asyncio
+from dataclasses import replace
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from turnstate.temporal.messages import USAGE_ERROR, Assignment, Decisions, Status, Step
+
+# Retrying is always safe, because the journal decides what may start. `Limits` end the run.
+_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=10))
+_NO_LIMIT = timedelta(days=365)
+
+
+@workflow.defn(name="turnstate.run")
+class RunWorkflow:
+    @workflow.init
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._status = Status()
+        self._steps_under_way = 0
+        self._waiting_since: dict[str, float] = {}
+
+    @workflow.run
+    async def run(self, assignment: Assignment) -> Status:
+        try:
+            await self._advance(Step(assignment.run_id))
+            while not self._status.is_final:
+                await self._wait()
+        except (asyncio.CancelledError, ActivityError):
+            if workflow.cancellation_reason() is None:
+                raise
+            await self._advance(Step(assignment.run_id, cancels=True))
+            raise asyncio.CancelledError from None
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        return self.status()
+
+    async def _wait(self) -> None:
+        """Until the run has moved, or its oldest approval has timed out."""
+        seen, patience, left = self._status.length, self._assignment.approval_seconds, None
+        if patience and self._waiting_since:
+            oldest = min(self._waiting_since.values())
+            left = max(oldest + patience - workflow.time(), 0.001)
+        try:
+            await workflow.wait_condition(lambda: self._status.length > seen, timeout=left)
+        except TimeoutError:
+            expired = [call for call, since in self._waiting_since.items() if since == oldest]
+            await self._advance(Step(self._assignment.run_id, expired=expired))
+
+    @workflow.update
+    async def decide(self, decisions: Decisions) -> Status:
+        try:
+            await self._advance(Step(self._assignment.run_id, decisions))
+        except ActivityError as error:
+            cause = error.cause.message if isinstance(error.cause, ApplicationError) else str(error)
+            raise ApplicationError(cause, type=USAGE_ERROR) from None
+        return self.status()
+
+    @workflow.update
+    async def cancel(self) -> Status:
+        await self._advance(Step(self._assignment.run_id, cancels=True))
+        return self.status()
+
+    @workflow.signal
+    async def refresh(self) -> None:
+        """For a run that was moved on without its workflow."""
+        await self._advance(Step(self._assignment.run_id))
+
+    @workflow.query
+    def status(self) -> Status:
+        return replace(self._status, is_working=self._steps_under_way > 0)
+
+    async def _advance(self, step: Step) -> None:
+        self._steps_under_way += 1
+        try:
+            status: Status = await workflow.execute_activity(
+                "turnstate.advance",
+                step,
+                result_type=Status,
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=timedelta(seconds=self._assignment.heartbeat_seconds),
+                retry_policy=_RETRY,
+            )
+        finally:
+            self._steps_under_way -= 1
+        if status.length >= self._status.length:
+            self._status, since = status, self._waiting_since
+            asked = status.waiting if status.state == "awaiting_approval" else []
+            self._waiting_since = {call: since.get(call, workflow.time()) for call in asked}

@@ -1,0 +1,162 @@
+"""A real Temporal dev server, a real PostgreSQL, and workers in processes of their own."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import uuid
+from collections import Counter
+
+import psycopg
+import pytest
+from temporalio.client import Client, WorkflowFailureError
+
+from devtools.local_temporal import local_temporal
+from tests.live import temporal_clerk
+from tests.test_cli import COMMAND
+from turnstate import Agent, Applied, NotApplied, UsageError
+from turnstate.temporal import TemporalAgent, worker
+from turnstate.testing import call, say, stall
+
+pytestmark = pytest.mark.live
+
+
+@pytest.fixture(scope="module")
+def address():
+    with local_temporal() as address:
+        yield address
+
+
+class Site:
+    def __init__(self, address, client, model, store):
+        self.address, self.client, self.model, self.store = address, client, model, store
+        self.queue, self.workers = uuid.uuid4().hex, []
+        self.agent = temporal_clerk.make(model.base_url, store)
+        model.play(self.script)
+        with psycopg.connect(store) as connection:
+            connection.execute("CREATE TABLE ledger (run_id TEXT)")
+
+    @staticmethod
+    def script(request):
+        cents = int(request.history[0]["content"].split()[-1])
+        return say("private answer") if request.results else call("pay", cents=cents)
+
+    def remote(self, **settings):
+        return TemporalAgent(self.agent, self.client, task_queue=self.queue, **settings)
+
+    def start_worker(self, **variables):
+        command = [COMMAND, "worker", "--agent", f"{temporal_clerk.__file__}:agent"]
+        command += ["--address", self.address, "--task-queue", self.queue, "--max-runs", "20"]
+        variables |= {"CLERK_URL": self.model.base_url, "CLERK_STORE": self.store}
+        self.workers.append(subprocess.Popen(command, env=os.environ | variables))
+        return self.workers[-1]
+
+    def ledger(self):
+        with psycopg.connect(self.store) as connection:
+            return Counter(row[0] for row in connection.execute("SELECT run_id FROM ledger"))
+
+
+@pytest.fixture
+async def site(address, postgres_server, ollama):
+    site = Site(address, await Client.connect(address), ollama, postgres_server.new_database())
+    yield site
+    for process in site.workers:
+        process.kill()
+        process.wait()
+
+
+def within(seconds, work):
+    return asyncio.wait_for(work, seconds)
+
+
+async def test_200_runs_and_a_worker_that_is_killed_inside_a_write(site):
+    doomed, remote = site.start_worker(MAY_DIE="1"), site.remote()
+    site.start_worker()
+    ids = [await remote.start(f"Pay {66 if n >= 100 else 5}") for n in range(200)]
+    outcomes = await within(240, asyncio.gather(*map(remote.outcome, ids)))
+    assert doomed.wait(1) == -signal.SIGKILL
+    states, ledger = Counter(outcome.state.value for outcome in outcomes), site.ledger()
+    print(dict(states))
+    assert states.keys() == {"completed", "unknown_effect"}
+    assert set(ledger.values()) == {1}
+    assert all(ledger[outcome.run_id] for outcome in outcomes if outcome.ok)
+    for outcome in (outcome for outcome in outcomes if not outcome.ok):
+        verdict = Applied("seen") if ledger[outcome.run_id] else NotApplied()
+        assert (
+            await within(60, remote.resume(outcome.run_id, settle={outcome.waiting[0].id: verdict}))
+        ).ok
+    assert site.ledger() == Counter(ids)
+    statuses = await within(120, asyncio.gather(*(remote.handle(x).result() for x in ids)))
+    assert {status.state for status in statuses} == {"completed"}
+
+
+async def test_an_approval_holds_no_worker_and_the_history_no_conversation(site):
+    first, remote = site.start_worker(), site.remote()
+    for _ in range(2):
+        run_id = await remote.start("private prompt 500", run_id=site.queue)
+    ids = [(await within(60, remote.outcome(run_id))).waiting[0].id]
+    while (status := await remote.status(run_id)).is_working:
+        await asyncio.sleep(0.05)
+    assert (status.state, status.waiting) == ("awaiting_approval", ids)
+    assert not (await remote.handle(run_id).describe()).raw_description.pending_activities
+    first.terminate()
+    assert await asyncio.to_thread(first.wait, 60) == 0
+    site.start_worker()
+    with pytest.raises(UsageError, match="no call 'x'"):
+        await within(60, remote.resume(run_id, approve=["x"]))
+    for _ in range(2):
+        assert (await within(60, remote.resume(run_id, approve=ids))).output == "private answer"
+    with pytest.raises(UsageError, match="cannot be denied"):
+        await remote.resume(run_id, deny=ids)
+    events = (await remote.handle(run_id).fetch_history()).events
+    history = b"".join(event.SerializeToString() for event in events)
+    assert (b"awaiting_approval" in history, b"private" in history) == (True, False)
+    assert site.ledger() == {run_id: 1}
+
+
+async def test_timing_out_denying_cancelling_and_moving_on(site):
+    site.start_worker()
+    remote = site.remote()
+    late = await site.remote(approval_seconds=1).start("Pay 500")
+    denied, cancelled, in_the_ui, passed = [await remote.start("Pay 500") for _ in range(4)]
+    waiting = await within(
+        60, asyncio.gather(*map(remote.outcome, [denied, cancelled, in_the_ui, passed]))
+    )
+    outcome = await remote.resume(denied, deny={waiting[0].waiting[0].id: "Too much."})
+    assert outcome.calls[0].error.endswith("Too much.")
+    assert (await remote.cancel(cancelled)).state == "cancelled"
+    await remote.handle(in_the_ui).cancel()
+    with pytest.raises(WorkflowFailureError):
+        await within(60, remote.handle(in_the_ui).result())
+    assert (await remote.outcome(in_the_ui)).state == "cancelled"
+    await remote.start("Never mind.", after=passed)
+    assert (await within(60, remote.handle(passed).result())).state == "cancelled"
+    await within(60, remote.handle(late).result())
+    assert (await remote.outcome(late)).calls[0].error.endswith("Nobody answered in time.")
+    assert site.ledger() == {}
+
+
+async def test_a_worker_that_stops_hands_its_runs_over_and_a_live_run_can_be_cancelled(site):
+    site.model.play([stall(say("Hm"))])
+    remote, settings = site.remote(), {"task_queue": site.queue, "shutdown_seconds": 0}
+
+    async def requests(count):
+        while len(site.model.requests) < count:
+            await asyncio.sleep(0.05)
+
+    async with worker(site.client, site.agent, **settings):
+        run_id = await remote.start("Go.")
+        await within(60, requests(1))
+    assert (await site.agent.runs.get(run_id)).state == "generating"
+    async with worker(site.client, site.agent, **settings):
+        await within(60, requests(2))
+        outcome = await within(60, remote.cancel(run_id))
+    assert (outcome.state, [turn.transport for turn in outcome.turns]) == (
+        "cancelled",
+        ["lost", "abandoned"],
+    )
+
+
+async def test_the_memory_store_is_refused(site):
+    with pytest.raises(UsageError, match="all workers share"):
+        TemporalAgent(Agent("chat:m"), site.client)
