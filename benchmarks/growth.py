@@ -3,9 +3,9 @@
 import asyncio
 import gc
 import sqlite3
+import sys
 import tempfile
 import time
-import tracemalloc
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import closing
 from pathlib import Path
@@ -49,14 +49,12 @@ async def _sizes(url: str) -> Rows:
 async def _memory(url: str) -> Rows:
     agent, sizes = agent_for("messages", url, uncounted_lookup), []
     await agent.run(Job(2).prompt)
-    tracemalloc.start()
     for count in (1000, 9000):
         for _ in range(count):
             assert (await agent.run(Job(2).prompt)).ok
         gc.collect()
-        sizes.append(f"{tracemalloc.get_traced_memory()[0] / 1000:.0f}")
-    tracemalloc.stop()
-    yield ["kB of Python heap gained: after 1,000 runs in a row, after 10,000", ", ".join(sizes)]
+        sizes.append(f"{sys.getallocatedblocks():,}")
+    yield ["Blocks on the Python heap: after 1,000 runs in a row, after 10,000", "; ".join(sizes)]
 
 
 @tool(name="lookup")

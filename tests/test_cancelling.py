@@ -1,6 +1,7 @@
 """Stopping a run, leaving it, and coming back to it."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -119,3 +120,31 @@ async def test_attaching_in_the_middle_of_a_response(model):
     seen += [event async for event in again]
     assert isinstance(seen[-1], Outcome)
     assert (on_screen(seen), seen[-1].state) == ("", "cancelled")
+
+
+def test_an_event_loop_can_close_at_any_moment_of_a_run(ollama):
+    def charge(cents: int): ...
+
+    async def leave_after(steps, has_reached):
+        left_running.append(asyncio.create_task(agent.run("Go.", run_id=str(steps))))
+        while not has_reached():
+            await asyncio.sleep(0)
+        for _ in range(steps):
+            await asyncio.sleep(0)
+
+    def has_a_call():
+        return any(
+            s.recorded and "CallsDue" in repr(s.recorded) for s in agent._runtime.live.values()
+        )
+
+    ollama.play([CHARGE, stall(say("Hm"))])
+    agent, left_running = ollama.agent(tools=[charge], limits=quick(grace_seconds=0)), []
+    for steps in range(6):
+        ollama.play([CHARGE, stall(say("Hm"))])
+        thread = threading.Thread(
+            target=asyncio.run, args=[leave_after(steps, has_a_call)], daemon=True
+        )
+        thread.start()
+        thread.join(20)
+        assert not thread.is_alive()
+        assert agent.runs.get_sync(str(steps)).state in ("cancelled", "unknown_effect")

@@ -68,6 +68,7 @@ def plain_client(url: str | None) -> httpx2.AsyncClient:
 class _Borrowed(httpx2.AsyncByteStream):
     def __init__(self, stream: Any, give_back: Callable[[], Awaitable[None]]) -> None:
         self._stream, self._give_back = stream, give_back
+        self._is_returned = False
 
     def __aiter__(self) -> Any:
         return self._stream.__aiter__()
@@ -76,7 +77,10 @@ class _Borrowed(httpx2.AsyncByteStream):
         try:
             await self._stream.aclose()
         finally:
-            await self._give_back()
+            # A close that a timeout interrupts is made again.
+            if not self._is_returned:
+                self._is_returned = True
+                await self._give_back()
 
 
 class ManyPools(httpx2.AsyncClient):

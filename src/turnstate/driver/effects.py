@@ -10,7 +10,7 @@ from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
-from turnstate.run.records import Acknowledged
+from turnstate.run.records import Acknowledged, CallNoted
 from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.tools.checks import check_answer
@@ -147,5 +147,11 @@ class Effects:
 
         context = self._trace.context_for(call_id) if self._trace else None
         self._tasks.add(task := self._loop.create_task(report(), context=context))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(partial(self._note_end, call_id))
         return task
+
+    def _note_end(self, call_id: str | None, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        # A closing event loop can cancel a call's task before it is able to report.
+        if call_id and task.cancelled():
+            self.inbox.put_nowait(CallNoted(call_id, "interrupted", message="It was cut off."))
