@@ -1,7 +1,6 @@
 """Stopping a run, leaving it, and coming back to it."""
 
 import asyncio
-import threading
 
 import pytest
 
@@ -9,7 +8,7 @@ from tests.faulty_store import FaultyStore
 from tests.shop import PAY, quick
 from tests.test_stream import on_screen
 from tests.test_tools import CHARGE
-from turnstate import Applied, Outcome, Preview, Transition, UsageError, tool
+from turnstate import Applied, CallStarted, Outcome, Preview, Transition, UsageError, tool
 from turnstate.testing import call, cut, say, stall
 
 
@@ -122,29 +121,14 @@ async def test_attaching_in_the_middle_of_a_response(model):
     assert (on_screen(seen), seen[-1].state) == ("", "cancelled")
 
 
-def test_an_event_loop_can_close_at_any_moment_of_a_run(ollama):
-    def charge(cents: int): ...
-
-    async def leave_after(steps, has_reached):
-        left_running.append(asyncio.create_task(agent.run("Go.", run_id=str(steps))))
-        while not has_reached():
-            await asyncio.sleep(0)
-        for _ in range(steps):
-            await asyncio.sleep(0)
-
-    def has_a_call():
-        return any(
-            s.recorded and "CallsDue" in repr(s.recorded) for s in agent._runtime.live.values()
-        )
-
-    ollama.play([CHARGE, stall(say("Hm"))])
-    agent, left_running = ollama.agent(tools=[charge], limits=quick(grace_seconds=0)), []
-    for steps in range(6):
-        ollama.play([CHARGE, stall(say("Hm"))])
-        thread = threading.Thread(
-            target=asyncio.run, args=[leave_after(steps, has_a_call)], daemon=True
-        )
-        thread.start()
-        thread.join(20)
-        assert not thread.is_alive()
-        assert agent.runs.get_sync(str(steps)).state in ("cancelled", "unknown_effect")
+async def test_an_event_loop_that_closes_just_as_a_call_starts(chat, shop):
+    chat.play([PAY])
+    agent, before = chat.agent(tools=shop.tools), asyncio.all_tasks()
+    events = agent.stream("Go.", run_id="r", detach=True)
+    while not isinstance(await anext(events), CallStarted):
+        pass
+    # As `asyncio.run` does on its way out. The call's task has not had its first step yet.
+    for task in (tasks := asyncio.all_tasks() - before):
+        task.cancel()
+    assert not (await asyncio.wait(tasks, timeout=10))[1]
+    assert ((await agent.runs.get("r")).state, shop.paid) == ("unknown_effect", [])

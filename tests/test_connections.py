@@ -13,6 +13,7 @@ import pytest
 
 from tests.shop import play, quick
 from turnstate import Agent, UsageError
+from turnstate.http import ManyPools
 from turnstate.testing import ScriptedModel, cut, http_error, say
 from turnstate.transport.ollama import url_from_host
 
@@ -106,6 +107,14 @@ async def test_a_burst_of_runs_leaves_no_pool_in_use(chat):
     await asyncio.gather(*(agent.run("Hi") for _ in range(300)))
     loads = (await agent._runtime.endpoint.connection())._http._loads
     assert (set(loads.values()), len(loads) <= 32) == ({0}, True)
+
+
+async def test_a_response_that_is_closed_twice_frees_its_place_once(chat):
+    async with ManyPools(chat.base_url) as client:
+        response = await client.send(client.build_request("GET", chat.base_url), stream=True)
+        for _ in range(2):
+            await response.stream.aclose()
+        assert list(client._loads.values()) == [0]
 
 
 async def test_params_pass_through_and_merge(ollama, shop):

@@ -14,6 +14,7 @@ from temporalio.client import Client, WorkflowFailureError
 from devtools.local_temporal import local_temporal
 from tests.live import temporal_clerk
 from tests.test_cli import COMMAND
+from tests.test_docs import ROOT, models, run_page  # noqa: F401
 from turnstate import Agent, Applied, NotApplied, UsageError
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
@@ -76,7 +77,6 @@ async def test_200_runs_and_a_worker_that_is_killed_inside_a_write(site):
     outcomes = await within(240, asyncio.gather(*map(remote.outcome, ids)))
     assert doomed.wait(1) == -signal.SIGKILL
     states, ledger = Counter(outcome.state.value for outcome in outcomes), site.ledger()
-    print(dict(states))
     assert states.keys() == {"completed", "unknown_effect"}
     assert set(ledger.values()) == {1}
     assert all(ledger[outcome.run_id] for outcome in outcomes if outcome.ok)
@@ -160,3 +160,9 @@ async def test_a_worker_that_stops_hands_its_runs_over_and_a_live_run_can_be_can
 async def test_the_memory_store_is_refused(site):
     with pytest.raises(UsageError, match="all workers share"):
         TemporalAgent(Agent("chat:m"), site.client)
+
+
+def test_the_example_in_the_docs(address, postgres_server, models, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("TEMPORAL_ADDRESS", address)
+    monkeypatch.setenv("DATABASE_URL", postgres_server.new_database())
+    assert run_page(ROOT / "docs" / "temporal.md", models)["outcome"].ok

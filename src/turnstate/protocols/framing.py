@@ -14,12 +14,15 @@ from turnstate.protocols.values import JSON, Malformed, Object, Unreadable
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _LONGEST_HEAD = 80
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 def _parse(data: bytes) -> JSON:
     try:
-        return _decode(data.decode())
+        value, end = _decode(text := data.strip().decode())
+        if end < len(text):
+            raise ValueError("more text follows it")
+        return value
     except RecursionError:
         raise Unreadable("an event is nested too deeply") from None
     except ValueError as error:
