@@ -169,6 +169,8 @@ def test_run_sync_inside_a_tool_of_a_sync_run(chat, ollama):
         ("chat:m", {"client": object()}, "async client"),
         ("chat:m", {"api_key": "sk-\u2026"}, "header"),
         ("chat:m", {"output": asyncio.Lock}, "pydantic"),
+        ("chat:m", {"limits": {"turns": 3}}, "takes a Limits"),
+        ("chat:m", {"server_state": "thread"}, "no server_state"),
         ("chat:m", {"done_when": ["pay"]}, "done_when"),
     ],
 )

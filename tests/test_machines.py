@@ -80,6 +80,8 @@ def row(fields):
     [
         ("", 1, "the file is empty"),
         ("name: [", 1, "not valid YAML"),
+        ("name:\xa0a\nextends: chat", 2, "no-break spaces"),
+        ("name: a\nextends: CHAT", 2, "Did you mean 'chat'?"),
         ("- a", 1, "must be a mapping"),
         ("extends: chat", 1, "has no 'name'"),
         ("name: a\nextends: caht", 2, "Did you mean 'chat'?"),

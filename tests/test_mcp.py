@@ -164,6 +164,7 @@ def test_a_config_as_people_save_it(tmp_path, saved):
     ("text", "cause"),
     [
         ("{\n\n  oops", "line 3"),
+        (CONFIG.replace('"url"', '"headers": {"a": "b\\u00a0c"}, "url"'), "header 'a'"),
         ("[]", "no servers found"),
         (CONFIG.replace('"b"', '"a"'), "Duplicate key"),
         (CONFIG.replace('"command"', '"comand"'), "either a command or a url"),

@@ -191,7 +191,8 @@ def test_the_promises_hold_and_every_run_ends(protocol):
                 tools=list(map(make_tool, EFFECTS)),
                 done_when=[receipt("write")] * needs_receipt,
                 early_reads=early_reads,
-                limits=quick(turns=6, retries=2),
+                # Under a cap of the user's, a cut response is not hidden by a regeneration.
+                limits=quick(turns=6, retries=2, output_tokens=None if needs_receipt else 50),
             )
             for needs_receipt in (False, True)
             for early_reads in (False, True)

@@ -1,7 +1,6 @@
 """Check an agent's settings, and turn them into what its runs share."""
 
 import json
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any, TypedDict
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
+from turnstate.plain import checked_headers
 from turnstate.protocols import ALIASES, PROTOCOLS
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.server_state import THREADS_BETA, WAYS, ServerState
@@ -24,7 +24,6 @@ from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import AnyTool, Toolbox
 from turnstate.transport.endpoint import Endpoint
 
-_HEADER = re.compile(r"[\w-]+: ?[ -~]*", re.ASCII)
 _SDK_KEYWORDS = {"extra_headers": "headers=", "extra_body": "params itself"}
 
 
@@ -54,8 +53,8 @@ def build_runtime(model: str, output: Any, settings: Settings) -> Runtime:
             f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, 'output'])}"
         )
     protocol, model_name = _parse_model(model)
-    toolbox = Toolbox(settings.get("tools", ()), protocol)
-    guards = machines.guards_by_name(settings.get("guards", ()))
+    toolbox = Toolbox(settings.get("tools") or (), protocol)
+    guards = machines.guards_by_name(settings.get("guards") or ())
     instructions = settings.get("instructions") or ""
     if not (isinstance(instructions, str) or callable(instructions)):
         raise UsageError("instructions must be a string, or a function of deps.")
@@ -63,6 +62,8 @@ def build_runtime(model: str, output: Any, settings: Settings) -> Runtime:
     server_state = _server_state(settings.get("server_state"), protocol, params)
     headers = _headers(settings.get("headers") or {}, params.pop("betas", []), server_state)
     task = settings.get("task")
+    if not isinstance(settings.get("limits"), Limits | None):
+        raise UsageError("limits takes a Limits, as in Limits(turns=12).")
     plan = Plan(
         protocol,
         machines.machine_for(protocol.name, settings.get("machine"), guards),
@@ -71,7 +72,7 @@ def build_runtime(model: str, output: Any, settings: Settings) -> Runtime:
         instructions=clean_text(instructions) if isinstance(instructions, str) else "",
         tools=toolbox.local,
         output=None if output in (None, str) else OutputType(output),
-        done_when=_checks(settings.get("done_when", ())),
+        done_when=_checks(settings.get("done_when") or ()),
         limits=settings.get("limits") or Limits(),
         params=params,
         early_reads=settings.get("early_reads", False),
@@ -174,7 +175,4 @@ def _headers(given: Mapping[str, str], betas: Sequence[str], way: str | None) ->
         *[THREADS_BETA] * (way == "thread"),
     ]
     headers |= {"anthropic-beta": ",".join(betas)} if betas else {}
-    for name, value in headers.items():
-        if not (isinstance(value, str) and _HEADER.fullmatch(f"{name}: {value}")):
-            raise UsageError(f"The header {name!r} holds something that HTTP cannot carry.")
-    return headers
+    return checked_headers(headers)

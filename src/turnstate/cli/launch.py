@@ -16,7 +16,7 @@ from typing import Any, Self
 from turnstate.agent import Agent
 from turnstate.cli import loading
 from turnstate.cli.home import home
-from turnstate.errors import StoreError, UsageError
+from turnstate.errors import UsageError
 from turnstate.tools.mcp.config import mcp_servers
 
 
@@ -78,8 +78,8 @@ class Launch:
             with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
                 file.write(text)
             Path(file.name).replace(folder / f"{label}.json")
-        except OSError as error:
-            raise StoreError(f"Cannot write to {folder}: {error.strerror}.") from None
+        except OSError:
+            return None  # The run does not need it, and `resume` will ask for the options.
         return label
 
     def over(self, earlier: Self) -> Self:

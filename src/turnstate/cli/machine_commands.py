@@ -42,7 +42,7 @@ def check(
     ] = None,
     guards: o.Guards = None,
 ) -> int:
-    """Prove a machine's properties, or print the shortest path that breaks one."""
+    """Prove a machine's properties. A failure prints the shortest offending path."""
     from turnstate.cli.checking import check_files
 
     return check_files(files or [], guards)

@@ -60,7 +60,10 @@ def resume(
     store: o.Store = None,
     as_json: o.AsJson = False,
 ) -> int:
-    """Continue a waiting or interrupted run, by default with the options that started it."""
+    """Continue a waiting or interrupted run.
+
+    By default it uses the options that started the run.
+    """
     from turnstate.cli.decisions import Decisions
     from turnstate.cli.launch import Launch
     from turnstate.cli.running import Runner

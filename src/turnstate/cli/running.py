@@ -7,15 +7,18 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, redirect_stdout
 from typing import Any
 
+import typer
+
 from turnstate.agent import Agent
 from turnstate.cli import loading
 from turnstate.cli.decisions import Decisions, ask_for_approvals
 from turnstate.cli.ending import report_ending
+from turnstate.cli.exit_status import BY_STATE
 from turnstate.cli.home import default_store, existing_runs
 from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
 from turnstate.cli.text import complain
-from turnstate.errors import UsageError
+from turnstate.errors import UnknownRun, UsageError
 from turnstate.observe.viewer import Progress
 from turnstate.run.outcome import Outcome
 
@@ -66,7 +69,10 @@ class Runner:
                         show(event)
         except asyncio.CancelledError:
             pass  # Ctrl-C. The run has wound down, and its journal says what is known.
-        return await self._agent.runs.get(run_id)
+        try:
+            return await self._agent.runs.get(run_id)
+        except UnknownRun:
+            raise typer.Exit(BY_STATE["cancelled"]) from None
 
 
 def _continuing(given: Launch, earlier: Outcome[Any]) -> Launch:

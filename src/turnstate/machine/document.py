@@ -6,6 +6,7 @@ Only nodes are composed, never objects: loading runs no code, and `no` or `on` s
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from unicodedata import normalize
 
 import yaml
 
@@ -20,7 +21,7 @@ _PLAIN_TAGS = {
 
 def suggest(word: str, known: Iterable[str]) -> str:
     choices = sorted(known)
-    if close := get_close_matches(word, choices, n=1):
+    if close := get_close_matches(normalize("NFKC", word).lower(), choices, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
@@ -114,9 +115,12 @@ def parse(data: bytes, file: str) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise Place(file, line).error(
-            f"this is not valid YAML ({problem}). Check the indentation, brackets and quotes."
-        ) from None
+        remedy = "Check the indentation, brackets and quotes."
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            remedy = (
+                "The file has no-break spaces, as from a web page. Replace them with plain ones."
+            )
+        raise Place(file, line).error(f"this is not valid YAML ({problem}). {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = data[: error.position].count(b"\n") + 1
         raise Place(file, line).error(

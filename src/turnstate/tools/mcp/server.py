@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from turnstate.blocking import on_shared_loop
 from turnstate.errors import UsageError, needs_extra
 from turnstate.machine.document import suggest
+from turnstate.plain import checked_headers
 from turnstate.run.records import Effect
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
@@ -58,7 +59,7 @@ class MCPServer(ToolSource):
         if url is None:
             transport = over_stdio(os.fspath(command or ""), list(args), dict(env or {}), cwd)
         else:
-            transport = over_http(url, dict(headers or {}))
+            transport = over_http(url, checked_headers(headers or {}))
         self._link = Link(name, transport)
 
     def __repr__(self) -> str:
