@@ -4,10 +4,10 @@ import asyncio
 import json
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.shop import quick
@@ -61,8 +61,12 @@ class Planned:
         return SPOILERS[self.spoiler](step) if self.spoiler else step
 
 
+def spoilers_of(protocol):
+    return [x for x in SPOILERS if protocol != "ollama" or x not in NOT_IN_OLLAMA]
+
+
 def replies(protocol):
-    spoilers = [x for x in SPOILERS if protocol != "ollama" or x not in NOT_IN_OLLAMA]
+    spoilers = spoilers_of(protocol)
     behaviours = ["ok", "ok", "decline", "raise", "raise once", "broken"]
     calls = st.tuples(st.sampled_from([*EFFECTS, "absent"]), st.sampled_from(behaviours))
     planned = st.builds(
@@ -186,6 +190,9 @@ def test_the_promises_hold_and_every_run_ends(protocol):
         the_diagram_is_the_program(outcome, protocol)
 
     with ScriptedModel(protocol) as model, asyncio.Runner() as runner:
+        # Random scripts can miss a fault that shows in one place only, so each is also put first.
+        for spoiler, calls in product(spoilers_of(protocol), [[], [("write", "ok")]]):
+            check = example([Planned(True, calls, spoiler)], [], False, False)(check)
         agents = {
             (needs_receipt, early_reads): model.agent(
                 tools=list(map(make_tool, EFFECTS)),

@@ -20,7 +20,7 @@ _NORMAL, _TAKEN, _OTHER = "#15803d", "#c026d3", "#9ca3af"
 _LABELS_PER_EDGE = 2
 _NUMBERS_PER_EDGE = 6
 _LABEL_WIDTH = 36
-_WIDEST_FAN = 6
+_WIDEST_FAN = 8
 _ANY_STATE = "from many states"
 
 
