@@ -85,6 +85,8 @@ transitions:
   - {source: running, trigger: errored, dest: unknown}
   # `recover`: the run has a new owner. `orphaned`: that owner is not to carry the call on.
   - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
+  - {source: running, trigger: orphaned, conditions: [delegates, is_stopping], dest: null,
+     after: run_tool}
   - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left], dest: queued}
   - {source: running, trigger: [interrupted, recover, orphaned], conditions: only_reads,
      dest: failed}

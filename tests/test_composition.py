@@ -114,6 +114,14 @@ async def test_cancelling_reaches_an_inner_write(team, ollama):
     assert (outcome.state, len(ollama.requests)) == ("cancelled", 1)
 
 
+async def test_cancelling_after_a_crash_asks_about_the_inner_write(team, tmp_path, shop):
+    store = FaultyStore(tmp_path / "db", entering("succeeded"))
+    with pytest.raises(StoreError):
+        await team([PAY + PAY], shop.tools, store=store).run("Go.", run_id="r")
+    outcome = await team([DONE], shop.tools, store=tmp_path / "db").cancel("r")
+    assert ([call.name for call in outcome.waiting], shop.paid) == (["pay"], [1000])
+
+
 async def test_cancelling_closes_an_inner_approval(team, tmp_path, shop):
     agent = team([PAY], [tool(approval=True)(shop.pay)], store=tmp_path / "db")
     await agent.run("Go.", run_id="r")

@@ -63,7 +63,7 @@ class AgentTool(Tool):
             session = Session(runtime, context.deps, parent=context.run_id, budget=order.budget)
             interrupt.add_done_callback(session.stop)
             try:
-                run = await self._advance(session, order, store)
+                run = await self._advance(session, order)
                 # A doubt that a late result has just cleared up only needs another resume.
                 if run.kind == "final" or run.waiting:
                     return _news(call.id, run)
@@ -73,18 +73,22 @@ class AgentTool(Tool):
                 # The inner run's lease can outlast the outer one's by a moment.
                 if interrupt.done():
                     return CallNoted(call.id, "interrupted", message="Its run has another owner.")
+            except UnknownRun:
+                if call.held is None:
+                    return CallNoted(call.id, "errored", message="It was stopped before it began.")
+                return CallNoted(call.id, "interrupted", message="Its run has been deleted.")
             except UsageError as error:
                 trigger = "held" if call.held else "interrupted"
                 return CallNoted(call.id, trigger, message=str(error), held=call.held)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _advance(self, session: Session, order: Delegate, store: Store) -> Run:
+    async def _advance(self, session: Session, order: Delegate) -> Run:
         call = order.call
         if order.is_stopping:
-            try:
-                await store.ask_to_stop(call.inner_run_id)
-            except UnknownRun:
-                session.stop()
+            run = await session.cancel(call.inner_run_id)
+            verdicts = [x for x in call.forwarded if x.trigger not in ("approve", "deny")]
+            is_news = run.kind != "final" and not all(map(run.has_taken, verdicts))
+            return await session.resume(run.id, verdicts) if is_news else run
         if call.held is not None:
             return await session.resume(call.inner_run_id, call.forwarded)
         return await session.start(Opening([call.arguments["prompt"]]), call.inner_run_id, None)

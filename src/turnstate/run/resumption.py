@@ -39,6 +39,8 @@ def give_up_calls(step: Decision, late_news: e.LateNews) -> None:
     """Before a cancellation: say what is known of a lost owner's calls, and start nothing."""
     if step.run.is_busy:
         step.record(r.Recovered(step.at))
+    if step.run.due and not step.run.stopping and step.run.in_flight:
+        step.record(r.Stopping("cancel"))
     for call in list(step.run.calls.values()):
         if (late := late_news.get(call.id)) and late.trigger == "returned":
             step.note_call(late)

@@ -58,7 +58,7 @@ class Sqlite(Database):
         with suppress(FileExistsError):
             self._path.touch(_OWNER_ONLY, exist_ok=False)
         connection = sqlite3.connect(
-            self._path, _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            self._path, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
             self._adopt(connection)
