@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+from collections import ChainMap
 from contextlib import closing
 from pathlib import Path
 from typing import get_args
@@ -118,7 +119,7 @@ def test_a_store_that_is_neither_path_nor_url(source):
 @pytest.fixture
 def released(durable):
     """A store as the first release wrote it."""
-    script = (FORMAT_1 / "journal.sql").read_text(encoding="utf-8")
+    script = "".join(file.read_text(encoding="utf-8") for file in sorted(FORMAT_1.glob("*.sql")))
     if not durable.startswith("postgresql:"):
         script = f"PRAGMA application_id = {int.from_bytes(b'trns')}; {script}"
     change(durable, script)
@@ -135,15 +136,14 @@ def holds(now, then):
 
 
 def test_format_1_opens_whole(released):
-    expected = json.loads((FORMAT_1 / "outcomes.json").read_bytes())
+    expected = ChainMap(*(json.loads(file.read_bytes()) for file in FORMAT_1.glob("*.json")))
     runs, kinds = Runs(released), set()
     assert {run.run_id for run in runs.find_sync()} == expected.keys()
     for run_id, then in expected.items():
         outcome = runs.get_sync(run_id)
         assert holds(outcome.to_dict() | {"history": outcome.history}, then), run_id
         kinds |= set(map(type, outcome.journal))
-    assert len(kinds) == 15
-    assert kinds <= set(get_args(codec.Record))
+    assert kinds == set(get_args(codec.Record)), "a new kind of record needs a fixture of its own"
 
 
 async def test_runs_of_format_1_carry_on(released, messages, shop):
