@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -149,7 +150,11 @@ def test_a_terminal_shows_a_live_preview_as_text_and_ctrl_c_cancels(ollama):
     ours, theirs = pty.openpty()
     command = [COMMAND, "run", "Hi", *options_for(ollama)]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
+    # A suite that was started in the background ignores SIGINT, and children inherit that.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=environment, preexec_fn=heed_ctrl_c
+    ) as process:
         os.close(theirs)
         screen = b""
         while b" way" not in screen or b"generating" not in screen:
