@@ -1,5 +1,7 @@
 """Every byte of a tool loop, and the kit that cuts it."""
 
+import socket
+
 import httpx2
 import pytest
 from hypothesis import given, settings
@@ -122,3 +124,11 @@ async def test_the_scripted_model_rejects_what_the_real_api_would(model, shop):
         )
     assert len(model.rejections) == 4
     model.play([])
+
+
+def test_a_request_that_is_broken_off_is_no_invalid_history(chat):
+    url = httpx2.URL(chat.base_url)
+    with socket.create_connection((url.host, url.port)) as client:
+        client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")
+        client.shutdown(socket.SHUT_WR)
+        assert (client.recv(100), chat.rejections) == (b"", [])

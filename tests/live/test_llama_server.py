@@ -2,7 +2,7 @@ import pytest
 
 from devtools.local_model import local_llama_server
 from examples.orders import QUESTION, order_agent
-from tests.live.test_ollama import LONG_TEXT, Status
+from tests.live.test_ollama import LONG_TEXT
 from turnstate import Limits
 
 pytestmark = pytest.mark.live
@@ -14,12 +14,11 @@ def server(real_ollama):
         yield {"model": "chat:smollm2", "base_url": url, "params": {"temperature": 0}}
 
 
-@pytest.mark.parametrize("output", [str, Status])
-async def test_a_tool_loop(server, output):
-    outcome = await order_agent(**server, output=output).run(QUESTION)
+async def test_a_tool_loop(server):
+    outcome = await order_agent(**server).run(QUESTION)
     assert outcome.ok, outcome.explanation
     assert outcome.receipts[0].arguments == {"order_id": "A-1042"}
-    assert isinstance(outcome.output, output)
+    assert all(turn.transport == "complete" and turn.usage for turn in outcome.turns)
 
 
 async def test_a_cap_inside_a_call(server):

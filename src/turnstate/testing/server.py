@@ -42,7 +42,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.connections.discard(self.connection)
 
     def do_POST(self) -> None:
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        length = int(self.headers.get("content-length", 0))
+        if len(body := self.rfile.read(length)) < length:
+            # The client was killed or cancelled while it was sending. That is no bad history.
+            self.close_connection = True
+            return
         headers = {name.lower(): value for name, value in self.headers.items()}
         answer = self.server.respond(self.command, self.path, headers, body)
         fields = {**answer.headers, "transfer-encoding": "chunked"}
