@@ -10,8 +10,9 @@ from typing import Any
 import turnstate
 from turnstate.cli import exit_status
 from turnstate.cli.progress import describe_call
-from turnstate.cli.text import complain, deliver
+from turnstate.cli.text import complain, complain_in_lines, deliver
 from turnstate.errors import ToolError
+from turnstate.observe.wording import as_json_text
 from turnstate.plain import harmless
 from turnstate.run.outcome import Outcome
 
@@ -31,13 +32,13 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
     elif not as_json:
         complain(f"completed ({outcome.run_id})")
     for line in next_commands(outcome, where):
-        print(harmless(line), file=sys.stderr)
+        complain_in_lines(line)
     return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)
 
 
 def output_text(outcome: Outcome[Any]) -> str:
     output = outcome.to_dict()["output"]
-    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    return output if isinstance(output, str) else as_json_text(output)
 
 
 def next_commands(outcome: Outcome[Any], where: str) -> list[str]:

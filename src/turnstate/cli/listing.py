@@ -20,10 +20,11 @@ _DAY = 86_400
 
 
 def list_runs(store: str | None, states: list[str], limit: int | None, *, as_json: bool) -> int:
-    found = existing_runs(store).find_sync(states, limit=limit)
+    runs = existing_runs(store)
+    found = runs.find_sync(states, limit=limit)
     # A user's machine can add states, so a word is wrong only if no run has it.
     for state in set(states) - {*State} - {run.state for run in found}:
-        if not existing_runs(store).find_sync(state, limit=1):
+        if not runs.find_sync(state, limit=1):
             raise UsageError(f"No run is in the state {state!r}. {suggest(state, map(str, State))}")
     if as_json:
         for run in found:

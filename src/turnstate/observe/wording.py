@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnstate.protocols.reply import Usage
-from turnstate.run.call import Call
+from turnstate.run.call import IN_FLIGHT, Call
 from turnstate.run.outcome import Outcome, Turn
 
 _TRANSPORT = {
@@ -103,12 +103,7 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [blocker for call in outcome.calls if call.held for blocker in call.blockers]
     for call in [*outcome.calls, *inner]:
-        if call.effect != "read" and call.state in (
-            "unknown",
-            "running",
-            "reconciling",
-            "backing_off",
-        ):
+        if call.effect != "read" and call.state in (*IN_FLIGHT, "unknown"):
             yield f"Whether {call_text(call)} had its effect."
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]
     if lost:

@@ -8,7 +8,6 @@ from typing import Literal
 
 from turnstate.protocols.values import JSON, Object
 
-_NOT_AN_ACTION = ("compaction", "mcp_list_tools")
 _FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
 
 
@@ -63,7 +62,7 @@ def in_items(items: Iterable[Object], client_ids: set[str]) -> Iterator[ServerAc
         kind, call_id = str(item.get("type")), item.get("call_id")
         if not (kind.endswith("_call") or kind == "program") or str(call_id) in client_ids:
             continue
-        if kind == "function_call" or kind in _NOT_AN_ACTION:
+        if kind == "function_call":
             continue
         needs_output = kind in ("shell_call", "program")
         ending = outputs.get(str(call_id), {} if needs_output else item) if call_id else item

@@ -79,7 +79,8 @@ def _shortened(text: str) -> str:
 
 def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
     """The page for a run. It holds the run's prompt, arguments and results."""
-    graphs = {"run": graph_of(machine, outcome).only_path()}
+    whole = graph_of(machine, outcome)
+    graphs = {"run": whole.only_path()}
     if outcome.task_name:
         graphs["task"] = graph_of("task", outcome)
     page, style, script = (
@@ -97,7 +98,7 @@ def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
         wording=wording,
         timeline=list(_timeline(outcome, graphs)),
         pictures={name: _picture(name, graph) for name, graph in graphs.items()},
-        whole_machine=_picture("whole", graph_of(machine, outcome)),
+        whole_machine=_picture("whole", whole),
         style=style,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
