@@ -7,6 +7,7 @@ It has no authentication. Put your own in front of it, above all of the approval
 
 import asyncio
 import json
+import logging
 import os
 import sqlite3
 from collections.abc import AsyncIterator
@@ -22,6 +23,8 @@ from pydantic import BaseModel, Field
 import turnstate
 from turnstate import Agent, Applied, Context, NotApplied, ToolError, receipt, tool
 
+AGENT_NAME = "refunds"
+AT_WORK = ["ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
 ORDER_CENTS = {"A-1042": 4900, "A-1043": 1250}
 
 
@@ -118,6 +121,7 @@ def create_app() -> FastAPI:
     agent = Agent(
         os.environ.get("TURNSTATE_MODEL", "ollama:qwen3:8b"),
         base_url=os.environ.get("REFUNDS_BASE_URL"),
+        name=AGENT_NAME,
         instructions="You handle refunds. Look the order up, then refund what was paid.",
         tools=[find_order, issue_refund],
         done_when=[receipt(issue_refund)],
@@ -125,14 +129,23 @@ def create_app() -> FastAPI:
         limits=limits,
     )
 
+    async def resume(run_id: str) -> None:
+        try:
+            await agent.resume(run_id, deps=ledger)
+        except turnstate.RunBusy:
+            pass  # Another process was quicker.
+        except turnstate.TurnstateError as error:
+            logging.getLogger(__name__).warning("Run %s was not resumed: %s", run_id, error)
+
     async def resume_interrupted_runs() -> None:
-        working = ["ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
-        while True:
-            with suppress(turnstate.StoreError):
-                runs = [run for run in await agent.runs.find(working) if run.is_interrupted]
-                resumed = (agent.resume(run.run_id, deps=ledger) for run in runs)
-                await asyncio.gather(*resumed, return_exceptions=True)
-            await asyncio.sleep(limits.lease_seconds)
+        """Other agents may share the store, and their runs are theirs to resume."""
+        async with asyncio.TaskGroup() as resuming:
+            while True:
+                with suppress(turnstate.StoreError):
+                    for run in await agent.runs.find(AT_WORK, agent=AGENT_NAME, limit=None):
+                        if run.is_interrupted:
+                            resuming.create_task(resume(run.run_id))
+                await asyncio.sleep(limits.lease_seconds)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

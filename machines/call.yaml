@@ -13,12 +13,17 @@ states:
     kind: working
     doc: Allowed to run, and waiting for its turn.
     triggers: [start, stop]
+  claiming:
+    kind: working
+    doc: Its business key is being claimed for the whole conversation.
+    on_enter: claim_key
+    triggers: [claimed, taken, in_doubt, withheld, stop, recover, orphaned]
   running:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, errored, interrupted, held, stop, recover, orphaned]
-    entered_by: [start, waited, forward]
+    triggers: [returned, declined, errored, interrupted, held, withheld, stop, recover, orphaned]
+    entered_by: [start, claimed, waited, forward, stop]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
@@ -41,21 +46,26 @@ states:
     kind: waiting
     doc: The agent behind it waits for an approval or a settlement.
     triggers: [forward, stop]
-  succeeded: {kind: final, accepting: true, doc: It has a result., on_enter: move_task}
+  succeeded: {kind: final, accepting: true, doc: It has a result.,
+              on_enter: [move_task, settle_key]}
+  duplicate: {kind: final, doc: The same response holds this write already. It never started.}
+  contested: {kind: final, doc: A call with no known result has its key. It never started.}
   repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
              on_enter: move_task}
   forbidden: {kind: final, doc: The task machine does not allow it now. It never started.,
-              on_enter: explain_task}
+              on_enter: [explain_task, settle_key]}
   errored: {kind: final, doc: "It reported an error, possibly after some effect."}
   handed_over: {kind: final, doc: "It was approved, and is the server's to run."}
-  failed: {kind: final, doc: It had no effect and gave no result.}
+  failed: {kind: final, doc: It had no effect and gave no result., on_enter: settle_key}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
-  skipped: {kind: final, doc: The run was stopped first. It had no effect.}
+  skipped: {kind: final, doc: The run was stopped first. It had no effect.,
+            on_enter: settle_key}
 
 transitions:
   - {source: requested, trigger: vet, conditions: is_invalid, dest: invalid}
   - {source: requested, trigger: vet, conditions: is_repeat, dest: repeated}
+  - {source: requested, trigger: vet, conditions: has_twin, dest: queued}  # Nobody is asked twice.
   - {source: requested, trigger: vet, conditions: needs_approval, dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
@@ -68,13 +78,29 @@ transitions:
 
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
+  - {source: queued, trigger: start, conditions: [task_allows, is_duplicate], dest: duplicate}
+  - {source: queued, trigger: start, conditions: [task_allows, needs_approval],
+     unless: was_approved, dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
   - {source: queued, trigger: start, conditions: [task_allows, repeats_errored_write],
-     dest: awaiting_approval}
+     unless: was_approved, dest: awaiting_approval}
+  - {source: queued, trigger: start, conditions: [task_allows, has_key], dest: claiming}
   - {source: queued, trigger: start, conditions: task_allows, dest: running}
   - {source: queued, trigger: start, dest: forbidden}
   - {source: queued, trigger: stop, dest: skipped}
 
+  - {source: claiming, trigger: claimed, conditions: is_stopping, dest: skipped}
+  - {source: claiming, trigger: claimed, dest: running}
+  - {source: claiming, trigger: taken, dest: repeated}
+  - {source: claiming, trigger: in_doubt, dest: contested}
+  # The store's answer is waited for, so that no claim can land after its key was given back.
+  - {source: claiming, trigger: stop, dest: null}
+  - {source: claiming, trigger: recover, dest: null, after: claim_key}
+  - {source: claiming, trigger: [withheld, orphaned], dest: skipped}
+
+  # `withheld`: a stop came while the start was being recorded, so the tool was not called.
+  - {source: running, trigger: withheld, conditions: has_lost_try, dest: unknown}
+  - {source: running, trigger: withheld, dest: skipped}
   - {source: running, trigger: returned, dest: succeeded}
   - {source: running, trigger: stop, dest: null, after: interrupt}
   # A ToolError speaks for one try only. An earlier try may still have had the effect.
@@ -101,7 +127,7 @@ transitions:
   - {source: running, trigger: held, dest: held}
   - {source: held, trigger: forward, dest: running}
   - {source: held, trigger: stop, conditions: holds_unknown_effect, dest: null}
-  - {source: held, trigger: stop, dest: errored, after: abandon}
+  - {source: held, trigger: stop, dest: running}
 
   - {source: backing_off, trigger: waited, dest: running}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
@@ -119,6 +145,8 @@ transitions:
   - {source: unknown, trigger: not_applied, conditions: is_still_running, dest: null}
   - {source: unknown, trigger: not_applied, dest: queued}
   - {source: unknown, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: unknown, trigger: recheck, conditions: [is_idempotent, tries_left], unless: is_stopping,
+     dest: backing_off}
   - {source: unknown, trigger: recheck, conditions: has_reconciler, dest: reconciling}
   - {source: unknown, trigger: [declined, recheck, stop], dest: null}
 

@@ -10,7 +10,9 @@ states:
     kind: working
     doc: About to send. Limits are checked here.
     next: send
-    triggers: [recover, cancel, guard_failed]
+    triggers: [recover, cancel, deadline, guard_failed]
+    entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
+                 waited, calls_settled, checks_failed, continue]
   generating:
     kind: working
     doc: A response is under way. Its text is only a preview.
@@ -23,12 +25,14 @@ states:
     doc: Waiting before a new attempt.
     on_enter: wait
     triggers: [waited, cancel, deadline, recover, guard_failed]
+    entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
+                 checks_failed]
   pending_tool:
     kind: working
     doc: The response is complete but the task is not. Client calls are due.
     next: dispatch
     triggers: [calls_settled, cancel, deadline, recover, guard_failed]
-    entered_by: [wire.*, resume, cancel]
+    entered_by: [wire.*, resume, cancel, deadline]
   answered:
     kind: working
     doc: A whole answer exists and is being checked.
@@ -38,12 +42,12 @@ states:
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny a call.
-    triggers: [resume, cancel]
+    triggers: [resume, cancel, deadline]
     entered_by: calls_settled
   unknown_effect:
     kind: waiting
     doc: A call that may write was started, and its result is not known.
-    triggers: [resume, cancel]
+    triggers: [resume, cancel, deadline]
     entered_by: calls_settled
   completed: {kind: final, accepting: true, doc: The answer passed every check.,
               entered_by: checks_passed}
@@ -62,8 +66,11 @@ vetoes:
   - {instead_of: &normal [answered, pending_tool], conditions: has_refusal, dest: refused,
      why: The model declined.}
   - {instead_of: *normal, conditions: prompt_was_cut, dest: incomplete,
-     why: "The context window overflowed: the server counted fewer input tokens than a turn before,
-           so it dropped part of the conversation."}
+     why: "The context window overflowed, and the server dropped part of the conversation. On
+           Ollama, raise OLLAMA_CONTEXT_LENGTH or use the ollama: protocol, which widens the window."}
+  - {instead_of: *normal, conditions: prompt_may_be_cut, dest: incomplete,
+     why: "Ollama's /v1 endpoints drop part of a conversation that is too long, and the server did
+           not say whether this one was. The ollama: protocol needs no such question."}
   - {instead_of: *normal, conditions: [used_whole_cap, safe_to_regenerate, may_raise_cap],
      dest: ready, after: raise_cap}
   - {instead_of: *normal, conditions: used_whole_cap, dest: incomplete,
@@ -102,7 +109,7 @@ transitions:
 
   # The server may have lost what it was holding for us. The journal has all of it.
   - {source: generating, trigger: http_error, conditions: [was_shortened, never_started],
-     unless: error_is_transient, dest: ready, after: send_in_full}
+     unless: error_is_transient, dest: ready}
   - {source: generating, trigger: http_error,
      conditions: [objects_to_cap, never_started, may_adjust_cap], dest: ready, after: adjust_cap}
   - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,
@@ -132,8 +139,6 @@ transitions:
 
   - {source: backing_off, trigger: waited, dest: ready}
 
-  # Once calls are open, no file that extends this one can come between them and their results.
-  - {source: pending_tool, trigger: dispatch, conditions: calls_are_open, dest: null, sealed: true}
   - {source: pending_tool, trigger: dispatch, unless: has_client_calls, dest: unrecognized,
      why: "The response asks for tools to be run, but holds no call."}
   - {source: pending_tool, trigger: dispatch, conditions: has_unhandled_calls, dest: unrecognized,
@@ -143,6 +148,7 @@ transitions:
   - {source: pending_tool, trigger: dispatch, dest: exhausted,
      why: The calls of this turn would go past Limits.tool_calls.}
 
+  # Once calls are open, no file that extends this one can come between them and their results.
   # A stop during calls waits for each call to say what became of it.
   - {source: pending_tool, trigger: [cancel, deadline], dest: null, after: stop_calls,
      sealed: true}
@@ -158,14 +164,17 @@ transitions:
      sealed: true}
 
   - {source: awaiting_approval, trigger: resume, dest: pending_tool, sealed: true}
-  - {source: awaiting_approval, trigger: cancel, dest: cancelled,
+  - {source: awaiting_approval, trigger: cancel, unless: has_inner_runs, dest: cancelled,
      after: [stop_calls, return_results], sealed: true}
+  # Inner runs end first, so that a crash cannot leave one waiting under a run that has ended.
+  - {source: awaiting_approval, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
+     sealed: true}
   - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null,
      sealed: true}
   - {source: unknown_effect, trigger: resume, dest: pending_tool, sealed: true}
-  - {source: unknown_effect, trigger: cancel, conditions: has_unknown_effect, dest: null,
-     after: stop_calls, sealed: true}
-  - {source: unknown_effect, trigger: cancel, dest: pending_tool, after: stop_calls,
+  - {source: unknown_effect, trigger: [cancel, deadline], conditions: has_unknown_effect,
+     dest: null, after: stop_calls, sealed: true}
+  - {source: unknown_effect, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}
 
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
@@ -182,7 +191,7 @@ transitions:
   - {source: answered, trigger: recover, dest: null, after: check_answer}
 
   - {source: [ready, generating, backing_off, answered], trigger: cancel, dest: cancelled}
-  - {source: [generating, backing_off, answered], trigger: deadline, dest: exhausted,
+  - {source: [ready, generating, backing_off, answered], trigger: deadline, dest: exhausted,
      why: *out_of_time}
   - {source: [ready, generating, backing_off, pending_tool, answered], trigger: guard_failed,
      dest: failed, sealed: true}
@@ -203,6 +212,10 @@ promises:
     trigger: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, cancel, deadline]
     dest: [pending_tool, answered]
     needs: [request_response, retrieve_response]
+  - says: Calls and answers come only from a new response.
+    source: [ready, backing_off, answered]
+    dest: [pending_tool, answered]
+    needs: request_response
   - says: Every request is within Limits.turns.
     source: ready
     dest: generating

@@ -11,6 +11,7 @@ states:
     on_enter: retrieve_response
     ends_like: generating
     triggers: [wire.*, not_retrieved, unreadable, cancel, deadline, recover, guard_failed]
+    entered_by: [wire.*, stream_lost, stream_error, http_error, unreadable, not_retrieved]
 
 transitions:
   - {source: &reading [generating, retrieving], trigger: wire.completed,
@@ -79,3 +80,7 @@ promises:
               not_retrieved, unreadable, cancel, deadline]
     dest: [pending_tool, answered]
     needs: *reading
+  - says: A response is read again only if it has an id, and within a limit.
+    source: *reading
+    dest: retrieving
+    needs: may_retrieve

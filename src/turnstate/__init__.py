@@ -17,7 +17,7 @@ from turnstate.errors import (
 if TYPE_CHECKING:
     from turnstate.agent import Agent
     from turnstate.files import read_media
-    from turnstate.observe.report import report
+    from turnstate.observe.report import report, write_report
     from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
     from turnstate.protocols.media import Media
     from turnstate.protocols.reply import Usage
@@ -74,6 +74,7 @@ __all__ = [
     "receipt",
     "report",
     "tool",
+    "write_report",
 ]
 
 # Names load on first use, so that the command line and the pytest plugin start quickly.
@@ -85,7 +86,7 @@ _MODULES = {
     "run.limits": ("Limits",),
     "run.diagrams": ("diagram",),
     "run.machines": ("load_machine",),
-    "observe.report": ("report",),
+    "observe.report": ("report", "write_report"),
     "run.outcome": ("Outcome", "State", "Turn"),
     "run.records": ("Receipt", "TaskMoved", "Transition"),
     "run.call": ("Call",),

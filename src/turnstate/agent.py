@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 
 from turnstate.blocking import run_blocking
 from turnstate.driver import watching
-from turnstate.driver.delegation import AgentTool
+from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.orders import (
     After,
     Denials,
@@ -56,7 +56,7 @@ class Agent(Generic[T]):
         self, name: str | None = None, description: str = "", *, approval: bool = False
     ) -> AgentTool:
         """For another agent's `tools`. It takes a prompt, and gives the output once `completed`."""
-        if not (name := name or self._runtime.name):
+        if not (name := name or self._runtime.plan.agent):
             raise UsageError("as_tool needs a name, unless the agent has one.")
         return AgentTool(self._runtime, name, description, approval)
 
@@ -122,9 +122,13 @@ class Agent(Generic[T]):
         deny: Denials = (),
         settle: Settlements | None = None,
         deps: Any = None,
+        take_over: bool = False,
     ) -> Outcome[T]:
-        """Continue a waiting or interrupted run. `deny` may map each call id to a reason."""
-        return await self._perform(resuming(run_id, approve, deny, settle or {}), deps)
+        """Continue a waiting or interrupted run. `deny` may map each call id to a reason.
+
+        A run of an agent with another `name` takes `take_over=True`.
+        """
+        return await self._perform(resuming(run_id, approve, deny, settle, take_over), deps)
 
     def resume_sync(
         self,
@@ -134,10 +138,10 @@ class Agent(Generic[T]):
         deny: Denials = (),
         settle: Settlements | None = None,
         deps: Any = None,
+        take_over: bool = False,
     ) -> Outcome[T]:
-        return run_blocking(
-            partial(self.resume, run_id, approve=approve, deny=deny, settle=settle, deps=deps)
-        )
+        work = resuming(run_id, approve, deny, settle, take_over)
+        return run_blocking(partial(self._perform, work, deps))
 
     def resume_stream(
         self,
@@ -147,9 +151,10 @@ class Agent(Generic[T]):
         deny: Denials = (),
         settle: Settlements | None = None,
         deps: Any = None,
+        take_over: bool = False,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
-        work = resuming(run_id, approve, deny, settle or {})
+        work = resuming(run_id, approve, deny, settle, take_over)
         return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
     def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:

@@ -1,68 +1,149 @@
 """Run a coroutine from code that is not async, or apart from the caller's event loop."""
 
 import asyncio
+import atexit
 import concurrent.futures
-import os
+import selectors
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from turnstate.forks import PerProcess
+from turnstate.threads import THREADS
+
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, T]]
 
 
-class _SharedLoop:
-    """One loop for all sync callers, so that connections and async clients outlive a call."""
+def _new_loop() -> asyncio.AbstractEventLoop:
+    # A forked child shares its parent's epoll, and would unregister the parent's sockets at exit.
+    if hasattr(selectors, "PollSelector"):
+        loop: asyncio.AbstractEventLoop = asyncio.SelectorEventLoop(selectors.PollSelector())
+    else:
+        loop = asyncio.new_event_loop()
+    loop.set_default_executor(THREADS.get())
+    return loop
+
+
+class _Loop:
+    """An event loop that outlives a call, so that connections and async clients do too."""
 
     def __init__(self) -> None:
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        self._runner = asyncio.Runner(loop_factory=_new_loop)
+        self._loop = self._runner.get_loop()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
 
-    def _reset(self) -> None:
+    def run_here(self, work: Work[T]) -> T:
+        self._leave_background()
+        task = self._loop.create_task(work())
+        try:
+            self._runner.run(asyncio.wait([task]))
+        except BaseException:
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+            task.cancel()
+            while not task.done():
+                with suppress(SystemExit):
+                    self._runner.run(asyncio.wait([task]))
+            raise
+        finally:
+            # What a tool left running, such as a task of its own, goes on until the next call.
+            if asyncio.all_tasks(self._loop):
+                self.in_background()
+        return task.result()
+
+    def run_beside(self, work: Work[T]) -> T:
+        loop, has_ended = self.in_background(), threading.Event()
+        tasks: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            tasks.append(loop.create_task(work()))
+            tasks[0].add_done_callback(lambda _: has_ended.set())
+
+        loop.call_soon_threadsafe(start)
+        try:
+            has_ended.wait()
+        except BaseException:
+            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+            has_ended.wait()
+            raise
+        return tasks[0].result()
+
+    def in_background(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="turnstate", daemon=True)
+                self._thread.start()
+        return self._loop
+
+    def close_if_idle(self) -> None:
+        if not (self._thread or self._loop.is_running()):
+            self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+            self._loop.close()
+
+    def _serve(self) -> None:
+        while True:
+            # asyncio lets these two escape from a task. That task has them as its result too.
+            with suppress(SystemExit, KeyboardInterrupt):
+                return self._loop.run_forever()
+
+    def _leave_background(self) -> None:
+        if thread := self._thread:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            thread.join()
+            self._thread = None
+
+
+class _Loops:
+    """A loop for each thread, so that one run cannot hold up another thread's."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[threading.Thread, _Loop] = {}
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self.thread: threading.Thread | None = None
 
-    def get(self) -> asyncio.AbstractEventLoop:
+    def of_this_thread(self) -> _Loop:
+        thread, loops = threading.current_thread(), self._by_thread
         with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self.thread = threading.Thread(
-                    target=self._loop.run_forever, name="turnstate", daemon=True
-                )
-                self.thread.start()
-            return self._loop
+            if thread not in loops:
+                # A server with a thread for each request keeps its connections this way.
+                ended = next((other for other in loops if not other.is_alive()), None)
+                loops[thread] = loops.pop(ended) if ended else _Loop()
+            return loops[thread]
+
+    def close_idle(self) -> None:
+        with self._lock:
+            for thread in list(self._by_thread):
+                if thread is threading.current_thread() or not thread.is_alive():
+                    self._by_thread.pop(thread).close_if_idle()
 
 
-_shared = _SharedLoop()
+_own, _beside, _shared = PerProcess(_Loops), PerProcess(_Loops), PerProcess(_Loop)
 _background: set[concurrent.futures.Future[Any]] = set()
+atexit.register(lambda: _own.get().close_idle())
 
 
-def run_blocking(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Ctrl-C cancels the work, waits for it to wind down, and is then raised again."""
-    if threading.current_thread() is _shared.thread:
-        # An async tool called `run_sync`: the shared loop cannot wait for itself.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(lambda: asyncio.run(work())).result()
-    loop, has_ended = _shared.get(), threading.Event()
-    tasks: list[asyncio.Task[T]] = []
-
-    def start() -> None:
-        tasks.append(loop.create_task(work()))
-        tasks[0].add_done_callback(lambda _: has_ended.set())
-
-    loop.call_soon_threadsafe(start)
+def _is_loop_running() -> bool:
     try:
-        has_ended.wait()
-    except BaseException:
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-        has_ended.wait()
-        raise
-    return tasks[0].result()
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def run_blocking(work: Work[T]) -> T:
+    """Run the work on this thread or, if a loop is running here, on a thread beside it.
+
+    Ctrl-C cancels the work, waits for it to wind down, and is then raised again.
+    """
+    if _is_loop_running():
+        return _beside.get().of_this_thread().run_beside(work)
+    return _own.get().of_this_thread().run_here(work)
 
 
 def on_shared_loop(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """For work that must outlive the caller's event loop."""
-    _background.add(future := asyncio.run_coroutine_threadsafe(work, _shared.get()))
+    """For turnstate's own work that must outlive the caller's event loop."""
+    future = asyncio.run_coroutine_threadsafe(work, _shared.get().in_background())
+    _background.add(future)
     future.add_done_callback(_background.discard)
     return future

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# A user's function that calls `sys.exit` has failed. It must not take other runs down with it.
+USER_FAILURES = (Exception, SystemExit)
+
 
 class TurnstateError(Exception):
     """Base of every error that turnstate raises."""

@@ -33,34 +33,41 @@ class Runs:
         state: str | Iterable[str] = (),
         *,
         updated_before: datetime | None = None,
+        agent: str | None = None,
         limit: int | None = 100,
     ) -> list[RunSummary]:
-        """The newest runs first."""
+        """The newest runs first. `agent` keeps those of the agent with that name."""
         if limit is not None and not (type(limit) is int and 0 < limit < 2**63):
             raise UsageError("limit must be a whole number above zero, or None for all runs.")
         states = [str(state)] if isinstance(state, str) else list(map(str, state))
         before = updated_before.timestamp() if updated_before else None
-        return await self._store.find(Query(states, before, limit))
+        return await self._store.find(Query(states, before, limit, agent))
 
     async def get(self, run_id: str) -> Outcome[Any]:
         """The run as it stands, in whatever state. Nothing is started."""
         return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
 
-    async def delete(self, run_id: str, *, force: bool = False) -> None:
-        """A run that has not ended takes `force`, and one that has an owner raises `RunBusy`."""
-        await self._store.delete(checked_run_id(run_id), force=force)
+    async def delete(self, run_id: str, *, force: bool = False) -> bool:
+        """Delete a run and its inner runs. An inner run goes only that way: it returns False.
+
+        A run that has not ended takes `force`, and one that has an owner raises `RunBusy`.
+        """
+        return await self._store.delete(checked_run_id(run_id), force=force)
 
     def find_sync(
         self,
         state: str | Iterable[str] = (),
         *,
         updated_before: datetime | None = None,
+        agent: str | None = None,
         limit: int | None = 100,
     ) -> list[RunSummary]:
-        return run_blocking(partial(self.find, state, updated_before=updated_before, limit=limit))
+        return run_blocking(
+            partial(self.find, state, updated_before=updated_before, agent=agent, limit=limit)
+        )
 
     def get_sync(self, run_id: str) -> Outcome[Any]:
         return run_blocking(partial(self.get, run_id))
 
-    def delete_sync(self, run_id: str, *, force: bool = False) -> None:
-        run_blocking(partial(self.delete, run_id, force=force))
+    def delete_sync(self, run_id: str, *, force: bool = False) -> bool:
+        return run_blocking(partial(self.delete, run_id, force=force))

@@ -78,18 +78,20 @@ def build_runtime(model: str, output: Any, settings: Settings) -> Runtime:
         early_reads=settings.get("early_reads", False),
         task=None if task is None else machines.task_for(task, guards),
         server_state=server_state,
+        agent=_name(settings.get("name")),
     )
     if plan.cap_is_in_params and plan.limits.output_tokens:
         raise UsageError("The token cap is set in both params and Limits. Keep one of them.")
     access = (settings.get("base_url"), settings.get("api_key"), settings.get("client"))
     return Runtime(
         partial(_with_tools, plan),
-        plan if toolbox.sources else _with_tools(plan, toolbox.local),
+        _with_own_names(plan, toolbox.local)
+        if toolbox.sources
+        else _with_tools(plan, toolbox.local),
         toolbox,
         instructions if callable(instructions) else None,
         Endpoint(protocol.name, *access, headers),
         open_store(settings.get("store")),
-        settings.get("name"),
         settings.get("trace_content", False),
     )
 
@@ -105,11 +107,29 @@ def _parse_model(model: str) -> tuple[Protocol, str]:
     return protocol, name.strip()
 
 
+def _name(name: str | None) -> str | None:
+    if name is not None and not (isinstance(name, str) and name.isprintable()):
+        raise UsageError("name must be a string of printable characters.")
+    return name or None
+
+
 def _checks(done_when: Iterable[Check]) -> Sequence[Check]:
     checks = [] if callable(done_when) else list(done_when)
     if callable(done_when) or not all(map(callable, checks)):
         raise UsageError("done_when must be a list of receipt(...) checks and functions.")
     return checks
+
+
+def _with_own_names(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
+    """A check that was given a function means the tool that was made of it, under its name."""
+
+    def renamed(check: Check) -> Check:
+        if not (isinstance(check, ReceiptCheck) and check.function):
+            return check
+        names = [name for name, tool in tools.items() if tool.is_for(check.function)]
+        return replace(check, tool=names[0]) if names and check.tool not in names else check
+
+    return replace(plan, done_when=list(map(renamed, plan.done_when)))
 
 
 def _with_tools(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
@@ -118,8 +138,6 @@ def _with_tools(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
     def resolved(check: Check) -> Check:
         if not isinstance(check, ReceiptCheck):
             return check
-        if check.function and (names := [n for n, t in tools.items() if t.is_for(check.function)]):
-            return replace(check, tool=check.tool if check.tool in names else names[0])
         if check.tool in tools:
             return check
         if check.function or not plan.server_tool_types:
@@ -129,7 +147,8 @@ def _with_tools(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
     for state in plan.task.spec.states.values() if plan.task else ():
         for name in sorted({*state.triggers} - tools.keys()):
             raise state.place.error(f"the agent has no tool {name!r}. {suggest(name, tools)}")
-    return replace(plan, tools=tools, done_when=list(map(resolved, plan.done_when)))
+    checks = _with_own_names(plan, tools).done_when
+    return replace(plan, tools=tools, done_when=list(map(resolved, checks)))
 
 
 def _params(params: Mapping[str, Any], toolbox: Toolbox, protocol: Protocol) -> dict[str, Any]:

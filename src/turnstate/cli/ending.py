@@ -10,7 +10,7 @@ from typing import Any
 import turnstate
 from turnstate.cli import exit_status
 from turnstate.cli.progress import describe_call
-from turnstate.cli.text import complain, complain_in_lines, deliver
+from turnstate.cli.text import OutputLost, complain, complain_in_lines, deliver
 from turnstate.errors import ToolError
 from turnstate.observe.wording import as_json_text
 from turnstate.plain import harmless
@@ -23,10 +23,16 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
     for error in [*(call.exception for call in outcome.calls), outcome.exception]:
         if isinstance(error, Exception | SystemExit) and not isinstance(error, ToolError):
             _print_traceback(error)
-    if as_json:
-        deliver(json.dumps(outcome.to_dict()))
-    elif outcome.ok:
-        deliver(output_text(outcome))
+    try:
+        if as_json:
+            deliver(json.dumps(outcome.to_dict()))
+        elif outcome.ok:
+            deliver(output_text(outcome))
+    except OutputLost as error:
+        raise OutputLost(
+            f"{error} The run is {outcome.state}; see it with: "
+            f"turnstate show {shlex.quote(outcome.run_id)}{where}"
+        ) from None
     if not outcome.ok:
         complain(f"{outcome.state}: {outcome.explanation} ({outcome.run_id})")
     elif not as_json:
@@ -37,7 +43,9 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
 
 
 def output_text(outcome: Outcome[Any]) -> str:
-    output = outcome.to_dict()["output"]
+    data = outcome.to_dict()
+    output, kind = data["output"], data["output_kind"]
+    output = {"kind": kind, "data": output} if kind else output
     return output if isinstance(output, str) else as_json_text(output)
 
 

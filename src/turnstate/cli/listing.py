@@ -64,8 +64,11 @@ def delete_runs(store: str | None, run_ids: list[str], days: float | None, *, fo
         run_ids = [run.run_id for run in old if force or run.kind == "final"]
     for run_id in dict.fromkeys(run_ids):
         try:
-            runs.delete_sync(run_id, force=force)
-            count += 1
+            if runs.delete_sync(run_id, force=force):
+                count += 1
+            elif days is None:
+                complain(f"error: Run {run_id!r} is an inner run. Delete its outer run.")
+                status = exit_status.OTHER
         except (UsageError, RunBusy) as error:
             complain(f"error: {error}")
             status = exit_status.OTHER

@@ -13,6 +13,8 @@ from typing import Any
 
 from turnstate.errors import TurnstateError, UsageError
 
+MAX_PROMPT_BYTES = 16 * 2**20
+
 
 def read_prompt(argument: str | None, *, is_needed: bool) -> str | None:
     if argument not in (None, "-"):
@@ -20,8 +22,10 @@ def read_prompt(argument: str | None, *, is_needed: bool) -> str | None:
     if argument is None and sys.stdin.isatty():
         prompt = ""
     else:
+        if len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
+            raise UsageError(f"A prompt on stdin may hold {MAX_PROMPT_BYTES // 2**20} MiB at most.")
         try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig").strip()
+            prompt = data.decode("utf-8-sig").strip()
         except UnicodeDecodeError:
             raise UsageError("The prompt on stdin is not UTF-8 text.") from None
     if is_needed and not prompt:

@@ -49,6 +49,9 @@ def resume(
         list[str] | None,
         Option(help="CALL=applied, CALL=applied:RESULT or CALL=not-applied.", metavar="CALL=WHAT"),
     ] = None,
+    take_over: Annotated[
+        bool, Option("--take-over", help="Even if an agent of another name began it.")
+    ] = False,
     model: o.Model = None,
     base_url: o.BaseUrl = None,
     api_key_env: o.ApiKeyEnv = None,
@@ -70,7 +73,8 @@ def resume(
 
     decisions = Decisions.parse(approve or [], deny or [], reason, settle or [])
     launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
-    return Runner(launch, store, earlier_run=run_id, as_json=as_json).resume(run_id, decisions)
+    runner = Runner(launch, store, earlier_run=run_id, as_json=as_json)
+    return runner.resume(run_id, decisions, take_over=take_over)
 
 
 def cancel(run_id: o.RunId, store: o.Store = None) -> int:

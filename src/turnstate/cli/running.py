@@ -44,12 +44,14 @@ class Runner:
         events = self._agent.stream(prompt, deps=self._deps, run_id=run_id, after=after)
         return self._see_through(run_id, events)
 
-    def resume(self, run_id: str, decisions: Decisions) -> int:
+    def resume(self, run_id: str, decisions: Decisions, *, take_over: bool) -> int:
         decisions.spell_out_all(self._agent.runs.get_sync(run_id))
-        return self._see_through(run_id, self._resumed(run_id, decisions))
+        return self._see_through(run_id, self._resumed(run_id, decisions, take_over))
 
-    def _resumed(self, run_id: str, decisions: Decisions) -> Events:
-        return self._agent.resume_stream(run_id, deps=self._deps, **vars(decisions))
+    def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Events:
+        return self._agent.resume_stream(
+            run_id, deps=self._deps, take_over=take_over, **vars(decisions)
+        )
 
     def _see_through(self, run_id: str, events: Events) -> int:
         # Stdout is for the answer alone, whatever a tool prints.

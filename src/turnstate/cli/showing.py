@@ -46,6 +46,8 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield _row("prompt", outcome.prompt or "(none: it carries on an earlier task)")
     if outcome.ok:
         yield _row("answer", output_text(outcome), None)
+    if outcome.agent:
+        yield _row("agent", outcome.agent)
     yield _row("model", outcome.model)
     yield _row("started", f"{datetime.fromtimestamp(outcome.started_at):%Y-%m-%d %H:%M:%S}")
     yield _row("tokens", wording.usage_text(outcome.usage))

@@ -1,108 +1,113 @@
-"""An agent as another agent's tool. Its run is journaled in the outer run's store."""
+"""Drive the run of an agent that is another's tool. It is journaled in the outer run's store."""
 
 import asyncio
-import json
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Session
 from turnstate.errors import RunBusy, UnknownRun, UsageError
-from turnstate.protocols.base import ToolSchema
+from turnstate.logs import warn
+from turnstate.run import events as e
+from turnstate.run.call import Call
 from turnstate.run.conversation import Opening
-from turnstate.run.events import Delegate
 from turnstate.run.outcome import Outcome
-from turnstate.run.records import CallNoted, Held
-from turnstate.run.state import Run
-from turnstate.run.validation import Invalid
-from turnstate.store.base import Store
-from turnstate.tools.base import Tool
-from turnstate.tools.declare import Context, ToolOptions
+from turnstate.run.plan import Plan
+from turnstate.run.records import CallNoted, Held, Started, StopTrigger
+from turnstate.run.resumption import checked_decisions
+from turnstate.run.state import Run, fold
+
+if TYPE_CHECKING:
+    from turnstate.driver.session import Session
 
 _RETRY_SECONDS = 0.2
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"prompt": {"type": "string", "description": "The task, with all it needs."}},
-    "required": ["prompt"],
-    "additionalProperties": False,
-}
 
 
-class AgentTool(Tool):
-    """Idempotent, since the inner run's id comes from the call: another try resumes that run."""
+@dataclass(frozen=True)
+class Outer:
+    """What an inner run has of the run that started it."""
 
-    delegates = True
+    start: Started
+    call: Call
+    budget: e.Budget
+    stopped: "asyncio.Future[StopTrigger]"
 
-    def __init__(self, runtime: Runtime, name: str, description: str, approval: bool) -> None:
-        schema = ToolSchema(name, description, _PARAMETERS)
-        super().__init__(schema, ToolOptions("idempotent", approval))
-        self.runtime = runtime
 
-    def validated(self, text: str) -> dict[str, Any]:
-        arguments: dict[str, Any] = json.loads(text)
-        if not (arguments.keys() == {"prompt"} and isinstance(arguments["prompt"], str)):
-            raise Invalid("they must be one string, named prompt")
-        if not arguments["prompt"].strip():
-            raise Invalid("prompt is empty")
-        return arguments
+def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
+    inner = outer.inner.get(call.name)
+    return inner and replace(inner, store=outer.store)
 
-    def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:
-        raise AssertionError("call.yaml delegates these calls; it never runs them")
 
-    async def delegate(
-        self,
-        order: Delegate,
-        context: Context[Any],
-        store: Store,
-        interrupt: "asyncio.Future[None]",
-    ) -> CallNoted:
-        runtime, call = replace(self.runtime, store=store), order.call
-        while True:
-            session = Session(runtime, context.deps, parent=context.run_id, budget=order.budget)
-            interrupt.add_done_callback(session.stop)
-            try:
-                run = await self._advance(session, order)
-                # A doubt that a late result has just cleared up only needs another resume.
-                if run.kind == "final" or run.waiting:
-                    return _news(call.id, run)
-            except asyncio.CancelledError:
-                return CallNoted(call.id, "interrupted", message="Its run was interrupted.")
-            except RunBusy:
-                # The inner run's lease can outlast the outer one's by a moment.
-                if interrupt.done():
-                    return CallNoted(call.id, "interrupted", message="Its run has another owner.")
-            except UnknownRun:
-                if call.held is None:
-                    return CallNoted(call.id, "errored", message="It was stopped before it began.")
-                return CallNoted(call.id, "interrupted", message="Its run has been deleted.")
-            except UsageError as error:
-                trigger = "held" if call.held else "interrupted"
-                return CallNoted(call.id, trigger, message=str(error), held=call.held)
-            await asyncio.sleep(_RETRY_SECONDS)
+async def require_resumable(runtime: Runtime, plan: Plan, run: Run, event: e.Resume) -> None:
+    """Raise whatever an inner run would raise, before its outer run has recorded anything."""
+    decisions = checked_decisions(plan, run, event)
+    for call in run.due:
+        forward = decisions.get(call.id) if call.state == "held" else None
+        if not ((forward or call.state == "running") and (inner := _inner_runtime(runtime, call))):
+            continue
+        try:
+            summary = await inner.store.summary(call.inner_run_id)
+            inner_run = fold(await inner.store.read(call.inner_run_id))
+        except UnknownRun:
+            continue
+        if inner_run.kind != "final":
+            inner_event = e.Resume(
+                forward.forwarded if forward else (),
+                inner.tools.late_news(inner_run),
+                summary.is_tool_at_work,
+            )
+            prepared = await inner.with_all_tools(await inner.connected())
+            await require_resumable(inner, prepared.plan, inner_run, inner_event)
 
-    async def _advance(self, session: Session, order: Delegate) -> Run:
-        call = order.call
-        if order.is_stopping:
-            run = await session.cancel(call.inner_run_id)
-            verdicts = [x for x in call.forwarded if x.trigger not in ("approve", "deny")]
-            is_news = run.kind != "final" and not all(map(run.has_taken, verdicts))
-            return await session.resume(run.id, verdicts) if is_news else run
-        if call.held is not None:
-            return await session.resume(call.inner_run_id, call.forwarded)
+
+async def delegate(
+    order: e.Delegate, runtime: Runtime, outer: Outer, open_session: Callable[[Runtime], "Session"]
+) -> CallNoted:
+    call = order.call
+    while True:
+        try:
+            inner = _inner_runtime(runtime, call) or runtime.standing_in_for(
+                fold(await runtime.store.read(call.inner_run_id))
+            )
+            run = await _advance(open_session(inner), order)
+            # A doubt that a late result has just cleared up only needs another resume.
+            if run.kind == "final" or run.waiting:
+                return _news(call.id, run)
+        except asyncio.CancelledError:
+            return CallNoted(call.id, "interrupted", message="Its run was interrupted.")
+        except RunBusy:
+            # The inner run's lease can outlast the outer one's by a moment.
+            if outer.stopped.done():
+                order = replace(order, is_stopping=True)
+        except UnknownRun:
+            if order.is_stopping and all(held.state != "unknown" for held in call.held or ()):
+                return CallNoted(call.id, "errored", message="It was stopped, and has no run.")
+            return CallNoted(call.id, "interrupted", message="Its run has been deleted.")
+        except UsageError as error:
+            warn("inner_run_refused", error, run_id=outer.start.run_id, call_id=call.id)
+            trigger = "held" if call.held and not order.is_stopping else "interrupted"
+            return CallNoted(call.id, trigger, message=str(error), held=call.held)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _advance(session: "Session", order: e.Delegate) -> Run:
+    call = order.call
+    if order.is_stopping:
+        run = await session.cancel(call.inner_run_id)
+        verdicts = [x for x in call.forwarded if x.trigger not in ("approve", "deny")]
+        is_news = run.kind != "final" and not all(map(run.has_taken, verdicts))
+        return await session.resume(run.id, verdicts) if is_news else run
+    # After a person's word that nothing happened, a run that is gone may begin again.
+    if call.held is None or call.path[-1].trigger == "start":
         return await session.start(Opening([call.arguments["prompt"]]), call.inner_run_id, None)
-
-    async def abandon(self, order: Delegate, context: Context[Any], store: Store) -> None:
-        session = Session(replace(self.runtime, store=store), parent=context.run_id)
-        with suppress(UnknownRun):
-            await session.cancel(order.call.inner_run_id)
+    return await session.resume(call.inner_run_id, call.forwarded)
 
 
 def _news(call_id: str, run: Run) -> CallNoted:
     outcome: Outcome[Any] = Outcome(run)
-    if outcome.ok and run.verdict:
-        return CallNoted(call_id, "returned", run.verdict.output, usage=outcome.usage)
+    if outcome.ok and (verdict := run.verdict):
+        named = verdict.member and {"kind": verdict.member, "data": verdict.output}
+        return CallNoted(call_id, "returned", named or verdict.output, usage=outcome.usage)
     if run.kind == "final":
         message = f"The agent did not complete its task ({run.state}). {outcome.explanation}"
         return CallNoted(call_id, "errored", message=message, usage=outcome.usage)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from turnstate.driver.inbox import Inbox
+from turnstate.errors import USER_FAILURES
 from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import events as e
@@ -12,7 +14,6 @@ from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.records import Acknowledged, CallNoted
 from turnstate.run.state import Run
-from turnstate.store.base import Store
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context
 from turnstate.tools.runner import ToolRunner
@@ -21,7 +22,6 @@ from turnstate.transport.backoff import backoff_seconds
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
-Inbox = asyncio.Queue[e.Event | Exception]
 _Work = Callable[[], Coroutine[Any, Any, e.Event]]
 
 
@@ -34,11 +34,13 @@ class Effects:
         model: "ModelClient",
         tools: ToolRunner,
         deps: Any,
-        store: Store,
         trace: RunTrace | None,
+        *,
+        claim_key: Callable[[Call], Coroutine[Any, Any, CallNoted]],
+        delegate: Callable[[e.Delegate], Coroutine[Any, Any, CallNoted]],
     ) -> None:
         self.inbox = inbox
-        self._trace, self._store = trace, store
+        self._trace, self._claim_key, self._delegate = trace, claim_key, delegate
         self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -47,10 +49,13 @@ class Effects:
         self._response: asyncio.Task[None] | None = None
         self._interrupts: dict[str, asyncio.Future[None]] = {}
 
-    def start_clock(self) -> None:
-        limit = self._plan.limits.seconds
-        if limit is not None and not self._run.stopping:
-            self._later(limit - self._run.worked_seconds, e.Stop("deadline"))
+    def start_clock(self, seconds_left: float | None) -> None:
+        if seconds_left is None or self._run.stopping:
+            return
+        if seconds_left > 0:
+            self._timers.append(self._loop.call_later(seconds_left, self.inbox.stop, "deadline"))
+        else:
+            self.inbox.stop("deadline")
 
     def start(self, effect: e.Effect) -> None:
         match effect:
@@ -66,25 +71,13 @@ class Effects:
                 seconds = backoff_seconds(retry, self._plan.limits.backoff_seconds, hint)
                 self._later(seconds, e.Waited(call_id))
             case e.RunTool(call=call):
-                interrupt = self._interrupts[call.id] = self._loop.create_future()
-                self._spawn(
-                    partial(
-                        self._tools.run, self._tool(call), call, self._context(call), interrupt
-                    ),
-                    call.id,
-                )
+                self._interrupts[call.id] = self._loop.create_future()
+                self._spawn(partial(self._run_tool, call), call.id)
+            case e.ClaimKey(call=call):
+                self._spawn(partial(self._claim_key, call), call.id, if_cut_off="withheld")
             case e.Delegate(call=call):
-                interrupt = self._interrupts[call.id] = self._loop.create_future()
-                delegate = self._tool(call).delegate
-                self._spawn(
-                    partial(delegate, effect, self._context(call), self._store, interrupt), call.id
-                )
-            case e.Abandon(order=order) if hasattr(
-                self._plan.tools.get(order.call.name), "abandon"
-            ):
-                work = self._tool(order.call).abandon(order, self._context(order.call), self._store)
-                self._farewells.append(self._loop.create_task(work))
-            case e.Reconcile(call=call):
+                self._spawn(partial(self._delegate, effect), call.id)
+            case e.Reconcile(call=call) if not self.inbox.stopped.done():
                 self._spawn(
                     partial(self._tools.reconcile, self._tool(call), call, self._context(call))
                 )
@@ -112,6 +105,12 @@ class Effects:
         self._model.expect_exchange(len(self._run.journal))
         self._response = self._spawn(work)
 
+    async def _run_tool(self, call: Call) -> CallNoted:
+        if self.inbox.stopped.done():
+            return CallNoted(call.id, "withheld")
+        interrupt = self._interrupts[call.id]
+        return await self._tools.run(self._tool(call), call, self._context(call), interrupt)
+
     async def _retrieve(self, effect: e.Retrieve) -> Reply:
         await asyncio.sleep(
             backoff_seconds(effect.earlier_tries, self._plan.limits.backoff_seconds)
@@ -125,7 +124,8 @@ class Effects:
         self.inbox.put_nowait(Acknowledged(response_id))
 
     def _interrupt(self, call_id: str) -> None:
-        if not (interrupt := self._interrupts[call_id]).done():
+        # An inner run has none: it hears of the stop at once, and gives its own writes their time.
+        if (interrupt := self._interrupts.get(call_id)) and not interrupt.done():
             interrupt.set_result(None)
 
     def _tool(self, call: Call) -> Any:
@@ -137,21 +137,23 @@ class Effects:
     def _later(self, seconds: float, event: e.Event) -> None:
         self._timers.append(self._loop.call_later(seconds, self.inbox.put_nowait, event))
 
-    def _spawn(self, work: _Work, call_id: str | None = None) -> asyncio.Task[None]:
+    def _spawn(
+        self, work: _Work, call_id: str | None = None, if_cut_off: str = "interrupted"
+    ) -> asyncio.Task[None]:
         async def report() -> None:
             try:
                 self.inbox.put_nowait(await work())
-            except Exception as error:
+            except USER_FAILURES as error:
                 # A fault of our own. The loop raises it, so that no run hangs on it.
                 self.inbox.put_nowait(error)
 
         context = self._trace.context_for(call_id) if self._trace else None
         self._tasks.add(task := self._loop.create_task(report(), context=context))
-        task.add_done_callback(partial(self._note_end, call_id))
+        task.add_done_callback(partial(self._note_end, call_id, if_cut_off))
         return task
 
-    def _note_end(self, call_id: str | None, task: asyncio.Task[None]) -> None:
+    def _note_end(self, call_id: str | None, trigger: str, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         # A closing event loop can cancel a call's task before it is able to report.
         if call_id and task.cancelled():
-            self.inbox.put_nowait(CallNoted(call_id, "interrupted", message="It was cut off."))
+            self.inbox.put_nowait(CallNoted(call_id, trigger, message="It was cut off."))

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import RunBusy, StoreError, UnknownRun
+from turnstate.errors import RunBusy, StoreError
+from turnstate.logs import warn
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.state import Run
@@ -16,24 +18,33 @@ Recorder = Callable[[str, Callable[[Run], e.Event | None]], Awaitable[None]]
 
 async def record_late(runtime: Runtime, earlier: Lease, call: Call, record: Recorder) -> None:
     """Wait for a thread that outlasted its run's owner, and write down what it returns."""
-    run_id = earlier.run_id
+    run_id, held_briefly = earlier.run_id, presence_in(runtime.store).recording_late
+    has_warned = False
     try:
-        while await runtime.tools.late_result(call):
-            runtime.recording_late.add(run_id)
+        while await runtime.tools.late_result(call, run_id):
+            held_briefly.add(run_id)
             try:
                 await record(run_id, partial(_late_news, runtime, call))
                 return
-            except (RunBusy, StoreError):
+            except RunBusy:
                 pass
-            except UnknownRun:
+            except StoreError as error:
+                if not has_warned:
+                    warn("late_result_delayed", error, run_id=run_id, call_id=call.id)
+                has_warned = True
+            except Exception as error:
+                warn("late_result_lost", error, run_id=run_id, call_id=call.id)
                 return
             finally:
-                runtime.recording_late.discard(run_id)
+                held_briefly.discard(run_id)
             await asyncio.sleep(earlier.seconds / 10)
     finally:
         await runtime.store.end_work(earlier)
 
 
 def _late_news(runtime: Runtime, call: Call, run: Run) -> e.Event | None:
-    """A run that was interrupted meanwhile is left for `resume`, which has its `deps`."""
-    return None if run.is_busy else runtime.tools.late_news(run).get(call.id)
+    news = runtime.tools.late_news(run).get(call.id)
+    if not (news and run.is_busy):
+        return news
+    # Carrying on is left for `resume`, which has the run's `deps`.
+    return e.LateResult(news) if news.trigger == "returned" else None

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from turnstate.driver.effects import Effects, Inbox
+from turnstate.driver.effects import Effects
+from turnstate.driver.inbox import Inbox
 from turnstate.errors import StoreError
 from turnstate.run.decide import decide
-from turnstate.run.events import Event, Stop
+from turnstate.run.events import Event, LateResult, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.records import Record
 from turnstate.run.state import Run
@@ -27,7 +28,6 @@ async def drive(
 ) -> None:
     """Move the run on until it is in a final or a waiting state."""
     try:
-        effects.start_clock()
         while True:
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
@@ -38,7 +38,7 @@ async def drive(
                 observe(run, records)
             for effect in requested:
                 effects.start(effect)
-            if not run.is_busy:
+            if not run.is_busy or isinstance(event, LateResult):
                 return
             event = await _next_event(effects.inbox, is_inner=run.start.parent is not None)
     except StoreError as error:
@@ -57,7 +57,8 @@ async def _next_event(inbox: Inbox, *, is_inner: bool) -> Event:
         if is_inner:
             raise  # Its outer run decides whether it is stopped or taken up again.
         # Only a closing event loop cancels this task. The run still gets a true ending.
-        return Stop("cancel")
-    if isinstance(event, Exception):
+        inbox.stop("cancel")
+        event = inbox.get_nowait()
+    if isinstance(event, BaseException):
         raise event
     return event

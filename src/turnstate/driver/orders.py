@@ -10,11 +10,13 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
 from turnstate.protocols.values import clean_text
+from turnstate.run.call import without_try
 from turnstate.run.conversation import Opening, checked_opening, checked_run_id
 from turnstate.run.outcome import Outcome
 from turnstate.run.records import CallNoted
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
+from turnstate.tools.lazy import lazy_parts
 from turnstate.tools.runner import verdict_news
 
 Prompt = str | Parts | None
@@ -31,9 +33,19 @@ def starting(
     return partial(Session.start, opening=opening, run_id=run_id, after=after)
 
 
-def resuming(run_id: str, approve: Iterable[str], deny: Denials, settle: Settlements) -> Work:
+def resuming(
+    run_id: str,
+    approve: Iterable[str],
+    deny: Denials,
+    settle: Settlements | None,
+    take_over: bool = False,
+) -> Work:
     decisions = decisions_of(approve, deny, settle)
-    return partial(Session.resume, run_id=checked_run_id(run_id), decisions=decisions)
+    if not isinstance(take_over, bool):
+        raise UsageError("take_over= is True or False.")
+    return partial(
+        Session.resume, run_id=checked_run_id(run_id), decisions=decisions, take_over=take_over
+    )
 
 
 def opening_for(
@@ -52,23 +64,50 @@ def opening_for(
     return opening
 
 
-def decisions_of(approve: Iterable[str], deny: Denials, settle: Settlements) -> list[CallNoted]:
-    if isinstance(approve, str) or isinstance(deny, str):
-        raise UsageError("approve= and deny= take lists of call ids.")
-    if not all(isinstance(verdict, Applied | NotApplied) for verdict in settle.values()):
+def decisions_of(
+    approve: Iterable[str], deny: Denials, settle: Settlements | None
+) -> list[CallNoted]:
+    """Whatever could be read in two ways is refused, since one of them would run a write."""
+    if _is_keyed(approve):
+        raise UsageError(
+            "approve= takes a list of the calls to allow, and no mapping. Name the others in deny=."
+        )
+    approved = _call_ids("approve", approve)
+    denied = _call_ids("deny", deny)
+    reasons = dict(deny) if isinstance(deny, Mapping) else dict.fromkeys(denied, "")
+    if (_is_keyed(deny) and not isinstance(deny, Mapping)) or not all(
+        isinstance(why, str) for why in reasons.values()
+    ):
+        raise UsageError('deny= takes a list of call ids, or maps each to a reason: {id: "why"}.')
+    settle = {} if settle is None else settle
+    if not isinstance(settle, Mapping) or not all(
+        isinstance(verdict, Applied | NotApplied) for verdict in settle.values()
+    ):
         raise UsageError("settle= maps each call id to Applied(result) or NotApplied().")
-    approved, denied = list(approve), list(deny)
-    if not all(isinstance(call_id, str) for call_id in [*approved, *denied, *settle]):
-        raise UsageError("A call is named by its id: [call.id for call in outcome.waiting].")
-    reasons = deny if isinstance(deny, Mapping) else dict.fromkeys(denied, "")
+    if lazy_parts(settle):
+        raise UsageError("A result in settle= is an awaitable or an iterator. Finish it first.")
     decisions = [
-        *(CallNoted(call_id, "approve") for call_id in dict.fromkeys(approved)),
+        *(CallNoted(call_id, "approve") for call_id in approved),
         *(
             CallNoted(call_id, "deny", message=clean_text(f"The reason: {why}") if why else None)
             for call_id, why in reasons.items()
         ),
-        *(verdict_news(call_id, verdict) for call_id, verdict in settle.items()),
+        *(verdict_news(call_id, settle[call_id]) for call_id in _call_ids("settle", settle)),
     ]
-    if len({decision.call_id for decision in decisions}) < len(decisions):
+    if len({without_try(decision.call_id) for decision in decisions}) < len(decisions):
         raise UsageError("A call was given two different decisions.")
     return decisions
+
+
+def _is_keyed(given: object) -> bool:
+    """As `dict()` judges it. A form's fields or a table's row need not be a `Mapping`."""
+    return hasattr(given, "keys")
+
+
+def _call_ids(keyword: str, given: object) -> list[str]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise UsageError(f"{keyword}= takes a list of call ids; got {type(given).__name__}.")
+    call_ids = list(given)
+    if not all(isinstance(call_id, str) for call_id in call_ids):
+        raise UsageError("A call is named by its id: [call.id for call in outcome.waiting].")
+    return list(dict.fromkeys(call_ids))

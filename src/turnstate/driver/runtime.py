@@ -1,24 +1,29 @@
 """What all runs of one agent share, and what has to be found out before each of them."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from turnstate.errors import UsageError
+from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.values import clean_text
+from turnstate.run.acceptance import ReceiptCheck
+from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
+from turnstate.run.state import Run
 from turnstate.store.base import Store
+from turnstate.threads import in_thread
 from turnstate.tools import invocation
 from turnstate.tools.base import Tool
 from turnstate.tools.runner import ToolRunner
+from turnstate.tools.signature import admits_none
 from turnstate.tools.toolbox import SourceUnavailable, Toolbox
 from turnstate.transport.endpoint import Endpoint
 from turnstate.transport.prices import Price, find_price
 
 if TYPE_CHECKING:
-    from turnstate.driver.session import Session
     from turnstate.transport.connection import CannotSend, Connection
 
 
@@ -36,76 +41,127 @@ class Runtime:
     """With the local tools alone, and nothing known of the server."""
     toolbox: Toolbox
     instructions: Callable[[Any], Any] | None
-    endpoint: Endpoint
+    endpoint: Endpoint | None
     store: Store
-    name: str | None
     trace_content: bool
     label: str | None = None
     tools: ToolRunner = field(default_factory=ToolRunner)
-    live: dict[str, "Session"] = field(default_factory=dict)
-    """The runs that are being driven right now."""
-    recording_late: set[str] = field(default_factory=set)
-    """Runs that are held for a moment, only to take down a late result."""
-    _found: dict[str, tuple[Plan, Price | None]] = field(default_factory=dict)
+    _found: dict[str, Plan] = field(default_factory=dict)
+    _prices: dict[str, Price | None] = field(default_factory=dict)
+
+    @property
+    def inner(self) -> "dict[str, Runtime]":
+        """The agents among its tools, by the tool's name."""
+        found = {name: getattr(tool, "runtime", None) for name, tool in self.toolbox.local.items()}
+        return {name: runtime for name, runtime in found.items() if isinstance(runtime, Runtime)}
+
+    def standing_in_for(self, run: Run) -> "Runtime":
+        """Enough to cancel a run whose own agent is not at hand."""
+        protocol = PROTOCOLS[run.start.protocol]
+        plan = Plan(protocol, load_machine(protocol.name), self.plan.call_machine, run.start.model)
+        toolbox = Toolbox((), protocol)
+        return Runtime(lambda _: plan, plan, toolbox, None, None, self.store, self.trace_content)
+
+    def require_deps(self, run: Run) -> None:
+        """Going on without the `deps` that a run had would spend its approvals on failures."""
+        # A journal of the first release does not say, so there the tools' types have to.
+        if self._reads_deps() and run.duty.has_deps if run.duty else self._needs_deps():
+            raise UsageError(
+                f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
+                "(--deps on the command line). Nothing was changed."
+            )
+
+    def _deps_types(self) -> list[Any]:
+        return [kind for tool in self.toolbox.local.values() for kind in tool.deps_types]
+
+    def _reads_deps(self) -> bool:
+        return (
+            self.instructions is not None
+            or any(kind is not NoneType for kind in self._deps_types())
+            or any(not isinstance(check, ReceiptCheck) for check in self.plan.done_when)
+            or any(inner._reads_deps() for inner in self.inner.values())
+        )
+
+    def _needs_deps(self) -> bool:
+        return not all(map(admits_none, self._deps_types())) or any(
+            inner._needs_deps() for inner in self.inner.values()
+        )
 
     async def for_stopping(self) -> Prepared:
         """Enough to record and to cancel. No tool server is started for that."""
         connection = await self._connect()
-        plan, _ = self._found.get(connection.public_url, (self.plan, None))
-        return Prepared(plan, connection)
+        return Prepared(self._found.get(connection.public_url, self.plan), connection)
 
-    async def for_working(self, deps: Any, *, is_new: bool) -> Prepared:
+    async def connected(self) -> Prepared:
+        """The part of a run's preparation that is turnstate's own, and so cannot hang."""
+        connection = await self._connect()
+        if self.plan.limits.cost is not None:
+            await self.require_prices()
+        url = connection.public_url
+        if url not in self._found and not self.toolbox.sources:
+            self._found[url] = replace(self.plan, route=connection.route)
+        return Prepared(self._found.get(url, self.plan), connection, await self._price_at(url))
+
+    def is_complete(self, prepared: Prepared) -> bool:
+        return self.instructions is None and prepared.plan is not self.plan
+
+    async def with_all_tools(self, prepared: Prepared) -> Prepared:
+        """Raises `SourceUnavailable`."""
+        if (url := prepared.connection.public_url) not in self._found:
+            plan = self.make_plan(await self.toolbox.all_tools())
+            self._found.setdefault(url, replace(plan, route=prepared.connection.route))
+        return replace(prepared, plan=self._found[url])
+
+    async def completed(self, prepared: Prepared, deps: Any, run: Run | None) -> Prepared:
+        """The part that waits for the user's servers and code. `run` is None for a new one."""
         from turnstate.transport.connection import CannotSend
 
-        connection = await self._connect()
         try:
-            plan, price = await self._find(connection)
+            prepared = await self.with_all_tools(prepared)
         except SourceUnavailable as error:
-            if not is_new:
+            if run:
                 raise
             return Prepared(self.plan, CannotSend(str(error), "Check its command or its URL."))
-        if plan.limits.cost is not None:
-            await self.require_prices()
-        if self.instructions:
-            plan = replace(plan, instructions=await _evaluated(self.instructions, deps))
-        return Prepared(plan, connection, price)
+        # A run that is being stopped sends no more requests.
+        if self.instructions is None or (run and run.stopping):
+            return prepared
+        instructions = await _evaluated(self.instructions, deps)
+        return replace(prepared, plan=replace(prepared.plan, instructions=instructions))
 
     async def require_prices(self) -> None:
-        plan, price = await self._find(await self._connect())
-        if price is None:
+        if await self._price_at((await self._connect()).public_url) is None:
             raise UsageError(
-                f"Limits.cost cannot be enforced: no price is known for {plan.model!r}. "
+                f"Limits.cost cannot be enforced: no price is known for {self.plan.model!r}. "
                 "Use Limits.total_tokens, or upgrade genai-prices."
             )
-        for tool in self.toolbox.local.values():
-            if isinstance(inner := getattr(tool, "runtime", None), Runtime):
-                await inner.require_prices()
+        for inner in self.inner.values():
+            await inner.require_prices()
 
     async def _connect(self) -> "Connection | CannotSend":
         """A missing key is told by the run's outcome, like any other reason not to send."""
         from turnstate.transport.connection import CannotSend
 
+        if self.endpoint is None:
+            return CannotSend("the run's own agent is not at hand", "Resume it with that agent.")
         try:
             return await self.endpoint.connection()
         except CannotSend as obstacle:
             return obstacle
 
-    async def _find(self, connection: "Connection | CannotSend") -> tuple[Plan, Price | None]:
-        if (url := connection.public_url) not in self._found:
-            plan = (
-                self.make_plan(await self.toolbox.all_tools())
-                if self.toolbox.sources
-                else self.plan
-            )
-            price = await asyncio.to_thread(find_price, plan.protocol.name, plan.model, url)
-            self._found.setdefault(url, (replace(plan, route=connection.route), price))
-        return self._found[url]
+    async def _price_at(self, url: str) -> Price | None:
+        if url not in self._prices:
+            plan = self.plan
+            self._prices[url] = await in_thread(find_price, plan.protocol.name, plan.model, url)
+        return self._prices[url]
 
 
 async def _evaluated(instructions: Callable[[Any], Any], deps: Any) -> str:
     ending = await invocation.call(partial(instructions, deps))
-    if ending.exception:
-        raise ending.exception
+    if isinstance(error := ending.exception, Exception):
+        raise error
+    if error:
+        # Raised as it is, SystemExit would end the event loop, with all its other runs.
+        raise UsageError(f"The instructions function raised {type(error).__name__}.") from error
     if not isinstance(ending.value, str):
         raise UsageError("The instructions function must return a string.")
     return clean_text(ending.value)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
+from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Session, keep_alive
 from turnstate.observe.viewer import Progress, Viewer
@@ -56,7 +57,7 @@ async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run
             await asyncio.sleep(_LOCAL_POLL_SECONDS if session else _STORE_POLL_SECONDS)
         if session and (records := session.recorded[len(run.journal) :]):
             continue
-        if session := runtime.live.get(run_id):
+        if session := presence_in(store).live.get(run_id):
             records = session.recorded[len(run.journal) :]
         else:
             is_over = not (await store.summary(run_id)).has_owner

@@ -1,10 +1,10 @@
 """Walk a machine's whole graph, and refuse it at the first property that does not hold."""
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import compress, product
 
 from turnstate.errors import MachineError
 from turnstate.machine import paths
+from turnstate.machine.cycles import endless_cycle
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import (
     ANY_WIRE_WORD,
@@ -189,37 +189,9 @@ def _reach(machine: MachineSpec) -> Faults:
 
 
 def _cycles(machine: MachineSpec, vocabulary: Vocabulary) -> Faults:
-    """A cycle is bounded if, for some limit, it both tests that limit and draws on it."""
-
-    def tested(row: Row) -> frozenset[str | None]:
-        return frozenset(vocabulary.guards[name].spends for name in row.conditions)
-
-    def drawn(row: Row) -> frozenset[str | None]:
-        return frozenset(map(vocabulary.draws_on.get, _actions(machine, row)))
-
-    # One row stands for all that are alike here. The first is the one nearest to the user.
-    alike = {
-        (row.source, row.dest, tested(row), drawn(row)): row
-        for row in reversed(paths.moves(machine))
-        if machine.states[str(row.dest)].kind == "working"
-    }
-    limits = sorted({limit for _, _, tests, _ in alike for limit in tests if limit})
-    cycles: list[paths.Path] = []
-    # So an unbounded one avoids, for each limit, either all its tests or all its draws.
-    for choice in product([False, True], repeat=len(limits)):
-        untested = set(compress(limits, choice))
-        undrawn = set(limits) - untested
-        free = [
-            row
-            for (_, _, tests, draws), row in alike.items()
-            if not (tests & untested or draws & undrawn)
-        ]
-        for state in dict.fromkeys(row.source for row in free):
-            first = [row for row in free if row.source == state]
-            cycles += filter(None, [paths.shortest(first, free, [state])])
-    if cycles:
+    if cycle := endless_cycle(machine, vocabulary):
         message = (
             "this cycle could go on for ever: it spends no limit and passes no waiting state. "
             "Guard it with a limit that it draws on, such as retries_left into backing_off."
         )
-        yield _path_fault(machine, message, min(cycles, key=len))
+        yield _path_fault(machine, message, cycle)

@@ -39,6 +39,8 @@ class Vocabulary:
     actions: Collection[str]
     draws_on: Mapping[str, str] = field(default_factory=dict)
     """For each action that uses up some of a limit, that limit."""
+    refills: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each action after which some limits start afresh, those limits."""
 
 
 @dataclass(frozen=True)

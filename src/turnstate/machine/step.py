@@ -10,6 +10,8 @@ from turnstate.machine.draw import for_notebook
 from turnstate.machine.graph import Graph
 from turnstate.machine.spec import Guard, MachineSpec, Row, Vocabulary, patterns_for
 
+_STATE_ATTRIBUTE = "cursor_state"
+
 
 class GuardFailure(Exception):
     """A user's guard raised. The message names the guard and the exception's type."""
@@ -19,7 +21,7 @@ class GuardFailure(Exception):
 class _Cursor:
     """The throwaway model of one step, which lets any number of runs share a machine."""
 
-    state: str
+    cursor_state: str
     facts: object
     may_spend: bool
     row: Row | None = None
@@ -56,14 +58,24 @@ def _test(row: Row, guards: Mapping[str, Guard]) -> Callable[[_Cursor], bool]:
 class Machine:
     """A checked machine, ready to fire. It holds no state of any run."""
 
-    def __init__(self, spec: MachineSpec, vocabulary: Vocabulary, proved: list[str]) -> None:
+    def __init__(
+        self,
+        spec: MachineSpec,
+        vocabulary: Vocabulary,
+        proved: list[str],
+        parent: "Machine | None" = None,
+    ) -> None:
         self.spec = spec
+        self.parent = parent
+        """The shipped protocol machine that this one extends."""
         self.proved = proved
         self._machine = transitions.Machine(
             model=None,
             states=[_QuietState(name) for name in spec.states],
             initial=spec.initial,
             auto_transitions=False,
+            # No trigger may have this name, and the default, "state", is a fine one for a tool.
+            model_attribute=_STATE_ATTRIBUTE,
         )
         self._guards = guards = vocabulary.guards
         for row in spec.rows:

@@ -1,33 +1,20 @@
 """One `structlog` event for each transition: names and states, never content."""
 
 import logging
-import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
+from turnstate.logs import logger_for, warn
 from turnstate.run.records import Record, TaskMoved, Transition
 from turnstate.run.state import Run
 
-_STANDARD_LOGGER = logging.getLogger("turnstate")
 _LONGEST_TRIGGER = 80
 
 
-def _logger() -> Any:
-    """None unless the application asked for logs: structlog by itself prints to stdout."""
-    if "structlog" not in sys.modules and not _STANDARD_LOGGER.isEnabledFor(logging.INFO):
-        return None
-    import structlog
-
-    if structlog.is_configured():
-        return structlog.get_logger("turnstate")
-    if _STANDARD_LOGGER.isEnabledFor(logging.INFO):
-        renderer = structlog.processors.KeyValueRenderer(key_order=["event", "run_id"])
-        return structlog.wrap_logger(_STANDARD_LOGGER, processors=[renderer])
-    return None
-
-
 def log_transitions(run: Run, records: Sequence[Record]) -> None:
-    if (logger := _logger()) is None:
+    for failure in filter(_is_guard_failure, records):
+        warn("guard_failed", run_id=run.id, why=failure.why)
+    if (logger := logger_for(logging.INFO)) is None:
         return
     logger = logger.bind(run_id=run.id)
     for step in records:
@@ -44,3 +31,9 @@ def log_transitions(run: Run, records: Sequence[Record]) -> None:
                 dest=step.dest,
                 **about_call,
             )
+
+
+def _is_guard_failure(record: Record) -> TypeGuard[Transition | TaskMoved]:
+    if isinstance(record, TaskMoved):
+        return record.dest is None
+    return isinstance(record, Transition) and record.trigger == "guard_failed"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnstate.protocols.reply import Usage
-from turnstate.run.call import IN_FLIGHT, Call
+from turnstate.run.call import Call
 from turnstate.run.outcome import Outcome, Turn
 
 _TRANSPORT = {
@@ -30,6 +30,8 @@ _CALL = {
     "held": "was started; its agent is waiting",
     "handed_over": "was approved, for the server to run",
     "repeated": "did not run: it was done before",
+    "duplicate": "did not run: the same response held it twice",
+    "contested": "did not run: another call has its business key, with no result yet",
     "denied": "did not run: a person denied it",
     "invalid": "did not run: the call was invalid",
     "forbidden": "did not run: the task does not allow it yet",
@@ -103,7 +105,7 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [blocker for call in outcome.calls if call.held for blocker in call.blockers]
     for call in [*outcome.calls, *inner]:
-        if call.effect != "read" and call.state in (*IN_FLIGHT, "unknown"):
+        if call.may_have_written:
             yield f"Whether {call_text(call)} had its effect."
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]
     if lost:

@@ -171,10 +171,10 @@ class ChatReader(Reader):
             reply.unknown_items.append("function_call")
         if message.get("executed_tools"):
             reply.server_items.append("executed_tools")
-        as_written, for_history = [], []
-        for parts in self._calls.calls:
+        as_written = [x.entry(x.id, "".join(x.pieces) or "{}") for x in self._calls.calls]
+        for_history = []
+        for parts in self._calls.distinct():
             reply.calls.append(call := parts.call(self._call_id(parts.id, reply.calls)))
-            as_written.append(parts.entry(parts.id, call.text))
             for_history.append(parts.entry(call.id, call.history_text))
         reply.items = [message | present(tool_calls=as_written)]
         if text.strip() or reply.calls:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from turnstate.protocols.reply import WireCall, function_call
+from turnstate.protocols.snapshots import Sighting, joined_arguments, superseded
 from turnstate.protocols.values import JSON, Object, object_in, objects_in, text_in
 
 _JOINED_DETAILS = ("text", "summary")
@@ -18,13 +19,14 @@ class CallParts:
     id: str = ""
     name: str = ""
     type: str = "function"
+    slot: JSON = None
     pieces: list[str] = field(default_factory=list)
     other_fields: Object = field(default_factory=dict)
     close_checks_left: int = _MAX_CLOSE_CHECKS
 
     def call(self, call_id: str) -> WireCall:
-        text = "".join(self.pieces)
-        arguments = {"input": text} if self.type == "custom" else text
+        is_text = self.type == "custom"
+        arguments = {"input": "".join(self.pieces)} if is_text else joined_arguments(self.pieces)
         return function_call(call_id, self.name, arguments, type=self.type)
 
     def entry(self, call_id: str, arguments: str) -> Object:
@@ -35,8 +37,8 @@ class CallParts:
         """Whether the piece opens a second object, where it cannot go on with the first."""
         return (
             bool(self.pieces)
-            and self.pieces[-1].endswith("}")
-            and piece.startswith("{")
+            and self.pieces[-1].rstrip().endswith("}")
+            and piece.lstrip().startswith("{")
             and (not self.call("").problem)
         )
 
@@ -55,13 +57,12 @@ class CallDeltas:
         piece = body.get("input" if kind == "custom" else "arguments")
         if not isinstance(piece, str):
             piece = "" if piece is None else json.dumps(piece)
+        slot = None if is_whole else delta.get("index") or 0
         parts = None if is_whole else self._continued(delta.get("index"), call_id, name)
         if parts and name and parts.is_whole_before(piece):
-            if piece == "".join(parts.pieces) and name == parts.name:
-                return  # The same call, sent again.
             parts = None
         if parts is None:
-            self.calls.append(parts := CallParts(type=kind))
+            self.calls.append(parts := CallParts(type=kind, slot=slot))
         self._by_index[delta.get("index")] = parts
         parts.id, parts.name = parts.id or call_id, parts.name or name
         for key, value in delta.items():
@@ -74,6 +75,16 @@ class CallDeltas:
             if not (call := parts.call(parts.id)).problem:
                 parts.close_checks_left = 0
                 on_closed(call)
+
+    def distinct(self) -> list[CallParts]:
+        """The calls without those that were only another sighting of one of them."""
+        if len(self.calls) < 2:
+            return self.calls
+        needless = superseded([Sighting(x.call(x.id), x.slot) for x in self.calls])
+        for position, fuller in needless.items():
+            parts, kept = self.calls[position], self.calls[fuller]
+            kept.id, kept.other_fields = kept.id or parts.id, parts.other_fields | kept.other_fields
+        return [parts for position, parts in enumerate(self.calls) if position not in needless]
 
     def _continued(self, index: JSON, call_id: str, name: str) -> CallParts | None:
         """The call that a delta goes on with, if any."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from turnstate.protocols.base import Reader
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
+from turnstate.protocols.snapshots import Sighting, joined_arguments, superseded
 from turnstate.protocols.values import (
     JSON,
     Malformed,
@@ -26,6 +27,7 @@ _JOINED_DELTAS = {"text_delta": "text", "thinking_delta": "thinking"}
 @dataclass(slots=True)
 class _Block:
     fields: Object
+    index: JSON
     pieces: dict[str, list[str]] = field(default_factory=dict)
     json_pieces: list[str] = field(default_factory=list)
 
@@ -36,8 +38,14 @@ class _Block:
         }
 
     def call(self, call_id: str) -> WireCall:
-        arguments = "".join(self.json_pieces) or self.fields.get("input")
+        arguments = joined_arguments(self.json_pieces) or self.fields.get("input")
         return function_call(call_id, text_in(self.fields.get("name")), arguments)
+
+    @property
+    def sighting(self) -> Sighting | None:
+        if self.fields.get("type") != "tool_use" or self.fields.get("incomplete"):
+            return None
+        return Sighting(self.call(text_in(self.fields.get("id"))), self.index)
 
     def for_handler(self, call: WireCall) -> WireCall:
         """One handler serves a whole toolset, and is told which member was called."""
@@ -61,7 +69,7 @@ class MessagesReader(Reader):
         if kind == "content_block_delta":
             self._add(self._by_index[frame["index"]], frame["delta"])
         elif kind == "content_block_start":
-            self._by_index[frame["index"]] = self._open(object_in(frame["content_block"]))
+            self._open(object_in(frame["content_block"]), frame["index"])
         elif kind == "content_block_stop":
             self._close(frame)
         elif kind == "message_start":
@@ -83,7 +91,7 @@ class MessagesReader(Reader):
         self.response_id = text_in(message.get("id")) or None
         self._update(message, message.get("usage"))
         for index, block in enumerate(objects_in(message.get("content"))):
-            self._by_index[index] = self._open(block)
+            self._open(block, index)
 
     def _update(self, fields: Object, usage: JSON) -> None:
         # Counts are cumulative, and a null means "no news".
@@ -96,11 +104,11 @@ class MessagesReader(Reader):
         else:
             raise Malformed("the message ended without a stop reason")
 
-    def _open(self, fields: Object) -> _Block:
-        self._blocks.append(block := _Block(dict(fields)))
+    def _open(self, fields: Object, index: JSON) -> None:
+        self._blocks.append(block := _Block(dict(fields), index))
+        self._by_index[index] = block
         if fields.get("type") == "text" and fields.get("text"):
             self.texts.append(text_in(fields["text"]))
-        return block
 
     def _add(self, block: _Block, delta: Object) -> None:
         kind = delta["type"]
@@ -136,9 +144,12 @@ class MessagesReader(Reader):
         if reply.stop_reason == "refusal":
             reply.refusal = text_in(details.get("explanation"))
         content = []
-        for block in self._blocks:
+        needless = superseded([x.sighting for x in self._blocks]) if self._blocks[1:] else {}
+        for position, block in enumerate(self._blocks):
             reply.items.append(item := block.assembled())
-            if item.get("incomplete"):
+            if position in needless:
+                reply.is_altered = True
+            elif item.get("incomplete"):
                 # Only a fallback block makes up for a block that the server gave up on.
                 reply.has_cut_items = True
             elif item.get("type") != "text" or item.get("text"):

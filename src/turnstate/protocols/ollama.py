@@ -1,6 +1,7 @@
 """Ollama's own /api/chat: the only one of its endpoints that can report a full window."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from turnstate.protocols.base import (
     Protocol,
@@ -15,6 +16,7 @@ from turnstate.protocols.base import (
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
+from turnstate.protocols.snapshots import Sighting, superseded
 from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
 
 
@@ -86,7 +88,7 @@ class OllamaReader(Reader):
         super().__init__(id_prefix)
         self._thinking: list[str] = []
         self._entries: list[Object] = []
-        self._calls: list[WireCall] = []
+        self._sightings: list[Sighting] = []
         self._last_line: Object = {}
 
     def feed(self, frame: Object) -> None:
@@ -109,32 +111,34 @@ class OllamaReader(Reader):
 
     def _take_call(self, entry: Object) -> None:
         function = object_in(entry["function"])
-        call_id = self._call_id(entry.get("id"), self._calls)
+        call_id = text_in(entry.get("id"))
         call = function_call(call_id, text_in(function.get("name")), function.get("arguments"))
         self._entries.append(entry)
-        self._calls.append(call)
+        self._sightings.append(Sighting(call, function.get("index") if call_id else None))
         if self.on_closed_call:
             self.on_closed_call(call)
 
     def reply(self) -> Reply:
         text = "".join(self.texts)
         message = {"role": "assistant", "content": text} | present(thinking="".join(self._thinking))
-        for_history = [
-            entry
-            | {"id": call.id, "function": entry["function"] | {"arguments": call.arguments or {}}}
-            for entry, call in zip(self._entries, self._calls, strict=True)
-        ]
+        calls: list[WireCall] = []
+        for_history, needless = [], superseded(self._sightings)
+        for position, (entry, seen) in enumerate(zip(self._entries, self._sightings, strict=True)):
+            if position not in needless:
+                calls.append(call := replace(seen.call, id=self._call_id(seen.call.id, calls)))
+                function = entry["function"] | {"arguments": call.arguments or {}}
+                for_history.append(entry | {"id": call.id, "function": function})
         usage = Usage(
             count_in(self._last_line.get("prompt_eval_count")),
             count_in(self._last_line.get("eval_count")),
         )
-        has_content = text.strip() or self._calls
+        has_content = text.strip() or calls
         return Reply(
             stop_reason=self._last_line.get("done_reason"),
             text=text,
             answer=text,
             last_text=text,
-            calls=list(self._calls),
+            calls=calls,
             items=[message | present(tool_calls=self._entries)],
             history=[message | present(tool_calls=for_history)] if has_content else [],
             usage=usage if usage.total_tokens else None,

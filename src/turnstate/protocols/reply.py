@@ -18,6 +18,7 @@ Transport = Literal[
     "unreadable",
     "abandoned",  # we stopped reading: cancelled or out of time
 ]
+PromptFit = Literal["whole", "cut", "unknown"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,4 +129,6 @@ class Reply:
     """Whether `history` differs from what the server would remember of this turn."""
     cursor: int | None = None
     window: Window | None = None
+    prompt_fit: PromptFit | None = None
+    """Whether the model saw all of the prompt, on a server that may cut it and can be asked."""
     error: Fault | None = None

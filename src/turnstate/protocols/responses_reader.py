@@ -5,6 +5,7 @@ from dataclasses import replace
 from turnstate.protocols.base import Reader, present
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
+from turnstate.protocols.snapshots import Sighting, superseded
 from turnstate.protocols.values import (
     JSON,
     Object,
@@ -113,8 +114,10 @@ class ResponsesReader(Reader):
             for item in items
             if text_in(item.get("type")).endswith(("_output", "_response", "mcp_call"))
         } - {None}
-        for item in items:
-            reply.history.append(self._read_item(item, reply, answered))
+        needless = superseded(list(map(self._sighting, items))) if items[1:] else {}
+        for position, item in enumerate(items):
+            if position not in needless:
+                reply.history.append(self._read_item(item, reply, answered))
         if not (reply.text.strip() or reply.calls or reply.server_items):
             reply.history = []
         # The API rejects reasoning that nothing follows.
@@ -126,6 +129,12 @@ class ResponsesReader(Reader):
         if not self._status or not items:
             reply.text = "".join(self.texts)
         return reply
+
+    def _sighting(self, item: Object) -> Sighting | None:
+        if item.get("type") not in CALL_ITEMS:
+            return None
+        call = self._call(item, [])
+        return Sighting(replace(call, id=text_in(item.get("call_id"))), item.get("id") or None)
 
     def _read_item(self, item: Object, reply: Reply, answered: set[JSON]) -> Object:
         """Note what the item means, and return it in the form that goes back."""

@@ -26,16 +26,12 @@ def request_response(step: Decision) -> None:
     step.effects.append(e.Generate(body, _id_prefix(step.run), opens and bool(requested.basis)))
 
 
-def send_in_full(step: Decision) -> None:
-    """Only a turn's first attempt is shortened, so the next one needs nothing from us."""
-
-
 def send_now(step: Decision) -> None:
     step.fire("send")
 
 
 def retrieve_response(step: Decision) -> None:
-    attempt, reply = step.run.attempts[-1], step.run.reply
+    attempt, reply = step.run.attempt, step.run.reply
     if attempt.fullest and (response_id := attempt.fullest.reply.response_id):
         can_resume = runs_in_background(step.facts) and reply.cursor is not None
         tries = len(attempt.replies) - (reply.transport != "unfinished")
@@ -49,7 +45,7 @@ def lose_response(step: Decision) -> None:
 
 
 def cancel_remote_job(step: Decision) -> None:
-    fullest = step.run.attempts[-1].fullest
+    fullest = step.run.attempt.fullest
     if runs_in_background(step.facts) and fullest and fullest.reply.response_id:
         step.effects.append(e.CancelRemoteJob(fullest.reply.response_id))
 
@@ -132,7 +128,7 @@ ACTIONS: dict[str, Action] = {
         for action in (
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
-            *(return_results, lose_response, send_now, send_in_full),
+            *(return_results, lose_response, send_now),
         )
     },
     "raise_cap": _tune(tuning.raised_cap),
@@ -141,12 +137,16 @@ ACTIONS: dict[str, Action] = {
 }
 DRAWS_ON = {
     "keep_turn": "turns",
-    "return_results": "turns",  # Results only ever follow a turn that was kept.
     "wait": "retries",
     "retrieve_response": "retrievals",
     "ask_for_repair": "repairs",
     "raise_cap": "cap",
     "adjust_cap": "objections",
     "widen_window": "window",
-    "send_in_full": "shortening",
+    "request_response": "shortening",  # Only a turn's first request is shortened.
+}
+# Limits that hold for one turn or one request, and so start afresh with the next.
+REFILLS = {
+    "keep_turn": ("retries", "objections", "shortening"),
+    "request_response": ("retrievals",),
 }

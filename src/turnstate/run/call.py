@@ -1,6 +1,7 @@
 """One tool call, as the journal knows it."""
 
 import json
+import re
 from dataclasses import dataclass, field
 
 from turnstate.protocols.media import Media
@@ -8,8 +9,14 @@ from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON
 from turnstate.run import records as r
 
-IN_FLIGHT = ("running", "backing_off", "reconciling")
+STARTED = ("running", "backing_off", "reconciling")
+IN_FLIGHT = (*STARTED, "claiming")
 UNFINISHED = (*IN_FLIGHT, "queued", "awaiting_approval", "unknown", "held")
+
+
+def without_try(waiting_id: str) -> str:
+    """The id of the call itself, which is the same for each of its tries."""
+    return re.sub(r"\.[0-9]+(?=/|\Z)", "", waiting_id)
 
 
 @dataclass(slots=True)
@@ -58,6 +65,11 @@ class Call:
         """It changes each time that a person has the call tried again."""
         retried = sum((s.source, s.trigger) == ("unknown", "not_applied") for s in self.path)
         return f"{self.id}.{retried + 1}" if retried else self.id
+
+    @property
+    def may_have_written(self) -> bool:
+        """It was started, and nothing is known of its effect yet."""
+        return self.effect != "read" and self.state in (*STARTED, "unknown")
 
     @property
     def inner_run_id(self) -> str:

@@ -8,20 +8,23 @@ from turnstate.run.decision import CallAction, Decision
 
 
 def run_tool(step: Decision, call: Call) -> None:
-    tool = step.plan.tools.get(call.name)
-    step.effects.append(_order(step, call) if tool and tool.delegates else e.RunTool(call))
+    step.effects.append(_order(step, call) if step.plan.delegates(call) else e.RunTool(call))
 
 
-def abandon(step: Decision, call: Call) -> None:
-    step.record(r.CallNoted(call.id, "stop", message="The agent was stopped before it finished."))
-    step.effects.append(e.Abandon(_order(step, call)))
+def claim_key(step: Decision, call: Call) -> None:
+    step.effects.append(e.ClaimKey(call))
+
+
+def settle_key(step: Decision, call: Call) -> None:
+    if call.opened.key is not None:
+        step.record(r.KeySettled(call.id, call.receipt))
 
 
 def _order(step: Decision, call: Call) -> e.Delegate:
     run, limits, used = step.run, step.plan.limits, call.usage or Usage()
     tokens = limits.total_tokens and limits.total_tokens - run.tokens + used.total_tokens
     cost = limits.cost and limits.cost - run.cost + (used.cost or 0)
-    return e.Delegate(call, e.Budget(tokens, cost), run.stopping is not None)
+    return e.Delegate(call, e.Budget(tokens, cost), bool(run.stopping or step.stop_trigger))
 
 
 def move_task(step: Decision, call: Call) -> None:
@@ -49,15 +52,14 @@ def wait_to_retry(step: Decision, call: Call) -> None:
 def interrupt(step: Decision, call: Call) -> None:
     """A write gets time to finish after the first cancellation, but not past the deadline."""
     is_patient = call.effect != "read" and step.stop_trigger == "cancel" and not step.run.stopping
-    # An inner run is told at once, and gives its own writes their time.
-    tool = step.plan.tools.get(call.name)
-    grace = step.plan.limits.grace_seconds if is_patient and not (tool and tool.delegates) else 0
+    grace = step.plan.limits.grace_seconds if is_patient else 0
     step.effects.append(e.Interrupt(call, grace))
 
 
 CALL_ACTIONS: dict[str, CallAction] = {
     "run_tool": run_tool,
-    "abandon": abandon,
+    "claim_key": claim_key,
+    "settle_key": settle_key,
     "reconcile": reconcile,
     "wait": wait_to_retry,
     "interrupt": interrupt,

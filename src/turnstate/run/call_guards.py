@@ -1,6 +1,8 @@
 """The guards of `call.yaml`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from turnstate.run.call import Call
 from turnstate.run.guards import Guards
@@ -34,6 +36,39 @@ def is_repeat(facts: CallFacts) -> bool:
     return (facts.call.name, facts.call.opened.key) in facts.run.done_once
 
 
+def _twins(facts: CallFacts) -> Iterator[Call]:
+    """The earlier calls of the same response that are the same write."""
+    call = facts.call
+    for other in takewhile(lambda other: other is not call, facts.run.attempt.calls):
+        if (
+            call.effect != "read"
+            and (other.name == call.name and other.state != "invalid")
+            and other.arguments | other.opened.defaults == call.arguments | call.opened.defaults
+        ):
+            yield other
+
+
+@guard
+def has_twin(facts: CallFacts) -> bool:
+    return any(_twins(facts))
+
+
+@guard
+def is_duplicate(facts: CallFacts) -> bool:
+    """Its twin has had its chance. One that merely came too early for the task has not."""
+    return any(twin.state != "forbidden" for twin in _twins(facts))
+
+
+@guard
+def was_approved(facts: CallFacts) -> bool:
+    return facts.call.took("approve")
+
+
+@guard
+def has_key(facts: CallFacts) -> bool:
+    return facts.call.opened.key is not None
+
+
 @guard
 def task_allows(facts: CallFacts) -> bool:
     task = facts.plan.task
@@ -49,19 +84,12 @@ def runs_on_server(facts: CallFacts) -> bool:
 
 @guard
 def repeats_errored_write(facts: CallFacts) -> bool:
-    """And nobody has approved it since that error was reported."""
-    call, run = facts.call, facts.run
-    if not run.errored or call.signature not in run.errored:
-        return False
-    twins = (x for x in run.due if x.state == "errored" and x.signature == call.signature)
-    approved_at = max((step.at for step in call.path if step.trigger == "approve"), default=None)
-    return approved_at is None or any(twin.path[-1].at > approved_at for twin in twins)
+    return bool(facts.run.errored) and facts.call.signature in facts.run.errored
 
 
 @guard
 def delegates(facts: CallFacts) -> bool:
-    tool = facts.plan.tools.get(facts.call.name)
-    return tool is not None and tool.delegates
+    return facts.plan.delegates(facts.call)
 
 
 @guard

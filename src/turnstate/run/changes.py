@@ -43,7 +43,8 @@ def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallN
         if call.wire.type == "mcp_approval_request":
             continue
         tool = plan.tools.get(call.name)
-        if is_held and not (call.state == "unknown" and tool and tool.has_reconciler):
+        may_go_on = tool and (tool.has_reconciler or call.effect == "idempotent")
+        if is_held and not (call.state == "unknown" and may_go_on):
             continue
         if change := _change(plan, call, is_approved=trigger == "approve" or call.took("approve")):
             raise UsageError(
@@ -55,7 +56,7 @@ def require_compatible_tools(plan: Plan, run: Run, decisions: Mapping[str, CallN
 def _change(plan: Plan, call: Call, *, is_approved: bool) -> str | None:
     if (tool := plan.tools.get(call.name)) is None:
         return "this agent does not have"
-    if call.held is not None and not tool.delegates:
+    if plan.delegates(call) and not tool.delegates:
         return "was an agent and no longer is"
     if _CAUTION[tool.effect] > _CAUTION[call.effect]:
         return f"was declared {call.effect!r} and is now {tool.effect!r}"
@@ -65,6 +66,6 @@ def _change(plan: Plan, call: Call, *, is_approved: bool) -> str | None:
     for name, default in call.opened.defaults.items():
         if now.defaults.get(name, default) != default:
             return f"now has another default for {name!r}"
-    if now.needs_approval and not is_approved:
+    if now.needs_approval and not (is_approved or call.opened.needs_approval):
         return "now needs an approval that nobody was asked for"
     return None

@@ -9,7 +9,8 @@ from turnstate.errors import RunBusy, UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, clean_text, wellformed
-from turnstate.run.changes import require_same_task_machine
+from turnstate.run.changes import require_same_protocol, require_same_task_machine
+from turnstate.run.duty import duty_of, require_same_conditions
 from turnstate.run.plan import Plan
 from turnstate.run.records import Started
 from turnstate.run.results import repair_request
@@ -64,7 +65,14 @@ def _checked_history(protocol: Protocol, history: object) -> list[JSON]:
 
 
 def start_record(
-    plan: Plan, opening: Opening, earlier: Run | None, *, run_id: str, nonce: str, at: float
+    plan: Plan,
+    opening: Opening,
+    earlier: Run | None,
+    *,
+    run_id: str,
+    nonce: str,
+    at: float,
+    has_deps: bool,
 ) -> Started:
     protocol = plan.protocol
     messages = [protocol.user_message(*opening.parts)] if opening.parts else []
@@ -78,6 +86,7 @@ def start_record(
         opening.prompt,
         opening.history + messages,
         task=plan.task.start() if plan.task else None,
+        duty=duty_of(plan, None, has_deps=has_deps),
     )
     if earlier is None:
         return start
@@ -102,10 +111,22 @@ def start_record(
     if earlier.state in ("completed", "rejected") and earlier.verdict:
         problems = earlier.verdict.problems
         messages = [protocol.user_message(repair_request(problems) if problems else "Continue.")]
-    require_same_task_machine(plan, earlier)
     task = start.task and replace(start.task, state=earlier.task_state)
     receipts = earlier.receipts(seen_by_model=True)
-    return replace(start, history=history + messages, receipts=receipts, task=task)
+    duty = duty_of(plan, earlier.duty, has_deps=has_deps)
+    return replace(start, history=history + messages, receipts=receipts, task=task, duty=duty)
+
+
+def require_continuable(plan: Plan, earlier: Run, opening: Opening) -> None:
+    """Everything that can refuse an `after=`, asked before the earlier run is touched."""
+    require_same_protocol(plan, earlier)
+    if not opening.parts:
+        require_same_task_machine(plan, earlier)
+        require_same_conditions(plan, earlier, "give a prompt, which begins a new task")
+    if earlier.state != "awaiting_approval":
+        require_final(earlier)
+    elif earlier.start.parent:
+        raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")
 
 
 def checked_run_id(run_id: object) -> str:

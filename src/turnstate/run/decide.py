@@ -48,14 +48,17 @@ def decide(
             _stop(step, event)
         case e.Resume():
             resume(step, event)
-        case e.Cancel(late_news=late_news):
-            give_up_calls(step, late_news)
-            _stop(step, e.Stop("cancel", run.lost_reply()))
+        case e.Cancel():
+            give_up_calls(step, event)
+            _stop(step, e.Stop(event.trigger, run.lost_reply()))
+        case e.LateResult(news=news):
+            step.record(r.Recovered(at))
+            step.note_call(news)
         case e.Supersede():
             for call in (call for call in run.due if call.state == "awaiting_approval"):
                 step.note_call(r.CallNoted(call.id, "deny", message="They went on without it."))
             _stop(step, e.Stop("cancel"))
-    if run.state == "pending_tool":
+    if run.state == "pending_tool" and not isinstance(event, e.LateResult):
         _advance_calls(step)
     return run.journal[known:], step.effects
 

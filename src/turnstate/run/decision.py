@@ -19,6 +19,14 @@ Action = Callable[["Decision"], None]
 CallAction = Callable[["Decision", Call], None]
 
 
+def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:
+    """Let a user's guards see the latest reply as what it means without their rows."""
+    if machine.parent and machine.spec.own_guards:
+        row = machine.parent.fire(facts.run.state, trigger, facts, may_spend=False)
+        replies = facts.run.attempt.replies
+        replies[-1] = replace(replies[-1], establishes=row.dest or "unknown_disconnect")
+
+
 class Decision:
     """Each record is applied at once, so that the next guard sees it."""
 
@@ -45,8 +53,11 @@ class Decision:
     def note_reply(self, reply: Reply, trigger: str | None) -> Row | None:
         """Record what the reply establishes, and return the row that it leads to."""
         # Guards read the reply from the run, so it goes in before its meaning is known.
-        replies, machine, state = self.run.attempts[-1].replies, self.plan.machine, self.run.state
+        machine, state = self.plan.machine, self.run.state
+        replies = self.run.attempts[-1].replies
         replies.append(Replied(self.at, reply, "unknown_disconnect"))
+        if trigger:
+            show_own_guards(machine, trigger, self.facts)
         row = verdict = None
         with suppress(GuardFailure):
             row = verdict = machine.fire(state, trigger, self.facts) if trigger else None
@@ -104,4 +115,6 @@ class Decision:
                 call_id,
             )
         )
-        return state.on_enter, state.next
+        # After a wait, a state carries on where it left off.
+        has_waited = machine.spec.states[row.source].kind == "waiting"
+        return state.on_enter, None if has_waited else state.next

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.values import Object
 from turnstate.run.call import Call
-from turnstate.run.records import Acknowledged, CallNoted, Checked, StopTrigger
+from turnstate.run.records import Acknowledged, CallNoted, Checked, Duty, StopTrigger
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,7 @@ class Resume:
     """Approvals, denials and settlements."""
     late_news: LateNews
     finds_tool_at_work: bool
+    duty: Duty | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,14 @@ class Cancel:
     """A stop for a run that nobody is driving."""
 
     late_news: LateNews
+    trigger: StopTrigger = "cancel"
+
+
+@dataclass(frozen=True, slots=True)
+class LateResult:
+    """The result of an interrupted run's call. It is recorded, and the run is left as it is."""
+
+    news: CallNoted
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +75,7 @@ Event = (
     | Stop
     | Resume
     | Cancel
+    | LateResult
     | Supersede
 )
 
@@ -118,8 +128,8 @@ class Delegate:
 
 
 @dataclass(frozen=True, slots=True)
-class Abandon:
-    order: Delegate
+class ClaimKey:
+    call: Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,7 +155,7 @@ Effect = (
     | Wait
     | RunTool
     | Delegate
-    | Abandon
+    | ClaimKey
     | Reconcile
     | Interrupt
     | CheckAnswer

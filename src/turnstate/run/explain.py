@@ -8,6 +8,7 @@ from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.run.decision import show_own_guards
 from turnstate.run.guards import Facts
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
@@ -65,6 +66,8 @@ def explain_body(
             Replied(0, reply, "unknown_disconnect"),
         ]
     )
+    run.state = "generating"
+    show_own_guards(plan.machine, reply.trigger, Facts(plan, run))
     try:
         row = plan.machine.fire("generating", reply.trigger, Facts(plan, run), may_spend=False)
     except GuardFailure as failure:

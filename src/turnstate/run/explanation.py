@@ -17,6 +17,7 @@ _NEXT_STEPS = {
     "unknown_disconnect": "Whether the model finished is not known. Its text is only a preview, "
     "and none of its calls was made due. Run again with after= to carry on.",
     "exhausted": "Run again with after= to carry on.",
+    "failed": "Once the cause is gone, run again with after= to carry on.",
     "refused": "It is not retried.",
 }
 
@@ -49,7 +50,7 @@ def _names(calls: Iterable[Call]) -> str:
 
 def _unfinished(run: Run) -> Iterator[str]:
     yield f"The run has not ended; its last recorded state is {run.state}."
-    if started := _names(run.in_flight.values()):
+    if started := _names(call for call in run.in_flight.values() if call.tries):
         yield f"Started, with no result yet: {started}."
     yield "If its process is gone, resume it."
 
@@ -83,7 +84,7 @@ def _ending(run: Run) -> Iterator[str]:
     if run.state == "rejected" and run.verdict:
         yield from (_sentence(_quote(problem)) for problem in run.verdict.problems)
     is_about_reply = last.source in ("generating", "retrieving") or last.trigger == "dispatch"
-    if is_about_reply and (fullest := run.attempts[-1].fullest):
+    if is_about_reply and (fullest := run.attempt.fullest):
         if fullest.reply.transport == "abandoned":
             yield "A response was under way; what became of it is not known."
         else:
@@ -97,7 +98,7 @@ def _ending(run: Run) -> Iterator[str]:
 
 
 def _server_may_have_acted(run: Run) -> bool:
-    seen = (name for x in run.attempts[-1].replies for name in x.reply.server_items)
+    seen = (name for x in run.attempt.replies for name in x.reply.server_items)
     was_approved = any(call.state == "handed_over" for call in run.calls.values())
     return was_approved or any(map(may_have_effects, seen))
 

@@ -76,7 +76,7 @@ def usage_is_known(facts: Facts) -> bool:
 
 @spends("shortening")
 def was_shortened(facts: Facts) -> bool:
-    return facts.run.attempts[-1].request.is_shortened
+    return facts.run.attempt.request.is_shortened
 
 
 @guard
@@ -110,7 +110,7 @@ def can_be_repaired(facts: Facts) -> bool:
 @guard
 def safe_to_regenerate(facts: Facts) -> bool:
     """No tool that the server runs may have had effects, whether declared or only seen."""
-    seen = [name for x in facts.run.attempts[-1].replies for name in x.reply.server_items]
+    seen = [name for x in facts.run.attempt.replies for name in x.reply.server_items]
     return not any(map(server_tools.may_have_effects, [*facts.plan.server_tool_types, *seen]))
 
 
@@ -155,7 +155,7 @@ def _counts_are_comparable(facts: Facts) -> bool:
 
 @guard
 def used_whole_cap(facts: Facts) -> bool:
-    cap, reply = facts.run.attempts[-1].request.cap, facts.run.reply
+    cap, reply = facts.run.attempt.request.cap, facts.run.reply
     if not (cap and reply.usage and reply.usage.output_tokens >= cap):
         return False
     plan = facts.plan
@@ -164,14 +164,29 @@ def used_whole_cap(facts: Facts) -> bool:
 
 @guard
 def prompt_was_cut(facts: Facts) -> bool:
-    """Within a tool loop the history only grows, so its token count cannot fall."""
+    run = facts.run
+    return run.reply.prompt_fit == "cut" or (not run.reply.prompt_fit and _input_fell(facts))
+
+
+@guard
+def prompt_may_be_cut(facts: Facts) -> bool:
+    return facts.run.reply.prompt_fit == "unknown"
+
+
+def _input_fell(facts: Facts) -> bool:
+    """Within a tool loop the history only grows. If the rest did not shrink, nor can the count."""
     run = facts.run
     if not run.turn_start:
         return False
-    before, now = run.attempts[run.turn_start - 1].replies[-1].reply, run.reply
-    if not (before.calls and before.usage and now.usage):
+    then, now = run.attempts[run.turn_start - 1], run.attempt.request
+    before, usage = then.replies[-1].reply, run.reply.usage
+    if not (before.calls and before.usage and usage and usage.input_tokens):
         return False
-    return 0 < now.usage.input_tokens < before.usage.input_tokens and _counts_are_comparable(facts)
+    if now.model != then.request.model or (now.fixed_size or 0) < (then.request.fixed_size or 0):
+        return False
+    # Some servers leave what they read from their cache out of the count.
+    counted = usage.input_tokens + usage.cached_tokens
+    return counted < before.usage.input_tokens and _counts_are_comparable(facts)
 
 
 @spends("cap")
@@ -222,7 +237,7 @@ def objects_to_cap(facts: Facts) -> bool:
 @guard
 def turn_was_lost(facts: Facts) -> bool:
     turn = facts.run.attempts[facts.run.turn_start :]
-    return any(attempt.replies[0].reply.transport == "lost" for attempt in turn)
+    return any(x.reply.transport == "lost" for attempt in turn for x in attempt.replies[:1])
 
 
 @guard
@@ -233,7 +248,7 @@ def runs_in_background(facts: Facts) -> bool:
 @spends("retrievals")
 def may_retrieve(facts: Facts) -> bool:
     """A background job is followed for as long as it answers; `Limits.seconds` ends that."""
-    attempt, limit = facts.run.attempts[-1], facts.plan.limits.retries
+    attempt, limit = facts.run.attempt, facts.plan.limits.retries
     if not (attempt.fullest and attempt.fullest.reply.response_id):
         return False
     if not runs_in_background(facts):
@@ -258,8 +273,8 @@ def may_read_early(facts: Facts) -> bool:
 
 
 @guard
-def calls_are_open(facts: Facts) -> bool:
-    return bool(facts.run.due)
+def has_inner_runs(facts: Facts) -> bool:
+    return any(call.state == "held" for call in facts.run.due)
 
 
 def _is_blocked_by(run: Run, state: str) -> bool:
@@ -288,7 +303,7 @@ def ran_out_of_time(facts: Facts) -> bool:
 
 def early_reads_of(run: Run) -> list[Call | None]:
     """For each call of the latest reply, the early read that is the same call, if there is one."""
-    spare = [call for call in run.attempts[-1].calls if not call.took("recover")]
+    spare = [call for call in run.attempt.calls if not call.took("recover")]
 
     def take(wire: WireCall) -> Call | None:
         for index, call in enumerate(spare):

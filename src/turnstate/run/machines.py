@@ -3,17 +3,19 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from turnstate.errors import MachineError, UsageError
+from turnstate.errors import USER_FAILURES, MachineError, UsageError
 from turnstate.machine.check import check_machine
 from turnstate.machine.load import read_machine, shipped_machines
 from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
 from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.base import from_path
 from turnstate.run import actions, call_actions
+from turnstate.run.acceptance import plain_truth
 from turnstate.run.call_guards import CALL_GUARDS
 from turnstate.run.guards import GUARDS
 from turnstate.run.outcome import Outcome
@@ -24,7 +26,7 @@ MachineSource = str | Path
 OwnGuard = Callable[[Any], object]
 OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
 
-_RUN = Vocabulary(GUARDS, actions.ACTIONS, actions.DRAWS_ON)
+_RUN = Vocabulary(GUARDS, actions.ACTIONS, actions.DRAWS_ON, actions.REFILLS)
 _CALL = Vocabulary(CALL_GUARDS, call_actions.CALL_ACTIONS, call_actions.CALL_DRAWS_ON)
 _RESULT_FIELD = re.compile(r"result(\.[^.]+)*")
 
@@ -60,8 +62,8 @@ def guards_by_name(guards: OwnGuards) -> dict[str, OwnGuard]:
 def _ask(name: str, guard: OwnGuard | None, is_task: bool, facts: Any) -> bool:
     assert guard, "a machine whose guards are missing is only drawn or checked"
     try:
-        return bool(guard(facts if is_task else Outcome(facts.run)))
-    except Exception as error:
+        return plain_truth(guard(facts if is_task else Outcome(facts.run)))
+    except USER_FAILURES as error:
         raise GuardFailure(f"The guard {name} raised {type(error).__name__}.") from error
 
 
@@ -79,11 +81,24 @@ def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard]) -> Machine:
     if spec.is_task:
         for name in filter(_RESULT_FIELD.fullmatch, spec.guard_names - guards.keys()):
             guards[name] = Guard(partial(_result_is_true, name))
-    vocabulary = Vocabulary(guards, base.actions, base.draws_on)
+    vocabulary = replace(base, guards=guards)
+    if spec.is_task or spec.shipped_parent in (None, "loop", "call"):
+        return Machine(spec, vocabulary, check_machine(spec, vocabulary))
+    parent = _shipped(str(spec.shipped_parent))
+    _check_own_rows_move(spec, parent.spec)
     proved = check_machine(spec, vocabulary)
-    if not spec.is_task and (parent := spec.shipped_parent) not in (None, "loop", "call"):
-        _check_extension(spec, _shipped(str(parent)).spec)
-    return Machine(spec, vocabulary, proved)
+    _check_extension(spec, parent.spec)
+    return Machine(spec, vocabulary, proved, parent)
+
+
+def _check_own_rows_move(spec: MachineSpec, parent: MachineSpec) -> None:
+    """A row that stays may start calls, which only the shipped rows' own guards make safe."""
+    for row in (row for row in spec.rows if row.place.file not in parent.files):
+        if row.dest is None and (row.trigger != "call_closed" or row.after):
+            raise row.place.error(
+                f"{row.trigger!r} must lead out of {row.source!r}, or the run would wait there "
+                "for ever. Name a state as 'dest'."
+            )
 
 
 def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
@@ -95,15 +110,9 @@ def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
             raise state.place.error(
                 "nothing would move a run on from this state. States that you add must be final."
             )
-    known = {(row.source, row.dest is None, row.after) for row in parent.rows}
-    stays = {(row.source, row.trigger, row.after) for row in parent.rows if row.dest is None}
-    for row in spec.rows:
-        if row.dest is None and (row.source, row.trigger, row.after) not in stays:
-            raise row.place.error(
-                f"{row.trigger!r} must lead out of {row.source!r}, or the run would wait there "
-                "for ever. Name a state as 'dest'."
-            )
-        if row.dest and row.after and (row.source, False, row.after) not in known:
+    known = {(row.source, row.after) for row in parent.rows if row.dest and not row.is_sealed}
+    for row in (row for row in spec.rows if row.place.file not in parent.files):
+        if row.after and (row.source, row.after) not in known:
             raise row.place.error(
                 f"{', '.join(row.after)} cannot follow {row.source!r}. Remove 'after'."
             )

@@ -145,6 +145,7 @@ class Outcome(Generic[T]):
         self.state = State.named(run.state)
         self.model = f"{run.start.protocol}:{run.start.model}"
         self.prompt = run.start.prompt
+        self.agent = run.duty.agent if run.duty else None
         self.label = run.start.label
         self.started_at = run.start.at
         self.task_name = run.start.task.name if run.start.task else None
@@ -173,9 +174,10 @@ class Outcome(Generic[T]):
             raise NotCompleted(f"The run is {self.state}, so it has no output. {self.explanation}")
         if verdict.value:
             return cast(T, verdict.value[0])
-        if self._output_type:
+        if kind := self._output_type:
+            parse = kind.parse if self._run.duty else kind.parse_as_first_released
             try:
-                return cast(T, self._output_type.parse(self._run.reply.last_text))
+                return cast(T, parse(self._run.reply.last_text))
             except Invalid as error:
                 raise UsageError(
                     f"The answer of run {self.run_id!r} does not fit this agent's output type: "
@@ -256,8 +258,9 @@ class Outcome(Generic[T]):
         return {
             "run_id": self.run_id,
             "state": self.state.value,
-            **_fields(self, "ok model prompt started_at task_state cost"),
+            **_fields(self, "ok agent model prompt started_at task_state cost"),
             "output": self._run.verdict.output if self.ok and self._run.verdict else None,
+            "output_kind": self._run.verdict.member if self.ok and self._run.verdict else None,
             "preview": self.preview,
             "explanation": self.explanation,
             "turns": [_turn_to_dict(turn) for turn in self.turns],

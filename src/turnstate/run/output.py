@@ -9,6 +9,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from turnstate.errors import UsageError
 from turnstate.protocols.schemas import simplify
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
+from turnstate.run.unions import has_lookalikes, with_named_members
 from turnstate.run.validation import Invalid, validate
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
@@ -17,12 +18,15 @@ _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 class OutputType:
     def __init__(self, annotation: Any) -> None:
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
-            schema = simplify(self._adapter.json_schema())
+            self._plain: TypeAdapter[Any] = TypeAdapter(annotation)
+            self._named: TypeAdapter[Any] = TypeAdapter(with_named_members(annotation))
+            plain, schema = (simplify(x.json_schema()) for x in (self._plain, self._named))
         except PydanticUserError as error:
             raise UsageError(
                 f"output={annotation!r} is not a type that pydantic can describe and validate."
             ) from error
+        self._names_members = plain != schema
+        self._forbids_extra = has_lookalikes(schema, "output=")
         # Providers enforce only schemas whose root is an object.
         self._is_wrapped = schema.get("type") != "object"
         self.schema: Object = _wrapped(schema) if self._is_wrapped else schema
@@ -31,6 +35,23 @@ class OutputType:
         )
 
     def parse(self, text: str) -> Any:
+        return validate(self._named, self._unwrapped(text), forbids_extra=self._forbids_extra)
+
+    def parse_as_first_released(self, text: str) -> Any:
+        """For an answer that was accepted before a model had to name a union's member."""
+        return validate(self._plain, self._unwrapped(text))
+
+    def member_named_in(self, text: str) -> str | None:
+        value = json.loads(self._unwrapped(text)) if self._names_members else None
+        is_member = (
+            self._is_wrapped and isinstance(value, dict) and value.keys() >= {"kind", "data"}
+        )
+        return value["kind"] if value and is_member else None
+
+    def to_json_data(self, value: Any) -> JSON:
+        return json.loads(self._plain.dump_json(value, fallback=str), parse_constant=str)
+
+    def _unwrapped(self, text: str) -> str:
         fenced = _FENCED.fullmatch(text.strip())
         text = fenced[1] if fenced else text
         try:
@@ -38,11 +59,8 @@ class OutputType:
         except (ValueError, Unreadable) as error:
             raise Invalid(f"it is not valid JSON ({error})") from None
         if self._is_wrapped and isinstance(value, dict) and value.keys() == {"value"}:
-            text = json.dumps(value["value"])
-        return validate(self._adapter, text)
-
-    def to_json_data(self, value: Any) -> JSON:
-        return json.loads(self._adapter.dump_json(value, fallback=str), parse_constant=str)
+            return json.dumps(value["value"])
+        return text
 
 
 def _wrapped(schema: Object) -> Object:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from turnstate.machine.step import Machine
@@ -22,6 +22,7 @@ from turnstate.protocols.reply import WireCall
 from turnstate.protocols.server_state import WAYS, ServerState
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.acceptance import Check
+from turnstate.run.call import Call
 from turnstate.run.limits import Limits
 from turnstate.run.output import OutputType
 from turnstate.run.records import CallOpened, Effect, Requested
@@ -78,6 +79,8 @@ class Plan:
     task: Task | None = None
     server_state: ServerState | None = None
     route: Route = Route()
+    agent: str | None = None
+    """The agent's name."""
 
     @property
     def is_imitation(self) -> bool:
@@ -86,6 +89,11 @@ class Plan:
     def handler(self, call: WireCall) -> ToolPlan | None:
         tool = self.tools.get(call.name)
         return tool if tool and tool.call_type == call.type else None
+
+    def delegates(self, call: Call) -> bool:
+        """Whether an agent is behind the call. To cancel its run, the journal's word is enough."""
+        tool = self.tools.get(call.name)
+        return call.opened.delegates or call.held is not None or bool(tool and tool.delegates)
 
     @cached_property
     def server_tool_types(self) -> list[str]:
@@ -155,15 +163,28 @@ class Plan:
         for path in fields:
             if cap is None and isinstance(sent := from_path(body, path), int) and sent > 0:
                 cap, cap_path = sent, path
-        if not (basis := self._basis):
-            return Requested(at, cap, cap_path, has_format), body
+        parts = ["always", "later" if run.turns else "first", *["format"] * has_format]
+        fixed_size, basis = sum(self._size_of[part] for part in parts), self._basis
+        requested = Requested(at, cap, cap_path, has_format, basis, False, self.model, fixed_size)
+        if not basis:
+            return requested, body
         way, anchor = WAYS[str(self.server_state)], run.anchor
         # A second attempt cannot know what the first one left on the server.
         is_first = run.turn_start == len(run.attempts)
         if anchor and anchor.basis == basis and is_first and anchor.length < len(run.history):
             body = way.shorten(body, anchor.id, anchor.length)
-            return Requested(at, cap, cap_path, has_format, basis, is_shortened=True), body
-        return Requested(at, cap, cap_path, has_format, basis), way.start(body)
+            return replace(requested, is_shortened=True), body
+        return requested, way.start(body)
+
+    @cached_property
+    def _size_of(self) -> dict[str, int]:
+        parts = {
+            "always": [self._instructions, self._declared_tools],
+            "format": self._format,
+            "first": self._first_params,
+            "later": self._later_params,
+        }
+        return {name: len(json.dumps(part)) for name, part in parts.items()}
 
     @cached_property
     def _first_params(self) -> Mapping[str, JSON]:

@@ -1,7 +1,7 @@
 """The journal's vocabulary. A record is plain data, and says what happened, never what to do."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from turnstate.machine.spec import Kind
 from turnstate.protocols.media import Media
@@ -54,6 +54,24 @@ class TaskStart:
 
 
 @dataclass(frozen=True, slots=True)
+class Owed:
+    """A receipt without which the run cannot be `completed`."""
+
+    tool: str
+    on_server: bool = False
+    has_condition: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Duty:
+    """Whose run this is, and what it needs. It is recorded again whenever a resume changes it."""
+
+    agent: str | None = None
+    owed: list[Owed] = field(default_factory=list)
+    has_deps: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Started:
     at: float
     run_id: str
@@ -78,6 +96,13 @@ class Started:
     """The writes of this conversation that reported an error, by name and arguments."""
     parent: str | None = None
     """The run that started this one through `as_tool`."""
+    parent_call: str | None = None
+    duty: Duty | None = None
+    """None in a journal of the first release, which did not record it."""
+    conversation: str | None = None
+    """The nonce of the conversation's first run, unless this is that run."""
+    keys: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For the memory store: the conversation's business keys, for as long as it can go on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +141,9 @@ class Requested:
     basis: str | None = None
     """Set when the server is asked to hold the conversation: a digest of what else it holds."""
     is_shortened: bool = False
+    model: str | None = None
+    fixed_size: int | None = None
+    """How many characters the request held besides its history: instructions, tools and so on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +189,8 @@ class CallOpened:
     key: str | None = None
     defaults: Object = field(default_factory=dict)
     """For the arguments that the model left out: an approval covers those, too."""
+    delegates: bool = False
+    """Whether the tool is another agent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +228,16 @@ class CallNoted:
     held: list[Held] | None = None
     forwarded: "list[CallNoted]" = field(default_factory=list)
     """Decisions for an inner run."""
+    receipt: Receipt | None = None
+    """Of the call that has used this one's business key."""
+
+
+@dataclass(frozen=True, slots=True)
+class KeySettled:
+    """A call has used its business key for good or, without a receipt, gives it back."""
+
+    call_id: str
+    receipt: Receipt | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +252,8 @@ class Checked:
     output: JSON = None
     can_be_repaired: bool = True
     lacks_only_format: bool = False
+    member: str | None = None
+    """Which member of a union the output is, where its JSON alone does not say."""
     value: tuple[object] | None = field(default=None, compare=False, repr=False)
     """The very object that passed the checks, in this process only."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
@@ -229,6 +271,8 @@ class Stopping:
 
 Record = (
     Started
+    | Duty
+    | KeySettled
     | Transition
     | TaskMoved
     | Requested

@@ -15,6 +15,10 @@ _WITHOUT_RESULT = {
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
     "errored": "Error, possibly after it had some effect: {error}",
     "forbidden": "Not run: {error}",
+    "duplicate": "Not run: an earlier call of the same response is identical, and stands for both. "
+    "If it is really meant to happen twice, call it again.",
+    "contested": "Not run: the same thing was already started elsewhere in this conversation, and "
+    "whether it happened is not known yet.",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
 

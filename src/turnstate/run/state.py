@@ -11,7 +11,7 @@ from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import JSON
 from turnstate.run import records as r
-from turnstate.run.call import IN_FLIGHT, Call
+from turnstate.run.call import IN_FLIGHT, Call, without_try
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class Attempt:
 @dataclass(slots=True)
 class Run:
     start: r.Started
+    duty: r.Duty | None = None
     state: str = "ready"
     kind: Kind = "working"
     journal: list[r.Record] = field(default_factory=list)
@@ -75,7 +76,14 @@ class Run:
 
     @property
     def reply(self) -> Reply:
-        return self.attempts[-1].replies[-1].reply
+        """The latest attempt's. A user's row may ask before there is one, and gets a blank."""
+        replies = self.attempt.replies
+        return replies[-1].reply if replies else Reply()
+
+    @property
+    def attempt(self) -> Attempt:
+        """The latest, or a blank before the first request."""
+        return self.attempts[-1] if self.attempts else Attempt(r.Requested(0, None, None, False))
 
     @property
     def is_busy(self) -> bool:
@@ -115,7 +123,7 @@ class Run:
 
     def has_taken(self, decision: r.CallNoted) -> bool:
         outer, _, inner = decision.call_id.partition("/")
-        if (call := self.calls.get(outer.partition(".")[0])) is None:
+        if (call := self.calls.get(without_try(outer))) is None:
             return False
         if inner:
             return any((x.call_id, x.trigger) == (inner, decision.trigger) for x in call.forwarded)
@@ -134,6 +142,7 @@ def fold(records: Sequence[r.Record]) -> Run:
     assert isinstance(start, r.Started)
     run = Run(
         start,
+        start.duty,
         journal=[start],
         history=list(start.history),
         tuning=start.tuning,
@@ -188,6 +197,8 @@ def apply(run: Run, record: r.Record) -> None:
         case r.TaskMoved():
             run.task_state = record.dest
             run.task_path.append(record)
+        case r.Duty():
+            run.duty = record
         case r.Recovered(at=at):
             run.last_seen = at
         case r.Tuned(tuning=tuning):
@@ -227,6 +238,8 @@ def _note_call(run: Run, call: Call, news: r.CallNoted) -> None:
     call.exception = news.exception or call.exception
     call.is_still_running = news.is_still_running
     call.forwarded += news.forwarded
+    if news.receipt:
+        run.done_once[call.name, call.opened.key] = news.receipt
     if news.held is not None:
         call.held = news.held
     if news.usage:
@@ -253,6 +266,7 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     call.path.append(step)
     call.state = step.dest
     call.tries += step.dest == "running"
+    call.tries -= (step.source, step.trigger) == ("running", "withheld")
     if step.dest in IN_FLIGHT:
         run.in_flight[call.id] = call
     else:

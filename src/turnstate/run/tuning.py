@@ -28,8 +28,8 @@ def raised_cap(plan: Plan, run: Run) -> Tuning | None:
 
 def adjusted_cap(plan: Plan, run: Run) -> Tuning | None:
     """After a 400 about the cap: the field's other name, or a smaller value if ours was sent."""
-    request, error = run.attempts[-1].request, run.reply.error
-    turn = (attempt.replies[-1].reply for attempt in run.attempts[run.turn_start :])
+    request, error = run.attempt.request, run.reply.error
+    turn = (x.reply for attempt in run.attempts[run.turn_start :] for x in attempt.replies[-1:])
     objections = sum(bool(reply.error and reply.error.objects_to_cap) for reply in turn)
     if not (error and request.cap) or plan.cap_is_in_params or objections > _MAX_OBJECTIONS:
         return None
@@ -57,7 +57,7 @@ def _current_window(plan: Plan, run: Run) -> int:
 
 
 def filled_window(plan: Plan, run: Run) -> bool:
-    usage, cap = run.reply.usage, run.attempts[-1].request.cap
+    usage, cap = run.reply.usage, run.attempt.request.cap
     if usage is None or (cap and usage.output_tokens >= cap):
         return False
     return usage.total_tokens >= _current_window(plan, run) - _WINDOW_SLACK

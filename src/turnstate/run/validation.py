@@ -1,10 +1,11 @@
 """Validate a model's JSON against a Python type, and turn Python values into JSON."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
+from turnstate.errors import USER_FAILURES
 from turnstate.protocols.values import JSON, wellformed
 
 T = TypeVar("T")
@@ -17,21 +18,22 @@ class Invalid(Exception):
     """The JSON does not fit the type. The message is meant for the model."""
 
 
-def validate(adapter: TypeAdapter[T], text: str) -> T:
+def validate(adapter: TypeAdapter[T], text: str, *, forbids_extra: bool = False) -> T:
     """Accept no value of the wrong JSON type: `true` is not 1 cent, and "10" is not a number."""
+    extra: Literal["forbid"] | None = "forbid" if forbids_extra else None
     try:
         try:
-            return adapter.validate_json(text, strict=True)
+            return adapter.validate_json(text, strict=True, extra=extra)
         except ValidationError as error:
             # Strict mode also trips over 10.0 for an integer, and over the output of "before"
             # validators. Both are right by the schema that the model saw.
             if any(map(_is_coercion, error.errors())):
                 raise
-        return adapter.validate_json(text)
+        return adapter.validate_json(text, extra=extra)
     except ValidationError as error:
         found = [f"{'.'.join(map(str, e['loc'])) or 'value'}: {e['msg']}" for e in error.errors()]
         raise Invalid("; ".join(found[:_ERRORS_SHOWN])) from None
-    except Exception as error:
+    except USER_FAILURES as error:
         raise Invalid(f"validation raised {type(error).__name__}") from error
 
 

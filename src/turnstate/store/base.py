@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.machine.spec import Kind
-from turnstate.run.records import Record, Started, Transition
+from turnstate.run.records import Duty, Receipt, Record, Started, Transition
 
 _PROMPT_START = 200
 
@@ -25,6 +25,9 @@ class Lease:
     is_stop_asked: bool = False
     finds_tool_at_work: bool = False
     """Whether an earlier owner still has a thread inside one of the run's tools."""
+    follows_silence: bool = False
+    """Whether an earlier owner went quiet without letting go. It may only have lost the store."""
+    is_given_up: bool = False
 
     def note_stop(self) -> None:
         if not self.is_stop_asked:
@@ -43,11 +46,26 @@ class RunSummary:
     started_at: float
     updated_at: float
     has_owner: bool
+    agent: str | None = None
+    """The `name` of the agent whose run it is."""
+    parent: str | None = None
+    """For the run of an agent that is another's tool, the id of the outer run."""
+    is_tool_at_work: bool = False
+    """Whether a tool's thread goes on after the run's owner has let go."""
 
     @property
     def is_interrupted(self) -> bool:
         """The run was at work, and its owner is gone. `resume` carries it on."""
-        return self.kind == "working" and not self.has_owner
+        return self.kind == "working" and not self.has_owner and self.parent is None
+
+
+@dataclass(frozen=True)
+class KeyHolder:
+    """The other call that has claimed a business key."""
+
+    receipt: Receipt | None
+    has_owner: bool
+    """Whether someone is driving its run, so that a receipt may come soon."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +73,7 @@ class Query:
     states: Collection[str] = ()
     updated_before: float | None = None
     limit: int | None = None
+    agent: str | None = None
 
 
 class Store(ABC):
@@ -62,7 +81,10 @@ class Store(ABC):
 
     @abstractmethod
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> bool:
-        """Begin a journal and own it. False if the id is taken."""
+        """Begin a journal and own it. False if the id is taken.
+
+        An inner run that was begun before and is gone raises `UnknownRun`.
+        """
 
     @abstractmethod
     async def claim(self, lease: Lease) -> list[Record]:
@@ -79,9 +101,22 @@ class Store(ABC):
     @abstractmethod
     async def end_work(self, lease: Lease) -> None: ...
 
+    async def listen_for_tool(self, lease: Lease) -> None:  # noqa: B027
+        """Give an owner that went quiet the time to say that its tool is still at work."""
+
+    @abstractmethod
+    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
+        """Take a business key for the run's conversation, until a `KeySettled` is appended.
+
+        Returns None if this call has it now.
+        """
+
+    async def conversation_of(self, start: Started) -> str:
+        return start.conversation or start.nonce
+
     @abstractmethod
     async def ask_to_stop(self, run_id: str) -> None:
-        """Tell the run's owner, present or next, to cancel it."""
+        """Tell the run's owner, present or next, to cancel it. Its inner runs are told too."""
 
     @abstractmethod
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
@@ -95,7 +130,8 @@ class Store(ABC):
         """The newest first."""
 
     @abstractmethod
-    async def delete(self, run_id: str, *, force: bool) -> None: ...
+    async def delete(self, run_id: str, *, force: bool) -> bool:
+        """Delete a run with its inner runs. False for an inner run whose outer one is there."""
 
 
 def latest_step(records: Sequence[Record]) -> Transition | None:
@@ -103,6 +139,10 @@ def latest_step(records: Sequence[Record]) -> Transition | None:
         if isinstance(record, Transition) and record.call_id is None:
             return record
     return None
+
+
+def latest_duty(records: Sequence[Record]) -> Duty | None:
+    return next((record for record in reversed(records) if isinstance(record, Duty)), None)
 
 
 def prompt_start(start: Started) -> str:
@@ -121,8 +161,10 @@ def busy(run_id: str) -> RunBusy:
     )
 
 
-def check_deletable(run: RunSummary, force: bool) -> None:
-    if run.has_owner:
+def check_deletable(family: Sequence[RunSummary], force: bool) -> None:
+    """`family` is a run, followed by its inner runs."""
+    run = family[0]
+    if any(member.has_owner for member in family):
         raise busy(run.run_id)
     if run.kind != "final" and not force:
         raise UsageError(

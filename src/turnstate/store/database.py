@@ -1,16 +1,18 @@
 """What a SQL database has to provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
 import tenacity
 
 from turnstate.errors import StoreError
-from turnstate.store.tables import Execute
+from turnstate.logs import warn
 
 T = TypeVar("T")
+Execute = Callable[..., Sequence[Any]]
+"""Takes SQL and a value for each `?`, and returns the rows. `{now}` is the database's clock."""
 
 # Long enough for a database to restart.
 PATIENCE_SECONDS = 15.0
@@ -21,6 +23,7 @@ class Database(ABC):
 
     name: str
     """For messages. It holds no password."""
+    was_reached = False
     threads: ClassVar[int]
     errors: ClassVar[tuple[type[Exception], ...]]
 
@@ -37,21 +40,27 @@ class Database(ABC):
         return " ".join(str(error).split())
 
     def run(
-        self, work: Callable[..., T], *arguments: Any, writes: bool = True, is_patient: bool = True
+        self,
+        work: Callable[..., T],
+        *arguments: Any,
+        writes: bool = True,
+        patience: float = PATIENCE_SECONDS,
     ) -> T:
         def attempt() -> T:
             with self.transaction(writes=writes) as execute:
+                self.was_reached = True
                 return work(execute, *arguments)
 
         try:
             try:
                 return attempt()
             except self.errors as error:
-                if not (is_patient and self.may_pass(error)):
+                if not (patience and self.may_pass(error)):
                     raise
+                warn("store_retried", error)
             return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(self.may_pass),
-                stop=tenacity.stop_after_delay(PATIENCE_SECONDS),
+                stop=tenacity.stop_after_delay(patience),
                 wait=tenacity.wait_random_exponential(0.01, max=0.5),
                 reraise=True,
             )(attempt)

@@ -1,9 +1,9 @@
 """Keep this process's leases alive, from a thread that no busy event loop can hold up."""
 
 import threading
-from contextlib import suppress
 
 from turnstate.errors import StoreError
+from turnstate.logs import warn
 from turnstate.store import tables
 from turnstate.store.base import Lease
 from turnstate.store.database import Database
@@ -11,6 +11,10 @@ from turnstate.store.database import Database
 # Also how long a request to cancel can go unnoticed.
 _LONGEST_BEAT = 1.0
 _BEATS_PER_LEASE = 5
+
+
+def beat_seconds(lease: Lease) -> float:
+    return min(lease.seconds / _BEATS_PER_LEASE, _LONGEST_BEAT)
 
 
 class Keeper:
@@ -25,7 +29,7 @@ class Keeper:
         """Given up while the database was away."""
 
     def keep(self, lease: Lease, among: set[Lease]) -> None:
-        beat = min(lease.seconds / _BEATS_PER_LEASE, _LONGEST_BEAT)
+        beat = beat_seconds(lease)
         with self._changed:
             among.add(lease)
             if self._beat is None:
@@ -37,16 +41,23 @@ class Keeper:
 
     def release_overdue(self) -> None:
         for lease in list(self.unreleased):
-            self._database.run(tables.release, lease, lease in self.at_work, is_patient=False)
+            self._database.run(tables.release, lease, lease in self.at_work, patience=0)
             self.unreleased.discard(lease)
 
     def _run(self) -> None:
+        was_away = False
         while self._wait():
-            with suppress(StoreError):
+            try:
                 self.release_overdue()
                 leases = list(self.owned), list(self.at_work)
-                for lease in self._database.run(tables.renew, *leases, is_patient=False):
+                for lease in self._database.run(tables.renew, *leases, patience=0):
                     lease.note_stop()
+            except StoreError as error:
+                if not was_away:
+                    warn("leases_not_renewed", error)
+                was_away = True
+            else:
+                was_away = False
 
     def _wait(self) -> bool:
         with self._changed:

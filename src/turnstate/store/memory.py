@@ -2,15 +2,18 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from turnstate.run.records import Record, Started, Transition
+from turnstate.forks import PerProcess
+from turnstate.run.records import Duty, KeySettled, Receipt, Record, Started, Transition
 from turnstate.store import base
-from turnstate.store.base import Lease, Query, RunSummary, Store
+from turnstate.store.base import KeyHolder, Lease, Query, RunSummary, Store
 
 # A repeated approval or cancellation should still find the run that it ended.
 _RECENT_ENDINGS = 256
+# One for all stores, since the runs of two agents can share a conversation and its keys.
+_LOCK = PerProcess(threading.Lock)
 
 
 @dataclass
@@ -19,10 +22,14 @@ class _Entry:
     records: list[Record]
     is_named: bool
     owner: Lease | None
+    duty: Duty | None
     step: Transition | None = None
     is_asked_for: bool = False
     is_stop_asked: bool = False
     at_work: Lease | None = None
+    inner: "list[_Entry]" = field(default_factory=list)
+    keys: dict[str, str] = field(default_factory=dict)
+    """The unsettled business keys, by call id."""
 
     @property
     def summary(self) -> RunSummary:
@@ -36,7 +43,15 @@ class _Entry:
             start.at,
             (step or start).at,
             self.owner is not None,
+            self.duty.agent if self.duty else None,
+            start.parent,
+            self.at_work is not None,
         )
+
+    def family(self) -> "Iterator[_Entry]":
+        yield self
+        for entry in self.inner:
+            yield from entry.family()
 
 
 class MemoryStore(Store):
@@ -45,15 +60,19 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._ended: deque[_Entry] = deque()
-        # One agent may serve several threads, each with an event loop of its own.
-        self._lock = threading.Lock()
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> bool:
-        entry = _Entry(start, [start], is_named, lease)
-        return self._entries.setdefault(start.run_id, entry) is entry
+        entry = _Entry(start, [start], is_named, lease, start.duty)
+        with _LOCK.get():
+            if start.run_id in self._entries:
+                return False
+            if start.parent is not None:
+                self._entry(start.parent).inner.append(entry)
+            self._entries[start.run_id] = entry
+            return True
 
     async def claim(self, lease: Lease) -> list[Record]:
-        with self._lock:
+        with _LOCK.get():
             entry = self._entry(lease.run_id)
             if entry.owner:
                 raise base.busy(lease.run_id)
@@ -63,46 +82,58 @@ class MemoryStore(Store):
             return list(entry.records)
 
     async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
-        with self._lock:
-            entry = self._entries.get(lease.run_id)
-            if not (entry and entry.owner is lease and len(entry.records) == sequence):
+        with _LOCK.get():
+            if len((entry := self._owned(lease)).records) != sequence:
                 raise base.busy(lease.run_id)
             entry.records += records
+            entry.duty = base.latest_duty(records) or entry.duty
             if step := base.latest_step(records):
                 entry.step = step
                 entry.is_asked_for = entry.is_asked_for or step.kind == "waiting"
+            for record in records if entry.keys else ():
+                if isinstance(record, KeySettled) and (name := entry.keys.pop(record.call_id, "")):
+                    if record.receipt:
+                        entry.start.keys[name] = record.receipt
+                    else:
+                        del entry.start.keys[name]
+
+    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
+        with _LOCK.get():
+            entry, name = self._owned(lease), f"{tool} {key}"
+            if name not in entry.start.keys:
+                entry.start.keys[name], entry.keys[call_id] = entry, name
+            if call_id in entry.keys:
+                return None
+            if isinstance(holder := entry.start.keys[name], Receipt):
+                return KeyHolder(holder, False)
+            return KeyHolder(None, holder is not entry and holder.owner is not None)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
-        with self._lock:
+        with _LOCK.get():
             entry = self._entries.get(lease.run_id)
             if not (entry and entry.owner is lease):
                 return
             entry.owner = None
             entry.at_work = lease if is_tool_at_work else entry.at_work
-            if entry.is_named:
+            if entry.is_named or entry.start.parent is not None:
                 return
             if not entry.is_asked_for:
-                del self._entries[lease.run_id]
+                self._forget(entry)
             elif entry.summary.kind == "final":
-                self._keep_for_a_while(entry)
-
-    def _keep_for_a_while(self, entry: _Entry) -> None:
-        self._ended.append(entry)
-        if len(self._ended) > _RECENT_ENDINGS:
-            oldest = self._ended.popleft()
-            if self._entries.get(oldest.start.run_id) is oldest:
-                del self._entries[oldest.start.run_id]
+                self._ended.append(entry)
+                if len(self._ended) > _RECENT_ENDINGS:
+                    self._forget(self._ended.popleft())
 
     async def end_work(self, lease: Lease) -> None:
         if (entry := self._entries.get(lease.run_id)) and entry.at_work is lease:
             entry.at_work = None
 
     async def ask_to_stop(self, run_id: str) -> None:
-        with self._lock:
-            entry = self._entry(run_id)
-            entry.is_stop_asked = entry.is_asked_for = True
-            if entry.owner:
-                entry.owner.note_stop()
+        with _LOCK.get():
+            for entry in self._entry(run_id).family():
+                entry.is_stop_asked = entry.is_asked_for = True
+                if entry.owner:
+                    entry.owner.note_stop()
 
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
         return self._entry(run_id).records[start:]
@@ -116,14 +147,29 @@ class MemoryStore(Store):
             for run in (entry.summary for entry in reversed(list(self._entries.values())))
             if (not query.states or run.state in query.states)
             and (query.updated_before is None or run.updated_at < query.updated_before)
+            and query.agent in (None, run.agent)
         ][: query.limit]
 
-    async def delete(self, run_id: str, *, force: bool) -> None:
-        with self._lock:
-            base.check_deletable(self._entry(run_id).summary, force)
-            del self._entries[run_id]
+    async def delete(self, run_id: str, *, force: bool) -> bool:
+        with _LOCK.get():
+            if (entry := self._entry(run_id)).start.parent is not None:
+                return False
+            base.check_deletable([member.summary for member in entry.family()], force)
+            self._forget(entry)
+            return True
+
+    def _forget(self, entry: _Entry) -> None:
+        for member in entry.family():
+            if self._entries.get(member.start.run_id) is member:
+                del self._entries[member.start.run_id]
 
     def _entry(self, run_id: str) -> _Entry:
         if (entry := self._entries.get(run_id)) is None:
             raise base.unknown_run(run_id)
+        return entry
+
+    def _owned(self, lease: Lease) -> _Entry:
+        entry = self._entries.get(lease.run_id)
+        if not (entry and entry.owner is lease):
+            raise base.busy(lease.run_id)
         return entry

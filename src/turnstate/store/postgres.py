@@ -15,9 +15,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
 from turnstate.errors import UsageError
-from turnstate.store import tables
-from turnstate.store.database import Database
-from turnstate.store.tables import Execute
+from turnstate.store import schema
+from turnstate.store.database import Database, Execute
 
 _SCHEMA_LOCK = int.from_bytes(b"turnstat")
 _WAIT_SECONDS = 5
@@ -29,13 +28,17 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "application_name": "turnstate",
 }
-# The first keeps a paused process from holding a run's row; the second makes commits durable.
-_SESSION = """
-    SELECT set_config('idle_in_transaction_session_timeout', '5s', false),
-           set_config('default_transaction_isolation', 'read committed', false);
-    SELECT set_config('synchronous_commit', 'on', false)
+# Behind a pooler, a session serves other clients between transactions. So nothing is prepared, and
+# settings last for one transaction.
+_FOR_POOLERS = {"prepare_threshold": None, "autocommit": True}
+# The timeout keeps a paused process from holding a run's row. The other makes commits durable.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '5s';
+    SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') = 'off'
 """
+_TABLES = "SELECT relname FROM pg_class WHERE relname ~ '^turnstate_' AND pg_table_is_visible(oid)"
 _PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
 
 # The pool warns of each failed connection, which Python would print unasked.
@@ -52,9 +55,10 @@ def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> 
     return cursor.fetchall() if cursor.description else []
 
 
-def _configure(connection: psycopg.Connection[Any]) -> None:
-    connection.execute(_SESSION)
-    connection.commit()
+def _begin(connection: psycopg.Connection[Any]) -> Execute:
+    """The connection's `with` block commits, or rolls back."""
+    connection.execute(_BEGIN)
+    return partial(_execute, connection)
 
 
 class Postgres(Database):
@@ -73,6 +77,7 @@ class Postgres(Database):
                 "with any special character in the password percent-encoded."
             )
         self._settings: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
+        self._settings |= _FOR_POOLERS
         port = f":{given['port']}" if "port" in given else ""
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._lock = threading.Lock()
@@ -96,22 +101,17 @@ class Postgres(Database):
         with self._lock:
             self._pool = pool = self._pool or self._open()
         with pool.connection() as connection:
-            yield partial(_execute, connection)
+            yield _begin(connection)
 
     def _open(self) -> ConnectionPool[Any]:
         with psycopg.connect(**self._settings) as connection:
-            _configure(connection)
-            execute = partial(_execute, connection)
+            execute = _begin(connection)
             execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
-            if not execute(
-                "SELECT 1 FROM pg_class WHERE relname = 'turnstate_format' "
-                "AND pg_table_is_visible(oid)"
-            ):
-                tables.create_schema(execute)
-            tables.check_format(execute, self.name)
+            names = [name for (name,) in execute(_TABLES)]
+            if not schema.is_current(execute, names, self.name):
+                schema.bring_up_to_date(execute, names)
         pool = ConnectionPool(
             kwargs=self._settings,
-            configure=_configure,
             min_size=1,
             # One more than the threads, so that leases are renewed however busy those are.
             max_size=self.threads + 1,

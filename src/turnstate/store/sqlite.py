@@ -1,26 +1,61 @@
 """A journal in one file."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from turnstate.errors import StoreError
-from turnstate.store import tables
-from turnstate.store.database import Database
-from turnstate.store.tables import Execute
+from turnstate.logs import logged
+from turnstate.store import schema
+from turnstate.store.database import Database, Execute
 
 _APPLICATION_ID = int.from_bytes(b"trns")
 _OWNER_ONLY = 0o600
 _LOCK_SECONDS = 5
+_OLDEST_SQLITE = (3, 35)  # For RETURNING.
 
 
 @lru_cache(maxsize=64)
 def _dialect(sql: str) -> str:
     return sql.format(now="((julianday('now') - 2440587.5) * 86400)")
+
+
+class _ClosedForForks:
+    """A child that inherits an open connection believes that it holds its parent's file locks.
+
+    It then loses commits, even through a connection of its own. So none is open during a fork.
+    """
+
+    def __init__(self) -> None:
+        self._databases: WeakSet[Sqlite] = WeakSet()
+        self._lock = threading.Lock()
+        self._paused = ExitStack()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._pause, after_in_parent=self._go_on, after_in_child=self._go_on
+            )
+
+    def add(self, database: "Sqlite") -> None:
+        with self._lock:
+            self._databases.add(database)
+
+    def _pause(self) -> None:
+        self._lock.acquire()
+        for database in list(self._databases):
+            self._paused.enter_context(database.closed())
+
+    def _go_on(self) -> None:
+        self._paused.close()
+        self._lock.release()
+
+
+_closed_for_forks = _ClosedForForks()
 
 
 class Sqlite(Database):
@@ -32,6 +67,7 @@ class Sqlite(Database):
         self._path = path
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
+        _closed_for_forks.add(self)
 
     def may_pass(self, error: BaseException) -> bool:
         return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
@@ -43,16 +79,34 @@ class Sqlite(Database):
             with _transaction(connection, writes) as execute:
                 yield execute
 
+    @contextmanager
+    def closed(self) -> Iterator[None]:
+        """The next transaction after this opens the file again."""
+        with self._lock:
+            if connection := self._connection:
+                self._connection = None
+                connection.close()
+            yield
+
     def scrub(self) -> None:
-        with self._lock, suppress(sqlite3.Error):
+        with self._lock, logged("deleted_rows_not_scrubbed", sqlite3.Error):
             if self._connection:
-                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                is_blocked, *_ = self._connection.execute(
+                    "PRAGMA wal_checkpoint(TRUNCATE)"
+                ).fetchone()
+                if is_blocked:
+                    raise sqlite3.OperationalError("another process is reading the log")
 
     def __del__(self) -> None:
         if self._connection:
             self._connection.close()
 
     def _open(self) -> sqlite3.Connection:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(
+                f"This Python has SQLite {'.'.join(map(str, sqlite3.sqlite_version_info))}, and a "
+                "store needs 3.35 or later. Use a newer build of Python, or PostgreSQL."
+            )
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         # Only a new file is opened here: closing an existing one would drop this process's locks.
         with suppress(FileExistsError):
@@ -80,13 +134,21 @@ class Sqlite(Database):
             if not (application or execute("SELECT 1 FROM sqlite_master")):
                 self._path.chmod(_OWNER_ONLY)
                 execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                tables.create_schema(execute)
             elif application != _APPLICATION_ID:
                 raise self._foreign()
-            tables.check_format(execute, self.name)
+            if not size:
+                schema.bring_up_to_date(execute, _tables(execute))
+            is_current = schema.is_current(execute, _tables(execute), self.name)
+        if not is_current:
+            with _transaction(connection, writes=True) as execute:
+                schema.bring_up_to_date(execute, _tables(execute))
 
     def _foreign(self) -> StoreError:
         return StoreError(f"{self.name} is not a turnstate journal. Choose another file.")
+
+
+def _tables(execute: Execute) -> list[str]:
+    return [name for (name,) in execute("SELECT name FROM sqlite_master")]
 
 
 @contextmanager

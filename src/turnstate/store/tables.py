@@ -3,73 +3,47 @@
 All of them are safe to repeat, since a commit can succeed while its acknowledgement is lost.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from turnstate.errors import StoreError
-from turnstate.run.records import Record, Started
-from turnstate.store import base, codec
-from turnstate.store.base import Lease, Query, RunSummary
+from turnstate.run.records import KeySettled, Record, Started
+from turnstate.store import base, codec, key_table
+from turnstate.store.base import KeyHolder, Lease, Query, RunSummary
+from turnstate.store.database import Execute
 
-Execute = Callable[..., Sequence[Any]]
-"""Takes SQL and a value for each `?`, and returns the rows. `{now}` is the database's clock."""
-
-_SCHEMA = (
-    "CREATE TABLE turnstate_format (version INTEGER NOT NULL)",
-    f"INSERT INTO turnstate_format VALUES ({codec.FORMAT})",
-    """CREATE TABLE turnstate_runs (
-        id TEXT PRIMARY KEY,
-        state TEXT NOT NULL DEFAULT 'ready',
-        kind TEXT NOT NULL DEFAULT 'working',
-        model TEXT NOT NULL,
-        prompt TEXT NOT NULL,
-        started_at DOUBLE PRECISION NOT NULL,
-        updated_at DOUBLE PRECISION NOT NULL,
-        length BIGINT NOT NULL DEFAULT 1,
-        epoch BIGINT,
-        owned_until DOUBLE PRECISION NOT NULL,
-        at_work_epoch BIGINT,
-        at_work_until DOUBLE PRECISION NOT NULL DEFAULT 0,
-        is_stop_asked BOOLEAN NOT NULL DEFAULT FALSE
-    )""",
-    "CREATE INDEX turnstate_runs_by_start ON turnstate_runs (started_at)",
-    """CREATE TABLE turnstate_entries (
-        run_id TEXT NOT NULL,
-        position BIGINT NOT NULL,
-        records TEXT NOT NULL,
-        PRIMARY KEY (run_id, position)
-    )""",
-)
 _SUMMARIES = (
-    "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now} "
-    "FROM turnstate_runs"
+    "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, "
+    "agent, parent, at_work_until > {now} FROM turnstate_runs"
 )
 _ADD_ENTRY = "INSERT INTO turnstate_entries VALUES (?, ?, ?)"
-
-
-def create_schema(execute: Execute) -> None:
-    for statement in _SCHEMA:
-        execute(statement)
-
-
-def check_format(execute: Execute, name: str) -> None:
-    if (version := execute("SELECT max(version) FROM turnstate_format")[0][0]) != codec.FORMAT:
-        raise StoreError(
-            f"{name} has journal format {version}, and this release reads format {codec.FORMAT}. "
-            "Upgrade turnstate. Nothing was changed."
-        )
+_MARK_AT_WORK = (
+    "UPDATE turnstate_runs SET at_work_epoch = ?, at_work_until = {now} + ? WHERE id = ?"
+)
 
 
 def create(execute: Execute, lease: Lease, start: Started) -> bool:
-    if execute(
-        "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, epoch, owned_until)"
-        " VALUES (?, ?, ?, ?, ?, ?, {now} + ?) ON CONFLICT DO NOTHING RETURNING 1",
+    conversation = start.conversation or start.nonce
+    if not execute(
+        "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, agent, parent, "
+        "conversation, epoch, owned_until) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, {now} + ?) "
+        "ON CONFLICT DO NOTHING RETURNING 1",
         *(start.run_id, f"{start.protocol}:{start.model}", base.prompt_start(start)),
-        *(start.at, start.at, lease.epoch, lease.seconds),
+        *(start.at, start.at, start.duty and start.duty.agent, start.parent),
+        *(conversation, lease.epoch, lease.seconds),
     ):
-        execute(_ADD_ENTRY, start.run_id, 0, codec.encode([start]))
-        return True
-    return _holds(execute, lease)
+        return _holds(execute, lease)
+    if start.parent_call and not key_table.note_inner_run(
+        execute, conversation, start.run_id, start.parent_call
+    ):
+        raise base.unknown_run(start.run_id)
+    execute(_ADD_ENTRY, start.run_id, 0, codec.encode([start]))
+    return True
+
+
+def conversation_of(execute: Execute, run_id: str | None) -> str | None:
+    rows = execute("SELECT conversation FROM turnstate_runs WHERE id = ?", run_id)
+    return rows[0][0] if rows else None
 
 
 def _holds(execute: Execute, lease: Lease) -> bool:
@@ -78,6 +52,12 @@ def _holds(execute: Execute, lease: Lease) -> bool:
 
 
 def claim(execute: Execute, lease: Lease) -> list[Record]:
+    lease.follows_silence |= bool(
+        execute(
+            "SELECT 1 FROM turnstate_runs WHERE id = ? AND (epoch != ? OR at_work_epoch != ?)",
+            *(lease.run_id, lease.epoch, lease.epoch),
+        )
+    )
     rows = execute(
         "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ? "
         "WHERE id = ? AND (owned_until <= {now} OR epoch = ?) "
@@ -96,16 +76,39 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
     if rows := execute(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
         "state = coalesce(?, state), kind = coalesce(?, kind) "
-        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_asked",
+        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_asked, conversation",
         *(sequence + len(records), step and step.dest, step and step.kind),
         *(lease.run_id, lease.epoch, sequence),
     ):
         execute(_ADD_ENTRY, lease.run_id, sequence, text)
-        return bool(rows[0][0])
-    sql = "SELECT 1 FROM turnstate_entries WHERE run_id = ? AND position = ? AND records = ?"
-    if _holds(execute, lease) and execute(sql, lease.run_id, sequence, text):
-        return False
-    raise base.busy(lease.run_id)
+        if duty := base.latest_duty(records):
+            execute("UPDATE turnstate_runs SET agent = ? WHERE id = ?", duty.agent, lease.run_id)
+        for record in records:
+            if isinstance(record, KeySettled):
+                key_table.settle(execute, rows[0][1], record)
+    elif not (
+        rows := execute(
+            "SELECT is_stop_asked FROM turnstate_runs JOIN turnstate_entries ON run_id = id "
+            "WHERE id = ? AND epoch = ? AND position = ? AND records = ?",
+            *(lease.run_id, lease.epoch, sequence, text),
+        )
+    ):
+        raise base.busy(lease.run_id)
+    return bool(rows[0][0])
+
+
+def claim_key(
+    execute: Execute, lease: Lease, call_id: str, tool: str, key: str
+) -> KeyHolder | None:
+    # The update locks the row, so that no other owner can give the key back meanwhile.
+    rows = execute(
+        "UPDATE turnstate_runs SET conversation = coalesce(conversation, id) "
+        "WHERE id = ? AND epoch = ? RETURNING conversation",
+        *(lease.run_id, lease.epoch),
+    )
+    if not rows:
+        raise base.busy(lease.run_id)
+    return key_table.claim(execute, rows[0][0], lease.run_id, call_id, tool, key)
 
 
 def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> list[Lease]:
@@ -121,16 +124,25 @@ def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) ->
         )
         if lease in is_owned and rows and rows[0][0]:
             stopping.append(lease)
+        elif lease in is_owned and not (rows or lease.is_given_up):
+            # The run has been taken over, while this process may be inside one of its tools.
+            execute(
+                f"{_MARK_AT_WORK} AND (at_work_epoch = ? OR at_work_until <= {{now}})",
+                *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
+            )
     return stopping
 
 
 def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:
-    mark = f", at_work_epoch = epoch, at_work_until = {{now}} + {float(lease.seconds)}"
-    execute(
-        f"UPDATE turnstate_runs SET epoch = NULL, owned_until = 0{mark * is_tool_at_work} "
-        "WHERE id = ? AND epoch = ?",
+    was_owner = execute(
+        "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0 WHERE id = ? AND epoch = ? "
+        "RETURNING 1",
         *(lease.run_id, lease.epoch),
     )
+    if is_tool_at_work:
+        execute(_MARK_AT_WORK, lease.epoch, lease.seconds, lease.run_id)
+    elif not was_owner:
+        end_work(execute, lease)
 
 
 def end_work(execute: Execute, lease: Lease) -> None:
@@ -141,10 +153,19 @@ def end_work(execute: Execute, lease: Lease) -> None:
     )
 
 
-def ask_to_stop(execute: Execute, run_id: str) -> None:
-    sql = "UPDATE turnstate_runs SET is_stop_asked = TRUE WHERE id = ? RETURNING 1"
-    if not execute(sql, run_id):
+def _change_family(execute: Execute, run_id: str, change: str) -> list[str]:
+    """Update a run and all its inner runs, which locks them, and return their ids."""
+    sql = f"UPDATE turnstate_runs SET {change} WHERE"
+    family = [row[0] for row in execute(f"{sql} id = ? RETURNING id", run_id)]
+    for member in family:
+        family += (row[0] for row in execute(f"{sql} parent = ? RETURNING id", member))
+    return family
+
+
+def ask_to_stop(execute: Execute, run_id: str) -> list[str]:
+    if not (family := _change_family(execute, run_id, "is_stop_asked = TRUE")):
         raise base.unknown_run(run_id)
+    return family
 
 
 def read(execute: Execute, run_id: str, start: int) -> list[Record]:
@@ -164,8 +185,8 @@ def read(execute: Execute, run_id: str, start: int) -> list[Record]:
 
 
 def _summary(row: Any) -> RunSummary:
-    *fields, has_owner = row
-    return RunSummary(*fields, has_owner=bool(has_owner))  # type: ignore[misc]
+    *fields, has_owner, agent, parent, is_at_work = row
+    return RunSummary(*fields, bool(has_owner), agent, parent, bool(is_at_work))  # type: ignore[call-arg]
 
 
 def summary(execute: Execute, run_id: str) -> RunSummary:
@@ -181,15 +202,30 @@ def find(execute: Execute, query: Query) -> list[RunSummary]:
     if query.updated_before is not None:
         sql += " AND updated_at < ?"
         values.append(query.updated_before)
+    if query.agent is not None:
+        sql += " AND agent = ?"
+        values.append(query.agent)
     sql += " ORDER BY started_at DESC"
     if query.limit is not None:
         sql += f" LIMIT {query.limit:d}"
     return list(map(_summary, execute(sql, *values)))
 
 
-def delete(execute: Execute, run_id: str, force: bool) -> None:
-    # The update locks the row, so that nobody claims the run between the check and the deletion.
-    execute("UPDATE turnstate_runs SET length = length WHERE id = ?", run_id)
-    base.check_deletable(summary(execute, run_id), force)
-    execute("DELETE FROM turnstate_entries WHERE run_id = ?", run_id)
-    execute("DELETE FROM turnstate_runs WHERE id = ?", run_id)
+def delete(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> bool:
+    """`deleted` carries over from a try whose commit may have landed."""
+    # Locked, so that nobody claims a run between the check and the deletion.
+    if not (family := _change_family(execute, run_id, "length = length")):
+        if deleted:
+            return True
+        raise base.unknown_run(run_id)
+    runs = [summary(execute, member) for member in family]
+    if execute("SELECT 1 FROM turnstate_runs WHERE id = ?", runs[0].parent):
+        return False
+    base.check_deletable(runs, force)
+    conversation = conversation_of(execute, run_id)
+    for member in family:
+        execute("DELETE FROM turnstate_entries WHERE run_id = ?", member)
+        execute("DELETE FROM turnstate_runs WHERE id = ?", member)
+    key_table.forget_if_unused(execute, conversation)
+    deleted.update(family)
+    return True

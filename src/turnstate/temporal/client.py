@@ -7,13 +7,15 @@ from typing import Any, Generic, TypeVar
 
 from temporalio.client import Client, WorkflowHandle, WorkflowUpdateFailedError
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
 from turnstate.driver import orders
 from turnstate.driver.session import Session
-from turnstate.errors import UsageError
+from turnstate.errors import UnknownRun, UsageError
+from turnstate.logs import logged
 from turnstate.run.outcome import Outcome
+from turnstate.run.state import fold
 from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
 from turnstate.temporal.worker import runtime_of
 from turnstate.temporal.workflow import RunWorkflow
@@ -21,6 +23,7 @@ from turnstate.temporal.workflow import RunWorkflow
 T = TypeVar("T")
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 1.0
+_NONCE = "turnstate_nonce"
 
 
 class TemporalAgent(Generic[T]):
@@ -49,28 +52,56 @@ class TemporalAgent(Generic[T]):
     ) -> str:
         """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
         opening = orders.opening_for(self._runtime.plan.protocol, prompt, run_id, after, history)
+        if run_id is not None:
+            await self._require_own_workflow(run_id)
         run_id = await Session(self._runtime).enqueue(opening, run_id, after)
         lease_seconds = self._runtime.plan.limits.lease_seconds
-        with suppress(WorkflowAlreadyStartedError):
+        try:
             await self._client.start_workflow(
                 RunWorkflow.run,
                 Assignment(run_id, self._approval_seconds, lease_seconds),
                 id=self.handle(run_id).id,
                 task_queue=self._task_queue,
+                memo={_NONCE: await self._nonce(run_id)},
             )
+        except WorkflowAlreadyStartedError:
+            await self._require_own_workflow(run_id)
         if after is not None:
             await self._tell_of_ending(after.run_id if isinstance(after, Outcome) else after)
         return run_id
 
+    async def _nonce(self, run_id: str) -> str | None:
+        with suppress(UnknownRun):
+            return fold((await self._runtime.store.read(run_id))[:1]).start.nonce
+        return None
+
+    async def _require_own_workflow(self, run_id: str) -> None:
+        """A run id is unique in its store, but one namespace may serve several stores."""
+        try:
+            found = await self.handle(run_id).describe()
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return
+            raise
+        nonce = await found.memo_value(_NONCE, None)
+        if not found.close_time and nonce and nonce != await self._nonce(run_id):
+            raise UsageError(
+                f"The workflow {found.id!r} drives a run of another store. Give each store a "
+                "Temporal namespace, or run ids, of its own."
+            )
+
     async def _tell_of_ending(self, run_id: str) -> None:
         """`after=` has closed that run, perhaps while its workflow waited for an approval."""
-        with suppress(RPCError):
+        with logged("workflow_not_told", RPCError, run_id=run_id):
+            if (await self.handle(run_id).describe()).close_time:
+                return
             await self.handle(run_id).signal(RunWorkflow.refresh)
 
     def handle(self, run_id: str) -> WorkflowHandle[RunWorkflow, Status]:
         return self._client.get_workflow_handle_for(RunWorkflow.run, f"turnstate/{run_id}")
 
     async def status(self, run_id: str) -> Status:
+        await self._require_own_workflow(run_id)
         return await self.handle(run_id).query(RunWorkflow.status)
 
     async def outcome(self, run_id: str) -> Outcome[T]:
@@ -89,7 +120,7 @@ class TemporalAgent(Generic[T]):
         settle: orders.Settlements | None = None,
     ) -> Outcome[T]:
         decisions = Decisions()
-        for decision in orders.decisions_of(approve, deny, settle or {}):
+        for decision in orders.decisions_of(approve, deny, settle):
             if decision.trigger == "applied":
                 decisions.applied[decision.call_id] = decision.result
             elif decision.trigger == "deny":
@@ -98,6 +129,7 @@ class TemporalAgent(Generic[T]):
                 )
             else:
                 getattr(decisions, decision.trigger).append(decision.call_id)
+        await self._require_own_workflow(run_id)
         if not await self._update(run_id, RunWorkflow.decide, decisions):
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
             return await self._agent.resume(
@@ -106,7 +138,10 @@ class TemporalAgent(Generic[T]):
         return await self._agent.runs.get(run_id)
 
     async def cancel(self, run_id: str) -> Outcome[T]:
-        if (await self._runtime.store.summary(run_id)).kind != "final":
+        if (summary := await self._runtime.store.summary(run_id)).kind != "final":
+            if summary.parent:
+                raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
+            await self._require_own_workflow(run_id)
             # Through the journal too, so that the owner hears of it even if no worker is free.
             await self._runtime.store.ask_to_stop(run_id)
             await self._update(run_id, RunWorkflow.cancel)

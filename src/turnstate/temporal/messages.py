@@ -40,3 +40,5 @@ class Status:
     waiting: list[str] = field(default_factory=list)
     length: int = 0
     """Of the journal, which tells the later of two reports."""
+    is_tool_at_work: bool = False
+    """A tool's thread goes on in some worker, so the run may be able to carry on by itself."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -40,8 +41,12 @@ def worker(
     deps_for: Callable[[str], Awaitable[Any]] | None = None,
     max_runs: int = 100,
     shutdown_seconds: float = 30,
+    take_over: bool = False,
 ) -> Worker:
-    """One agent for each task queue. `deps_for` makes a run's `deps` from its id."""
+    """One agent for each task queue. `deps_for` makes a run's `deps` from its id.
+
+    With `take_over`, it also drives the queue's runs that an agent of another name began.
+    """
     runtime = runtime_of(agent)
 
     @activity.defn(name="turnstate.advance")
@@ -49,7 +54,7 @@ def worker(
         beating = asyncio.create_task(_beat())
         try:
             session = Session(runtime, await deps_for(step.run_id) if deps_for else deps)
-            return await _advance(session, runtime, step)
+            return await _advance(session, runtime, step, take_over)
         except RunBusy as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         except UsageError as error:
@@ -80,8 +85,8 @@ async def _beat() -> None:
         activity.heartbeat()
 
 
-async def _advance(session: Session, runtime: Runtime, step: Step) -> Status:
-    work = keep_alive(_work(session, runtime, step))
+async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Status:
+    work = keep_alive(_work(session, runtime, step, take_over))
     try:
         run = await asyncio.shield(work)
     except asyncio.CancelledError:
@@ -93,10 +98,27 @@ async def _advance(session: Session, runtime: Runtime, step: Step) -> Status:
             await asyncio.wait([work])
         raise
     waiting = [call.id for call in Outcome(run).waiting]
-    return Status(run.state, run.kind == "final", False, waiting, len(run.journal))
+    status = Status(run.state, run.kind == "final", False, waiting, len(run.journal))
+    status.is_tool_at_work = await _may_hear_from_tool(runtime, run)
+    return status
 
 
-async def _work(session: Session, runtime: Runtime, step: Step) -> Run:
+async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
+    if run.state != "unknown_effect":
+        return False
+    summary = await runtime.store.summary(run.id)
+    # Its result may have been recorded this very moment.
+    if summary.is_tool_at_work or await runtime.store.read(run.id, len(run.journal)):
+        return True
+    for call in (call for call in run.due if call.state == "held"):
+        with suppress(UnknownRun):
+            inner = fold(await runtime.store.read(call.inner_run_id))
+            if not inner.waiting or await _may_hear_from_tool(runtime, inner):
+                return True
+    return False
+
+
+async def _work(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Run:
     if step.cancels:
         return await session.cancel(step.run_id)
     decisions = step.decisions
@@ -106,4 +128,4 @@ async def _work(session: Session, runtime: Runtime, step: Step) -> Run:
         deny = {c.id: "Nobody answered in time." for c in waiting if c.id in step.expired}
     settle: dict[str, Applied | NotApplied] = dict.fromkeys(decisions.not_applied, NotApplied())
     settle |= {call_id: Applied(result) for call_id, result in decisions.applied.items()}
-    return await resuming(step.run_id, decisions.approve, deny, settle)(session)
+    return await resuming(step.run_id, decisions.approve, deny, settle, take_over)(session)

@@ -13,6 +13,7 @@ from turnstate.temporal.messages import USAGE_ERROR, Assignment, Decisions, Stat
 # Retrying is always safe, because the journal decides what may start. `Limits` end the run.
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=10))
 _NO_LIMIT = timedelta(days=365)
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
 
 
 @workflow.defn(name="turnstate.run")
@@ -22,6 +23,7 @@ class RunWorkflow:
         self._assignment = assignment
         self._status = Status()
         self._steps_under_way = 0
+        self._pause = 0.0
         self._waiting_since: dict[str, float] = {}
 
     @workflow.run
@@ -39,11 +41,14 @@ class RunWorkflow:
         return self.status()
 
     async def _wait(self) -> None:
-        """Until the run has moved, or its oldest approval has timed out."""
+        """Until the run has moved, its oldest approval has timed out, or a tool may have ended."""
         seen, patience, left = self._status.length, self._assignment.approval_seconds, None
+        oldest = None
         if patience and self._waiting_since:
             oldest = min(self._waiting_since.values())
             left = max(oldest + patience - workflow.time(), 0.001)
+        elif self._status.is_tool_at_work:
+            left = self._pause = min(self._pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
         try:
             await workflow.wait_condition(lambda: self._status.length > seen, timeout=left)
         except TimeoutError:

@@ -96,7 +96,9 @@ class ScriptedModel:
     def _respond(self, method: str, path: str, headers: Mapping[str, str], data: bytes) -> Answer:
         route = urlsplit(path).path
         if (method, route) != ("POST", self.wire.path):
-            self.other_requests.append(f"{method} {path}")
+            # Every agent asks an unknown server this once, to find out whether it is Ollama.
+            if route != "/api/ps" or route in self.routes:
+                self.other_requests.append(f"{method} {path}")
             if route in self.routes:
                 return Answer(200, _JSON, [encode(self.routes[route])])
             if route == "/v1/conversations":

@@ -12,12 +12,13 @@ from typing import Any
 
 import pydantic
 
-from turnstate.errors import UsageError
+from turnstate.errors import USER_FAILURES, UsageError
+from turnstate.logs import warn
 from turnstate.protocols.base import ToolSchema
 from turnstate.run.records import CallOpened
 from turnstate.run.validation import Invalid, to_json_data
 from turnstate.tools.declare import Context, ToolOptions, name_of
-from turnstate.tools.signature import takes_context
+from turnstate.tools.signature import deps_type, takes_context
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -36,6 +37,8 @@ class Tool(ABC):
                 "digits, '_' and '-', with tool(name=...)."
             )
         self._properties: dict[str, Any] = schema.parameters.get("properties", {})
+        self.deps_types: list[Any] = []
+        """What each `Context` parameter of the tool and its reconciler says that `deps` is."""
         self._wanted_by = functools.cache(self._names_wanted_by)
         for helper in (options.approval, options.reconcile, options.once):
             if callable(helper):
@@ -61,6 +64,8 @@ class Tool(ABC):
             arguments = self.validated(call.wire.text)
             key = self._key(arguments) if self.options.once else None
         except Invalid as error:
+            if error.__cause__:
+                warn("argument_check_failed", error.__cause__, tool=self.name, call_id=call.id)
             return replace(call, problem=f"Invalid arguments: {error}")
         defaults = {
             name: schema["default"]
@@ -68,7 +73,9 @@ class Tool(ABC):
             if name not in call.wire.arguments and isinstance(schema, dict) and "default" in schema
         }
         needs_approval = call.needs_approval or self._needs_approval(arguments)
-        return CallOpened(call.id, call.wire, call.effect, None, needs_approval, key, defaults)
+        return CallOpened(
+            call.id, call.wire, call.effect, None, needs_approval, key, defaults, self.delegates
+        )
 
     def helper(
         self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context[Any] | None
@@ -88,6 +95,7 @@ class Tool(ABC):
                 arguments.append(p.name)
             elif helper is self.options.reconcile and takes_context(helper, p):
                 contexts.append(p.name)
+                self.deps_types.append(deps_type(helper, p))
             elif p.default is p.empty and p.kind is not p.VAR_POSITIONAL:
                 raise UsageError(
                     f"{name_of(helper)}({p.name}) is no argument of the tool {self.name}. It is "
@@ -100,8 +108,9 @@ class Tool(ABC):
             return approval
         try:
             return bool(self.helper(approval, arguments, None)())
-        except Exception:
+        except USER_FAILURES as error:
             # A rule that cannot decide leaves the decision to a person.
+            warn("approval_rule_failed", error, tool=self.name)
             return True
 
     def _key(self, arguments: dict[str, Any]) -> str:
@@ -111,8 +120,8 @@ class Tool(ABC):
             else:
                 key = [arguments.get(name) for name in self._key_names]
             return json.dumps(_canonical(key), sort_keys=True)
-        except Exception as error:
-            raise Invalid(f"finding their key raised {type(error).__name__}") from None
+        except USER_FAILURES as error:
+            raise Invalid(f"finding their key raised {type(error).__name__}") from error
 
 
 def _canonical(key: Any) -> Any:

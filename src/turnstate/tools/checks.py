@@ -3,8 +3,12 @@
 from functools import partial
 from typing import Any
 
+from turnstate.errors import USER_FAILURES
+from turnstate.logs import warn
 from turnstate.protocols.values import clean_text
-from turnstate.run.acceptance import Answer, ReceiptCheck, call_written_as_text, complaint
+from turnstate.run.acceptance import Answer, ReceiptCheck, complaint
+from turnstate.run.duty import checks_for
+from turnstate.run.markup import call_written_as_text, is_only_thinking
 from turnstate.run.plan import Plan
 from turnstate.run.records import Checked
 from turnstate.run.state import Run
@@ -17,16 +21,21 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
     problems = [flaw] if flaw else []
     answer = Answer(output, run.reply.answer, run.receipts(seen_by_model=True), deps)
     denied = {call.name for call in run.calls.values() if call.state == "denied"}
-    for check in plan.done_when:
+    for check in checks_for(plan, run):
         # A predicate expects an output of the right type; a receipt does not depend on one.
         if flaw and not isinstance(check, ReceiptCheck):
             continue
         ending = await invocation.call(partial(check, answer))
         if ending.exception:
-            return _broken("A done_when check", ending.exception)
+            return _broken(run, "A done_when check", ending.exception)
         if problem := complaint(check, ending.value):
             if isinstance(check, ReceiptCheck) and check.tool in denied:
                 problem = f"The task needs {check.tool}, and a person denied that call."
+                return Checked([problem], can_be_repaired=False)
+            if isinstance(check, ReceiptCheck) and not (
+                check.on_server or check.tool in plan.tools
+            ):
+                problem = f"The task needs {check.tool}, and this agent has no such tool."
                 return Checked([problem], can_be_repaired=False)
             problems.append(clean_text(problem))
     if plan.task and (shortfall := plan.task.shortfall(run.task_state, denied)):
@@ -37,12 +46,14 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
         return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
     try:
         data = plan.output.to_json_data(output) if plan.output else output
-    except Exception as error:
-        return _broken("Serialising the output", error)
-    return Checked([], data, value=(output,))
+    except USER_FAILURES as error:
+        return _broken(run, "Serialising the output", error)
+    member = plan.output.member_named_in(run.reply.last_text) if plan.output else None
+    return Checked([], data, member=member, value=(output,))
 
 
-def _broken(what: str, exception: BaseException) -> Checked:
+def _broken(run: Run, what: str, exception: BaseException) -> Checked:
+    warn("check_failed", exception, run_id=run.id)
     problem = f"{what} raised {type(exception).__name__}."
     return Checked([problem], can_be_repaired=False, exception=exception)
 
@@ -52,11 +63,15 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
     reply, mismatch = run.reply, None
     if not reply.answer.strip():
         return None, "It was empty. Call a tool or give your answer.", False
+    if is_only_thinking(reply.answer):
+        return None, "It held only your reasoning. Call a tool or give your answer.", False
     written = call_written_as_text(reply.answer, plan.tools)
     if plan.output:
         try:
             output = plan.output.parse(reply.last_text)
         except Invalid as error:
+            if error.__cause__:
+                warn("output_validator_failed", error.__cause__, run_id=run.id)
             mismatch = f"It does not fit the schema: {error}. {plan.output.hint}"
         else:
             # A type with a `name` and `arguments` of its own describes a call on purpose.

@@ -13,10 +13,11 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import simplify
 from turnstate.protocols.values import Object
+from turnstate.run.unions import has_lookalikes
 from turnstate.run.validation import Invalid, validate
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, options_of
-from turnstate.tools.signature import annotation_of, is_context, origin_of
+from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -31,13 +32,14 @@ class FunctionTool(Tool):
         self._context_names: list[str] = []
         self._takes_more = False
         # What a partial has bound is the developer's choice, and hidden from the model.
-        for parameter in inspect.signature(function).parameters.values():
+        for parameter in (parameters := inspect.signature(function).parameters).values():
             if parameter.name not in self._bound:
                 self._add_parameter(parameter)
         doc = docstring_parser.parse(inspect.getdoc(origin) or "")
         description = self.options.description or (doc.description or "").strip()
         schema = ToolSchema(name, description, self._describe(doc), self.options.vendor)
         super().__init__(schema, self.options)
+        self.deps_types += (deps_type(function, parameters[name]) for name in self._context_names)
 
     def _add_parameter(self, parameter: inspect.Parameter) -> None:
         where = f"{self.name}({parameter.name})"
@@ -74,13 +76,14 @@ class FunctionTool(Tool):
                 f"A parameter of {self.name} has a type that a model cannot write as JSON. "
                 "Pass such objects through deps= and Context."
             ) from error
+        self._forbids_extra = has_lookalikes(parameters, f"A parameter of {self.name}")
         for entry in doc.params:
             if entry.description and (described := parameters["properties"].get(entry.arg_name)):
                 described.setdefault("description", entry.description)
         return parameters
 
     def validated(self, text: str) -> dict[str, Any]:
-        model = validate(self._adapter, text)
+        model = validate(self._adapter, text, forbids_extra=self._forbids_extra)
         more = model.model_extra or {}
         if hidden := more.keys() & {*self._bound, *self._context_names}:
             raise Invalid(f"{hidden.pop()} is not an argument")

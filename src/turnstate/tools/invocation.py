@@ -1,16 +1,17 @@
-"""One call of a user's function, sync or async, that never blocks the event loop."""
+"""One call of a user's function, sync or async, together with any work that it returns undone."""
 
 import asyncio
 import contextvars
-import inspect
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from turnstate.threads import THREADS
+from turnstate.tools import lazy
 from turnstate.tools.declare import is_async
-from turnstate.tools.threads import run_in_thread
 
 # How long a cancelled coroutine may take over its `finally` blocks.
 _CLEANUP_SECONDS = 1.0
@@ -30,10 +31,13 @@ class Invocation:
         self._waiters: list[asyncio.Future[None]] = []
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Ending] | None = None
+        self._is_stopped = False
+        self._context = contextvars.copy_context()
         if is_async(function):
             self._start_task(function)
         else:
-            run_in_thread(partial(contextvars.copy_context().run, self._in_thread, function))
+            thread = THREADS.get().submit(self._context.run, self._in_thread, function)
+            thread.add_done_callback(self._note_thread)
 
     async def wait(self, timeout: float | None, interrupt: "asyncio.Future[None] | None") -> None:
         loop = asyncio.get_running_loop()
@@ -53,7 +57,8 @@ class Invocation:
                 interrupt.remove_done_callback(wake)
 
     def cancel(self) -> bool:
-        """Only a coroutine can be cancelled. A thread runs on."""
+        """Only a coroutine can be cancelled. A thread runs on, up to an iterator's next item."""
+        self._is_stopped = True
         is_here = self._loop is asyncio.get_running_loop()
         return bool(self._task and is_here and self._task.cancel())
 
@@ -68,21 +73,32 @@ class Invocation:
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     def _start_task(self, function: Callable[[], Awaitable[Any]]) -> None:
-        self._task = self._loop.create_task(_ending_of(function))
+        self._task = self._loop.create_task(_ending_of(function), context=self._context)
         self._task.add_done_callback(self._note_task)
 
     def _note_task(self, task: "asyncio.Task[Ending]") -> None:
         self._end(Ending(exception=asyncio.CancelledError()) if task.cancelled() else task.result())
 
-    def _in_thread(self, function: Callable[[], Any]) -> Callable[[], object]:
+    def _in_thread(self, function: Callable[[], Any]) -> tuple[Any, bool]:
+        return lazy.finish_in_thread(function(), lambda: self._is_stopped)
+
+    def _note_thread(self, thread: Future[tuple[Any, bool]]) -> None:
         try:
-            value = function()
-            if inspect.isawaitable(value):
-                self._loop.call_soon_threadsafe(self._start_task, lambda: value)
-                return lambda: None
+            value, is_finished = thread.result()
+            if is_finished:
+                self._end(Ending(value))
+            elif self._is_stopped:
+                self._finish_on_loop(value)
+            else:
+                self._loop.call_soon_threadsafe(self._finish_on_loop, value)
         except BaseException as exception:
-            return partial(self._end, Ending(exception=exception))
-        return partial(self._end, Ending(value))
+            self._end(Ending(exception=exception))
+
+    def _finish_on_loop(self, value: Any) -> None:
+        if self._is_stopped:
+            self._end(Ending(exception=lazy.Unfinished("The call was stopped first.")))
+        else:
+            self._start_task(partial(lazy.finish, value))
 
 
 def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
@@ -92,7 +108,7 @@ def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
 
 async def _ending_of(function: Callable[[], Awaitable[Any]]) -> Ending:
     try:
-        return Ending(await function())
+        return Ending(await lazy.finish(await function()))
     except BaseException as exception:
         # Even SystemExit: one tool must not take the process and its other runs down.
         return Ending(exception=exception)

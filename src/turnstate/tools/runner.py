@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
-from turnstate.errors import ReportedError, ToolError
+from turnstate.errors import USER_FAILURES, ReportedError, ToolError
+from turnstate.forks import PerProcess
+from turnstate.logs import warn
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import clean_text
 from turnstate.run.call import UNFINISHED, Call
@@ -27,7 +29,8 @@ def result_news(call_id: str, trigger: str, value: Any) -> CallNoted:
         value = shown if parts is value else shown[0]
     try:
         return CallNoted(call_id, trigger, to_json_data(value), media=media)
-    except Exception as error:
+    except USER_FAILURES as error:
+        warn("result_not_serialisable", error, call_id=call_id)
         # The effect is known to have happened; only its description is lost.
         note = (
             f"The call succeeded, but its result ({type(value).__name__}) cannot be shown as JSON."
@@ -54,13 +57,21 @@ def _news(call: Call, ending: Ending, why_stopped: str | None = None) -> CallNot
     return CallNoted(call.id, "interrupted", message=message, exception=error)
 
 
+def _warn(event: str, error: BaseException | None, call: Call, run_id: str) -> None:
+    warn(event, error, run_id=run_id, call_id=call.id, tool=call.name)
+
+
 class ToolRunner:
     """One for each agent."""
 
     def __init__(self) -> None:
-        self._overdue: dict[str, Invocation] = {}
-        """By idempotency key, calls that may write and whose ending is in no journal yet."""
+        self._invocations = PerProcess(dict[str, Invocation])
         self._watched: WeakSet[Invocation] = WeakSet()
+
+    @property
+    def _overdue(self) -> dict[str, Invocation]:
+        """By idempotency key, calls that may write and whose ending is in no journal yet."""
+        return self._invocations.get()
 
     async def run(
         self, tool: Tool, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
@@ -70,8 +81,8 @@ class ToolRunner:
         if running is None or (running.ending and running.ending.exception):
             try:
                 running = Invocation(tool.bound(tool.validated(call.wire.text), context))
-            except Invalid as error:
-                return CallNoted(call.id, "declined", message=f"Invalid arguments: {error}")
+            except Invalid as flaw:
+                return CallNoted(call.id, "declined", message=f"Invalid arguments: {flaw}")
         timeout, why_stopped = tool.options.timeout, None
         try:
             await running.wait(timeout, interrupt)
@@ -85,7 +96,11 @@ class ToolRunner:
                 if is_late
                 else "The run was stopped before the tool returned."
             )
+            if is_late:
+                _warn("tool_timed_out", None, call, context.run_id)
             await running.stop()
+        elif (error := running.ending.exception) and not isinstance(error, ToolError):
+            _warn("tool_failed", error, call, context.run_id)
         if call.effect != "read" and not (running.ending and running.ending.exception):
             # A result is kept too, in case the store fails before it is recorded.
             self._overdue[call.idempotency_key] = running
@@ -100,6 +115,8 @@ class ToolRunner:
             ending = await invocation.call(ask, max(tool.options.timeout or 0, _RECONCILE_SECONDS))
         except Invalid as error:
             ending = Ending(exception=error)
+        if ending.exception:
+            _warn("reconciler_failed", ending.exception, call, context.run_id)
         late = self._late_news(call)
         if late and late.trigger == "returned":
             return replace(late, trigger="applied")
@@ -133,15 +150,20 @@ class ToolRunner:
         found = []
         for call in run.due:
             running = self._overdue.get(call.idempotency_key)
-            if running and running not in self._watched and call.state in UNFINISHED:
+            if running is None or running in self._watched or call.state not in UNFINISHED:
+                continue
+            if running.ending is None or call.is_still_running:
                 self._watched.add(running)
                 found.append(call)
         return found
 
-    async def late_result(self, call: Call) -> bool:
+    async def late_result(self, call: Call, run_id: str) -> bool:
         """Wait for an overdue call. True if its ending is news that no journal has yet."""
         if running := self._overdue.get(call.idempotency_key):
             await running.wait(None, None)
+            error = running.ending.exception if running.ending else None
+            if error and not isinstance(error, ToolError):
+                _warn("tool_failed", error, call, run_id)
         late = self._late_news(call)
         return late is not None and late.trigger != "interrupted"
 

@@ -17,7 +17,7 @@ from turnstate.protocols.values import Object
 from turnstate.run.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
-from turnstate.tools.signature import annotation_of, is_context, origin_of
+from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
 
 _ERRORS_SHOWN = 8
 _ERROR_LENGTH = 300
@@ -57,6 +57,7 @@ class SchemaFunctionTool(SchemaTool):
         self._function, self._signature = function, inspect.signature(function)
         parameters = self._signature.parameters.values()
         self._contexts = [p.name for p in parameters if is_context(annotation_of(function, p))]
+        self.deps_types += (deps_type(function, p) for p in parameters if p.name in self._contexts)
         self._hidden = {*bound, *self._contexts}
 
     def validated(self, text: str) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from types import SimpleNamespace
-from typing import Any, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from turnstate.errors import UsageError
 from turnstate.tools.declare import Context, name_of
@@ -38,3 +38,16 @@ def is_context(annotation: Any) -> bool:
 
 def takes_context(function: Any, parameter: inspect.Parameter) -> bool:
     return parameter.name == "ctx" or is_context(annotation_of(function, parameter))
+
+
+def deps_type(function: Any, parameter: inspect.Parameter) -> Any:
+    """The `D` of a parameter that is a `Context[D]`."""
+    try:
+        return next(iter(get_args(annotation_of(function, parameter))), Any)
+    except UsageError:
+        return Any  # A reconciler's `ctx` needs no type that can be resolved.
+
+
+def admits_none(annotation: Any) -> bool:
+    is_open = annotation in (Any, object) or isinstance(annotation, TypeVar)
+    return is_open or annotation is NoneType or NoneType in get_args(annotation)

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from urllib.parse import quote
 
+from turnstate.logs import logged, warn
 from turnstate.protocols.base import Reader
-from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import Object
 from turnstate.run.events import Generate, Retrieve
 from turnstate.run.plan import Plan
@@ -47,7 +47,18 @@ class ModelClient:
             body = body | {"conversation": opened}
         reply = await self._request(reader, "POST", self._plan.protocol.path, self._encoded(body))
         reply.conversation = body.get("conversation")
+        reply.prompt_fit = await self._prompt_fit(body, reply)
         return reply
+
+    async def _prompt_fit(self, body: Object, reply: Reply) -> PromptFit | None:
+        connection, plan = self._connection, self._plan
+        if not (isinstance(connection, Connection) and connection.window_check):
+            return None
+        if reply.transport != "complete" or reply.usage is None:
+            return None
+        return await connection.window_check.fit(
+            connection, plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
+        )
 
     def _encoded(self, body: Object) -> Object | bytes:
         takes_bytes = isinstance(self._connection, Connection) and self._connection.takes_bytes
@@ -56,7 +67,7 @@ class ModelClient:
     async def _open_conversation(self) -> str | None:
         """Without one, the request still carries the whole history."""
         if isinstance(self._connection, Connection):
-            with suppress(Exception):
+            with logged("conversation_not_opened", Exception):
                 return str((await self._connection.ask("POST", "/conversations", {}))["id"])
         return None
 
@@ -77,10 +88,11 @@ class ModelClient:
         if isinstance(self._connection, Connection):
             limits = replace(self._plan.limits, stall_seconds=_CANCEL_SECONDS)
             reader = self._plan.protocol.reader("")
-            exchange = Exchange(self._connection, reader, limits, self._plan.model)
+            exchange = Exchange(self._connection, reader, self._plan, limits)
             request = exchange.run("POST", f"{self._path_of(response_id)}/cancel")
             await asyncio.wait([task := asyncio.create_task(request)], timeout=_CANCEL_SECONDS)
-            task.cancel()
+            if task.cancel() or task.result().transport in ("lost", "http_error", "not_sent"):
+                warn("background_job_not_cancelled")
 
     def expect_exchange(self, position: int) -> None:
         self._exchange, self._position = None, position
@@ -111,7 +123,7 @@ class ModelClient:
         if isinstance(self._connection, CannotSend):
             return not_sent(str(self._connection), self._connection.remedy)
         plan = self._plan
-        self._exchange = Exchange(self._connection, reader, plan.limits, plan.model, self.on_chunk)
+        self._exchange = Exchange(self._connection, reader, plan, plan.limits, self.on_chunk)
         reply = await self._exchange.run(method, path, body)
         if self._price and reply.usage:
             reply.usage = replace(reply.usage, cost=self._price(reply.usage))

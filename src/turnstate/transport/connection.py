@@ -2,12 +2,18 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import httpx2
 
+from turnstate.credentials import Secrets, in_url
 from turnstate.protocols.reply import Reply, Window
-from turnstate.protocols.values import Object
+from turnstate.protocols.values import JSON, Object
 from turnstate.run.plan import Route
+
+if TYPE_CHECKING:
+    from turnstate.transport.ollama_window import WindowCheck
 
 _LOOKUP_SECONDS = 10
 
@@ -31,7 +37,9 @@ class Connection(ABC):
     is_ollama = False
     takes_bytes = False
     """Cloud clients rewrite a body, and so need it as data."""
-    secret: str | None
+    secrets: Secrets
+    """Those known beforehand. A client's own hooks can add more to a request."""
+    window_check: "WindowCheck | None" = None
     key_hint: str
     """How this connection gets its key, for the remedy after a 401."""
 
@@ -51,14 +59,36 @@ class Connection(ABC):
 
     async def ask(self, method: str, path: str, body: Object | None = None) -> Object:
         """A small request on the side."""
-        async with asyncio.timeout(_LOOKUP_SECONDS):
-            response = await self.open(method, path, body)
+        return dict((await self._whole(method, path, body, _LOOKUP_SECONDS)).json())
+
+    async def ask_beside(
+        self, method: str, path: str, body: Object | None = None, seconds: float = _LOOKUP_SECONDS
+    ) -> tuple[int, JSON]:
+        """The status and the JSON, if any, at a path beside /v1 on the same server."""
+        response = await self._whole(method, str(self.url_at(path, "/v1")), body, seconds)
+        try:
+            return response.status_code, response.json()
+        except (ValueError, httpx2.ResponseNotRead):
+            return response.status_code, None
+
+    def url_at(self, path: str, in_place_of: str = "") -> httpx2.URL:
+        root = self.url.raw_path.decode().partition("?")[0].rstrip("/").removesuffix(in_place_of)
+        return self.url.copy_with(path=root + path)
+
+    async def _whole(
+        self, method: str, path: str, body: Object | None, seconds: float
+    ) -> httpx2.Response:
+        async with asyncio.timeout(seconds):
+            with self.secrets.hidden_in_logs():
+                response = await self.open(method, path, body)
             try:
                 await response.aread()
             finally:
                 await response.aclose()
-        return dict(response.json())
+        return response
 
-    @property
+    @cached_property
     def public_url(self) -> str:
-        return str(self.url.copy_with(userinfo=b"", query=None)).rstrip("/")
+        """For messages. It holds no credential."""
+        url = str(self.url.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
+        return in_url(url).hide(url)

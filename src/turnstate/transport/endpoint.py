@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from turnstate.errors import UsageError
+from turnstate.forks import PerProcess
+from turnstate.threads import in_thread
+from turnstate.transport.own_client import keep_loops_apart
 
 if TYPE_CHECKING:
     from turnstate.transport.connection import Connection
+    from turnstate.transport.ollama_window import WindowCheck
 
 _LIBRARIES = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "httpx2"}
 _imported: set[str] = set()
@@ -27,6 +31,7 @@ class Endpoint:
     ) -> None:
         if client is not None:
             _check_client(protocol, client, base_url or api_key)
+            keep_loops_apart(client)
         if base_url is not None:
             _check_url(base_url := str(base_url))
         if api_key is not None and not (
@@ -34,32 +39,39 @@ class Endpoint:
         ):
             raise UsageError("api_key holds a character that an HTTP header cannot carry.")
         self._protocol = protocol
+        self._window_check: WindowCheck | None = None
         self._settings = (base_url, api_key, client, headers)
-        self._by_loop: dict[
-            asyncio.AbstractEventLoop, tuple[Connection, AsyncGenerator[None, None]]
-        ] = {}
+        self._by_loop = PerProcess(
+            dict[asyncio.AbstractEventLoop, "tuple[Connection, AsyncGenerator[None, None]]"]
+        )
 
     async def connection(self) -> "Connection":
         """One for each event loop, since sockets belong to the loop that opened them."""
         loop, library = asyncio.get_running_loop(), _LIBRARIES[self._protocol]
         if library not in _imported:
             # This takes seconds, in which the application's other tasks should go on.
-            await asyncio.to_thread(importlib.import_module, library)
+            await in_thread(importlib.import_module, library)
             _imported.add(library)
-        if loop not in self._by_loop:
-            self._by_loop = {k: v for k, v in list(self._by_loop.items()) if not k.is_closed()}
+        # Other threads use it too. Each adds only its own loop, and removes only closed ones.
+        if loop not in (by_loop := self._by_loop.get()):
+            for closed in filter(lambda other: other.is_closed(), by_loop.copy()):
+                by_loop.pop(closed, None)
             connection = self._connect()
-            self._by_loop[loop] = connection, (closer := _close_with_loop(connection))
+            by_loop[loop] = connection, (closer := _close_with_loop(connection))
             await anext(closer)
-        return self._by_loop[loop][0]
+        return by_loop[loop][0]
 
     def _connect(self) -> "Connection":
         from turnstate.transport.ollama import OllamaConnection
+        from turnstate.transport.ollama_window import WindowCheck
         from turnstate.transport.sdk import SDKS, SdkConnection
 
-        if sdk := SDKS.get(self._protocol):
-            return SdkConnection(sdk, importlib.import_module(sdk.module), *self._settings)
-        return OllamaConnection(*self._settings)
+        if (sdk := SDKS.get(self._protocol)) is None:
+            return OllamaConnection(*self._settings)
+        connection = SdkConnection(sdk, importlib.import_module(sdk.module), *self._settings)
+        if connection.route.is_imitation:
+            connection.window_check = self._window_check = self._window_check or WindowCheck()
+        return connection
 
 
 async def _close_with_loop(connection: "Connection") -> AsyncGenerator[None, None]:

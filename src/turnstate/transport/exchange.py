@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import httpx2
 
+from turnstate.credentials import in_fields, in_request
 from turnstate.protocols.base import Reader
-from turnstate.protocols.faults import Fault
 from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import Object
 from turnstate.run.limits import Limits
+from turnstate.run.plan import Plan
 from turnstate.transport.connection import Connection
-from turnstate.transport.failures import failure_before_response, http_failure, without_secret
+from turnstate.transport.failures import failure_before_response, http_failure
 
 # After the ending, the rest of the body is read only so that the socket can be used again.
 _LINGER_SECONDS = 1.0
@@ -26,13 +27,13 @@ class Exchange:
         self,
         connection: Connection,
         reader: Reader,
+        plan: Plan,
         limits: Limits,
-        model: str,
         on_chunk: Callable[[Reader], None] | None = None,
     ) -> None:
         self._connection = connection
         self.reader = reader
-        self._model = model
+        self._model, self._params = plan.model, plan.params
         self._on_chunk = on_chunk
         self._patience = limits.stall_seconds
         self._receiver = Receiver(
@@ -51,7 +52,8 @@ class Exchange:
         try:
             async with self._timeout:
                 self._watch()
-                self._response = await self._connection.open(method, path, body)
+                with self._connection.secrets.hidden_in_logs():
+                    self._response = await self._connection.open(method, path, body)
                 if self._response.is_success:
                     await self._read(self._response)
                 else:
@@ -119,9 +121,21 @@ class Exchange:
         if reply.transport == "unreadable" and reply.error and "Limits" not in reply.error.message:
             remedy = f"Check that {self._connection.public_url} is the API's base URL."
             reply.error = replace(reply.error, remedy=remedy if not reply.text else None)
-        if isinstance(reply.error, Fault):
-            reply.error = without_secret(reply.error, self._connection.secret)
+        if reply.error:
+            self._hide_secrets(reply)
         return reply
+
+    def _hide_secrets(self, reply: Reply) -> None:
+        """Some servers quote the credential that they reject."""
+        secrets = self._connection.secrets | in_fields(self._params)
+        if self._response is not None:
+            for response in [*self._response.history, self._response]:
+                with suppress(RuntimeError):  # A response that was put together has no request.
+                    secrets |= in_request(response.request.url, response.request.headers.items())
+        if error := reply.error:
+            words = {name: getattr(error, name) for name in ("message", "type", "code", "remedy")}
+            hidden: Object = {name: text and secrets.hide(text) for name, text in words.items()}
+            reply.error = replace(error, **hidden)
 
 
 def _error_body(response: httpx2.Response) -> object:

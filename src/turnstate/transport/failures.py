@@ -27,7 +27,6 @@ _NO_TOOL_SUPPORT = re.compile(
     re.IGNORECASE,
 )
 _OLLAMA_PORT = 11434
-_SHORTEST_SECRET = 8
 
 
 def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Reply:
@@ -108,10 +107,3 @@ def _remedy(fault: Fault, connection: Connection, model: str) -> str | None:
     if fault.is_out_of_credit:
         return "Add credit or raise the spending limit; waiting will not help."
     return None
-
-
-def without_secret(fault: Fault, secret: str | None) -> Fault:
-    """Some servers quote the key that they reject."""
-    if not secret or len(secret) < _SHORTEST_SECRET:
-        return fault
-    return replace(fault, message=fault.message.replace(secret, "[the key]"))

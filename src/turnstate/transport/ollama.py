@@ -2,15 +2,17 @@
 
 import json
 import os
-from contextlib import suppress
 
 import httpx2
 
+from turnstate.credentials import in_request
 from turnstate.http import TIMEOUT, ManyPools
+from turnstate.logs import logged
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
 from turnstate.run.plan import Route
 from turnstate.transport.connection import Connection
+from turnstate.transport.ollama_window import loaded_window
 
 _DEFAULT_PORT = 11434
 _LOOKUP_ERRORS = (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -47,16 +49,16 @@ class OllamaConnection(Connection):
         url = base_url or (client and str(client.base_url))
         url = url or url_from_host(os.environ.get("OLLAMA_HOST", ""))
         self.url = httpx2.URL(url)
-        self.secret = api_key
         self._is_ours = client is None
         self._client = client or ManyPools(url)
         self._headers = ({"authorization": f"Bearer {api_key}"} if api_key else {}) | headers
         self._headers["content-type"] = "application/json"
+        self.secrets = in_request(self.url, {**self._client.headers, **self._headers}.items())
 
     async def open(
         self, method: str, path: str, body: Object | bytes | None = None
     ) -> httpx2.Response:
-        url = self.url.copy_with(path=self.url.path.rstrip("/") + path)
+        url = self.url_at(path)
         request = self._client.build_request(
             method,
             url,
@@ -74,11 +76,9 @@ class OllamaConnection(Connection):
         if reply.stop_reason != "length" and not (reply.error and reply.error.is_context_overflow):
             return None
         current = maximum = None
-        with suppress(*_LOOKUP_ERRORS):
-            loaded = (await self.ask("GET", "/api/ps"))["models"]
-            sizes = {entry["name"].lower(): entry["context_length"] for entry in loaded}
-            current = int(sizes.get(model.lower()) or sizes[f"{model.lower()}:latest"])
-        with suppress(*_LOOKUP_ERRORS):
+        with logged("window_not_checked", *_LOOKUP_ERRORS):
+            current = loaded_window(await self.ask("GET", "/api/ps"), model)
+        with logged("window_not_checked", *_LOOKUP_ERRORS):
             info = (await self.ask("POST", "/api/show", {"model": model}))["model_info"]
             maximum = max(int(info[key]) for key in info if key.endswith(".context_length"))
         return Window(current, maximum)

@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx2
 
+from turnstate.credentials import in_fields, in_request
 from turnstate.http import TIMEOUT, ManyPools
 from turnstate.protocols.values import Object
 from turnstate.run.plan import Route
@@ -97,8 +98,10 @@ class SdkConnection(Connection):
         key = getattr(self._client, "api_key", None)
         if key == _NO_KEY and "authorization" not in headers:
             self._options["headers"]["Authorization"] = module.Omit()
-        self.secret = key if isinstance(key, str) and key != _NO_KEY else None
         self.url = self._client.base_url
+        self.secrets = in_request(self.url, headers.items()) | in_fields(
+            {name: value for name, value in vars(client).items() if value != _NO_KEY}, depth=1
+        )
         # With a fixed key, the SDK would work out the same URL and headers for every turn, and
         # that is a quarter of a turn's CPU time. So it is asked once.
         self._may_repeat = self._is_ours and isinstance(key, str)

@@ -2,12 +2,17 @@
 
 import base64
 import hashlib
+import io
+import os
 import re
+import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, BinaryIO
 
 import jinja2
 
@@ -20,6 +25,7 @@ from turnstate.run.diagrams import Drawable, graph_of
 from turnstate.run.outcome import Outcome
 
 _LONGEST_VALUE = 20_000
+_OWNER_ONLY = 0o600
 
 
 @dataclass(frozen=True)
@@ -77,8 +83,25 @@ def _shortened(text: str) -> str:
     return f"{text[:_LONGEST_VALUE]}\n[Cut at {_LONGEST_VALUE:,} of {len(text):,} characters.]"
 
 
+def write_report(
+    outcome: Outcome[Any], path: str | os.PathLike[str], machine: Drawable = None
+) -> None:
+    """Write the page for a run to a file that only its owner can read, even if it was there."""
+    page = report(outcome, machine).encode()
+    with open(path, "wb", opener=partial(os.open, mode=_OWNER_ONLY)) as file:
+        write_privately(file, page)
+
+
+def write_privately(file: BinaryIO, page: bytes) -> None:
+    with suppress(io.UnsupportedOperation):  # It is no file of the system's.
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and hasattr(os, "fchmod"):
+            os.fchmod(file.fileno(), _OWNER_ONLY)
+    file.write(page)
+    file.flush()
+
+
 def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
-    """The page for a run. It holds the run's prompt, arguments and results."""
+    """The page for a run. It holds the conversation, so save it with `write_report`."""
     whole = graph_of(machine, outcome)
     graphs = {"run": whole.only_path()}
     if outcome.task_name:

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import pydantic
 
+from turnstate.credentials import in_fields
 from turnstate.errors import UsageError, needs_extra
 from turnstate.run.records import Effect
+from turnstate.tools.mcp.selection import Selection, is_switched_on, servers_kept, tools_kept
 from turnstate.tools.mcp.server import MCPServer
 
 MAX_FILE_BYTES = 256 * 1024
@@ -26,7 +28,7 @@ class _Own(pydantic.BaseModel, extra="forbid", strict=True):
 
 
 class _Entry(pydantic.BaseModel):
-    """Keys of other programs are passed over, except for those that take tools away."""
+    """Keys of other programs are passed over here. `selection` reads those that take away."""
 
     type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http"] = "stdio"
     command: str | None = None
@@ -37,9 +39,6 @@ class _Entry(pydantic.BaseModel):
         None, validation_alias=pydantic.AliasChoices("url", "serverUrl", "httpUrl")
     )
     headers: dict[str, _Scalar] = {}
-    includeTools: list[str] | None = None
-    excludeTools: list[str] = []
-    disabledTools: list[str] = []
     turnstate: _Own = _Own()
 
 
@@ -51,16 +50,19 @@ def mcp_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
         raise UsageError(f'{path}: no servers found. Write {{"mcpServers": {{"NAME": {{...}}}}}}.')
     servers = []
     for name, fields in entries.items():
-        if isinstance(fields, dict) and fields.get("disabled") in (True, "true"):
-            continue
         try:
-            servers.append(_server(name, _Entry.model_validate(fields)))
+            if not servers_kept(document)(name):
+                continue
+            if isinstance(fields, dict) and not is_switched_on(fields):
+                continue
+            entry = _Entry.model_validate(fields)
+            servers.append(_server(name, entry, tools_kept(document, fields)))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, [name, *first["loc"][:2]]))
             raise UsageError(f"{path}: {place}: {first['msg']}.") from None
         except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
+            raise UsageError(f"{path}: {name}: {error}") from None
     return servers
 
 
@@ -93,8 +95,10 @@ def _expanded(value: _Scalar) -> str:
     return _VARIABLE.sub(lookup, value) if isinstance(value, str) else json.dumps(value)
 
 
-def _server(name: str, entry: _Entry) -> MCPServer:
+def _server(name: str, entry: _Entry, tools: Selection) -> MCPServer:
     own = entry.turnstate
+    tools.keeps += [] if own.tools is None else [own.tools]
+    variables = {found[1] for found in _VARIABLE.finditer(entry.model_dump_json())}
     return MCPServer(
         _expanded(entry.command) if entry.command else None,
         list(map(_expanded, entry.args)),
@@ -103,10 +107,10 @@ def _server(name: str, entry: _Entry) -> MCPServer:
         url=_expanded(entry.url) if entry.url else None,
         headers={key: _expanded(value) for key, value in entry.headers.items()},
         name=name,
-        tools=entry.includeTools if own.tools is None else own.tools,
-        exclude=[*entry.excludeTools, *entry.disabledTools],
+        tools=tools,
         approval=own.approval,
         trust=own.trust,
         effects=own.effects,
         timeout=own.timeout,
+        secrets=in_fields({name: os.environ.get(name) for name in variables}).certain,
     )

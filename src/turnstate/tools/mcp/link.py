@@ -14,8 +14,10 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
+from turnstate.credentials import Secrets
 from turnstate.errors import ReportedError, ToolError
 from turnstate.http import plain_client
+from turnstate.logs import warn
 from turnstate.tools.toolbox import SourceUnavailable
 
 Transport = Callable[[], AbstractAsyncContextManager[Any]]
@@ -65,8 +67,8 @@ def _cause(error: BaseException) -> str:
 
 
 class Link:
-    def __init__(self, name: str, transport: Transport) -> None:
-        self._name, self._transport = name, transport
+    def __init__(self, name: str, transport: Transport, secrets: Secrets) -> None:
+        self._name, self._transport, self._secrets = name, transport, secrets
         self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[mcp.Client]
         self._closing: asyncio.Event
@@ -84,9 +86,12 @@ class Link:
         except (Exception, asyncio.CancelledError) as error:
             if not ready.done():
                 ready.set_exception(self._unavailable(error))
+            elif not closing.is_set():
+                warn("mcp_connection_lost", error, server=self._name)
 
     def _unavailable(self, error: BaseException) -> SourceUnavailable:
-        return SourceUnavailable(f"The MCP server {self._name!r} did not answer ({_cause(error)}).")
+        cause = self._secrets.hide(_cause(error))
+        return SourceUnavailable(f"The MCP server {self._name!r} did not answer ({cause}).")
 
     async def _client(self) -> mcp.Client:
         if self._holder is None or self._holder.done():
@@ -131,7 +136,8 @@ class Link:
                     await client.session.send_request(types.PingRequest(), types.EmptyResult)
             except TimeoutError:
                 pass  # It may be busy with another call.
-            except _GONE:
+            except _GONE as error:
+                warn("mcp_connection_lost", error, server=self._name)
                 await self.close(client)
                 continue
             except exceptions.MCPError:
@@ -153,5 +159,10 @@ class Link:
             raise
         except exceptions.MCPError as error:
             if error.code in _TURNED_DOWN:
-                raise ReportedError(error.message) from None
+                raise ReportedError(self._secrets.hide(error.message)) from None
+            # The command line prints a tool's exception.
+            error.error = types.ErrorData(
+                code=error.code, message=self._secrets.hide(error.message)
+            )
+            error.args = (error.code, error.message)
             raise

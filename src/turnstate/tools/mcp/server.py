@@ -6,17 +6,22 @@ import os
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from turnstate import credentials
 from turnstate.blocking import on_shared_loop
 from turnstate.errors import UsageError, needs_extra
+from turnstate.forks import PerProcess
 from turnstate.machine.document import suggest
 from turnstate.plain import checked_headers
 from turnstate.run.records import Effect
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
+from turnstate.tools.mcp.selection import Selection
 from turnstate.tools.toolbox import SourceUnavailable, ToolSource
 
 if TYPE_CHECKING:
     import mcp.types
+
+    from turnstate.tools.mcp.link import Link
 
 T = TypeVar("T")
 Names = Collection[str] | Callable[[str], object]
@@ -41,11 +46,14 @@ class MCPServer(ToolSource):
         trust: bool = False,
         effects: Mapping[str, Effect] | None = None,
         timeout: float | None = 120,
+        secrets: Collection[str] = (),
     ) -> None:
         if (command is None) == (url is None):
             raise UsageError(f"The MCP server {name!r} needs either a command or a url.")
-        if any(isinstance(value, str) for value in (args, tools, exclude, approval)):
-            raise UsageError("args, tools, exclude and approval take lists, not one string.")
+        if any(isinstance(value, str) for value in (args, tools, exclude, approval, secrets)):
+            raise UsageError("args, tools, exclude, approval and secrets take lists, not a string.")
+        if any(isinstance(value, Mapping) for value in (tools, exclude, approval)):
+            raise UsageError("tools, exclude and approval take lists of names, not mappings.")
         if url is not None and not url.startswith(("http://", "https://")):
             raise UsageError(f"The url of the MCP server {name!r} must begin with http(s)://.")
         for effect in ["write", *(effects or {}).values()]:
@@ -60,7 +68,18 @@ class MCPServer(ToolSource):
             transport = over_stdio(os.fspath(command or ""), list(args), dict(env or {}), cwd)
         else:
             transport = over_http(url, checked_headers(headers or {}))
-        self._link = Link(name, transport)
+        self._secrets = (
+            credentials.certain(*secrets)
+            | credentials.in_request(url or "", (headers or {}).items())
+            | credentials.in_fields(env)
+            | credentials.in_command([os.fspath(command or ""), *map(str, args)])
+        )
+        self._links = PerProcess(lambda: Link(name, transport, self._secrets))
+
+    @property
+    def _link(self) -> "Link":
+        """A forked child starts a server of its own, and leaves its parent's alone."""
+        return self._links.get()
 
     def __repr__(self) -> str:
         return f"MCPServer(name={self.name!r})"
@@ -68,9 +87,10 @@ class MCPServer(ToolSource):
     async def tool_names(self) -> list[str]:
         atexit.unregister(self.close)
         atexit.register(self.close)
-        self._listing = listing = await _from_any_loop(self._link.list_tools())
+        self._listing = listing = await self._from_any_loop(self._link.list_tools())
         # A misspelt name would leave a tool without its approval.
-        for names in (self._wanted, self._approval, self._effects):
+        named = self._wanted.plain_names if isinstance(self._wanted, Selection) else self._wanted
+        for names in (named, self._approval, self._effects):
             for name in names if isinstance(names, Collection) else ():
                 if name not in listing:
                     raise UsageError(
@@ -92,10 +112,10 @@ class MCPServer(ToolSource):
         options = ToolOptions(effect, _is_among(own_name, self._approval), self._timeout)
 
         async def call(arguments: dict[str, Any]) -> "mcp.types.CallToolResult":
-            return await _from_any_loop(self._link.call(own_name, arguments, effect != "read"))
+            return await self._from_any_loop(self._link.call(own_name, arguments, effect != "read"))
 
         try:
-            return RemoteTool(name, listed, options, call)
+            return RemoteTool(name, listed, options, call, self._secrets)
         except UsageError as error:
             raise SourceUnavailable(
                 f"{error} Leave it out of {self.name!r} with exclude=."
@@ -108,7 +128,13 @@ class MCPServer(ToolSource):
 
     async def aclose(self) -> None:
         atexit.unregister(self.close)
-        await _from_any_loop(self._link.close())
+        await self._from_any_loop(self._link.close())
+
+    async def _from_any_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """A connection belongs to one event loop, and an agent may be used from several."""
+        with self._secrets.hidden_in_logs():
+            future = on_shared_loop(work)
+        return await asyncio.wrap_future(future)
 
     def __enter__(self) -> Self:
         return self
@@ -127,8 +153,3 @@ def _is_among(name: str, names: bool | Names) -> bool:
     if isinstance(names, bool):
         return names
     return bool(names(name)) if callable(names) else name in names
-
-
-async def _from_any_loop(work: Coroutine[Any, Any, T]) -> T:
-    """A connection belongs to one event loop, and an agent may be used from several."""
-    return await asyncio.wrap_future(on_shared_loop(work))

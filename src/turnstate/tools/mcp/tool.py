@@ -7,6 +7,7 @@ from typing import Any
 
 from mcp import types
 
+from turnstate.credentials import Secrets
 from turnstate.errors import ReportedError, UsageError
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import wellformed
@@ -17,10 +18,12 @@ Send = Callable[[dict[str, Any]], Awaitable[types.CallToolResult]]
 
 
 class RemoteTool(SchemaTool):
-    def __init__(self, name: str, listed: types.Tool, options: ToolOptions, send: Send) -> None:
+    def __init__(
+        self, name: str, listed: types.Tool, options: ToolOptions, send: Send, secrets: Secrets
+    ) -> None:
         description, schema = wellformed([listed.description or "", listed.input_schema])
         super().__init__(name, description, schema, options)
-        self._send = send
+        self._send, self._secrets = send, secrets
 
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:
         return functools.partial(self._call, arguments)
@@ -30,8 +33,9 @@ class RemoteTool(SchemaTool):
         parts = list(map(_part, result.content))
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:
-            raise ReportedError(text or "The server gave no details.")
+            raise ReportedError(self._secrets.hide(text) or "The server gave no details.")
         value = text if result.structured_content is None else result.structured_content
+        value = self._secrets.hide_in_data(value)
         media = [part for part in parts if isinstance(part, Media)]
         return [*([value] if value != "" else []), *media] if media else value
 

@@ -1,0 +1,195 @@
+"""Find the credentials in settings and requests, and keep them out of text."""
+
+import base64
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
+
+HIDDEN = "[the key]"
+
+_NAMES_A_SECRET = re.compile(
+    r"(?i)auth(?!or($|s|_))|key($|[^a-z])|token($|[^a-z])|secret|passw|passphrase|(^|_)pass$"
+    r"|(^|_)pat$|credential|cookie|signature|(^|_)sig$"
+)
+# Errors quote these for good reasons. Any other header of a request may carry a credential.
+_ORDINARY = re.compile(
+    r"(?i)accept.*|content-.*|host|connection|user-agent|x-stainless-.*|.*-beta|.*version|beta"
+)
+_URL = re.compile(r"\w+://\S+")
+_SHORTEST = 4
+# A secret of this length is no ordinary word, and even its beginning gives it away.
+_LONG = 8
+_TOKEN_IN_PATH = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~=:%-]{16,}")
+# These write a request's URL, or an error that quotes it.
+_LIBRARY_LOGGERS = (
+    *("httpx2", "openai._base_client", "anthropic._base_client", "client", "mcp.client.client"),
+    *("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"),
+)
+
+
+@dataclass(frozen=True)
+class Secrets:
+    certain: frozenset[str] = field(default=frozenset(), repr=False)
+    possible: frozenset[str] = field(default=frozenset(), repr=False)
+    """Values that may as well be a tenant's name, which a result has the right to hold."""
+
+    def __or__(self, other: "Secrets") -> "Secrets":
+        return Secrets(self.certain | other.certain, self.possible | other.possible)
+
+    def hide(self, text: str) -> str:
+        """For an error or a log line, where a credential may have been encoded or cut short."""
+        for secret in _spellings(self.certain | self.possible):
+            if len(secret) < _LONG:
+                text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
+            else:
+                text = _without_beginnings(text, secret)
+        return text
+
+    def hide_in_data(self, data: Any) -> Any:
+        """For a result, of which only whole and certain credentials are taken out."""
+        if isinstance(data, dict):
+            return {self.hide_in_data(key): self.hide_in_data(data[key]) for key in data}
+        if isinstance(data, list):
+            return list(map(self.hide_in_data, data))
+        for secret in _spellings(self.certain) if isinstance(data, str) else ():
+            data = data.replace(secret, HIDDEN) if len(secret) >= _LONG else data
+        return data
+
+    @contextmanager
+    def hidden_in_logs(self) -> Iterator[None]:
+        """For what the HTTP and MCP libraries log in this task, and in the tasks that it starts."""
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+
+
+def _spellings(secrets: Iterable[str]) -> list[str]:
+    spellings = {
+        spelling
+        for secret in secrets
+        for escaped in [json.dumps(secret)[1:-1]]
+        for spelling in (
+            secret,
+            quote(secret),
+            quote(secret, ""),
+            escaped,
+            escaped.replace("/", r"\/"),
+        )
+    }
+    return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+
+
+def _without_beginnings(text: str, secret: str) -> str:
+    kept, position = [], 0
+    while (start := text.find(secret[:_LONG], position)) >= 0:
+        kept += [text[position:start], HIDDEN]
+        pairs = zip(secret, text[start : start + len(secret)], strict=False)
+        position = start + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return "".join([*kept, text[position:]])
+
+
+def certain(*values: str) -> Secrets:
+    return Secrets(frozenset(value for value in values if len(value) >= _SHORTEST))
+
+
+def _in_value(name: str, value: str) -> Secrets:
+    if urls := _URL.findall(value):
+        return _all(map(in_url, urls))
+    if not _NAMES_A_SECRET.search(name):
+        return Secrets()
+    if "cookie" in name.lower():
+        return certain(*(pair.partition("=")[2].strip() for pair in value.split(";")))
+    scheme, _, token = value.strip().partition(" ")
+    if not (token and "auth" in name.lower()) and scheme.lower() not in ("bearer", "basic"):
+        return certain(value.strip())
+    found = [token]
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            found += _in_login(*base64.b64decode(token).decode().partition(":")[::2])
+    return certain(*found)
+
+
+def _in_login(user: str, password: str) -> list[str]:
+    """A token can stand in the place of the user's name."""
+    return [password or user, base64.b64encode(f"{user}:{password}".encode()).decode()]
+
+
+def _all(found: Iterable[Secrets]) -> Secrets:
+    together = Secrets()
+    for secrets in found:
+        together |= secrets
+    return together
+
+
+def _in_pairs(pairs: Iterable[tuple[str, str]]) -> Secrets:
+    unusual = [(name, value) for name, value in pairs if not _ORDINARY.fullmatch(name)]
+    possible = frozenset(value for _, value in unusual if len(value) >= _LONG)
+    return _all(_in_value(*pair) for pair in unusual) | Secrets(possible=possible)
+
+
+def in_url(url: object) -> Secrets:
+    try:
+        parts = urlsplit(str(url))
+    except ValueError:
+        return certain(str(url))
+    login = map(unquote, (parts.username or "", parts.password or ""))
+    in_path = frozenset(map(unquote, filter(_TOKEN_IN_PATH.fullmatch, parts.path.split("/"))))
+    # An SDK ends its base URL with a slash, even after a query.
+    query = parse_qsl(parts.query.rstrip("/").replace("+", "%2B"), keep_blank_values=True)
+    return (
+        certain(*(_in_login(*login) if "@" in parts.netloc else ()))
+        | _in_pairs((name, value) if value else ("", name) for name, value in query)
+        | Secrets(possible=in_path)
+    )
+
+
+def in_request(url: object, headers: Iterable[tuple[str, str]]) -> Secrets:
+    return in_url(url) | _in_pairs(headers)
+
+
+def in_fields(data: object, name: str = "", *, depth: int = 8) -> Secrets:
+    """In JSON data or an environment: the values under a telling name, and those inside URLs."""
+    if isinstance(data, str):
+        return _in_value(name, data)
+    if isinstance(data, Mapping) and name == "headers":
+        return _in_pairs((str(key), str(value)) for key, value in data.items())
+    if isinstance(data, Mapping) and depth:
+        return _all(in_fields(data[key], str(key), depth=depth - 1) for key in data)
+    if isinstance(data, list) and depth:
+        return _all(in_fields(item, name, depth=depth - 1) for item in data)
+    return Secrets()
+
+
+def in_command(words: Sequence[str]) -> Secrets:
+    """As in `--token VALUE`, `--token=VALUE`, `TOKEN=VALUE` and `Authorization: VALUE`."""
+    words = [*words, *(part for word in words if " " in word for part in word.split())]
+    pairs = [
+        *((flag if flag[:1] == "-" else "", word) for flag, word in pairwise(["", *words])),
+        *(found.groups() for word in words if (found := re.fullmatch(r"([\w-]+)[=:] ?(.+)", word))),
+    ]
+    return _all(_in_value(name if "=" not in name else "", value) for name, value in pairs)
+
+
+_in_use: ContextVar[Secrets | None] = ContextVar("turnstate_secrets", default=None)
+
+
+def _hide_in_record(record: logging.LogRecord) -> bool:
+    if secrets := _in_use.get():
+        record.msg, record.args = secrets.hide(record.getMessage()), ()
+        if record.exc_info:
+            trace = logging.Formatter().formatException(record.exc_info)
+            record.exc_text, record.exc_info = secrets.hide(trace), None
+    return True
+
+
+for _name in _LIBRARY_LOGGERS:
+    logging.getLogger(_name).addFilter(_hide_in_record)

@@ -1,0 +1,25 @@
+"""Claim a call's business key."""
+
+import asyncio
+
+from turnstate.driver.inbox import Inbox
+from turnstate.run.call import Call
+from turnstate.run.records import CallNoted
+from turnstate.store.base import Lease, Store
+
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.01, 0.5
+
+
+async def claim_key(store: Store, lease: Lease, call: Call, inbox: Inbox) -> CallNoted:
+    """While another run is at work on the same key, wait for what comes of that."""
+    pause = _FIRST_POLL_SECONDS
+    while not inbox.stopped.done():
+        holder = await store.claim_key(lease, call.id, call.name, str(call.opened.key))
+        if holder is None:
+            return CallNoted(call.id, "claimed")
+        if holder.receipt:
+            return CallNoted(call.id, "taken", receipt=holder.receipt)
+        if not holder.has_owner:
+            return CallNoted(call.id, "in_doubt")
+        await asyncio.wait([inbox.stopped], timeout=(pause := min(pause * 2, _LAST_POLL_SECONDS)))
+    return CallNoted(call.id, "withheld")

@@ -1,0 +1,29 @@
+"""What this process is doing with each store's runs right now."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from turnstate.forks import PerProcess
+from turnstate.store.base import Store
+
+if TYPE_CHECKING:
+    from turnstate.driver.session import Session
+
+
+@dataclass
+class Presence:
+    starting: "dict[Session, str | None]" = field(default_factory=dict)
+    """The ids of runs that are being prepared, and so are not in the store yet."""
+    live: "dict[str, Session]" = field(default_factory=dict)
+    """The runs that are being driven."""
+    recording_late: set[str] = field(default_factory=set)
+    """Runs that are held for a moment, only to take down a late result."""
+
+
+_by_store = PerProcess(WeakKeyDictionary[Store, Presence])
+
+
+def presence_in(store: Store) -> Presence:
+    known = _by_store.get()
+    return known.get(store) or known.setdefault(store, Presence())

@@ -1,0 +1,45 @@
+"""The `turnstate` logger. It gets names, states and the types of errors, and never content."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_STANDARD_LOGGER = logging.getLogger("turnstate")
+_STANDARD_LOGGER.addHandler(logging.NullHandler())
+
+
+def logger_for(level: int) -> Any:
+    """None unless the application asked for logs: structlog by itself prints to stdout."""
+    if "structlog" not in sys.modules and not _STANDARD_LOGGER.isEnabledFor(level):
+        return None
+    import structlog
+
+    if structlog.is_configured():
+        return structlog.get_logger("turnstate")
+    if _STANDARD_LOGGER.isEnabledFor(level):
+        renderer = structlog.processors.KeyValueRenderer(key_order=["event"])
+        return structlog.wrap_logger(_STANDARD_LOGGER, processors=[renderer])
+    return None
+
+
+def warn(event: str, error: BaseException | None = None, **names: object) -> None:
+    """Log a failure that is not raised. An exception's text may hold secrets, and is left out."""
+    if (logger := logger_for(logging.WARNING)) is None:
+        return
+    if error is not None:
+        names["error"] = type(error).__name__
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            names["raised_at"] = f"{frame.f_code.co_filename}:{line}"
+    logger.warning(event, **names)
+
+
+@contextmanager
+def logged(event: str, *kinds: type[BaseException], **names: object) -> Iterator[None]:
+    """Like `contextlib.suppress`, with a warning."""
+    try:
+        yield
+    except kinds as error:
+        warn(event, error, **names)

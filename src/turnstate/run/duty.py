@@ -1,0 +1,50 @@
+"""Whose run it is and which receipts it owes, and what follows when another agent takes it up."""
+
+from turnstate.errors import UsageError
+from turnstate.run.acceptance import Check, ReceiptCheck
+from turnstate.run.plan import Plan
+from turnstate.run.records import Duty, Owed
+from turnstate.run.state import Run
+
+
+def _owed_by(plan: Plan) -> dict[str, Owed]:
+    checks = [check for check in plan.done_when if isinstance(check, ReceiptCheck)]
+    with_condition = {check.tool for check in checks if check.where}
+    return {x.tool: Owed(x.tool, x.on_server, x.tool in with_condition) for x in checks}
+
+
+def duty_of(plan: Plan, earlier: Duty | None, *, has_deps: bool) -> Duty:
+    """What was owed `earlier` stays owed."""
+    earlier = earlier or Duty()
+    owed = {x.tool: Owed(x.tool, x.on_server) for x in earlier.owed} | _owed_by(plan)
+    return Duty(plan.agent, list(owed.values()), has_deps or earlier.has_deps)
+
+
+def checks_for(plan: Plan, run: Run) -> list[Check]:
+    """The agent's own checks, and one for each receipt that the run owes besides."""
+    own, owed = _owed_by(plan), run.duty.owed if run.duty else ()
+    inherited = (ReceiptCheck(x.tool, None, None, x.on_server) for x in owed if x.tool not in own)
+    return [*plan.done_when, *inherited]
+
+
+def require_same_agent(plan: Plan, run: Run) -> None:
+    if run.duty and run.duty.agent != plan.agent:
+        theirs, ours = (
+            "an agent with no name" if name is None else f"the agent {name!r}"
+            for name in (run.duty.agent, plan.agent)
+        )
+        raise UsageError(
+            f"Run {run.id!r} belongs to {theirs}, and this is {ours}. Use that agent, or resume "
+            "with take_over=True (--take-over on the command line)."
+        )
+
+
+def require_same_conditions(plan: Plan, run: Run, remedy: str) -> None:
+    """A receipt's `where` is code, and so cannot be taken from the journal."""
+    own = _owed_by(plan)
+    for owed in run.duty.owed if run.duty else ():
+        if owed.has_condition and not (owed.tool in own and own[owed.tool].has_condition):
+            raise UsageError(
+                f"Run {run.id!r} owes a receipt of {owed.tool} that meets a condition, and this "
+                f"agent has no receipt({owed.tool}, where=...). Add it, or {remedy}."
+            )

@@ -1,0 +1,78 @@
+"""Text that looks like an answer and is none: a model's reasoning, or a call that it wrote out.
+
+A server's parser should take both out of the text. One that does not know the model leaves them in.
+"""
+
+import re
+from collections.abc import Collection
+
+_BAR = "[|\uff5c]"
+_THINK = r"(?:\w+:)?(?:think|thinking|thought|reasoning|reflection|scratchpad)"
+# How reasoning opens, and how it closes.
+_REASONING = [
+    (re.compile(opens, re.IGNORECASE), re.compile(closes, re.IGNORECASE))
+    for opens, closes in (
+        (f"<{_THINK}>", f"</{_THINK}>"),
+        (r"\[THINK\]", r"\[/THINK\]"),
+        ("◁think▷", "◁/think▷"),
+        (r"<\|(?:START_THINKING|begin_of_thought)\|>", r"<\|(?:END_THINKING|end_of_thought)\|>"),
+        (r"(?:<\|start\|>assistant)?<\|channel\|>analysis", r"<\|end\|>|(?=<\|channel\|>final)"),
+        (r"<\|channel>thought", r"<channel\|>"),
+    )
+]
+# Some templates put the opening tag into the prompt.
+_ENDS_WITH_REASONING = re.compile(r"(?<!`)</think>\s*\Z")
+_SPACE = re.compile(r"\s*")
+
+# What opens a call in the chat templates of the model families.
+_OPENER = (
+    rf"<{_BAR}?(?:\w+[:_]|DSML{_BAR})?(?:tool|function)[_▁ -]?(?:call|use)[^<>]{{0,40}}>"
+    rf"|<{_BAR}(?:python_tag|python_start|START_ACTION|action_start|tools_prefix){_BAR}>"
+    rf"|<(?:\w+:|{_BAR}DSML{_BAR})?(?:function|invoke)(?:=|\s+name=)"
+    r"|\[TOOL_(?:CALLS|REQUEST)\]|✿FUNCTION✿|functools\[|```tool_(?:code|call)"
+    r"|(?:<\|start\|>assistant\s*)?(?:<\|channel\|>\w+\s+)?to=functions\."
+)
+# Outside a code block, markup that begins a line is a call, whichever tool it names.
+_ANY_CALL = re.compile(rf"(?im)^[ \t]*(?:{_OPENER})")
+_CODE_BLOCK = re.compile(r"```(?!tool_).*?```", re.DOTALL)
+# NAME stands for any declared tool.
+_CALLS_BY_NAME = (
+    r"""["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'](?:functions\.)?(NAME)["']\s*,"""
+    r"""\s*["'](?:arguments|parameters|args|input|action_input)["']""",
+    r"""["'](?:arguments|parameters)["']\s*:\s*\{[^\n]{0,2000}?\}\s*,\s*["']name["']\s*:\s*"""
+    r"""["'](NAME)["']""",
+    rf"(?i:{_OPENER})[\s\S]{{0,200}}?(?<![\w-])(NAME)(?![\w-])",
+    r"(?m)^Action:\s*(NAME)\s*\nAction Input:",
+    r"(?m)^>>>(NAME)\s*\n\{",
+    r"(?m)^<(NAME)>",
+    r"\A\s*(?:```\w*\s*)?\[?(NAME)\([\s\S]*\)\]?\s*(?:```\s*)?\Z",
+    r"""\A\s*\[?\{\s*"name"\s*:\s*"(NAME)"\s*\}\]?\s*\Z""",
+)
+
+
+def _after_reasoning(text: str) -> str:
+    """The text without the reasoning that it begins with. What is never closed runs to the end."""
+    position = 0
+    while True:
+        position = _SPACE.match(text, position).end()  # type: ignore[union-attr]
+        for opens, closes in _REASONING:
+            if opened := opens.match(text, position):
+                closed = closes.search(text, opened.end())
+                position = closed.end() if closed else len(text)
+                break
+        else:
+            return text[position:]
+
+
+def is_only_thinking(text: str) -> bool:
+    rest = _after_reasoning(text)
+    return not rest or ("<think>" not in rest and bool(_ENDS_WITH_REASONING.search(rest)))
+
+
+def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
+    """The tool that this text tries to call. Prose that merely names a tool is not a call."""
+    if mentioned := "|".join(re.escape(name) for name in tool_names if name in text):
+        for spelling in _CALLS_BY_NAME:
+            if found := re.search(spelling.replace("NAME", mentioned), text):
+                return found[1]
+    return "a tool" if _ANY_CALL.search(_CODE_BLOCK.sub("", _after_reasoning(text))) else None

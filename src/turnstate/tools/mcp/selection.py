@@ -1,0 +1,126 @@
+"""Which servers and tools an MCP file takes away, in the words of the programs that write one."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from turnstate.errors import UsageError
+
+# Keys are compared in lower case, without `_` and `-`.
+_ON_WHEN = {"enabled": True, "enable": True, "active": True, "isactive": True, "isenabled": True}
+_ON_WHEN |= {"disabled": False, "disable": False, "isdisabled": False}
+_KEEPS = "allow|allowed|allowlist|include|included|enable|enabled|whitelist|available|only"
+_DROPS = "deny|denied|denylist|exclude|excluded|disable|disabled|disallowed|block|blocked"
+_DROPS += "|blocklist|blacklist|ignore|ignored|hidden"
+_TOOLS = "(?:tools?|toolnames|toolfilters?|toolconfiguration)"
+_SERVERS = "(?:mcp|mcpjson)?(?:servers|servernames)?"
+_TRUTH = {"true": True, "false": False, "1": True, "0": False}
+# These are about asking first, or about time, and leave every tool where it is.
+_TAKES_NOTHING_AWAY = re.compile("alwaysallow|autoapprove|timeout|description")
+_MAY_TAKE_AWAY = re.compile(f"tool|filter|{_KEEPS}|{_DROPS}")
+
+
+@dataclass
+class Selection:
+    """A name passes if every list that keeps has it, and none that drops."""
+
+    keeps: list[list[str]] = field(default_factory=list)
+    drops: list[str] = field(default_factory=list)
+
+    def __call__(self, name: str) -> bool:
+        def is_among(patterns: list[str]) -> bool:
+            # Some programs write a tool with its arguments, as in `search(query)`.
+            return any(fnmatchcase(name, pattern.partition("(")[0]) for pattern in patterns)
+
+        return all(map(is_among, self.keeps)) and not is_among(self.drops)
+
+    @property
+    def plain_names(self) -> list[str]:
+        """Those that are to be kept, so that a misspelt one can be pointed out."""
+        return [name for names in self.keeps for name in names if not re.search(r"[*?(\[]", name)]
+
+    def read(self, key: str, value: Any, things: str) -> bool:
+        """Take in a key if it lists `things`, as `allowedTools` and `tools_exclude` do."""
+
+        def says(verbs: str) -> bool:
+            return bool(re.fullmatch(f"(?:{verbs}){things}|{things}(?:{verbs})", _word(key)))
+
+        if says(_DROPS):
+            self.drops += _names(key, value)
+        elif says(_KEEPS):
+            self.keeps.append(_names(key, value))
+        else:
+            return False
+        return True
+
+
+def _word(key: str) -> str:
+    return re.sub("[_-]", "", key.lower())
+
+
+def _names(key: str, value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
+        raise UsageError(f"{key} must be a list of names.")
+    return value
+
+
+def _truth(key: str, value: Any) -> bool:
+    if (truth := _TRUTH.get(str(value).lower())) is None:
+        raise UsageError(f"{key} must be true or false.")
+    return truth
+
+
+def _given(fields: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in fields.items() if value is not None]
+
+
+def is_switched_on(entry: Mapping[str, Any]) -> bool:
+    switches = [(key, value) for key, value in _given(entry) if _word(key) in _ON_WHEN]
+    return all(_truth(key, value) == _ON_WHEN[_word(key)] for key, value in switches)
+
+
+def servers_kept(document: Mapping[str, Any]) -> Callable[[str], bool]:
+    selection, section = Selection(), document.get("mcp")
+    for key, value in _given({**document, **(section if isinstance(section, dict) else {})}):
+        if isinstance(value, list):
+            selection.read(key, value, _SERVERS)
+    return selection
+
+
+def tools_kept(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Selection:
+    """A key that may take tools away and is not understood is refused, and not passed over."""
+    selection = Selection()
+    for key, value in _given(document):
+        if re.fullmatch(f"(?:{_DROPS}){_TOOLS}", _word(key)):
+            selection.read(key, value, _TOOLS)
+    for key, value in _given(entry):
+        word = _word(key)
+        if re.fullmatch(_TOOLS, word):
+            _read_tools(selection, key, value)
+        elif word in _ON_WHEN or selection.read(key, value, _TOOLS):
+            continue
+        elif _MAY_TAKE_AWAY.search(word) and not _TAKES_NOTHING_AWAY.search(word):
+            raise UsageError(
+                f"{key} may take tools away, and is not understood here. Write includeTools or "
+                "excludeTools in its place."
+            )
+    return selection
+
+
+def _read_tools(selection: Selection, key: str, value: Any) -> None:
+    """A list of those to keep; or lists of both kinds; or a switch for each tool."""
+    if not isinstance(value, dict):
+        selection.keeps.append(_names(key, value))
+        return
+    for name, setting in _given(value):
+        if isinstance(setting, list):
+            if not selection.read(name, setting, f"{_TOOLS}?"):
+                raise UsageError(f"{key}.{name} is not understood. Write include or exclude.")
+        elif _word(name) in _ON_WHEN and not isinstance(setting, dict):
+            selection.drops += [] if is_switched_on({name: setting}) else ["*"]
+        elif not (is_switched_on(setting) if isinstance(setting, dict) else _truth(name, setting)):
+            selection.drops.append(name)

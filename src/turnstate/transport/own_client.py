@@ -1,0 +1,60 @@
+"""Let a user's HTTP client serve several event loops and processes.
+
+Its pool of connections belongs to the loop that first used it. From another thread it would race,
+and after a fork two processes would read each other's responses from one socket. Neither httpx2 nor
+the SDKs can copy a client with its settings and without its connections, so this reaches inside.
+"""
+
+import asyncio
+import copy
+import threading
+from typing import Any
+
+from turnstate.forks import PerProcess
+
+_installing = PerProcess(threading.Lock)
+
+
+class _PoolForEachLoop:
+    """Stands in for a pool. The first loop gets the pool itself, and each other an empty copy."""
+
+    def __init__(self, pool: Any) -> None:
+        self._original = pool
+        self._unused = PerProcess(list[Any])
+        self._unused.get().append(pool)
+        self._by_loop = PerProcess(dict[asyncio.AbstractEventLoop, Any])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def _pool(self) -> Any:
+        by_loop, loop = self._by_loop.get(), asyncio.get_running_loop()
+        if loop not in by_loop:
+            for closed in filter(lambda other: other.is_closed(), by_loop.copy()):
+                by_loop.pop(closed, None)
+            try:
+                by_loop[loop] = self._unused.get().pop()
+            except IndexError:
+                by_loop[loop] = pool = copy.copy(self._original)
+                pool._connections, pool._requests = [], []
+        return by_loop[loop]
+
+    async def handle_async_request(self, request: Any) -> Any:
+        return await self._pool().handle_async_request(request)
+
+    async def aclose(self) -> None:
+        await self._pool().aclose()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def keep_loops_apart(client: Any) -> None:
+    """For an httpx2 client, or an SDK's around one. A transport without a pool is left alone."""
+    http = getattr(client, "_client", client)
+    transports = [getattr(http, "_transport", None), *getattr(http, "_mounts", {}).values()]
+    with _installing.get():
+        for transport in transports:
+            pool = getattr(transport, "_pool", None)
+            if hasattr(pool, "_connections") and not isinstance(pool, _PoolForEachLoop):
+                transport._pool = _PoolForEachLoop(pool)  # type: ignore[union-attr]
