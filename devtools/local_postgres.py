@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 import uuid
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psycopg
 
-from devtools.programs import free_port, install
+from devtools.programs import free_port, install, serving
 
 # PostgreSQL refuses to run as root.
 _USER = "nobody" if os.geteuid() == 0 else None
@@ -32,6 +33,26 @@ class LocalPostgres:
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}".encode())
         return self.url(name)
+
+    @contextmanager
+    def behind_pgbouncer(self, url: str) -> Iterator[str]:
+        """Yield a URL on which all clients share one session, a transaction at a time."""
+        port, folder = free_port(), self._folder
+        (folder / "users.txt").write_text(f'"turnstate" "{self._password}"')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users.txt\n"
+            "pool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+
+        def is_up() -> bool:
+            with socket.socket() as probe:
+                return not probe.connect_ex(("127.0.0.1", port))
+
+        program = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer"
+        with serving([program, "pgbouncer.ini"], is_up, cwd=folder, user=_USER):
+            yield url.replace(f":{self._port}/", f":{port}/")
 
     def start(self) -> None:
         settings = f"-p {self._port} -h 127.0.0.1 -k '' -N 400"

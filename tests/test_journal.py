@@ -10,11 +10,13 @@ from typing import get_args
 
 import psycopg
 import pytest
+from pydantic import BaseModel
 
 from tests import recordings
 from tests.shop import LOOK, PAY, play, quick
 from tests.test_tools import CHARGE, flaky
-from turnstate import Agent, Applied, Runs, StoreError, UsageError, tool
+from tests.test_unions import Approve
+from turnstate import Agent, Applied, Context, Runs, StoreError, UsageError, tool
 from turnstate.protocols import PROTOCOLS
 from turnstate.run.explain import explain_body
 from turnstate.run.records import Replied
@@ -154,6 +156,45 @@ async def test_runs_of_format_1_carry_on(released, messages, shop):
     assert (await agent.resume("doubt", settle={doubt: Applied()})).ok
     assert (await agent.resume("interrupted")).ok
     assert shop.paid == [1000]
+
+
+async def test_the_business_keys_of_format_1_hold_in_new_branches(released, chat):
+    paid = []
+    chat.play([call("pay", order="A") + call("pay", order="B"), say("Done.")])
+
+    @tool(once="order")
+    def pay(order: str):
+        paid.append(order)
+
+    outcome = await chat.agent(store=released, tools=[pay]).run("Pay both.", after="second")
+    assert ([made.state for made in outcome.calls], paid) == (["repeated", "contested"], [])
+
+
+async def test_a_union_output_of_format_1_is_still_read(released, chat):
+    class Reject(BaseModel):
+        why: str
+
+    agent = chat.agent(store=released, output=Approve | Reject)
+    assert (await agent.runs.get("union")).output == Reject(why="Fraud.")
+
+
+async def test_an_inner_run_of_format_1_goes_with_its_outer_run(released):
+    runs = Runs(released)
+    inner = (await runs.get("held")).calls[0].inner_run_id
+    assert not await runs.delete(inner, force=True)
+    await runs.delete("held", force=True)
+    assert inner not in [run.run_id for run in await runs.find()]
+
+
+async def test_a_run_of_format_1_needs_the_deps_that_its_tools_declare(released, messages):
+    @tool(approval=True)
+    def pay(ctx: Context[list], cents: int):
+        ctx.deps.append(cents)
+
+    agent = messages.agent(store=released, tools=[pay])
+    approve = [(await agent.runs.get("approval")).waiting[0].id]
+    with pytest.raises(UsageError, match="deps="):
+        await agent.resume("approval", approve=approve)
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ async def test_trust_a_filter_and_approvals(chat, remote):
 
 async def test_a_write_that_reported_an_error_is_repeated_only_with_approval(chat, remote):
     unlucky = call("pay", cents=13)
-    chat.play([unlucky, call("pay", cents=5), DONE, unlucky + unlucky, DONE])
+    chat.play([unlucky, call("pay", cents=5), DONE, unlucky, unlucky, DONE])
     async with remote.server() as server:
         agent = chat.agent(tools=[server])
         first = await agent.run("Go.")

@@ -12,6 +12,8 @@ import httpx2
 import pytest
 
 from examples.refund_service import Ledger
+from tests.faulty_store import FaultyStore, entering
+from turnstate import Runs, StoreError
 from turnstate.testing import call, say
 
 REFUND = call("issue_refund", order_id="A-1042", cents=4900)
@@ -110,3 +112,16 @@ def test_words_are_no_refund_and_mistakes_have_a_status(ollama, service):
     assert service.http.put("t1", json={"message": "Another."}).status_code == 400
     assert service.http.get("t2/events").status_code == 404
     assert service.refunds() == []
+
+
+def test_the_sweeper_leaves_the_runs_of_other_agents_alone(service, ollama, tmp_path):
+    ollama.play([say("Hello.")])
+    for name in ("faq", "refunds"):
+        store = FaultyStore(tmp_path / "runs.db", entering("answered"))
+        with pytest.raises(StoreError):
+            ollama.agent(name=name, store=store).run_sync("Hi.", run_id=name)
+    runs, deadline = Runs(tmp_path / "runs.db"), time.monotonic() + 60
+    while runs.get_sync("refunds").state != "rejected":
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert runs.get_sync("faq").state == "generating"

@@ -8,6 +8,7 @@ from examples.orders import QUESTION, order_agent
 from tests.shop import states
 from tests.test_cli import invoke
 from turnstate import Agent, Limits, tool
+from turnstate.transport.connection import Connection
 
 pytestmark = pytest.mark.live
 
@@ -107,6 +108,53 @@ async def test_a_prompt_that_is_silently_cut_in_a_tool_loop(connect, narrow_mode
     assert outcome.receipts, (outcome.preview, outcome.turns[0].usage)
     assert outcome.state == "incomplete", [turn.usage for turn in outcome.turns]
     assert "dropped part of the conversation" in outcome.explanation
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """The native requests with which a prompt was tried, and the tokens that each counted."""
+    counts, ask = [], Connection.ask_beside
+
+    async def counting(connection, method, *arguments):
+        status, answer = await ask(connection, method, *arguments)
+        counts.extend([answer.get("prompt_eval_count")] * (method == "POST"))
+        return status, answer
+
+    monkeypatch.setattr(Connection, "ask_beside", counting)
+    return counts
+
+
+def chat_about(text):
+    return [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
+
+
+@pytest.mark.parametrize("protocol", IMITATED)
+@pytest.mark.parametrize(
+    ("prompt", "history"),
+    [(f"Say only: OK\n{LONG_TEXT}\nSay only: OK", None), ("Say only: OK", chat_about(LONG_TEXT))],
+    ids=["one message", "an earlier message"],
+)
+async def test_a_first_prompt_that_is_silently_cut(
+    connect, narrow_model, protocol, prompt, history
+):
+    outcome = await Agent(**connect(protocol, narrow_model)).run(prompt, history=history)
+    assert outcome.state == "incomplete", outcome.turns[0].usage
+    assert "dropped part of the conversation" in outcome.explanation
+
+
+@pytest.mark.parametrize("protocol", IMITATED)
+async def test_a_prompt_that_plainly_fits_is_not_tried(connect, narrow_model, protocol, probes):
+    outcome = await order_agent(**connect(protocol, narrow_model)).run(QUESTION)
+    assert (outcome.ok, probes) == (True, []), outcome.explanation
+
+
+@pytest.mark.parametrize("protocol", IMITATED)
+async def test_a_prompt_that_only_just_fits(connect, narrow_model, protocol, probes):
+    agent = order_agent(**connect(protocol, narrow_model))
+    outcome = await agent.run(QUESTION, history=chat_about(LONG_TEXT[: 27 * 35]))
+    assert outcome.ok, outcome.explanation
+    # The same counts show that the native request is the one that Ollama made of ours.
+    assert probes == [turn.usage.input_tokens for turn in outcome.turns]
 
 
 async def test_the_users_window_overflows_without_truncation(connect):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import subprocess
+import threading
 import uuid
 from collections import Counter
 
@@ -15,7 +16,7 @@ from devtools.local_temporal import local_temporal
 from tests.live import temporal_clerk
 from tests.test_cli import COMMAND
 from tests.test_docs import ROOT, models, run_page  # noqa: F401
-from turnstate import Agent, Applied, NotApplied, UsageError
+from turnstate import Agent, Applied, Limits, NotApplied, UsageError, tool
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
 
@@ -155,6 +156,42 @@ async def test_a_worker_that_stops_hands_its_runs_over_and_a_live_run_can_be_can
         "cancelled",
         ["lost", "abandoned"],
     )
+
+
+async def test_a_write_that_outlives_its_worker_is_not_started_again(site):
+    starts, may_end = [], threading.Event()
+
+    def make():
+        @tool(reconcile=lambda: NotApplied())
+        def pay(cents: int):
+            starts.append(cents)
+            return may_end.wait(120)
+
+        return site.model.agent(tools=[pay], store=site.store, limits=Limits(lease_seconds=4))
+
+    remote = TemporalAgent(make(), site.client, task_queue=site.queue)
+    settings = {"task_queue": site.queue, "shutdown_seconds": 0}
+    async with worker(site.client, make(), **settings):
+        run_id = await remote.start("Pay 5")
+        while not starts:
+            await asyncio.sleep(0.05)
+    async with worker(site.client, make(), **settings):
+        assert (await within(60, remote.outcome(run_id))).state == "unknown_effect"
+        may_end.set()
+        assert (await within(60, remote.handle(run_id).result())).state == "completed"
+    assert starts == [5]
+
+
+async def test_two_stores_do_not_share_a_workflow(site, postgres_server):
+    other = site.agent.with_store(postgres_server.new_database())
+    theirs, run_id = TemporalAgent(other, site.client, task_queue=site.queue), uuid.uuid4().hex
+    await site.remote().start("Pay 500", run_id=run_id)
+    with pytest.raises(UsageError, match="another store"):
+        await theirs.start("Pay 500", run_id=run_id)
+    assert await other.runs.find() == []
+    await other.run("Pay 500", run_id=run_id)
+    with pytest.raises(UsageError, match="another store"):
+        await theirs.cancel(run_id)
 
 
 async def test_the_memory_store_is_refused(site):
