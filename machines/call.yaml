@@ -105,6 +105,7 @@ transitions:
   - {source: running, trigger: stop, dest: null, after: interrupt}
   # A ToolError speaks for one try only. An earlier try may still have had the effect.
   - {source: running, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: running, trigger: declined, conditions: delegates, dest: failed}
   - {source: running, trigger: errored, conditions: only_reads, dest: failed}
   - {source: running, trigger: errored, unless: has_lost_try, dest: errored}
   - {source: running, trigger: errored, conditions: delegates, dest: errored}

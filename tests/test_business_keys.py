@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.faulty_store import FaultyStore, entering
-from turnstate import Applied, NotApplied, StoreError, ToolError, receipt, tool
+from turnstate import Applied, NotApplied, StoreError, ToolError, UsageError, receipt, tool
 from turnstate.testing import call, http_error, say
 
 PAY = call("pay", order="A")
@@ -136,3 +136,17 @@ async def test_a_crash_between_the_claim_and_the_start(chat, durable, then):
         "payment 1",
         1,
     )
+
+
+async def test_a_sync_call_does_not_wait_for_a_run_on_the_loop_that_it_blocks(chat, store):
+    (bank := Bank()).is_open.clear()
+    chat.play(paying)
+    agent = chat.agent(tools=[bank.pay], store=store)
+    first = await agent.run("Hello.")
+    paid = asyncio.create_task(agent.run("Pay.", after=first, run_id="r"))
+    await bank.entered.wait()
+    with pytest.raises(UsageError, match="await cancel"):
+        agent.cancel_sync("r")
+    assert agent.run_sync("Pay.", after=first).calls[0].state == "contested"
+    bank.is_open.set()
+    assert ((await paid).ok, bank.calls) == (True, 1)

@@ -13,7 +13,8 @@ import pytest
 
 from tests.shop import play, quick
 from turnstate import Agent, MCPServer, mcp_servers, report
-from turnstate.testing import call, http_error, say
+from turnstate.credentials import in_fields
+from turnstate.testing import call, end_with, http_error, say
 from turnstate.testing.server import Answer, LoopbackServer
 
 KEY = "s3cr3t/Key+0123456789abcdef"
@@ -145,3 +146,14 @@ async def test_an_mcp_server_that_does_not_start(chat, is_url, tmp_path, caplog)
         outcome = await play(chat, [say("Hi.")], tools=[server], store=tmp_path / "runs.db")
     assert outcome.state == "failed"
     assert_nowhere(outcome, tmp_path, caplog)
+
+
+async def test_a_key_in_a_stop_reason(model):
+    outcome = await play(model, [end_with(f"bad key {KEY}", say("Hello."))], api_key=KEY)
+    assert outcome.state == "unrecognized"
+    assert KEY not in repr(outcome.journal) + outcome.explanation
+
+
+def test_short_passwords_leave_a_result_and_plain_words_stay():
+    secrets = in_fields({"DB_PASSWORD": "Zq7x!k2", "MYSQL_PWD": "a-long-one-1", "AUTH": "true"})
+    assert secrets.hide_in_data("Zq7x!k2 a-long-one-1 true") == "[the key] [the key] true"

@@ -7,8 +7,8 @@ import pytest
 from tests.faulty_store import FaultyStore, entering
 from tests.shop import PAY
 from tests.test_cli import invoke
-from turnstate import StoreError, UsageError, receipt
-from turnstate.testing import http_error, say
+from turnstate import StoreError, UsageError, receipt, tool
+from turnstate.testing import call, http_error, say
 
 CLAIM = say("I have paid you.")
 
@@ -79,3 +79,43 @@ async def test_taking_over_on_the_command_line(chat, crashed, durable):
     refused = await asyncio.to_thread(invoke, "resume", *options)
     assert (refused.exit_code, "--take-over" in refused.stderr) == (2, True)
     assert (await asyncio.to_thread(invoke, "resume", *options, "--take-over")).exit_code == 20
+
+
+async def test_one_of_two_conditions_is_lost(chat, shop, store):
+    checks = [receipt(shop.pay, lambda paid: paid.result), receipt(shop.pay, lambda _: False)]
+    settings = {"tools": [tool(approval=True)(shop.pay)], "store": store}
+    chat.play([PAY, CLAIM])
+    await chat.agent(done_when=checks, **settings).run("Pay.", run_id="r")
+    with pytest.raises(UsageError, match="meets a condition"):
+        await chat.agent(done_when=checks[:1], **settings).resume("r", approve=["c1"])
+
+
+async def test_another_agent_cannot_close_a_waiting_run(chat, shop, store):
+    settings = {"tools": [tool(approval=True)(shop.pay)], "store": store}
+    chat.play([PAY, CLAIM])
+    await (own := chat.agent(name="payments", **settings)).run("Pay.", run_id="r")
+    with pytest.raises(UsageError, match="belongs to the agent 'payments'"):
+        await chat.agent(name="other", **settings).run("Hello.", after="r")
+    assert (await own.runs.get("r")).state == "awaiting_approval"
+
+
+@pytest.mark.parametrize("change", [{"name": "other"}, {"done_when": ["pay"]}])
+async def test_an_inner_run_has_its_duty_too(chat, ollama, shop, store, change):
+    def team(name="payments", done_when=None):
+        checks = [receipt("pay", None if done_when else lambda paid: paid.result)]
+        inner = ollama.agent(name=name, tools=[tool(approval=True)(shop.pay)], done_when=checks)
+        return chat.agent(tools=[inner.as_tool("clerk")], store=store)
+
+    chat.play([call("clerk", prompt="Pay."), CLAIM])
+    ollama.play([PAY, CLAIM])
+    waiting = await team().run("Pay.", run_id="r")
+    approve = [waiting.waiting[0].id]
+    with pytest.raises(UsageError, match="take_over=True"):
+        await team(**change).resume("r", approve=approve)
+    assert (shop.paid, (await team().runs.get("r")).path) == ([], waiting.path)
+    assert (await team(**change).resume("r", approve=approve, take_over=True)).ok
+
+
+async def test_a_slip_in_a_state_is_pointed_out(chat):
+    with pytest.raises(UsageError, match="Did you mean 'awaiting_approval'"):
+        await chat.agent().runs.find("awaiting-approval")

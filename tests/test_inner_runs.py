@@ -116,3 +116,9 @@ async def test_attach_shows_the_run_of_its_own_store(chat, tmp_path):
     may_end.set()
     assert ((await running).ok, "secret" in str(events)) == (True, False)
     assert isinstance(events[-1], Outcome) and events[-1].state == "awaiting_approval"
+
+
+async def test_cancelled_while_it_waits_it_is_known_to_have_done_nothing(team, store):
+    await (agent := team(store, approval=True)).run("Go.", run_id="r")
+    outcome = await agent.cancel("r")
+    assert (outcome.state, outcome.calls[0].state) == ("cancelled", "failed")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
@@ -27,6 +28,15 @@ class Batch:
 
 class Page(BaseModel):
     sent: Iterable[str]
+
+
+class Loose(BaseModel, extra="allow"):
+    pass
+
+
+class Plain:
+    def __init__(self, sent):
+        self.sent = sent
 
 
 async def later(work):
@@ -126,3 +136,24 @@ async def test_a_condition_that_returns_a_generator(chat):
     pay = declared(lambda: [0], False)
     check = receipt(pay, where=lambda found: (x > 0 for x in found.result))
     assert (await play(chat, SCRIPT, tools=[pay], done_when=[check])).state == "rejected"
+
+
+@pytest.mark.parametrize(
+    "wrap", [Loose, SimpleNamespace, Plain, lambda sent: {"sent": sent}.items()]
+)
+async def test_a_coroutine_is_finished_whatever_holds_it(chat, wrap):
+    ran = []
+
+    def pay():
+        return wrap(sent=later(lambda: ran.append(1)))
+
+    outcome = await play(chat, SCRIPT, tools=[pay], done_when=[receipt(pay)])
+    assert (outcome.ok, ran) == (True, [1])
+
+
+@pytest.mark.parametrize(
+    "check", [lambda _: (verdict for verdict in [False]), lambda _: [later(lambda: False)]]
+)
+async def test_a_check_that_returns_several_undone_verdicts_does_not_pass(chat, check):
+    outcome = await play(chat, [say("Paid.")], done_when=[check])
+    assert (outcome.state, type(outcome.exception)) == ("rejected", TypeError)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -119,3 +120,27 @@ async def test_its_owner_handed_the_run_over(bank, durable, effect):
     with pytest.raises(RunBusy):
         await running
     await check_that_it_waits_for_the_thread(bank, bank.agent(durable, effect=effect))
+
+
+@pytest.mark.parametrize("way", ["future", "to_thread", "beside a failure"])
+async def test_a_thread_that_the_tool_started(chat, way):
+    starts, may_end, pool = [], threading.Event(), ThreadPoolExecutor()
+
+    def transfer():
+        starts.append(1)
+        may_end.wait(60)
+
+    @tool(timeout=0.1, reconcile=lambda: NotApplied())
+    async def pay():
+        if way == "to_thread":
+            return await asyncio.to_thread(transfer)
+        if way == "future":
+            return pool.submit(transfer)
+        return [pool.submit(int, "no number"), pool.submit(transfer)]
+
+    chat.play([call("pay"), say("Paid.")])
+    try:
+        outcome = await chat.agent(tools=[pay], limits=LIMITS).run("Pay.")
+    finally:
+        may_end.set()
+    assert (outcome.state, starts) == ("unknown_effect", [1])

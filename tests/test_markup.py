@@ -1,6 +1,7 @@
 """Reasoning and calls that a server left in the text are no answer."""
 
 import pytest
+from pydantic import BaseModel
 
 from tests.shop import play, quick
 from turnstate.testing import say
@@ -15,6 +16,7 @@ THINKING = [
     "◁think▷I should pay.◁/think▷",
     "<seed:think>I should pay.</seed:think>",
     "<|channel|>analysis<|message|>I should pay.<|end|>",
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>",
 ]
 CALLS = [
     f'<{BAR}DSML{BAR}tool_calls>\n<{BAR}DSML{BAR}invoke name="NAME">\n</{BAR}DSML{BAR}invoke>',
@@ -72,3 +74,24 @@ async def test_no_answer(chat, shop, text):
 @pytest.mark.parametrize("text", ANSWERS)
 async def test_an_answer(chat, shop, text):
     assert await state_after(chat, text, shop) == "completed"
+
+
+class Customer(BaseModel):
+    name: str
+
+
+@pytest.mark.parametrize("output", [None, Customer])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "pay", "arguments": {"cents": 5}}',
+        '{"name": "pay", "id": "c1", "arguments": {"cents": 5}}',
+        '{"arguments": {\n"cents": 5}, "name": "pay"}',
+        "<think>Pay.</think>\npay(cents=5)",
+    ],
+)
+async def test_a_written_call_is_no_output_either(chat, shop, text, output):
+    settings = {"tools": shop.tools, "output": output, "limits": quick(repairs=0)}
+    outcome = await play(chat, [say(text)], **settings)
+    assert outcome.state == "rejected"
+    assert "spells out a call to pay" in outcome.explanation

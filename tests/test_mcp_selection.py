@@ -37,6 +37,9 @@ def load(tmp_path):
         ({"includeTools": ["read_file(path)"]}, ["read_file"]),
         ({"tools": {"write_file": False, "read_dir": True}}, READS),
         ({"tools": {"write_file": {"enabled": False}}}, READS),
+        ({"tools": {"write_file": {"allowed": False}}}, READS),
+        ({"excludeTools": ["${UNSET_NAME:-write_file}"]}, READS),
+        ({"turnstate": {"exclude": ["write_*"]}}, READS),
         ({"toolFilter": {"include": ["*_file"], "exclude": ["write_*"]}}, ["read_file"]),
         ({"tool_configuration": {"enabled": True, "allowed_tools": READS}}, READS),
         ({"includeTools": READS, "turnstate": {"tools": TOOLS[1:]}}, ["read_dir"]),
@@ -57,6 +60,7 @@ def test_tools(load, entry, left):
         ({}, {"enabledMcpjsonServers": ["other"]}),
         ({}, {"mcp": {"excluded": ["files"]}}),
         ({}, {"mcp": {"allowed": ["other"]}}),
+        ({}, {"disabledServers": {"files": True, "other": False}}),
         ({}, {"excludeMCPServers": ["files"]}),
     ],
 )
@@ -65,8 +69,33 @@ def test_servers(load, entry, document):
 
 
 @pytest.mark.parametrize(
-    "entry", [{"enabled": "maybe"}, {"tools": [{"name": "x"}]}, {"toolPolicy": "strict"}]
+    "entry",
+    [
+        {"enabled": "maybe"},
+        {"tools": [{"name": "x"}]},
+        {"toolPolicy": "strict"},
+        {"permissions": {"deny": ["write_file"]}},
+        {"approval": True},
+        {"requireApproval": "always"},
+    ],
 )
 def test_what_may_take_away_and_is_not_understood_is_refused(load, entry):
     with pytest.raises(UsageError, match=f"files: {next(iter(entry))}"):
         load(entry)
+
+
+@pytest.mark.parametrize(
+    ("document", "others"),
+    [
+        ({"allowedTools": READS}, READS),
+        ({"tools": {"exclude": ["write_file"]}}, READS),
+        ({"permissions": {"deny": ["mcp__files__write_file"], "ask": ["Bash"]}}, TOOLS),
+        ({"disallowedTools": ["mcp__files__write_*"], "allowedTools": []}, TOOLS),
+    ],
+)
+def test_tools_at_the_top_of_the_file(load, document, others):
+    assert [list(filter(x._wanted, TOOLS)) for x in load({}, **document)] == [READS, others]
+
+
+def test_a_tool_is_dropped_by_the_name_that_the_model_sees_too(load):
+    assert not load({"excludeTools": ["admin_wipe"]})[0]._wanted("admin.wipe")

@@ -1,8 +1,11 @@
 """A call that arrives more than once in a response runs once."""
 
 import json
+from datetime import datetime
+from decimal import Decimal
 
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from examples.verified_refund import TASK, TOOLS
 from tests.shop import LOOK, PAY, play
@@ -120,3 +123,30 @@ async def test_the_twin_of_a_forbidden_call_still_needs_its_approval(chat):
     script = [refund + call("verify_customer", postcode="0150") + refund, DONE]
     outcome = await play(chat, script, tools=[*TOOLS[:2], tool(approval=True)(TOOLS[2])], task=TASK)
     assert [x.state for x in outcome.calls] == ["forbidden", "succeeded", "awaiting_approval"]
+
+
+class Refund(BaseModel):
+    currency: str = "EUR"
+
+
+@pytest.mark.parametrize("once", [None, "value"])
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "runs"),
+    [
+        (Refund, {}, {"currency": "EUR"}, 1),
+        (Decimal, "49.5", 49.5, 1),
+        (set[str], ["a", "b"], ["b", "a"], 1),
+        (datetime, "2027-01-01T10:00:00Z", "2027-01-01T11:00:00+01:00", 1),
+        (bool | int, 1, True, 2),
+        (SecretStr, "one", "two", 2),
+    ],
+)
+async def test_writes_are_the_same_if_the_tool_gets_the_same(chat, once, kind, first, second, runs):
+    ran = []
+
+    @tool(once=once)
+    def put(value: kind):
+        ran.append(value)
+
+    await play(chat, [call("put", value=first) + call("put", value=second), DONE], tools=[put])
+    assert len(ran) == runs

@@ -98,3 +98,39 @@ def test_members_that_nothing_could_tell_apart_are_refused(chat):
 
     with pytest.raises(UsageError, match="Literal"):
         chat.agent(output=Review)
+
+
+class Flights(BaseModel):
+    found: list[Flight] | list[NoFlight]
+
+
+@pytest.mark.parametrize(
+    ("output", "text"),
+    [
+        (list[Flight] | NoFlight, answer({"price": 5})),
+        (Flights, say('{"found": [{"price": "cheap"}]}')),
+    ],
+)
+async def test_a_bad_list_does_not_pass_as_another_member(chat, output, text):
+    assert (await play(chat, [text], output=output)).state == "rejected"
+
+
+class Strict(BaseModel):
+    reason: str = Field("none", min_length=3)
+
+
+@pytest.mark.parametrize("union", [list[Approve] | list[Reject], Approve | Strict])
+def test_members_that_differ_in_nothing_that_a_model_writes(chat, union):
+    class Review(BaseModel):
+        verdict: union
+
+    with pytest.raises(UsageError, match="same fields"):
+        chat.agent(output=Review)
+
+
+async def test_members_inside_a_list_keep_their_names_for_an_outer_agent(chat, ollama):
+    named = [{"kind": kind, "data": {"reason": "r"}} for kind in ("Approve", "Reject")]
+    ollama.play([answer(named)])
+    judge = ollama.agent(output=list[Approve | Reject]).as_tool("judge")
+    outcome = await play(chat, [call("judge", prompt="Judge."), say("Done.")], tools=[judge])
+    assert outcome.receipts[0].result == named

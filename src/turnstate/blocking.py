@@ -7,6 +7,7 @@ import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from turnstate.forks import PerProcess
@@ -14,6 +15,9 @@ from turnstate.threads import THREADS
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
+
+BLOCKED_LOOPS: ContextVar[tuple[asyncio.AbstractEventLoop, ...]] = ContextVar("blocked", default=())
+"""The event loops that stand still until the present work is done."""
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -57,7 +61,10 @@ class _Loop:
         loop, has_ended = self.in_background(), threading.Event()
         tasks: list[asyncio.Task[T]] = []
 
+        blocked = asyncio.get_running_loop()
+
         def start() -> None:
+            BLOCKED_LOOPS.set((*BLOCKED_LOOPS.get(), blocked))
             tasks.append(loop.create_task(work()))
             tasks[0].add_done_callback(lambda _: has_ended.set())
 

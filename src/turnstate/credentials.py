@@ -16,7 +16,7 @@ HIDDEN = "[the key]"
 
 _NAMES_A_SECRET = re.compile(
     r"(?i)auth(?!or($|s|_))|key($|[^a-z])|token($|[^a-z])|secret|passw|passphrase|(^|_)pass$"
-    r"|(^|_)pat$|credential|cookie|signature|(^|_)sig$"
+    r"|(^|_)pat$|_pwd$|credential|cookie|signature|(^|_)sig$"
 )
 # Errors quote these for good reasons. Any other header of a request may carry a credential.
 _ORDINARY = re.compile(
@@ -26,10 +26,13 @@ _URL = re.compile(r"\w+://\S+")
 _SHORTEST = 4
 # A secret of this length is no ordinary word, and even its beginning gives it away.
 _LONG = 8
+# As in AUTH=true or TOKEN_TTL=3600. Taking these out of a result would falsify it.
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[\d.]+")
 _TOKEN_IN_PATH = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~=:%-]{16,}")
 # These write a request's URL, or an error that quotes it.
 _LIBRARY_LOGGERS = (
     *("httpx2", "openai._base_client", "anthropic._base_client", "client", "mcp.client.client"),
+    *("httpcore2.http11", "httpcore2.http2", "httpcore2.proxy"),
     *("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"),
 )
 
@@ -47,7 +50,7 @@ class Secrets:
         """For an error or a log line, where a credential may have been encoded or cut short."""
         for secret in _spellings(self.certain | self.possible):
             if len(secret) < _LONG:
-                text = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
+                text = _without_word(text, secret)
             else:
                 text = _without_beginnings(text, secret)
         return text
@@ -59,7 +62,10 @@ class Secrets:
         if isinstance(data, list):
             return list(map(self.hide_in_data, data))
         for secret in _spellings(self.certain) if isinstance(data, str) else ():
-            data = data.replace(secret, HIDDEN) if len(secret) >= _LONG else data
+            if len(secret) >= _LONG:
+                data = data.replace(secret, HIDDEN)
+            elif not _PLAIN_WORD.fullmatch(secret):
+                data = _without_word(data, secret)
         return data
 
     @contextmanager
@@ -86,6 +92,10 @@ def _spellings(secrets: Iterable[str]) -> list[str]:
         )
     }
     return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+
+
+def _without_word(text: str, secret: str) -> str:
+    return re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
 
 
 def _without_beginnings(text: str, secret: str) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
 from turnstate.blocking import run_blocking
 from turnstate.errors import UsageError
 from turnstate.run.conversation import checked_run_id
-from turnstate.run.outcome import Outcome
+from turnstate.run.outcome import Outcome, State
 from turnstate.run.output import OutputType
 from turnstate.run.state import fold
 from turnstate.store.base import Query, RunSummary, Store
@@ -41,6 +42,11 @@ class Runs:
             raise UsageError("limit must be a whole number above zero, or None for all runs.")
         states = [str(state)] if isinstance(state, str) else list(map(str, state))
         before = updated_before.timestamp() if updated_before else None
+        # A user's machine can add states, so only what is nearly one of ours counts as a slip.
+        for word in {*states} - {*State}:
+            meant = get_close_matches(word.lower(), list(map(str, State)), cutoff=0.9)
+            if meant and not await self._store.find(Query([word], None, 1, None)):
+                raise UsageError(f"No run is in the state {word!r}. Did you mean {meant[0]!r}?")
         return await self._store.find(Query(states, before, limit, agent))
 
     async def get(self, run_id: str) -> Outcome[Any]:

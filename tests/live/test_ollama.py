@@ -100,10 +100,10 @@ async def test_a_prompt_that_is_silently_cut_in_a_tool_loop(connect, narrow_mode
     @tool(effect="read")
     def find_order(order_id: str) -> str:
         """Look up the status of an order."""
-        return "Shipped."
+        return "Shipped. " + "It is on its way. " * 8
 
     # The first request just fits. With the result it does not, and the task is dropped.
-    prompt = f"{LONG_TEXT[: 27 * 53]}\n{QUESTION}"
+    prompt = f"{LONG_TEXT[: 27 * 48]}\n{QUESTION}"
     outcome = await Agent(**connect(protocol, narrow_model), tools=[find_order]).run(prompt)
     assert outcome.receipts, (outcome.preview, outcome.turns[0].usage)
     assert outcome.state == "incomplete", [turn.usage for turn in outcome.turns]
@@ -151,7 +151,7 @@ async def test_a_prompt_that_plainly_fits_is_not_tried(connect, narrow_model, pr
 @pytest.mark.parametrize("protocol", IMITATED)
 async def test_a_prompt_that_only_just_fits(connect, narrow_model, protocol, probes):
     agent = order_agent(**connect(protocol, narrow_model))
-    outcome = await agent.run(QUESTION, history=chat_about(LONG_TEXT[: 27 * 35]))
+    outcome = await agent.run(QUESTION, history=chat_about(LONG_TEXT[: 27 * 30]))
     assert outcome.ok, outcome.explanation
     # The same counts show that the native request is the one that Ollama made of ours.
     assert probes == [turn.usage.input_tokens for turn in outcome.turns]

@@ -43,9 +43,7 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
 
 
 def output_text(outcome: Outcome[Any]) -> str:
-    data = outcome.to_dict()
-    output, kind = data["output"], data["output_kind"]
-    output = {"kind": kind, "data": output} if kind else output
+    output = outcome.output_json
     return output if isinstance(output, str) else as_json_text(output)
 
 

@@ -13,6 +13,7 @@ States = Annotated[
 
 def runs(
     states: States = None,
+    agent: Annotated[str | None, Option(help="Only this agent's runs.", metavar="NAME")] = None,
     limit: Annotated[int, Option(min=0, help="How many; 0 for all.")] = 20,
     store: o.Store = None,
     as_json: o.AsJson = False,
@@ -20,7 +21,7 @@ def runs(
     """List runs, the newest first."""
     from turnstate.cli.listing import list_runs
 
-    return list_runs(store, states or [], limit or None, as_json=as_json)
+    return list_runs(store, states or [], agent, limit or None, as_json=as_json)
 
 
 def show(run_id: o.RunId, store: o.Store = None, as_json: o.AsJson = False) -> int:

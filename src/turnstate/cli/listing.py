@@ -19,9 +19,11 @@ _SHORTEST_PROMPT = 20
 _DAY = 86_400
 
 
-def list_runs(store: str | None, states: list[str], limit: int | None, *, as_json: bool) -> int:
+def list_runs(
+    store: str | None, states: list[str], agent: str | None, limit: int | None, *, as_json: bool
+) -> int:
     runs = existing_runs(store)
-    found = runs.find_sync(states, limit=limit)
+    found = runs.find_sync(states, agent=agent, limit=limit)
     # A user's machine can add states, so a word is wrong only if no run has it.
     for state in set(states) - {*State} - {run.state for run in found}:
         if not runs.find_sync(state, limit=1):
@@ -46,6 +48,9 @@ def _table(found: list[RunSummary]) -> list[str]:
         ]
         for run in found
     ]
+    if any(run.agent for run in found):
+        for row, agent in zip(rows, ["AGENT", *(run.agent or "" for run in found)], strict=True):
+            row.append(one_line(agent))
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     room = shutil.get_terminal_size().columns - sum(widths) if sys.stdout.isatty() else 200
     return [
@@ -67,7 +72,8 @@ def delete_runs(store: str | None, run_ids: list[str], days: float | None, *, fo
             if runs.delete_sync(run_id, force=force):
                 count += 1
             elif days is None:
-                complain(f"error: Run {run_id!r} is an inner run. Delete its outer run.")
+                outer = next(x.parent for x in runs.find_sync(limit=None) if x.run_id == run_id)
+                complain(f"error: Run {run_id!r} is an inner run. Delete its outer run, {outer!r}.")
                 status = exit_status.OTHER
         except (UsageError, RunBusy) as error:
             complain(f"error: {error}")

@@ -11,6 +11,7 @@ from turnstate.logs import warn
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.conversation import Opening
+from turnstate.run.duty import require_same_duty
 from turnstate.run.outcome import Outcome
 from turnstate.run.plan import Plan
 from turnstate.run.records import CallNoted, Held, Started, StopTrigger
@@ -38,7 +39,9 @@ def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
     return inner and replace(inner, store=outer.store)
 
 
-async def require_resumable(runtime: Runtime, plan: Plan, run: Run, event: e.Resume) -> None:
+async def require_resumable(
+    runtime: Runtime, plan: Plan, run: Run, event: e.Resume, *, take_over: bool
+) -> None:
     """Raise whatever an inner run would raise, before its outer run has recorded anything."""
     decisions = checked_decisions(plan, run, event)
     for call in run.due:
@@ -57,7 +60,11 @@ async def require_resumable(runtime: Runtime, plan: Plan, run: Run, event: e.Res
                 summary.is_tool_at_work,
             )
             prepared = await inner.with_all_tools(await inner.connected())
-            await require_resumable(inner, prepared.plan, inner_run, inner_event)
+            if not take_over:
+                require_same_duty(prepared.plan, inner_run)
+            await require_resumable(
+                inner, prepared.plan, inner_run, inner_event, take_over=take_over
+            )
 
 
 async def delegate(
@@ -103,11 +110,19 @@ async def _advance(session: "Session", order: e.Delegate) -> Run:
     return await session.resume(call.inner_run_id, call.forwarded)
 
 
+def _may_have_had_effects(run: Run) -> bool:
+    wrote = any(x.effect != "read" and x.tries and x.state != "failed" for x in run.calls.values())
+    replies = [replied.reply for attempt in run.attempts for replied in attempt.replies]
+    return wrote or any(reply.server_items or reply.transport != "complete" for reply in replies)
+
+
 def _news(call_id: str, run: Run) -> CallNoted:
     outcome: Outcome[Any] = Outcome(run)
-    if outcome.ok and (verdict := run.verdict):
-        named = verdict.member and {"kind": verdict.member, "data": verdict.output}
-        return CallNoted(call_id, "returned", named or verdict.output, usage=outcome.usage)
+    if outcome.ok:
+        return CallNoted(call_id, "returned", outcome.output_json, usage=outcome.usage)
+    if run.state == "cancelled" and not _may_have_had_effects(run):
+        message = "The agent was stopped before it had changed anything."
+        return CallNoted(call_id, "declined", message=message, usage=outcome.usage)
     if run.kind == "final":
         message = f"The agent did not complete its task ({run.state}). {outcome.explanation}"
         return CallNoted(call_id, "errored", message=message, usage=outcome.usage)

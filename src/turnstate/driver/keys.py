@@ -3,6 +3,7 @@
 import asyncio
 
 from turnstate.driver.inbox import Inbox
+from turnstate.driver.presence import presence_in
 from turnstate.run.call import Call
 from turnstate.run.records import CallNoted
 from turnstate.store.base import Lease, Store
@@ -19,7 +20,7 @@ async def claim_key(store: Store, lease: Lease, call: Call, inbox: Inbox) -> Cal
             return CallNoted(call.id, "claimed")
         if holder.receipt:
             return CallNoted(call.id, "taken", receipt=holder.receipt)
-        if not holder.has_owner:
+        if not holder.live_run or presence_in(store).is_held_up(holder.live_run):
             return CallNoted(call.id, "in_doubt")
         await asyncio.wait([inbox.stopped], timeout=(pause := min(pause * 2, _LAST_POLL_SECONDS)))
     return CallNoted(call.id, "withheld")

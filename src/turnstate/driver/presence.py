@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from turnstate.blocking import BLOCKED_LOOPS
 from turnstate.forks import PerProcess
 from turnstate.store.base import Store
 
@@ -19,6 +20,11 @@ class Presence:
     """The runs that are being driven."""
     recording_late: set[str] = field(default_factory=set)
     """Runs that are held for a moment, only to take down a late result."""
+
+    def is_held_up(self, run_id: str) -> bool:
+        """Whether the run is on an event loop that waits for the present `_sync` call."""
+        sessions = [x for x, name in self.starting.copy().items() if name == run_id]
+        return any(x and x.loop in BLOCKED_LOOPS.get() for x in [*sessions, self.live.get(run_id)])
 
 
 _by_store = PerProcess(WeakKeyDictionary[Store, Presence])

@@ -31,7 +31,7 @@ from turnstate.run.conversation import (
     require_same_task,
     start_record,
 )
-from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
+from turnstate.run.duty import duty_of, require_same_duty
 from turnstate.run.outcome import Outcome
 from turnstate.run.plan import Plan
 from turnstate.run.records import CallNoted, Record, Started
@@ -68,9 +68,9 @@ class Session:
         self._runtime, self._deps, self._viewer, self._outer = runtime, deps, viewer, outer
         self._store, self._presence = runtime.store, presence_in(runtime.store)
         self._inbox = Inbox()
-        self._loop = asyncio.get_running_loop()
-        self._leaving: asyncio.Future[RunBusy] = self._loop.create_future()
-        self._preparing_seconds = 0.0
+        self.loop = asyncio.get_running_loop()
+        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
+        self._preparing_seconds, self._take_over = 0.0, False
         self._trace: RunTrace | None = None
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
@@ -128,17 +128,17 @@ class Session:
     async def resume(
         self, run_id: str, decisions: Sequence[CallNoted], take_over: bool = False
     ) -> Run:
-        # An inner run is known by its outer run's call, whatever its agent is called now.
-        runtime, take_over = self._runtime, take_over or self._outer is not None
+        # An inner run was put to these checks before its outer run recorded anything.
+        runtime, self._take_over = self._runtime, take_over or self._outer is not None
         if (await self._store.summary(run_id)).kind == "final":
             # No claim, so that any number of callers can ask for an outcome at once.
             run = fold(await self._store.read(run_id))
             if not run.is_busy:
-                self._require_resumable(run, () if self._outer else decisions, take_over)
+                self._require_resumable(run, () if self._outer else decisions)
                 return run
         lease, run = await self._claim(run_id)
         async with self._holding(run, lease):
-            self._require_resumable(run, decisions, take_over)
+            self._require_resumable(run, decisions)
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
             if run.kind == "final" and not run.is_busy:
@@ -156,6 +156,10 @@ class Session:
 
     async def cancel(self, run_id: str) -> Run:
         """Whoever owns the run, now or next, acts on the request. If nobody does, we do."""
+        if self._presence.is_held_up(run_id):
+            raise UsageError(
+                f"Run {run_id!r} is on the event loop that this call blocks. Use `await cancel`."
+            )
         while starting := [
             x for x, name in self._presence.starting.copy().items() if name == run_id
         ]:
@@ -173,16 +177,14 @@ class Session:
                 return await self._take_up(*await self._claim(run_id), lambda _: None)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _require_resumable(self, run: Run, decisions: Sequence[CallNoted], take_over: bool) -> None:
+    def _require_resumable(self, run: Run, decisions: Sequence[CallNoted]) -> None:
         plan, parent = self._runtime.plan, run.start.parent
         if run.kind != "final" and parent and not self._outer:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
-        if not take_over:
-            require_same_agent(plan, run)
+        if not self._take_over:
+            require_same_duty(plan, run)
         if run.kind != "final":
             require_same_protocol(plan, run)
-            if not take_over:
-                require_same_conditions(plan, run, "pass take_over=True, and any receipt will do")
         new_decisions(run, decisions)
 
     def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[CallNoted]) -> e.Resume:
@@ -201,18 +203,18 @@ class Session:
                 if any(x.may_have_written and not whole.plan.delegates(x) for x in run.due):
                     await self._store.listen_for_tool(lease)
                 event = self._resume_event(run, lease, decisions)
-                await require_resumable(runtime, whole.plan, run, event)
+                await require_resumable(runtime, whole.plan, run, event, take_over=self._take_over)
             return whole
 
         if (run or not runtime.is_complete(prepared)) and not inbox.stopped.done():
-            began, task = self._loop.time(), self._loop.create_task(complete())
+            began, task = self.loop.time(), self.loop.create_task(complete())
             racers: list[asyncio.Future[Any]] = [task, inbox.stopped, self._leaving]
             patience = self._seconds_left(None if run and run.stopping else run)
             try:
                 await asyncio.wait(racers, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 is_unfinished = task.cancel()
-            self._preparing_seconds += self._loop.time() - began
+            self._preparing_seconds += self.loop.time() - began
             if not is_unfinished:
                 prepared = task.result()
             elif not inbox.stopped.done():
@@ -303,7 +305,7 @@ class Session:
 
     def _stop_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
-            self._loop.call_soon_threadsafe(self._stop_once)
+            self.loop.call_soon_threadsafe(self._stop_once)
 
     def _stop_once(self, *_: object) -> None:
         """One cancellation can arrive by several ways, and a second would end a write's grace."""

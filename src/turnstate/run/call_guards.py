@@ -36,6 +36,10 @@ def is_repeat(facts: CallFacts) -> bool:
     return (facts.call.name, facts.call.opened.key) in facts.run.done_once
 
 
+def _get_same_values(one: Call, other: Call) -> bool:
+    return one.opened.fingerprint is not None and one.opened.fingerprint == other.opened.fingerprint
+
+
 def _twins(facts: CallFacts) -> Iterator[Call]:
     """The earlier calls of the same response that are the same write."""
     call = facts.call
@@ -43,7 +47,7 @@ def _twins(facts: CallFacts) -> Iterator[Call]:
         if (
             call.effect != "read"
             and (other.name == call.name and other.state != "invalid")
-            and other.arguments | other.opened.defaults == call.arguments | call.opened.defaults
+            and (other.signature == call.signature or _get_same_values(other, call))
         ):
             yield other
 

@@ -10,7 +10,7 @@ from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, clean_text, wellformed
 from turnstate.run.changes import require_same_protocol, require_same_task_machine
-from turnstate.run.duty import duty_of, require_same_conditions
+from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
 from turnstate.run.plan import Plan
 from turnstate.run.records import Started
 from turnstate.run.results import repair_request
@@ -127,6 +127,9 @@ def require_continuable(plan: Plan, earlier: Run, opening: Opening) -> None:
         require_final(earlier)
     elif earlier.start.parent:
         raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")
+    else:
+        # To go on from a waiting run is to deny its calls, which is its own agent's business.
+        require_same_agent(plan, earlier)
 
 
 def checked_run_id(run_id: object) -> str:

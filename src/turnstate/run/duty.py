@@ -1,5 +1,7 @@
 """Whose run it is and which receipts it owes, and what follows when another agent takes it up."""
 
+from collections import Counter
+
 from turnstate.errors import UsageError
 from turnstate.run.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan
@@ -9,8 +11,8 @@ from turnstate.run.state import Run
 
 def _owed_by(plan: Plan) -> dict[str, Owed]:
     checks = [check for check in plan.done_when if isinstance(check, ReceiptCheck)]
-    with_condition = {check.tool for check in checks if check.where}
-    return {x.tool: Owed(x.tool, x.on_server, x.tool in with_condition) for x in checks}
+    conditions = Counter(check.tool for check in checks if check.where)
+    return {x.tool: Owed(x.tool, x.on_server, conditions[x.tool]) for x in checks}
 
 
 def duty_of(plan: Plan, earlier: Duty | None, *, has_deps: bool) -> Duty:
@@ -43,8 +45,15 @@ def require_same_conditions(plan: Plan, run: Run, remedy: str) -> None:
     """A receipt's `where` is code, and so cannot be taken from the journal."""
     own = _owed_by(plan)
     for owed in run.duty.owed if run.duty else ():
-        if owed.has_condition and not (owed.tool in own and own[owed.tool].has_condition):
+        if owed.has_condition > own.get(owed.tool, Owed(owed.tool)).has_condition:
             raise UsageError(
                 f"Run {run.id!r} owes a receipt of {owed.tool} that meets a condition, and this "
-                f"agent has no receipt({owed.tool}, where=...). Add it, or {remedy}."
+                f"agent lacks that receipt({owed.tool}, where=...). Add it, or {remedy}."
             )
+
+
+def require_same_duty(plan: Plan, run: Run) -> None:
+    """What only `take_over=True` lets pass."""
+    require_same_agent(plan, run)
+    if run.kind != "final":
+        require_same_conditions(plan, run, "pass take_over=True, and any receipt will do")

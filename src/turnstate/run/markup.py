@@ -22,6 +22,9 @@ _REASONING = [
 ]
 # Some templates put the opening tag into the prompt.
 _ENDS_WITH_REASONING = re.compile(r"(?<!`)</think>\s*\Z")
+_EMPTY_FINAL_CHANNEL = re.compile(
+    r"(?:<\|start\|>assistant)?<\|channel\|>final(?:<\|(?:message|return|end)\|>|\s)*"
+)
 _SPACE = re.compile(r"\s*")
 
 # What opens a call in the chat templates of the model families.
@@ -35,11 +38,13 @@ _OPENER = (
 # Outside a code block, markup that begins a line is a call, whichever tool it names.
 _ANY_CALL = re.compile(rf"(?im)^[ \t]*(?:{_OPENER})")
 _CODE_BLOCK = re.compile(r"```(?!tool_).*?```", re.DOTALL)
+_ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input", "action_input")
 # NAME stands for any declared tool.
 _CALLS_BY_NAME = (
     r"""["'](?:name|tool|tool_name|function|action)["']\s*:\s*["'](?:functions\.)?(NAME)["']\s*,"""
-    r"""\s*["'](?:arguments|parameters|args|input|action_input)["']""",
-    r"""["'](?:arguments|parameters)["']\s*:\s*\{[^\n]{0,2000}?\}\s*,\s*["']name["']\s*:\s*"""
+    r"""(?:\s*["']\w+["']\s*:\s*["'][^"'\n]{0,200}["']\s*,){0,3}"""
+    rf"""\s*["'](?:{"|".join(_ARGUMENT_FIELDS)})["']""",
+    r"""["'](?:arguments|parameters)["']\s*:\s*\{[\s\S]{0,2000}?\}\s*,\s*["']name["']\s*:\s*"""
     r"""["'](NAME)["']""",
     rf"(?i:{_OPENER})[\s\S]{{0,200}}?(?<![\w-])(NAME)(?![\w-])",
     r"(?m)^Action:\s*(NAME)\s*\nAction Input:",
@@ -66,13 +71,22 @@ def _after_reasoning(text: str) -> str:
 
 def is_only_thinking(text: str) -> bool:
     rest = _after_reasoning(text)
-    return not rest or ("<think>" not in rest and bool(_ENDS_WITH_REASONING.search(rest)))
+    if not rest or _EMPTY_FINAL_CHANNEL.fullmatch(rest):
+        return True
+    return "<think>" not in rest and bool(_ENDS_WITH_REASONING.search(rest))
+
+
+def describes_a_call(fields: Collection[str]) -> bool:
+    """Whether an output type with these fields has the shape of a call on purpose."""
+    return any(name in fields for name in _ARGUMENT_FIELDS)
 
 
 def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
     """The tool that this text tries to call. Prose that merely names a tool is not a call."""
+    answer = _after_reasoning(text)
     if mentioned := "|".join(re.escape(name) for name in tool_names if name in text):
         for spelling in _CALLS_BY_NAME:
-            if found := re.search(spelling.replace("NAME", mentioned), text):
+            pattern = re.compile(spelling.replace("NAME", mentioned))
+            if found := pattern.search(text) or pattern.search(answer):
                 return found[1]
-    return "a tool" if _ANY_CALL.search(_CODE_BLOCK.sub("", _after_reasoning(text))) else None
+    return "a tool" if _ANY_CALL.search(_CODE_BLOCK.sub("", answer)) else None

@@ -186,6 +186,15 @@ class Outcome(Generic[T]):
         return cast(T, verdict.output)
 
     @property
+    def output_json(self) -> JSON:
+        """The output as JSON data, in which each member of a union keeps its name."""
+        if not (self.ok and (verdict := self._run.verdict)):
+            return None
+        if verdict.member:
+            return {"kind": verdict.member, "data": verdict.output}
+        return verdict.output if verdict.named is None else verdict.named
+
+    @property
     def preview(self) -> str:
         """The latest text of the model, unconfirmed."""
         return next((t.content.text for t in reversed(self.turns) if t.content.text), "")

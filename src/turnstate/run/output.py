@@ -41,12 +41,12 @@ class OutputType:
         """For an answer that was accepted before a model had to name a union's member."""
         return validate(self._plain, self._unwrapped(text))
 
-    def member_named_in(self, text: str) -> str | None:
+    def member_names_in(self, text: str) -> tuple[str | None, JSON]:
+        """The member that the whole answer is or, if members lie deeper, the answer as written."""
         value = json.loads(self._unwrapped(text)) if self._names_members else None
-        is_member = (
-            self._is_wrapped and isinstance(value, dict) and value.keys() >= {"kind", "data"}
-        )
-        return value["kind"] if value and is_member else None
+        if self._is_wrapped and isinstance(value, dict) and value.keys() >= {"kind", "data"}:
+            return value["kind"], None
+        return None, value
 
     def to_json_data(self, value: Any) -> JSON:
         return json.loads(self._plain.dump_json(value, fallback=str), parse_constant=str)

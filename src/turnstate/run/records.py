@@ -59,7 +59,8 @@ class Owed:
 
     tool: str
     on_server: bool = False
-    has_condition: bool = False
+    has_condition: int = 0
+    """How many of the checks for this tool have a `where`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +192,8 @@ class CallOpened:
     """For the arguments that the model left out: an approval covers those, too."""
     delegates: bool = False
     """Whether the tool is another agent."""
+    fingerprint: str | None = None
+    """For a call that may write, a digest of the values that the tool would be given."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,6 +257,8 @@ class Checked:
     lacks_only_format: bool = False
     member: str | None = None
     """Which member of a union the output is, where its JSON alone does not say."""
+    named: JSON = None
+    """The output with the name of each such member, where they lie deeper inside it."""
     value: tuple[object] | None = field(default=None, compare=False, repr=False)
     """The very object that passed the checks, in this process only."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)

@@ -105,28 +105,43 @@ def _differ_in_a_tag(one: Object, other: Object) -> bool:
 
 
 def has_lookalikes(schema: Object, what: str) -> bool:
-    """Whether a union inside the user's own classes has members that only their fields tell apart.
+    """Whether a union has a class among its members that a value meant for another could pass as.
 
-    Raises if not even those do.
+    Raises if not even their fields tell two members apart.
     """
     pairs = [
         (one, other)
         for part in subschemas(schema)
         for one, other in combinations(part.get("anyOf", ()), 2)
-        if "properties" in one and "properties" in other and not _differ_in_a_tag(one, other)
+        if "null" not in (one.get("type"), other.get("type"))
+        and (_holds_class(one) or _holds_class(other))
+        and not _differ_in_a_tag(one, other)
     ]
     for one, other in pairs:
-        if _fields(one) == _fields(other):
+        if _are_alike(one, other):
+            fields = next(part["properties"] for part in subschemas(one) if "properties" in part)
             raise UsageError(
                 f"{what} has a union of two classes with the same fields "
-                f"({', '.join(one['properties']) or 'none'}), so a model cannot say which it "
+                f"({', '.join(fields) or 'none'}), so a model cannot say which it "
                 'means. Give each a field of its own, as in kind: Literal["approve"].'
             )
     return bool(pairs)
 
 
-def _fields(schema: Object) -> Object:
-    return {
-        name: {key: value for key, value in field.items() if key != "description"}
-        for name, field in schema["properties"].items()
-    }
+def _holds_class(schema: Object) -> bool:
+    return any("properties" in part for part in subschemas(schema))
+
+
+def _are_alike(one: Object, other: Object) -> bool:
+    """Whether they differ in no more than descriptions, defaults and limits."""
+    if any(one.get(key) != other.get(key) for key in ("type", "enum", "const", "$ref")):
+        return False
+    ours, theirs = _parts(one), _parts(other)
+    return ours.keys() == theirs.keys() and all(_are_alike(ours[at], theirs[at]) for at in ours)
+
+
+def _parts(schema: Object) -> dict[object, Object]:
+    inner = {(key,): schema.get(key) for key in ("items", "additionalProperties")}
+    listed = dict(enumerate([*schema.get("anyOf", ()), *schema.get("prefixItems", ())]))
+    parts = {**schema.get("properties", {}), **inner, **listed}
+    return {at: part for at, part in parts.items() if isinstance(part, dict)}

@@ -64,8 +64,8 @@ class KeyHolder:
     """The other call that has claimed a business key."""
 
     receipt: Receipt | None
-    has_owner: bool
-    """Whether someone is driving its run, so that a receipt may come soon."""
+    live_run: str | None = None
+    """The id of its run, if someone is driving that, so that a receipt may come soon."""
 
 
 @dataclass(frozen=True)

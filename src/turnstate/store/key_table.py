@@ -38,10 +38,10 @@ def claim(
             if text is not None:
                 (settled,) = codec.decode(text, holder)
                 assert isinstance(settled, KeySettled)
-                return KeyHolder(settled.receipt, False)
+                return KeyHolder(settled.receipt)
             if (holder, holding_call) == (run_id, call_id):
                 return None
-            return KeyHolder(None, holder != run_id and bool(has_owner))
+            return KeyHolder(None, holder if holder != run_id and has_owner else None)
     return None
 
 

@@ -105,8 +105,9 @@ class MemoryStore(Store):
             if call_id in entry.keys:
                 return None
             if isinstance(holder := entry.start.keys[name], Receipt):
-                return KeyHolder(holder, False)
-            return KeyHolder(None, holder is not entry and holder.owner is not None)
+                return KeyHolder(holder)
+            is_live = holder is not entry and holder.owner is not None
+            return KeyHolder(None, holder.start.run_id if is_live else None)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
         with _LOCK.get():

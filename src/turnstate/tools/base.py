@@ -1,12 +1,15 @@
 """What all tools share, whether a function, a JSON Schema or a server describes them."""
 
+import dataclasses
 import functools
+import hashlib
 import inspect
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -73,8 +76,10 @@ class Tool(ABC):
             if name not in call.wire.arguments and isinstance(schema, dict) and "default" in schema
         }
         needs_approval = call.needs_approval or self._needs_approval(arguments)
+        fingerprint = None if self.effect == "read" else _fingerprint(arguments)
         return CallOpened(
-            call.id, call.wire, call.effect, None, needs_approval, key, defaults, self.delegates
+            *(call.id, call.wire, call.effect, None, needs_approval, key, defaults),
+            *(self.delegates, fingerprint),
         )
 
     def helper(
@@ -124,10 +129,27 @@ class Tool(ABC):
             raise Invalid(f"finding their key raised {type(error).__name__}") from error
 
 
+def _fingerprint(arguments: dict[str, Any]) -> str | None:
+    try:
+        return _digest(json.dumps(_canonical(arguments), sort_keys=True))
+    except USER_FAILURES:
+        return None  # A value with no JSON form. The model's own JSON is compared all the same.
+
+
+def _digest(text: object) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
+
+
 def _canonical(key: Any) -> Any:
     """Equal keys as equal JSON, in every process: a set has no order, and 1.50 is 1.5."""
     if isinstance(key, pydantic.BaseModel):
         key = dict(key)
+    if dataclasses.is_dataclass(key):
+        key = {field.name: getattr(key, field.name) for field in dataclasses.fields(key)}
+    if isinstance(key, pydantic.Secret | pydantic.SecretStr | pydantic.SecretBytes):
+        return _digest(key.get_secret_value())  # As JSON, every secret is the same ten stars.
+    if isinstance(key, datetime) and key.tzinfo:
+        key = key.astimezone(UTC)
     if isinstance(key, set | frozenset):
         return sorted(map(_canonical, key), key=repr)
     if isinstance(key, list | tuple):

@@ -8,12 +8,13 @@ from turnstate.logs import warn
 from turnstate.protocols.values import clean_text
 from turnstate.run.acceptance import Answer, ReceiptCheck, complaint
 from turnstate.run.duty import checks_for
-from turnstate.run.markup import call_written_as_text, is_only_thinking
+from turnstate.run.markup import call_written_as_text, describes_a_call, is_only_thinking
 from turnstate.run.plan import Plan
 from turnstate.run.records import Checked
 from turnstate.run.state import Run
 from turnstate.run.validation import Invalid
 from turnstate.tools import invocation
+from turnstate.tools.lazy import Collected
 
 
 async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
@@ -28,6 +29,8 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
         ending = await invocation.call(partial(check, answer))
         if ending.exception:
             return _broken(run, "A done_when check", ending.exception)
+        if isinstance(ending.value, Collected):
+            return _broken(run, "A done_when check", TypeError("it must return one verdict"))
         if problem := complaint(check, ending.value):
             if isinstance(check, ReceiptCheck) and check.tool in denied:
                 problem = f"The task needs {check.tool}, and a person denied that call."
@@ -48,8 +51,10 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
         data = plan.output.to_json_data(output) if plan.output else output
     except USER_FAILURES as error:
         return _broken(run, "Serialising the output", error)
-    member = plan.output.member_named_in(run.reply.last_text) if plan.output else None
-    return Checked([], data, member=member, value=(output,))
+    if plan.output is None:
+        return Checked([], data, value=(output,))
+    member, named = plan.output.member_names_in(run.reply.last_text)
+    return Checked([], data, member=member, named=named, value=(output,))
 
 
 def _broken(run: Run, what: str, exception: BaseException) -> Checked:
@@ -74,8 +79,7 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
                 warn("output_validator_failed", error.__cause__, run_id=run.id)
             mismatch = f"It does not fit the schema: {error}. {plan.output.hint}"
         else:
-            # A type with a `name` and `arguments` of its own describes a call on purpose.
-            if not written or "name" in plan.output.schema.get("properties", {}):
+            if not written or describes_a_call(plan.output.schema.get("properties", {})):
                 return output, None, False
     if written:
         flaw = f"It spells out a call to {written} as text, so nothing ran. Make a real tool call."

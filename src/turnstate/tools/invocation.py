@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import inspect
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,6 +16,7 @@ from turnstate.tools.declare import is_async
 
 # How long a cancelled coroutine may take over its `finally` blocks.
 _CLEANUP_SECONDS = 1.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class Invocation:
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Ending] | None = None
         self._is_stopped = False
+        self._threads: list[Future[Any]] = []
+        """The futures that the function returned. It has not ended until all of them have."""
         self._context = contextvars.copy_context()
         if is_async(function):
             self._start_task(function)
@@ -59,28 +63,46 @@ class Invocation:
     def cancel(self) -> bool:
         """Only a coroutine can be cancelled. A thread runs on, up to an iterator's next item."""
         self._is_stopped = True
-        is_here = self._loop is asyncio.get_running_loop()
-        return bool(self._task and is_here and self._task.cancel())
+        if not self._task or self._loop is not asyncio.get_running_loop():
+            return False
+        if _waits_for_thread(self._task):
+            # Cancelled now, it would seem to have ended while its thread was still at work.
+            self._loop.call_later(_POLL_SECONDS, self.cancel)
+            return False
+        return self._task.cancel()
 
     async def stop(self) -> None:
         if self.cancel():
             await self.wait(_CLEANUP_SECONDS, None)
 
     def _end(self, ending: Ending) -> None:
+        if at_work := next((thread for thread in self._threads if not thread.done()), None):
+            at_work.add_done_callback(lambda _: self._end(ending))
+            return
         self.ending = ending
         for waiter in list(self._waiters):
             with suppress(RuntimeError):  # Its event loop has closed.
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
     def _start_task(self, function: Callable[[], Awaitable[Any]]) -> None:
-        self._task = self._loop.create_task(_ending_of(function), context=self._context)
+        self._task = self._loop.create_task(self._ending_of(function), context=self._context)
         self._task.add_done_callback(self._note_task)
+
+    async def _ending_of(self, function: Callable[[], Awaitable[Any]]) -> Ending:
+        try:
+            return Ending(await lazy.finish(await function(), self._note_parts))
+        except BaseException as exception:
+            # Even SystemExit: one tool must not take the process and its other runs down.
+            return Ending(exception=exception)
+
+    def _note_parts(self, parts: list[Any]) -> None:
+        self._threads += (part for part in parts if isinstance(part, Future))
 
     def _note_task(self, task: "asyncio.Task[Ending]") -> None:
         self._end(Ending(exception=asyncio.CancelledError()) if task.cancelled() else task.result())
 
     def _in_thread(self, function: Callable[[], Any]) -> tuple[Any, bool]:
-        return lazy.finish_in_thread(function(), lambda: self._is_stopped)
+        return lazy.finish_in_thread(function(), lambda: self._is_stopped, self._note_parts)
 
     def _note_thread(self, thread: Future[tuple[Any, bool]]) -> None:
         try:
@@ -98,7 +120,7 @@ class Invocation:
         if self._is_stopped:
             self._end(Ending(exception=lazy.Unfinished("The call was stopped first.")))
         else:
-            self._start_task(partial(lazy.finish, value))
+            self._start_task(partial(lazy.finish, value, self._note_parts))
 
 
 def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
@@ -106,12 +128,13 @@ def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
         waiter.set_result(None)
 
 
-async def _ending_of(function: Callable[[], Awaitable[Any]]) -> Ending:
-    try:
-        return Ending(await lazy.finish(await function()))
-    except BaseException as exception:
-        # Even SystemExit: one tool must not take the process and its other runs down.
-        return Ending(exception=exception)
+def _waits_for_thread(task: "asyncio.Task[Any]") -> bool:
+    awaited: Any = task.get_coro()
+    while inspect.iscoroutine(awaited):
+        if awaited.cr_code is asyncio.to_thread.__code__:
+            return True
+        awaited = awaited.cr_await
+    return False
 
 
 async def call(function: Callable[[], Any], timeout: float | None = None) -> Ending:

@@ -11,6 +11,7 @@ import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import pydantic
@@ -20,7 +21,7 @@ from turnstate.errors import ToolError
 MAX_ITEMS = 1_000_000
 
 _SCALARS = {str, int, float, bool, bytes, type(None)}
-_COLLECTIONS: Any = (list, tuple, set, frozenset, deque, type({}.values()))
+_COLLECTIONS: Any = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
 _BLOCKING = (Iterator, concurrent.futures.Future)
 
 
@@ -28,13 +29,22 @@ class Unfinished(Exception):
     """The work was given up part of the way through."""
 
 
+class Collected(list[Any]):
+    """A list that the function did not return itself. It was made of work left undone."""
+
+
+OnParts = Callable[[list[Any]], None]
+"""Hears of undone work before any of it is waited for."""
+
+
 def lazy_parts(value: Any) -> list[Any]:
     """The undone work in a value, at any depth, in order."""
-    found, seen, stack = [], set(), [value]
+    found, stack = [], [value]
+    seen: dict[int, Any] = {}  # It keeps each part alive, so that no id is used twice.
     while stack:
         if type(part := stack.pop()) in _SCALARS or id(part) in seen:
             continue
-        seen.add(id(part))
+        seen[id(part)] = part
         if children := _children(part):
             stack += reversed(children.values())
         elif inspect.isawaitable(part) or isinstance(part, (AsyncIterator, *_BLOCKING)):
@@ -42,9 +52,12 @@ def lazy_parts(value: Any) -> list[Any]:
     return found
 
 
-def finish_in_thread(value: Any, is_stopped: Callable[[], bool]) -> tuple[Any, bool]:
+def finish_in_thread(
+    value: Any, is_stopped: Callable[[], bool], on_parts: OnParts
+) -> tuple[Any, bool]:
     """Do what needs no event loop. Returns the value, and whether it is finished."""
     while (parts := lazy_parts(value)) and any(map(_is_blocking, parts)):
+        on_parts(parts)
         results = {}
         for part in filter(_is_blocking, parts):
             with _as_part_of_more(part, value):
@@ -56,8 +69,9 @@ def finish_in_thread(value: Any, is_stopped: Callable[[], bool]) -> tuple[Any, b
     return value, not parts
 
 
-async def finish(value: Any) -> Any:
+async def finish(value: Any, on_parts: OnParts) -> Any:
     while parts := lazy_parts(value):
+        on_parts(parts)
         results = {}
         for part in parts:
             with _as_part_of_more(part, value):
@@ -89,7 +103,7 @@ def _add(items: list[Any], item: Any) -> None:
 
 
 def _items(iterator: Iterator[Any], is_stopped: Callable[[], bool]) -> list[Any]:
-    items: list[Any] = []
+    items = Collected()
     while not is_stopped():
         try:
             _add(items, next(iterator))
@@ -103,7 +117,7 @@ async def _result(part: Any) -> Any:
         return await asyncio.wrap_future(part)
     if inspect.isawaitable(part):
         return await part
-    items: list[Any] = []
+    items = Collected()
     async for item in part if isinstance(part, AsyncIterator) else _as_async(part):
         _add(items, item)
         await asyncio.sleep(0)  # Or a timeout could never fire.
@@ -121,10 +135,18 @@ def _children(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, pydantic.BaseModel):
+        return vars(value) | (value.model_extra or {})
+    if isinstance(value, SimpleNamespace):
         return vars(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return {}
+    # Any other object may hold a file or a cursor, which is not ours to read to its end.
+    attributes = getattr(value, "__dict__", {})
+    return {name: held for name, held in attributes.items() if _is_unstarted(held)}
+
+
+def _is_unstarted(value: Any) -> bool:
+    return inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED
 
 
 def _with_results(value: Any, results: Mapping[int, Any]) -> Any:
@@ -136,8 +158,11 @@ def _with_results(value: Any, results: Mapping[int, Any]) -> Any:
     if all(new[key] is old[key] for key in old):
         return value
     if isinstance(value, (Mapping, *_COLLECTIONS)):
-        return new if isinstance(value, Mapping) else list(new.values())
+        return new if isinstance(value, Mapping) else Collected(new.values())
     finished = copy.copy(value)
     for name, child in new.items():
-        object.__setattr__(finished, name, child)
+        if isinstance(finished, pydantic.BaseModel) and name in (finished.model_extra or ()):
+            setattr(finished, name, child)
+        else:
+            object.__setattr__(finished, name, child)
     return finished

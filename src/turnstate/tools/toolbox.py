@@ -62,17 +62,17 @@ class Toolbox:
         """A server's tool keeps its name if it can, and otherwise gets the server's in front."""
         listings = await asyncio.gather(*(source.tool_names() for source in self.sources))
         tools = dict(self.local)
-        uses = Counter([*tools, *(_legal(name) for names in listings for name in names)])
+        uses = Counter([*tools, *(legal_name(name) for names in listings for name in names)])
         for source, names in zip(self.sources, listings, strict=True):
             for own in sorted(names):
-                name = _legal(own if uses[_legal(own)] == 1 else f"{source.name}_{own}")
-                while name in tools or (name != _legal(own) and uses[name]):
+                name = legal_name(own if uses[legal_name(own)] == 1 else f"{source.name}_{own}")
+                while name in tools or (name != legal_name(own) and uses[name]):
                     name = _with_digest(name, f"{source.name}/{own}/{name}")
                 tools[name] = source.tool(own, name)
         return tools
 
 
-def _legal(name: str) -> str:
+def legal_name(name: str) -> str:
     plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
     return plain if LEGAL_NAME.fullmatch(plain) else _with_digest(plain, name)
 

@@ -121,7 +121,7 @@ class Exchange:
         if reply.transport == "unreadable" and reply.error and "Limits" not in reply.error.message:
             remedy = f"Check that {self._connection.public_url} is the API's base URL."
             reply.error = replace(reply.error, remedy=remedy if not reply.text else None)
-        if reply.error:
+        if reply.error or reply.detail or " " in (reply.stop_reason or ""):
             self._hide_secrets(reply)
         return reply
 
@@ -132,6 +132,8 @@ class Exchange:
             for response in [*self._response.history, self._response]:
                 with suppress(RuntimeError):  # A response that was put together has no request.
                     secrets |= in_request(response.request.url, response.request.headers.items())
+        for name in ("trigger", "stop_reason", "detail", "request_id"):
+            setattr(reply, name, (text := getattr(reply, name)) and secrets.hide(text))
         if error := reply.error:
             words = {name: getattr(error, name) for name in ("message", "type", "code", "remedy")}
             hidden: Object = {name: text and secrets.hide(text) for name, text in words.items()}

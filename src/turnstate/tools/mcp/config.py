@@ -23,6 +23,7 @@ class _Own(pydantic.BaseModel, extra="forbid", strict=True):
     trust: bool = False
     approval: bool | list[str] = False
     tools: list[str] | None = None
+    exclude: list[str] = []
     effects: dict[str, Effect] = {}
     timeout: float | None = 120
 
@@ -56,7 +57,7 @@ def mcp_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
             if isinstance(fields, dict) and not is_switched_on(fields):
                 continue
             entry = _Entry.model_validate(fields)
-            servers.append(_server(name, entry, tools_kept(document, fields)))
+            servers.append(_server(name, entry, tools_kept(document, name, fields)))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, [name, *first["loc"][:2]]))
@@ -98,6 +99,8 @@ def _expanded(value: _Scalar) -> str:
 def _server(name: str, entry: _Entry, tools: Selection) -> MCPServer:
     own = entry.turnstate
     tools.keeps += [] if own.tools is None else [own.tools]
+    tools.keeps = [list(map(_expanded, names)) for names in tools.keeps]
+    tools.drops = list(map(_expanded, tools.drops + own.exclude))
     variables = {found[1] for found in _VARIABLE.finditer(entry.model_dump_json())}
     return MCPServer(
         _expanded(entry.command) if entry.command else None,
@@ -108,7 +111,7 @@ def _server(name: str, entry: _Entry, tools: Selection) -> MCPServer:
         headers={key: _expanded(value) for key, value in entry.headers.items()},
         name=name,
         tools=tools,
-        approval=own.approval,
+        approval=own.approval if isinstance(own.approval, bool) else Selection([own.approval]),
         trust=own.trust,
         effects=own.effects,
         timeout=own.timeout,

@@ -7,10 +7,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from turnstate.errors import UsageError
+from turnstate.tools.toolbox import legal_name
 
 # Keys are compared in lower case, without `_` and `-`.
 _ON_WHEN = {"enabled": True, "enable": True, "active": True, "isactive": True, "isenabled": True}
 _ON_WHEN |= {"disabled": False, "disable": False, "isdisabled": False}
+_ON_WHEN |= {"allow": True, "allowed": True, "deny": False, "blocked": False, "hidden": False}
 _KEEPS = "allow|allowed|allowlist|include|included|enable|enabled|whitelist|available|only"
 _DROPS = "deny|denied|denylist|exclude|excluded|disable|disabled|disallowed|block|blocked"
 _DROPS += "|blocklist|blacklist|ignore|ignored|hidden"
@@ -19,7 +21,8 @@ _SERVERS = "(?:mcp|mcpjson)?(?:servers|servernames)?"
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 # These are about asking first, or about time, and leave every tool where it is.
 _TAKES_NOTHING_AWAY = re.compile("alwaysallow|autoapprove|timeout|description")
-_MAY_TAKE_AWAY = re.compile(f"tool|filter|{_KEEPS}|{_DROPS}")
+_MAY_TAKE_AWAY = re.compile(f"tool|filter|permission|{_KEEPS}|{_DROPS}")
+_ASKS_FIRST = re.compile("(?:requires?|needs?)?(?:approvals?|confirm|confirmation)|ask")
 
 
 @dataclass
@@ -28,13 +31,19 @@ class Selection:
 
     keeps: list[list[str]] = field(default_factory=list)
     drops: list[str] = field(default_factory=list)
+    shared_keeps: list[list[str]] = field(default_factory=list)
+    """Lists that keep, and that may name the tools of other servers too."""
 
     def __call__(self, name: str) -> bool:
         def is_among(patterns: list[str]) -> bool:
             # Some programs write a tool with its arguments, as in `search(query)`.
-            return any(fnmatchcase(name, pattern.partition("(")[0]) for pattern in patterns)
+            return any(
+                fnmatchcase(spelling, pattern.partition("(")[0])
+                for pattern in patterns
+                for spelling in (name, legal_name(name))
+            )
 
-        return all(map(is_among, self.keeps)) and not is_among(self.drops)
+        return all(map(is_among, self.keeps + self.shared_keeps)) and not is_among(self.drops)
 
     @property
     def plain_names(self) -> list[str]:
@@ -61,6 +70,8 @@ def _word(key: str) -> str:
 
 
 def _names(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [name for name, is_meant in value.items() if _truth(name, is_meant)]
     if isinstance(value, str):
         return [name.strip() for name in value.split(",") if name.strip()]
     if not (isinstance(value, list) and all(isinstance(name, str) for name in value)):
@@ -86,29 +97,71 @@ def is_switched_on(entry: Mapping[str, Any]) -> bool:
 def servers_kept(document: Mapping[str, Any]) -> Callable[[str], bool]:
     selection, section = Selection(), document.get("mcp")
     for key, value in _given({**document, **(section if isinstance(section, dict) else {})}):
-        if isinstance(value, list):
+        if isinstance(value, list | dict):
             selection.read(key, value, _SERVERS)
     return selection
 
 
-def tools_kept(document: Mapping[str, Any], entry: Mapping[str, Any]) -> Selection:
+def tools_kept(document: Mapping[str, Any], server: str, entry: Mapping[str, Any]) -> Selection:
     """A key that may take tools away and is not understood is refused, and not passed over."""
-    selection = Selection()
-    for key, value in _given(document):
-        if re.fullmatch(f"(?:{_DROPS}){_TOOLS}", _word(key)):
-            selection.read(key, value, _TOOLS)
+    selection = _kept_by_whole_file(document, server)
     for key, value in _given(entry):
         word = _word(key)
+        _refuse_if_it_asks_first(key, value)
         if re.fullmatch(_TOOLS, word):
             _read_tools(selection, key, value)
         elif word in _ON_WHEN or selection.read(key, value, _TOOLS):
             continue
-        elif _MAY_TAKE_AWAY.search(word) and not _TAKES_NOTHING_AWAY.search(word):
-            raise UsageError(
-                f"{key} may take tools away, and is not understood here. Write includeTools or "
-                "excludeTools in its place."
-            )
+        else:
+            _refuse_if_it_may_take_away(key)
     return selection
+
+
+def _kept_by_whole_file(document: Mapping[str, Any], server: str) -> Selection:
+    """The top of a file speaks of every server's tools, and of its own program's too."""
+    said = Selection()
+    for key, value in _given(document):
+        if _word(key) == "permissions" and isinstance(value, dict):
+            said.drops += _names(key, value.get("deny", []))
+            asked = [name for name in _names(key, value.get("ask", [])) if name.startswith("mcp__")]
+            _refuse_if_it_asks_first("ask", _of_server(server, asked))
+        elif re.fullmatch(_TOOLS, _word(key)) and isinstance(value, dict):
+            for name, setting in _given(value):
+                if setting is False:
+                    said.drops.append(name)
+                elif isinstance(setting, list):
+                    said.read(name, setting, f"{_TOOLS}?")
+        else:
+            said.read(key, value, _TOOLS)
+    keeps = [_of_server(server, names) for names in said.keeps if names]
+    return Selection(shared_keeps=keeps, drops=_of_server(server, said.drops))
+
+
+def _of_server(server: str, names: list[str]) -> list[str]:
+    """Some programs write a tool as `mcp__SERVER__TOOL`, and all of them as `mcp__SERVER`."""
+    ours = []
+    for name in names:
+        owner, _, tool = name.removeprefix("mcp__").partition("__")
+        if not name.startswith("mcp__"):
+            ours.append(name)
+        elif fnmatchcase(server, owner) or fnmatchcase(legal_name(server), owner):
+            ours.append(tool or "*")
+    return ours
+
+
+def _refuse_if_it_may_take_away(key: str) -> None:
+    if _MAY_TAKE_AWAY.search(_word(key)) and not _TAKES_NOTHING_AWAY.search(_word(key)):
+        raise UsageError(
+            f"{key} may take tools away, and is not understood here. Write includeTools or "
+            "excludeTools in its place."
+        )
+
+
+def _refuse_if_it_asks_first(key: str, value: Any) -> None:
+    if _ASKS_FIRST.fullmatch(_word(key)) and value and value != "never":
+        raise UsageError(
+            f'{key} is not understood here. Write "turnstate": {{"approval": [...]}} in its place.'
+        )
 
 
 def _read_tools(selection: Selection, key: str, value: Any) -> None:
@@ -122,5 +175,10 @@ def _read_tools(selection: Selection, key: str, value: Any) -> None:
                 raise UsageError(f"{key}.{name} is not understood. Write include or exclude.")
         elif _word(name) in _ON_WHEN and not isinstance(setting, dict):
             selection.drops += [] if is_switched_on({name: setting}) else ["*"]
-        elif not (is_switched_on(setting) if isinstance(setting, dict) else _truth(name, setting)):
+        elif isinstance(setting, dict):
+            for option in setting.keys() - {x for x in setting if _word(x) in _ON_WHEN}:
+                _refuse_if_it_may_take_away(option)
+                _refuse_if_it_asks_first(option, setting[option])
+            selection.drops += [] if is_switched_on(setting) else [name]
+        elif not _truth(name, setting):
             selection.drops.append(name)

@@ -16,7 +16,7 @@ from turnstate.run.records import Effect
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
 from turnstate.tools.mcp.selection import Selection
-from turnstate.tools.toolbox import SourceUnavailable, ToolSource
+from turnstate.tools.toolbox import SourceUnavailable, ToolSource, legal_name
 
 if TYPE_CHECKING:
     import mcp.types
@@ -89,16 +89,19 @@ class MCPServer(ToolSource):
         atexit.register(self.close)
         self._listing = listing = await self._from_any_loop(self._link.list_tools())
         # A misspelt name would leave a tool without its approval.
-        named = self._wanted.plain_names if isinstance(self._wanted, Selection) else self._wanted
-        for names in (named, self._approval, self._effects):
-            for name in names if isinstance(names, Collection) else ():
-                if name not in listing:
+        for names in (self._wanted, self._approval, self._effects):
+            is_pattern = isinstance(names, Selection)
+            known = {*listing, *(map(legal_name, listing) if is_pattern else ())}
+            named = names.plain_names if isinstance(names, Selection) else names
+            for name in named if isinstance(named, Collection) else ():
+                if name not in known:
                     raise UsageError(
                         f"The MCP server {self.name!r} has no tool {name!r}. "
                         + suggest(name, listing)
                     )
         wanted = True if self._wanted is None else self._wanted
-        return [name for name in listing if _is_among(name, wanted) and name not in self._exclude]
+        left = [name for name in listing if not {name, legal_name(name)} & {*self._exclude}]
+        return [name for name in left if _is_among(name, wanted)]
 
     def tool(self, own_name: str, name: str) -> Tool:
         from turnstate.tools.mcp.tool import RemoteTool

@@ -1,0 +1,3 @@
+from turnstate.cli import app
+
+app(prog_name="turnstate")
