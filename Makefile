@@ -16,7 +16,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --timeout 300
+	$(BIN)/pytest --quiet --numprocesses auto --dist worksteal --timeout 300 --every-row
 
 test-live: .venv/installed
 	$(BIN)/pytest --verbose -m live

@@ -17,31 +17,34 @@ states:
     kind: working
     doc: Its business key is being claimed for the whole conversation.
     on_enter: claim_key
-    triggers: [claimed, taken, in_doubt, withheld, stop, recover, orphaned]
+    triggers: [claimed, taken, in_doubt, withheld, stop, recover]
   running:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, errored, interrupted, held, withheld, stop, recover, orphaned]
+    triggers: [returned, declined, errored, interrupted, held, withheld, stop, recover]
     entered_by: [start, claimed, waited, forward, stop]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
     on_enter: wait
-    triggers: [waited, stop, recover, orphaned]
+    triggers: [waited, returned, stop, recover]
+    ignores: [declined, errored]
   reconciling:
     kind: working
     doc: The tool's reconciler is being asked what happened.
     on_enter: reconcile
-    triggers: [applied, not_applied, cannot_tell, returned, stop, recover, orphaned]
+    triggers: [applied, not_applied, cannot_tell, returned, stop, recover]
+    ignores: [declined, errored]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny it.
-    triggers: [approve, deny, start, stop]
+    triggers: [approve, deny, supersede, start, stop]
   unknown:
     kind: waiting
     doc: It was started and may have had its effect.
-    triggers: [applied, not_applied, returned, declined, recheck, stop]
+    triggers: [applied, not_applied, returned, declined, recover, stop]
+    ignores: [waited, cannot_tell, errored]
   held:
     kind: waiting
     doc: The agent behind it waits for an approval or a settlement.
@@ -69,93 +72,117 @@ transitions:
   - {source: requested, trigger: vet, conditions: needs_approval, dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
-  - {source: awaiting_approval, trigger: approve, dest: queued}
-  - {source: awaiting_approval, trigger: deny, dest: denied}
-  # Nobody is asked about a call that could not start anyway.
-  - {source: awaiting_approval, trigger: start, unless: task_allows, dest: forbidden}
-  - {source: awaiting_approval, trigger: start, dest: null}
-  - {source: awaiting_approval, trigger: stop, dest: skipped}
-
+  # `start` is offered to each of these calls after every event. The first rows keep the order:
+  # a write, or a read that moves the task, waits until every call before it has ended.
+  - {source: &unstarted [queued, awaiting_approval], trigger: start,
+     unless: [only_reads, earlier_calls_ended], dest: null}
+  - {source: *unstarted, trigger: start, conditions: moves_task, unless: earlier_calls_ended,
+     dest: null}
+  - {source: *unstarted, trigger: start, conditions: only_reads, unless: reads_may_start,
+     dest: null}
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
-  - {source: queued, trigger: start, conditions: [task_allows, is_duplicate], dest: duplicate}
-  - {source: queued, trigger: start, conditions: [task_allows, needs_approval],
-     unless: was_approved, dest: awaiting_approval}
+  # Nobody is asked about a call that could not start anyway.
+  - {source: *unstarted, trigger: start, unless: task_allows, dest: forbidden}
+  - {source: awaiting_approval, trigger: start, dest: null}
+  - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
+  - {source: queued, trigger: start, conditions: needs_approval, unless: was_approved,
+     dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
-  - {source: queued, trigger: start, conditions: [task_allows, repeats_errored_write],
-     unless: was_approved, dest: awaiting_approval}
-  - {source: queued, trigger: start, conditions: [task_allows, has_key], dest: claiming}
-  - {source: queued, trigger: start, conditions: task_allows, dest: running}
-  - {source: queued, trigger: start, dest: forbidden}
-  - {source: queued, trigger: stop, dest: skipped}
+  - {source: queued, trigger: start, conditions: repeats_errored_write, unless: was_approved,
+     dest: awaiting_approval}
+  - {source: queued, trigger: start, conditions: has_key, dest: claiming}
+  - {source: queued, trigger: start, dest: running}
+  - {source: *unstarted, trigger: stop, dest: skipped}
+
+  - {source: awaiting_approval, trigger: approve, dest: queued}
+  - {source: awaiting_approval, trigger: [deny, supersede], dest: denied}
 
   - {source: claiming, trigger: claimed, conditions: is_stopping, dest: skipped}
   - {source: claiming, trigger: claimed, dest: running}
   - {source: claiming, trigger: taken, dest: repeated}
   - {source: claiming, trigger: in_doubt, dest: contested}
+  - {source: claiming, trigger: withheld, dest: skipped}
   # The store's answer is waited for, so that no claim can land after its key was given back.
   - {source: claiming, trigger: stop, dest: null}
+
+  # `recover`: the run has a new owner. It leaves a call alone if a person is about to say what
+  # became of it, if its thread lives in another process, or if it only came to cancel the run.
+  - {source: &started [running, backing_off, reconciling], trigger: recover,
+     conditions: has_verdict, dest: unknown}
+  - {source: running, trigger: recover, conditions: [delegates, is_stopping], dest: null,
+     after: run_tool}
+  - {source: *started, trigger: recover, conditions: is_at_work_elsewhere, dest: unknown}
+  - {source: *started, trigger: recover, conditions: came_to_stop, unless: only_reads,
+     dest: unknown}
+  - {source: claiming, trigger: recover, conditions: came_to_stop, dest: skipped}
+  - {source: unknown, trigger: recover, conditions: has_verdict, dest: null}
+  - {source: unknown, trigger: recover, conditions: is_at_work_elsewhere, dest: null}
+  - {source: unknown, trigger: recover, conditions: came_to_stop, dest: null}
+  # Otherwise it carries on what is safe to carry on. An inner run has a journal of its own, which
+  # keeps its writes from starting twice.
   - {source: claiming, trigger: recover, dest: null, after: claim_key}
-  - {source: claiming, trigger: [withheld, orphaned], dest: skipped}
+  - {source: backing_off, trigger: recover, dest: null, after: wait}
+  - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
+  - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left],
+     unless: came_to_stop, dest: queued}
+  - {source: running, trigger: recover, conditions: only_reads, dest: failed}
+  - {source: [running, unknown], trigger: recover, conditions: [is_idempotent, tries_left],
+     unless: is_stopping, dest: backing_off}
+  - {source: [running, unknown], trigger: recover, conditions: has_reconciler, dest: reconciling}
+  - {source: reconciling, trigger: recover, conditions: has_reconciler, dest: null,
+     after: reconcile}
+  - {source: [running, reconciling], trigger: recover, dest: unknown}
+  - {source: unknown, trigger: recover, dest: null}
 
   # `withheld`: a stop came while the start was being recorded, so the tool was not called.
   - {source: running, trigger: withheld, conditions: has_lost_try, dest: unknown}
   - {source: running, trigger: withheld, dest: skipped}
-  - {source: running, trigger: returned, dest: succeeded}
   - {source: running, trigger: stop, dest: null, after: interrupt}
+  - {source: [running, backing_off, reconciling, unknown], trigger: returned, dest: succeeded}
   # A ToolError speaks for one try only. An earlier try may still have had the effect.
-  - {source: running, trigger: declined, unless: has_lost_try, dest: failed}
+  - {source: [running, unknown], trigger: declined, unless: has_lost_try, dest: failed}
   - {source: running, trigger: declined, conditions: delegates, dest: failed}
-  - {source: running, trigger: errored, conditions: only_reads, dest: failed}
+  - {source: running, trigger: [errored, interrupted], conditions: only_reads, dest: failed}
   - {source: running, trigger: errored, unless: has_lost_try, dest: errored}
   - {source: running, trigger: errored, conditions: delegates, dest: errored}
-  - {source: running, trigger: errored, dest: unknown}
-  # `recover`: the run has a new owner. `orphaned`: that owner is not to carry the call on.
-  - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
-  - {source: running, trigger: orphaned, conditions: [delegates, is_stopping], dest: null,
-     after: run_tool}
-  - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left], dest: queued}
-  - {source: running, trigger: [interrupted, recover, orphaned], conditions: only_reads,
-     dest: failed}
-  - {source: running, trigger: [interrupted, recover], conditions: [is_idempotent, tries_left],
+  - {source: running, trigger: interrupted, conditions: [is_idempotent, tries_left],
      unless: is_stopping, dest: backing_off}
-  - {source: running, trigger: recover, conditions: has_reconciler, dest: reconciling}
   - {source: running, trigger: [interrupted, declined], conditions: has_reconciler,
      unless: is_stopping, dest: reconciling}
-  - {source: running, trigger: [interrupted, declined, recover, orphaned], dest: unknown}
+  - {source: running, trigger: [interrupted, declined, errored], dest: unknown}
+  - {source: unknown, trigger: [declined, stop], dest: null}
 
-  # An inner run has a journal of its own, which keeps its writes from starting twice.
+  # An inner run can come to wait at the very moment when the outer one is stopped.
+  - {source: running, trigger: held, conditions: is_stopping, unless: holds_unknown_effect,
+     dest: null, after: run_tool}
   - {source: running, trigger: held, dest: held}
   - {source: held, trigger: forward, dest: running}
   - {source: held, trigger: stop, conditions: holds_unknown_effect, dest: null}
   - {source: held, trigger: stop, dest: running}
 
   - {source: backing_off, trigger: waited, dest: running}
-  - {source: backing_off, trigger: recover, dest: null, after: wait}
-  - {source: backing_off, trigger: [stop, orphaned], dest: unknown}
+  - {source: [backing_off, reconciling], trigger: stop, dest: unknown}
 
-  - {source: [reconciling, unknown], trigger: [applied, returned], dest: succeeded}
-  # "Did not happen" cannot be true of a tool whose thread is still at work.
+  # Whether to believe a reconciler or a person. "It happened" is always believed.
+  # "It did not happen" cannot be true of a tool whose thread is still at work.
+  - {source: [reconciling, unknown], trigger: applied, dest: succeeded}
   - {source: reconciling, trigger: not_applied, conditions: is_still_running, dest: unknown}
+  - {source: unknown, trigger: not_applied, conditions: is_still_running, dest: null}
   - {source: reconciling, trigger: not_applied, conditions: tries_left, dest: queued}
   - {source: reconciling, trigger: not_applied, dest: failed}
-  - {source: reconciling, trigger: recover, conditions: has_reconciler, dest: null,
-     after: reconcile}
-  - {source: reconciling, trigger: [cannot_tell, stop, recover, orphaned], dest: unknown}
-
-  - {source: unknown, trigger: not_applied, conditions: is_still_running, dest: null}
   - {source: unknown, trigger: not_applied, dest: queued}
-  - {source: unknown, trigger: declined, unless: has_lost_try, dest: failed}
-  - {source: unknown, trigger: recheck, conditions: [is_idempotent, tries_left], unless: is_stopping,
-     dest: backing_off}
-  - {source: unknown, trigger: recheck, conditions: has_reconciler, dest: reconciling}
-  - {source: unknown, trigger: [declined, recheck, stop], dest: null}
+  - {source: reconciling, trigger: cannot_tell, dest: unknown}
 
 promises:
   - says: A started write cannot start again without evidence.
     source: running
     dest: running
     needs: [not_applied, is_idempotent, only_reads, held]
+  - says: A write starts only when every call before it has ended, so none follows one in doubt.
+    source: queued
+    dest: [claiming, running, handed_over]
+    needs: [only_reads, earlier_calls_ended]
   - says: A call that waits for approval cannot start without it.
     source: awaiting_approval
     dest: [running, handed_over]

@@ -32,7 +32,7 @@ states:
     doc: The response is complete but the task is not. Client calls are due.
     next: dispatch
     triggers: [calls_settled, cancel, deadline, recover, guard_failed]
-    entered_by: [wire.*, resume, cancel, deadline]
+    entered_by: [wire.*, resume, supersede, cancel, deadline]
   answered:
     kind: working
     doc: A whole answer exists and is being checked.
@@ -42,7 +42,7 @@ states:
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny a call.
-    triggers: [resume, cancel, deadline]
+    triggers: [resume, supersede, cancel, deadline]
     entered_by: calls_settled
   unknown_effect:
     kind: waiting
@@ -163,7 +163,15 @@ transitions:
   - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
      sealed: true}
 
+  - {source: awaiting_approval, trigger: resume, unless: resume_brought_news, dest: null,
+     sealed: true}
   - {source: awaiting_approval, trigger: resume, dest: pending_tool, sealed: true}
+  # `supersede`: a new run goes on with the conversation, without the approvals.
+  - {source: awaiting_approval, trigger: supersede, unless: has_inner_runs, dest: cancelled,
+     after: [supersede_calls, stop_calls, return_results], sealed: true,
+     why: The conversation went on without the approval.}
+  - {source: awaiting_approval, trigger: supersede, dest: pending_tool,
+     after: [supersede_calls, stop_calls], sealed: true}
   - {source: awaiting_approval, trigger: cancel, unless: has_inner_runs, dest: cancelled,
      after: [stop_calls, return_results], sealed: true}
   # Inner runs end first, so that a crash cannot leave one waiting under a run that has ended.

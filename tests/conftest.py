@@ -1,9 +1,12 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
 from devtools.local_postgres import local_postgres
-from tests.shop import Shop
+from tests.support.doc_pages import obliging
+from tests.support.paths import ROOT
+from tests.support.shop import Shop
 from turnstate.store.locate import open_store
 from turnstate.testing import ScriptedModel
 
@@ -60,3 +63,16 @@ def store(request, tmp_path):
 @pytest.fixture
 def shop():
     return Shop()
+
+
+@pytest.fixture
+def models(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "screenshot.png").write_bytes((ROOT / "docs/diagrams/report.png").read_bytes())
+    with ExitStack() as stack:
+
+        def serve(variable, protocol):
+            model = stack.enter_context(ScriptedModel(protocol, obliging))
+            monkeypatch.setenv(variable, model.base_url)
+
+        yield serve

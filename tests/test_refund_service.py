@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from examples.refund_service import Ledger
-from tests.faulty_store import FaultyStore, entering
+from tests.support.faulty_store import FaultyStore, entering
 from turnstate import Runs, StoreError
 from turnstate.testing import call, say
 

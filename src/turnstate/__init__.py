@@ -16,19 +16,23 @@ from turnstate.errors import (
 
 if TYPE_CHECKING:
     from turnstate.agent import Agent
-    from turnstate.files import read_media
+    from turnstate.journal.receipts import Receipt
+    from turnstate.journal.records import TaskMoved, Transition
+    from turnstate.media_files import read_media
+    from turnstate.model import Model
     from turnstate.observe.report import report, write_report
     from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
+    from turnstate.outcome.diagrams import diagram
+    from turnstate.outcome.outcome import Outcome
+    from turnstate.outcome.states import State
+    from turnstate.outcome.turns import Turn
     from turnstate.protocols.media import Media
     from turnstate.protocols.reply import Usage
     from turnstate.protocols.server_actions import ServerAction
-    from turnstate.run.acceptance import Answer, receipt
+    from turnstate.run.answer.acceptance import Answer, receipt
     from turnstate.run.call import Call
-    from turnstate.run.diagrams import diagram
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
-    from turnstate.run.outcome import Outcome, State, Turn
-    from turnstate.run.records import Receipt, TaskMoved, Transition
     from turnstate.runs import Runs
     from turnstate.store.base import RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
@@ -47,6 +51,7 @@ __all__ = [
     "MCPServer",
     "MachineError",
     "Media",
+    "Model",
     "NotApplied",
     "NotCompleted",
     "Outcome",
@@ -80,24 +85,28 @@ __all__ = [
 # Names load on first use, so that the command line and the pytest plugin start quickly.
 _MODULES = {
     "agent": ("Agent",),
-    "observe.viewer": ("CallFinished", "CallStarted", "Preview", "PreviewRetracted"),
-    "protocols.reply": ("Usage",),
-    "run.acceptance": ("Answer", "receipt"),
-    "run.limits": ("Limits",),
-    "run.diagrams": ("diagram",),
-    "run.machines": ("load_machine",),
+    "journal.receipts": ("Receipt",),
+    "journal.records": ("TaskMoved", "Transition"),
+    "media_files": ("read_media",),
+    "model": ("Model",),
     "observe.report": ("report", "write_report"),
-    "run.outcome": ("Outcome", "State", "Turn"),
-    "run.records": ("Receipt", "TaskMoved", "Transition"),
-    "run.call": ("Call",),
+    "observe.viewer": ("CallFinished", "CallStarted", "Preview", "PreviewRetracted"),
+    "outcome.diagrams": ("diagram",),
+    "outcome.outcome": ("Outcome",),
+    "outcome.states": ("State",),
+    "outcome.turns": ("Turn",),
     "protocols.media": ("Media",),
+    "protocols.reply": ("Usage",),
     "protocols.server_actions": ("ServerAction",),
-    "tools.mcp.config": ("mcp_servers",),
-    "tools.mcp.server": ("MCPServer",),
-    "files": ("read_media",),
+    "run.answer.acceptance": ("Answer", "receipt"),
+    "run.call": ("Call",),
+    "run.limits": ("Limits",),
+    "run.machines": ("load_machine",),
     "runs": ("Runs",),
     "store.base": ("RunSummary",),
     "tools.declare": ("Applied", "Context", "NotApplied", "tool"),
+    "tools.mcp.config": ("mcp_servers",),
+    "tools.mcp.server": ("MCPServer",),
 }
 
 if not TYPE_CHECKING:

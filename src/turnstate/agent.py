@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, overload
 
-from turnstate.blocking import run_blocking
+from turnstate.conversation.opening import checked_run_id
 from turnstate.driver import watching
 from turnstate.driver.agent_tool import AgentTool
-from turnstate.driver.orders import (
-    After,
+from turnstate.driver.arguments import (
     Denials,
     History,
     Prompt,
@@ -20,15 +19,16 @@ from turnstate.driver.orders import (
     resuming,
     starting,
 )
-from turnstate.driver.session import Session
+from turnstate.driver.session import After, Session
 from turnstate.errors import UsageError
+from turnstate.model import Model
 from turnstate.observe.viewer import Progress
-from turnstate.run.conversation import checked_run_id
-from turnstate.run.outcome import Outcome
+from turnstate.outcome.outcome import Outcome
 from turnstate.run.state import Run
 from turnstate.runs import Runs
 from turnstate.settings import Settings, build_runtime
 from turnstate.store.locate import StoreSource, open_store
+from turnstate.support.blocking import run_blocking
 
 T = TypeVar("T")
 
@@ -38,18 +38,22 @@ class Agent(Generic[T]):
 
     @overload
     def __init__(
-        self: "Agent[str]", model: str, *, output: None = None, **settings: Unpack[Settings]
+        self: "Agent[str]", model: str | Model, *, output: None = None, **settings: Unpack[Settings]
     ) -> None: ...
-
-    @overload
-    def __init__(self, model: str, *, output: type[T], **settings: Unpack[Settings]) -> None: ...
 
     @overload
     def __init__(
-        self: "Agent[Any]", model: str, *, output: object, **settings: Unpack[Settings]
+        self, model: str | Model, *, output: type[T], **settings: Unpack[Settings]
     ) -> None: ...
 
-    def __init__(self, model: str, *, output: Any = None, **settings: Unpack[Settings]) -> None:
+    @overload
+    def __init__(
+        self: "Agent[Any]", model: str | Model, *, output: object, **settings: Unpack[Settings]
+    ) -> None: ...
+
+    def __init__(
+        self, model: str | Model, *, output: Any = None, **settings: Unpack[Settings]
+    ) -> None:
         self._runtime = build_runtime(model, output, settings)
 
     def as_tool(

@@ -6,15 +6,16 @@ from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
-from turnstate.blocking import run_blocking
+from turnstate.conversation.opening import checked_run_id
 from turnstate.errors import UsageError
-from turnstate.run.conversation import checked_run_id
-from turnstate.run.outcome import Outcome, State
-from turnstate.run.output import OutputType
+from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.states import State
+from turnstate.run.answer.output import OutputType
 from turnstate.run.state import fold
 from turnstate.store.base import Query, RunSummary, Store
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory import MemoryStore
+from turnstate.support.blocking import run_blocking
 
 
 class Runs:

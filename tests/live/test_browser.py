@@ -10,7 +10,7 @@ import pytest
 from devtools import browser
 from devtools.diagrams import MACHINES, lost_run
 from devtools.programs import CACHE, install
-from tests.test_diagrams import NASTY, nasty_machine
+from tests.support.nasty import NASTY, nasty_machine
 from turnstate import diagram, report, tool
 from turnstate.testing import call, cut, end_with, say
 

@@ -2,14 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.paths import ROOT
 from turnstate.testing import say
 
 pytestmark = pytest.mark.live
-ROOT = Path(__file__).parents[2]
 
 
 def run(*command, cwd, status=0):

@@ -2,7 +2,7 @@ import pytest
 
 from devtools.local_model import local_llama_server
 from examples.orders import QUESTION, order_agent
-from tests.live.test_ollama import LONG_TEXT
+from tests.support.prompts import LONG_TEXT
 from turnstate import Limits
 
 pytestmark = pytest.mark.live

@@ -5,8 +5,9 @@ from pydantic import BaseModel
 
 from devtools.local_model import BASE_MODEL, MODEL
 from examples.orders import QUESTION, order_agent
-from tests.shop import states
-from tests.test_cli import invoke
+from tests.support.command_line import invoke
+from tests.support.prompts import LONG_TEXT
+from tests.support.shop import states
 from turnstate import Agent, Limits, tool
 from turnstate.transport.connection import Connection
 
@@ -15,7 +16,6 @@ pytestmark = pytest.mark.live
 IMITATED = ["chat", "responses", "messages"]
 each_endpoint = pytest.mark.parametrize("protocol", ["ollama", *IMITATED])
 NARROW = f"{MODEL}-narrow"
-LONG_TEXT = "The parcel left the depot. " * 90
 
 
 class Status(BaseModel):

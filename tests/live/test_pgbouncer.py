@@ -5,7 +5,7 @@ import asyncio
 import psycopg
 import pytest
 
-from tests.shop import PAY
+from tests.support.shop import PAY
 from turnstate import tool
 from turnstate.testing import say
 

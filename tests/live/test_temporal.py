@@ -14,8 +14,9 @@ from temporalio.client import Client, WorkflowFailureError
 
 from devtools.local_temporal import local_temporal
 from tests.live import temporal_clerk
-from tests.test_cli import COMMAND
-from tests.test_docs import ROOT, models, run_page  # noqa: F401
+from tests.support.command_line import COMMAND
+from tests.support.doc_pages import run_page
+from tests.support.paths import ROOT
 from turnstate import Agent, Applied, Limits, NotApplied, UsageError, tool
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
@@ -199,7 +200,7 @@ async def test_the_memory_store_is_refused(site):
         TemporalAgent(Agent("chat:m"), site.client)
 
 
-def test_the_example_in_the_docs(address, postgres_server, models, monkeypatch):  # noqa: F811
+def test_the_example_in_the_docs(address, postgres_server, models, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", address)
     monkeypatch.setenv("DATABASE_URL", postgres_server.new_database())
     assert run_page(ROOT / "docs" / "temporal.md", models)["outcome"].ok

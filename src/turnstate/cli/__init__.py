@@ -1,16 +1,53 @@
-"""The `turnstate` command. Each command imports what it needs, so that `--help` is quick."""
+"""The `turnstate` command. Only the command that is asked for is imported, so `--help` is quick."""
 
 import errno
 import functools
+import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+import typer.core
 
-from turnstate.cli import exit_status, journal_commands, machine_commands, run_commands
-from turnstate.cli.text import OutputLost, complain, complain_in_lines, deliver, lose_output
+from turnstate.cli import exit_status
+from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver, lose_output
 from turnstate.errors import MachineError, RunBusy, StoreError, TurnstateError
+
+SUMMARIES = {
+    "run": "Run an agent. The answer goes to stdout, and only when the run is completed.",
+    "resume": "Continue a waiting or interrupted run.",
+    "cancel": "Stop a run, in whichever process it is.",
+    "worker": "Drive runs for Temporal.",
+    "runs": "List runs, the newest first.",
+    "show": "Say what is known of a run, what is not, and which tools ran.",
+    "report": "Write a run as one HTML page.",
+    "delete": "Delete runs for good.",
+    "diagram": "Draw a machine from the rows that run.",
+    "check": "Prove a machine's properties. A failure prints the shortest offending path.",
+    "schema": "Print the JSON Schema of machine files, for editors.",
+    "explain": "Say what captured responses establish, and what may happen next.",
+}
+"""Each command is the function of that name, in the module of that name in `commands`."""
+
+
+class _Commands(typer.core.TyperGroup):
+    """Until a command is picked, a stand-in with its name and summary takes its place."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, summary in SUMMARIES.items():
+            self.add_command(typer.core.TyperCommand(name, help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if (name := args[0]) in SUMMARIES:
+            command = getattr(importlib.import_module(f"{__name__}.commands.{name}"), name)
+            alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+            help = f"{SUMMARIES[name]}\n\n{inspect.getdoc(command) or ''}".strip()
+            alone.command(name, help=help)(_exiting(command))
+            self.add_command(typer.main.get_command(alone))
+        return super().resolve_command(ctx, args)
 
 
 class _App(typer.Typer):
@@ -26,6 +63,7 @@ class _App(typer.Typer):
 
 
 app = _App(
+    cls=_Commands,
     help="Run an agent loop as an explicit state machine.",
     add_completion=False,
     no_args_is_help=True,
@@ -73,8 +111,3 @@ def _options(
     ] = False,
 ) -> None:
     pass
-
-
-for _module in (run_commands, journal_commands, machine_commands):
-    for _command in _module.COMMANDS:
-        app.command()(_exiting(_command))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from turnstate.cli.progress import describe_call
 from turnstate.errors import UsageError
-from turnstate.run.outcome import Outcome
+from turnstate.outcome.outcome import Outcome
 from turnstate.tools.declare import Applied, NotApplied
 
 
@@ -30,8 +30,9 @@ class Decisions:
     def spell_out_all(self, outcome: Outcome[Any]) -> None:
         """`all` stands for the calls that wait for approval and are not named."""
         named = {*self.approve, *self.deny}
-        waiting = (blocker for call in outcome.calls for blocker in call.blockers)
-        rest = [c.id for c in waiting if c.state == "awaiting_approval" and c.id not in named]
+        waits = (wait for call in outcome.calls for wait in call.waits)
+        asked = (str(wait.ref) for wait in waits if wait.state == "awaiting_approval")
+        rest = [call_id for call_id in asked if call_id not in named]
         if "all" in self.approve:
             self.approve = [call_id for call_id in self.approve if call_id != "all"] + rest
         if "all" in self.deny:

@@ -10,11 +10,11 @@ from typing import Any
 import turnstate
 from turnstate.cli import exit_status
 from turnstate.cli.progress import describe_call
-from turnstate.cli.text import OutputLost, complain, complain_in_lines, deliver
+from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver
 from turnstate.errors import ToolError
-from turnstate.observe.wording import as_json_text
-from turnstate.plain import harmless
-from turnstate.run.outcome import Outcome
+from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.wording import as_json_text
+from turnstate.support.escaping import harmless
 
 _PACKAGE = str(Path(turnstate.__file__).parent)
 

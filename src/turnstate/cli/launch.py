@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from turnstate.agent import Agent
-from turnstate.cli import loading
+from turnstate.cli import inputs
 from turnstate.cli.home import home
 from turnstate.errors import UsageError
 from turnstate.tools.mcp.config import mcp_servers
@@ -101,7 +101,7 @@ class Launch:
         if self.agent:
             if self != Launch(agent=self.agent, deps=self.deps):
                 raise UsageError("--agent brings its own model, tools and instructions.")
-            if not isinstance(agent := loading.object_in(self.agent, "--agent"), Agent):
+            if not isinstance(agent := inputs.object_in(self.agent, "--agent"), Agent):
                 raise UsageError(f"{self.agent} is not an Agent.")
             return agent
         if self.api_key_env and not os.environ.get(self.api_key_env):
@@ -111,7 +111,7 @@ class Launch:
             self.model or "",
             instructions=self.instructions or "",
             tools=[
-                *(tool for path in self.tools for tool in loading.tools_in(Path(path))),
+                *(tool for path in self.tools for tool in inputs.tools_in(Path(path))),
                 *(server for path in self.mcp for server in mcp_servers(path)),
             ],
             base_url=self.base_url,

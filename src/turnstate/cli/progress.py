@@ -9,12 +9,12 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from turnstate.cli.text import complain, one_line
+from turnstate.cli.streams import complain, one_line
+from turnstate.journal.records import TaskMoved, Transition
 from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
-from turnstate.observe.wording import call_text
-from turnstate.plain import harmless
+from turnstate.outcome.wording import call_text
 from turnstate.run.call import Call
-from turnstate.run.records import TaskMoved, Transition
+from turnstate.support.escaping import harmless
 
 _PREVIEW_LINES = 12
 _PREVIEW_CHARACTERS = 4000

@@ -6,7 +6,7 @@ from typing import Any
 
 from turnstate.driver.runtime import Runtime
 from turnstate.protocols.base import ToolSchema
-from turnstate.run.validation import Invalid
+from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions
 

@@ -1,25 +1,26 @@
 """Drive the run of an agent that is another's tool. It is journaled in the outer run's store."""
 
 import asyncio
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from turnstate.conversation.opening import Opening
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
-from turnstate.logs import warn
+from turnstate.journal import call_events as c
+from turnstate.journal.records import Started, StopTrigger
+from turnstate.outcome.outcome import Outcome
+from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
-from turnstate.run.conversation import Opening
+from turnstate.run.calls.decisions import has_taken
 from turnstate.run.duty import require_same_duty
-from turnstate.run.outcome import Outcome
 from turnstate.run.plan import Plan
-from turnstate.run.records import CallNoted, Held, Started, StopTrigger
-from turnstate.run.resumption import checked_decisions
+from turnstate.run.resumption import checked_events
 from turnstate.run.state import Run, fold
-
-if TYPE_CHECKING:
-    from turnstate.driver.session import Session
+from turnstate.support.logs import warn
 
 _RETRY_SECONDS = 0.2
 
@@ -30,8 +31,18 @@ class Outer:
 
     start: Started
     call: Call
-    budget: e.Budget
+    budget: fx.Budget
     stopped: "asyncio.Future[StopTrigger]"
+
+
+class InnerSession(typing.Protocol):
+    """A session, as far as an outer run needs one."""
+
+    async def start(self, opening: Opening, run_id: str, after: None, /) -> Run: ...
+
+    async def resume(self, run_id: str, decisions: Sequence[c.Decision], /) -> Run: ...
+
+    async def cancel(self, run_id: str, /) -> Run: ...
 
 
 def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
@@ -43,9 +54,9 @@ async def require_resumable(
     runtime: Runtime, plan: Plan, run: Run, event: e.Resume, *, take_over: bool
 ) -> None:
     """Raise whatever an inner run would raise, before its outer run has recorded anything."""
-    decisions = checked_decisions(plan, run, event)
+    events = checked_events(plan, run, event)
     for call in run.due:
-        forward = decisions.get(call.id) if call.state == "held" else None
+        forward = found if isinstance(found := events.get(call.id), c.Forwarded) else None
         if not ((forward or call.state == "running") and (inner := _inner_runtime(runtime, call))):
             continue
         try:
@@ -55,7 +66,7 @@ async def require_resumable(
             continue
         if inner_run.kind != "final":
             inner_event = e.Resume(
-                forward.forwarded if forward else (),
+                forward.decisions if forward else (),
                 inner.tools.late_news(inner_run),
                 summary.is_tool_at_work,
             )
@@ -68,8 +79,11 @@ async def require_resumable(
 
 
 async def delegate(
-    order: e.Delegate, runtime: Runtime, outer: Outer, open_session: Callable[[Runtime], "Session"]
-) -> CallNoted:
+    order: fx.Delegate,
+    runtime: Runtime,
+    outer: Outer,
+    open_session: Callable[[Runtime], InnerSession],
+) -> c.CallEvent:
     call = order.call
     while True:
         try:
@@ -79,33 +93,34 @@ async def delegate(
             run = await _advance(open_session(inner), order)
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
-                return _news(call.id, run)
+                return _event_of(call.id, run)
         except asyncio.CancelledError:
-            return CallNoted(call.id, "interrupted", message="Its run was interrupted.")
+            return c.Interrupted(call.id, "Its run was interrupted.")
         except RunBusy:
             # The inner run's lease can outlast the outer one's by a moment.
             if outer.stopped.done():
                 order = replace(order, is_stopping=True)
         except UnknownRun:
-            if order.is_stopping and all(held.state != "unknown" for held in call.held or ()):
-                return CallNoted(call.id, "errored", message="It was stopped, and has no run.")
-            return CallNoted(call.id, "interrupted", message="Its run has been deleted.")
+            if order.is_stopping and all(x.state != "unknown" for x in call.inner_waits or ()):
+                return c.Errored(call.id, "It was stopped, and has no run.")
+            return c.Interrupted(call.id, "Its run has been deleted.")
         except UsageError as error:
             warn("inner_run_refused", error, run_id=outer.start.run_id, call_id=call.id)
-            trigger = "held" if call.held and not order.is_stopping else "interrupted"
-            return CallNoted(call.id, trigger, message=str(error), held=call.held)
+            if call.inner_waits and not order.is_stopping:
+                return c.InnerWaits(call.id, str(error), waits=call.inner_waits)
+            return c.Interrupted(call.id, str(error))
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _advance(session: "Session", order: e.Delegate) -> Run:
+async def _advance(session: InnerSession, order: fx.Delegate) -> Run:
     call = order.call
     if order.is_stopping:
         run = await session.cancel(call.inner_run_id)
-        verdicts = [x for x in call.forwarded if x.trigger not in ("approve", "deny")]
-        is_news = run.kind != "final" and not all(map(run.has_taken, verdicts))
+        verdicts = [x for x in call.forwarded if x.answers == "unknown"]
+        is_news = run.kind != "final" and not all(has_taken(run, x) for x in verdicts)
         return await session.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
-    if call.held is None or call.path[-1].trigger == "start":
+    if call.inner_waits is None or call.path[-1].trigger == "start":
         return await session.start(Opening([call.arguments["prompt"]]), call.inner_run_id, None)
     return await session.resume(call.inner_run_id, call.forwarded)
 
@@ -116,17 +131,14 @@ def _may_have_had_effects(run: Run) -> bool:
     return wrote or any(reply.server_items or reply.transport != "complete" for reply in replies)
 
 
-def _news(call_id: str, run: Run) -> CallNoted:
+def _event_of(call_id: str, run: Run) -> c.CallEvent:
     outcome: Outcome[Any] = Outcome(run)
     if outcome.ok:
-        return CallNoted(call_id, "returned", outcome.output_json, usage=outcome.usage)
+        return c.Returned(call_id, outcome.output_json, usage=outcome.usage)
     if run.state == "cancelled" and not _may_have_had_effects(run):
         message = "The agent was stopped before it had changed anything."
-        return CallNoted(call_id, "declined", message=message, usage=outcome.usage)
+        return c.Declined(call_id, message, outcome.usage)
     if run.kind == "final":
         message = f"The agent did not complete its task ({run.state}). {outcome.explanation}"
-        return CallNoted(call_id, "errored", message=message, usage=outcome.usage)
-    held = [
-        Held(call.id, call.state, call.opened, call.error, call.tries) for call in outcome.waiting
-    ]
-    return CallNoted(call_id, "held", usage=outcome.usage, held=held)
+        return c.Errored(call_id, message, outcome.usage)
+    return c.InnerWaits(call_id, usage=outcome.usage, waits=run.blocking_waits)

@@ -2,27 +2,35 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from turnstate.conversation.view import View
+from turnstate.driver.backoff import Backoff, WaitStrategy, doubling
 from turnstate.driver.inbox import Inbox
 from turnstate.errors import USER_FAILURES
+from turnstate.journal import call_events as c
+from turnstate.journal.records import Acknowledged
 from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
-from turnstate.run.records import Acknowledged, CallNoted
 from turnstate.run.state import Run
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context
 from turnstate.tools.runner import ToolRunner
-from turnstate.transport.backoff import backoff_seconds
 
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
 _Work = Callable[[], Coroutine[Any, Any, e.Event]]
+_CutOff = Callable[[str], c.CallEvent]
+
+
+def _interrupted(call_id: str) -> c.CallEvent:
+    return c.Interrupted(call_id, "It was cut off.")
 
 
 class Effects:
@@ -36,8 +44,9 @@ class Effects:
         deps: Any,
         trace: RunTrace | None,
         *,
-        claim_key: Callable[[Call], Coroutine[Any, Any, CallNoted]],
-        delegate: Callable[[e.Delegate], Coroutine[Any, Any, CallNoted]],
+        backoff: WaitStrategy | None,
+        claim_key: Callable[[Call], Coroutine[Any, Any, c.CallEvent]],
+        delegate: Callable[[fx.Delegate], Coroutine[Any, Any, c.CallEvent]],
     ) -> None:
         self.inbox = inbox
         self._trace, self._claim_key, self._delegate = trace, claim_key, delegate
@@ -47,6 +56,10 @@ class Effects:
         self._farewells: list[asyncio.Task[None]] = []
         self._timers: list[asyncio.TimerHandle] = []
         self._response: asyncio.Task[None] | None = None
+        self._view = View(run)
+        self._strategy = backoff
+        self._backoffs: dict[str | None, Backoff] = {}
+        """By call id. None stands for the requests to the model."""
         self._interrupts: dict[str, asyncio.Future[None]] = {}
 
     def start_clock(self, seconds_left: float | None) -> None:
@@ -57,33 +70,30 @@ class Effects:
         else:
             self.inbox.stop("deadline")
 
-    def start(self, effect: e.Effect) -> None:
+    def start(self, effect: fx.Effect) -> None:
         match effect:
-            case e.Generate():
-                on_closed = self._note_closed_call if self._plan.early_reads else None
-                on_id = self._note_job if self._plan.params.get("background") else None
-                self._start_response(partial(self._model.generate, effect, on_closed, on_id))
-            case e.Retrieve():
+            case fx.Generate():
+                self._start_response(self._generation(effect))
+            case fx.Retrieve():
                 self._start_response(partial(self._retrieve, effect))
-            case e.CancelRemoteJob(response_id=response_id):
+            case fx.CancelRemoteJob(response_id=response_id):
                 self._farewells.append(self._loop.create_task(self._model.cancel_job(response_id)))
-            case e.Wait(retry=retry, hint=hint, call_id=call_id):
-                seconds = backoff_seconds(retry, self._plan.limits.backoff_seconds, hint)
-                self._later(seconds, e.Waited(call_id))
-            case e.RunTool(call=call):
+            case fx.BackOff(call_id=call_id):
+                self._later(self._seconds_for(effect), e.Waited(call_id))
+            case fx.RunTool(call=call):
                 self._interrupts[call.id] = self._loop.create_future()
                 self._spawn(partial(self._run_tool, call), call.id)
-            case e.ClaimKey(call=call):
-                self._spawn(partial(self._claim_key, call), call.id, if_cut_off="withheld")
-            case e.Delegate(call=call):
+            case fx.ClaimKey(call=call):
+                self._spawn(partial(self._claim_key, call), call.id, if_cut_off=c.Withheld)
+            case fx.Delegate(call=call):
                 self._spawn(partial(self._delegate, effect), call.id)
-            case e.Reconcile(call=call) if not self.inbox.stopped.done():
+            case fx.Reconcile(call=call) if not self.inbox.stopped.done():
                 self._spawn(
                     partial(self._tools.reconcile, self._tool(call), call, self._context(call))
                 )
-            case e.Interrupt(call=call, grace_seconds=grace):
+            case fx.Interrupt(call=call, grace_seconds=grace):
                 self._timers.append(self._loop.call_later(grace, self._interrupt, call.id))
-            case e.CheckAnswer():
+            case fx.CheckAnswer():
                 self._spawn(partial(check_answer, self._plan, self._run, self._deps))
 
     def abandon_response(self) -> Reply | None:
@@ -105,17 +115,42 @@ class Effects:
         self._model.expect_exchange(len(self._run.journal))
         self._response = self._spawn(work)
 
-    async def _run_tool(self, call: Call) -> CallNoted:
+    def _generation(self, effect: fx.Generate) -> _Work:
+        plan, view = self._plan, self._view
+        body = plan.requests.body(effect.draft, view.items(), view.located(effect.anchor))
+        return partial(
+            self._model.generate,
+            body,
+            effect.id_prefix,
+            is_whole=effect.anchor is None,
+            on_closed_call=self._note_closed_call if plan.early_reads else None,
+            on_response_id=self._note_job if plan.model.runs_in_background else None,
+        )
+
+    def _seconds_for(self, effect: fx.BackOff) -> float:
+        """What the server asked for, or else what the strategy says."""
+        if effect.hint is not None:
+            return effect.hint
+        if effect.call_id not in self._backoffs:
+            default = doubling(self._plan.limits.backoff_seconds)
+            self._backoffs[effect.call_id] = Backoff(self._strategy or default, default)
+        return self._backoffs[effect.call_id].seconds(effect.retry, effect.cause)
+
+    async def _run_tool(self, call: Call) -> c.CallEvent:
         if self.inbox.stopped.done():
-            return CallNoted(call.id, "withheld")
+            return c.Withheld(call.id)
         interrupt = self._interrupts[call.id]
         return await self._tools.run(self._tool(call), call, self._context(call), interrupt)
 
-    async def _retrieve(self, effect: e.Retrieve) -> Reply:
-        await asyncio.sleep(
-            backoff_seconds(effect.earlier_tries, self._plan.limits.backoff_seconds)
-        )
+    async def _retrieve(self, effect: fx.Retrieve) -> Reply:
+        await asyncio.sleep(self._polling.seconds(effect.earlier_tries, "It has not ended."))
         return await self._model.retrieve(effect)
+
+    @cached_property
+    def _polling(self) -> Backoff:
+        """To ask for a response by its id is no retry, so the agent's own strategy has no say."""
+        default = doubling(self._plan.limits.backoff_seconds)
+        return Backoff(default, default)
 
     def _note_closed_call(self, wire: WireCall) -> None:
         self.inbox.put_nowait(e.CallClosed(wire))
@@ -138,7 +173,7 @@ class Effects:
         self._timers.append(self._loop.call_later(seconds, self.inbox.put_nowait, event))
 
     def _spawn(
-        self, work: _Work, call_id: str | None = None, if_cut_off: str = "interrupted"
+        self, work: _Work, call_id: str | None = None, if_cut_off: _CutOff = _interrupted
     ) -> asyncio.Task[None]:
         async def report() -> None:
             try:
@@ -152,8 +187,8 @@ class Effects:
         task.add_done_callback(partial(self._note_end, call_id, if_cut_off))
         return task
 
-    def _note_end(self, call_id: str | None, trigger: str, task: asyncio.Task[None]) -> None:
+    def _note_end(self, call_id: str | None, if_cut_off: _CutOff, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         # A closing event loop can cancel a call's task before it is able to report.
         if call_id and task.cancelled():
-            self.inbox.put_nowait(CallNoted(call_id, trigger, message="It was cut off."))
+            self.inbox.put_nowait(if_cut_off(call_id))

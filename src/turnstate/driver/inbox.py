@@ -2,8 +2,8 @@
 
 import asyncio
 
+from turnstate.journal.records import StopTrigger
 from turnstate.run.events import Event, Stop
-from turnstate.run.records import StopTrigger
 
 
 class Inbox(asyncio.Queue[Event | BaseException]):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from turnstate.driver.effects import Effects
 from turnstate.driver.inbox import Inbox
 from turnstate.errors import StoreError
+from turnstate.journal.records import Record
 from turnstate.run.decide import decide
 from turnstate.run.events import Event, LateResult, Stop
 from turnstate.run.plan import Plan
-from turnstate.run.records import Record
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
 

@@ -1,22 +1,35 @@
 """What this process is doing with each store's runs right now."""
 
+import asyncio
+import typing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from turnstate.blocking import BLOCKED_LOOPS
-from turnstate.forks import PerProcess
+from turnstate.journal.records import Record
 from turnstate.store.base import Store
+from turnstate.support.blocking import BLOCKED_LOOPS
+from turnstate.support.forks import PerProcess
 
 if TYPE_CHECKING:
-    from turnstate.driver.session import Session
+    from turnstate.transport.client import ModelClient
+
+
+class Driver(typing.Protocol):
+    """Whoever drives a run in this process, as others see it."""
+
+    loop: asyncio.AbstractEventLoop
+    model: "ModelClient | None"
+    recorded: list[Record]
+
+    def stop_from_any_thread(self) -> None: ...
 
 
 @dataclass
 class Presence:
-    starting: "dict[Session, str | None]" = field(default_factory=dict)
+    starting: dict[Driver, str | None] = field(default_factory=dict)
     """The ids of runs that are being prepared, and so are not in the store yet."""
-    live: "dict[str, Session]" = field(default_factory=dict)
+    live: dict[str, Driver] = field(default_factory=dict)
     """The runs that are being driven."""
     recording_late: set[str] = field(default_factory=set)
     """Runs that are held for a moment, only to take down a late result."""

@@ -6,15 +6,17 @@ from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
+from turnstate.driver.backoff import WaitStrategy
 from turnstate.errors import UsageError
 from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.values import clean_text
-from turnstate.run.acceptance import ReceiptCheck
+from turnstate.run.answer.acceptance import ReceiptCheck
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Store
-from turnstate.threads import in_thread
+from turnstate.support.threads import in_thread
 from turnstate.tools import invocation
 from turnstate.tools.base import Tool
 from turnstate.tools.runner import ToolRunner
@@ -44,27 +46,28 @@ class Runtime:
     endpoint: Endpoint | None
     store: Store
     trace_content: bool
+    backoff: WaitStrategy | None = None
+    inner: "Mapping[str, Runtime]" = field(default_factory=dict)
+    """The agents among its tools, by the tool's name."""
     label: str | None = None
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
 
-    @property
-    def inner(self) -> "dict[str, Runtime]":
-        """The agents among its tools, by the tool's name."""
-        found = {name: getattr(tool, "runtime", None) for name, tool in self.toolbox.local.items()}
-        return {name: runtime for name, runtime in found.items() if isinstance(runtime, Runtime)}
-
     def standing_in_for(self, run: Run) -> "Runtime":
         """Enough to cancel a run whose own agent is not at hand."""
         protocol = PROTOCOLS[run.start.protocol]
-        plan = Plan(protocol, load_machine(protocol.name), self.plan.call_machine, run.start.model)
+        plan = Plan(
+            ModelSpec(protocol, run.start.model),
+            load_machine(protocol.name),
+            self.plan.call_machine,
+        )
         toolbox = Toolbox((), protocol)
         return Runtime(lambda _: plan, plan, toolbox, None, None, self.store, self.trace_content)
 
     def require_deps(self, run: Run) -> None:
         """Going on without the `deps` that a run had would spend its approvals on failures."""
-        # A journal of the first release does not say, so there the tools' types have to.
+        # A journal of format 1 does not say, so there the tools' types have to.
         if self._reads_deps() and run.duty.has_deps if run.duty else self._needs_deps():
             raise UsageError(
                 f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
@@ -99,7 +102,7 @@ class Runtime:
             await self.require_prices()
         url = connection.public_url
         if url not in self._found and not self.toolbox.sources:
-            self._found[url] = replace(self.plan, route=connection.route)
+            self._found[url] = self.plan.on_route(connection.route)
         return Prepared(self._found.get(url, self.plan), connection, await self._price_at(url))
 
     def is_complete(self, prepared: Prepared) -> bool:
@@ -109,7 +112,7 @@ class Runtime:
         """Raises `SourceUnavailable`."""
         if (url := prepared.connection.public_url) not in self._found:
             plan = self.make_plan(await self.toolbox.all_tools())
-            self._found.setdefault(url, replace(plan, route=prepared.connection.route))
+            self._found.setdefault(url, plan.on_route(prepared.connection.route))
         return replace(prepared, plan=self._found[url])
 
     async def completed(self, prepared: Prepared, deps: Any, run: Run | None) -> Prepared:
@@ -131,7 +134,7 @@ class Runtime:
     async def require_prices(self) -> None:
         if await self._price_at((await self._connect()).public_url) is None:
             raise UsageError(
-                f"Limits.cost cannot be enforced: no price is known for {self.plan.model!r}. "
+                f"Limits.cost cannot be enforced: no price is known for {self.plan.model.name!r}. "
                 "Use Limits.total_tokens, or upgrade genai-prices."
             )
         for inner in self.inner.values():
@@ -151,7 +154,9 @@ class Runtime:
     async def _price_at(self, url: str) -> Price | None:
         if url not in self._prices:
             plan = self.plan
-            self._prices[url] = await in_thread(find_price, plan.protocol.name, plan.model, url)
+            self._prices[url] = await in_thread(
+                find_price, plan.protocol.name, plan.model.name, url
+            )
         return self._prices[url]
 
 

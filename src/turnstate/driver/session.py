@@ -1,62 +1,42 @@
-"""One caller's turn at a run: get hold of it, drive it, and let go."""
+"""What a caller can do with a run: start it, resume it or cancel it."""
 
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-from turnstate.blocking import on_shared_loop
-from turnstate.driver.delegation import Outer, delegate, require_resumable
-from turnstate.driver.effects import Effects
-from turnstate.driver.inbox import Inbox
-from turnstate.driver.keys import claim_key
-from turnstate.driver.late import record_late
-from turnstate.driver.loop import drive
-from turnstate.driver.presence import presence_in
-from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import RunBusy, UnknownRun, UsageError
-from turnstate.observe.log import log_transitions
-from turnstate.observe.tracing import RunTrace, start_trace
-from turnstate.observe.viewer import Viewer
-from turnstate.run import events as e
-from turnstate.run.changes import require_same_protocol
-from turnstate.run.conversation import (
+from turnstate.conversation.opening import (
     Opening,
     require_continuable,
     require_final,
     require_same_task,
     start_record,
 )
+from turnstate.driver.delegation import Outer, delegate, require_resumable
+from turnstate.driver.owner import POLL_SECONDS, Owner
+from turnstate.driver.runtime import Prepared, Runtime
+from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.journal.call_events import CallEvent, Decision
+from turnstate.journal.records import Started
+from turnstate.observe.viewer import Viewer
+from turnstate.outcome.outcome import Outcome
+from turnstate.run import effects as fx
+from turnstate.run import events as e
+from turnstate.run.calls.decisions import events_for
+from turnstate.run.compatibility import require_same_protocol
 from turnstate.run.duty import duty_of, require_same_duty
-from turnstate.run.outcome import Outcome
 from turnstate.run.plan import Plan
-from turnstate.run.records import CallNoted, Record, Started
-from turnstate.run.resumption import new_decisions
 from turnstate.run.state import Run, fold
 from turnstate.store.base import Lease
 
-if TYPE_CHECKING:
-    from turnstate.transport.client import ModelClient
-
-T = TypeVar("T")
 After = Outcome[Any] | str | None
 
-_POLL_SECONDS = 0.05
-# asyncio holds tasks weakly, and a run may have no caller left.
-_live_tasks: set[asyncio.Future[Any]] = set()
 
-
-def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
-    _live_tasks.add(task := asyncio.ensure_future(work))
-    task.add_done_callback(_live_tasks.discard)
-    return task
-
-
-class Session:
+class Session(Owner):
     def __init__(
         self,
         runtime: Runtime,
@@ -65,38 +45,12 @@ class Session:
         *,
         outer: Outer | None = None,
     ) -> None:
-        self._runtime, self._deps, self._viewer, self._outer = runtime, deps, viewer, outer
-        self._store, self._presence = runtime.store, presence_in(runtime.store)
-        self._inbox = Inbox()
-        self.loop = asyncio.get_running_loop()
-        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
-        self._preparing_seconds, self._take_over = 0.0, False
-        self._trace: RunTrace | None = None
-        self.model: ModelClient | None = None
-        self.recorded: list[Record] = []
-        """The journal as far as it is stored."""
+        super().__init__(runtime, deps, viewer)
+        self._outer, self._take_over = outer, False
         if outer and outer.stopped.done():
             self.stop()
         elif outer:
             outer.stopped.add_done_callback(self._stop_once)
-
-    async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Turn the caller's cancellation into an event, so that the run ends on a true record."""
-        task = keep_alive(work())
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            self.stop()
-            await asyncio.wait([task])
-            raise
-
-    def stop(self) -> None:
-        self._inbox.stop("cancel")
-
-    def leave(self) -> None:
-        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
-        self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
-        self._inbox.put_nowait(error)
 
     async def start(self, opening: Opening, run_id: str | None, after: After) -> Run:
         self._presence.starting[self] = run_id
@@ -126,7 +80,7 @@ class Session:
         return lease.run_id
 
     async def resume(
-        self, run_id: str, decisions: Sequence[CallNoted], take_over: bool = False
+        self, run_id: str, decisions: Sequence[Decision], take_over: bool = False
     ) -> Run:
         # An inner run was put to these checks before its outer run recorded anything.
         runtime, self._take_over = self._runtime, take_over or self._outer is not None
@@ -164,8 +118,8 @@ class Session:
             x for x, name in self._presence.starting.copy().items() if name == run_id
         ]:
             for session in starting:
-                session._stop_from_any_thread()
-            await asyncio.sleep(_POLL_SECONDS)
+                session.stop_from_any_thread()
+            await asyncio.sleep(POLL_SECONDS)
         if (summary := await self._store.summary(run_id)).kind == "final":
             return fold(await self._store.read(run_id))
         if summary.parent and not self._outer and not await self._has_ended(summary.parent):
@@ -175,9 +129,9 @@ class Session:
         while True:
             with suppress(RunBusy):
                 return await self._take_up(*await self._claim(run_id), lambda _: None)
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
-    def _require_resumable(self, run: Run, decisions: Sequence[CallNoted]) -> None:
+    def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
         plan, parent = self._runtime.plan, run.start.parent
         if run.kind != "final" and parent and not self._outer:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
@@ -185,13 +139,13 @@ class Session:
             require_same_duty(plan, run)
         if run.kind != "final":
             require_same_protocol(plan, run)
-        new_decisions(run, decisions)
+        events_for(run, decisions)
 
-    def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[CallNoted]) -> e.Resume:
+    def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> e.Resume:
         return e.Resume(decisions, self._runtime.tools.late_news(run), lease.finds_tool_at_work)
 
     async def _prepared(
-        self, run: Run | None, lease: Lease, decisions: Sequence[CallNoted] = ()
+        self, run: Run | None, lease: Lease, decisions: Sequence[Decision] = ()
     ) -> Prepared:
         """If a stop or the deadline comes first, it shows in the inbox, and this is only a part."""
         runtime, inbox = self._runtime, self._inbox
@@ -221,14 +175,10 @@ class Session:
                 inbox.stop("deadline")
         if self._leaving.done():
             raise self._leaving.result()
-        if self._outer is None or (budget := self._outer.budget) == e.Budget():
+        if self._outer is None or (budget := self._outer.budget) == fx.Budget():
             return prepared
         limits = prepared.plan.limits.within(budget.total_tokens, budget.cost)
         return replace(prepared, plan=replace(prepared.plan, limits=limits))
-
-    def _seconds_left(self, run: Run | None) -> float | None:
-        limit = self._runtime.plan.limits.seconds
-        return limit and limit - self._preparing_seconds - (run.worked_seconds if run else 0)
 
     async def _is_repeat(self, opening: Opening, run_id: str | None, after: After) -> bool:
         """Whether this very run exists already. Another run under its id raises."""
@@ -270,7 +220,7 @@ class Session:
             conversation = await self._store.conversation_of(origin)
             start = replace(start, conversation=conversation, keys=origin.keys)
         if outer:
-            start = replace(start, parent=outer.start.run_id, parent_call=outer.call.waiting_id)
+            start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
         if await self._store.create(lease, start, is_named=run_id is not None):
             return start
         await self._is_repeat(opening, run_id, after)
@@ -299,101 +249,11 @@ class Session:
         except UnknownRun:
             return True
 
-    def _lease(self, run_id: str | None) -> Lease:
-        run_id = run_id or f"run-{uuid.uuid4().hex[:16]}"
-        return Lease(run_id, self._runtime.plan.limits.lease_seconds, self._stop_from_any_thread)
-
-    def _stop_from_any_thread(self) -> None:
-        with suppress(RuntimeError):  # The event loop has closed.
-            self.loop.call_soon_threadsafe(self._stop_once)
-
-    def _stop_once(self, *_: object) -> None:
-        """One cancellation can arrive by several ways, and a second would end a write's grace."""
-        if not self._inbox.stopped.done():
-            self.stop()
-
-    async def _claim(self, run_id: str) -> tuple[Lease, Run]:
-        held_briefly, lease = self._presence.recording_late, self._lease(run_id)
-        while True:
-            was_held = run_id in held_briefly
-            try:
-                return lease, fold(await self._store.claim(lease))
-            except RunBusy:
-                if not (was_held or run_id in held_briefly):
-                    raise
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def _take_up(self, lease: Lease, run: Run, news: Callable[[Run], e.Event | None]) -> Run:
-        """For an event that starts no tool, and so needs no preparation."""
-        async with self._holding(run, lease):
-            if lease.is_stop_asked:
-                await self._drive_stop(run, lease)
-            if run.kind != "final" and (event := news(run)):
-                await self._drive(await self._runtime.for_stopping(), run, lease, event)
-        return run
-
-    @asynccontextmanager
-    async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
-        runtime, live = self._runtime, self._presence.live
-        self.recorded, live[run.id] = list(run.journal), self
-        self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
-        failure = None
-        try:
-            yield
-            runtime.tools.forget_recorded(run)
-        except BaseException as error:
-            failure = error
-            raise
-        finally:
-            if trace:
-                trace.end(run, failure)
-            if live.get(run.id) is self:
-                del live[run.id]
-            overdue = runtime.tools.newly_overdue(run)
-            await self._store.release(lease, is_tool_at_work=bool(overdue))
-            for call in overdue:
-                on_shared_loop(record_late(runtime, lease, call, partial(_record, runtime)))
-
-    async def _drive_stop(self, run: Run, lease: Lease) -> None:
-        stopped = self._inbox.stopped
-        trigger = stopped.result() if stopped.done() else "cancel"
-        event = e.Cancel(self._runtime.tools.late_news(run), trigger)
-        await self._drive(await self._runtime.for_stopping(), run, lease, event)
-
-    async def _drive(self, prepared: Prepared, run: Run, lease: Lease, event: e.Event) -> None:
-        from turnstate.transport.client import ModelClient
-
-        plan, inbox = prepared.plan, self._inbox
-        self.model = model = ModelClient(plan, prepared.connection, prepared.price)
-        model.on_chunk = self._viewer.show_chunk if self._viewer else None
-        effects = Effects(
-            *(plan, run, inbox, model, self._runtime.tools, self._deps, self._trace),
-            claim_key=lambda call: claim_key(self._store, lease, call, inbox),
-            delegate=partial(self._delegate, run),
-        )
-        if isinstance(event, e.Begin | e.Resume):
-            effects.start_clock(self._seconds_left(run))
-        await drive(
-            plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe
-        )
-
-    async def _delegate(self, run: Run, order: e.Delegate) -> CallNoted:
+    async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
         outer = Outer(run.start, order.call, order.budget, self._inbox.stopped)
         return await delegate(
             order, self._runtime, outer, partial(Session, deps=self._deps, outer=outer)
         )
-
-    def _observe(self, run: Run, records: Sequence[Record]) -> None:
-        self.recorded += records
-        log_transitions(run, records)
-        for observer in filter(None, [self._trace, self._viewer]):
-            observer.show_records(run, records)
-
-
-async def _record(runtime: Runtime, run_id: str, news: Callable[[Run], e.Event | None]) -> None:
-    session = Session(runtime)
-    run = fold(await runtime.store.claim(lease := session._lease(run_id)))
-    await session._take_up(lease, run, news)
 
 
 def _superseding(run: Run) -> e.Event | None:

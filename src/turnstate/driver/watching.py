@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
+from turnstate.driver.owner import keep_alive
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Session, keep_alive
+from turnstate.driver.session import Session
 from turnstate.observe.viewer import Progress, Viewer
 from turnstate.run.state import Run, apply, fold
 

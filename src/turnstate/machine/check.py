@@ -1,6 +1,7 @@
 """Walk a machine's whole graph, and refuse it at the first property that does not hold."""
 
 from collections.abc import Collection, Iterable, Iterator
+from itertools import takewhile
 
 from turnstate.errors import MachineError
 from turnstate.machine import paths
@@ -121,6 +122,8 @@ def _groups(machine: MachineSpec) -> Faults:
             )
             yield _row_fault(machine, rows[-1], message)
     for state in machine.states.values():
+        for trigger in {*state.ignores} & {*state.triggers}:
+            yield state.place.error(f"{trigger!r} is in both 'triggers' and 'ignores'. Choose one.")
         for trigger in state.triggers:
             if (state.name, trigger) not in machine.groups:
                 message = f"{trigger!r} can occur in {state.name!r} but has no row. Add one."
@@ -138,8 +141,12 @@ def _entries(machine: MachineSpec) -> Faults:
             yield _row_fault(machine, row, message)
 
 
-def _actions(machine: MachineSpec, row: Row) -> tuple[str, ...]:
-    return (*row.after, *machine.states[str(row.dest)].on_enter)
+def _meets(machine: MachineSpec, row: Row, needs: set[str]) -> bool:
+    if not needs.isdisjoint([row.dest, row.trigger, *row.conditions, *machine.actions_of(row)]):
+        return True
+    # To get past an earlier row that has only `unless` guards, one of those must hold.
+    earlier = takewhile(lambda other: other is not row, machine.groups[row.source, row.trigger])
+    return any(x.unless and not x.conditions and needs.issuperset(x.unless) for x in earlier)
 
 
 def _promise(machine: MachineSpec, promise: Promise) -> Faults:
@@ -151,11 +158,7 @@ def _promise(machine: MachineSpec, promise: Promise) -> Faults:
         )
 
     needs = set(promise.needs)
-    unmet = [
-        row
-        for row in paths.moves(machine)
-        if needs.isdisjoint([row.dest, row.trigger, *row.conditions, *_actions(machine, row)])
-    ]
+    unmet = [row for row in paths.moves(machine) if not _meets(machine, row, needs)]
     sources = promise.sources or (machine.initial,)
     first = [row for row in unmet if row.source in sources and is_meant(row.trigger)]
     if path := paths.shortest(first, unmet, promise.dests):

@@ -44,7 +44,8 @@ class Graph:
     edges: list[Edge]
 
     @classmethod
-    def of(cls, machine: MachineSpec) -> Self:
+    def of(cls, machine: MachineSpec, *, detail: bool = False) -> Self:
+        """With `detail`, labels name the rows' guards. Those of a task machine always do."""
         normal = set(pairwise(machine.normal_path))
         edges: dict[tuple[str | None, str], Edge] = {}
         # The plainest rows lead, since a label may have to be shortened.
@@ -56,7 +57,8 @@ class Graph:
                 is_shared = is_final and not {row.trigger, row.dest}.isdisjoint(machine.folded)
                 pair = (None if is_shared else row.source, row.dest)
                 edge = edges.setdefault(pair, Edge(*pair, is_normal=pair in normal))
-                edge.labels += [row.label] * (row.label not in edge.labels)
+                label = row.label if detail or machine.is_task else row.trigger_label
+                edge.labels += [label] * (label not in edge.labels)
         for source, dest in list(edges):
             like = machine.states[source].ends_like if source else None
             if like and source != dest and (like, dest) in edges:

@@ -17,7 +17,9 @@ MAX_STATES = 200
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the files inside the package; a checkout keeps them at its top.
-_SHIPPED = (_PACKAGE.parents[1] if _PACKAGE.parent.name == "src" else _PACKAGE) / "machines"
+_SHIPPED = _PACKAGE / "machines"
+if not _SHIPPED.is_dir():
+    _SHIPPED = _PACKAGE.parents[1] / "machines"
 
 SCHEMA = _SHIPPED / "schema.json"
 
@@ -35,6 +37,7 @@ STATE_KEYS = (
     "next",
     "entered_by",
     "ends_like",
+    "ignores",
 )
 _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
 ROW_KEYS = ("source", "trigger", "sealed", *_EDGE_KEYS)
@@ -199,6 +202,7 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
         entered_by=_words(fields, "entered_by"),
         is_accepting=_flag(fields, "accepting"),
         ends_like=_text(fields, "ends_like") or None,
+        ignores=_words(fields, "ignores"),
     )
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from turnstate.errors import MachineError
 
 Kind = Literal["working", "waiting", "final"]
 ANY_WIRE_WORD = "wire.*"
+Action = Callable[[Any], None]
+_Test = TypeVar("_Test", bound=Callable[[Any], object])
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,23 @@ class Guard:
     spends: str | None = None
 
 
+class Guards(dict[str, Guard]):
+    """Registers functions as guards, under their own names."""
+
+    def add(self, test: _Test, spends: str | None = None) -> _Test:
+        self[test.__name__] = Guard(test, spends)
+        return test
+
+    def spending(self, limit: str) -> Callable[[_Test], _Test]:
+        return lambda test: self.add(test, limit)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """The names that a machine file may use."""
 
     guards: Mapping[str, Guard]
-    actions: Collection[str]
+    actions: Mapping[str, Action]
     draws_on: Mapping[str, str] = field(default_factory=dict)
     """For each action that uses up some of a limit, that limit."""
     refills: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -55,6 +68,7 @@ class StateSpec:
     entered_by: tuple[str, ...] = ()
     is_accepting: bool = False
     ends_like: str | None = None
+    ignores: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,9 +95,12 @@ class Row:
         return " & ".join([*self.conditions, *(f"not {name}" for name in self.unless)])
 
     @property
+    def trigger_label(self) -> str:
+        return ANY_WIRE_WORD if self.is_veto else self.trigger
+
+    @property
     def label(self) -> str:
-        trigger = ANY_WIRE_WORD if self.is_veto else self.trigger
-        return f"{trigger} [{self.guard_label}]" if self.is_guarded else trigger
+        return self.trigger_label + f" [{self.guard_label}]" * self.is_guarded
 
 
 @dataclass(frozen=True)
@@ -131,6 +148,10 @@ class MachineSpec:
         for row in self.rows:
             groups.setdefault((row.source, row.trigger), []).append(row)
         return groups
+
+    def actions_of(self, row: Row) -> tuple[str, ...]:
+        """The row's own actions, and then those of the state that it enters."""
+        return (*row.after, *(self.states[row.dest].on_enter if row.dest else ()))
 
     def triggers_from(self, state: str) -> set[str]:
         return {trigger for source, trigger in self.groups if source == state}

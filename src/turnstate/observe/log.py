@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import TypeGuard
 
-from turnstate.logs import logger_for, warn
-from turnstate.run.records import Record, TaskMoved, Transition
+from turnstate.journal.records import Record, TaskMoved, Transition
 from turnstate.run.state import Run
+from turnstate.support.logs import logger_for, warn
 
 _LONGEST_TRIGGER = 80
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from turnstate.run import records as r
+from turnstate.journal import records as r
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 

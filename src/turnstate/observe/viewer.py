@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from turnstate.journal.records import Record, Replied, Requested, TaskMoved, Transition
 from turnstate.protocols.base import Reader
 from turnstate.protocols.values import clean_text
 from turnstate.run.call import Call
-from turnstate.run.records import Record, Replied, Requested, TaskMoved, Transition
 from turnstate.run.state import Run
 
 _TEXT_IS_OPEN = ("generating", "retrieving", "answered")

@@ -40,11 +40,10 @@ class ToolResult:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """The parts of a request that turnstate decides. `params` are laid over them afterwards."""
+    """The parts of a request that turnstate decides, apart from the history."""
 
     model: str
     instructions: str
-    history: Sequence[JSON]
     tools: list[Object]
     window: int | None = None
     container: str | None = None
@@ -92,6 +91,7 @@ class Reader(ABC):
 class Protocol(ABC):
     name: ClassVar[str]
     path: ClassVar[str]
+    history_field: ClassVar[str] = "messages"
     owned_fields: ClassVar[tuple[str, ...]]
     """Request fields that `params` may not set."""
     cap_fields: ClassVar[tuple[str, ...]]
@@ -109,7 +109,8 @@ class Protocol(ABC):
         """The request fields that ask for this schema; empty if the protocol cannot express it."""
 
     @abstractmethod
-    def body(self, request: Request) -> Object: ...
+    def body(self, request: Request) -> Object:
+        """The history goes at the end of the list under `history_field` afterwards."""
 
     @abstractmethod
     def results(self, results: Sequence[ToolResult]) -> list[JSON]: ...
@@ -137,6 +138,22 @@ class Protocol(ABC):
     def built_in(self, declaration: Mapping[str, JSON]) -> tuple[str, str] | None:
         """The name and the type of the calls to a provider's tool, if it is the client's to run."""
         return None
+
+    def runs_on_server(self, call: WireCall) -> bool:
+        """Whether the call only asks for leave to run one of the server's own tools."""
+        return False
+
+    def needs_confirmation(self, call: WireCall) -> bool:
+        """Whether the provider wants a person to allow this call."""
+        return False
+
+    def stored_at(self, response_id: str, after_event: int | None = None) -> str:
+        """The path at which a response is read again: whole, or as a stream from some event."""
+        raise NotImplementedError
+
+    def cancelled_at(self, response_id: str) -> str:
+        """The path at which a background job is cancelled."""
+        raise NotImplementedError
 
     def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
         return []
@@ -201,9 +218,8 @@ def from_path(fields: JSON, path: str) -> JSON:
     return fields
 
 
-def with_system_message(request: Request) -> list[JSON]:
-    system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    return [*system, *request.history]
+def system_messages(request: Request) -> list[JSON]:
+    return [{"role": "system", "content": request.instructions}] if request.instructions else []
 
 
 def present(**fields: JSON) -> Object:

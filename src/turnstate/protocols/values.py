@@ -19,6 +19,10 @@ class Unreadable(Exception):
     """The body is not this protocol at all, or is past a limit. Asking again will not help."""
 
 
+class TooLarge(Unreadable):
+    """The body is past one of the user's `Limits`."""
+
+
 def text_in(value: JSON) -> str:
     if isinstance(value, str):
         return value

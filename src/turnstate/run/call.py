@@ -1,22 +1,20 @@
 """One tool call, as the journal knows it."""
 
+import hashlib
 import json
-import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from turnstate.journal import call_events as c
+from turnstate.journal import records as r
+from turnstate.journal.call_refs import CallRef
+from turnstate.journal.receipts import Effect, Receipt
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON
-from turnstate.run import records as r
 
 STARTED = ("running", "backing_off", "reconciling")
 IN_FLIGHT = (*STARTED, "claiming")
-UNFINISHED = (*IN_FLIGHT, "queued", "awaiting_approval", "unknown", "held")
-
-
-def without_try(waiting_id: str) -> str:
-    """The id of the call itself, which is the same for each of its tries."""
-    return re.sub(r"\.[0-9]+(?=/|\Z)", "", waiting_id)
 
 
 @dataclass(slots=True)
@@ -26,24 +24,29 @@ class Call:
     id: str
     name: str
     arguments: JSON
-    effect: r.Effect | None
+    effect: Effect | None
+    """As the tool declares it. None if the agent has no tool of that name."""
     state: str = "requested"
+    """A state of `call.yaml`, such as `succeeded`, `denied` or `unknown`."""
     result: JSON = None
     error: str | None = None
     """Why there is no result, in words that are safe to show to the model."""
     exception: BaseException | None = field(default=None, repr=False, compare=False)
+    """What the tool raised. It is there only in the process that ran the tool."""
     tries: int = 0
+    """How often the tool was started."""
     path: list[r.Transition] = field(default_factory=list, repr=False)
     idempotency_key: str = field(default="", repr=False)
     wire: WireCall = field(repr=False, kw_only=True)
-    opened: r.CallOpened = field(repr=False, kw_only=True)
-    repeats: r.Receipt | None = field(default=None, repr=False)
+    terms: c.Terms = field(repr=False, kw_only=True)
+    repeats: Receipt | None = field(default=None, repr=False)
     """The earlier call with the same business key, which this one stood down for."""
     media: list[Media] = field(default_factory=list, repr=False)
     usage: Usage | None = field(default=None, repr=False)
     """What the agent behind an `as_tool` call has used."""
-    held: list[r.Held] | None = field(default=None, repr=False)
-    forwarded: list[r.CallNoted] = field(default_factory=list, repr=False)
+    inner_waits: list[c.Wait] | None = field(default=None, repr=False)
+    """What its inner run waited for when it last did. None if it never has."""
+    forwarded: list[c.Decision] = field(default_factory=list, repr=False)
     is_still_running: bool = field(default=False, repr=False)
     is_due: bool = field(default=False, repr=False)
     """False for an early read until its turn is kept."""
@@ -53,18 +56,19 @@ class Call:
         return self.wire.id
 
     @property
-    def receipt(self) -> r.Receipt | None:
+    def receipt(self) -> Receipt | None:
         if self.state != "succeeded" or self.effect is None:
             return self.repeats
-        return r.Receipt(
-            self.id, self.name, self.arguments, self.result, self.effect, self.opened.key
-        )
+        return Receipt(self.id, self.name, self.arguments, self.result, self.effect, self.terms.key)
 
     @property
-    def waiting_id(self) -> str:
-        """It changes each time that a person has the call tried again."""
-        retried = sum((s.source, s.trigger) == ("unknown", "not_applied") for s in self.path)
-        return f"{self.id}.{retried + 1}" if retried else self.id
+    def has_ended(self) -> bool:
+        return bool(self.path) and self.path[-1].kind == "final"
+
+    @property
+    def ref(self) -> CallRef:
+        retried = sum((x.source, x.trigger) == ("unknown", "not_applied") for x in self.path)
+        return CallRef((self.id,), retried + 1)
 
     @property
     def may_have_written(self) -> bool:
@@ -77,27 +81,67 @@ class Call:
 
     @property
     def signature(self) -> str:
-        return json.dumps([self.name, self.arguments | self.opened.defaults], sort_keys=True)
+        return json.dumps([self.name, self.arguments | self.terms.defaults], sort_keys=True)
 
     @property
-    def blockers(self) -> "list[Call]":
-        """What a person would decide on: this call, or those at which its inner run waits."""
-        if self.state != "held":
-            return [self] if self.state in ("unknown", "awaiting_approval") else []
-        return [
-            Call(
-                f"{self.id}/{inner.id}",
-                inner.opened.wire.name,
-                inner.opened.wire.arguments,
-                inner.opened.effect,
-                inner.state,
-                error=inner.error,
-                tries=inner.tries,
-                wire=inner.opened.wire,
-                opened=inner.opened,
-            )
-            for inner in self.held or ()
-        ]
+    def waits(self) -> list[c.Wait]:
+        """What it waits for from outside: a word on itself, or on calls of its inner run."""
+        if self.state == "held":
+            return [replace(wait, ref=wait.ref.inside(self.id)) for wait in self.inner_waits or ()]
+        if not self.path or self.path[-1].kind != "waiting":
+            return []
+        return [c.Wait(self.ref, self.state, self.wire, self.terms, self.error, self.tries)]
 
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
+
+    def note(self, event: c.CallEvent) -> None:
+        """Take in what an event says. Which state follows is for the machine to decide."""
+        match event:
+            case c.WithResult():
+                self.result, self.media, self.error = event.result, event.media, event.note
+            case c.WithoutResult():
+                self.error = event.message
+            case c.Forwarded():
+                self.forwarded += event.decisions
+        if isinstance(event, c.InnerWaits):
+            self.inner_waits = event.waits
+        if isinstance(event, c.WithResult | c.WithoutResult):
+            self.exception, self.usage = (
+                event.exception or self.exception,
+                event.usage or self.usage,
+            )
+        elif isinstance(event, c.Finding):
+            self.exception = self.exception or event.exception
+        self.is_still_running = (
+            isinstance(event, c.Interrupted | c.Finding) and event.is_still_running
+        )
+
+    def move(self, step: r.Transition) -> None:
+        self.path.append(step)
+        self.state = step.dest
+        self.tries += step.dest == "running"
+        self.tries -= (step.source, step.trigger) == ("running", "withheld")
+        if step.trigger == "not_applied" and step.dest != "unknown":
+            self.error = "The call was interrupted and had no effect."
+
+
+def as_call(wait: c.Wait) -> Call:
+    """A call of an inner run, as far as the outer run knows it."""
+    wire, terms = wait.wire, wait.terms
+    return Call(
+        *(str(wait.ref), wire.name, wire.arguments, terms.effect, wait.state),
+        error=wait.error,
+        tries=wait.tries,
+        wire=wire,
+        terms=terms,
+    )
+
+
+def fingerprint(calls: Sequence[Call]) -> str:
+    """The same for two rounds with the same calls and results, whatever their ids or order."""
+    rows = [
+        json.dumps([call.name, call.arguments, call.state, call.result, call.error], sort_keys=True)
+        for call in calls
+    ]
+    return hashlib.sha256("".join(sorted(rows)).encode()).hexdigest()[:16]

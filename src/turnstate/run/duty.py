@@ -3,9 +3,9 @@
 from collections import Counter
 
 from turnstate.errors import UsageError
-from turnstate.run.acceptance import Check, ReceiptCheck
+from turnstate.journal.records import Duty, Owed
+from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan
-from turnstate.run.records import Duty, Owed
 from turnstate.run.state import Run
 
 
@@ -45,7 +45,7 @@ def require_same_conditions(plan: Plan, run: Run, remedy: str) -> None:
     """A receipt's `where` is code, and so cannot be taken from the journal."""
     own = _owed_by(plan)
     for owed in run.duty.owed if run.duty else ():
-        if owed.has_condition > own.get(owed.tool, Owed(owed.tool)).has_condition:
+        if owed.conditions > own.get(owed.tool, Owed(owed.tool)).conditions:
             raise UsageError(
                 f"Run {run.id!r} owes a receipt of {owed.tool} that meets a condition, and this "
                 f"agent lacks that receipt({owed.tool}, where=...). Add it, or {remedy}."

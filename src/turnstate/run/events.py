@@ -1,12 +1,11 @@
-"""What the driver tells `decide`, and what `decide` asks of the driver in return."""
+"""What the driver tells `decide`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from turnstate.journal.call_events import CallEvent, Decision, Returned
+from turnstate.journal.records import Acknowledged, Checked, Duty, StopTrigger
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.values import Object
-from turnstate.run.call import Call
-from turnstate.run.records import Acknowledged, CallNoted, Checked, Duty, StopTrigger
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +30,13 @@ class Stop:
     """What had arrived of a response that was under way."""
 
 
-LateNews = Mapping[str, CallNoted]
+LateNews = Mapping[str, CallEvent]
 """What this process knows of calls whose endings the journal lacks, by call id."""
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
-    decisions: Sequence[CallNoted]
+    decisions: Sequence[Decision]
     """Approvals, denials and settlements."""
     late_news: LateNews
     finds_tool_at_work: bool
@@ -56,7 +55,7 @@ class Cancel:
 class LateResult:
     """The result of an interrupted run's call. It is recorded, and the run is left as it is."""
 
-    news: CallNoted
+    result: Returned
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,93 +69,11 @@ Event = (
     | Acknowledged
     | CallClosed
     | Waited
-    | CallNoted
+    | CallEvent
     | Checked
     | Stop
     | Resume
     | Cancel
     | LateResult
     | Supersede
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Generate:
-    body: Object
-    id_prefix: str
-    opens_conversation: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Retrieve:
-    response_id: str
-    id_prefix: str
-    earlier_tries: int
-    resume_from: Reply | None
-
-
-@dataclass(frozen=True, slots=True)
-class CancelRemoteJob:
-    response_id: str
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    retry: int
-    hint: float | None = None
-    call_id: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class RunTool:
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
-class Budget:
-    """What an inner run may use in all. None is no limit."""
-
-    total_tokens: int | None = None
-    cost: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Delegate:
-    call: Call
-    budget: Budget
-    is_stopping: bool
-
-
-@dataclass(frozen=True, slots=True)
-class ClaimKey:
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
-class Reconcile:
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
-class Interrupt:
-    call: Call
-    grace_seconds: float
-
-
-@dataclass(frozen=True, slots=True)
-class CheckAnswer:
-    pass
-
-
-Effect = (
-    Generate
-    | Retrieve
-    | CancelRemoteJob
-    | Wait
-    | RunTool
-    | Delegate
-    | ClaimKey
-    | Reconcile
-    | Interrupt
-    | CheckAnswer
 )

@@ -9,40 +9,46 @@ from pathlib import Path
 from typing import Any
 
 from turnstate.errors import USER_FAILURES, MachineError, UsageError
+from turnstate.journal.receipts import Receipt
 from turnstate.machine.check import check_machine
+from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.load import read_machine, shipped_machines
 from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
-from turnstate.machine.step import GuardFailure, Machine
 from turnstate.protocols.base import from_path
-from turnstate.run import actions, call_actions
-from turnstate.run.acceptance import plain_truth
-from turnstate.run.call_guards import CALL_GUARDS
-from turnstate.run.guards import GUARDS
-from turnstate.run.outcome import Outcome
-from turnstate.run.records import Receipt
-from turnstate.run.task import Task
+from turnstate.run.answer.acceptance import plain_truth
+from turnstate.run.calls.actions import CALL_VOCABULARY
+from turnstate.run.loop.actions import RUN_VOCABULARY
+from turnstate.run.state import Run
+from turnstate.task.task import Task
 
 MachineSource = str | Path
 OwnGuard = Callable[[Any], object]
 OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
+Shown = Callable[[Run], object]
+"""Makes of a run what a user's guards are given."""
 
-_RUN = Vocabulary(GUARDS, actions.ACTIONS, actions.DRAWS_ON, actions.REFILLS)
-_CALL = Vocabulary(CALL_GUARDS, call_actions.CALL_ACTIONS, call_actions.CALL_DRAWS_ON)
 _RESULT_FIELD = re.compile(r"result(\.[^.]+)*")
 
 
 def load_machine(source: MachineSource, guards: OwnGuards = ()) -> Machine:
-    """Read and check a shipped machine by name, or a file by path. No guard is called."""
+    """Read and check a shipped machine by name, or a file by path. No guard is called.
+
+    A mistake in the file raises `MachineError`. The result's `proved` lists what holds of it.
+    """
+    return _load(source, guards, None)
+
+
+def _load(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> Machine:
     if isinstance(source, str) and source in shipped_machines():
         return _shipped(source)
     if not isinstance(source, str | Path):
         raise UsageError("A machine is named by the path of its YAML file.")
-    return _checked(read_machine(source), guards_by_name(guards))
+    return _checked(read_machine(source), guards_by_name(guards), shown)
 
 
 @cache
 def _shipped(name: str) -> Machine:
-    return _checked(read_machine(name), {})
+    return _checked(read_machine(name), {}, None)
 
 
 def guards_by_name(guards: OwnGuards) -> dict[str, OwnGuard]:
@@ -59,10 +65,10 @@ def guards_by_name(guards: OwnGuards) -> dict[str, OwnGuard]:
     return named
 
 
-def _ask(name: str, guard: OwnGuard | None, is_task: bool, facts: Any) -> bool:
+def _ask(name: str, guard: OwnGuard | None, shown: Shown | None, facts: Any) -> bool:
     assert guard, "a machine whose guards are missing is only drawn or checked"
     try:
-        return plain_truth(guard(facts if is_task else Outcome(facts.run)))
+        return plain_truth(guard(shown(facts.run) if shown else facts))
     except USER_FAILURES as error:
         raise GuardFailure(f"The guard {name} raised {type(error).__name__}.") from error
 
@@ -71,13 +77,14 @@ def _result_is_true(field: str, receipt: Receipt) -> bool:
     return from_path({"result": receipt.result}, field) is True
 
 
-def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard]) -> Machine:
-    base = Vocabulary({}, ()) if spec.is_task else _CALL if spec.lineage[-1] == "call" else _RUN
+def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None) -> Machine:
+    is_call = spec.lineage[-1] == "call"
+    base = Vocabulary({}, {}) if spec.is_task else CALL_VOCABULARY if is_call else RUN_VOCABULARY
     guards = dict(base.guards)
     for name in {*spec.own_guards, *own}:
         if name in guards:
             raise spec.place.error(f"{name!r} is a guard of turnstate's. Give yours another name.")
-        guards[name] = Guard(partial(_ask, name, own.get(name), spec.is_task))
+        guards[name] = Guard(partial(_ask, name, own.get(name), shown))
     if spec.is_task:
         for name in filter(_RESULT_FIELD.fullmatch, spec.guard_names - guards.keys()):
             guards[name] = Guard(partial(_result_is_true, name))
@@ -118,9 +125,9 @@ def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
             )
 
 
-def _runnable(source: MachineSource, guards: OwnGuards) -> Machine:
+def _runnable(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> Machine:
     own = guards_by_name(guards)
-    spec = (machine := load_machine(source, own)).spec
+    spec = (machine := _load(source, own, shown)).spec
     for name in spec.own_guards:
         if name not in own:
             raise spec.place.error(
@@ -130,8 +137,10 @@ def _runnable(source: MachineSource, guards: OwnGuards) -> Machine:
     return machine
 
 
-def machine_for(protocol: str, source: MachineSource | None, guards: OwnGuards = ()) -> Machine:
-    spec = (machine := _runnable(protocol if source is None else source, guards)).spec
+def machine_for(
+    protocol: str, source: MachineSource | None, guards: OwnGuards, shown: Shown
+) -> Machine:
+    spec = (machine := _runnable(protocol if source is None else source, guards, shown)).spec
     if spec.is_task or (machine is not _shipped(protocol) and spec.shipped_parent != protocol):
         raise MachineError(
             f"{spec.place}: a machine for a {protocol!r} model must say 'extends: {protocol}'."
@@ -141,7 +150,7 @@ def machine_for(protocol: str, source: MachineSource | None, guards: OwnGuards =
 
 
 def task_for(source: MachineSource, guards: OwnGuards) -> Task:
-    spec = (machine := _runnable(source, guards)).spec
+    spec = (machine := _runnable(source, guards, None)).spec
     if not spec.is_task:
         raise spec.place.error("this is no task machine. Its states list 'tools' and 'accepting'.")
     return Task(machine)

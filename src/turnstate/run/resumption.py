@@ -1,135 +1,81 @@
 """Take up a run that waits, or whose owner was lost."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-
 from turnstate.errors import UsageError
+from turnstate.journal import call_events as c
+from turnstate.journal import records as r
 from turnstate.run import events as e
-from turnstate.run import records as r
-from turnstate.run.call import IN_FLIGHT, Call, without_try
-from turnstate.run.changes import require_compatible_tools, require_same_task_machine
-from turnstate.run.decision import Decision
+from turnstate.run.calls.decisions import events_for
+from turnstate.run.compatibility import require_compatible_tools, require_same_task_machine
+from turnstate.run.facts import Takeover
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-
-_VERBS = {"approve": "approved", "deny": "denied", "applied": "settled", "not_applied": "settled"}
-
-
-def new_decisions(run: Run, given: Sequence[r.CallNoted]) -> dict[str, r.CallNoted]:
-    """By call id, the decisions that the run has not taken yet. A misplaced one raises."""
-    own = (_if_new(run, x) for x in given if "/" not in x.call_id)
-    return {x.call_id: x for x in [*filter(None, own), *_for_inner_runs(run, given)]}
+from turnstate.run.step import Step
 
 
-def checked_decisions(plan: Plan, run: Run, event: e.Resume) -> dict[str, r.CallNoted]:
-    """Everything that can refuse a resume. It changes nothing."""
-    decisions = new_decisions(run, event.decisions)
+def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEvent]:
+    """What the decisions mean for the run's calls. All that can refuse a resume is asked here."""
+    events = events_for(run, event.decisions)
     if run.kind != "final":
         require_same_task_machine(plan, run)
-    require_compatible_tools(plan, run, decisions)
-    for call in (run.calls[x.call_id] for x in decisions.values() if x.trigger == "not_applied"):
-        late = event.late_news.get(call.id)
-        if late.is_still_running if late else event.finds_tool_at_work:
+    require_compatible_tools(plan, run, events)
+    for call_id in (x.call_id for x in events.values() if isinstance(x, c.FoundNotApplied)):
+        late = event.late_news.get(call_id)
+        if (
+            isinstance(late, c.Interrupted) and late.is_still_running
+            if late
+            else event.finds_tool_at_work
+        ):
             raise UsageError(
-                f"Call {call.id} is still running in a thread, so it may yet be applied. "
+                f"Call {call_id} is still running in a thread, so it may yet be applied. "
                 "Resume the run once it has finished."
             )
-    return decisions
+    return events
 
 
-def resume(step: Decision, event: e.Resume) -> None:
+def resume(step: Step, event: e.Resume) -> None:
     run = step.run
-    decisions = checked_decisions(step.plan, run, event)
+    events = checked_events(step.plan, run, event)
     if event.duty and event.duty != run.duty and run.kind != "final":
-        step.record(event.duty)
-    known = len(run.journal)
-    unknown = [call for call in run.due if call.state == "unknown"]
-    was_at_work = run.kind == "working"
+        step.record(r.DutyChanged(event.duty))
+    known, kind = len(run.journal), run.kind
+    step.takeover = Takeover(False, events, event.late_news, event.finds_tool_at_work)
+    _catch_up(step, event.late_news)
+    for call_event in events.values():
+        step.take_call_event(call_event)
+    step.has_news = len(run.journal) > known
+    step.fire("resume" if kind == "waiting" else "recover")
+
+
+def give_up_calls(step: Step, event: e.Cancel) -> None:
+    """Before a cancellation: say what is known of a lost owner's calls, and start nothing."""
+    run = step.run
+    if run.due and run.in_flight and not run.stopping:
+        step.record(r.Stopping(event.trigger))
+    step.takeover = Takeover(came_to_stop=True)
+    _catch_up(step, {x.call_id: x for x in event.late_news.values() if isinstance(x, c.Returned)})
+
+
+def _catch_up(step: Step, late_news: e.LateNews) -> None:
+    """Record what has become of the started calls while nobody drove their run."""
+    run = step.run
     if run.is_busy:
         step.record(r.Recovered(step.at))
-    for call in [*run.in_flight.values(), *unknown]:
-        _catch_up(step, call, event, decisions.get(call.id))
-    for decision in decisions.values():
-        step.note_call(decision)
-    if was_at_work:
-        step.fire("recover")
-    elif run.kind == "waiting" and (len(run.journal) > known or not run.waiting):
-        step.fire("resume")
+    for call in list((run.in_flight | run.unended).values()):
+        if not step.plan.call_machine.accepts(call.state, "recover"):
+            continue
+        late, steps_so_far = late_news.get(call.id), len(call.path)
+        if late and not isinstance(late, c.Interrupted):
+            step.take_call_event(late)
+        if len(call.path) > steps_so_far:
+            continue
+        if call.id in run.in_flight:
+            step.record(c.OwnerLost(call.id))
+        elif call.is_still_running and _has_thread_ended(step.takeover, late):
+            step.record(c.ThreadEnded(call.id))
+        step.fire_call(call, "recover")
 
 
-def give_up_calls(step: Decision, event: e.Cancel) -> None:
-    """Before a cancellation: say what is known of a lost owner's calls, and start nothing."""
-    if step.run.is_busy:
-        step.record(r.Recovered(step.at))
-    if step.run.due and not step.run.stopping and step.run.in_flight:
-        step.record(r.Stopping(event.trigger))
-    for call in list(step.run.calls.values()):
-        if (late := event.late_news.get(call.id)) and late.trigger == "returned":
-            step.note_call(late)
-        elif call.state in IN_FLIGHT:
-            step.note_call(_loss(call, "orphaned"))
-
-
-def _loss(call: Call, trigger: str) -> r.CallNoted:
-    return r.CallNoted(
-        call.id, trigger, message="The run was interrupted before a result was recorded."
-    )
-
-
-def _catch_up(step: Decision, call: Call, event: e.Resume, decision: r.CallNoted | None) -> None:
-    """Record what has become of a call while nobody drove its run."""
-    late = event.late_news.get(call.id)
-    # The journal may not know of the thread: its owner can have lost the store, or the run.
-    is_at_work_elsewhere = not late and event.finds_tool_at_work and call.may_have_written
-    if late and late.trigger != "interrupted":
-        step.note_call(late)
-    if call.state in IN_FLIGHT:
-        step.note_call(_loss(call, "orphaned" if decision or is_at_work_elsewhere else "recover"))
-    elif call.state == "unknown" and not is_at_work_elsewhere:
-        if call.is_still_running and not (late and late.is_still_running):
-            step.record(r.CallNoted(call.id, "recheck", message=call.error))
-        if not decision:
-            step.fire_call(call, "recheck")
-
-
-def _for_inner_runs(run: Run, given: Sequence[r.CallNoted]) -> Iterator[r.CallNoted]:
-    """An inner run with an unknown effect is resumed even without news, for its reconciler."""
-    blockers = {x.id: x for call in run.due for x in call.blockers}
-    new = [x for x in given if "/" in x.call_id and not run.has_taken(x)]
-    for decision in new:
-        state = "awaiting_approval" if decision.trigger in ("approve", "deny") else "unknown"
-        if decision.call_id not in blockers or blockers[decision.call_id].state != state:
-            raise UsageError(
-                f"Call {decision.call_id} is not waiting to be {_VERBS[decision.trigger]}."
-            )
-    for call in (call for call in run.due if call.state == "held"):
-        prefix = f"{call.id}/"
-        inner = [
-            replace(x, call_id=x.call_id.removeprefix(prefix))
-            for x in new
-            if x.call_id.startswith(prefix)
-        ]
-        if inner or not any(x.state == "awaiting_approval" for x in call.blockers):
-            yield r.CallNoted(call.id, "forward", forwarded=inner)
-
-
-def _if_new(run: Run, decision: r.CallNoted) -> r.CallNoted | None:
-    """Repeating a decision is harmless. Contradicting one, or misplacing one, is a mistake."""
-    call = run.calls.get(without_try(decision.call_id))
-    if call is None:
-        raise UsageError(f"Run {run.id!r} has no call {decision.call_id!r}. See Outcome.waiting.")
-    trigger = decision.trigger
-    if trigger in ("approve", "deny"):
-        is_open = call.state == "awaiting_approval"
-    else:
-        is_open = call.may_have_written
-    # "It did not happen" speaks of one try. Sent twice, it must not vouch for the next.
-    is_stale = trigger == "not_applied" and decision.call_id != call.waiting_id
-    if is_open and not is_stale:
-        return replace(decision, call_id=call.id)
-    if call.took(trigger) or (trigger == "applied" and call.state == "succeeded"):
-        return None
-    raise UsageError(
-        f"Call {decision.call_id} ({call.name}) cannot be {_VERBS[trigger]}: "
-        f"its state is {call.state}."
-    )
+def _has_thread_ended(takeover: Takeover, late: c.CallEvent | None) -> bool:
+    if late:
+        return not (isinstance(late, c.Interrupted) and late.is_still_running)
+    return not (takeover.finds_tool_at_work or takeover.came_to_stop)

@@ -1,17 +1,20 @@
 """A run as the fold of its records. No guard and no user code runs here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from turnstate.journal import call_events as c
+from turnstate.journal import records as r
+from turnstate.journal.receipts import Effect, Receipt
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Usage
+from turnstate.protocols.requests import Tuning
 from turnstate.protocols.server_actions import ServerAction
+from turnstate.protocols.server_state import Anchor, anchor_after
 from turnstate.protocols.server_tools import may_have_effects
-from turnstate.protocols.values import JSON
-from turnstate.run import records as r
-from turnstate.run.call import IN_FLIGHT, Call, without_try
+from turnstate.run.call import IN_FLIGHT, Call, as_call
 
 
 @dataclass(slots=True)
@@ -39,13 +42,14 @@ class Run:
     kind: Kind = "working"
     journal: list[r.Record] = field(default_factory=list)
     path: list[r.Transition] = field(default_factory=list)
-    history: list[JSON] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     calls: dict[str, Call] = field(default_factory=dict)
     due: list[Call] = field(default_factory=list)
-    """The calls whose results the history still lacks."""
+    """The calls whose results the model has yet to be told."""
+    unended: dict[str, Call] = field(default_factory=dict)
+    """Those of them that have not reached a final state, in the model's order."""
     in_flight: dict[str, Call] = field(default_factory=dict)
-    tuning: r.Tuning = field(default_factory=r.Tuning)
+    tuning: Tuning = field(default_factory=Tuning)
     container: str | None = None
     verdict: r.Checked | None = None
     stopping: r.StopTrigger | None = None
@@ -58,7 +62,9 @@ class Run:
     cost: float = 0
     has_uncounted_turn: bool = False
     has_unpriced_turn: bool = False
-    anchor: r.Anchor | None = None
+    anchor: Anchor | None = None
+    is_ahead_of_anchor: bool = False
+    """Whether something was said since the model's latest turn."""
     errored: set[str] = field(default_factory=set)
     rounds_seen: set[str] = field(default_factory=set)
     stale_rounds: int = 0
@@ -67,7 +73,7 @@ class Run:
     last_seen: float = 0
     task_state: str | None = None
     task_path: list[r.TaskMoved] = field(default_factory=list)
-    done_once: dict[tuple[str, str | None], r.Receipt] = field(default_factory=dict)
+    done_once: dict[tuple[str, str | None], Receipt] = field(default_factory=dict)
     """Receipts by tool and business key."""
 
     @property
@@ -90,16 +96,16 @@ class Run:
         # An early read can outlast the response that asked for it, and its result is recorded.
         return self.kind == "working" or bool(self.in_flight)
 
-    def receipts(self, *, seen_by_model: bool = False) -> list[r.Receipt]:
+    def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
         found = [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
         for action in self.server_actions():
             if action.state == "succeeded":
-                effect: r.Effect = (
+                effect: Effect = (
                     "write" if action.server or may_have_effects(action.name) else "read"
                 )
                 found.append(
-                    r.Receipt(
+                    Receipt(
                         action.id,
                         action.name,
                         action.arguments,
@@ -117,17 +123,22 @@ class Run:
         return PROTOCOLS[self.start.protocol].server_actions(replies)
 
     @property
-    def waiting(self) -> list[Call]:
-        state = "unknown" if self.state == "unknown_effect" else "awaiting_approval"
-        return [x for call in self.due for x in call.blockers if x.state == state]
+    def waits(self) -> list[c.Wait]:
+        return [wait for call in self.unended.values() for wait in call.waits]
 
-    def has_taken(self, decision: r.CallNoted) -> bool:
-        outer, _, inner = decision.call_id.partition("/")
-        if (call := self.calls.get(without_try(outer))) is None:
-            return False
-        if inner:
-            return any((x.call_id, x.trigger) == (inner, decision.trigger) for x in call.forwarded)
-        return call.took(decision.trigger)
+    @property
+    def blocking_waits(self) -> list[c.Wait]:
+        """Those that hold the run up. An approval is not asked for while an effect is in doubt."""
+        state = "unknown" if self.state == "unknown_effect" else "awaiting_approval"
+        return [wait for wait in self.waits if wait.state == state]
+
+    @property
+    def waiting(self) -> list[Call]:
+        """The calls that hold the run up, each under the id by which a person decides on it."""
+        return [
+            as_call(x) if x.ref.is_inner else replace(self.calls[x.ref.path[0]], id=str(x.ref))
+            for x in self.blocking_waits
+        ]
 
     def lost_reply(self) -> Reply | None:
         """What is known of the response that was under way when the run's owner was lost."""
@@ -144,11 +155,12 @@ def fold(records: Sequence[r.Record]) -> Run:
         start,
         start.duty,
         journal=[start],
-        history=list(start.history),
         tuning=start.tuning,
         container=start.container,
         last_seen=start.at,
         anchor=start.anchor,
+        is_ahead_of_anchor=bool(start.parts or start.nudge)
+        or bool(start.anchor and start.anchor.length < len(start.history)),
         errored=set(start.errored),
         task_state=start.task.state if start.task else None,
         done_once={(receipt.name, receipt.key): receipt for receipt in start.done_once},
@@ -179,17 +191,19 @@ def apply(run: Run, record: r.Record) -> None:
             run.due = [run.calls[call_id] for call_id in call_ids]
             for call, wire in zip(run.due, run.reply.calls, strict=True):
                 call.wire, call.is_due = wire, True
-        case r.CallNoted():
+            run.unended = {call.id: call for call in run.due if not call.has_ended}
+        case c.CallEvent():
             _note_call(run, run.calls[record.call_id], record)
-        case r.ResultsReturned(items=items, fingerprint=fingerprint):
-            run.history += items
-            run.due = []
+        case r.ResultsReturned(fingerprint=fingerprint):
+            run.due, run.is_ahead_of_anchor = [], True
             run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
             run.rounds_seen.add(fingerprint)
         case r.Checked():
             run.verdict = record
-        case r.RepairAsked(message=message):
-            run.history.append(message)
+        case r.Forbidden(call_id=call_id, message=message):
+            run.calls[call_id].error = message
+        case r.RepairAsked():
+            run.is_ahead_of_anchor = True
             run.repairs += 1
             run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
         case r.Acknowledged(response_id=response_id):
@@ -197,8 +211,8 @@ def apply(run: Run, record: r.Record) -> None:
         case r.TaskMoved():
             run.task_state = record.dest
             run.task_path.append(record)
-        case r.Duty():
-            run.duty = record
+        case r.DutyChanged(duty=duty):
+            run.duty = duty
         case r.Recovered(at=at):
             run.last_seen = at
         case r.Tuned(tuning=tuning):
@@ -216,36 +230,23 @@ def _count(run: Run, usage: Usage | None, sign: int) -> None:
 def _keep_turn(run: Run) -> None:
     attempt, reply = run.attempts[-1], run.reply
     attempt.is_kept = True
-    run.history += reply.history
     run.container = reply.container or run.container
     run.turns += 1
     run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
     run.has_uncounted_turn |= reply.usage is None
     run.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
-    run.anchor = None
-    if (basis := attempt.request.basis) and reply.history and not reply.is_altered:
-        is_conversation = basis.startswith("conversation")
-        if (
-            held_as := attempt.replies[0].reply.conversation
-            if is_conversation
-            else reply.response_id
-        ):
-            run.anchor = r.Anchor(held_as, len(run.history), basis)
+    basis, run.is_ahead_of_anchor = attempt.request.basis, False
+    run.anchor = anchor_after(basis, attempt.replies[0].reply, reply) if basis else None
 
 
-def _note_call(run: Run, call: Call, news: r.CallNoted) -> None:
-    call.result, call.error, call.media = news.result, news.message, news.media
-    call.exception = news.exception or call.exception
-    call.is_still_running = news.is_still_running
-    call.forwarded += news.forwarded
-    if news.receipt:
-        run.done_once[call.name, call.opened.key] = news.receipt
-    if news.held is not None:
-        call.held = news.held
-    if news.usage:
-        _count(run, call.usage, -1)
-        _count(run, news.usage, 1)
-        call.usage = news.usage
+def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
+    used_before = call.usage
+    call.note(event)
+    if call.usage is not used_before:
+        _count(run, used_before, -1)
+        _count(run, call.usage, 1)
+    if isinstance(event, c.KeyTaken):
+        run.done_once[call.name, call.terms.key] = event.receipt
 
 
 def _tick(run: Run, at: float) -> None:
@@ -263,10 +264,9 @@ def _move_run(run: Run, step: r.Transition) -> None:
 
 def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     _tick(run, step.at)
-    call.path.append(step)
-    call.state = step.dest
-    call.tries += step.dest == "running"
-    call.tries -= (step.source, step.trigger) == ("running", "withheld")
+    call.move(step)
+    if step.kind == "final":
+        run.unended.pop(call.id, None)
     if step.dest in IN_FLIGHT:
         run.in_flight[call.id] = call
     else:
@@ -274,21 +274,20 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     if step.dest == "errored" and call.effect == "write":
         run.errored.add(call.signature)
     if step.dest == "repeated":
-        call.repeats = run.done_once[call.name, call.opened.key]
+        call.repeats = run.done_once[call.name, call.terms.key]
         call.result, call.error = call.repeats.result, None
-    elif call.opened.key is not None and (receipt := call.receipt):
+    elif call.terms.key is not None and (receipt := call.receipt):
         run.done_once[call.name, receipt.key] = receipt
 
 
 def _open_call(run: Run, opened: r.CallOpened) -> None:
+    asked, terms = opened.asked, opened.terms
+    wire = run.reply.calls[asked] if isinstance(asked, int) else asked
     run.calls[opened.id] = call = Call(
-        opened.id,
-        opened.wire.name,
-        opened.wire.arguments,
-        opened.effect,
-        error=opened.problem,
+        *(opened.id, wire.name, wire.arguments, terms.effect),
+        error=terms.problem,
         idempotency_key=f"{run.start.nonce}-{len(run.calls) + 1}",
-        wire=opened.wire,
-        opened=opened,
+        wire=wire,
+        terms=terms,
     )
     run.attempts[-1].calls.append(call)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.records import Duty, DutyChanged, Record, Started, Transition
 from turnstate.machine.spec import Kind
-from turnstate.run.records import Duty, Receipt, Record, Started, Transition
 
 _PROMPT_START = 200
 
@@ -142,7 +143,7 @@ def latest_step(records: Sequence[Record]) -> Transition | None:
 
 
 def latest_duty(records: Sequence[Record]) -> Duty | None:
-    return next((record for record in reversed(records) if isinstance(record, Duty)), None)
+    return next((x.duty for x in reversed(records) if isinstance(x, DutyChanged)), None)
 
 
 def prompt_start(start: Started) -> str:

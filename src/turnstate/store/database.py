@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 import tenacity
 
 from turnstate.errors import StoreError
-from turnstate.logs import warn
+from turnstate.support.logs import warn
 
 T = TypeVar("T")
 Execute = Callable[..., Sequence[Any]]

@@ -3,10 +3,10 @@
 import threading
 
 from turnstate.errors import StoreError
-from turnstate.logs import warn
 from turnstate.store import tables
 from turnstate.store.base import Lease
 from turnstate.store.database import Database
+from turnstate.support.logs import warn
 
 # Also how long a request to cancel can go unnoticed.
 _LONGEST_BEAT = 1.0

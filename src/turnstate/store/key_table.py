@@ -2,8 +2,9 @@
 
 import hashlib
 
-from turnstate.run.records import KeySettled
-from turnstate.store import codec
+from turnstate.journal import encoding
+from turnstate.journal.call_events import KeyTaken
+from turnstate.journal.records import KeySettled
 from turnstate.store.base import KeyHolder
 from turnstate.store.database import Execute
 
@@ -36,9 +37,9 @@ def claim(
             *(conversation, digest),
         ):
             if text is not None:
-                (settled,) = codec.decode(text, holder)
-                assert isinstance(settled, KeySettled)
-                return KeyHolder(settled.receipt)
+                (taken,) = encoding.decode(text, holder)
+                assert isinstance(taken, KeyTaken)
+                return KeyHolder(taken.receipt)
             if (holder, holding_call) == (run_id, call_id):
                 return None
             return KeyHolder(None, holder if holder != run_id and has_owner else None)
@@ -50,7 +51,8 @@ def settle(execute: Execute, conversation: str, settled: KeySettled) -> None:
     where = "WHERE conversation = ? AND call_id = ? AND receipt IS NULL"
     if settled.receipt:
         sql = f"UPDATE turnstate_keys SET receipt = ? {where}"
-        execute(sql, codec.encode([settled]), conversation, settled.call_id)
+        taken = KeyTaken(settled.call_id, settled.receipt)
+        execute(sql, encoding.encode([taken]), conversation, settled.call_id)
     else:
         execute(f"DELETE FROM turnstate_keys {where}", conversation, settled.call_id)
 

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from turnstate.forks import PerProcess
-from turnstate.run.records import Duty, KeySettled, Receipt, Record, Started, Transition
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.records import Duty, KeySettled, Record, Started, Transition
 from turnstate.store import base
 from turnstate.store.base import KeyHolder, Lease, Query, RunSummary, Store
+from turnstate.support.forks import PerProcess
 
 # A repeated approval or cancellation should still find the run that it ended.
 _RECENT_ENDINGS = 256

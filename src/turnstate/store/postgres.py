@@ -108,8 +108,7 @@ class Postgres(Database):
             execute = _begin(connection)
             execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
             names = [name for (name,) in execute(_TABLES)]
-            if not schema.is_current(execute, names, self.name):
-                schema.bring_up_to_date(execute, names)
+            schema.bring_up_to_date(execute, names, self.name)
         pool = ConnectionPool(
             kwargs=self._settings,
             min_size=1,

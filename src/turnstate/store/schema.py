@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from turnstate.errors import StoreError
-from turnstate.logs import logged
-from turnstate.run.records import KeySettled, Started
+from turnstate.journal import encoding
+from turnstate.journal.records import KeySettled, Started
 from turnstate.run.state import Run, fold
-from turnstate.store import codec, key_table, tables
+from turnstate.store import key_table, tables
 from turnstate.store.database import Execute
+from turnstate.support.logs import logged
 
-_FIRST_RELEASE = (
+_FORMAT_1 = (
     "CREATE TABLE turnstate_format (version INTEGER NOT NULL)",
-    f"INSERT INTO turnstate_format VALUES ({codec.FORMAT})",
+    "INSERT INTO turnstate_format VALUES (1)",
     """CREATE TABLE turnstate_runs (
         id TEXT PRIMARY KEY,
         state TEXT NOT NULL DEFAULT 'ready',
@@ -35,11 +36,14 @@ _FIRST_RELEASE = (
         PRIMARY KEY (run_id, position)
     )""",
 )
-# These only add, so a process of the first release can go on with its own runs in the same store.
-_ADDITIONS = (
+_FORMAT_2 = (
+    "UPDATE turnstate_format SET version = 2",
     "ALTER TABLE turnstate_runs ADD COLUMN agent TEXT",
     "ALTER TABLE turnstate_runs ADD COLUMN parent TEXT",
     "ALTER TABLE turnstate_runs ADD COLUMN conversation TEXT",
+    # A process of the release before checks the format only when it connects. Under the new name,
+    # one that is still connected can neither read a journal nor add to one.
+    "ALTER TABLE turnstate_entries RENAME TO turnstate_journal",
     "CREATE INDEX turnstate_runs_by_parent ON turnstate_runs (parent) WHERE parent IS NOT NULL",
     "CREATE INDEX turnstate_runs_by_conversation ON turnstate_runs (conversation)",
     """CREATE TABLE turnstate_keys (
@@ -51,38 +55,49 @@ _ADDITIONS = (
         PRIMARY KEY (conversation, digest)
     )""",
 )
-_UNINDEXED = "SELECT id FROM turnstate_runs WHERE conversation IS NULL ORDER BY started_at"
 
 
 def is_current(execute: Execute, names: Sequence[str], store: str) -> bool:
     """`names` are the store's tables. A newer format raises."""
-    if "turnstate_format" in names:
-        check_format(execute, store)
-    return "turnstate_keys" in names and not execute(f"{_UNINDEXED} LIMIT 1")
+    return _format(execute, names, store) == encoding.FORMAT
 
 
-def bring_up_to_date(execute: Execute, names: Sequence[str]) -> None:
-    """One transaction's work, so that a kill leaves the store as it was."""
-    for table, statements in (("turnstate_format", _FIRST_RELEASE), ("turnstate_keys", _ADDITIONS)):
-        for statement in () if table in names else statements:
+def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None:
+    """One transaction's work, so that a kill leaves the store as it was.
+
+    Records are left as they are, and are upgraded when they are read.
+    """
+    found = _format(execute, names, store)
+    for statements in (_FORMAT_1, _FORMAT_2)[found:]:
+        for statement in statements:
             execute(statement)
-    for (run_id,) in execute(_UNINDEXED):
+    if found == 1:
+        _index_all(execute)
+
+
+def _index_all(execute: Execute) -> None:
+    for (run_id,) in execute("SELECT id FROM turnstate_runs ORDER BY started_at"):
         execute("UPDATE turnstate_runs SET conversation = id WHERE id = ?", run_id)
         # A damaged journal is reported to whoever reads it, and must not lock the others away.
         with logged("run_not_indexed", StoreError, run_id=run_id):
             _index(execute, fold(tables.read(execute, run_id, 0)))
 
 
-def check_format(execute: Execute, name: str) -> None:
-    if (version := execute("SELECT max(version) FROM turnstate_format")[0][0]) != codec.FORMAT:
+def _format(execute: Execute, names: Sequence[str], store: str) -> int:
+    """0 for a store that is still empty."""
+    if "turnstate_format" not in names:
+        return 0
+    version: int = execute("SELECT max(version) FROM turnstate_format")[0][0]
+    if version not in range(1, encoding.FORMAT + 1):
         raise StoreError(
-            f"{name} has journal format {version}, and this release reads format {codec.FORMAT}. "
-            "Upgrade turnstate. Nothing was changed."
+            f"{store} has journal format {version}, and this release reads formats up to "
+            f"{encoding.FORMAT}. Upgrade turnstate. Nothing was changed."
         )
+    return version
 
 
 def _index(execute: Execute, run: Run) -> None:
-    """Fill in what the first release did not keep beside a journal."""
+    """Fill in what format 1 did not keep beside a journal."""
     start: Started = run.start
     conversation = tables.conversation_of(execute, start.parent or start.after) or start.nonce
     execute(
@@ -90,10 +105,10 @@ def _index(execute: Execute, run: Run) -> None:
         *(start.parent, conversation, run.id),
     )
     for call in (call for call in run.calls.values() if call.tries):
-        if call.opened.key is not None and (call.receipt or call.may_have_written):
-            key_table.claim(execute, conversation, run.id, call.id, call.name, call.opened.key)
+        if call.terms.key is not None and (call.receipt or call.may_have_written):
+            key_table.claim(execute, conversation, run.id, call.id, call.name, call.terms.key)
             if call.receipt:
-                key_table.settle(execute, conversation, KeySettled(call.id, call.receipt))
+                key_table.settle(execute, conversation, KeySettled(call.id, True, call.receipt))
         # The journal does not say whether an agent is behind such a call, so one may be.
-        if call.effect == "idempotent" and (call.may_have_written or call.held):
-            key_table.note_inner_run(execute, conversation, call.inner_run_id, call.waiting_id)
+        if call.effect == "idempotent" and (call.may_have_written or call.inner_waits):
+            key_table.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnstate.errors import StoreError
-from turnstate.forks import PerProcess
-from turnstate.logs import logged, warn
-from turnstate.run.records import Record, Started
+from turnstate.journal.records import Record, Started
 from turnstate.store import tables
 from turnstate.store.base import KeyHolder, Lease, Query, RunSummary, Store
 from turnstate.store.database import Database
 from turnstate.store.keeper import Keeper, beat_seconds
-from turnstate.threads import Threads
+from turnstate.support.forks import PerProcess
+from turnstate.support.logs import logged, warn
+from turnstate.support.threads import Threads
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class SqlStore(Store):
         return await self._run(tables.claim_key, lease, call_id, tool, key)
 
     async def conversation_of(self, start: Started) -> str:
-        # The first release recorded only the run before, so the table has worked it out.
+        # Format 1 recorded only the run before, so the table has worked it out.
         if start.duty is None and (start.after or start.parent):
             return await self._run(tables.conversation_of, start.run_id) or start.nonce
         return await super().conversation_of(start)

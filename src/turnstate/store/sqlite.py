@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakSet
 
 from turnstate.errors import StoreError
-from turnstate.logs import logged
 from turnstate.store import schema
 from turnstate.store.database import Database, Execute
+from turnstate.support.logs import logged
 
 _APPLICATION_ID = int.from_bytes(b"trns")
 _OWNER_ONLY = 0o600
@@ -137,11 +137,11 @@ class Sqlite(Database):
             elif application != _APPLICATION_ID:
                 raise self._foreign()
             if not size:
-                schema.bring_up_to_date(execute, _tables(execute))
+                schema.bring_up_to_date(execute, _tables(execute), self.name)
             is_current = schema.is_current(execute, _tables(execute), self.name)
         if not is_current:
             with _transaction(connection, writes=True) as execute:
-                schema.bring_up_to_date(execute, _tables(execute))
+                schema.bring_up_to_date(execute, _tables(execute), self.name)
 
     def _foreign(self) -> StoreError:
         return StoreError(f"{self.name} is not a turnstate journal. Choose another file.")

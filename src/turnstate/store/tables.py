@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from turnstate.errors import StoreError
-from turnstate.run.records import KeySettled, Record, Started
-from turnstate.store import base, codec, key_table
+from turnstate.journal import encoding
+from turnstate.journal.records import KeySettled, Record, Started
+from turnstate.store import base, key_table
 from turnstate.store.base import KeyHolder, Lease, Query, RunSummary
 from turnstate.store.database import Execute
 
@@ -16,7 +17,7 @@ _SUMMARIES = (
     "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, "
     "agent, parent, at_work_until > {now} FROM turnstate_runs"
 )
-_ADD_ENTRY = "INSERT INTO turnstate_entries VALUES (?, ?, ?)"
+_ADD_ENTRY = "INSERT INTO turnstate_journal VALUES (?, ?, ?)"
 _MARK_AT_WORK = (
     "UPDATE turnstate_runs SET at_work_epoch = ?, at_work_until = {now} + ? WHERE id = ?"
 )
@@ -37,7 +38,7 @@ def create(execute: Execute, lease: Lease, start: Started) -> bool:
         execute, conversation, start.run_id, start.parent_call
     ):
         raise base.unknown_run(start.run_id)
-    execute(_ADD_ENTRY, start.run_id, 0, codec.encode([start]))
+    execute(_ADD_ENTRY, start.run_id, 0, encoding.encode([start]))
     return True
 
 
@@ -72,7 +73,7 @@ def claim(execute: Execute, lease: Lease) -> list[Record]:
 
 def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Record]) -> bool:
     """Returns whether someone has asked for a stop."""
-    text, step = codec.encode(records), base.latest_step(records)
+    text, step = encoding.encode(records), base.latest_step(records)
     if rows := execute(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
         "state = coalesce(?, state), kind = coalesce(?, kind) "
@@ -88,7 +89,7 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
                 key_table.settle(execute, rows[0][1], record)
     elif not (
         rows := execute(
-            "SELECT is_stop_asked FROM turnstate_runs JOIN turnstate_entries ON run_id = id "
+            "SELECT is_stop_asked FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
             "WHERE id = ? AND epoch = ? AND position = ? AND records = ?",
             *(lease.run_id, lease.epoch, sequence, text),
         )
@@ -170,7 +171,7 @@ def ask_to_stop(execute: Execute, run_id: str) -> list[str]:
 
 def read(execute: Execute, run_id: str, start: int) -> list[Record]:
     rows = execute(
-        "SELECT position, records FROM turnstate_entries WHERE run_id = ? AND position >= ? "
+        "SELECT position, records FROM turnstate_journal WHERE run_id = ? AND position >= ? "
         "ORDER BY position",
         *(run_id, start),
     )
@@ -180,7 +181,7 @@ def read(execute: Execute, run_id: str, start: int) -> list[Record]:
     for position, text in rows:
         if position != start + len(records):
             raise StoreError(f"The journal of run {run_id!r} has a gap. Restore it from a backup.")
-        records += codec.decode(text, run_id)
+        records += encoding.decode(text, run_id)
     return records
 
 
@@ -224,7 +225,7 @@ def delete(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> boo
     base.check_deletable(runs, force)
     conversation = conversation_of(execute, run_id)
     for member in family:
-        execute("DELETE FROM turnstate_entries WHERE run_id = ?", member)
+        execute("DELETE FROM turnstate_journal WHERE run_id = ?", member)
         execute("DELETE FROM turnstate_runs WHERE id = ?", member)
     key_table.forget_if_unused(execute, conversation)
     deleted.update(family)

@@ -10,12 +10,13 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
-from turnstate.driver import orders
+from turnstate.driver import arguments
 from turnstate.driver.session import Session
 from turnstate.errors import UnknownRun, UsageError
-from turnstate.logs import logged
-from turnstate.run.outcome import Outcome
+from turnstate.journal import call_events as c
+from turnstate.outcome.outcome import Outcome
 from turnstate.run.state import fold
+from turnstate.support.logs import logged
 from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
 from turnstate.temporal.worker import runtime_of
 from turnstate.temporal.workflow import RunWorkflow
@@ -44,14 +45,14 @@ class TemporalAgent(Generic[T]):
 
     async def start(
         self,
-        prompt: orders.Prompt = None,
+        prompt: arguments.Prompt = None,
         *,
         run_id: str | None = None,
-        after: orders.After = None,
-        history: orders.History = None,
+        after: arguments.After = None,
+        history: arguments.History = None,
     ) -> str:
         """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
-        opening = orders.opening_for(self._runtime.plan.protocol, prompt, run_id, after, history)
+        opening = arguments.opening_for(self._runtime.plan.protocol, prompt, run_id, after, history)
         if run_id is not None:
             await self._require_own_workflow(run_id)
         run_id = await Session(self._runtime).enqueue(opening, run_id, after)
@@ -116,19 +117,21 @@ class TemporalAgent(Generic[T]):
         run_id: str,
         *,
         approve: Iterable[str] = (),
-        deny: orders.Denials = (),
-        settle: orders.Settlements | None = None,
+        deny: arguments.Denials = (),
+        settle: arguments.Settlements | None = None,
     ) -> Outcome[T]:
         decisions = Decisions()
-        for decision in orders.decisions_of(approve, deny, settle):
-            if decision.trigger == "applied":
-                decisions.applied[decision.call_id] = decision.result
-            elif decision.trigger == "deny":
-                decisions.deny[decision.call_id] = (
-                    deny[decision.call_id] if isinstance(deny, Mapping) else ""
-                )
-            else:
-                getattr(decisions, decision.trigger).append(decision.call_id)
+        for decision in arguments.decisions_of(approve, deny, settle):
+            call_id = str(decision.ref)
+            match decision.verdict:
+                case c.Approved():
+                    decisions.approve.append(call_id)
+                case c.Denied():
+                    decisions.deny[call_id] = deny[call_id] if isinstance(deny, Mapping) else ""
+                case c.FoundApplied(result=result):
+                    decisions.applied[call_id] = result
+                case c.FoundNotApplied():
+                    decisions.not_applied.append(call_id)
         await self._require_own_workflow(run_id)
         if not await self._update(run_id, RunWorkflow.decide, decisions):
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.

@@ -13,11 +13,12 @@ from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from turnstate.agent import Agent
-from turnstate.driver.orders import resuming
+from turnstate.driver.arguments import resuming
+from turnstate.driver.owner import keep_alive
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Session, keep_alive
+from turnstate.driver.session import Session
 from turnstate.errors import RunBusy, UnknownRun, UsageError
-from turnstate.run.outcome import Outcome
+from turnstate.outcome.outcome import Outcome
 from turnstate.run.state import Run, fold
 from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Decisions, Status, Step
 from turnstate.temporal.workflow import RunWorkflow

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal
 
-from turnstate.blocking import run_blocking
 from turnstate.errors import UsageError
-from turnstate.run.outcome import Outcome
+from turnstate.outcome.outcome import Outcome
+from turnstate.support.blocking import run_blocking
 from turnstate.testing.model import ReceivedRequest, ScriptedModel
 from turnstate.testing.script import Step, cut
 from turnstate.testing.wire.base import Rendered

@@ -8,7 +8,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -16,10 +15,12 @@ from typing import Any
 import pydantic
 
 from turnstate.errors import USER_FAILURES, UsageError
-from turnstate.logs import warn
+from turnstate.journal.call_events import Terms
+from turnstate.journal.receipts import with_times_in_utc
 from turnstate.protocols.base import ToolSchema
-from turnstate.run.records import CallOpened
-from turnstate.run.validation import Invalid, to_json_data
+from turnstate.protocols.reply import WireCall
+from turnstate.run.answer.validation import Invalid, to_json_data
+from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, ToolOptions, name_of
 from turnstate.tools.signature import deps_type, takes_context
 
@@ -29,6 +30,8 @@ LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 class Tool(ABC):
     delegates = False
     call_type = "function"
+    made_of: object = None
+    """The user's function, if there is one."""
 
     def __init__(self, schema: ToolSchema, options: ToolOptions) -> None:
         self.schema, self.options, self.name = schema, options, schema.name
@@ -60,26 +63,28 @@ class Tool(ABC):
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]: ...
 
     def is_for(self, declared: object) -> bool:
-        return declared is self or declared is getattr(self, "_function", None)
+        return declared is self or declared is self.made_of
 
-    def vet(self, call: CallOpened) -> CallOpened:
+    def vet(self, wire: WireCall) -> Terms:
         try:
-            arguments = self.validated(call.wire.text)
+            arguments = self.validated(wire.text)
             key = self._key(arguments) if self.options.once else None
         except Invalid as error:
             if error.__cause__:
-                warn("argument_check_failed", error.__cause__, tool=self.name, call_id=call.id)
-            return replace(call, problem=f"Invalid arguments: {error}")
+                warn("argument_check_failed", error.__cause__, tool=self.name)
+            return Terms(self.effect, f"Invalid arguments: {error}")
         defaults = {
             name: schema["default"]
             for name, schema in self._properties.items()
-            if name not in call.wire.arguments and isinstance(schema, dict) and "default" in schema
+            if name not in wire.arguments and isinstance(schema, dict) and "default" in schema
         }
-        needs_approval = call.needs_approval or self._needs_approval(arguments)
-        fingerprint = None if self.effect == "read" else _fingerprint(arguments)
-        return CallOpened(
-            *(call.id, call.wire, call.effect, None, needs_approval, key, defaults),
-            *(self.delegates, fingerprint),
+        return Terms(
+            self.effect,
+            needs_approval=self._needs_approval(arguments),
+            key=key,
+            defaults=defaults,
+            delegates=self.delegates,
+            fingerprint=None if self.effect == "read" else _fingerprint(arguments),
         )
 
     def helper(
@@ -124,7 +129,7 @@ class Tool(ABC):
                 key = self.helper(once, arguments, None)()
             else:
                 key = [arguments.get(name) for name in self._key_names]
-            return json.dumps(_canonical(key), sort_keys=True)
+            return with_times_in_utc(json.dumps(_canonical(key), sort_keys=True))
         except USER_FAILURES as error:
             raise Invalid(f"finding their key raised {type(error).__name__}") from error
 

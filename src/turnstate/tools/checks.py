@@ -4,15 +4,16 @@ from functools import partial
 from typing import Any
 
 from turnstate.errors import USER_FAILURES
-from turnstate.logs import warn
+from turnstate.journal.records import Checked
 from turnstate.protocols.values import clean_text
-from turnstate.run.acceptance import Answer, ReceiptCheck, complaint
+from turnstate.run.answer.acceptance import Answer, ReceiptCheck, complaint
+from turnstate.run.answer.markup import call_written_as_text, describes_a_call, is_only_thinking
+from turnstate.run.answer.places import TEXT, place_of
+from turnstate.run.answer.validation import Invalid
 from turnstate.run.duty import checks_for
-from turnstate.run.markup import call_written_as_text, describes_a_call, is_only_thinking
 from turnstate.run.plan import Plan
-from turnstate.run.records import Checked
 from turnstate.run.state import Run
-from turnstate.run.validation import Invalid
+from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.lazy import Collected
 
@@ -47,14 +48,22 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
         problems.append(shortfall[0])
     if problems:
         return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
+    if plan.output is None:
+        return Checked([], output_at=TEXT, value=(output,))
     try:
-        data = plan.output.to_json_data(output) if plan.output else output
+        data = plan.output.to_json_data(output)
     except USER_FAILURES as error:
         return _broken(run, "Serialising the output", error)
-    if plan.output is None:
-        return Checked([], data, value=(output,))
     member, named = plan.output.member_names_in(run.reply.last_text)
-    return Checked([], data, member=member, named=named, value=(output,))
+    place = place_of(data, run.reply)
+    return Checked(
+        [],
+        output_at=place,
+        output=None if place else data,
+        member=member,
+        named_at=None if named is None else place_of(named, run.reply),
+        value=(output,),
+    )
 
 
 def _broken(run: Run, what: str, exception: BaseException) -> Checked:

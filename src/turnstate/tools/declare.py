@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
-from turnstate.run.records import Effect
+from turnstate.journal.receipts import Effect
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])

@@ -13,8 +13,8 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import simplify
 from turnstate.protocols.values import Object
-from turnstate.run.unions import has_lookalikes
-from turnstate.run.validation import Invalid, validate
+from turnstate.run.answer.unions import has_lookalikes
+from turnstate.run.answer.validation import Invalid, validate
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, options_of
 from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of

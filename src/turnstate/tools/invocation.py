@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from turnstate.threads import THREADS
+from turnstate.support.threads import THREADS
 from turnstate.tools import lazy
 from turnstate.tools.declare import is_async
 

@@ -14,7 +14,7 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import simplify
 from turnstate.protocols.values import Object
-from turnstate.run.validation import Invalid
+from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
 from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of

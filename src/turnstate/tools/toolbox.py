@@ -102,5 +102,5 @@ def _from_function(function: Callable[..., Any], protocol: Protocol) -> Tool:
         from turnstate.tools.schema import SchemaFunctionTool
 
         tool = SchemaFunctionTool(function, name)
-    tool.call_type = call_type
+    tool.call_type, tool.made_of = call_type, function
     return tool

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from urllib.parse import quote
 
-from turnstate.logs import logged, warn
 from turnstate.protocols.base import Reader
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import Object
-from turnstate.run.events import Generate, Retrieve
+from turnstate.run.effects import Retrieve
 from turnstate.run.plan import Plan
+from turnstate.support.logs import logged, warn
 from turnstate.transport.connection import CannotSend, Connection
 from turnstate.transport.encoding import BodyEncoder
 from turnstate.transport.exchange import Exchange
@@ -25,7 +24,7 @@ class ModelClient:
         self, plan: Plan, connection: Connection | CannotSend, price: Price | None
     ) -> None:
         self._price = price
-        self._encoder = BodyEncoder()
+        self._encoder = BodyEncoder(plan.protocol.history_field)
         self._plan = plan
         self._connection = connection
         self._exchange: Exchange | None = None
@@ -35,50 +34,54 @@ class ModelClient:
 
     async def generate(
         self,
-        effect: Generate,
+        body: Object,
+        id_prefix: str,
+        *,
+        is_whole: bool,
         on_closed_call: Callable[[WireCall], None] | None,
         on_response_id: Callable[[str], None] | None,
     ) -> Reply:
-        reader = self._plan.protocol.reader(effect.id_prefix)
+        """`is_whole` says that the body holds all of the history."""
+        reader = self._plan.protocol.reader(id_prefix)
         reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
         self._is_retrieval = False
-        body = effect.body
-        if effect.opens_conversation and (opened := await self._open_conversation()):
-            body = body | {"conversation": opened}
+        way = self._plan.requests.way
+        if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
+            body = way.shorten(body, opened, 0)
         reply = await self._request(reader, "POST", self._plan.protocol.path, self._encoded(body))
-        reply.conversation = body.get("conversation")
+        reply.conversation = body.get(way.field) if way and way.opened_at else None
         reply.prompt_fit = await self._prompt_fit(body, reply)
         return reply
 
     async def _prompt_fit(self, body: Object, reply: Reply) -> PromptFit | None:
         connection, plan = self._connection, self._plan
-        if not (isinstance(connection, Connection) and connection.window_check):
+        if not (isinstance(connection, Connection) and connection.prompt_fit):
             return None
         if reply.transport != "complete" or reply.usage is None:
             return None
-        return await connection.window_check.fit(
-            connection, plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
+        return await connection.prompt_fit(
+            plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
         )
 
     def _encoded(self, body: Object) -> Object | bytes:
         takes_bytes = isinstance(self._connection, Connection) and self._connection.takes_bytes
         return self._encoder.encode(body) if takes_bytes else body
 
-    async def _open_conversation(self) -> str | None:
-        """Without one, the request still carries the whole history."""
+    async def _open(self, path: str) -> str | None:
+        """Make an object for the conversation. Without one, the request still has all of it."""
         if isinstance(self._connection, Connection):
             with logged("conversation_not_opened", Exception):
-                return str((await self._connection.ask("POST", "/conversations", {}))["id"])
+                return str((await self._connection.ask("POST", path, {}))["id"])
         return None
 
     async def retrieve(self, effect: Retrieve) -> Reply:
         protocol, earlier = self._plan.protocol, effect.resume_from
-        path = self._path_of(effect.response_id)
+        path = protocol.stored_at(effect.response_id)
         self._is_retrieval = True
         if earlier:
             reader = protocol.reader(effect.id_prefix, earlier)
-            query = f"?stream=true&starting_after={earlier.cursor}"
-            reply = await self._request(reader, "GET", path + query)
+            rest = protocol.stored_at(effect.response_id, earlier.cursor)
+            reply = await self._request(reader, "GET", rest)
         # A stream that can no longer be resumed may still be there as a whole response.
         if not earlier or reply.transport == "http_error":
             reply = await self._request(protocol.reader(effect.id_prefix), "GET", path)
@@ -89,7 +92,7 @@ class ModelClient:
             limits = replace(self._plan.limits, stall_seconds=_CANCEL_SECONDS)
             reader = self._plan.protocol.reader("")
             exchange = Exchange(self._connection, reader, self._plan, limits)
-            request = exchange.run("POST", f"{self._path_of(response_id)}/cancel")
+            request = exchange.run("POST", self._plan.protocol.cancelled_at(response_id))
             await asyncio.wait([task := asyncio.create_task(request)], timeout=_CANCEL_SECONDS)
             if task.cancel() or task.result().transport in ("lost", "http_error", "not_sent"):
                 warn("background_job_not_cancelled")
@@ -112,10 +115,6 @@ class ModelClient:
             return Reply(transport="abandoned")
         reply = self._exchange.snapshot()
         return _as_retrieval(reply) if self._is_retrieval else reply
-
-    def _path_of(self, response_id: str) -> str:
-        # The id is the server's text: it must not climb to another path.
-        return f"{self._plan.protocol.path}/{quote(response_id, safe='').replace('.', '%2E')}"
 
     async def _request(
         self, reader: Reader, method: str, path: str, body: Object | bytes | None = None

@@ -2,18 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import httpx2
 
-from turnstate.credentials import Secrets, in_url
-from turnstate.protocols.reply import Reply, Window
+from turnstate.protocols.model_spec import Route
+from turnstate.protocols.reply import PromptFit, Reply, Usage, Window
 from turnstate.protocols.values import JSON, Object
-from turnstate.run.plan import Route
-
-if TYPE_CHECKING:
-    from turnstate.transport.ollama_window import WindowCheck
+from turnstate.support.credentials import Secrets, in_url
 
 _LOOKUP_SECONDS = 10
 
@@ -39,7 +36,8 @@ class Connection(ABC):
     """Cloud clients rewrite a body, and so need it as data."""
     secrets: Secrets
     """Those known beforehand. A client's own hooks can add more to a request."""
-    window_check: "WindowCheck | None" = None
+    prompt_fit: Callable[[str, Object, Usage, float], Awaitable[PromptFit | None]] | None = None
+    """Finds out whether the model saw all of a prompt, where the server may be one that cuts it."""
     key_hint: str
     """How this connection gets its key, for the remedy after a 401."""
 

@@ -4,18 +4,17 @@ from pydantic_core import to_json
 
 from turnstate.protocols.values import JSON, Object
 
-_HISTORY_FIELDS = ("input", "messages")
-
 
 class BodyEncoder:
     """One for each run. A history only grows, so each of its items is encoded once."""
 
-    def __init__(self) -> None:
+    def __init__(self, history_field: str) -> None:
+        self._field = history_field
         self._items: list[JSON] = []
         self._encoded: list[bytes] = []
 
     def encode(self, body: Object) -> bytes:
-        field = next(name for name in _HISTORY_FIELDS if name in body)
+        field = self._field
         history, known = body[field], len(self._items)
         # Lists compare their items by identity first, so this is quick.
         if history[:known] != self._items:

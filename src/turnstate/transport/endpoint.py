@@ -4,12 +4,13 @@ import asyncio
 import importlib
 import inspect
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from turnstate.errors import UsageError
-from turnstate.forks import PerProcess
-from turnstate.threads import in_thread
+from turnstate.support.forks import PerProcess
+from turnstate.support.threads import in_thread
 from turnstate.transport.own_client import keep_loops_apart
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ class Endpoint:
             return OllamaConnection(*self._settings)
         connection = SdkConnection(sdk, importlib.import_module(sdk.module), *self._settings)
         if connection.route.is_imitation:
-            connection.window_check = self._window_check = self._window_check or WindowCheck()
+            self._window_check = self._window_check or WindowCheck()
+            connection.prompt_fit = partial(self._window_check.fit, connection)
         return connection
 
 

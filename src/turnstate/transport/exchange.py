@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import httpx2
 
-from turnstate.credentials import in_fields, in_request
 from turnstate.protocols.base import Reader
-from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import Object
+from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
+from turnstate.support.credentials import in_fields, in_request
 from turnstate.transport.connection import Connection
 from turnstate.transport.failures import failure_before_response, http_failure
 
@@ -33,7 +33,7 @@ class Exchange:
     ) -> None:
         self._connection = connection
         self.reader = reader
-        self._model, self._params = plan.model, plan.params
+        self._model, self._params = plan.model.name, plan.model.params
         self._on_chunk = on_chunk
         self._patience = limits.stall_seconds
         self._receiver = Receiver(
@@ -118,7 +118,7 @@ class Exchange:
         if self._response is not None:
             headers = self._response.headers
             reply.request_id = headers.get("x-request-id") or headers.get("request-id")
-        if reply.transport == "unreadable" and reply.error and "Limits" not in reply.error.message:
+        if reply.transport == "unreadable" and reply.error and not self._receiver.is_past_limit:
             remedy = f"Check that {self._connection.public_url} is the API's base URL."
             reply.error = replace(reply.error, remedy=remedy if not reply.text else None)
         if reply.error or reply.detail or " " in (reply.stop_reason or ""):

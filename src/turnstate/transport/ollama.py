@@ -5,12 +5,12 @@ import os
 
 import httpx2
 
-from turnstate.credentials import in_request
-from turnstate.http import TIMEOUT, ManyPools
-from turnstate.logs import logged
+from turnstate.protocols.model_spec import Route
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
-from turnstate.run.plan import Route
+from turnstate.support.credentials import in_request
+from turnstate.support.http_pools import TIMEOUT, ManyPools
+from turnstate.support.logs import logged
 from turnstate.transport.connection import Connection
 from turnstate.transport.ollama_window import loaded_window
 

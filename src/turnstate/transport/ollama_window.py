@@ -8,11 +8,11 @@ import json
 
 import httpx2
 
-from turnstate.logs import warn
-from turnstate.protocols.as_ollama import as_native
 from turnstate.protocols.faults import read_fault
+from turnstate.protocols.ollama.translation import as_native
 from turnstate.protocols.reply import PromptFit, Usage
 from turnstate.protocols.values import JSON, Object
+from turnstate.support.logs import warn
 from turnstate.transport.connection import Connection
 
 # What a chat template adds to a message, and what a picture may cost, in tokens at most.

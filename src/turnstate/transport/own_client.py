@@ -10,7 +10,7 @@ import copy
 import threading
 from typing import Any
 
-from turnstate.forks import PerProcess
+from turnstate.support.forks import PerProcess
 
 _installing = PerProcess(threading.Lock)
 

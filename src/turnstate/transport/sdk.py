@@ -11,10 +11,10 @@ from typing import Any
 
 import httpx2
 
-from turnstate.credentials import in_fields, in_request
-from turnstate.http import TIMEOUT, ManyPools
+from turnstate.protocols.model_spec import Route
 from turnstate.protocols.values import Object
-from turnstate.run.plan import Route
+from turnstate.support.credentials import in_fields, in_request
+from turnstate.support.http_pools import TIMEOUT, ManyPools
 from turnstate.transport.connection import CannotSend, Connection
 
 
@@ -47,6 +47,7 @@ ANTHROPIC = Sdk(
 SDKS = {"responses": OPENAI, "chat": OPENAI, "messages": ANTHROPIC}
 
 _NO_KEY = "no-key"
+# These belong to one request, unless the user has set them.
 _PER_REQUEST = (b"content-length", b"cookie", b"traceparent", b"tracestate", b"baggage")
 _CLOUD_CLIENT = re.compile(
     r"AsyncAnthropic(Bedrock|Vertex|Foundry|AWS|GoogleCloud)|AsyncAzureOpenAI"
@@ -133,7 +134,8 @@ class SdkConnection(Connection):
         response = await self._through_sdk(method, path, body)
         if response.is_success and not response.history:
             sent = response.request
-            fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in _PER_REQUEST]
+            passing = {*_PER_REQUEST} - {name.encode() for name in self._options["headers"]}
+            fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in passing]
             self._first_request = sent.url, fixed, dict(sent.extensions)
         return response
 

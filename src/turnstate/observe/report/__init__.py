@@ -16,13 +16,14 @@ from typing import Any, BinaryIO
 
 import jinja2
 
+from turnstate.journal import records as r
 from turnstate.machine.draw import node_ids, to_svg
 from turnstate.machine.graph import Graph
-from turnstate.observe import wording
-from turnstate.plain import harmless
-from turnstate.run import records as r
-from turnstate.run.diagrams import Drawable, graph_of
-from turnstate.run.outcome import Outcome
+from turnstate.outcome import wording
+from turnstate.outcome.graphs import Drawable, graph_of
+from turnstate.outcome.outcome import Outcome
+from turnstate.run.state import fold
+from turnstate.support.escaping import harmless
 
 _LONGEST_VALUE = 20_000
 _OWNER_ONLY = 0o600
@@ -102,10 +103,10 @@ def write_privately(file: BinaryIO, page: bytes) -> None:
 
 def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
     """The page for a run. It holds the conversation, so save it with `write_report`."""
-    whole = graph_of(machine, outcome)
+    whole = graph_of(machine, fold(outcome.journal))
     graphs = {"run": whole.only_path()}
     if outcome.task_name:
-        graphs["task"] = graph_of("task", outcome)
+        graphs["task"] = graph_of("task", fold(outcome.journal))
     page, style, script = (
         files(__name__).joinpath(name).read_text("utf-8")
         for name in ("page.html", "style.css", "script.js")

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import pydantic
 
-from turnstate.credentials import in_fields
 from turnstate.errors import UsageError, needs_extra
-from turnstate.run.records import Effect
+from turnstate.journal.receipts import Effect
+from turnstate.support.credentials import in_fields
 from turnstate.tools.mcp.selection import Selection, is_switched_on, servers_kept, tools_kept
 from turnstate.tools.mcp.server import MCPServer
 
@@ -79,7 +79,7 @@ def _read(path: Path) -> Any:
         raise UsageError(f"{path}: the file may hold {MAX_FILE_BYTES // 1024} KiB at most.")
     try:
         # Editors allow comments and trailing commas in these files.
-        return json5.loads(data.decode(json.detect_encoding(data)), allow_duplicate_keys=False)
+        return json5.loads(data.decode("utf-8-sig"), allow_duplicate_keys=False)
     except UnicodeDecodeError:
         raise UsageError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

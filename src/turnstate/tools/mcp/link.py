@@ -14,10 +14,10 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
-from turnstate.credentials import Secrets
 from turnstate.errors import ReportedError, ToolError
-from turnstate.http import plain_client
-from turnstate.logs import warn
+from turnstate.support.credentials import Secrets
+from turnstate.support.http_pools import plain_client
+from turnstate.support.logs import warn
 from turnstate.tools.toolbox import SourceUnavailable
 
 Transport = Callable[[], AbstractAsyncContextManager[Any]]

@@ -35,15 +35,17 @@ class Selection:
     """Lists that keep, and that may name the tools of other servers too."""
 
     def __call__(self, name: str) -> bool:
-        def is_among(patterns: list[str]) -> bool:
+        def is_among(patterns: list[str], fold: Callable[[str], str] = str) -> bool:
             # Some programs write a tool with its arguments, as in `search(query)`.
             return any(
-                fnmatchcase(spelling, pattern.partition("(")[0])
+                fnmatchcase(fold(spelling), fold(pattern.partition("(")[0].strip()))
                 for pattern in patterns
                 for spelling in (name, legal_name(name))
             )
 
-        return all(map(is_among, self.keeps + self.shared_keeps)) and not is_among(self.drops)
+        # A slip in a name that is to be kept is pointed out. One in a name to drop would not show.
+        is_kept = all(map(is_among, self.keeps + self.shared_keeps))
+        return is_kept and not is_among(self.drops, str.casefold)
 
     @property
     def plain_names(self) -> list[str]:

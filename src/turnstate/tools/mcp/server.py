@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from turnstate import credentials
-from turnstate.blocking import on_shared_loop
 from turnstate.errors import UsageError, needs_extra
-from turnstate.forks import PerProcess
+from turnstate.journal.receipts import Effect
 from turnstate.machine.document import suggest
-from turnstate.plain import checked_headers
-from turnstate.run.records import Effect
+from turnstate.support import credentials
+from turnstate.support.blocking import on_shared_loop
+from turnstate.support.escaping import checked_headers
+from turnstate.support.forks import PerProcess
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
 from turnstate.tools.mcp.selection import Selection

@@ -7,10 +7,10 @@ from typing import Any
 
 from mcp import types
 
-from turnstate.credentials import Secrets
 from turnstate.errors import ReportedError, UsageError
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import wellformed
+from turnstate.support.credentials import Secrets
 from turnstate.tools.declare import Context, ToolOptions
 from turnstate.tools.schema import SchemaTool
 

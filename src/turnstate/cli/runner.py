@@ -1,0 +1,86 @@
+"""Drive a run for the command line."""
+
+import asyncio
+import sys
+import uuid
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, redirect_stdout
+from typing import Any
+
+import typer
+
+from turnstate.cli import inputs
+from turnstate.cli.decisions import Decisions, ask_for_approvals
+from turnstate.cli.ending import report_ending
+from turnstate.cli.exit_status import BY_STATE
+from turnstate.cli.home import default_store, existing_runs
+from turnstate.cli.launch import Launch
+from turnstate.cli.progress import progress_display
+from turnstate.errors import UnknownRun, UsageError
+from turnstate.observe.viewer import Progress
+from turnstate.outcome.outcome import Outcome
+
+Events = AsyncGenerator[Progress | Outcome[Any], None]
+
+
+class Runner:
+    def __init__(
+        self, launch: Launch, store: str | None, *, earlier_run: str | None, as_json: bool
+    ) -> None:
+        if earlier_run is not None and not launch.agent:
+            launch = _continuing(launch, existing_runs(store).get_sync(earlier_run))
+        launch = launch.with_default_model()
+        agent = launch.build()
+        self._deps = inputs.object_in(launch.deps, "--deps") if launch.deps else None
+        own = agent.runs.durable_store
+        self._agent = agent.with_store(store or own or default_store(), label=launch.remember())
+        self._as_json = as_json
+        self._where = " --store ..." if store else " --agent ..." if own else ""
+
+    def start(self, prompt: str | None, run_id: str | None, after: str | None) -> int:
+        run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
+        events = self._agent.stream(prompt, deps=self._deps, run_id=run_id, after=after)
+        return self._see_through(run_id, events)
+
+    def resume(self, run_id: str, decisions: Decisions, *, take_over: bool) -> int:
+        decisions.spell_out_all(self._agent.runs.get_sync(run_id))
+        return self._see_through(run_id, self._resumed(run_id, decisions, take_over))
+
+    def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Events:
+        return self._agent.resume_stream(
+            run_id, deps=self._deps, take_over=take_over, **vars(decisions)
+        )
+
+    def _see_through(self, run_id: str, events: Events) -> int:
+        # Stdout is for the answer alone, whatever a tool prints.
+        with redirect_stdout(sys.stderr), asyncio.Runner() as loop:
+            outcome = loop.run(self._watch(run_id, events))
+            while decisions := ask_for_approvals(outcome):
+                outcome = loop.run(self._watch(run_id, self._resumed(run_id, decisions)))
+        return report_ending(outcome, as_json=self._as_json, where=self._where)
+
+    async def _watch(self, run_id: str, events: Events) -> Outcome[Any]:
+        try:
+            with progress_display() as show:
+                async with aclosing(events):
+                    async for event in events:
+                        if isinstance(event, Outcome):
+                            return event
+                        show(event)
+        except asyncio.CancelledError:
+            pass  # Ctrl-C. The run has wound down, and its journal says what is known.
+        try:
+            return await self._agent.runs.get(run_id)
+        except UnknownRun:
+            raise typer.Exit(BY_STATE["cancelled"]) from None
+
+
+def _continuing(given: Launch, earlier: Outcome[Any]) -> Launch:
+    if remembered := Launch.recall(earlier.label):
+        return given.over(remembered)
+    if given.model:
+        return given
+    raise UsageError(
+        f"How run {earlier.run_id!r} was started is not known here. Pass --agent FILE.py:NAME, "
+        f"or --model {earlier.model} with its --tools."
+    )

@@ -1,0 +1,60 @@
+"""What the model is told about its calls and its answers.
+
+The journal does not store these words. To change them is to change the history of stored runs, and
+so takes a new kind of record for the new ones.
+"""
+
+import json
+from collections.abc import Sequence
+
+from turnstate.protocols.base import ToolResult
+from turnstate.protocols.values import JSON
+from turnstate.run.call import Call
+
+# Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
+_WITHOUT_RESULT = {
+    "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
+    "failed": "Error: {error}",
+    "denied": "Denied: a person did not allow this call, and it was not run. {error}",
+    "errored": "Error, possibly after it had some effect: {error}",
+    "forbidden": "Not run: {error}",
+    "duplicate": "Not run: an earlier call of the same response is identical, and stands for both. "
+    "If it is really meant to happen twice, call it again.",
+    "contested": "Not run: the same thing was already started elsewhere in this conversation, and "
+    "whether it happened is not known yet.",
+    "skipped": "Not run: the run was stopped first, and this call had no effect.",
+}
+
+
+def result_for_model(call: Call, limit: int | None) -> ToolResult:
+    if first := call.repeats:
+        arguments = json.dumps(first.arguments, ensure_ascii=False)
+        told = (
+            f"Not run again: this was done before, with the arguments {arguments}. "
+            f"The result then: {_as_text(first.result)}"
+        )
+        return ToolResult(call.wire, _shortened(told, limit), False)
+    was_approved = call.took("approve")
+    if call.state == "handed_over":
+        return ToolResult(call.wire, "Approved.", False)
+    if call.state != "succeeded":
+        error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
+        text = _WITHOUT_RESULT[call.state].format(error=error).strip()
+        return ToolResult(call.wire, text, True, was_approved=was_approved)
+    text = call.error or _as_text(call.result)
+    data = call.result if limit is None or len(text) <= limit else None
+    return ToolResult(call.wire, _shortened(text, limit), False, data, call.media, was_approved)
+
+
+def _as_text(result: JSON) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+
+def _shortened(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[Cut: this shows the first {limit:,} of {len(text):,} characters.]"
+
+
+def repair_request(problems: Sequence[str]) -> str:
+    return "Your answer was not accepted. " + " ".join(problems)

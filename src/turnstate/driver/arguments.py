@@ -1,0 +1,125 @@
+"""A caller's arguments, checked, as work for a session."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from turnstate.conversation.opening import Opening, checked_opening, checked_run_id
+from turnstate.driver.session import After as After
+from turnstate.driver.session import Session
+from turnstate.errors import UsageError
+from turnstate.journal import call_events as c
+from turnstate.journal.call_refs import CallRef
+from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.media import Parts
+from turnstate.protocols.values import clean_text
+from turnstate.run.state import Run
+from turnstate.tools.declare import Applied, NotApplied
+from turnstate.tools.endings import with_result
+from turnstate.tools.lazy import lazy_parts
+
+Prompt = str | Parts | None
+History = Sequence[Any] | None
+Denials = Iterable[str] | Mapping[str, str]
+Settlements = Mapping[str, Applied | NotApplied]
+Work = Callable[[Session], Awaitable[Run]]
+
+
+def starting(
+    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
+) -> Work:
+    opening = opening_for(protocol, prompt, run_id, after, history)
+    return partial(Session.start, opening=opening, run_id=run_id, after=after)
+
+
+def resuming(
+    run_id: str,
+    approve: Iterable[str],
+    deny: Denials,
+    settle: Settlements | None,
+    take_over: bool = False,
+) -> Work:
+    decisions = decisions_of(approve, deny, settle)
+    if not isinstance(take_over, bool):
+        raise UsageError("take_over= is True or False.")
+    return partial(
+        Session.resume, run_id=checked_run_id(run_id), decisions=decisions, take_over=take_over
+    )
+
+
+def opening_for(
+    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
+) -> Opening:
+    opening = checked_opening(protocol, prompt, history)
+    if not (opening.parts or opening.history or after is not None):
+        raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
+    if history is not None and after is not None:
+        raise UsageError("Pass either after= or history=: each is a whole conversation.")
+    if not isinstance(after, Outcome | str | None):
+        raise UsageError("after= takes an outcome or a run id.")
+    for name in (run_id, after):
+        if name is not None and not isinstance(name, Outcome):
+            checked_run_id(name)
+    return opening
+
+
+def decisions_of(
+    approve: Iterable[str], deny: Denials, settle: Settlements | None
+) -> list[c.Decision]:
+    """Whatever could be read in two ways is refused, since one of them would run a write."""
+    if _is_keyed(approve):
+        raise UsageError(
+            "approve= takes a list of the calls to allow, and no mapping. Name the others in deny=."
+        )
+    approved = _call_ids("approve", approve)
+    denied = _call_ids("deny", deny)
+    reasons = dict(deny) if isinstance(deny, Mapping) else dict.fromkeys(denied, "")
+    if (_is_keyed(deny) and not isinstance(deny, Mapping)) or not all(
+        isinstance(why, str) for why in reasons.values()
+    ):
+        raise UsageError('deny= takes a list of call ids, or maps each to a reason: {id: "why"}.')
+    settle = {} if settle is None else settle
+    if not isinstance(settle, Mapping) or not all(
+        isinstance(verdict, Applied | NotApplied) for verdict in settle.values()
+    ):
+        raise UsageError("settle= maps each call id to Applied(result) or NotApplied().")
+    if lazy_parts(settle):
+        raise UsageError("A result in settle= is an awaitable or an iterator. Finish it first.")
+    decisions = [
+        *(_decision(ref, c.Approved) for ref in approved),
+        *(_decision(ref, partial(_denial, why)) for ref, why in reasons.items()),
+        *(_decision(ref, partial(_settlement, settle[ref])) for ref in _call_ids("settle", settle)),
+    ]
+    if len({decision.ref.path for decision in decisions}) < len(decisions):
+        raise UsageError("A call was given two different decisions.")
+    return decisions
+
+
+def _decision(text: str, verdict_for: Callable[[str], c.Verdict]) -> c.Decision:
+    ref = CallRef.parse(text)
+    return c.Decision(ref, verdict_for(ref.path[-1]))
+
+
+def _denial(why: str, call_id: str) -> c.Verdict:
+    return c.Denied(call_id, clean_text(f"The reason: {why}") if why else None)
+
+
+def _settlement(found: Applied | NotApplied, call_id: str) -> c.Verdict:
+    if isinstance(found, Applied):
+        return with_result(c.FoundApplied, call_id, found.result)
+    return c.FoundNotApplied(call_id)
+
+
+def _is_keyed(given: object) -> bool:
+    """As `dict()` judges it. A form's fields or a table's row need not be a `Mapping`."""
+    return hasattr(given, "keys")
+
+
+def _call_ids(keyword: str, given: object) -> list[str]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise UsageError(f"{keyword}= takes a list of call ids; got {type(given).__name__}.")
+    call_ids = list(given)
+    if not all(isinstance(call_id, str) for call_id in call_ids):
+        raise UsageError("A call is named by its id: [call.id for call in outcome.waiting].")
+    return list(dict.fromkeys(call_ids))

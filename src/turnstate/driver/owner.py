@@ -1,0 +1,182 @@
+"""Own a run: claim its lease, drive it, hear of stops, and let go."""
+
+import asyncio
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from turnstate.driver.effects import Effects
+from turnstate.driver.inbox import Inbox
+from turnstate.driver.key_claims import claim_key
+from turnstate.driver.late_results import record_late
+from turnstate.driver.loop import drive
+from turnstate.driver.presence import presence_in
+from turnstate.driver.runtime import Prepared, Runtime
+from turnstate.errors import RunBusy
+from turnstate.journal.call_events import CallEvent
+from turnstate.journal.records import Record
+from turnstate.observe.log import log_transitions
+from turnstate.observe.tracing import RunTrace, start_trace
+from turnstate.observe.viewer import Viewer
+from turnstate.run import effects as fx
+from turnstate.run import events as e
+from turnstate.run.state import Run, fold
+from turnstate.store.base import Lease
+from turnstate.support.blocking import on_shared_loop
+
+if TYPE_CHECKING:
+    from turnstate.transport.client import ModelClient
+
+POLL_SECONDS = 0.05
+T = TypeVar("T")
+# asyncio holds tasks weakly, and a run may have no caller left.
+_live_tasks: set[asyncio.Future[Any]] = set()
+
+
+def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
+    _live_tasks.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_live_tasks.discard)
+    return task
+
+
+class Owner(ABC):
+    """It serves one caller, on that caller's event loop."""
+
+    def __init__(self, runtime: Runtime, deps: Any = None, viewer: Viewer | None = None) -> None:
+        self._runtime, self._deps, self._viewer = runtime, deps, viewer
+        self._store, self._presence = runtime.store, presence_in(runtime.store)
+        self._inbox = Inbox()
+        self.loop = asyncio.get_running_loop()
+        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
+        self._preparing_seconds = 0.0
+        self._trace: RunTrace | None = None
+        self.model: ModelClient | None = None
+        self.recorded: list[Record] = []
+        """The journal as far as it is stored."""
+
+    @abstractmethod
+    async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
+        """Drive the inner run of a call to another agent."""
+
+    async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Turn the caller's cancellation into an event, so that the run ends on a true record."""
+        task = keep_alive(work())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self.stop()
+            await asyncio.wait([task])
+            raise
+
+    def stop(self) -> None:
+        self._inbox.stop("cancel")
+
+    def leave(self) -> None:
+        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
+        self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
+        self._inbox.put_nowait(error)
+
+    def stop_from_any_thread(self) -> None:
+        with suppress(RuntimeError):  # The event loop has closed.
+            self.loop.call_soon_threadsafe(self._stop_once)
+
+    def _stop_once(self, *_: object) -> None:
+        """One cancellation can arrive by several ways, and a second would end a write's grace."""
+        if not self._inbox.stopped.done():
+            self.stop()
+
+    def _seconds_left(self, run: Run | None) -> float | None:
+        limit = self._runtime.plan.limits.seconds
+        return limit and limit - self._preparing_seconds - (run.worked_seconds if run else 0)
+
+    def _lease(self, run_id: str | None) -> Lease:
+        run_id = run_id or f"run-{uuid.uuid4().hex[:16]}"
+        return Lease(run_id, self._runtime.plan.limits.lease_seconds, self.stop_from_any_thread)
+
+    async def _claim(self, run_id: str) -> tuple[Lease, Run]:
+        held_briefly, lease = self._presence.recording_late, self._lease(run_id)
+        while True:
+            was_held = run_id in held_briefly
+            try:
+                return lease, fold(await self._store.claim(lease))
+            except RunBusy:
+                if not (was_held or run_id in held_briefly):
+                    raise
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _take_up(self, lease: Lease, run: Run, news: Callable[[Run], e.Event | None]) -> Run:
+        """For an event that starts no tool, and so needs no preparation."""
+        async with self._holding(run, lease):
+            if lease.is_stop_asked:
+                await self._drive_stop(run, lease)
+            if run.kind != "final" and (event := news(run)):
+                await self._drive(await self._runtime.for_stopping(), run, lease, event)
+        return run
+
+    @asynccontextmanager
+    async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
+        runtime, live = self._runtime, self._presence.live
+        self.recorded, live[run.id] = list(run.journal), self
+        self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
+        failure = None
+        try:
+            yield
+            runtime.tools.forget_recorded(run)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            if trace:
+                trace.end(run, failure)
+            if live.get(run.id) is self:
+                del live[run.id]
+            overdue = runtime.tools.newly_overdue(run)
+            await self._store.release(lease, is_tool_at_work=bool(overdue))
+            for call in overdue:
+                on_shared_loop(
+                    record_late(runtime, lease, call, partial(self._record_apart, runtime))
+                )
+
+    async def _drive_stop(self, run: Run, lease: Lease) -> None:
+        if run.kind == "final" and not run.is_busy:
+            return
+        stopped = self._inbox.stopped
+        trigger = stopped.result() if stopped.done() else "cancel"
+        event = e.Cancel(self._runtime.tools.late_news(run), trigger)
+        await self._drive(await self._runtime.for_stopping(), run, lease, event)
+
+    async def _drive(self, prepared: Prepared, run: Run, lease: Lease, event: e.Event) -> None:
+        from turnstate.transport.client import ModelClient
+
+        plan, inbox = prepared.plan, self._inbox
+        self.model = model = ModelClient(plan, prepared.connection, prepared.price)
+        model.on_chunk = self._viewer.show_chunk if self._viewer else None
+        effects = Effects(
+            *(plan, run, inbox, model, self._runtime.tools, self._deps, self._trace),
+            backoff=self._runtime.backoff,
+            claim_key=lambda call: claim_key(self._store, lease, call, inbox),
+            delegate=partial(self._delegate, run),
+        )
+        if isinstance(event, e.Begin | e.Resume):
+            effects.start_clock(self._seconds_left(run))
+        await drive(
+            plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe
+        )
+
+    def _observe(self, run: Run, records: Sequence[Record]) -> None:
+        self.recorded += records
+        log_transitions(run, records)
+        for observer in filter(None, [self._trace, self._viewer]):
+            observer.show_records(run, records)
+
+    @classmethod
+    async def _record_apart(
+        cls, runtime: Runtime, run_id: str, news: Callable[[Run], e.Event | None]
+    ) -> None:
+        """Hold a run for a moment, from another event loop than its last owner's."""
+        owner = cls(runtime)
+        run = fold(await runtime.store.claim(lease := owner._lease(run_id)))
+        await owner._take_up(lease, run, news)

@@ -1,0 +1,1 @@
+"""The journal: the records that say what happened in a run, and how they are stored."""

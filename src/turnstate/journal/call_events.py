@@ -1,0 +1,245 @@
+"""The records of what happens to a tool call. Each is a trigger of `call.yaml`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar
+
+import pydantic
+
+from turnstate.journal.call_refs import CallRef
+from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.tags import from_data, tagged
+from turnstate.protocols.media import Media
+from turnstate.protocols.reply import Usage, WireCall
+from turnstate.protocols.values import JSON, Object
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What follows for a call from its tool and its arguments."""
+
+    effect: Effect | None
+    """None for a tool that the agent does not have."""
+    problem: str | None = None
+    """Why the call is invalid."""
+    needs_approval: bool = False
+    key: str | None = None
+    """The business key, for a tool that is declared `once`."""
+    defaults: Object = field(default_factory=dict)
+    """For the arguments that the model left out: an approval covers those, too."""
+    delegates: bool = False
+    """Whether the tool is another agent."""
+    fingerprint: str | None = None
+    """For a call that may write, a digest of the values that the tool would be given."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A call that waits for word from outside, in this run or in an inner one."""
+
+    ref: CallRef
+    state: str
+    """`awaiting_approval` or `unknown`."""
+    wire: WireCall
+    terms: Terms
+    error: str | None
+    tries: int
+
+
+@dataclass(frozen=True, slots=True)
+class CallEvent:
+    trigger: ClassVar[str]
+    call_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class WithResult(CallEvent):
+    result: JSON = None
+    media: list[Media] = field(default_factory=list)
+    note: str | None = None
+    """Stands in for a result that has no JSON form."""
+    usage: Usage | None = None
+    """All that an inner run has used so far."""
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class WithoutResult(CallEvent):
+    message: str | None = None
+    """Why there is none, in words that are safe to show to the model."""
+    usage: Usage | None = None
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding(CallEvent):
+    """What a reconciler or a person found, other than that the call had its effect."""
+
+    is_still_running: bool = False
+    """Whether the tool's thread was still at work when the reconciler looked."""
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+@tagged("returned")
+@dataclass(frozen=True, slots=True)
+class Returned(WithResult):
+    """The tool returned."""
+
+    trigger = "returned"
+
+
+@tagged("declined")
+@dataclass(frozen=True, slots=True)
+class Declined(WithoutResult):
+    """The tool said that this try had no effect."""
+
+    trigger = "declined"
+
+
+@tagged("errored")
+@dataclass(frozen=True, slots=True)
+class Errored(WithoutResult):
+    """The tool reported an error, possibly after some effect."""
+
+    trigger = "errored"
+
+
+@tagged("interrupted")
+@dataclass(frozen=True, slots=True)
+class Interrupted(WithoutResult):
+    """The tool raised, timed out or was stopped."""
+
+    trigger = "interrupted"
+    is_still_running: bool = False
+
+
+@tagged("withheld")
+@dataclass(frozen=True, slots=True)
+class Withheld(CallEvent):
+    """A stop came while the start was being recorded, so the tool was not called."""
+
+    trigger = "withheld"
+
+
+@tagged("owner_lost")
+@dataclass(frozen=True, slots=True)
+class OwnerLost(WithoutResult):
+    """The run has a new owner, who found the call under way."""
+
+    trigger = "recover"
+    message: str | None = "The run was interrupted before a result was recorded."
+
+
+@tagged("thread_ended")
+@dataclass(frozen=True, slots=True)
+class ThreadEnded(CallEvent):
+    """A new owner found that the thread which outlasted the call is gone."""
+
+    trigger = "recover"
+
+
+@tagged("approved")
+@dataclass(frozen=True, slots=True)
+class Approved(CallEvent):
+    """A person allowed the call."""
+
+    trigger = "approve"
+
+
+@tagged("denied")
+@dataclass(frozen=True, slots=True)
+class Denied(WithoutResult):
+    """A person said no."""
+
+    trigger = "deny"
+
+
+@tagged("superseded")
+@dataclass(frozen=True, slots=True)
+class Superseded(WithoutResult):
+    """The conversation went on while the call waited for approval."""
+
+    trigger = "supersede"
+    message: str | None = "They went on without it."
+
+
+@tagged("found_applied")
+@dataclass(frozen=True, slots=True)
+class FoundApplied(WithResult):
+    """A reconciler or a person found that the call had its effect."""
+
+    trigger = "applied"
+
+
+@tagged("found_not_applied")
+@dataclass(frozen=True, slots=True)
+class FoundNotApplied(Finding):
+    """A reconciler or a person found that the call had no effect."""
+
+    trigger = "not_applied"
+
+
+@tagged("found_nothing")
+@dataclass(frozen=True, slots=True)
+class FoundNothing(Finding):
+    """The reconciler could not tell."""
+
+    trigger = "cannot_tell"
+
+
+@tagged("key_claimed")
+@dataclass(frozen=True, slots=True)
+class KeyClaimed(CallEvent):
+    """The call has its business key."""
+
+    trigger = "claimed"
+
+
+@tagged("key_taken")
+@dataclass(frozen=True, slots=True)
+class KeyTaken(CallEvent):
+    """Another call has used the business key, and this is its receipt."""
+
+    trigger = "taken"
+    receipt: Receipt
+
+
+@tagged("key_in_doubt")
+@dataclass(frozen=True, slots=True)
+class KeyInDoubt(CallEvent):
+    """A call whose result is not known has the business key."""
+
+    trigger = "in_doubt"
+
+
+@tagged("inner_waits")
+@dataclass(frozen=True, slots=True)
+class InnerWaits(WithoutResult):
+    """The agent behind the call waits for word from outside."""
+
+    trigger = "held"
+    waits: list[Wait] = field(default_factory=list)
+
+
+Verdict = Approved | Denied | FoundApplied | FoundNotApplied
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A word from outside about a call that waits."""
+
+    ref: CallRef
+    verdict: Annotated[Verdict, pydantic.PlainValidator(from_data)]
+
+    @property
+    def answers(self) -> str:
+        """The state in which a call waits for it."""
+        return "awaiting_approval" if isinstance(self.verdict, Approved | Denied) else "unknown"
+
+
+@tagged("forwarded")
+@dataclass(frozen=True, slots=True)
+class Forwarded(CallEvent):
+    """The inner run is resumed, with these decisions."""
+
+    trigger = "forward"
+    decisions: list[Decision] = field(default_factory=list)

@@ -1,0 +1,114 @@
+"""Read a record of format 1, which is `[class name, fields]`, as the data of format 2.
+
+One record stays one record, so positions in a journal hold. No class of today is named here.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from turnstate.journal.call_refs import CallRef
+from turnstate.journal.receipts import with_times_in_utc
+from turnstate.protocols.values import Object
+
+_SAME_FIELDS = {
+    "TaskMoved": "task_moved",
+    "Requested": "requested",
+    "Acknowledged": "acknowledged",
+    "Recovered": "recovered",
+    "Replied": "replied",
+    "Tuned": "tuned",
+    "TurnKept": "turn_kept",
+    "CallsDue": "calls_due",
+    "Checked": "checked",
+    "Stopping": "stopping",
+}
+_RESULT = {"result": "result", "media": "media", "message": "note", "usage": "usage"}
+_NO_RESULT = {"message": "message", "usage": "usage"}
+_RUNNING = {"is_still_running": "is_still_running"}
+# For each trigger of a `CallNoted`: the tag, and the fields that meant something, old and new.
+_CALL_EVENTS: dict[str, tuple[str, dict[str, str]]] = {
+    "returned": ("returned", _RESULT),
+    "applied": ("found_applied", _RESULT),
+    "declined": ("declined", _NO_RESULT),
+    "errored": ("errored", _NO_RESULT),
+    "stop": ("errored", _NO_RESULT),
+    "interrupted": ("interrupted", _NO_RESULT | _RUNNING),
+    "recover": ("owner_lost", _NO_RESULT),
+    "orphaned": ("owner_lost", _NO_RESULT),
+    "recheck": ("thread_ended", {}),
+    "approve": ("approved", {}),
+    "deny": ("denied", _NO_RESULT),
+    "not_applied": ("found_not_applied", _RUNNING),
+    "cannot_tell": ("found_nothing", _RUNNING),
+    "forbidden": ("forbidden", {"message": "message"}),
+    "held": ("inner_waits", _NO_RESULT),
+    "forward": ("forwarded", {}),
+}
+_UNKNOWN_WORD = "The response ended for a reason that this machine does not know."
+
+
+def upgraded(name: str, fields: Object) -> Object:
+    if name in _SAME_FIELDS:
+        return {"tag": _SAME_FIELDS[name], **fields}
+    return _UPGRADES[name](dict(fields))
+
+
+def _started(fields: Object) -> Object:
+    if (prompt := fields.pop("prompt")) is not None:
+        *fields["history"], message = fields["history"]
+        fields["parts"] = [prompt]
+        if message != {"role": "user", "content": prompt}:
+            fields["prompt_as_sent"] = message
+    for name in fields.keys() & {"receipts", "done_once"}:
+        fields[name] = list(map(_with_key, fields[name]))
+    return {"tag": "started", **fields}
+
+
+def _with_key(fields: Object) -> Object:
+    return fields | {"key": with_times_in_utc(fields["key"])} if fields.get("key") else fields
+
+
+def _transition(fields: Object) -> Object:
+    pattern = {"pattern": "wire.*"} if fields.get("why") == _UNKNOWN_WORD else {}
+    return {"tag": "transition", **fields, **pattern}
+
+
+def _call_opened(fields: Object) -> Object:
+    call_id, wire = fields.pop("id"), fields.pop("wire")
+    return {"tag": "call_opened", "id": call_id, "asked": wire, "terms": _with_key(fields)}
+
+
+def _call_noted(fields: Object) -> Object:
+    tag, kept = _CALL_EVENTS[fields["trigger"]]
+    data = {"tag": tag, "call_id": fields["call_id"]}
+    data |= {new: fields[old] for old, new in kept.items() if old in fields}
+    if tag == "inner_waits":
+        data["waits"] = list(map(_wait, fields.get("held", ())))
+    if tag == "forwarded":
+        data["decisions"] = list(map(_decision, fields.get("forwarded", ())))
+    return data
+
+
+def _wait(held: Object) -> Object:
+    opened, ref = _call_opened(held.pop("opened")), asdict(CallRef.parse(held.pop("id")))
+    return {"ref": ref, "wire": opened["asked"], "terms": opened["terms"], **held}
+
+
+def _decision(fields: Object) -> Object:
+    ref = CallRef.parse(fields["call_id"])
+    return {"ref": asdict(ref), "verdict": _call_noted(fields | {"call_id": ref.path[-1]})}
+
+
+def _results_returned(fields: Object) -> Object:
+    return {"tag": "results_returned", "as_sent": fields.pop("items"), **fields}
+
+
+_UPGRADES: dict[str, Callable[[Object], Object]] = {
+    "Started": _started,
+    "Transition": _transition,
+    "CallOpened": _call_opened,
+    "CallNoted": _call_noted,
+    "ResultsReturned": _results_returned,
+    # Its message was the problems of the `Checked` before it, in words that are still the same.
+    "RepairAsked": lambda _: {"tag": "repair_asked"},
+}

@@ -1,0 +1,40 @@
+"""Evidence that a call succeeded, and the business keys that it uses up."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from turnstate.protocols.values import JSON, Object
+
+Effect = Literal["read", "idempotent", "write"]
+
+
+_TIME_WITH_OFFSET = re.compile(r'"(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d)"')
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Evidence that a call succeeded. `arguments` and `result` are JSON data."""
+
+    id: str
+    name: str
+    arguments: Object
+    result: JSON
+    effect: Effect
+    key: str | None = None
+    """The business key of a tool that is declared `once`."""
+    on_server: bool = False
+
+
+def with_times_in_utc(key: str) -> str:
+    """A business key, as JSON text, in which one instant is always written in the same way."""
+
+    def in_utc(found: re.Match[str]) -> str:
+        try:
+            instant = datetime.fromisoformat(found[1]).astimezone(UTC)
+        except (ValueError, OverflowError):
+            return found[0]
+        return f'"{instant.isoformat().removesuffix("+00:00")}Z"'
+
+    return _TIME_WITH_OFFSET.sub(in_utc, key)

@@ -1,0 +1,300 @@
+"""The records of a run. A record is plain data, and says what happened, never what to do."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from turnstate.journal.call_events import CallEvent, Terms
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.tags import tagged
+from turnstate.machine.spec import Kind
+from turnstate.protocols.media import Media
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.requests import Tuning
+from turnstate.protocols.server_state import Anchor
+from turnstate.protocols.values import JSON, Object
+
+StopTrigger = Literal["cancel", "deadline"]
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStart:
+    name: str
+    state: str | None
+    graph: Object
+    """So that the run can be drawn without the machine's file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Owed:
+    """A receipt without which the run cannot be `completed`."""
+
+    tool: str
+    on_server: bool = False
+    conditions: int = 0
+    """How many of the checks for this tool have a `where`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Duty:
+    """Whose run this is, and what it needs."""
+
+    agent: str | None = None
+    owed: list[Owed] = field(default_factory=list)
+    has_deps: bool = False
+
+
+@tagged("started")
+@dataclass(frozen=True, slots=True)
+class Started:
+    at: float
+    run_id: str
+    nonce: str
+    """Random, and the root of every call id and idempotency key of this run."""
+    protocol: str
+    model: str
+    machine: str
+    parts: list[str | Media] = field(default_factory=list)
+    """The user's prompt."""
+    history: list[JSON] = field(default_factory=list)
+    """What came before it, in the vendor's own JSON: from `history=`, or from an earlier run."""
+    nudge: str | None = None
+    """What turnstate says in place of a prompt, to carry on a task after an answer."""
+    prompt_as_sent: JSON = None
+    """Format 1 kept the prompt's media only inside the vendor's message."""
+    after: str | None = None
+    receipts: list[Receipt] = field(default_factory=list)
+    """From earlier runs at the same task."""
+    container: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    done_once: list[Receipt] = field(default_factory=list)
+    """The receipts with a business key, from the whole conversation so far."""
+    label: str | None = None
+    task: TaskStart | None = None
+    anchor: Anchor | None = None
+    errored: list[str] = field(default_factory=list)
+    """The writes of this conversation that reported an error, by name and arguments."""
+    parent: str | None = None
+    """The run that started this one through `as_tool`."""
+    parent_call: str | None = None
+    duty: Duty | None = None
+    """None for a run of format 1, which did not record it."""
+    conversation: str | None = None
+    """The nonce of the conversation's first run, unless this is that run."""
+    keys: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For the memory store: the conversation's business keys, for as long as it can go on."""
+
+    @property
+    def prompt(self) -> str | None:
+        """As text, in which a short note stands for each image or PDF."""
+        return "\n\n".join(map(str, self.parts)) or None
+
+
+@tagged("duty_changed")
+@dataclass(frozen=True, slots=True)
+class DutyChanged:
+    """Another agent has taken the run over, or its own has other checks now."""
+
+    duty: Duty
+
+
+@tagged("transition")
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """A change of state in the run's machine or, when `call_id` is set, in one call's.
+
+    The machine went from `source` to `dest` because of `trigger`. `at` is a Unix time.
+    """
+
+    at: float
+    machine: str
+    source: str
+    trigger: str
+    dest: str
+    kind: Kind
+    why: str = ""
+    call_id: str | None = None
+    pattern: str | None = None
+    """The row's trigger, such as `wire.*`, if the row does not name this trigger itself."""
+
+
+@tagged("ignored")
+@dataclass(frozen=True, slots=True)
+class Ignored:
+    """A trigger came too late to matter, as a timer does after a cancellation."""
+
+    state: str
+    trigger: str
+    call_id: str | None = None
+
+
+@tagged("task_moved")
+@dataclass(frozen=True, slots=True)
+class TaskMoved:
+    """A receipt moved the task machine. `dest` is None when one of its guards raised."""
+
+    at: float
+    machine: str
+    source: str
+    trigger: str
+    dest: str | None
+    call_id: str
+    why: str = ""
+
+
+@tagged("requested")
+@dataclass(frozen=True, slots=True)
+class Requested:
+    at: float
+    cap: int | None
+    cap_field: str | None
+    has_format: bool
+    basis: str | None = None
+    """Set when the server is asked to hold the conversation: a digest of what else it holds."""
+    is_shortened: bool = False
+    model: str | None = None
+    fixed_size: int | None = None
+    """How many characters the request held besides its history: instructions, tools and so on."""
+
+
+@tagged("acknowledged")
+@dataclass(frozen=True, slots=True)
+class Acknowledged:
+    """The id of a background job, by which it can be found after a crash."""
+
+    response_id: str
+
+
+@tagged("recovered")
+@dataclass(frozen=True, slots=True)
+class Recovered:
+    """A new owner found the run at work. The time since the last record was not work."""
+
+    at: float
+
+
+@tagged("replied")
+@dataclass(frozen=True, slots=True)
+class Replied:
+    at: float
+    reply: Reply
+    establishes: str
+    """The state that this reply leads to when nothing is retried."""
+
+
+@tagged("tuned")
+@dataclass(frozen=True, slots=True)
+class Tuned:
+    tuning: Tuning
+
+
+@tagged("turn_kept")
+@dataclass(frozen=True, slots=True)
+class TurnKept:
+    """The latest reply enters the history."""
+
+
+@tagged("call_opened")
+@dataclass(frozen=True, slots=True)
+class CallOpened:
+    id: str
+    asked: int | WireCall
+    """Its place among the latest reply's calls, or the call itself if that reply is not in yet."""
+    terms: Terms
+
+
+@tagged("forbidden")
+@dataclass(frozen=True, slots=True)
+class Forbidden:
+    """Why the task machine did not allow a call, for the model."""
+
+    call_id: str
+    message: str
+
+
+@tagged("calls_due")
+@dataclass(frozen=True, slots=True)
+class CallsDue:
+    """The calls of the turn just kept, in the model's order."""
+
+    call_ids: list[str]
+
+
+@tagged("key_settled")
+@dataclass(frozen=True, slots=True)
+class KeySettled:
+    """A call has used its business key for good, or gives it back."""
+
+    call_id: str
+    is_used: bool
+    receipt: Receipt | None = field(default=None, compare=False, repr=False)
+    """For the store, which keeps it with the key."""
+
+
+@tagged("results_returned")
+@dataclass(frozen=True, slots=True)
+class ResultsReturned:
+    """The model is told what became of the calls that were due."""
+
+    fingerprint: str
+    """The same for two rounds with the same calls and results."""
+    limit: int | None = None
+    """How many characters of each result it is shown."""
+    as_sent: list[JSON] | None = None
+    """Format 1 kept the vendor's messages too."""
+
+
+@tagged("checked")
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """The latest reply was put to the agent's checks. Without problems, it has passed."""
+
+    problems: list[str]
+    can_be_repaired: bool = True
+    lacks_only_format: bool = False
+    output_at: str | None = None
+    """Where in the reply the output stands. See `read_at`."""
+    output: JSON = None
+    """The output, if validation made it differ from what the model wrote."""
+    member: str | None = None
+    """Which member of a union the output is, where its JSON alone does not say."""
+    named_at: str | None = None
+    """Where the output stands with the names of such members, if they lie deeper inside it."""
+    value: tuple[object] | None = field(default=None, compare=False, repr=False)
+    """The very object that passed the checks."""
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+@tagged("repair_asked")
+@dataclass(frozen=True, slots=True)
+class RepairAsked:
+    """The model is told the problems of its latest answer."""
+
+
+@tagged("stopping")
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    trigger: StopTrigger
+
+
+Record = (
+    Started
+    | DutyChanged
+    | Transition
+    | Ignored
+    | TaskMoved
+    | Requested
+    | Acknowledged
+    | Recovered
+    | Replied
+    | Tuned
+    | TurnKept
+    | CallOpened
+    | CallsDue
+    | CallEvent
+    | Forbidden
+    | KeySettled
+    | ResultsReturned
+    | Checked
+    | RepairAsked
+    | Stopping
+)

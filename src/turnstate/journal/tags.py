@@ -1,0 +1,65 @@
+"""The tag under which each kind of record is stored, and records as plain data.
+
+Tags and field names are the format, and class names are not. A field at its default is left out.
+So is one with `compare=False`: it belongs to one process, as an exception does, whose text may hold
+secrets.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import pydantic
+
+from turnstate.protocols.values import Object
+
+T = TypeVar("T", bound=type)
+
+KINDS: dict[str, type] = {}
+"""By tag."""
+_TAGS: dict[type, str] = {}
+# Unknown fields are refused: a run must not go on without what a newer release recorded.
+_CONFIG = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+
+
+def tagged(tag: str) -> Callable[[T], T]:
+    """Make a dataclass a kind of record."""
+
+    def register(kind: T) -> T:
+        assert tag not in KINDS, f"two kinds of record are tagged {tag!r}"
+        KINDS[tag], _TAGS[kind] = kind, tag
+        return kind
+
+    return register
+
+
+@cache
+def _defaults(kind: type) -> list[tuple[str, object]]:
+    return [
+        (x.name, x.default_factory() if callable(x.default_factory) else x.default)
+        for x in dataclasses.fields(kind)
+        if x.compare
+    ]
+
+
+def to_data(instance: object) -> Object:
+    """The stored fields of any dataclass, one level deep, with its tag if it has one."""
+    kind: type = type(instance)
+    data = {"tag": _TAGS[kind]} if kind in _TAGS else {}
+    for name, default in _defaults(kind):
+        if (value := getattr(instance, name)) != default:
+            data[name] = value
+    return data
+
+
+@cache
+def _adapter(tag: str) -> pydantic.TypeAdapter[list[Any]]:
+    # In a list, since pydantic takes no config for a bare dataclass.
+    return pydantic.TypeAdapter(list[KINDS[tag]], config=_CONFIG)  # type: ignore[valid-type]
+
+
+def from_data(data: Object) -> Any:
+    """Raises `ValueError`, `LookupError` or `TypeError` for what is no record of this release."""
+    fields = dict(data)
+    return _adapter(fields.pop("tag")).validate_python([fields])[0]

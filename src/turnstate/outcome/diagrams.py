@@ -1,0 +1,54 @@
+"""Diagrams of machines, and of the paths that runs took through them."""
+
+from typing import Any, Literal, overload
+
+from turnstate.errors import UsageError
+from turnstate.machine.document import suggest
+from turnstate.machine.draw import FORMATS
+from turnstate.outcome.graphs import Drawable, graph_of
+from turnstate.outcome.outcome import Outcome
+from turnstate.run.state import fold
+
+
+@overload
+def diagram(
+    machine: Drawable = None,
+    format: Literal["mermaid", "dot", "svg", "json"] = "mermaid",
+    *,
+    run: Outcome[Any] | None = None,
+    detail: bool = False,
+) -> str: ...
+
+
+@overload
+def diagram(
+    machine: Drawable = None,
+    *,
+    format: Literal["png"],
+    run: Outcome[Any] | None = None,
+    detail: bool = False,
+) -> bytes: ...
+
+
+@overload
+def diagram(
+    machine: Drawable, format: str, *, run: Outcome[Any] | None = None, detail: bool = False
+) -> str | bytes: ...
+
+
+def diagram(
+    machine: Drawable = None,
+    format: str = "mermaid",
+    *,
+    run: Outcome[Any] | None = None,
+    detail: bool = False,
+) -> str | bytes:
+    """Draw a machine: a shipped one by name, a file by path, or the one that `run` used.
+
+    Edges are labelled with their triggers. With `detail`, they name their guards too.
+    """
+    if format not in FORMATS:
+        raise UsageError(f"Unknown diagram format {format!r}. {suggest(format, FORMATS)}")
+    return FORMATS[format](
+        graph_of(machine, fold(run.journal) if run is not None else None, detail=detail)
+    )

@@ -1,0 +1,196 @@
+"""What a run comes to."""
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Generic, TypeVar, cast
+
+from turnstate.conversation.view import View
+from turnstate.errors import NotCompleted, UsageError
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.records import Record, TaskMoved, Transition
+from turnstate.machine.draw import for_notebook
+from turnstate.outcome.explanation import explain_run
+from turnstate.outcome.graphs import graph_of
+from turnstate.outcome.states import State
+from turnstate.outcome.turns import Turn, turn_of
+from turnstate.protocols.reply import Usage
+from turnstate.protocols.server_actions import ServerAction
+from turnstate.protocols.values import JSON, Object
+from turnstate.run.answer.output import OutputType
+from turnstate.run.answer.places import read_at
+from turnstate.run.answer.validation import Invalid
+from turnstate.run.call import Call
+from turnstate.run.state import Run
+
+T = TypeVar("T", covariant=True)
+
+
+class Outcome(Generic[T]):
+    """A run as it stands: final or waiting, unless it was only looked up."""
+
+    def __init__(self, run: Run, output_type: OutputType | None = None) -> None:
+        self._run = run
+        self._output_type = output_type
+        self.run_id = run.id
+        self.state = State.named(run.state)
+        self.model = f"{run.start.protocol}:{run.start.model}"
+        self.prompt = run.start.prompt
+        self.agent = run.duty.agent if run.duty else None
+        self.label = run.start.label
+        self.started_at = run.start.at
+        self.task_name = run.start.task.name if run.start.task else None
+        self.task_state = run.task_state
+
+    def __repr__(self) -> str:
+        return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return for_notebook(graph_of(None, self._run).only_path())
+
+    def __bool__(self) -> bool:
+        """`if outcome:` must not pass for a run that failed."""
+        return self.ok
+
+    @property
+    def ok(self) -> bool:
+        return self.state == State.COMPLETED
+
+    @cached_property
+    def output(self) -> T:
+        """The checked answer. Raises `NotCompleted` in any other state."""
+        if not (self.ok and (verdict := self._run.verdict)):
+            raise NotCompleted(f"The run is {self.state}, so it has no output. {self.explanation}")
+        if verdict.value:
+            return cast(T, verdict.value[0])
+        if kind := self._output_type:
+            parse = kind.parse if self._run.duty else kind.parse_as_first_released
+            try:
+                return cast(T, parse(self._run.reply.last_text))
+            except Invalid as error:
+                raise UsageError(
+                    f"The answer of run {self.run_id!r} does not fit this agent's output type: "
+                    f"{error}. to_dict()['output'] has it as it was accepted."
+                ) from None
+        return cast(T, self._output_data)
+
+    @property
+    def output_json(self) -> JSON:
+        """The output as JSON data, in which each member of a union keeps its name."""
+        if not (self.ok and (verdict := self._run.verdict)):
+            return None
+        if verdict.member:
+            return {"kind": verdict.member, "data": self._output_data}
+        return read_at(self._run.reply, verdict.named_at) if verdict.named_at else self._output_data
+
+    @property
+    def _output_data(self) -> JSON:
+        if not (self.ok and (verdict := self._run.verdict)):
+            return None
+        return read_at(self._run.reply, verdict.output_at) if verdict.output_at else verdict.output
+
+    @property
+    def preview(self) -> str:
+        """The latest text of the model, unconfirmed."""
+        return next((t.content.text for t in reversed(self.turns) if t.content.text), "")
+
+    @cached_property
+    def explanation(self) -> str:
+        """What is known, what is not, and what to do next."""
+        return explain_run(self._run)
+
+    @cached_property
+    def turns(self) -> list[Turn]:
+        """Every attempt, including those that were lost or regenerated."""
+        return [turn_of(attempt) for attempt in self._run.attempts]
+
+    @property
+    def calls(self) -> list[Call]:
+        return list(self._run.calls.values())
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return self._run.receipts()
+
+    @property
+    def waiting(self) -> list[Call]:
+        """The calls that hold the run up."""
+        return self._run.waiting
+
+    @property
+    def usage(self) -> Usage:
+        started = (turn for turn in self.turns if turn.generation.status != "not_started")
+        own = (turn.usage or Usage(unknown_attempts=1) for turn in started)
+        return sum([*own, *(call.usage for call in self.calls if call.usage)], Usage())
+
+    @property
+    def cost(self) -> float | None:
+        """US dollars at list prices. None if any part is unknown; `usage.cost` has the rest."""
+        parts = [*(turn.usage for turn in self.turns), *(call.usage for call in self.calls)]
+        is_priced = all(part.cost is not None for part in parts if part)
+        return self.usage.cost if is_priced and not self.usage.unknown_attempts else None
+
+    @property
+    def server_actions(self) -> list[ServerAction]:
+        """What the provider's own tools did, in every attempt."""
+        return self._run.server_actions()
+
+    @property
+    def path(self) -> list[Transition]:
+        return list(self._run.path)
+
+    @property
+    def task_path(self) -> list[TaskMoved]:
+        return list(self._run.task_path)
+
+    @property
+    def history(self) -> list[JSON]:
+        """The conversation, in the vendor's own JSON."""
+        return View(self._run).items()
+
+    @property
+    def journal(self) -> list[Record]:
+        return list(self._run.journal)
+
+    @property
+    def exception(self) -> BaseException | None:
+        """What a `done_when` check raised, if one did."""
+        return self._run.verdict.exception if self._run.verdict else None
+
+    def to_dict(self) -> Object:
+        """Plain JSON data. `output` is None unless `ok`."""
+        return {
+            "run_id": self.run_id,
+            "state": self.state.value,
+            **_fields(self, "ok agent model prompt started_at task_state cost"),
+            "output": self._output_data,
+            "output_kind": self._run.verdict.member if self.ok and self._run.verdict else None,
+            "preview": self.preview,
+            "explanation": self.explanation,
+            "turns": [_turn_to_dict(turn) for turn in self.turns],
+            "receipts": [asdict(receipt) for receipt in self.receipts],
+            "server_actions": [asdict(action) for action in self.server_actions],
+            "waiting": [_call_to_dict(call) for call in self.waiting],
+            "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
+            "path": [_fields(step, "machine source trigger dest at") for step in self.path],
+            "task_path": [_fields(step, "source trigger dest at") for step in self.task_path],
+        }
+
+
+def _fields(source: object, names: str) -> Object:
+    return {name: getattr(source, name) for name in names.split()}
+
+
+def _call_to_dict(call: Call) -> Object:
+    return _fields(call, "id provider_id name arguments effect state result error tries")
+
+
+def _turn_to_dict(turn: Turn) -> Object:
+    calls: list[Any] = [_fields(call, "id name arguments text type") for call in turn.content.calls]
+    return {
+        "transport": turn.transport,
+        "generation": asdict(turn.generation),
+        "content": _fields(turn.content, "text refusal server_items items") | {"calls": calls},
+        "actions": [_call_to_dict(call) for call in turn.actions],
+        "usage": asdict(turn.usage) if turn.usage else None,
+        "error": _fields(turn.error, "message status type code") if turn.error else None,
+    } | _fields(turn, "in_history response_id request_id started_at seconds")

@@ -1,0 +1,97 @@
+"""What is known of each request to the model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from turnstate.journal.records import Replied
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
+from turnstate.protocols.values import JSON
+from turnstate.run.call import Call
+from turnstate.run.state import Attempt
+
+GenerationStatus = Literal[
+    "finished",
+    "paused",
+    "incomplete",
+    "refused",
+    "failed",
+    "not_started",
+    "unrecognized",
+    "unknown",
+]
+
+
+_STATUS_BY_STATE: dict[str, GenerationStatus] = {
+    "answered": "finished",
+    "pending_tool": "finished",
+    "paused_server_turn": "paused",
+    "incomplete": "incomplete",
+    "refused": "refused",
+    "unrecognized": "unrecognized",
+    "unknown_disconnect": "unknown",
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    status: GenerationStatus
+    reason: str | None
+    """The provider's own word."""
+    detail: str | None
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+    calls: list[WireCall]
+    """What the model asked for. Only `Turn.actions` says what ran."""
+    refusal: str | None
+    server_items: list[str]
+    items: list[JSON]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The four facts of one attempt, and how to find it in the provider's logs."""
+
+    transport: Transport
+    generation: Generation
+    content: Content
+    actions: list[Call]
+    in_history: bool
+    usage: Usage | None
+    response_id: str | None
+    request_id: str | None
+    error: Fault | None
+    started_at: float
+    seconds: float | None
+
+
+def _status(replied: Replied) -> GenerationStatus:
+    reply = replied.reply
+    if reply.transport == "not_sent":
+        return "not_started"
+    if reply.transport == "http_error":
+        return "not_started" if reply.error and reply.error.was_turned_away else "unknown"
+    if reply.transport == "unreadable":
+        return "unknown"
+    return _STATUS_BY_STATE.get(replied.establishes, "failed")
+
+
+def turn_of(attempt: Attempt) -> Turn:
+    replied = attempt.fullest or Replied(0, Reply(), "unknown_disconnect")
+    reply = replied.reply
+    return Turn(
+        reply.transport,
+        Generation(_status(replied), reply.stop_reason, reply.detail),
+        Content(reply.text, reply.calls, reply.refusal, reply.server_items, reply.items),
+        attempt.calls,
+        attempt.is_kept,
+        reply.usage,
+        reply.response_id,
+        attempt.replies[0].reply.request_id if attempt.replies else None,
+        reply.error,
+        attempt.request.at,
+        attempt.replies[-1].at - attempt.request.at if attempt.replies else None,
+    )

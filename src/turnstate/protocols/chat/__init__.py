@@ -1,0 +1,1 @@
+"""Chat Completions, as OpenAI and many other servers speak it."""

@@ -1,0 +1,1 @@
+"""From the bytes of a response to JSON frames, in the same way for every protocol."""

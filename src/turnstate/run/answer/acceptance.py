@@ -1,0 +1,62 @@
+"""What an answer must satisfy before the run may call itself `completed`."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from turnstate.journal.receipts import Receipt
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a `done_when` check is given."""
+
+    output: Any
+    text: str
+    receipts: list[Receipt]
+    deps: Any
+
+
+Check = Callable[[Answer], object | Awaitable[object]]
+"""Passes with a true value. A string fails, and is what the model is told."""
+
+
+@dataclass(frozen=True)
+class ReceiptCheck:
+    tool: str
+    where: Callable[[Receipt], object] | None
+    function: object = None
+    on_server: bool = False
+
+    def __call__(self, answer: Answer) -> bool | str:
+        found = [x for x in answer.receipts if (x.name, x.on_server) == (self.tool, self.on_server)]
+        if any(self.where is None or plain_truth(self.where(receipt)) for receipt in found):
+            return True
+        if found:
+            return f"The task is not done: no call to {self.tool} so far is the one that it needs."
+        return f"The task is not done: there has been no successful call to {self.tool}."
+
+
+def plain_truth(verdict: object) -> bool:
+    """What a plain function answered. Work that it left undone is true in Python, but not here."""
+    if isinstance(verdict, Awaitable | Iterator | AsyncIterator):
+        raise TypeError(f"expected true or false, got a {type(verdict).__name__} that never ran")
+    return bool(verdict)
+
+
+def receipt(tool: object, where: Callable[[Receipt], object] | None = None) -> ReceiptCheck:
+    """A `done_when` check: a call to `tool` succeeded in this task, and `where` holds for it."""
+    if isinstance(tool, str):
+        return ReceiptCheck(tool, where)
+    return ReceiptCheck(getattr(tool, "__name__", None) or getattr(tool, "name", ""), where, tool)
+
+
+def complaint(check: Check, verdict: object) -> str | None:
+    """What to tell the model about a check's verdict, or None if it passed."""
+    if isinstance(verdict, str) and verdict:
+        return verdict
+    if verdict:
+        return None
+    name = getattr(check, "__name__", None)
+    about = (check.__doc__ or name).strip() if name and name != "<lambda>" else None
+    return f"The answer failed this check: {about}" if about else "The answer failed a check."

@@ -1,0 +1,1 @@
+"""Decide about tool calls: their terms, words from outside, and what `call.yaml` names."""

@@ -1,0 +1,72 @@
+"""What `after` and `on_enter` name in `call.yaml`."""
+
+from turnstate.journal import records as r
+from turnstate.machine.spec import Vocabulary
+from turnstate.protocols.reply import Usage
+from turnstate.run import effects as fx
+from turnstate.run.calls.guards import CALL_GUARDS
+from turnstate.run.step import CallStep
+
+
+def run_tool(on: CallStep) -> None:
+    on.step.effects.append(_delegation(on) if on.plan.delegates(on.call) else fx.RunTool(on.call))
+
+
+def _delegation(on: CallStep) -> fx.Delegate:
+    run, limits, used = on.run, on.plan.limits, on.call.usage or Usage()
+    tokens = limits.total_tokens and limits.total_tokens - run.tokens + used.total_tokens
+    cost = limits.cost and limits.cost - run.cost + (used.cost or 0)
+    return fx.Delegate(on.call, fx.Budget(tokens, cost), bool(run.stopping or on.step.stop_trigger))
+
+
+def claim_key(on: CallStep) -> None:
+    on.step.effects.append(fx.ClaimKey(on.call))
+
+
+def settle_key(on: CallStep) -> None:
+    if on.call.terms.key is not None:
+        receipt = on.call.receipt
+        on.step.record(r.KeySettled(on.call.id, receipt is not None, receipt))
+
+
+def move_task(on: CallStep) -> None:
+    run, task, receipt = on.run, on.plan.task, on.call.receipt
+    if not (task and receipt) or any(moved.call_id == receipt.id for moved in run.task_path):
+        return
+    if moved := task.move(run.task_state, receipt, on.step.at):
+        on.step.record(moved)
+
+
+def explain_task(on: CallStep) -> None:
+    if task := on.plan.task:
+        on.step.record(r.Forbidden(on.call.id, task.refusal(on.run.task_state, on.call.name)))
+
+
+def reconcile(on: CallStep) -> None:
+    on.step.effects.append(fx.Reconcile(on.call))
+
+
+def wait(on: CallStep) -> None:
+    on.step.effects.append(fx.BackOff(on.call.tries, on.call.error or "", call_id=on.call.id))
+
+
+def interrupt(on: CallStep) -> None:
+    """A write gets time to finish after the first cancellation, but not past the deadline."""
+    is_patient = (
+        on.call.effect != "read" and on.step.stop_trigger == "cancel" and not on.run.stopping
+    )
+    grace = on.plan.limits.grace_seconds if is_patient else 0
+    on.step.effects.append(fx.Interrupt(on.call, grace))
+
+
+CALL_VOCABULARY = Vocabulary(
+    CALL_GUARDS,
+    {
+        action.__name__: action
+        for action in (
+            *(run_tool, claim_key, settle_key, reconcile),
+            *(wait, interrupt, move_task, explain_task),
+        )
+    },
+    draws_on={"run_tool": "retries"},
+)

@@ -1,0 +1,66 @@
+"""Find the call that each word from outside is meant for: this run's own, or an inner run's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from turnstate.errors import UsageError
+from turnstate.journal import call_events as c
+from turnstate.run.state import Run
+
+_VERBS = {
+    c.Approved: "approved",
+    c.Denied: "denied",
+    c.FoundApplied: "settled",
+    c.FoundNotApplied: "settled",
+}
+
+
+def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEvent]:
+    """By call id, what the decisions that are new mean for this run's calls.
+
+    Repeating a decision is harmless. One that contradicts an earlier one, or fits no call, raises.
+    """
+    new = [decision for decision in decisions if _is_new(run, decision)]
+    events: dict[str, c.CallEvent] = {x.ref.path[0]: x.verdict for x in new if not x.ref.is_inner}
+    for call in (call for call in run.unended.values() if call.state == "held"):
+        inner = [replace(x, ref=x.ref.inner()) for x in new if x.ref.path[0] == call.id]
+        # An inner run with an unknown effect is resumed even without news, for its reconciler.
+        if inner or not any(wait.state == "awaiting_approval" for wait in call.waits):
+            events[call.id] = c.Forwarded(call.id, inner)
+    return events
+
+
+def has_taken(run: Run, decision: c.Decision) -> bool:
+    if (call := run.calls.get(decision.ref.path[0])) is None:
+        return False
+    if decision.ref.is_inner:
+        same = decision.ref.inner(), type(decision.verdict)
+        return any((x.ref, type(x.verdict)) == same for x in call.forwarded)
+    if isinstance(decision.verdict, c.FoundApplied):
+        return call.state == "succeeded"
+    return call.took(decision.verdict.trigger) or (
+        isinstance(decision.verdict, c.Denied) and call.state == "denied"
+    )
+
+
+def _is_new(run: Run, decision: c.Decision) -> bool:
+    ref, verb = decision.ref, _VERBS[type(decision.verdict)]
+    if ref.is_inner:
+        if has_taken(run, decision):
+            return False
+        if any((wait.ref, wait.state) == (ref, decision.answers) for wait in run.waits):
+            return True
+        raise UsageError(f"Call {ref} is not waiting to be {verb}.")
+    if (call := run.calls.get(ref.path[0])) is None:
+        raise UsageError(f"Run {run.id!r} has no call {str(ref)!r}. See Outcome.waiting.")
+    # After a crash, a call is in doubt although the journal still has it as started.
+    is_open = (
+        call.may_have_written if decision.answers == "unknown" else call.state == decision.answers
+    )
+    # "It did not happen" speaks of one try. Sent twice, it must not vouch for the next.
+    is_stale = isinstance(decision.verdict, c.FoundNotApplied) and ref != call.ref
+    if is_open and not is_stale:
+        return True
+    if has_taken(run, decision):
+        return False
+    raise UsageError(f"Call {ref} ({call.name}) cannot be {verb}: its state is {call.state}.")

@@ -1,0 +1,184 @@
+"""The guards of `call.yaml`."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from turnstate.machine.spec import Guards
+from turnstate.run.call import Call
+from turnstate.run.facts import CallFacts
+from turnstate.run.plan import Plan
+
+CALL_GUARDS = Guards()
+guard, spends = CALL_GUARDS.add, CALL_GUARDS.spending
+
+
+@guard
+def is_invalid(facts: CallFacts) -> bool:
+    return facts.call.error is not None
+
+
+@guard
+def needs_approval(facts: CallFacts) -> bool:
+    return facts.call.terms.needs_approval
+
+
+@guard
+def is_repeat(facts: CallFacts) -> bool:
+    return (facts.call.name, facts.call.terms.key) in facts.run.done_once
+
+
+def _get_same_values(one: Call, other: Call) -> bool:
+    return one.terms.fingerprint is not None and one.terms.fingerprint == other.terms.fingerprint
+
+
+def _twins(facts: CallFacts) -> Iterator[Call]:
+    """The earlier calls of the same response that are the same write."""
+    call = facts.call
+    for other in takewhile(lambda other: other is not call, facts.run.attempt.calls):
+        if (
+            call.effect != "read"
+            and (other.name == call.name and other.state != "invalid")
+            and (other.signature == call.signature or _get_same_values(other, call))
+        ):
+            yield other
+
+
+@guard
+def has_twin(facts: CallFacts) -> bool:
+    return any(_twins(facts))
+
+
+@guard
+def is_duplicate(facts: CallFacts) -> bool:
+    """Its twin has had its chance. One that merely came too early for the task has not."""
+    return any(twin.state != "forbidden" for twin in _twins(facts))
+
+
+@guard
+def was_approved(facts: CallFacts) -> bool:
+    return facts.call.took("approve")
+
+
+@guard
+def has_key(facts: CallFacts) -> bool:
+    return facts.call.terms.key is not None
+
+
+@guard
+def task_allows(facts: CallFacts) -> bool:
+    task = facts.plan.task
+    return (
+        task is None or runs_on_server(facts) or task.allows(facts.run.task_state, facts.call.name)
+    )
+
+
+@guard
+def runs_on_server(facts: CallFacts) -> bool:
+    return facts.plan.protocol.runs_on_server(facts.call.wire)
+
+
+@guard
+def repeats_errored_write(facts: CallFacts) -> bool:
+    return bool(facts.run.errored) and facts.call.signature in facts.run.errored
+
+
+@guard
+def delegates(facts: CallFacts) -> bool:
+    return facts.plan.delegates(facts.call)
+
+
+@guard
+def holds_unknown_effect(facts: CallFacts) -> bool:
+    return any(wait.state == "unknown" for wait in facts.call.inner_waits or ())
+
+
+@guard
+def is_due(facts: CallFacts) -> bool:
+    return facts.call.is_due
+
+
+@guard
+def only_reads(facts: CallFacts) -> bool:
+    return facts.call.effect == "read"
+
+
+@guard
+def is_idempotent(facts: CallFacts) -> bool:
+    return facts.call.effect == "idempotent"
+
+
+@guard
+def has_reconciler(facts: CallFacts) -> bool:
+    tool = facts.plan.tools.get(facts.call.name)
+    return tool is not None and tool.has_reconciler
+
+
+@spends("retries")
+def tries_left(facts: CallFacts) -> bool:
+    return facts.call.tries <= facts.plan.limits.retries
+
+
+@guard
+def has_lost_try(facts: CallFacts) -> bool:
+    """The tool was started again while the effect of the try before was still open."""
+    starts = [step for step in facts.call.path if step.dest == "running"]
+    return starts[-1].source == "backing_off" and not only_reads(facts)
+
+
+@guard
+def is_still_running(facts: CallFacts) -> bool:
+    return facts.call.is_still_running
+
+
+@guard
+def is_stopping(facts: CallFacts) -> bool:
+    return facts.run.stopping is not None
+
+
+@guard
+def earlier_calls_ended(facts: CallFacts) -> bool:
+    """Every call that the model put before this one has reached a final state."""
+    return next(iter(facts.run.unended.values()), facts.call) is facts.call
+
+
+@guard
+def moves_task(facts: CallFacts) -> bool:
+    return _moves_task(facts.plan, facts.call)
+
+
+def _moves_task(plan: Plan, call: Call) -> bool:
+    return plan.task is not None and call.name in plan.task.moving_tools
+
+
+@guard
+def reads_may_start(facts: CallFacts) -> bool:
+    """The reads of a turn go together, as soon as the first of them may.
+
+    With a task machine, none overtakes a call that may move the task or write, so that each is
+    judged in its proper state.
+    """
+    plan, run = facts.plan, facts.run
+    if plan.task:
+        ahead = takewhile(lambda other: other is not facts.call, run.unended.values())
+        return all(other.effect == "read" and not _moves_task(plan, other) for other in ahead)
+    return all(other.has_ended for other in takewhile(lambda x: x.effect != "read", run.due))
+
+
+@guard
+def came_to_stop(facts: CallFacts) -> bool:
+    return facts.takeover.came_to_stop
+
+
+@guard
+def has_verdict(facts: CallFacts) -> bool:
+    """The new owner brings a person's word on what became of the call."""
+    return facts.call.id in facts.takeover.decided
+
+
+@guard
+def is_at_work_elsewhere(facts: CallFacts) -> bool:
+    """The journal may not know of such a thread: its owner can have lost the store, or the run."""
+    call, takeover = facts.call, facts.takeover
+    return (
+        takeover.finds_tool_at_work and call.may_have_written and call.id not in takeover.known_here
+    )

@@ -1,0 +1,92 @@
+"""What `decide` asks the driver to do, once its records are stored."""
+
+from dataclasses import dataclass
+
+from turnstate.protocols.reply import Reply
+from turnstate.protocols.requests import Draft
+from turnstate.protocols.server_state import Anchor
+from turnstate.run.call import Call
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    draft: Draft
+    id_prefix: str
+    anchor: Anchor | None
+    """Set if the part of the history that the server holds is to be left out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retrieve:
+    response_id: str
+    id_prefix: str
+    earlier_tries: int
+    resume_from: Reply | None
+
+
+@dataclass(frozen=True, slots=True)
+class CancelRemoteJob:
+    response_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class BackOff:
+    retry: int
+    cause: str
+    hint: float | None = None
+    call_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunTool:
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """What an inner run may use in all. None is no limit."""
+
+    total_tokens: int | None = None
+    cost: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delegate:
+    call: Call
+    budget: Budget
+    is_stopping: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimKey:
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class Reconcile:
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupt:
+    call: Call
+    grace_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class CheckAnswer:
+    pass
+
+
+Effect = (
+    Generate
+    | Retrieve
+    | CancelRemoteJob
+    | BackOff
+    | RunTool
+    | Delegate
+    | ClaimKey
+    | Reconcile
+    | Interrupt
+    | CheckAnswer
+)

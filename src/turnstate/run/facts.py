@@ -1,0 +1,63 @@
+"""What guards are asked about."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from turnstate.journal.call_events import Terms
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import WireCall
+from turnstate.protocols.tuning import Tuner
+from turnstate.run.call import Call
+from turnstate.run.plan import Plan
+from turnstate.run.state import Run
+
+_NO_FAULT = Fault("")
+
+
+@dataclass(frozen=True, slots=True)
+class Takeover:
+    """What a run's new owner knows, beyond the journal."""
+
+    came_to_stop: bool = False
+    """It is only there to cancel the run, and has no tools at hand."""
+    decided: Collection[str] = ()
+    """The calls on which it brings a person's word."""
+    known_here: Collection[str] = ()
+    """The calls whose threads are, or were, in this very process."""
+    finds_tool_at_work: bool = False
+    """The store says that an earlier owner still has a thread inside one of the run's tools."""
+
+
+@dataclass(slots=True)
+class Facts:
+    """For the guards of a run's machine."""
+
+    plan: Plan
+    run: Run
+    closed_call: tuple[WireCall, Terms] | None = None
+    """A call that is whole, in a response that is still under way."""
+    takeover: Takeover = Takeover()
+    has_news: bool = False
+    """Whether a resume has recorded anything about a call."""
+
+    @property
+    def fault(self) -> Fault:
+        return self.run.reply.error or _NO_FAULT
+
+    @property
+    def tuner(self) -> Tuner:
+        run, request = self.run, self.run.attempt.request
+        replies = [x.replies[-1].reply for x in run.attempts[run.turn_start :] if x.replies]
+        return Tuner(
+            self.plan.requests, run.tuning, request.cap, request.cap_field, replies or [run.reply]
+        )
+
+
+@dataclass(slots=True)
+class CallFacts:
+    """For the guards of a call's machine."""
+
+    plan: Plan
+    run: Run
+    call: Call
+    takeover: Takeover

@@ -1,0 +1,1 @@
+"""The guards and actions that `loop.yaml` and the protocol machines name."""

@@ -1,0 +1,291 @@
+"""The guards of the run machines. Each is a pure question about the run and its latest reply."""
+
+from itertools import pairwise
+
+from turnstate.machine.spec import Guards
+from turnstate.protocols import server_tools
+from turnstate.protocols.reply import WireCall
+from turnstate.run.call import Call
+from turnstate.run.facts import Facts
+from turnstate.run.state import Run
+
+# A server that asks for a longer wait is not coming back soon enough for an agent's caller.
+MAX_RETRY_AFTER = 120
+
+
+GUARDS = Guards()
+guard, spends = GUARDS.add, GUARDS.spending
+
+
+@spends("turns")
+def turns_left(facts: Facts) -> bool:
+    return facts.run.turns < facts.plan.limits.turns
+
+
+@guard
+def tokens_left(facts: Facts) -> bool:
+    limit = facts.plan.limits.total_tokens
+    return limit is None or facts.run.tokens < limit
+
+
+@guard
+def cost_left(facts: Facts) -> bool:
+    limit = facts.plan.limits.cost
+    return limit is None or facts.run.cost < limit
+
+
+@guard
+def usage_is_known(facts: Facts) -> bool:
+    """A limit on something that the server does not report would hold nothing back."""
+    limits, run = facts.plan.limits, facts.run
+    if limits.total_tokens is not None and run.has_uncounted_turn:
+        return False
+    return limits.cost is None or not run.has_unpriced_turn
+
+
+@spends("shortening")
+def was_shortened(facts: Facts) -> bool:
+    return facts.run.attempt.request.is_shortened
+
+
+@guard
+def making_progress(facts: Facts) -> bool:
+    return facts.run.stale_rounds < facts.plan.limits.repeats
+
+
+@spends("tool_calls")
+def tool_calls_left(facts: Facts) -> bool:
+    run = facts.run
+    new = len(run.reply.calls) - sum(map(bool, early_reads_of(run)))
+    return len(run.calls) + new <= facts.plan.limits.tool_calls
+
+
+@spends("retries")
+def retries_left(facts: Facts) -> bool:
+    can_wait = (facts.fault.retry_after or 0) <= MAX_RETRY_AFTER
+    return can_wait and facts.run.retries < facts.plan.limits.retries
+
+
+@spends("repairs")
+def repairs_left(facts: Facts) -> bool:
+    return facts.run.repairs < facts.plan.limits.repairs
+
+
+@guard
+def can_be_repaired(facts: Facts) -> bool:
+    return facts.run.verdict is not None and facts.run.verdict.can_be_repaired
+
+
+@guard
+def safe_to_regenerate(facts: Facts) -> bool:
+    """No tool that the server runs may have had effects, whether declared or only seen."""
+    seen = [name for x in facts.run.attempt.replies for name in x.reply.server_items]
+    return not any(map(server_tools.may_have_effects, [*facts.plan.model.server_tool_types, *seen]))
+
+
+@guard
+def has_client_calls(facts: Facts) -> bool:
+    return bool(facts.run.reply.calls)
+
+
+@guard
+def has_unhandled_calls(facts: Facts) -> bool:
+    """An invented tool name can be corrected. A real tool without a handler cannot."""
+    plan = facts.plan
+    return any(
+        call.type != "function" or call.name in plan.model.server_tool_names
+        for call in facts.run.reply.calls
+        if not plan.handler(call) and not plan.protocol.runs_on_server(call)
+    )
+
+
+@guard
+def has_refusal(facts: Facts) -> bool:
+    return facts.run.reply.refusal is not None
+
+
+@guard
+def has_unknown_items(facts: Facts) -> bool:
+    return bool(facts.run.reply.unknown_items)
+
+
+@guard
+def has_cut_items(facts: Facts) -> bool:
+    return facts.run.reply.has_cut_items
+
+
+def _counts_are_comparable(facts: Facts) -> bool:
+    """With server tools or compaction, honest counts pass the cap and fall between turns."""
+    plan, turn = facts.plan, facts.run.attempts[max(0, facts.run.turn_start - 1) :]
+    if plan.model.server_tool_types or plan.model.edits_context:
+        return False
+    return plan.model.route.is_imitation and not any(
+        x.reply.server_items for a in turn for x in a.replies
+    )
+
+
+@guard
+def used_whole_cap(facts: Facts) -> bool:
+    cap, reply = facts.run.attempt.request.cap, facts.run.reply
+    if not (cap and reply.usage and reply.usage.output_tokens >= cap):
+        return False
+    plan = facts.plan
+    return plan.model.route.is_imitation and not (
+        reply.server_items or plan.model.server_tool_types
+    )
+
+
+@guard
+def prompt_was_cut(facts: Facts) -> bool:
+    run = facts.run
+    return run.reply.prompt_fit == "cut" or (not run.reply.prompt_fit and _input_fell(facts))
+
+
+@guard
+def prompt_may_be_cut(facts: Facts) -> bool:
+    return facts.run.reply.prompt_fit == "unknown"
+
+
+def _input_fell(facts: Facts) -> bool:
+    """Within a tool loop the history only grows. If the rest did not shrink, nor can the count."""
+    run = facts.run
+    if not run.turn_start:
+        return False
+    then, now = run.attempts[run.turn_start - 1], run.attempt.request
+    before, usage = then.replies[-1].reply, run.reply.usage
+    if not (before.calls and before.usage and usage and usage.input_tokens):
+        return False
+    if now.model != then.request.model or (now.fixed_size or 0) < (then.request.fixed_size or 0):
+        return False
+    # Some servers leave what they read from their cache out of the count.
+    counted = usage.input_tokens + usage.cached_tokens
+    return counted < before.usage.input_tokens and _counts_are_comparable(facts)
+
+
+@spends("cap")
+def may_raise_cap(facts: Facts) -> bool:
+    return facts.tuner.raised_cap() is not None
+
+
+@spends("objections")
+def may_adjust_cap(facts: Facts) -> bool:
+    return facts.tuner.adjusted_cap() is not None
+
+
+@spends("window")
+def may_widen_window(facts: Facts) -> bool:
+    return facts.tuner.wider_window() is not None
+
+
+@guard
+def filled_window(facts: Facts) -> bool:
+    return facts.tuner.filled_window()
+
+
+@guard
+def error_is_transient(facts: Facts) -> bool:
+    return facts.fault.is_transient
+
+
+@guard
+def never_started(facts: Facts) -> bool:
+    return facts.fault.was_turned_away
+
+
+@guard
+def context_overflowed(facts: Facts) -> bool:
+    return facts.fault.is_context_overflow
+
+
+@guard
+def blocked_by_policy(facts: Facts) -> bool:
+    return facts.fault.is_policy_block
+
+
+@guard
+def objects_to_cap(facts: Facts) -> bool:
+    return facts.fault.objects_to_cap
+
+
+@guard
+def turn_was_lost(facts: Facts) -> bool:
+    turn = facts.run.attempts[facts.run.turn_start :]
+    return any(x.reply.transport == "lost" for attempt in turn for x in attempt.replies[:1])
+
+
+@guard
+def runs_in_background(facts: Facts) -> bool:
+    return facts.plan.model.runs_in_background
+
+
+@spends("retrievals")
+def may_retrieve(facts: Facts) -> bool:
+    """A background job is followed for as long as it answers; `Limits.seconds` ends that."""
+    attempt, limit = facts.run.attempt, facts.plan.limits.retries
+    if not (attempt.fullest and attempt.fullest.reply.response_id):
+        return False
+    if not runs_in_background(facts):
+        return facts.plan.model.stores_responses and len(attempt.replies) <= limit + 1
+    latest = [x.reply for x in attempt.replies[-limit - 2 :]]
+    return len(latest) < limit + 2 or any(
+        now.transport == "unfinished" or (now.cursor or 0) > (before.cursor or 0)
+        for before, now in pairwise(latest)
+    )
+
+
+@guard
+def may_read_early(facts: Facts) -> bool:
+    if facts.closed_call is None:
+        return False
+    (wire, terms), plan, task = facts.closed_call, facts.plan, facts.plan.task
+    if terms.problem or terms.needs_approval or wire.type != "function":
+        return False
+    if task and (
+        wire.name in task.moving_tools or not task.allows(facts.run.task_state, wire.name)
+    ):
+        return False
+    has_room = len(facts.run.calls) < plan.limits.tool_calls
+    return plan.early_reads and terms.effect == "read" and has_room
+
+
+@guard
+def resume_brought_news(facts: Facts) -> bool:
+    return facts.has_news
+
+
+@guard
+def has_inner_runs(facts: Facts) -> bool:
+    return any(call.state == "held" for call in facts.run.due)
+
+
+@guard
+def has_unknown_effect(facts: Facts) -> bool:
+    return any(wait.state == "unknown" for wait in facts.run.waits)
+
+
+@guard
+def awaits_approval(facts: Facts) -> bool:
+    return any(wait.state == "awaiting_approval" for wait in facts.run.waits)
+
+
+@guard
+def was_cancelled(facts: Facts) -> bool:
+    return facts.run.stopping == "cancel"
+
+
+@guard
+def ran_out_of_time(facts: Facts) -> bool:
+    return facts.run.stopping == "deadline"
+
+
+def early_reads_of(run: Run) -> list[Call | None]:
+    """For each call of the latest reply, the early read that is the same call, if there is one."""
+    spare = [call for call in run.attempt.calls if not call.took("recover")]
+
+    def take(wire: WireCall) -> Call | None:
+        for index, call in enumerate(spare):
+            if (call.name, call.wire.text) == (wire.name, wire.text):
+                return spare.pop(index)
+        return None
+
+    return [take(wire) for wire in run.reply.calls]

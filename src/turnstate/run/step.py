@@ -1,0 +1,136 @@
+"""One step of a run: fire the machines, and collect the records and effects that follow."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from turnstate.journal import call_events as c
+from turnstate.journal import records as r
+from turnstate.machine.firing import GuardFailure, Machine, OnRow
+from turnstate.machine.spec import Row
+from turnstate.protocols.reply import Reply
+from turnstate.run import effects as fx
+from turnstate.run.call import Call
+from turnstate.run.facts import CallFacts, Facts
+from turnstate.run.state import apply
+
+
+def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:
+    """Let a user's guards see the latest reply as what it means without their rows."""
+    if machine.parent and machine.spec.own_guards:
+        row = machine.parent.peek(facts.run.state, trigger, facts)
+        replies = facts.run.attempt.replies
+        replies[-1] = replace(replies[-1], establishes=row.dest or "unknown_disconnect")
+
+
+@dataclass(slots=True, kw_only=True)
+class Step(Facts):
+    """What the actions of a run's machine work on.
+
+    Each record is applied at once, so that the next guard sees it.
+    """
+
+    at: float
+    stop_trigger: r.StopTrigger | None = None
+    effects: list[fx.Effect] = field(default_factory=list)
+
+    def record(self, record: r.Record) -> None:
+        apply(self.run, record)
+
+    def fire(self, trigger: str | None, on_row: OnRow | None = None) -> None:
+        """Fire a trigger, and then the `next` trigger of each state that it leads through.
+
+        `on_row` hears of the first row that is taken, before anything is recorded.
+        """
+        machine, why = self.plan.machine, ""
+        while trigger and not self.is_too_late(trigger):
+            enter = partial(self._enter, machine, trigger, None, why, on_row)
+            try:
+                row = machine.fire(self.run.state, trigger, self, enter)
+            except GuardFailure as failure:
+                trigger, why = "guard_failed", str(failure)
+            else:
+                trigger, why, on_row = _next_trigger(machine, row), "", None
+
+    def fire_call(self, call: Call, trigger: str | None) -> None:
+        machine = self.plan.call_machine
+        subject = CallStep(self.plan, self.run, call, self.takeover, self)
+        while trigger and not self.is_too_late(trigger, call):
+            enter = partial(self._enter, machine, trigger, call.id, "", None)
+            trigger = _next_trigger(machine, machine.fire(call.state, trigger, subject, enter))
+
+    def is_too_late(self, trigger: str, call: Call | None = None) -> bool:
+        """Whether the machine ignores the trigger now. If so, that is recorded."""
+        machine = self.plan.call_machine if call else self.plan.machine
+        state = call.state if call else self.run.state
+        if is_ignored := machine.ignores(state, trigger):
+            self.record(r.Ignored(state, trigger, call.id if call else None))
+        return is_ignored
+
+    def take_call_event(self, event: c.CallEvent) -> None:
+        if not self.is_too_late(event.trigger, call := self.run.calls[event.call_id]):
+            self.record(event)
+            self.fire_call(call, event.trigger)
+
+    def take_reply(self, reply: Reply) -> None:
+        if not self.is_too_late(reply.trigger):
+            self._show_reply(reply)
+            self.fire(reply.trigger, self._record_reply)
+
+    def note_reply(self, reply: Reply) -> None:
+        """Record a reply that a stop has overtaken, and take no row for it."""
+        if reply.transport in ("complete", "retrieved"):
+            self._show_reply(reply)
+            self._record_reply(None)
+        else:
+            self.record(r.Replied(self.at, reply, "unknown_disconnect"))
+
+    def _show_reply(self, reply: Reply) -> None:
+        """Guards read the reply from the run, so it goes in before its meaning is known."""
+        self.run.attempts[-1].replies.append(r.Replied(self.at, reply, "unknown_disconnect"))
+        show_own_guards(self.plan.machine, reply.trigger, self)
+
+    def _record_reply(self, row: Row | None) -> None:
+        machine, reply = self.plan.machine, self.run.reply
+        if row is None or machine.spends(row):
+            with suppress(GuardFailure):
+                row = machine.peek(self.run.state, reply.trigger, self)
+        establishes = row.dest if row and row.trigger != "guard_failed" else None
+        self.run.attempts[-1].replies.pop()
+        self.record(r.Replied(self.at, reply, establishes or "unknown_disconnect"))
+
+    def _enter(
+        self,
+        machine: Machine,
+        trigger: str,
+        call_id: str | None,
+        why: str,
+        on_row: OnRow | None,
+        row: Row,
+    ) -> None:
+        if on_row:
+            on_row(row)
+        if row.dest is None:
+            return
+        state = machine.spec.states[row.dest]
+        why = why or row.why or (state.doc if state.kind == "final" and not call_id else "")
+        pattern = None if row.trigger == trigger else row.trigger
+        self.record(
+            r.Transition(
+                *(self.at, machine.spec.name, row.source, trigger, state.name, state.kind),
+                *(why, call_id, pattern),
+            )
+        )
+
+
+@dataclass(slots=True)
+class CallStep(CallFacts):
+    """What the actions of a call's machine work on."""
+
+    step: Step
+
+
+def _next_trigger(machine: Machine, row: Row) -> str | None:
+    states = machine.spec.states
+    # After a wait, a state carries on where it left off.
+    return states[row.dest].next if row.dest and states[row.source].kind != "waiting" else None

@@ -1,0 +1,124 @@
+"""An inner run lives and ends with its outer run."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.faulty_store import FaultyStore, entering
+from tests.support.shop import PAY
+from turnstate import Agent, NotApplied, Outcome, StoreError, UsageError, tool
+from turnstate.testing import call, say
+
+DONE = say("Done.")
+
+
+@pytest.fixture
+def team(chat, ollama, shop):
+    chat.play(lambda request: DONE if request.results else call("clerk", prompt="Card 4111."))
+    ollama.play(lambda request: DONE if request.results else PAY)
+
+    def team(store, approval=False):
+        clerk = ollama.agent(tools=[tool(approval=approval)(shop.pay)]).as_tool("clerk")
+        return chat.agent(tools=[clerk], store=store)
+
+    return team
+
+
+async def crash_before_the_outer_run_hears(team, path):
+    def is_outer_receipt(records):
+        return any(getattr(record, "result", None) == "Done." for record in records)
+
+    with pytest.raises(StoreError):
+        await team(FaultyStore(path, is_outer_receipt)).run("Go.", run_id="r")
+
+
+async def test_it_is_deleted_with_its_outer_run(team, store):
+    agent = team(store)
+    inner = (await agent.run("Go.", run_id="r")).calls[0].inner_run_id
+    assert [await agent.runs.delete(inner, force=force) for force in (False, True)] == [False] * 2
+    assert [run.parent for run in await agent.runs.find()] == ["r", None]
+    assert (await agent.runs.delete("r"), await agent.runs.find()) == (True, [])
+
+
+async def test_deleting_completed_runs_does_not_make_it_pay_again(team, durable, shop):
+    await crash_before_the_outer_run_hears(team, durable)
+    agent = team(durable)
+    for run in await agent.runs.find("completed"):
+        await agent.runs.delete(run.run_id)
+    assert ((await agent.resume("r")).ok, shop.paid) == (True, [1000])
+
+
+async def test_one_that_is_missing_starts_afresh_only_on_a_persons_word(team, tmp_path, shop):
+    await crash_before_the_outer_run_hears(team, path := tmp_path / "db")
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("DELETE FROM turnstate_journal WHERE run_id != 'r'")
+        connection.execute("DELETE FROM turnstate_runs WHERE id != 'r'")
+    outcome = await team(path).resume("r")
+    assert (outcome.state, shop.paid) == ("unknown_effect", [1000])
+    outcome = await team(path).resume("r", settle={outcome.waiting[0].id: NotApplied()})
+    assert (outcome.ok, shop.paid) == (True, [1000] * 2)
+
+
+async def test_one_that_was_never_begun_starts(team, durable, shop):
+    with pytest.raises(StoreError):
+        await team(FaultyStore(durable, entering("running"), lands=True)).run("Go.", run_id="r")
+    assert ((await team(durable).resume("r")).ok, shop.paid) == (True, [1000])
+
+
+async def test_it_is_not_cancelled_or_closed_by_itself(team, store):
+    agent = team(store, approval=True)
+    inner = (await agent.run("Go.", run_id="r")).calls[0].inner_run_id
+    with pytest.raises(UsageError, match="part of 'r'"):
+        await agent.cancel(inner)
+    assert {run.state for run in await agent.runs.find()} == {"awaiting_approval"}
+
+
+@pytest.mark.parametrize("how", ["without its agent", "by a new message"])
+async def test_it_is_cancelled_with_its_outer_run(team, chat, store, how):
+    await team(store, approval=True).run("Go.", run_id="r")
+    bare = chat.agent(store=store)
+    await (bare.cancel("r") if how == "without its agent" else bare.run("Stop.", after="r"))
+    assert [run.state for run in await bare.runs.find()][-2:] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.parametrize("write", range(3))
+async def test_a_crash_while_cancelling_orphans_nothing(team, durable, write, lands):
+    await team(durable, approval=True).run("Go.", run_id="r")
+    writes = iter(range(9))
+    with pytest.raises(StoreError):
+        await team(FaultyStore(durable, lambda _: next(writes) == write, lands=lands)).cancel("r")
+    agent = team(durable, approval=True)
+    assert (await agent.resume("r")).state == "cancelled"
+    assert {run.state for run in await agent.runs.find()} == {"cancelled"}
+
+
+async def test_attach_shows_the_run_of_its_own_store(chat, tmp_path):
+    entered, may_end = asyncio.Event(), asyncio.Event()
+
+    async def check(answer):
+        entered.set()
+        return await may_end.wait()
+
+    @tool(approval=True)
+    def pay(cents: int):
+        return "paid"
+
+    chat.play([PAY, say("A secret.")])
+    base: Agent = chat.agent(tools=[pay], done_when=[check])
+    ours, theirs = (base.with_store(tmp_path / name) for name in ("ours", "theirs"))
+    await ours.run("Go.", run_id="r")
+    running = asyncio.create_task(theirs.run("Go.", run_id="r"))
+    await entered.wait()
+    events = [event async for event in ours.attach("r")]
+    may_end.set()
+    assert ((await running).ok, "secret" in str(events)) == (True, False)
+    assert isinstance(events[-1], Outcome) and events[-1].state == "awaiting_approval"
+
+
+async def test_cancelled_while_it_waits_it_is_known_to_have_done_nothing(team, store):
+    await (agent := team(store, approval=True)).run("Go.", run_id="r")
+    outcome = await agent.cancel("r")
+    assert (outcome.state, outcome.calls[0].state) == ("cancelled", "failed")

@@ -1,0 +1,206 @@
+"""What earlier releases stored opens whole, and goes on."""
+
+import itertools
+import json
+import os
+import signal
+import sqlite3
+from collections import ChainMap
+from pathlib import Path
+
+import psycopg
+import pytest
+from pydantic import BaseModel
+
+from tests.support.paths import FIXTURES
+from tests.support.shop import LOOK
+from tests.support.stores import change, query
+from tests.support.teller import PROCESSES, exit_code
+from turnstate import Applied, Context, Outcome, Runs, StoreError, UsageError, tool
+from turnstate.journal import encoding, format_1
+from turnstate.journal.tags import KINDS
+from turnstate.run.state import fold
+from turnstate.store import schema
+from turnstate.testing import call, say
+
+FORMAT_1 = FIXTURES / "format-1"
+
+
+@pytest.fixture
+def released(durable):
+    """A store as the first release wrote it."""
+    script = "".join(file.read_text(encoding="utf-8") for file in sorted(FORMAT_1.glob("*.sql")))
+    if not durable.startswith("postgresql:"):
+        script = f"PRAGMA application_id = {int.from_bytes(b'trns')}; {script}"
+    change(durable, script)
+    return durable
+
+
+def holds(now, then):
+    """Later releases may say more, but nothing less and nothing else."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+def test_format_1_opens_whole(released):
+    expected = ChainMap(*(json.loads(file.read_bytes()) for file in FORMAT_1.glob("*.json")))
+    runs = Runs(released)
+    assert {run.run_id for run in runs.find_sync()} == expected.keys()
+    for run_id, then in expected.items():
+        outcome = runs.get_sync(run_id)
+        assert holds(outcome.to_dict() | {"history": outcome.history}, then), run_id
+
+
+async def test_runs_of_format_1_carry_on(released, messages, shop):
+    messages.play([say("Done.")])
+    agent = messages.agent(store=released, tools=[tool(approval=True)(shop.pay), shop.balance])
+    approval, doubt = [(await agent.runs.get(x)).waiting[0].id for x in ("approval", "doubt")]
+    assert (await agent.resume("approval", approve=[approval])).ok
+    assert (await agent.resume("doubt", settle={doubt: Applied()})).ok
+    assert (await agent.resume("interrupted")).ok
+    assert shop.paid == [1000]
+
+
+async def test_the_business_keys_of_format_1_hold_in_new_branches(released, chat):
+    paid = []
+    chat.play([call("pay", order="A") + call("pay", order="B"), say("Done.")])
+
+    @tool(once="order")
+    def pay(order: str):
+        paid.append(order)
+
+    outcome = await chat.agent(store=released, tools=[pay]).run("Pay both.", after="second")
+    assert ([made.state for made in outcome.calls], paid) == (["repeated", "contested"], [])
+
+
+async def test_a_union_output_of_format_1_is_still_read(released, chat):
+    class Approve(BaseModel):
+        reason: str
+
+    class Reject(BaseModel):
+        why: str
+
+    agent = chat.agent(store=released, output=Approve | Reject)
+    assert (await agent.runs.get("union")).output == Reject(why="Fraud.")
+
+
+async def test_an_inner_run_of_format_1_goes_with_its_outer_run(released):
+    runs = Runs(released)
+    inner = (await runs.get("held")).calls[0].inner_run_id
+    assert not await runs.delete(inner, force=True)
+    await runs.delete("held", force=True)
+    assert inner not in [run.run_id for run in await runs.find()]
+
+
+async def test_a_run_of_format_1_needs_the_deps_that_its_tools_declare(released, messages):
+    @tool(approval=True)
+    def pay(ctx: Context[list], cents: int):
+        ctx.deps.append(cents)
+
+    agent = messages.agent(store=released, tools=[pay])
+    approve = [(await agent.runs.get("approval")).waiting[0].id]
+    with pytest.raises(UsageError, match="deps="):
+        await agent.resume("approval", approve=approve)
+
+
+@pytest.mark.parametrize(
+    ("sql", "cause"),
+    [
+        ("UPDATE turnstate_format SET version = 3", "format 3"),
+        ("UPDATE turnstate_entries SET records = replace(records, 'TurnKept', 'New')", "upgrade"),
+        ("""UPDATE turnstate_entries SET records = replace(records, '"cap"', '"x"')""", "upgrade"),
+        ("DELETE FROM turnstate_entries WHERE position = 1", "gap"),
+    ],
+)
+async def test_a_newer_or_damaged_journal_is_refused(released, messages, sql, cause):
+    change(released, sql)
+    before = Path(released).read_bytes() if cause == "format 3" and "://" not in released else None
+    messages.play([LOOK])
+    with pytest.raises(StoreError, match=cause):
+        await messages.agent(store=released).resume("interrupted")
+    assert not messages.requests
+    assert before is None or Path(released).read_bytes() == before
+
+
+def journals(folder):
+    """Runs as that format wrote them, each with what its outcome said then."""
+    lines = (FIXTURES / folder / "journals.jsonl").read_text(encoding="utf-8").splitlines()
+    return list(map(json.loads, lines))
+
+
+@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+def test_stored_journals_still_say_what_they_said(folder):
+    for stored in journals(folder):
+        records = encoding.decode(json.dumps(stored["records"]), "r")
+        outcome = Outcome(fold(records))
+        assert holds(outcome.to_dict() | {"history": outcome.history}, stored["outcome"])
+        assert encoding.decode(encoding.encode(records), "r") == records
+
+
+def test_every_kind_of_record_has_a_fixture():
+    texts = [json.dumps(stored["records"]) for stored in journals("format-2")]
+    assert {type(x) for text in texts for x in encoding.decode(text, "r")} == {*KINDS.values()}
+
+
+def test_every_trigger_of_a_call_in_format_1_has_a_fixture():
+    rows = [row for stored in journals("format-1") for row in stored["records"]]
+    noted = {fields["trigger"] for name, fields in rows if name == "CallNoted"}
+    assert noted == format_1._CALL_EVENTS.keys()
+
+
+def test_a_time_in_a_business_key_of_format_1_is_the_same_instant():
+    opened = {"id": "c", "wire": {"id": "c", "name": "book", "text": "{}"}, "effect": "write"}
+    text = json.dumps([["CallOpened", opened | {"key": '["2027-01-01T11:00:00+01:00"]'}]])
+    assert encoding.decode(text, "r")[0].terms.key == '["2027-01-01T10:00:00Z"]'
+
+
+def open_and_die_after(store, statements):
+    migrate, left = schema.bring_up_to_date, itertools.count(statements - 1, -1)
+
+    def dying(execute, *arguments):
+        def counted(*statement):
+            rows = execute(*statement)
+            if not next(left):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return rows
+
+        migrate(counted, *arguments)
+
+    schema.bring_up_to_date = dying
+    Runs(store).find_sync()
+
+
+def test_a_kill_at_any_point_of_the_migration_leaves_format_1(released):
+    everything = ["turnstate_format", "turnstate_runs", "turnstate_entries"]
+
+    def contents():
+        return [sorted(query(released, f"SELECT * FROM {name}"), key=str) for name in everything]
+
+    before = contents()
+    for statements in itertools.count(1):
+        process = PROCESSES.Process(target=open_and_die_after, args=(released, statements))
+        process.start()
+        if exit_code(process) == 0:
+            break
+        assert (process.exitcode, contents()) == (-signal.SIGKILL, before)
+    assert statements > 50
+    test_format_1_opens_whole(released)
+
+
+def test_several_processes_migrate_at_once(released):
+    processes = [PROCESSES.Process(target=open_and_die_after, args=(released, 0)) for _ in range(4)]
+    for process in processes:
+        process.start()
+    assert list(map(exit_code, processes)) == [0] * 4
+    test_format_1_opens_whole(released)
+
+
+def test_the_release_before_can_no_longer_touch_a_journal(released):
+    """It refuses another version when it connects, and uses this table for every read and write."""
+    Runs(released).find_sync()
+    assert query(released, "SELECT version FROM turnstate_format") == [(2,)]
+    with pytest.raises((sqlite3.Error, psycopg.Error), match="turnstate_entries"):
+        query(released, "SELECT 1 FROM turnstate_entries")

@@ -1,0 +1,61 @@
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from devtools.diagrams import FOLDER, MACHINES, lost_run
+from tests.support.command_line import invoke, run
+from tests.support.nasty import NASTY, nasty_machine
+from turnstate import UsageError, diagram, load_machine
+from turnstate.machine.load import shipped_machines
+from turnstate.testing import say
+
+
+def words(svg):
+    """For each node and edge, its text. Unlike positions, that does not depend on fonts."""
+    groups = ElementTree.fromstring(svg).iterfind(".//{*}g/{*}g")
+    return {group.get("id"): [text.text for text in group.iterfind("{*}text")] for group in groups}
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_the_diagrams_in_the_docs_are_fresh(name):
+    stored = (FOLDER / f"{name}.svg").read_text(encoding="utf-8")
+    assert words(stored) == words(diagram(MACHINES[name], "svg")), "run `make diagrams`"
+
+
+@pytest.mark.parametrize("name", shipped_machines())
+def test_every_state_is_drawn_and_parallel_edges_are_merged(name):
+    graph = json.loads(diagram(name, "json"))
+    assert [node["name"] for node in graph["states"]] == list(load_machine(name).spec.states)
+    pairs = [(edge["source"], edge["dest"]) for edge in graph["edges"]]
+    assert len(set(pairs)) == len(pairs)
+    assert [source for source, dest in pairs if dest in ("cancelled", "skipped")] == [None]
+
+
+def test_a_users_names_stay_text(tmp_path):
+    assert words(diagram(nasty_machine(tmp_path), "svg"))["s0"][0] == NASTY
+
+
+def test_a_runs_path_is_numbered():
+    outcome = lost_run()
+    edges = json.loads(diagram(run=outcome, format="json"))["edges"]
+    taken = {step: (edge["source"], edge["dest"]) for edge in edges for step in edge["steps"]}
+    assert taken == {n: (step.source, step.dest) for n, step in enumerate(outcome.path, 1)}
+    assert "#2" in words(diagram("task", "svg", run=outcome))["s1_s2"][0]
+    assert "unknown_disconnect" in outcome._repr_mimebundle_()["image/svg+xml"]
+    assert "paused_server_turn" in load_machine("messages")._repr_mimebundle_()["image/svg+xml"]
+
+
+def test_the_command(chat, tmp_path):
+    run(chat, [say("Hi")], "Hi", "--run-id", "r")
+    assert "linkStyle" in invoke("diagram", "--run", "r").stdout
+    invoke("diagram", "--run", "r", "-o", str(tmp_path / "run.png"))
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+    assert "no task machine" in invoke("diagram", "task", "--run", "r").stderr
+
+
+def test_a_picture_without_the_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    with pytest.raises(UsageError, match=r"pip install '\.\[pygraphviz\]'"):
+        diagram("chat", "svg")

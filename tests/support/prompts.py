@@ -1,0 +1,3 @@
+"""Prompts for real models."""
+
+LONG_TEXT = "The parcel left the depot. " * 90

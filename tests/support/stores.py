@@ -1,0 +1,23 @@
+"""Reach into a SQL store behind its back."""
+
+import sqlite3
+from contextlib import closing
+
+import psycopg
+
+from turnstate.store.locate import is_postgres
+
+
+def _connect(store):
+    return psycopg.connect(store) if is_postgres(store) else sqlite3.connect(store)
+
+
+def change(store, sql):
+    with closing(_connect(store)) as connection:
+        connection.execute(sql) if is_postgres(store) else connection.executescript(sql)
+        connection.commit()
+
+
+def query(store, sql):
+    with closing(_connect(store)) as connection:
+        return connection.execute(sql).fetchall()
