@@ -1,8 +1,9 @@
 """Two tools that keep their own record of what ran, and helpers that most tests share."""
 
-from turnstate import Limits, Preview, PreviewRetracted, Turn, tool
+from turnstate import Limits, Preview, PreviewRetracted, tool
 from turnstate.testing import call
 from turnstate.testing.wire import WIRES
+from turnstate.testing.wire.base import Turn
 
 PAY = call("pay", cents=1000)
 LOOK = call("balance", account="main")
