@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live diagrams bench
+.PHONY: demo test test-live diagrams reference bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,9 @@ test-live: .venv/installed
 
 diagrams: .venv/installed
 	$(BIN)/python -m devtools.diagrams
+
+reference: .venv/installed
+	$(BIN)/python -m devtools.reference
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(PARTS)

@@ -1,14 +1,20 @@
 """Every Python example in the docs runs, against a model that does as it is asked."""
 
+import ast
 import dataclasses
+import os
 import re
 import runpy
+import shlex
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import pytest
 
+from devtools import reference
 from examples import orders
 from tests.support.doc_pages import blocks, run_page
 from tests.support.paths import ROOT
@@ -20,7 +26,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.stem != "temporal"],
+    [
+        page
+        for page in PAGES
+        if blocks(page, "python") and page.stem not in ("temporal", "tutorial")
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page(page, models):
@@ -44,7 +54,9 @@ def test_an_example_script(name, models, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(
+        r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
         file = page.parent / (target or page.name)
         assert file.exists(), target
         if anchor:
@@ -59,3 +71,31 @@ def test_the_tables_of_defaults_and_exit_statuses_are_true():
         assert f"| `{field.name}` | {field.default} |" in limits
     for state, status in exit_status.BY_STATE.items():
         assert re.search(rf"\| `{state}` \|.*\| {status} \|", states)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_asserts_something(page):
+    for code in blocks(page, "python"):
+        assert any(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(code))), code
+
+
+def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch):
+    page = ROOT / "docs" / "tutorial.md"
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for code in blocks(page, "python"):
+        (tmp_path / code.split()[1]).write_text(code, encoding="utf-8")
+    _, *commands = re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))
+    assert len(commands) > 5
+    for command, _, shown in (text.partition("\n") for text in commands):
+        done = subprocess.run(
+            shlex.split(command), cwd=tmp_path, text=True, stdout=PIPE, stderr=STDOUT, check=False
+        )
+        expected = ".*".join(map(re.escape, shown.replace("…\n", "…").split("…")))
+        printed = re.sub(r"(?m)^Fontconfig.*\n", "", done.stdout)  # The system's, on some machines.
+        assert re.fullmatch(expected, printed, re.DOTALL), printed
+
+
+def test_the_reference_is_fresh():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.reference(), (
+        "run `make reference`"
+    )

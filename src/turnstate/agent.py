@@ -34,7 +34,11 @@ T = TypeVar("T")
 
 
 class Agent(Generic[T]):
-    """A model, its tools, and what counts as done. One agent serves many runs at once."""
+    """A model, its tools, and what counts as done. One agent serves many runs at once.
+
+    `model` is a `Model`, or its name as `PROTOCOL:NAME`. `output` is the type that the answer must
+    have; without one, the answer is text. The other keywords are the settings below.
+    """
 
     @overload
     def __init__(
@@ -59,7 +63,10 @@ class Agent(Generic[T]):
     def as_tool(
         self, name: str | None = None, description: str = "", *, approval: bool = False
     ) -> AgentTool:
-        """For another agent's `tools`. It takes a prompt, and gives the output once `completed`."""
+        """This agent as a tool for another one.
+
+        The tool takes a prompt, and its result is this agent's output once its run is `completed`.
+        """
         if not (name := name or self._runtime.plan.agent):
             raise UsageError("as_tool needs a name, unless the agent has one.")
         return AgentTool(self._runtime, name, description, approval)
@@ -84,7 +91,15 @@ class Agent(Generic[T]):
         after: After = None,
         history: History = None,
     ) -> Outcome[T]:
-        """Run to a final or a waiting state. Only the caller's mistakes and the store raise."""
+        """Run until a final or a waiting state, and return the outcome.
+
+        `deps` is any object of yours, which tools get as `ctx.deps`. `run_id` names the run, so
+        that repeating the call starts no second one. `after` continues an earlier run's
+        conversation, and `history` starts from messages in the protocol's own format.
+
+        What the model, the network or a tool does never raises. Your own mistakes and a failing
+        store do.
+        """
         return await self._perform(
             starting(self._runtime.plan.protocol, prompt, run_id, after, history), deps
         )
@@ -98,6 +113,7 @@ class Agent(Generic[T]):
         after: After = None,
         history: History = None,
     ) -> Outcome[T]:
+        """`run`, for code that is not async."""
         return run_blocking(
             partial(self.run, prompt, deps=deps, run_id=run_id, after=after, history=history)
         )
@@ -112,7 +128,10 @@ class Agent(Generic[T]):
         history: History = None,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
-        """The same run as events, the outcome last. Closing it cancels the run, unless `detach`."""
+        """`run` as a stream of events, of which the outcome is the last.
+
+        Closing the stream cancels the run. With `detach=True`, the run goes on.
+        """
         if detach and run_id is None:
             raise UsageError("detach=True needs a run_id, by which to attach again.")
         work = starting(self._runtime.plan.protocol, prompt, run_id, after, history)
@@ -128,9 +147,11 @@ class Agent(Generic[T]):
         deps: Any = None,
         take_over: bool = False,
     ) -> Outcome[T]:
-        """Continue a waiting or interrupted run. `deny` may map each call id to a reason.
+        """Continue a run that waits, or whose process was lost.
 
-        A run of an agent with another `name` takes `take_over=True`.
+        `approve` and `deny` list ids from `outcome.waiting`; `deny` may also map each to a reason.
+        `settle` maps the id of a call in doubt to `Applied(result)` or `NotApplied()`. To continue
+        the run of an agent with another `name`, pass `take_over=True`.
         """
         return await self._perform(resuming(run_id, approve, deny, settle, take_over), deps)
 
@@ -144,6 +165,7 @@ class Agent(Generic[T]):
         deps: Any = None,
         take_over: bool = False,
     ) -> Outcome[T]:
+        """`resume`, for code that is not async."""
         work = resuming(run_id, approve, deny, settle, take_over)
         return run_blocking(partial(self._perform, work, deps))
 
@@ -158,6 +180,7 @@ class Agent(Generic[T]):
         take_over: bool = False,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
+        """`resume` as a stream of events. See `stream`."""
         work = resuming(run_id, approve, deny, settle, take_over)
         return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
@@ -170,6 +193,7 @@ class Agent(Generic[T]):
         return await self._perform(partial(Session.cancel, run_id=checked_run_id(run_id)), None)
 
     def cancel_sync(self, run_id: str) -> Outcome[T]:
+        """`cancel`, for code that is not async."""
         return run_blocking(partial(self.cancel, run_id))
 
     async def _perform(self, work: Work, deps: Any) -> Outcome[T]:

@@ -19,7 +19,10 @@ from turnstate.support.blocking import run_blocking
 
 
 class Runs:
-    """It needs no agent. `Agent.runs` is the same for an agent's store, with typed outputs."""
+    """Find, read and delete the runs in a store, with no agent at hand.
+
+    `Agent.runs` is the same for an agent's own store, and gives typed outputs.
+    """
 
     def __init__(self, store: StoreSource, output: OutputType | None = None) -> None:
         self._store = open_store(store)
@@ -69,12 +72,15 @@ class Runs:
         agent: str | None = None,
         limit: int | None = 100,
     ) -> list[RunSummary]:
+        """`find`, for code that is not async."""
         return run_blocking(
             partial(self.find, state, updated_before=updated_before, agent=agent, limit=limit)
         )
 
     def get_sync(self, run_id: str) -> Outcome[Any]:
+        """`get`, for code that is not async."""
         return run_blocking(partial(self.get, run_id))
 
     def delete_sync(self, run_id: str, *, force: bool = False) -> bool:
+        """`delete`, for code that is not async."""
         return run_blocking(partial(self.delete, run_id, force=force))

@@ -28,23 +28,41 @@ _OF_THE_MODEL = ("base_url", "api_key", "client", "params", "headers", "server_s
 
 class Settings(TypedDict, total=False):
     instructions: str | Callable[[Any], str | Awaitable[str]] | None
+    """The system prompt, or a function that makes it from `deps`."""
     tools: Iterable[AnyTool]
+    """Functions, MCP servers, other agents' `as_tool()`, and the provider's own tools as dicts."""
     done_when: Iterable[Check]
+    """The checks that an answer must pass: `receipt(...)`, or functions of an `Answer`."""
     task: machines.MachineSource | None
+    """The YAML file of a task machine."""
     limits: Limits | None
+    """The bounds of each run."""
     backoff: WaitStrategy | None
+    """A wait strategy of tenacity, for the time between retries."""
     store: StoreSource
+    """Where runs are kept: None for memory, a SQLite file's path, or a `postgresql://` URL."""
     machine: machines.MachineSource | None
+    """The YAML file of a machine that extends the protocol's own."""
     guards: machines.OwnGuards
+    """The functions that your machine files name as guards."""
     early_reads: bool
+    """Start a read as soon as its call is whole, before the response has ended."""
     params: Mapping[str, Any] | None
+    """As for `Model`, when `model` is a name."""
     headers: Mapping[str, str] | None
+    """As for `Model`, when `model` is a name."""
     server_state: ServerState | None
+    """As for `Model`, when `model` is a name."""
     base_url: str | None
+    """As for `Model`, when `model` is a name."""
     api_key: str | None
+    """As for `Model`, when `model` is a name."""
     client: Any
+    """As for `Model`, when `model` is a name."""
     name: str | None
+    """Recorded with each run. An agent with another name does not resume that run."""
     trace_content: bool
+    """Put prompts, arguments and results into OpenTelemetry spans."""
 
 
 def build_runtime(model: str | Model, output: Any, settings: Settings) -> Runtime:

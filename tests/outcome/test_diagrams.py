@@ -59,3 +59,11 @@ def test_a_picture_without_the_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(UsageError, match=r"pip install '\.\[pygraphviz\]'"):
         diagram("chat", "svg")
+
+
+def test_guards_are_left_to_the_detailed_diagram():
+    guards = load_machine("chat").spec.guard_names
+    plain, detailed = (diagram("chat", "dot", detail=detail) for detail in (False, True))
+    assert not [name for name in guards if name in plain]
+    assert {"retries_left", "has_refusal", "prompt_was_cut"} <= {x for x in guards if x in detailed}
+    assert "retries_left" in diagram("chat", "json")

@@ -25,6 +25,7 @@ class Receipt:
     key: str | None = None
     """The business key of a tool that is declared `once`."""
     on_server: bool = False
+    """Whether the provider ran the tool."""
 
 
 def with_times_in_utc(key: str) -> str:

@@ -31,12 +31,15 @@ def node_ids(graph: Graph) -> dict[str | None, str]:
 
 def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     labels = edge.taken_by or edge.labels
+    # "and 1 more" would take as much room as the label itself.
+    fits = graph.is_detailed or len(labels) <= _LABELS_PER_EDGE + 1
+    shown = labels if fits else labels[:_LABELS_PER_EDGE]
     lines = [
         line
-        for label in labels[:_LABELS_PER_EDGE]
+        for label in shown
         for line in textwrap.wrap(label, _LABEL_WIDTH, break_long_words=False, max_lines=4)
     ]
-    if (more := len(labels) - _LABELS_PER_EDGE) > 0:
+    if more := len(labels) - len(shown):
         lines.append(f"and {more} more")
     if not edge.steps:
         return lines

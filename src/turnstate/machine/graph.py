@@ -42,6 +42,8 @@ class Graph:
     initial: str
     states: list[Node]
     edges: list[Edge]
+    is_detailed: bool = False
+    """Whether an edge is drawn with all its labels, and not only the first few."""
 
     @classmethod
     def of(cls, machine: MachineSpec, *, detail: bool = False) -> Self:
@@ -75,7 +77,7 @@ class Graph:
         ]
         order = {name: number for number, name in enumerate([*machine.states, None])}
         pairs = sorted(edges, key=lambda pair: (order[pair[0]], order[pair[1]]))
-        return cls(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs])
+        return cls(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs], detail)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:

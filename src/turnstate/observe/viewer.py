@@ -15,20 +15,22 @@ _TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed
 
 @dataclass(frozen=True, slots=True)
 class Preview:
-    """More text of the response under way. It is no answer until the run is `completed`."""
+    """More text of the response under way. It is not an answer until the run is `completed`."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class PreviewRetracted:
-    """Take back `text`, all that the latest response showed: it was lost, cut or turned down."""
+    """Take `text` back: the response that it came from was lost, cut or turned down."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallStarted:
+    """A tool was started. It comes again for each new try."""
+
     call: Call
 
 

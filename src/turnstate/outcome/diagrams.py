@@ -45,10 +45,12 @@ def diagram(
 ) -> str | bytes:
     """Draw a machine: a shipped one by name, a file by path, or the one that `run` used.
 
-    Edges are labelled with their triggers. With `detail`, they name their guards too.
+    Edges are labelled with their triggers. With `detail`, and in JSON, all their rows are named
+    with their guards.
     """
     if format not in FORMATS:
         raise UsageError(f"Unknown diagram format {format!r}. {suggest(format, FORMATS)}")
+    detail = detail or format == "json"
     return FORMATS[format](
         graph_of(machine, fold(run.journal) if run is not None else None, detail=detail)
     )

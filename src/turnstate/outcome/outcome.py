@@ -26,20 +26,30 @@ T = TypeVar("T", covariant=True)
 
 
 class Outcome(Generic[T]):
-    """A run as it stands: final or waiting, unless it was only looked up."""
+    """What is known of a run. `bool(outcome)` is `outcome.ok`.
+
+    The run is in a final or a waiting state, unless it was looked up while still at work.
+    """
 
     def __init__(self, run: Run, output_type: OutputType | None = None) -> None:
         self._run = run
         self._output_type = output_type
         self.run_id = run.id
+        """The id by which to resume, show or cancel the run."""
         self.state = State.named(run.state)
+        """Where the run stands."""
         self.model = f"{run.start.protocol}:{run.start.model}"
+        """As `PROTOCOL:NAME`."""
         self.prompt = run.start.prompt
+        """The user's prompt as text. None if the run carries on an earlier task."""
         self.agent = run.duty.agent if run.duty else None
+        """The `name` of the agent whose run it is."""
         self.label = run.start.label
         self.started_at = run.start.at
+        """As a Unix time."""
         self.task_name = run.start.task.name if run.start.task else None
         self.task_state = run.task_state
+        """The state of the task machine, if there is one."""
 
     def __repr__(self) -> str:
         return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
@@ -53,6 +63,7 @@ class Outcome(Generic[T]):
 
     @property
     def ok(self) -> bool:
+        """Whether the state is `completed`."""
         return self.state == State.COMPLETED
 
     @cached_property
@@ -105,10 +116,12 @@ class Outcome(Generic[T]):
 
     @property
     def calls(self) -> list[Call]:
+        """Every tool call of the run, whether it ran or not."""
         return list(self._run.calls.values())
 
     @property
     def receipts(self) -> list[Receipt]:
+        """One for each call that succeeded in this task, on the server too."""
         return self._run.receipts()
 
     @property
@@ -118,6 +131,7 @@ class Outcome(Generic[T]):
 
     @property
     def usage(self) -> Usage:
+        """The tokens of all attempts, and of inner runs."""
         started = (turn for turn in self.turns if turn.generation.status != "not_started")
         own = (turn.usage or Usage(unknown_attempts=1) for turn in started)
         return sum([*own, *(call.usage for call in self.calls if call.usage)], Usage())
@@ -136,15 +150,17 @@ class Outcome(Generic[T]):
 
     @property
     def path(self) -> list[Transition]:
+        """The run's changes of state, in order."""
         return list(self._run.path)
 
     @property
     def task_path(self) -> list[TaskMoved]:
+        """The task machine's changes of state, in order."""
         return list(self._run.task_path)
 
     @property
     def history(self) -> list[JSON]:
-        """The conversation, in the vendor's own JSON."""
+        """The conversation as the next request would send it, in the vendor's own JSON."""
         return View(self._run).items()
 
     @property

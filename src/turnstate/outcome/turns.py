@@ -53,16 +53,23 @@ class Content:
 
 @dataclass(frozen=True)
 class Turn:
-    """The four facts of one attempt, and how to find it in the provider's logs."""
+    """One attempt, which is one request to the model, and what is known of it."""
 
     transport: Transport
+    """Whether the response's ending was read."""
     generation: Generation
+    """How it ended: a `status`, and the provider's own `reason` and `detail`."""
     content: Content
+    """What it held: `text`, `calls`, `refusal`, `server_items` and the raw `items`."""
     actions: list[Call]
+    """The calls that turnstate took up from it."""
     in_history: bool
+    """Whether the response became part of the conversation."""
     usage: Usage | None
+    """None if the server did not say."""
     response_id: str | None
     request_id: str | None
+    """By which the provider can find the request in its logs."""
     error: Fault | None
     started_at: float
     seconds: float | None

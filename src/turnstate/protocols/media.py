@@ -14,6 +14,8 @@ MAX_BYTES = 32 * 2**20
 
 @dataclass(frozen=True, slots=True)
 class Media:
+    """An image or a PDF, for a prompt or a tool's result. `type` is its MIME type."""
+
     type: str
     base64: str = field(repr=False)
     name: str = ""
@@ -28,6 +30,7 @@ class Media:
 
     @classmethod
     def from_bytes(cls, data: bytes, type: str, name: str = "") -> Self:
+        """From the content of a file."""
         return cls(type, base64.b64encode(data).decode(), name)
 
     @property

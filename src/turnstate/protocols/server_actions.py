@@ -13,6 +13,8 @@ _FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
 
 @dataclass(frozen=True)
 class ServerAction:
+    """One use of a tool that the provider runs itself, such as its web search."""
+
     id: str
     name: str
     arguments: JSON

@@ -53,10 +53,12 @@ class Call:
 
     @property
     def provider_id(self) -> str:
+        """The id that the provider gave the call."""
         return self.wire.id
 
     @property
     def receipt(self) -> Receipt | None:
+        """None unless the call succeeded, or an earlier one with its business key did."""
         if self.state != "succeeded" or self.effect is None:
             return self.repeats
         return Receipt(self.id, self.name, self.arguments, self.result, self.effect, self.terms.key)
@@ -77,6 +79,7 @@ class Call:
 
     @property
     def inner_run_id(self) -> str:
+        """For a call to another agent, the id of that agent's run."""
         return f"inner-{self.idempotency_key}"
 
     @property

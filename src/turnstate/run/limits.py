@@ -12,11 +12,12 @@ _MAY_BE_ZERO = {"tool_calls", "retries", "repairs", "backoff_seconds", "grace_se
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The defaults always end a run. Time spent in a waiting state does not count."""
+    """The bounds of a run. The defaults always end it. Time in a waiting state does not count."""
 
     turns: int = 25
     """Responses that enter the conversation. Retries are not turns."""
     tool_calls: int = 100
+    """Calls in the whole run."""
     retries: int = 3
     """New attempts at one turn, and new tries at one call."""
     repairs: int = 2
@@ -26,9 +27,11 @@ class Limits:
     output_tokens: int | None = None
     """For each response. When set, it is never raised."""
     total_tokens: int | None = None
+    """For the whole run, with its inner runs."""
     cost: float | None = None
     """US dollars at list prices. Like `total_tokens`, it is checked before each request."""
     seconds: float | None = 3600
+    """For the whole run."""
     stall_seconds: float = 600
     """How long a response may send nothing but keep-alives."""
     backoff_seconds: float = 0.5
@@ -40,7 +43,9 @@ class Limits:
     result_chars: int = 50_000
     """How much of a tool's result the model sees. The receipt keeps all of it."""
     event_bytes: int = 64 * 2**20
+    """For one event of a stream."""
     response_bytes: int = 256 * 2**20
+    """For one response."""
 
     def __post_init__(self) -> None:
         for field in fields(self):

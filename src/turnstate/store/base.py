@@ -38,15 +38,19 @@ class Lease:
 
 @dataclass(frozen=True)
 class RunSummary:
+    """One run in a listing. Its times are Unix times."""
+
     run_id: str
     state: str
     kind: Kind
+    """`working`, `waiting` or `final`."""
     model: str
     prompt: str
     """Its first 200 characters."""
     started_at: float
     updated_at: float
     has_owner: bool
+    """Whether some process is driving the run right now."""
     agent: str | None = None
     """The `name` of the agent whose run it is."""
     parent: str | None = None

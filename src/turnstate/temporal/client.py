@@ -28,7 +28,10 @@ _NONCE = "turnstate_nonce"
 
 
 class TemporalAgent(Generic[T]):
-    """The agent's runs, on workers. Nothing here calls a model or a tool."""
+    """Start and steer an agent's runs, which Temporal's workers drive.
+
+    Nothing here calls a model or a tool.
+    """
 
     def __init__(
         self,
@@ -99,9 +102,11 @@ class TemporalAgent(Generic[T]):
             await self.handle(run_id).signal(RunWorkflow.refresh)
 
     def handle(self, run_id: str) -> WorkflowHandle[RunWorkflow, Status]:
+        """Temporal's own handle for the run's workflow."""
         return self._client.get_workflow_handle_for(RunWorkflow.run, f"turnstate/{run_id}")
 
     async def status(self, run_id: str) -> Status:
+        """Ask the workflow how the run stands."""
         await self._require_own_workflow(run_id)
         return await self.handle(run_id).query(RunWorkflow.status)
 
@@ -120,6 +125,7 @@ class TemporalAgent(Generic[T]):
         deny: arguments.Denials = (),
         settle: arguments.Settlements | None = None,
     ) -> Outcome[T]:
+        """As `Agent.resume`, on a worker."""
         decisions = Decisions()
         for decision in arguments.decisions_of(approve, deny, settle):
             call_id = str(decision.ref)
@@ -141,6 +147,7 @@ class TemporalAgent(Generic[T]):
         return await self._agent.runs.get(run_id)
 
     async def cancel(self, run_id: str) -> Outcome[T]:
+        """As `Agent.cancel`, through the run's workflow."""
         if (summary := await self._runtime.store.summary(run_id)).kind != "final":
             if summary.parent:
                 raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")

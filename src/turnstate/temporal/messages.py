@@ -32,13 +32,13 @@ class Step:
 
 @dataclass
 class Status:
-    """As of the run's last stop. While a worker has it, `is_working` is set."""
+    """How a run stood when it last stopped. While a worker has it, `is_working` is set."""
 
     state: str = "ready"
     is_final: bool = False
     is_working: bool = True
     waiting: list[str] = field(default_factory=list)
     length: int = 0
-    """Of the journal, which tells the later of two reports."""
+    """How many records its journal had, which tells the later of two reports."""
     is_tool_at_work: bool = False
     """A tool's thread goes on in some worker, so the run may be able to carry on by itself."""

@@ -68,6 +68,7 @@ class ScriptedModel:
         self.close()
 
     def close(self) -> None:
+        """Stop its server. The end of `with` does that too."""
         self._server.stop()
 
     def play(self, script: Script) -> None:

@@ -53,6 +53,7 @@ class Step:
         return replace(other, parts=self.parts + other.parts)
 
     def with_usage(self, input_tokens: int, output_tokens: int) -> "Step":
+        """Report these token counts."""
         return replace(self, tokens=(input_tokens, output_tokens))
 
     def in_chunks(self, *sizes: int) -> "Step":
@@ -70,6 +71,7 @@ _NOTHING = Step()
 
 
 def say(text: str) -> Step:
+    """Text."""
     return Step((Part("text", text),) if text else ())
 
 
@@ -100,7 +102,9 @@ def refuse(step: Step = _NOTHING) -> Step:
 
 
 def truncate(step: Step = _NOTHING, *, admit: bool = True) -> Step:
-    """Hit the token cap. With `admit=False` the label says all is well, as some servers do."""
+    """Hit the token cap. With `admit=False`, report a normal ending all the same, as some servers
+    do.
+    """
     return replace(step, ending="cap" if admit else "normal", uses_whole_cap=True)
 
 
@@ -110,7 +114,7 @@ def pause(step: Step | None = None) -> Step:
 
 
 def end_with(reason: str, step: Step = _NOTHING) -> Step:
-    """End with any wire word. For Responses, write the status and its detail: `failed.code`."""
+    """End with any stop reason. For Responses, write the status and its detail: `failed.code`."""
     return replace(step, reason=reason)
 
 
@@ -148,10 +152,12 @@ def http_error(
     code: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Step:
+    """Turn the request down with this status."""
     error = {"type": "error", "message": message, "code": code}
     return Step(canned=Canned(status, headers or {}, error=error))
 
 
 def raw(body: str | bytes, *, content_type: str = "text/event-stream", status: int = 200) -> Step:
+    """Answer with exactly these bytes."""
     data = body.encode() if isinstance(body, str) else body
     return Step(canned=Canned(status, {"content-type": content_type}, data))

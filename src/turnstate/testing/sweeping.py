@@ -16,6 +16,7 @@ from turnstate.testing.script import Step, cut
 from turnstate.testing.wire.base import Rendered
 
 PROTOCOLS = ("responses", "messages", "chat", "ollama")
+"""The names of the four protocols."""
 Scenario = Callable[[ScriptedModel], Outcome[Any] | Awaitable[Outcome[Any]]]
 
 _SHOWN = 10
@@ -23,6 +24,8 @@ _SHOWN = 10
 
 @dataclass(frozen=True)
 class BrokenPromise:
+    """What went wrong when one response was cut at one byte."""
+
     protocol: str
     request: int
     """Which response was cut, counting from 1."""
@@ -37,6 +40,8 @@ class BrokenPromise:
 
 @dataclass
 class SweepReport:
+    """What `sweep` found. It is true if nothing broke."""
+
     runs: int = 0
     broken: list[BrokenPromise] = field(default_factory=list)
 

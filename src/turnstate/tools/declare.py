@@ -17,9 +17,10 @@ Once = str | Sequence[str] | Callable[..., object] | None
 
 @dataclass(frozen=True)
 class Context(Generic[D]):
-    """Given to a parameter that is annotated with it. The model never sees that parameter."""
+    """What a tool gets in a parameter with this annotation. The model never sees that parameter."""
 
     deps: D
+    """The object that the caller passed as `deps=`."""
     run_id: str
     call_id: str
     idempotency_key: str
@@ -35,7 +36,7 @@ class Applied:
 
 @dataclass(frozen=True)
 class NotApplied:
-    """The call had no effect and no longer can, or its key makes a repeat harmless."""
+    """The call had no effect and can no longer have one, or its key makes a repeat harmless."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,11 @@ def tool(
 def tool(function: F | None = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Declare how a function behaves as a tool. It stays callable as it was.
 
-    A function that declares nothing is taken to write.
+    `effect` says what may be done when a call's result is lost. The default is `"write"`, which is
+    never repeated on a guess. `approval` makes a call wait for a person. `timeout` is in seconds.
+    `reconcile` is a function that finds out whether a lost call happened. `once` names the
+    arguments for which the tool runs only once in a conversation. `schema` replaces the signature,
+    and `vendor` adds to the provider's declaration.
     """
     declared = ToolOptions(**options)
 

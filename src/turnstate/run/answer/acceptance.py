@@ -12,7 +12,9 @@ class Answer:
     """What a `done_when` check is given."""
 
     output: Any
+    """The answer as the agent's output type."""
     text: str
+    """The answer as the model wrote it."""
     receipts: list[Receipt]
     deps: Any
 

@@ -28,7 +28,11 @@ Names = Collection[str] | Callable[[str], object]
 
 
 class MCPServer(ToolSource):
-    """It starts with the first run that needs it, and stops at `close()` or when Python exits."""
+    """An MCP server as a source of tools: a `command` to start, or a `url`.
+
+    It starts with the first run that needs it. It stops at the end of `with`, at `close()`, or when
+    Python exits.
+    """
 
     def __init__(
         self,
@@ -130,6 +134,7 @@ class MCPServer(ToolSource):
         on_shared_loop(self._link.close()).result()
 
     async def aclose(self) -> None:
+        """`close`, for async code."""
         atexit.unregister(self.close)
         await self._from_any_loop(self._link.close())
 
