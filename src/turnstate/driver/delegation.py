@@ -15,7 +15,7 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
-from turnstate.run.calls.decisions import has_taken
+from turnstate.run.calls.waiting import has_taken
 from turnstate.run.duty import require_same_duty
 from turnstate.run.plan import Plan
 from turnstate.run.resumption import checked_events

@@ -26,7 +26,7 @@ from turnstate.observe.viewer import Viewer
 from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
 from turnstate.run import events as e
-from turnstate.run.calls.decisions import events_for
+from turnstate.run.calls.waiting import events_for
 from turnstate.run.compatibility import require_same_protocol
 from turnstate.run.duty import duty_of, require_same_duty
 from turnstate.run.plan import Plan

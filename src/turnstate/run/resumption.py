@@ -4,7 +4,7 @@ from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.run import events as e
-from turnstate.run.calls.decisions import events_for
+from turnstate.run.calls.waiting import events_for
 from turnstate.run.compatibility import require_compatible_tools, require_same_task_machine
 from turnstate.run.facts import Takeover
 from turnstate.run.plan import Plan
