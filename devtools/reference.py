@@ -17,16 +17,18 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal")
 # Members that other modules of the package need, and users do not.
 INTERNAL = {
-    "Call": "path wire terms repeats media inner_waits forwarded is_still_running is_due has_ended "
-    "ref may_have_written signature waits took note move",
+    "Call": "path wire terms recorded_result repeats media inner_waits forwarded is_still_running "
+    "is_due has_ended ref may_have_written signature waits took note move",
     "Limits": "within",
     "MCPServer": "tool_names tool",
     "Media": "is_image url filename",
     "Outcome": "journal",
     "ReceivedRequest": "rendered",
+    "Receipt": "copy",
     "Runs": "durable_store",
     "ScriptedModel": "playable",
     "State": "named",
+    "Status": "length",
     "Step": "parts ending reason uses_whole_cap tokens break_ canned chunk_sizes is_json is_stored "
     "polls",
 }
@@ -47,9 +49,28 @@ Signatures use a few short names for types:
 | `StoreSource` | None for memory, a SQLite file's path, or a `postgresql://` URL |
 | `Progress` | One of the [events of a stream](streaming.md) |
 | `Effect` | `"read"`, `"idempotent"` or `"write"` |
+| `MachineSource` | A YAML file's path, or the name of a shipped machine |
+| `Machine`, `Drawable` | What `load_machine` returns; that or a `MachineSource` |
+| `OwnGuards` | A list of functions, or a mapping from names to functions |
+| `Check`, `ReceiptCheck` | A function of an `Answer`; what `receipt` returns |
+| `AnyTool`, `AgentTool` | Anything that `tools=` takes; what `as_tool` returns |
+| `Once` | An argument's name, a list of them, or a function of the arguments |
+| `Names` | A list of tools' names, or a function of a name |
+| `WaitStrategy` | One of tenacity's `wait_...` objects, or a function of its `RetryCallState` |
+| `ServerState` | `"previous_response_id"`, `"conversation"` or `"thread"` |
+| `Script` | A list of `Step`s, or a function from a `ReceivedRequest` to a `Step` |
+| `Scenario` | A function that takes a `ScriptedModel`, and returns the outcome of a run on it |
 | `JSON`, `Object` | Plain JSON data; a dict of it |
 | `T` | The agent's output type |
 """
+_SPELLINGS = {
+    ": arguments.": ": ",
+    ": machines.": ": ",
+    "= _NOTHING": "= Step()",
+    "= TASK_QUEUE": "= 'turnstate'",
+    "[RunWorkflow, Status]": "",
+    ": Unpack[Settings]": "",
+}
 _LINE = 100
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -132,7 +153,7 @@ def _class(node: ast.ClassDef) -> Iterator[str]:
         fields = (
             (x, note) for x, note in _with_notes(settings.body) if isinstance(x, ast.AnnAssign)
         )
-        yield from _table("Setting", [(str(_name_of(x)), note) for x, note in fields])
+        yield from _table("Setting", [(_field(x), note) for x, note in fields])
     set_at_start = [(x, note) for maker in makers for x, note in _with_notes(maker.body) if note]
     attributes, methods = [], []
     for member, note in [*set_at_start, *_with_notes(node.body)]:
@@ -185,7 +206,10 @@ def reference() -> str:
         parts.append(f"## `{module_name}`")
         for name in sorted(importlib.import_module(module_name).__all__, key=str.lower):
             parts += _entry(module_name, name)
-    return "\n\n".join(parts) + "\n"
+    page = "\n\n".join(parts) + "\n"
+    for in_source, for_readers in _SPELLINGS.items():
+        page = page.replace(in_source, for_readers)
+    return page
 
 
 if __name__ == "__main__":

@@ -63,9 +63,10 @@ class Agent(Generic[T]):
     def as_tool(
         self, name: str | None = None, description: str = "", *, approval: bool = False
     ) -> AgentTool:
-        """This agent as a tool for another one.
+        """This agent as a tool for another one. It needs a `name`, unless the agent has one.
 
         The tool takes a prompt, and its result is this agent's output once its run is `completed`.
+        Its effect is `idempotent`, because a new try continues the same inner run.
         """
         if not (name := name or self._runtime.plan.agent):
             raise UsageError("as_tool needs a name, unless the agent has one.")
@@ -77,7 +78,7 @@ class Agent(Generic[T]):
         return Runs(self._runtime.store, self._runtime.plan.output)
 
     def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
-        """The same agent on another store. `label` is recorded with each run that it starts."""
+        """The same agent on another store. Each run that it starts has `label` as `outcome.label`."""
         other = copy.copy(self)
         other._runtime = replace(self._runtime, store=open_store(store), label=label)
         return other

@@ -10,7 +10,7 @@ from turnstate.conversation.opening import checked_run_id
 from turnstate.errors import UsageError
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.states import State
-from turnstate.run.answer.output import OutputType
+from turnstate.run.answer.output import OutputType, output_type
 from turnstate.run.state import fold
 from turnstate.store.base import Query, RunSummary, Store
 from turnstate.store.locate import StoreSource, open_store
@@ -21,12 +21,13 @@ from turnstate.support.blocking import run_blocking
 class Runs:
     """Find, read and delete the runs in a store, with no agent at hand.
 
-    `Agent.runs` is the same for an agent's own store, and gives typed outputs.
+    `output` is the type of their answers, as for `Agent`. `Agent.runs` is the same for an agent's
+    own store and type.
     """
 
-    def __init__(self, store: StoreSource, output: OutputType | None = None) -> None:
+    def __init__(self, store: StoreSource, output: Any = None) -> None:
         self._store = open_store(store)
-        self._output = output
+        self._output = output if isinstance(output, OutputType) else output_type(output)
 
     @property
     def durable_store(self) -> Store | None:
@@ -58,9 +59,10 @@ class Runs:
         return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
 
     async def delete(self, run_id: str, *, force: bool = False) -> bool:
-        """Delete a run and its inner runs. An inner run goes only that way: it returns False.
+        """Delete a run and its inner runs.
 
-        A run that has not ended takes `force`, and one that has an owner raises `RunBusy`.
+        Given an inner run's id, this deletes nothing and returns False: delete its outer run. A run
+        that has not ended takes `force`, and one that is being driven raises `RunBusy`.
         """
         return await self._store.delete(checked_run_id(run_id), force=force)
 

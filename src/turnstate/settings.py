@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypedDict
 
+import tenacity
+
 from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.backoff import WaitStrategy
 from turnstate.driver.runtime import Runtime
@@ -16,7 +18,7 @@ from turnstate.protocols.server_state import ServerState
 from turnstate.protocols.values import clean_text
 from turnstate.run import machines
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
-from turnstate.run.answer.output import OutputType
+from turnstate.run.answer.output import output_type
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
 from turnstate.store.locate import StoreSource, open_store
@@ -44,7 +46,9 @@ class Settings(TypedDict, total=False):
     machine: machines.MachineSource | None
     """The YAML file of a machine that extends the protocol's own."""
     guards: machines.OwnGuards
-    """The functions that your machine files name as guards."""
+    """The functions that your machine files name as guards. In a task machine, each gets a
+    `Receipt`. In a protocol's machine, it gets the `Outcome` so far.
+    """
     early_reads: bool
     """Start a read as soon as its call is whole, before the response has ended."""
     params: Mapping[str, Any] | None
@@ -86,7 +90,7 @@ def build_runtime(model: str | Model, output: Any, settings: Settings) -> Runtim
         machines.load_machine("call"),
         instructions=clean_text(instructions) if isinstance(instructions, str) else "",
         tools=toolbox.local,
-        output=None if output in (None, str) else OutputType(output),
+        output=output_type(output),
         done_when=_checks(settings.get("done_when") or ()),
         limits=settings.get("limits") or Limits(),
         early_reads=settings.get("early_reads", False),
@@ -120,7 +124,9 @@ def _model(model: str | Model, settings: Mapping[str, Any]) -> Model:
 
 
 def _backoff(strategy: WaitStrategy | None) -> WaitStrategy | None:
-    if strategy is not None and (isinstance(strategy, type) or not callable(strategy)):
+    # These can be called too, and a `Retrying` would try for ever.
+    others = (type, tenacity.BaseRetrying, tenacity.stop.stop_base, tenacity.retry_base)
+    if strategy is not None and (isinstance(strategy, others) or not callable(strategy)):
         raise UsageError("backoff takes a wait strategy of tenacity, as in wait_fixed(2).")
     return strategy
 

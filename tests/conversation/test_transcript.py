@@ -1,11 +1,13 @@
 """The transcript is the same on every protocol, and the view is what was sent."""
 
+import pytest
+
 from tests.support.shop import PAY, play
-from turnstate import receipt
+from turnstate import receipt, tool
 from turnstate.conversation.transcript import CallResults, ModelTurn, Transcript, UserMessage
 from turnstate.conversation.view import View
 from turnstate.run.state import apply, fold
-from turnstate.testing import cut, say
+from turnstate.testing import call, cut, say
 
 SCRIPT = [cut(say("Lost.")), say("Paid."), say("Paying.") + PAY, say("Now it is paid.")]
 
@@ -47,3 +49,24 @@ async def test_the_journal_alone_gives_the_history_of_each_request(model, shop):
         if type(record).__name__ == "Requested":
             seen.append(list(view.items()))
     assert seen == [request.history for request in model.requests]
+
+
+@pytest.mark.parametrize("once", [None, "table"])
+async def test_changing_what_an_outcome_hands_out_changes_no_history(chat, once):
+    @tool(once=once)
+    def export(table: str):
+        return {"rows": [3, 1, 2]}
+
+    def sorts(answer):
+        answer.receipts[0].result["rows"].sort()
+        return True
+
+    chat.play([call(export, table="a"), call(export, table="a"), say("Done.")])
+    agent = chat.agent(tools=[export], done_when=[sorts])
+    outcome = await agent.run("Go.", run_id="r")
+    for made in [*outcome.calls, *outcome.receipts]:
+        made.result.clear()
+        made.arguments.clear()
+    sent = chat.requests[-1].history
+    assert outcome.history[:-1] == (await agent.runs.get("r")).history[:-1] == sent
+    assert outcome.receipts[0].result == {"rows": [3, 1, 2]}

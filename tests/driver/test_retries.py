@@ -200,7 +200,9 @@ async def test_a_broken_strategy_gives_way_to_the_default(chat, waits, caplog, s
     assert (int(waits[0]), "backoff_failed" in caplog.text) == (1, True)
 
 
-@pytest.mark.parametrize("strategy", [2, tenacity.wait_fixed])
+@pytest.mark.parametrize(
+    "strategy", [2, tenacity.wait_fixed, tenacity.Retrying(), tenacity.stop_after_attempt(1)]
+)
 def test_what_is_no_strategy_is_refused(chat, strategy):
     with pytest.raises(UsageError, match="wait strategy"):
         chat.agent(backoff=strategy)

@@ -6,6 +6,8 @@ import os
 import signal
 import sqlite3
 from collections import ChainMap
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import psycopg
@@ -22,6 +24,7 @@ from turnstate.journal.tags import KINDS
 from turnstate.run.state import fold
 from turnstate.store import schema
 from turnstate.testing import call, say
+from turnstate.tools.sameness import business_key
 
 FORMAT_1 = FIXTURES / "format-1"
 
@@ -204,3 +207,27 @@ def test_the_release_before_can_no_longer_touch_a_journal(released):
     assert query(released, "SELECT version FROM turnstate_format") == [(2,)]
     with pytest.raises((sqlite3.Error, psycopg.Error), match="turnstate_entries"):
         query(released, "SELECT 1 FROM turnstate_entries")
+
+
+@dataclass
+class Money:
+    amount: Decimal
+    rate: float
+
+
+def test_a_business_key_is_written_as_format_1_wrote_it():
+    key = [Money(Decimal("10.50"), 19.99), {"b", "a"}, 1.50, 2.0]
+    assert business_key(key) == '[{"amount": "10.50", "rate": 19.99}, ["a", "b"], "1.5", 2]'
+
+
+@pytest.mark.parametrize(
+    ("is_before", "state"), [(True, "cancelled"), (False, "awaiting_approval")]
+)
+async def test_a_stop_of_the_release_before_counts_until_the_migration(
+    released, messages, is_before, state
+):
+    agent = messages.agent(store=released)
+    if not is_before:
+        await agent.runs.find()
+    change(released, "UPDATE turnstate_runs SET is_stop_asked = TRUE")
+    assert (await agent.resume("approval")).state == state

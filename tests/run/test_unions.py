@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.support.shop import play
-from turnstate import UsageError, tool
+from turnstate import Runs, UsageError, tool
 from turnstate.testing import call, say
 
 
@@ -134,3 +134,8 @@ async def test_members_inside_a_list_keep_their_names_for_an_outer_agent(chat, o
     judge = ollama.agent(output=list[Approve | Reject]).as_tool("judge")
     outcome = await play(chat, [call("judge", prompt="Judge."), say("Done.")], tools=[judge])
     assert outcome.receipts[0].result == named
+
+
+async def test_runs_takes_an_output_type_as_an_agent_does(chat, durable):
+    outcome = await play(chat, [say('{"price": 5}')], output=Flight, store=durable)
+    assert (await Runs(durable, Flight).get(outcome.run_id)).output == Flight(price=5)

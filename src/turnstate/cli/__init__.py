@@ -24,7 +24,7 @@ SUMMARIES = {
     "show": "Say what is known of a run, what is not, and which tools ran.",
     "report": "Write a run as one HTML page.",
     "delete": "Delete runs for good.",
-    "diagram": "Draw a machine from the rows that run.",
+    "diagram": "Draw a state machine, or the path that a run took through it.",
     "check": "Prove a machine's properties. A failure prints the shortest offending path.",
     "schema": "Print the JSON Schema of machine files, for editors.",
     "explain": "Say what captured responses establish, and what may happen next.",

@@ -1,5 +1,6 @@
 """The user's own folder, and the store in it."""
 
+import shlex
 from pathlib import Path
 
 import platformdirs
@@ -25,3 +26,8 @@ def existing_runs(store: str | None) -> Runs:
     if not (is_postgres(store) or Path(store).expanduser().exists()):
         raise UsageError(f"There is no store at {store}.")
     return Runs(opened)
+
+
+def store_option(store: str | None) -> str:
+    """For a command that the user can paste. A URL is left out, since it may hold a password."""
+    return f" --store {'...' if is_postgres(store) else shlex.quote(store)}" if store else ""

@@ -11,7 +11,7 @@ Store = Annotated[
     Option(
         envvar="TURNSTATE_STORE",
         metavar="PATH|URL",
-        help="A SQLite file or a postgresql:// URL. By default, a file of your own.",
+        help="A SQLite file or a postgresql:// URL. By default, turnstate/runs.db in your data folder.",
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

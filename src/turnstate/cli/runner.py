@@ -13,7 +13,7 @@ from turnstate.cli import inputs
 from turnstate.cli.decisions import Decisions, ask_for_approvals
 from turnstate.cli.ending import report_ending
 from turnstate.cli.exit_status import BY_STATE
-from turnstate.cli.home import default_store, existing_runs
+from turnstate.cli.home import default_store, existing_runs, store_option
 from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
 from turnstate.errors import UnknownRun, UsageError
@@ -35,7 +35,7 @@ class Runner:
         own = agent.runs.durable_store
         self._agent = agent.with_store(store or own or default_store(), label=launch.remember())
         self._as_json = as_json
-        self._where = " --store ..." if store else " --agent ..." if own else ""
+        self._where = store_option(store) or " --agent ..." * bool(own)
 
     def start(self, prompt: str | None, run_id: str | None, after: str | None) -> int:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id

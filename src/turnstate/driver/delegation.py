@@ -103,7 +103,7 @@ async def delegate(
         except UnknownRun:
             if order.is_stopping and all(x.state != "unknown" for x in call.inner_waits or ()):
                 return c.Errored(call.id, "It was stopped, and has no run.")
-            return c.Interrupted(call.id, "Its run has been deleted.")
+            return c.Interrupted(call.id, "Its run is not in the store, and may have been deleted.")
         except UsageError as error:
             warn("inner_run_refused", error, run_id=outer.start.run_id, call_id=call.id)
             if call.inner_waits and not order.is_stopping:
@@ -121,7 +121,9 @@ async def _advance(session: InnerSession, order: fx.Delegate) -> Run:
         return await session.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
     if call.inner_waits is None or call.path[-1].trigger == "start":
-        return await session.start(Opening([call.arguments["prompt"]]), call.inner_run_id, None)
+        return await session.start(
+            Opening([call.wire.arguments["prompt"]]), call.inner_run_id, None
+        )
     return await session.resume(call.inner_run_id, call.forwarded)
 
 

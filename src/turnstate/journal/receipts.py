@@ -1,11 +1,11 @@
 """Evidence that a call succeeded, and the business keys that it uses up."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
 
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, copied
 
 Effect = Literal["read", "idempotent", "write"]
 
@@ -18,7 +18,9 @@ class Receipt:
     """Evidence that a call succeeded. `arguments` and `result` are JSON data."""
 
     id: str
+    """The id of the call."""
     name: str
+    """The name of the tool."""
     arguments: Object
     result: JSON
     effect: Effect
@@ -26,6 +28,10 @@ class Receipt:
     """The business key of a tool that is declared `once`."""
     on_server: bool = False
     """Whether the provider ran the tool."""
+
+    def copy(self) -> "Receipt":
+        """One whose data can be changed without changing this one's."""
+        return replace(self, arguments=copied(self.arguments), result=copied(self.result))
 
 
 def with_times_in_utc(key: str) -> str:

@@ -45,6 +45,7 @@ def diagram(
 ) -> str | bytes:
     """Draw a machine: a shipped one by name, a file by path, or the one that `run` used.
 
+    `format` is `mermaid`, `dot`, `svg`, `png` (which gives bytes) or `json`.
     Edges are labelled with their triggers. With `detail`, and in JSON, all their rows are named
     with their guards.
     """

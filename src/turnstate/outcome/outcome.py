@@ -45,6 +45,7 @@ class Outcome(Generic[T]):
         self.agent = run.duty.agent if run.duty else None
         """The `name` of the agent whose run it is."""
         self.label = run.start.label
+        """As given to `Agent.with_store`."""
         self.started_at = run.start.at
         """As a Unix time."""
         self.task_name = run.start.task.name if run.start.task else None
@@ -173,7 +174,10 @@ class Outcome(Generic[T]):
         return self._run.verdict.exception if self._run.verdict else None
 
     def to_dict(self) -> Object:
-        """Plain JSON data. `output` is None unless `ok`."""
+        """Plain JSON data, under the names of the attributes. `output` is None unless `ok`.
+
+        The calls are under each of `turns`, as its `actions`. The history is left out.
+        """
         return {
             "run_id": self.run_id,
             "state": self.state.value,

@@ -53,12 +53,17 @@ class Content:
 
 @dataclass(frozen=True)
 class Turn:
-    """One attempt, which is one request to the model, and what is known of it."""
+    """One attempt, which is one request to the model, and what is known of it.
+
+    Only an attempt that is `in_history` counts against `Limits.turns`.
+    """
 
     transport: Transport
-    """Whether the response's ending was read."""
+    """Whether the response's ending was read. [Outcomes](outcomes.md) lists the values."""
     generation: Generation
-    """How it ended: a `status`, and the provider's own `reason` and `detail`."""
+    """How it ended, with the provider's own `reason` and `detail`. Its `status` is `finished`,
+    `paused`, `incomplete`, `refused`, `failed`, `not_started`, `unrecognized` or `unknown`.
+    """
     content: Content
     """What it held: `text`, `calls`, `refusal`, `server_items` and the raw `items`."""
     actions: list[Call]
@@ -71,6 +76,7 @@ class Turn:
     request_id: str | None
     """By which the provider can find the request in its logs."""
     error: Fault | None
+    """What went wrong, with a `message`, and the server's `status`, `type` and `code`."""
     started_at: float
     seconds: float | None
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from typing import Any
 
 JSON = Any
@@ -115,3 +116,8 @@ def parse_exactly(text: str) -> JSON:
     if "\\u" in text:
         json.dumps(value, ensure_ascii=False).encode()
     return value
+
+
+def copied(value: JSON) -> JSON:
+    """A deep copy, many times quicker than `copy.deepcopy`."""
+    return pickle.loads(pickle.dumps(value)) if isinstance(value, dict | list) else value

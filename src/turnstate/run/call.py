@@ -11,7 +11,7 @@ from turnstate.journal.call_refs import CallRef
 from turnstate.journal.receipts import Effect, Receipt
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
-from turnstate.protocols.values import JSON
+from turnstate.protocols.values import JSON, copied
 
 STARTED = ("running", "backing_off", "reconciling")
 IN_FLIGHT = (*STARTED, "claiming")
@@ -39,6 +39,8 @@ class Call:
     idempotency_key: str = field(default="", repr=False)
     wire: WireCall = field(repr=False, kw_only=True)
     terms: c.Terms = field(repr=False, kw_only=True)
+    recorded_result: JSON = field(default=None, repr=False)
+    """The journal's own, from which the history is made. Users may change what they are handed."""
     repeats: Receipt | None = field(default=None, repr=False)
     """The earlier call with the same business key, which this one stood down for."""
     media: list[Media] = field(default_factory=list, repr=False)
@@ -60,8 +62,9 @@ class Call:
     def receipt(self) -> Receipt | None:
         """None unless the call succeeded, or an earlier one with its business key did."""
         if self.state != "succeeded" or self.effect is None:
-            return self.repeats
-        return Receipt(self.id, self.name, self.arguments, self.result, self.effect, self.terms.key)
+            return self.repeats and self.repeats.copy()
+        arguments, result = copied(self.wire.arguments), copied(self.recorded_result)
+        return Receipt(self.id, self.name, arguments, result, self.effect, self.terms.key)
 
     @property
     def has_ended(self) -> bool:
@@ -84,7 +87,7 @@ class Call:
 
     @property
     def signature(self) -> str:
-        return json.dumps([self.name, self.arguments | self.terms.defaults], sort_keys=True)
+        return json.dumps([self.name, self.wire.arguments | self.terms.defaults], sort_keys=True)
 
     @property
     def waits(self) -> list[c.Wait]:
@@ -102,7 +105,8 @@ class Call:
         """Take in what an event says. Which state follows is for the machine to decide."""
         match event:
             case c.WithResult():
-                self.result, self.media, self.error = event.result, event.media, event.note
+                self.recorded_result, self.result = event.result, copied(event.result)
+                self.media, self.error = event.media, event.note
             case c.WithoutResult():
                 self.error = event.message
             case c.Forwarded():
@@ -133,7 +137,7 @@ def as_call(wait: c.Wait) -> Call:
     """A call of an inner run, as far as the outer run knows it."""
     wire, terms = wait.wire, wait.terms
     return Call(
-        *(str(wait.ref), wire.name, wire.arguments, terms.effect, wait.state),
+        *(str(wait.ref), wire.name, copied(wire.arguments), terms.effect, wait.state),
         error=wait.error,
         tries=wait.tries,
         wire=wire,

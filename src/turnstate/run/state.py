@@ -14,6 +14,7 @@ from turnstate.protocols.requests import Tuning
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor, anchor_after
 from turnstate.protocols.server_tools import may_have_effects
+from turnstate.protocols.values import copied
 from turnstate.run.call import IN_FLIGHT, Call, as_call
 
 
@@ -98,7 +99,10 @@ class Run:
 
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
-        found = [*self.start.receipts, *filter(None, (call.receipt for call in calls))]
+        found = [
+            *map(Receipt.copy, self.start.receipts),
+            *filter(None, (call.receipt for call in calls)),
+        ]
         for action in self.server_actions():
             if action.state == "succeeded":
                 effect: Effect = (
@@ -275,7 +279,7 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
         run.errored.add(call.signature)
     if step.dest == "repeated":
         call.repeats = run.done_once[call.name, call.terms.key]
-        call.result, call.error = call.repeats.result, None
+        call.result, call.error = copied(call.repeats.result), None
     elif call.terms.key is not None and (receipt := call.receipt):
         run.done_once[call.name, receipt.key] = receipt
 
@@ -284,7 +288,7 @@ def _open_call(run: Run, opened: r.CallOpened) -> None:
     asked, terms = opened.asked, opened.terms
     wire = run.reply.calls[asked] if isinstance(asked, int) else asked
     run.calls[opened.id] = call = Call(
-        *(opened.id, wire.name, wire.arguments, terms.effect),
+        *(opened.id, wire.name, copied(wire.arguments), terms.effect),
         error=terms.problem,
         idempotency_key=f"{run.start.nonce}-{len(run.calls) + 1}",
         wire=wire,

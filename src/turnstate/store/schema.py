@@ -44,6 +44,9 @@ _FORMAT_2 = (
     # A process of the release before checks the format only when it connects. Under the new name,
     # one that is still connected can neither read a journal nor add to one.
     "ALTER TABLE turnstate_entries RENAME TO turnstate_journal",
+    # Nor can it have a run cancelled. It can still renew its lease while its tool is at work.
+    "ALTER TABLE turnstate_runs ADD COLUMN is_stop_wanted BOOLEAN NOT NULL DEFAULT FALSE",
+    "UPDATE turnstate_runs SET is_stop_wanted = TRUE WHERE is_stop_asked",
     "CREATE INDEX turnstate_runs_by_parent ON turnstate_runs (parent) WHERE parent IS NOT NULL",
     "CREATE INDEX turnstate_runs_by_conversation ON turnstate_runs (conversation)",
     """CREATE TABLE turnstate_keys (

@@ -62,7 +62,7 @@ def claim(execute: Execute, lease: Lease) -> list[Record]:
     rows = execute(
         "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ? "
         "WHERE id = ? AND (owned_until <= {now} OR epoch = ?) "
-        "RETURNING is_stop_asked, at_work_until > {now}",
+        "RETURNING is_stop_wanted, at_work_until > {now}",
         *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
     )
     if not rows:
@@ -77,7 +77,7 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
     if rows := execute(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
         "state = coalesce(?, state), kind = coalesce(?, kind) "
-        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_asked, conversation",
+        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation",
         *(sequence + len(records), step and step.dest, step and step.kind),
         *(lease.run_id, lease.epoch, sequence),
     ):
@@ -89,7 +89,7 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
                 key_table.settle(execute, rows[0][1], record)
     elif not (
         rows := execute(
-            "SELECT is_stop_asked FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
+            "SELECT is_stop_wanted FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
             "WHERE id = ? AND epoch = ? AND position = ? AND records = ?",
             *(lease.run_id, lease.epoch, sequence, text),
         )
@@ -120,7 +120,7 @@ def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) ->
         until, epoch = ("owned", "epoch") if lease in is_owned else ("at_work", "at_work_epoch")
         rows = execute(
             f"UPDATE turnstate_runs SET {until}_until = {{now}} + ? WHERE id = ? AND {epoch} = ? "
-            "RETURNING is_stop_asked",
+            "RETURNING is_stop_wanted",
             *(lease.seconds, lease.run_id, lease.epoch),
         )
         if lease in is_owned and rows and rows[0][0]:
@@ -164,7 +164,7 @@ def _change_family(execute: Execute, run_id: str, change: str) -> list[str]:
 
 
 def ask_to_stop(execute: Execute, run_id: str) -> list[str]:
-    if not (family := _change_family(execute, run_id, "is_stop_asked = TRUE")):
+    if not (family := _change_family(execute, run_id, "is_stop_wanted = TRUE")):
         raise base.unknown_run(run_id)
     return family
 

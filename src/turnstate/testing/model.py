@@ -56,10 +56,14 @@ class ScriptedModel:
         self._lock = threading.Lock()
         self.routes: dict[str, JSON] = {}
         """JSON to serve at other paths, such as Ollama's /api/show."""
+        self.requests: list[ReceivedRequest]
+        """Each request for a response since `play`, in order."""
         self.play(script)
         self._server = LoopbackServer(self._respond)
         self.name = f"{self.protocol}:scripted"
+        """The model's name, for `Agent` or `Model`."""
         self.base_url = self._server.url + self.wire.base_path
+        """Where its server listens."""
 
     def __enter__(self) -> Self:
         return self
@@ -76,7 +80,7 @@ class ScriptedModel:
         self._choose = script if callable(script) else _in_order(self.playable(script))
         self._stored: dict[str, _Stored] = {}
         self._memory = ServerMemory()
-        self.requests: list[ReceivedRequest] = []
+        self.requests = []
         self.other_requests: list[str] = []
         """Every other request, as `METHOD path`."""
         self.rejections: list[str] = []

@@ -1,27 +1,20 @@
 """What all tools share, whether a function, a JSON Schema or a server describes them."""
 
-import dataclasses
 import functools
-import hashlib
 import inspect
-import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Any
-
-import pydantic
 
 from turnstate.errors import USER_FAILURES, UsageError
 from turnstate.journal.call_events import Terms
-from turnstate.journal.receipts import with_times_in_utc
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.reply import WireCall
-from turnstate.run.answer.validation import Invalid, to_json_data
+from turnstate.run.answer.validation import Invalid
 from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, ToolOptions, name_of
+from turnstate.tools.sameness import business_key, fingerprint_of
 from turnstate.tools.signature import deps_type, takes_context
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -84,7 +77,7 @@ class Tool(ABC):
             key=key,
             defaults=defaults,
             delegates=self.delegates,
-            fingerprint=None if self.effect == "read" else _fingerprint(arguments),
+            fingerprint=None if self.effect == "read" else fingerprint_of(arguments),
         )
 
     def helper(
@@ -129,40 +122,6 @@ class Tool(ABC):
                 key = self.helper(once, arguments, None)()
             else:
                 key = [arguments.get(name) for name in self._key_names]
-            return with_times_in_utc(json.dumps(_canonical(key), sort_keys=True))
+            return business_key(key)
         except USER_FAILURES as error:
             raise Invalid(f"finding their key raised {type(error).__name__}") from error
-
-
-def _fingerprint(arguments: dict[str, Any]) -> str | None:
-    try:
-        return _digest(json.dumps(_canonical(arguments), sort_keys=True))
-    except USER_FAILURES:
-        return None  # A value with no JSON form. The model's own JSON is compared all the same.
-
-
-def _digest(text: object) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
-
-
-def _canonical(key: Any) -> Any:
-    """Equal keys as equal JSON, in every process: a set has no order, and 1.50 is 1.5."""
-    if isinstance(key, pydantic.BaseModel):
-        key = dict(key)
-    if dataclasses.is_dataclass(key):
-        key = {field.name: getattr(key, field.name) for field in dataclasses.fields(key)}
-    if isinstance(key, pydantic.Secret | pydantic.SecretStr | pydantic.SecretBytes):
-        return _digest(key.get_secret_value())  # As JSON, every secret is the same ten stars.
-    if isinstance(key, datetime) and key.tzinfo:
-        key = key.astimezone(UTC)
-    if isinstance(key, set | frozenset):
-        return sorted(map(_canonical, key), key=repr)
-    if isinstance(key, list | tuple):
-        return list(map(_canonical, key))
-    if isinstance(key, dict):
-        return {str(name): _canonical(value) for name, value in key.items()}
-    if type(key) is float and key.is_integer():
-        return int(key)
-    if type(key) in (float, Decimal):
-        return str(Decimal(str(key)).normalize())
-    return to_json_data(key)

@@ -10,7 +10,8 @@ from typing import Any
 
 from turnstate.cli import options as o
 from turnstate.cli.ending import next_commands, output_text
-from turnstate.cli.home import existing_runs
+from turnstate.cli.home import existing_runs, store_option
+from turnstate.cli.launch import Launch
 from turnstate.cli.streams import deliver, one_line
 from turnstate.outcome import wording
 from turnstate.outcome.outcome import Outcome
@@ -26,7 +27,9 @@ def show(run_id: o.RunId, store: o.Store = None, as_json: o.AsJson = False) -> i
     if as_json:
         deliver(json.dumps(outcome.to_dict()))
     else:
-        commands = next_commands(outcome, " --store ..." if store else "")
+        # A run that was started from Python does not say where its agent is.
+        agent_option = "" if Launch.recall(outcome.label) else " --agent FILE.py:NAME"
+        commands = next_commands(outcome, store_option(store) + agent_option)
         lines = [*_overview(outcome), *_calls(outcome), *_attempts(outcome)]
         deliver(harmless("\n".join([*lines, *(["", "Next"] if commands else []), *commands])))
     return 0

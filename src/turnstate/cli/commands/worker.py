@@ -20,8 +20,10 @@ def worker(
         str | None,
         Option(envvar="TURNSTATE_STORE", help="By default, the agent's own.", metavar="URL"),
     ] = None,
-    address: Annotated[str | None, Option(help="Temporal's.", metavar="HOST:PORT")] = None,
-    namespace: Annotated[str | None, Option(help="Temporal's.", metavar="NAME")] = None,
+    address: Annotated[
+        str | None, Option(help="The Temporal server's address.", metavar="HOST:PORT")
+    ] = None,
+    namespace: Annotated[str | None, Option(help="The Temporal namespace.", metavar="NAME")] = None,
     task_queue: Annotated[str, Option(help="One for each agent.", metavar="NAME")] = "turnstate",
     max_runs: Annotated[int, Option(min=1, help="How many at once.")] = 100,
 ) -> int:

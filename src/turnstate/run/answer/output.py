@@ -64,3 +64,8 @@ def _wrapped(schema: Object) -> Object:
     inner = {key: value for key, value in schema.items() if key != "$defs"}
     definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
     return {"type": "object", "properties": {"value": inner}, "required": ["value"], **definitions}
+
+
+def output_type(annotation: Any) -> OutputType | None:
+    """None where the answer is plain text."""
+    return None if annotation in (None, str) else OutputType(annotation)

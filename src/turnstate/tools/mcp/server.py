@@ -31,7 +31,7 @@ class MCPServer(ToolSource):
     """An MCP server as a source of tools: a `command` to start, or a `url`.
 
     It starts with the first run that needs it. It stops at the end of `with`, at `close()`, or when
-    Python exits.
+    Python exits. [MCP](mcp.md) describes the options.
     """
 
     def __init__(
