@@ -78,7 +78,7 @@ class Agent(Generic[T]):
         return Runs(self._runtime.store, self._runtime.plan.output)
 
     def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
-        """The same agent on another store. Each run that it starts has `label` as `outcome.label`."""
+        """The same agent on another store. Its runs get `label` as their `outcome.label`."""
         other = copy.copy(self)
         other._runtime = replace(self._runtime, store=open_store(store), label=label)
         return other

@@ -11,7 +11,8 @@ Store = Annotated[
     Option(
         envvar="TURNSTATE_STORE",
         metavar="PATH|URL",
-        help="A SQLite file or a postgresql:// URL. By default, turnstate/runs.db in your data folder.",
+        help="A SQLite file or a postgresql:// URL. "
+        "By default, turnstate/runs.db in your data folder.",
     ),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
