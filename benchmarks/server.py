@@ -37,6 +37,9 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             head = await reader.readuntil(b"\r\n\r\n")
             length = re.search(rb"(?i)content-length: (\d+)", head)
             body = await reader.readexactly(int(length[1]) if length else 0)
+            if head.startswith(b"GET"):  # turnstate asks once whether this is Ollama.
+                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                continue
             protocol = "responses" if b"/responses" in head else "messages"
             job = Job.in_request(body)
             chunks = _chunks(protocol, job, body.count(_RESULT[protocol]))

@@ -29,7 +29,7 @@ class Terms:
     delegates: bool = False
     """Whether the tool is another agent."""
     fingerprint: str | None = None
-    """For a call that may write, a digest of the values that the tool would be given."""
+    """For a write among several calls, a digest of the values that the tool would be given."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,6 +111,8 @@ class Machine:
         return self._trigger(self._peeking, _Cursor(state, subject), trigger)
 
     def _pattern(self, state: str, trigger: str) -> str | None:
+        if (state, trigger) in self.spec.groups:
+            return trigger
         for pattern in patterns_for(trigger):
             if (state, pattern) in self.spec.groups:
                 return pattern

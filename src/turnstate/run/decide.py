@@ -52,7 +52,7 @@ def decide(
         case e.Supersede():
             step.stop_trigger = "cancel"
             step.fire("supersede")
-    if plan.machine.accepts(run.state, "calls_settled"):
+    if "calls_settled" in plan.machine.spec.states[run.state].triggers:
         _offer_turns(step)
     return run.journal[known:], step.effects
 

@@ -40,7 +40,7 @@ class ToolPlan(typing.Protocol):
     @property
     def call_type(self) -> str: ...
 
-    def vet(self, wire: WireCall) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
         """What the arguments imply, such as a problem or the need for approval."""
 
 

@@ -58,7 +58,7 @@ class Tool(ABC):
     def is_for(self, declared: object) -> bool:
         return declared is self or declared is self.made_of
 
-    def vet(self, wire: WireCall) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
         try:
             arguments = self.validated(wire.text)
             key = self._key(arguments) if self.options.once else None
@@ -77,7 +77,9 @@ class Tool(ABC):
             key=key,
             defaults=defaults,
             delegates=self.delegates,
-            fingerprint=None if self.effect == "read" else fingerprint_of(arguments),
+            fingerprint=fingerprint_of(arguments)
+            if may_have_twin and self.effect != "read"
+            else None,
         )
 
     def helper(

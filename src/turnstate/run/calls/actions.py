@@ -30,8 +30,10 @@ def settle_key(on: CallStep) -> None:
 
 
 def move_task(on: CallStep) -> None:
-    run, task, receipt = on.run, on.plan.task, on.call.receipt
-    if not (task and receipt) or any(moved.call_id == receipt.id for moved in run.task_path):
+    run, task = on.run, on.plan.task
+    if not (task and (receipt := on.call.receipt)):
+        return
+    if any(moved.call_id == receipt.id for moved in run.task_path):
         return
     if moved := task.move(run.task_state, receipt, on.step.at):
         on.step.record(moved)

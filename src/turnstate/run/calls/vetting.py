@@ -8,7 +8,8 @@ from turnstate.protocols.reply import WireCall
 from turnstate.run.plan import Plan
 
 
-def terms_of(plan: Plan, wire: WireCall) -> Terms:
+def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
+    """`may_have_twin` says that the response holds other calls, of which one may be the same."""
     if plan.protocol.runs_on_server(wire):
         return Terms("write", needs_approval=True)
     if (tool := plan.handler(wire)) is None:
@@ -19,5 +20,5 @@ def terms_of(plan: Plan, wire: WireCall) -> Terms:
         return Terms(
             tool.effect, f"Invalid arguments: {wire.problem}. They were: {wire.text[:2000]}"
         )
-    terms = tool.vet(wire)
+    terms = tool.vet(wire, may_have_twin=may_have_twin)
     return replace(terms, needs_approval=True) if plan.protocol.needs_confirmation(wire) else terms

@@ -1,6 +1,7 @@
 """What the run machines' `after` and `on_enter` name. An action records, and asks for effects."""
 
 from collections.abc import Callable
+from functools import partial
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
@@ -93,9 +94,10 @@ def _open(step: Step, asked: int | WireCall, terms: Terms) -> Call:
 
 
 def open_calls(step: Step) -> None:
-    run = step.run
+    run, asked = step.run, step.run.reply.calls
+    vetted = partial(terms_of, step.plan, may_have_twin=len(asked) > 1)
     calls = [
-        early or _open(step, place, terms_of(step.plan, run.reply.calls[place]))
+        early or _open(step, place, vetted(asked[place]))
         for place, early in enumerate(early_reads_of(run))
     ]
     step.record(r.CallsDue([call.id for call in calls]))
