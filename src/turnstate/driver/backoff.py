@@ -14,7 +14,7 @@ WaitStrategy = Callable[[tenacity.RetryCallState], float]
 _LONGEST_WAIT_FACTOR = 16
 
 
-def doubling(first_wait: float) -> WaitStrategy:
+def _doubling(first_wait: float) -> WaitStrategy:
     """The default: a wait that doubles with each retry, and has jitter."""
     growing = tenacity.wait_exponential(first_wait, max=first_wait * _LONGEST_WAIT_FACTOR)
     return growing + tenacity.wait_random(0, first_wait / 2)
@@ -23,8 +23,9 @@ def doubling(first_wait: float) -> WaitStrategy:
 class Backoff:
     """The waits between the attempts at one thing. tenacity counts those, and times them."""
 
-    def __init__(self, strategy: WaitStrategy, fallback: WaitStrategy) -> None:
-        self._strategy, self._fallback = strategy, fallback
+    def __init__(self, first_wait: float, strategy: WaitStrategy | None = None) -> None:
+        self._fallback = _doubling(first_wait)
+        self._strategy = strategy or self._fallback
         self._waits: list[float] = []
         self._attempts: Iterator[tenacity.AttemptManager]
         self._attempt: tenacity.AttemptManager

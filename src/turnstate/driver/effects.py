@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from turnstate.conversation.view import View
-from turnstate.driver.backoff import Backoff, WaitStrategy, doubling
+from turnstate.driver.backoff import Backoff, WaitStrategy
 from turnstate.driver.inbox import Inbox
 from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
@@ -132,8 +132,8 @@ class Effects:
         if effect.hint is not None:
             return effect.hint
         if effect.call_id not in self._backoffs:
-            default = doubling(self._plan.limits.backoff_seconds)
-            self._backoffs[effect.call_id] = Backoff(self._strategy or default, default)
+            first_wait = self._plan.limits.backoff_seconds
+            self._backoffs[effect.call_id] = Backoff(first_wait, self._strategy)
         return self._backoffs[effect.call_id].seconds(effect.retry, effect.cause)
 
     async def _run_tool(self, call: Call) -> c.CallEvent:
@@ -149,8 +149,7 @@ class Effects:
     @cached_property
     def _polling(self) -> Backoff:
         """To ask for a response by its id is no retry, so the agent's own strategy has no say."""
-        default = doubling(self._plan.limits.backoff_seconds)
-        return Backoff(default, default)
+        return Backoff(self._plan.limits.backoff_seconds)
 
     def _note_closed_call(self, wire: WireCall) -> None:
         self.inbox.put_nowait(e.CallClosed(wire))

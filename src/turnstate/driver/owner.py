@@ -141,7 +141,7 @@ class Owner(ABC):
                 )
 
     async def _drive_stop(self, run: Run, lease: Lease) -> None:
-        if run.kind == "final" and not run.is_busy:
+        if run.is_over:
             return
         stopped = self._inbox.stopped
         trigger = stopped.result() if stopped.done() else "cancel"

@@ -34,10 +34,13 @@ class Presence:
     recording_late: set[str] = field(default_factory=set)
     """Runs that are held for a moment, only to take down a late result."""
 
+    def preparing(self, run_id: str) -> list[Driver]:
+        return [driver for driver, name in self.starting.copy().items() if name == run_id]
+
     def is_held_up(self, run_id: str) -> bool:
         """Whether the run is on an event loop that waits for the present `_sync` call."""
-        sessions = [x for x, name in self.starting.copy().items() if name == run_id]
-        return any(x and x.loop in BLOCKED_LOOPS.get() for x in [*sessions, self.live.get(run_id)])
+        drivers = [*self.preparing(run_id), self.live.get(run_id)]
+        return any(x and x.loop in BLOCKED_LOOPS.get() for x in drivers)
 
 
 _by_store = PerProcess(WeakKeyDictionary[Store, Presence])

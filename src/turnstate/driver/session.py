@@ -95,14 +95,14 @@ class Session(Owner):
             self._require_resumable(run, decisions)
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
-            if run.kind == "final" and not run.is_busy:
+            if run.is_over:
                 return run
             if self._deps is None and not run.stopping:
                 runtime.require_deps(run)
             prepared = await self._prepared(run, lease, decisions)
             if self._inbox.stopped.done():
                 await self._drive_stop(run, lease)
-            if run.kind != "final" or run.is_busy:
+            if not run.is_over:
                 duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
                 event = replace(self._resume_event(run, lease, decisions), duty=duty)
                 await self._drive(prepared, run, lease, event)
@@ -114,9 +114,7 @@ class Session(Owner):
             raise UsageError(
                 f"Run {run_id!r} is on the event loop that this call blocks. Use `await cancel`."
             )
-        while starting := [
-            x for x, name in self._presence.starting.copy().items() if name == run_id
-        ]:
+        while starting := self._presence.preparing(run_id):
             for session in starting:
                 session.stop_from_any_thread()
             await asyncio.sleep(POLL_SECONDS)

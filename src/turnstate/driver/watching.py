@@ -39,7 +39,7 @@ async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run
     events: list[Progress] = []
     viewer, store = Viewer(events.append), runtime.store
     start, *records = await store.read(run_id)
-    run, session, is_over = fold([start]), None, False
+    run, session, has_no_owner = fold([start]), None, False
     while True:
         for record in records:
             apply(run, record)
@@ -51,7 +51,7 @@ async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run
             batch, events[:] = events[:], []
             for event in batch:
                 yield event
-        if is_over or (run.kind == "final" and not run.is_busy):
+        if has_no_owner or run.is_over:
             yield run
             return
         if not records:
@@ -61,5 +61,5 @@ async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run
         if session := presence_in(store).live.get(run_id):
             records = session.recorded[len(run.journal) :]
         else:
-            is_over = not (await store.summary(run_id)).has_owner
+            has_no_owner = not (await store.summary(run_id)).has_owner
             records = await store.read(run_id, len(run.journal))

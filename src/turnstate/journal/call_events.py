@@ -220,6 +220,11 @@ class InnerWaits(WithoutResult):
     waits: list[Wait] = field(default_factory=list)
 
 
+def says_still_running(event: CallEvent) -> bool:
+    """Whether the event reports that the tool's thread is still at work."""
+    return isinstance(event, Interrupted | Finding) and event.is_still_running
+
+
 Verdict = Approved | Denied | FoundApplied | FoundNotApplied
 
 

@@ -120,9 +120,7 @@ class Call:
             )
         elif isinstance(event, c.Finding):
             self.exception = self.exception or event.exception
-        self.is_still_running = (
-            isinstance(event, c.Interrupted | c.Finding) and event.is_still_running
-        )
+        self.is_still_running = c.says_still_running(event)
 
     def move(self, step: r.Transition) -> None:
         self.path.append(step)

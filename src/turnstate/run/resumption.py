@@ -20,11 +20,7 @@ def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEve
     require_compatible_tools(plan, run, events)
     for call_id in (x.call_id for x in events.values() if isinstance(x, c.FoundNotApplied)):
         late = event.late_news.get(call_id)
-        if (
-            isinstance(late, c.Interrupted) and late.is_still_running
-            if late
-            else event.finds_tool_at_work
-        ):
+        if c.says_still_running(late) if late else event.finds_tool_at_work:
             raise UsageError(
                 f"Call {call_id} is still running in a thread, so it may yet be applied. "
                 "Resume the run once it has finished."
@@ -77,5 +73,5 @@ def _catch_up(step: Step, late_news: e.LateNews) -> None:
 
 def _has_thread_ended(takeover: Takeover, late: c.CallEvent | None) -> bool:
     if late:
-        return not (isinstance(late, c.Interrupted) and late.is_still_running)
+        return not c.says_still_running(late)
     return not (takeover.finds_tool_at_work or takeover.came_to_stop)

@@ -97,6 +97,11 @@ class Run:
         # An early read can outlast the response that asked for it, and its result is recorded.
         return self.kind == "working" or bool(self.in_flight)
 
+    @property
+    def is_over(self) -> bool:
+        """Nothing more will be recorded."""
+        return self.kind == "final" and not self.is_busy
+
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
         found = [

@@ -103,7 +103,7 @@ def claim_key(
 ) -> KeyHolder | None:
     # The update locks the row, so that no other owner can give the key back meanwhile.
     rows = execute(
-        "UPDATE turnstate_runs SET conversation = coalesce(conversation, id) "
+        "UPDATE turnstate_runs SET length = length "
         "WHERE id = ? AND epoch = ? RETURNING conversation",
         *(lease.run_id, lease.epoch),
     )
