@@ -142,7 +142,7 @@ def _field(node: ast.AnnAssign) -> str:
 def _class(node: ast.ClassDef) -> Iterator[str]:
     hidden = INTERNAL.get(node.name, "").split()
     makers = [x for x in node.body if isinstance(x, Function) and x.name == "__init__"]
-    if makers and node.name != "Outcome":
+    if makers and node.name not in ("Outcome", "Conversation"):
         yield _code(_signature(makers[-1], node.name))
     elif bases := [ast.unparse(x) for x in node.bases if isinstance(x, ast.Name)]:
         yield _code(f"class {node.name}({', '.join(bases)})")

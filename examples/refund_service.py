@@ -1,6 +1,8 @@
-"""A refund service: streamed previews, a person's approval, and a ledger that is paid once.
+"""A refund chat: questions, streamed previews, an approval, and a ledger that is paid once.
 
     TURNSTATE_MODEL=ollama:qwen3:8b uvicorn --factory examples.refund_service:create_app
+
+The chats, and whose they are, live in turnstate's store. The ledger is the shop's own.
 
 It has no authentication. Put your own in front of it, above all of the approval endpoint.
 """
@@ -12,7 +14,7 @@ import os
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +26,7 @@ import turnstate
 from turnstate import Agent, Applied, Context, NotApplied, ToolError, receipt, tool
 
 AGENT_NAME = "refunds"
-AT_WORK = ["ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
+AT_WORK = ["queued", "ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
 ORDER_CENTS = {"A-1042": 4900, "A-1043": 1250}
 
 
@@ -76,8 +78,9 @@ def issue_refund(
     raise ToolError("This order has been refunded before.")
 
 
-class Ticket(BaseModel):
-    message: str
+class Incoming(BaseModel):
+    user: str
+    text: str
 
 
 class Verdict(BaseModel):
@@ -122,7 +125,7 @@ def create_app() -> FastAPI:
         os.environ.get("TURNSTATE_MODEL", "ollama:qwen3:8b"),
         base_url=os.environ.get("REFUNDS_BASE_URL"),
         name=AGENT_NAME,
-        instructions="You handle refunds. Look the order up, then refund what was paid.",
+        instructions="You handle refunds. Ask which order it is, look it up, and refund it.",
         tools=[find_order, issue_refund],
         done_when=[receipt(issue_refund)],
         store=folder / "runs.db",
@@ -158,31 +161,60 @@ def create_app() -> FastAPI:
     @app.exception_handler(turnstate.TurnstateError)
     def refuse(request: Request, error: turnstate.TurnstateError) -> JSONResponse:
         statuses = {turnstate.UnknownRun: 404, turnstate.RunBusy: 409, turnstate.StoreError: 503}
-        return JSONResponse({"error": str(error)}, statuses.get(type(error), 400))
+        status = next((x for kind, x in statuses.items() if isinstance(error, kind)), 400)
+        return JSONResponse({"error": str(error)}, status)
 
-    @app.put("/tickets/{ticket_id}")
-    async def open_ticket(ticket_id: str, ticket: Ticket) -> StreamingResponse:
-        """Safe to repeat. The run goes on if the client hangs up."""
-        events = agent.stream(ticket.message, run_id=ticket_id, deps=ledger, detach=True)
+    @app.put("/chats/{chat_id}/messages/{message_id}")
+    async def send(chat_id: str, message_id: str, message: Incoming) -> StreamingResponse:
+        """Safe to repeat. The run goes on if the client hangs up.
+
+        "Any news?" joins the run that waits for its approval, and leaves that approval open.
+        """
+        events = agent.stream(
+            message.text,
+            conversation=chat_id,
+            run_id=f"{chat_id}:{message_id}",
+            labels={"user": message.user},
+            if_busy="steer",
+            deps=ledger,
+            detach=True,
+        )
         return await _streamed(events)
 
-    @app.get("/tickets/{ticket_id}/events")
-    async def follow_ticket(ticket_id: str) -> StreamingResponse:
-        return await _streamed(agent.attach(ticket_id))
+    @app.get("/chats/{chat_id}")
+    async def read_chat(chat_id: str) -> dict[str, Any]:
+        chat = await agent.conversations.get(chat_id)
+        said = [x for x in chat.messages if x.role != "tool" and x.text and not x.is_internal]
+        return {"state": chat.state, "messages": [{"role": x.role, "text": x.text} for x in said]}
 
-    @app.get("/tickets/{ticket_id}")
-    async def read_ticket(ticket_id: str) -> dict[str, Any]:
-        return (await agent.runs.get(ticket_id)).to_dict()
+    @app.get("/users/{user}/chats")
+    async def list_chats(user: str, before: str | None = None) -> list[dict[str, Any]]:
+        page = await agent.conversations.find(labels={"user": user}, limit=20, before=before)
+        return list(map(asdict, page))
 
-    @app.post("/tickets/{ticket_id}/calls/{call_id}")
-    async def decide(ticket_id: str, call_id: str, verdict: Verdict) -> StreamingResponse:
+    @app.delete("/users/{user}", status_code=204)
+    async def forget_user(user: str) -> None:
+        chats = await agent.conversations.find(labels={"user": user}, limit=None)
+        await asyncio.gather(*(agent.conversations.delete(chat.id) for chat in chats))
+
+    @app.get("/approvals")
+    async def list_approvals() -> list[dict[str, Any]]:
+        waiting = await agent.runs.find("awaiting_approval", agent=AGENT_NAME)
+        return [(await agent.runs.get(run.run_id)).to_dict() for run in waiting]
+
+    @app.get("/runs/{run_id}/events")
+    async def follow_run(run_id: str) -> StreamingResponse:
+        return await _streamed(agent.attach(run_id))
+
+    @app.post("/runs/{run_id}/calls/{call_id}")
+    async def decide(run_id: str, call_id: str, verdict: Verdict) -> StreamingResponse:
         approve, deny = ([call_id], {}) if verdict.allow else ([], {call_id: verdict.reason})
         return await _streamed(
-            agent.resume_stream(ticket_id, approve=approve, deny=deny, deps=ledger, detach=True)
+            agent.resume_stream(run_id, approve=approve, deny=deny, deps=ledger, detach=True)
         )
 
-    @app.post("/tickets/{ticket_id}/cancel")
-    async def cancel_ticket(ticket_id: str) -> dict[str, Any]:
-        return (await agent.cancel(ticket_id)).to_dict()
+    @app.post("/runs/{run_id}/cancel")
+    async def cancel_run(run_id: str) -> dict[str, Any]:
+        return (await agent.cancel(run_id)).to_dict()
 
     return app

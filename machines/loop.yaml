@@ -10,9 +10,14 @@ states:
     kind: working
     doc: About to send. Limits are checked here.
     next: send
-    triggers: [recover, cancel, deadline, guard_failed]
+    triggers: [admit, recover, cancel, deadline, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
-                 waited, calls_settled, checks_failed, continue]
+                 waited, calls_settled, checks_failed, continue, admit]
+  queued:
+    kind: working
+    doc: An earlier message of the conversation is still being dealt with.
+    triggers: [admit, cancel, deadline]
+    entered_by: send
   generating:
     kind: working
     doc: A response is under way. Its text is only a preview.
@@ -51,6 +56,8 @@ states:
     entered_by: calls_settled
   completed: {kind: final, accepting: true, doc: The answer passed every check.,
               entered_by: checks_passed}
+  awaiting_user: {kind: final, entered_by: checks_failed,
+                  doc: "The answer is sound, but the task is not done. It is the user's turn."}
   rejected: {kind: final, doc: Whole answers kept failing the checks.}
   refused: {kind: final, doc: The model or a filter declined.}
   incomplete: {kind: final, doc: The response or the prompt was cut short.}
@@ -83,6 +90,13 @@ vetoes:
      why: "The response holds tool calls, but its stop reason does not ask for them to be run."}
 
 transitions:
+  - {source: ready, trigger: send, conditions: awaits_turn, dest: queued, sealed: true}
+  - {source: queued, trigger: admit, dest: ready, after: take_turn, sealed: true}
+  - {source: ready, trigger: admit, dest: null, after: [take_turn, send_now], sealed: true}
+  - {source: queued, trigger: cancel, dest: cancelled, sealed: true}
+  - {source: queued, trigger: deadline, dest: exhausted, sealed: true,
+     why: &out_of_time The run used up Limits.seconds.}
+
   - {source: ready, trigger: send, unless: making_progress, dest: exhausted,
      why: "The model kept making the same calls and getting the same results (Limits.repeats)."}
   - {source: ready, trigger: send, unless: tokens_left, dest: exhausted,
@@ -91,6 +105,8 @@ transitions:
      why: The run used up Limits.cost.}
   - {source: ready, trigger: send, unless: usage_is_known, dest: exhausted,
      why: "The server did not say what a turn used, so the run's budget cannot be enforced."}
+  - {source: ready, trigger: send, conditions: [has_messages, turns_left], dest: generating,
+     after: hear_messages}
   - {source: ready, trigger: send, conditions: turns_left, dest: generating}
   - {source: ready, trigger: send, dest: exhausted, why: The run used up Limits.turns.}
 
@@ -157,7 +173,7 @@ transitions:
   - {source: pending_tool, trigger: calls_settled, conditions: was_cancelled, dest: cancelled,
      after: return_results, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: ran_out_of_time, dest: exhausted,
-     after: return_results, why: &out_of_time The run used up Limits.seconds., sealed: true}
+     after: return_results, why: *out_of_time, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
      dest: awaiting_approval, sealed: true}
   - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
@@ -186,6 +202,8 @@ transitions:
      sealed: true}
 
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
+  - {source: answered, trigger: checks_failed, conditions: [is_chat, lacks_only_evidence],
+     dest: awaiting_user, after: keep_turn}
   - {source: answered, trigger: checks_failed, conditions: [can_be_repaired, repairs_left],
      dest: ready, after: [keep_turn, ask_for_repair]}
   - {source: answered, trigger: checks_failed, dest: rejected, after: keep_turn,
@@ -211,6 +229,9 @@ promises:
   - says: "`completed` is reached only through `answered`."
     dest: completed
     needs: answered
+  - says: "`awaiting_user` is reached only with an answer that lacks nothing but evidence."
+    dest: awaiting_user
+    needs: lacks_only_evidence
   - says: Every regeneration is guarded against effects on the server.
     source: generating
     dest: generating

@@ -17,13 +17,12 @@ from turnstate import Runs, StoreError
 from turnstate.testing import call, say
 
 REFUND = call("issue_refund", order_id="A-1042", cents=4900)
-TICKET = {"message": "Refund order A-1042."}
 
 
 class Service:
     def __init__(self, model, folder):
         self._socket = socket.create_server(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/tickets/"
+        url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/"
         self.http = httpx2.Client(base_url=url, trust_env=False, timeout=60)
         self.ledger = Ledger(folder / "ledger.db")
         self._environment = os.environ | {
@@ -68,10 +67,16 @@ def events(response):
     return [(name[7:], json.loads(data[6:])) for name, data in frames]
 
 
-def test_a_refund_across_a_disconnect_and_two_restarts(ollama, service):
+def from_ann(text):
+    return {"user": "ann", "text": text}
+
+
+def test_a_refund_across_a_question_a_disconnect_and_two_restarts(ollama, service):
     hung_up, asked_for_answer, killed = threading.Event(), threading.Event(), threading.Event()
 
     def script(request):
+        if request.history[-1]["content"] == "I want a refund.":
+            return say("Which order?")
         if not request.results:
             hung_up.wait(60)
             return say("Looking. ") + call("find_order", order_id="A-1042")
@@ -82,36 +87,48 @@ def test_a_refund_across_a_disconnect_and_two_restarts(ollama, service):
         return say("Refunded.")
 
     ollama.play(script)
-    with service.http.stream("PUT", "t1", json=TICKET) as response:
+    http = service.http
+    asked = events(http.put("chats/c/messages/1", json=from_ann("I want a refund.")))[-1][1]
+    assert (asked["state"], asked["reply"]) == ("awaiting_user", "Which order?")
+    with http.stream("PUT", "chats/c/messages/2", json=from_ann("A-1042")) as response:
         next(response.iter_lines())
     hung_up.set()
-    seen = events(service.http.get("t1/events"))
+    seen = events(http.get("runs/c:2/events"))
     assert "".join(data for name, data in seen if name == "preview") == "Looking. "
-    assert (seen[-1][1]["state"], service.refunds()) == ("awaiting_approval", [])
+    news = events(http.put("chats/c/messages/3", json=from_ann("Any news?")))[-1][1]
+    assert (news["state"], service.refunds()) == ("awaiting_approval", [])
 
     service.kill()
     service.start()
-    approval = f"t1/calls/{seen[-1][1]['waiting'][0]['id']}"
-    with service.http.stream("POST", approval, json={"allow": True}):
+    (waiting,) = http.get("approvals").json()
+    approval = f"runs/{waiting['run_id']}/calls/{waiting['waiting'][0]['id']}"
+    with http.stream("POST", approval, json={"allow": True}):
         asked_for_answer.wait(60)
-        assert service.http.post(approval, json={"allow": True}).status_code == 409
+        assert http.post(approval, json={"allow": True}).status_code == 409
         service.kill()
     killed.set()
     service.start()
     deadline = time.monotonic() + 60
-    while service.http.get("t1").json()["state"] != "completed":
+    while (chat := http.get("chats/c").json())["state"] != "completed":
         assert time.monotonic() < deadline
         time.sleep(0.05)
-    assert events(service.http.post(approval, json={"allow": True}))[-1][1]["output"] == "Refunded."
+    assert [message["text"] for message in chat["messages"]] == [
+        *("I want a refund.", "Which order?", "A-1042", "Looking. ", "Any news?", "Refunded.")
+    ]
+    assert events(http.post(approval, json={"allow": True}))[-1][1]["output"] == "Refunded."
     assert service.refunds() == [{"order_id": "A-1042", "cents": 4900}]
 
 
-def test_words_are_no_refund_and_mistakes_have_a_status(ollama, service):
+def test_words_are_no_refund_mistakes_have_a_status_and_a_user_is_forgotten(ollama, service):
     ollama.play([say("I have refunded you.")])
-    assert events(service.http.put("t1", json=TICKET))[-1][1]["state"] == "rejected"
-    assert service.http.put("t1", json={"message": "Another."}).status_code == 400
-    assert service.http.get("t2/events").status_code == 404
-    assert service.refunds() == []
+    http = service.http
+    for _ in range(2):
+        outcome = events(http.put("chats/c/messages/1", json=from_ann("Refund it.")))[-1][1]
+        assert (outcome["ok"], len(ollama.requests), service.refunds()) == (False, 1, [])
+    assert http.put("chats/c/messages/1", json=from_ann("Another.")).status_code == 400
+    assert [chat["id"] for chat in http.get("users/ann/chats").json()] == ["c"]
+    assert http.delete("users/ann").status_code == 204
+    assert (http.get("chats/c").status_code, http.get("runs/c:1/events").status_code) == (404, 404)
 
 
 def test_the_sweeper_leaves_the_runs_of_other_agents_alone(service, ollama, tmp_path):

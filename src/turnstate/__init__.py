@@ -6,27 +6,32 @@ from typing import TYPE_CHECKING, Any
 from turnstate.errors import (
     MachineError,
     NotCompleted,
+    NotErased,
     RunBusy,
     StoreError,
     ToolError,
     TurnstateError,
+    UnknownConversation,
     UnknownRun,
     UsageError,
 )
 
 if TYPE_CHECKING:
     from turnstate.agent import Agent
+    from turnstate.conversations import Conversations
     from turnstate.journal.receipts import Receipt
     from turnstate.journal.records import TaskMoved, Transition
     from turnstate.media_files import read_media
     from turnstate.model import Model
     from turnstate.observe.report import report, write_report
     from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
+    from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
     from turnstate.outcome.outcome import Outcome
     from turnstate.outcome.states import State
     from turnstate.outcome.turns import Turn
     from turnstate.protocols.media import Media
+    from turnstate.protocols.message import Message, MessageCall
     from turnstate.protocols.reply import Usage
     from turnstate.protocols.server_actions import ServerAction
     from turnstate.run.answer.acceptance import Answer, receipt
@@ -34,7 +39,7 @@ if TYPE_CHECKING:
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
     from turnstate.runs import Runs
-    from turnstate.store.base import RunSummary
+    from turnstate.store.summaries import ConversationSummary, RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
     from turnstate.tools.mcp.config import mcp_servers
     from turnstate.tools.mcp.server import MCPServer
@@ -47,13 +52,19 @@ __all__ = [
     "CallFinished",
     "CallStarted",
     "Context",
+    "Conversation",
+    "ConversationSummary",
+    "Conversations",
     "Limits",
     "MCPServer",
     "MachineError",
     "Media",
+    "Message",
+    "MessageCall",
     "Model",
     "NotApplied",
     "NotCompleted",
+    "NotErased",
     "Outcome",
     "Preview",
     "PreviewRetracted",
@@ -69,6 +80,7 @@ __all__ = [
     "Transition",
     "Turn",
     "TurnstateError",
+    "UnknownConversation",
     "UnknownRun",
     "Usage",
     "UsageError",
@@ -85,6 +97,9 @@ __all__ = [
 # Names load on first use, so that the command line and the pytest plugin start quickly.
 _MODULES = {
     "agent": ("Agent",),
+    "conversations": ("Conversations",),
+    "outcome.conversation": ("Conversation",),
+    "protocols.message": ("Message", "MessageCall"),
     "journal.receipts": ("Receipt",),
     "journal.records": ("TaskMoved", "Transition"),
     "media_files": ("read_media",),
@@ -103,7 +118,7 @@ _MODULES = {
     "run.limits": ("Limits",),
     "run.machines": ("load_machine",),
     "runs": ("Runs",),
-    "store.base": ("RunSummary",),
+    "store.summaries": ("ConversationSummary", "RunSummary"),
     "tools.declare": ("Applied", "Context", "NotApplied", "tool"),
     "tools.mcp.config": ("mcp_servers",),
     "tools.mcp.server": ("MCPServer",),

@@ -7,20 +7,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, overload
 
-from turnstate.conversation.opening import checked_run_id
+from turnstate.conversation.names import checked_run_id
+from turnstate.conversations import Conversations, conversations_of
 from turnstate.driver import watching
-from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.arguments import (
     Denials,
     History,
+    Labels,
     Prompt,
     Settlements,
     Work,
+    request_for,
     resuming,
     starting,
 )
-from turnstate.driver.session import After, Session
+from turnstate.driver.calls.agent_tool import AgentTool
+from turnstate.driver.request import After
+from turnstate.driver.session import Session
 from turnstate.errors import UsageError
+from turnstate.journal.records import IfBusy
 from turnstate.model import Model
 from turnstate.observe.viewer import Progress
 from turnstate.outcome.outcome import Outcome
@@ -77,6 +82,11 @@ class Agent(Generic[T]):
         """Find, read and delete the runs in this agent's store."""
         return Runs(self._runtime.store, self._runtime.plan.output)
 
+    @property
+    def conversations(self) -> Conversations:
+        """Find, read and erase the conversations in this agent's store."""
+        return conversations_of(self._runtime)
+
     def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
         """The same agent on another store. Its runs get `label` as their `outcome.label`."""
         other = copy.copy(self)
@@ -91,6 +101,9 @@ class Agent(Generic[T]):
         run_id: str | None = None,
         after: After = None,
         history: History = None,
+        conversation: str | None = None,
+        labels: Labels = None,
+        if_busy: IfBusy = "wait",
     ) -> Outcome[T]:
         """Run until a final or a waiting state, and return the outcome.
 
@@ -98,12 +111,14 @@ class Agent(Generic[T]):
         that repeating the call starts no second one. `after` continues an earlier run's
         conversation, and `history` starts from messages in the protocol's own format.
 
+        `conversation` names the conversation that the prompt is the next message of. `if_busy` says
+        what to do while an earlier one is being dealt with. `labels` are yours, to find it by.
+
         What the model, the network or a tool does never raises. Your own mistakes and a failing
         store do.
         """
-        return await self._perform(
-            starting(self._runtime.plan.protocol, prompt, run_id, after, history), deps
-        )
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
+        return await self._perform(work, deps)
 
     def run_sync(
         self,
@@ -113,11 +128,13 @@ class Agent(Generic[T]):
         run_id: str | None = None,
         after: After = None,
         history: History = None,
+        conversation: str | None = None,
+        labels: Labels = None,
+        if_busy: IfBusy = "wait",
     ) -> Outcome[T]:
         """`run`, for code that is not async."""
-        return run_blocking(
-            partial(self.run, prompt, deps=deps, run_id=run_id, after=after, history=history)
-        )
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
+        return run_blocking(partial(self._perform, work, deps))
 
     def stream(
         self,
@@ -127,6 +144,9 @@ class Agent(Generic[T]):
         run_id: str | None = None,
         after: After = None,
         history: History = None,
+        conversation: str | None = None,
+        labels: Labels = None,
+        if_busy: IfBusy = "wait",
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`run` as a stream of events, of which the outcome is the last.
@@ -135,7 +155,7 @@ class Agent(Generic[T]):
         """
         if detach and run_id is None:
             raise UsageError("detach=True needs a run_id, by which to attach again.")
-        work = starting(self._runtime.plan.protocol, prompt, run_id, after, history)
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
         return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
     async def resume(
@@ -196,6 +216,9 @@ class Agent(Generic[T]):
     def cancel_sync(self, run_id: str) -> Outcome[T]:
         """`cancel`, for code that is not async."""
         return run_blocking(partial(self.cancel, run_id))
+
+    def _starting(self, *arguments: Any) -> Work:
+        return starting(request_for(self._runtime.plan.protocol, *arguments))
 
     async def _perform(self, work: Work, deps: Any) -> Outcome[T]:
         session = Session(self._runtime, deps)

@@ -23,12 +23,37 @@ class UnknownRun(UsageError):
     """The store has no run with this id."""
 
 
+class UnknownConversation(UnknownRun):
+    """The store has no conversation with this id."""
+
+
+class HandedOver(UnknownRun):
+    """The id is that of a message which another run has taken in, with `if_busy="steer"`."""
+
+    def __init__(self, run_id: str, receiver: str) -> None:
+        super().__init__(run_id, receiver)
+        self.receiver = receiver
+
+    def __str__(self) -> str:
+        return "The message {!r} was handed to run {!r}, and has no run of its own.".format(
+            *self.args
+        )
+
+
 class RunBusy(TurnstateError):
     """Someone else is driving this run right now."""
 
 
+class LineBlocked(RunBusy):
+    """A run ahead in the conversation cannot go on until a person acts."""
+
+
 class StoreError(TurnstateError):
     """The store failed, or is not one that this release can use. Nothing unrecorded has started."""
+
+
+class NotErased(TurnstateError):
+    """A server did not delete its copy of a conversation, so the store has kept its own."""
 
 
 class NotCompleted(TurnstateError):

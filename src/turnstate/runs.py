@@ -1,20 +1,20 @@
 """The runs in a store, for those who only look at them or tidy them up."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
-from turnstate.conversation.opening import checked_run_id
-from turnstate.errors import UsageError
+from turnstate.conversation.names import checked_run_id
+from turnstate.errors import HandedOver
 from turnstate.outcome.outcome import Outcome
-from turnstate.outcome.states import State
 from turnstate.run.answer.output import OutputType, output_type
 from turnstate.run.state import fold
-from turnstate.store.base import Query, RunSummary, Store
+from turnstate.store.base import Store
 from turnstate.store.locate import StoreSource, open_store
-from turnstate.store.memory import MemoryStore
+from turnstate.store.memory.store import MemoryStore
+from turnstate.store.queries import checked_query
+from turnstate.store.summaries import RunSummary
 from turnstate.support.blocking import run_blocking
 
 
@@ -40,29 +40,39 @@ class Runs:
         *,
         updated_before: datetime | None = None,
         agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        conversation: str | None = None,
         limit: int | None = 100,
+        before: str | None = None,
     ) -> list[RunSummary]:
-        """The newest runs first. `agent` keeps those of the agent with that name."""
-        if limit is not None and not (type(limit) is int and 0 < limit < 2**63):
-            raise UsageError("limit must be a whole number above zero, or None for all runs.")
-        states = [str(state)] if isinstance(state, str) else list(map(str, state))
-        before = updated_before.timestamp() if updated_before else None
-        # A user's machine can add states, so only what is nearly one of ours counts as a slip.
-        for word in {*states} - {*State}:
-            meant = get_close_matches(word.lower(), list(map(str, State)), cutoff=0.9)
-            if meant and not await self._store.find(Query([word], None, 1, None)):
-                raise UsageError(f"No run is in the state {word!r}. Did you mean {meant[0]!r}?")
-        return await self._store.find(Query(states, before, limit, agent))
+        """The newest runs first, of those that pass every filter.
+
+        `agent` is an agent's name. A run must have been given all of `labels` itself. For the next
+        page, pass the `cursor` of a page's last run as `before`.
+        """
+        filters = state, updated_before, agent, labels, conversation, limit, before
+        return await self._find(*filters)
+
+    async def _find(self, *filters: Any) -> list[RunSummary]:
+        return await self._store.find(await checked_query(self._store, *filters))
 
     async def get(self, run_id: str) -> Outcome[Any]:
-        """The run as it stands, in whatever state. Nothing is started."""
-        return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
+        """The run as it stands, in whatever state. Nothing is started.
+
+        For a message that steered a run, it is that run.
+        """
+        try:
+            return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
+        except HandedOver as message:
+            return await self.get(message.receiver)
 
     async def delete(self, run_id: str, *, force: bool = False) -> bool:
         """Delete a run and its inner runs.
 
         Given an inner run's id, this deletes nothing and returns False: delete its outer run. A run
         that has not ended takes `force`, and one that is being driven raises `RunBusy`.
+
+        What it said stays in the history of later runs. To erase that, delete the conversation.
         """
         return await self._store.delete(checked_run_id(run_id), force=force)
 
@@ -72,12 +82,14 @@ class Runs:
         *,
         updated_before: datetime | None = None,
         agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        conversation: str | None = None,
         limit: int | None = 100,
+        before: str | None = None,
     ) -> list[RunSummary]:
         """`find`, for code that is not async."""
-        return run_blocking(
-            partial(self.find, state, updated_before=updated_before, agent=agent, limit=limit)
-        )
+        filters = state, updated_before, agent, labels, conversation, limit, before
+        return run_blocking(partial(self._find, *filters))
 
     def get_sync(self, run_id: str) -> Outcome[Any]:
         """`get`, for code that is not async."""

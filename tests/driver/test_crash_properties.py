@@ -12,7 +12,7 @@ from tests.support.random_runs import EFFECTS, World, make_tool, replies
 from tests.support.shop import quick
 from turnstate import Applied, NotApplied, StoreError
 from turnstate.journal import encoding
-from turnstate.store.memory import MemoryStore
+from turnstate.store.memory.store import MemoryStore
 from turnstate.testing import ScriptedModel, call, say
 
 

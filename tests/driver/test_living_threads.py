@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.shop import quick
 from turnstate import NotApplied, RunBusy, StoreError, UsageError, tool
-from turnstate.driver.arguments import starting
+from turnstate.conversation.opening import Opening
+from turnstate.driver.request import RunRequest
 from turnstate.driver.session import Session
 from turnstate.store.locate import open_store
 from turnstate.store.sql import SqlStore
@@ -114,7 +115,7 @@ async def test_the_store_was_down_when_it_timed_out(bank, durable, effect, outla
 async def test_its_owner_handed_the_run_over(bank, durable, effect):
     runtime = bank.agent(durable, effect=effect)._runtime
     session = Session(runtime)
-    running = asyncio.create_task(starting(runtime.plan.protocol, "Go.", "r", None, None)(session))
+    running = asyncio.create_task(session.start(RunRequest(Opening(["Go."]), "r")))
     await asyncio.to_thread(bank.entered.wait)
     session.leave()
     with pytest.raises(RunBusy):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.faulty_store import entering
 from tests.support.shop import PAY, quick
 from turnstate import MCPServer, tool
-from turnstate.store.memory import MemoryStore
+from turnstate.store.memory.store import MemoryStore
 from turnstate.testing import call, say
 
 

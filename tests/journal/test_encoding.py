@@ -85,4 +85,4 @@ def test_sharing_loses_nothing(text, items):
 
 
 def test_a_record_is_stored_under_its_tag_and_not_its_class():
-    assert encoding.encode([TurnKept()]) == '[{"tag":"turn_kept"}]'
+    assert encoding.encode([TurnKept()]) == '[["turn_kept"]]'

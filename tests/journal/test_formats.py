@@ -18,8 +18,11 @@ from tests.support.paths import FIXTURES
 from tests.support.shop import LOOK
 from tests.support.stores import change, query
 from tests.support.teller import PROCESSES, exit_code
-from turnstate import Applied, Context, Outcome, Runs, StoreError, UsageError, tool
+from turnstate import Applied, Context, Conversations, Outcome, Runs, StoreError, UsageError, tool
 from turnstate.journal import encoding, format_1
+from turnstate.journal.call_events import Decision, Denied
+from turnstate.journal.call_refs import CallRef
+from turnstate.journal.records import Decided
 from turnstate.journal.tags import KINDS
 from turnstate.run.state import fold
 from turnstate.store import schema
@@ -77,6 +80,38 @@ async def test_the_business_keys_of_format_1_hold_in_new_branches(released, chat
 
     outcome = await chat.agent(store=released, tools=[pay]).run("Pay both.", after="second")
     assert ([made.state for made in outcome.calls], paid) == (["repeated", "contested"], [])
+
+
+async def test_a_chain_of_format_1_is_a_conversation(released, chat):
+    chat.play([say("Fine.")])
+    agent = chat.agent(store=released)
+    first, latest = [await agent.runs.get(name) for name in ("completed", "continued")]
+    name, others = first.conversation_id, len(await agent.runs.find()) - 2
+    assert name == latest.conversation_id in [x.id for x in await agent.conversations.find()]
+    outcome = await agent.run("More.", conversation=name)
+    assert outcome.history[:-2] == latest.history
+    conversation = await agent.conversations.get(name)
+    assert [run.run_id for run in conversation.runs] == ["completed", "continued", outcome.run_id]
+    now, then = (
+        [(x.role, x.text, x.is_internal) for x in messages if x.text]
+        for messages in (conversation.messages, first.transcript)
+    )
+    assert now[: len(then)] == then
+    await agent.runs.delete("continued")
+    assert (await agent.runs.get(outcome.run_id)).history == outcome.history
+    await agent.conversations.delete(name)
+    assert len(await agent.runs.find()) == others
+    assert not query(released, "SELECT 1 FROM turnstate_journal WHERE records LIKE '%e26a2efe%'")
+
+
+async def test_every_run_of_format_1_is_erased_with_some_conversation(released):
+    conversations = Conversations(released)
+    for summary in await conversations.find():
+        assert (await conversations.get(summary.id)).messages[0].role == "user"
+        await conversations.delete(summary.id, force=True)
+    assert (
+        query(released, "SELECT 1 FROM turnstate_journal UNION SELECT 1 FROM turnstate_keys") == []
+    )
 
 
 async def test_a_union_output_of_format_1_is_still_read(released, chat):
@@ -145,7 +180,17 @@ def test_stored_journals_still_say_what_they_said(folder):
 
 def test_every_kind_of_record_has_a_fixture():
     texts = [json.dumps(stored["records"]) for stored in journals("format-2")]
-    assert {type(x) for text in texts for x in encoding.decode(text, "r")} == {*KINDS.values()}
+    kinds = {type(x) for text in texts for x in encoding.decode(text, "r")}
+    assert kinds == {*KINDS.values()} - {Decided}
+
+
+def test_a_letter_is_read_as_it_was_written():
+    text = (
+        '{"tag":"decided","decisions":[{"ref":{"path":["c"]},'
+        '"verdict":{"tag":"denied","call_id":"c","message":"No."}}]}'
+    )
+    letter = Decided([Decision(CallRef(("c",)), Denied("c", "No."))])
+    assert (encoding.decode_letter(text), encoding.encode_letter(letter)) == (letter, text)
 
 
 def test_every_trigger_of_a_call_in_format_1_has_a_fixture():

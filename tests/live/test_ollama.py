@@ -1,14 +1,17 @@
 """A real model on a real Ollama. These assert what the protocols do, not what the model says."""
 
+import subprocess
+
 import pytest
 from pydantic import BaseModel
 
 from devtools.local_model import BASE_MODEL, MODEL
 from examples.orders import QUESTION, order_agent
-from tests.support.command_line import invoke
+from tests.support.command_line import COMMAND, invoke
+from tests.support.paths import ROOT
 from tests.support.prompts import LONG_TEXT
 from tests.support.shop import states
-from turnstate import Agent, Limits, tool
+from turnstate import Agent, Conversations, Limits, tool
 from turnstate.transport.connection import Connection
 
 pytestmark = pytest.mark.live
@@ -176,3 +179,20 @@ async def test_the_native_api_widens_a_window_that_is_too_small(connect, narrow_
     assert outcome.ok, outcome.explanation
     assert outcome.turns[0].error.is_context_overflow
     assert outcome.turns[1].usage.input_tokens > 512
+
+
+def test_a_conversation_goes_on_across_restarts(real_ollama, tmp_path):
+    """Each message is sent by a process of its own, which knows only the conversation's id."""
+    store = str(tmp_path / "runs.db")
+    first = ["--model", f"ollama:{MODEL}", "--base-url", real_ollama.url]
+    first += ["--tools", str(ROOT / "examples" / "orders.py")]
+    texts = [QUESTION, "Thank you. Please say that again.", "Goodbye."]
+    for text, options in zip(texts, [first, [], []], strict=True):
+        command = [COMMAND, "run", text, "--conversation", "c", "--store", store, *options]
+        assert subprocess.check_output(command).strip()
+    conversation = Conversations(store).get_sync("c")
+    assert [x.text for x in conversation.messages if x.role == "user"] == texts
+    assert conversation.runs[0].receipts[0].arguments == {"order_id": "A-1042"}
+    # The server's own count shows that each request held all that came before it.
+    counts = [turn.usage.input_tokens for run in conversation.runs for turn in run.turns]
+    assert counts == sorted(set(counts))

@@ -14,10 +14,12 @@ from temporalio.client import Client, WorkflowFailureError
 
 from devtools.local_temporal import local_temporal
 from tests.live import temporal_clerk
+from tests.support.chatting import Desk
 from tests.support.command_line import COMMAND
 from tests.support.doc_pages import run_page
 from tests.support.paths import ROOT
-from turnstate import Agent, Applied, Limits, NotApplied, UsageError, tool
+from tests.support.stores import query
+from turnstate import Agent, Applied, Limits, NotApplied, RunBusy, UsageError, tool
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
 
@@ -110,8 +112,7 @@ async def test_an_approval_holds_no_worker_and_the_history_no_conversation(site)
         assert (await within(60, remote.resume(run_id, approve=ids))).output == "private answer"
     with pytest.raises(UsageError, match="cannot be denied"):
         await remote.resume(run_id, deny=ids)
-    events = (await remote.handle(run_id).fetch_history()).events
-    history = b"".join(event.SerializeToString() for event in events)
+    history = await history_of(remote, run_id)
     assert (b"awaiting_approval" in history, b"private" in history) == (True, False)
     assert site.ledger() == {run_id: 1}
 
@@ -181,6 +182,71 @@ async def test_a_write_that_outlives_its_worker_is_not_started_again(site):
         may_end.set()
         assert (await within(60, remote.handle(run_id).result())).state == "completed"
     assert starts == [5]
+
+
+async def history_of(remote, run_id):
+    events = (await remote.handle(run_id).fetch_history()).events
+    return b"".join(event.SerializeToString() for event in events)
+
+
+async def test_reasons_and_results_go_through_the_inbox(site):
+    desk = Desk(site.model, site.store)
+    remote = TemporalAgent(desk.agent, site.client, task_queue=site.queue)
+    async with worker(site.client, desk.agent, task_queue=site.queue):
+        waiting, doubt = [await remote.outcome(await remote.start(x)) for x in ("pay", "break")]
+        denied = await remote.resume(waiting.run_id, deny={waiting.waiting[0].id: "private why"})
+        settled = await remote.resume(
+            doubt.run_id, settle={doubt.waiting[0].id: Applied("private")}
+        )
+    assert ("private why" in denied.calls[0].error, settled.calls[0].result) == (True, "private")
+    for outcome in (denied, settled):
+        assert b"private" not in await history_of(remote, outcome.run_id)
+    assert query(site.store, "SELECT 1 FROM turnstate_inbox") == []
+
+
+async def test_a_conversation_keeps_its_order_on_few_slots(site):
+    desk = Desk(site.model, site.store, instructions=str)
+    remote = TemporalAgent(desk.agent, site.client, task_queue=site.queue)
+    texts = [f"m{number}" for number in range(8)]
+    ids = [await remote.start(text, conversation="c", labels={"user": "ann"}) for text in texts]
+    with pytest.raises(RunBusy):
+        await remote.start("x", conversation="c", if_busy="reject")
+
+    async def deps_for(run_id):
+        return run_id
+
+    async with worker(
+        site.client, desk.agent, task_queue=site.queue, deps_for=deps_for, max_runs=2
+    ):
+        statuses = await within(120, asyncio.gather(*(remote.handle(x).result() for x in ids)))
+    assert {status.state for status in statuses} == {"completed"}
+    assert await desk.said() == [line for text in texts for line in (text, f"Re: {text}")]
+    assert [request.history[0]["content"] for request in site.model.requests] == ids
+
+
+async def test_waiting_steering_and_replacing_beside_an_approval(site):
+    desk = Desk(site.model, site.store)
+    remote = TemporalAgent(desk.agent, site.client, task_queue=site.queue)
+    paying, behind = [await remote.start(text, conversation="c") for text in ("pay", "behind")]
+    async with worker(site.client, desk.agent, task_queue=site.queue):
+        waiting = await within(60, remote.outcome(paying))
+        while (await desk.agent.runs.find("awaiting_approval"))[0].has_owner:
+            await asyncio.sleep(0.05)
+        with pytest.raises(RunBusy):
+            await remote.start("Any news?", conversation="c")
+        news = await remote.start("news", conversation="c", if_busy="steer", run_id=site.queue)
+        assert (await within(60, remote.outcome(news))).run_id == paying
+        assert (await remote.resume(paying, approve=[waiting.waiting[0].id])).reply == "Re: news"
+        await remote.start("news", conversation="c", if_busy="steer", run_id=news)
+        await within(60, asyncio.gather(*(remote.handle(x).result() for x in (news, behind))))
+        again = await remote.start("pay again", conversation="c")
+        await within(60, remote.outcome(again))
+        await remote.outcome(await remote.start("no", conversation="c", if_busy="replace"))
+        assert (await within(60, remote.handle(again).result())).state == "cancelled"
+    assert await desk.said() == [
+        *("pay", "news", "Re: news", "behind", "Re: behind", "pay again", "no", "Re: no")
+    ]
+    assert desk.paid == ["pay"]
 
 
 async def test_two_stores_do_not_share_a_workflow(site, postgres_server):

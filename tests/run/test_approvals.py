@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.shop import LOOK, PAY, play
 from turnstate import RunBusy, ToolError, UnknownRun, UsageError, receipt, tool
-from turnstate.store import memory
+from turnstate.store.memory import store as memory
 from turnstate.testing import call, say
 
 

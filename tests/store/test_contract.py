@@ -8,12 +8,15 @@ import pytest
 
 from turnstate import RunBusy, UnknownRun, UsageError
 from turnstate.journal.call_events import Returned
-from turnstate.journal.records import Started, Transition, TurnKept
-from turnstate.store.base import Lease, Query
+from turnstate.journal.records import Duty, Started, Transition, TurnKept
+from turnstate.store.base import Lease
+from turnstate.store.summaries import Query
 
 
 def started(run_id="r", at=1.0, prompt="Hi"):
-    return Started(at, run_id, "nonce", "chat", "m", "chat", [prompt], [{"content": prompt}])
+    return Started(
+        at, run_id, run_id, "chat", "m", "chat", [prompt], [{"content": prompt}], duty=Duty()
+    )
 
 
 def moved(dest, kind="working"):
@@ -41,7 +44,7 @@ async def test_records_come_back_as_they_went_in(store):
 
 async def test_an_id_is_taken_once(store):
     tries = (store.create(Lease("r", 10), started(at=n), is_named=True) for n in range(8))
-    assert sum(await asyncio.gather(*tries)) == 1
+    assert sum(map(bool, await asyncio.gather(*tries))) == 1
 
 
 async def test_one_owner_at_a_time(store):

@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from turnstate import Agent, Applied, Context, Limits, NotApplied, RunBusy, receipt, tool
-from turnstate.store import tables
 from turnstate.store.database import Database
+from turnstate.store.statements import runs
 from turnstate.testing import call, say
 
 # Children are forked from a clean process that has the slow imports behind it.
@@ -74,7 +74,7 @@ class Teller:
         points, plain = count(), Database.run
 
         def counted(database, work, *arguments, **options):
-            is_write = work in (tables.create, tables.append)
+            is_write = work in (runs.create, runs.append)
             self.reach(*[next(points)] if is_write else [])
             result = plain(database, work, *arguments, **options)
             self.reach(*[next(points)] if is_write else [])

@@ -13,17 +13,19 @@ import typer.core
 
 from turnstate.cli import exit_status
 from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver, lose_output
-from turnstate.errors import MachineError, RunBusy, StoreError, TurnstateError
+from turnstate.errors import MachineError, NotErased, RunBusy, StoreError, TurnstateError
 
 SUMMARIES = {
-    "run": "Run an agent. The answer goes to stdout, and only when the run is completed.",
+    "run": "Run an agent. Only a checked answer, or a question for you, goes to stdout.",
+    "chat": "Talk with an agent in the terminal.",
     "resume": "Continue a waiting or interrupted run.",
     "cancel": "Stop a run, in whichever process it is.",
     "worker": "Drive runs for Temporal.",
     "runs": "List runs, the newest first.",
-    "show": "Say what is known of a run, what is not, and which tools ran.",
+    "conversations": "List conversations, the one with the newest message first.",
+    "show": "Say what is known of a run and which tools ran, or show a conversation.",
     "report": "Write a run as one HTML page.",
-    "delete": "Delete runs for good.",
+    "delete": "Delete runs, or erase conversations, for good.",
     "diagram": "Draw a state machine, or the path that a run took through it.",
     "check": "Prove a machine's properties. A failure prints the shortest offending path.",
     "schema": "Print the JSON Schema of machine files, for editors.",
@@ -75,6 +77,7 @@ _STATUS_BY_ERROR = {
     RunBusy: exit_status.BUSY,
     StoreError: exit_status.STORE,
     OutputLost: exit_status.OTHER,
+    NotErased: exit_status.OTHER,
 }
 
 
@@ -85,7 +88,8 @@ def _exiting(command: Callable[..., int]) -> Callable[..., None]:
             status = command(**options)
         except TurnstateError as error:
             (complain_in_lines if isinstance(error, MachineError) else complain)(f"error: {error}")
-            status = _STATUS_BY_ERROR.get(type(error), exit_status.USAGE)
+            statuses = (x for kind, x in _STATUS_BY_ERROR.items() if isinstance(error, kind))
+            status = next(statuses, exit_status.USAGE)
         raise typer.Exit(status)
 
     return with_errors_as_one_line

@@ -75,4 +75,4 @@ def _ask(question: str) -> str:
         # A key that was pressed before the call was shown is no answer to it.
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
     print(question, end="", file=sys.stderr, flush=True)
-    return input().strip()
+    return sys.stdin.readline().strip()

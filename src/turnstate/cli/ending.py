@@ -19,14 +19,18 @@ from turnstate.support.escaping import harmless
 _PACKAGE = str(Path(turnstate.__file__).parent)
 
 
-def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
+def print_tracebacks(outcome: Outcome[Any]) -> None:
     for error in [*(call.exception for call in outcome.calls), outcome.exception]:
         if isinstance(error, Exception | SystemExit) and not isinstance(error, ToolError):
             _print_traceback(error)
+
+
+def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
+    print_tracebacks(outcome)
     try:
         if as_json:
             deliver(json.dumps(outcome.to_dict()))
-        elif outcome.ok:
+        elif outcome.reply is not None:
             deliver(output_text(outcome))
     except OutputLost as error:
         raise OutputLost(
@@ -43,7 +47,7 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
 
 
 def output_text(outcome: Outcome[Any]) -> str:
-    output = outcome.output_json
+    output = outcome.output_json if outcome.ok else outcome.reply
     return output if isinstance(output, str) else as_json_text(output)
 
 

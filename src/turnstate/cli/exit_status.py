@@ -8,6 +8,7 @@ BY_STATE = {
     "completed": 0,
     "awaiting_approval": 10,
     "unknown_effect": 11,
+    "awaiting_user": 12,
     "rejected": 20,
     "refused": 21,
     "incomplete": 22,

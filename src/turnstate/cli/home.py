@@ -1,12 +1,18 @@
 """The user's own folder, and the store in it."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
-from turnstate.errors import UsageError
+from turnstate.conversations import Conversations
+from turnstate.errors import UnknownRun, UsageError
+from turnstate.outcome.outcome import Outcome
 from turnstate.runs import Runs
+from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 
 
@@ -18,16 +24,43 @@ def default_store() -> Path:
     return home() / "runs.db"
 
 
-def existing_runs(store: str | None) -> Runs:
+def existing_store(store: str | None) -> Store:
     """Looking at a store does not create one."""
     if store is None:
-        return Runs(default_store() if default_store().exists() else None)
+        return open_store(default_store() if default_store().exists() else None)
     opened = open_store(store)
     if not (is_postgres(store) or Path(store).expanduser().exists()):
         raise UsageError(f"There is no store at {store}.")
-    return Runs(opened)
+    return opened
+
+
+def existing_runs(store: str | None) -> Runs:
+    return Runs(existing_store(store))
+
+
+def existing_conversations(store: str | None) -> Conversations:
+    return Conversations(existing_store(store))
+
+
+def latest_run(store: str | None, conversation: str) -> Outcome[Any] | None:
+    """None if the conversation is yet to begin."""
+    if not (is_postgres(store) or Path(store or default_store()).expanduser().exists()):
+        return None
+    runs = existing_runs(store)
+    found = runs.find_sync(conversation=conversation, limit=None)
+    return next((runs.get_sync(run.run_id) for run in found if not run.parent), None)
 
 
 def store_option(store: str | None) -> str:
     """For a command that the user can paste. A URL is left out, since it may hold a password."""
     return f" --store {'...' if is_postgres(store) else shlex.quote(store)}" if store else ""
+
+
+@contextmanager
+def hinting_at_conversation(store: str | None, run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except UnknownRun as error:
+        if not existing_runs(store).find_sync(conversation=run_id, limit=1):
+            raise
+        raise UnknownRun(f"{error} For the conversation of that id, use --conversation.") from None

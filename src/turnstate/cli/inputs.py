@@ -4,9 +4,9 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,15 +22,33 @@ def read_prompt(argument: str | None, *, is_needed: bool) -> str | None:
     if argument is None and sys.stdin.isatty():
         prompt = ""
     else:
-        if len(data := sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)) > MAX_PROMPT_BYTES:
-            raise UsageError(f"A prompt on stdin may hold {MAX_PROMPT_BYTES // 2**20} MiB at most.")
-        try:
-            prompt = data.decode("utf-8-sig").strip()
-        except UnicodeDecodeError:
-            raise UsageError("The prompt on stdin is not UTF-8 text.") from None
+        prompt = _decoded(sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1))
     if is_needed and not prompt:
         raise UsageError("Give a prompt as the argument, or pipe one in.")
     return prompt or None
+
+
+def read_lines() -> Iterator[str]:
+    """Those of stdin that are not blank, each as soon as it comes."""
+    lines = iter(partial(sys.stdin.buffer.readline, MAX_PROMPT_BYTES + 1), b"")
+    return filter(None, map(_decoded, lines))
+
+
+def _decoded(prompt: bytes) -> str:
+    if len(prompt) > MAX_PROMPT_BYTES:
+        raise UsageError(f"A prompt on stdin may hold {MAX_PROMPT_BYTES // 2**20} MiB at most.")
+    try:
+        return prompt.decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise UsageError("The prompt on stdin is not UTF-8 text.") from None
+
+
+def labels_in(options: list[str] | None) -> dict[str, str]:
+    pairs = [option.partition("=") for option in options or ()]
+    labels = {name: value for name, _, value in pairs}
+    if not all(equals for _, equals, _ in pairs) or len(labels) < len(set(pairs)):
+        raise UsageError("--label takes NAME=VALUE, with one value for each name.")
+    return labels
 
 
 @cache

@@ -15,6 +15,16 @@ Store = Annotated[
         "By default, turnstate/runs.db in your data folder.",
     ),
 ]
+Conversation = Annotated[str | None, Option(help="A conversation's id.", metavar="ID")]
+Labels = Annotated[
+    list[str] | None, Option("--label", help="A label, such as user=u-19.", metavar="NAME=VALUE")
+]
+States = Annotated[
+    list[str] | None, Option("--state", help="Only those in this state.", metavar="STATE")
+]
+OfAgent = Annotated[str | None, Option(help="Only this agent's.", metavar="NAME")]
+Limit = Annotated[int, Option(min=0, help="How many; 0 for all.")]
+Before = Annotated[str | None, Option(help="The page after this cursor.", metavar="CURSOR")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Model = Annotated[str | None, Option(help="As in ollama:qwen3:8b.", metavar="PROTOCOL:NAME")]

@@ -19,6 +19,7 @@ from turnstate.support.escaping import harmless
 _PREVIEW_LINES = 12
 _PREVIEW_CHARACTERS = 4000
 _CALL_WIDTH = 100
+_NOTES = {"generating": " (the text is a preview)", "queued": " (behind an earlier message)"}
 
 
 def describe_call(call: Call, limit: int | None = _CALL_WIDTH) -> str:
@@ -38,18 +39,24 @@ class _LiveView:
         self._preview = ""
 
     def __rich__(self) -> Group:
-        text = Text(harmless(self._preview), "dim")
+        text = Text(harmless(self._preview[-_PREVIEW_CHARACTERS:]), "dim")
         lines = text.wrap(self._console, self._console.width)[-_PREVIEW_LINES:] if text else []
         return Group(*lines, self._spinner)
 
     def show(self, event: Progress) -> None:
         match event:
             case Preview(text=text):
-                self._preview = (self._preview + text)[-_PREVIEW_CHARACTERS:]
+                self._preview = self._preview + text
             case PreviewRetracted() | Transition(dest="ready"):
                 self._preview = ""
+            case Transition(dest="pending_tool" as state):
+                # What the model says beside its calls stands, so it stays on the screen.
+                if self._preview.strip():
+                    self._console.print(Text(harmless(self._preview.strip()), "dim"))
+                self._preview = ""
+                self._spinner.update(text=Text(state, "cyan"))
             case Transition(dest=state):
-                note = " (the text is a preview)" if state == "generating" else ""
+                note = _NOTES.get(state, "")
                 self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
             case TaskMoved(dest=dest):
                 self._console.print(Text(one_line(f"task: {dest}"), "magenta"))

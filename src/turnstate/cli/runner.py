@@ -11,9 +11,8 @@ import typer
 
 from turnstate.cli import inputs
 from turnstate.cli.decisions import Decisions, ask_for_approvals
-from turnstate.cli.ending import report_ending
 from turnstate.cli.exit_status import BY_STATE
-from turnstate.cli.home import default_store, existing_runs, store_option
+from turnstate.cli.home import default_store, existing_runs, latest_run, store_option
 from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
 from turnstate.errors import UnknownRun, UsageError
@@ -25,39 +24,55 @@ Events = AsyncGenerator[Progress | Outcome[Any], None]
 
 class Runner:
     def __init__(
-        self, launch: Launch, store: str | None, *, earlier_run: str | None, as_json: bool
+        self,
+        launch: Launch,
+        store: str | None,
+        *,
+        earlier_run: str | None = None,
+        conversation: str | None = None,
     ) -> None:
         if earlier_run is not None and not launch.agent:
             launch = _continuing(launch, existing_runs(store).get_sync(earlier_run))
+        elif conversation and not launch.agent:
+            latest = latest_run(store, conversation)
+            launch = launch if latest is None else _continuing(launch, latest)
         launch = launch.with_default_model()
         agent = launch.build()
         self._deps = inputs.object_in(launch.deps, "--deps") if launch.deps else None
         own = agent.runs.durable_store
-        self._agent = agent.with_store(store or own or default_store(), label=launch.remember())
-        self._as_json = as_json
-        self._where = store_option(store) or " --agent ..." * bool(own)
+        self.agent = agent.with_store(store or own or default_store(), label=launch.remember())
+        self.where = store_option(store) or " --agent ..." * bool(own)
+        """The options that find its runs."""
+        self._loop = asyncio.Runner()
 
-    def start(self, prompt: str | None, run_id: str | None, after: str | None) -> int:
+    def close(self) -> None:
+        self._loop.close()
+
+    def start(self, prompt: str | None, run_id: str | None, **options: Any) -> Outcome[Any]:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
-        events = self._agent.stream(prompt, deps=self._deps, run_id=run_id, after=after)
-        return self._see_through(run_id, events)
+        events = self.agent.stream(prompt, deps=self._deps, run_id=run_id, **options)
+        return self.with_approvals(self._watched(run_id, events))
 
-    def resume(self, run_id: str, decisions: Decisions, *, take_over: bool) -> int:
-        decisions.spell_out_all(self._agent.runs.get_sync(run_id))
-        return self._see_through(run_id, self._resumed(run_id, decisions, take_over))
+    def resume(self, run_id: str, decisions: Decisions, *, take_over: bool = False) -> Outcome[Any]:
+        decisions.spell_out_all(self.agent.runs.get_sync(run_id))
+        return self.with_approvals(self._resumed(run_id, decisions, take_over))
 
-    def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Events:
-        return self._agent.resume_stream(
+    def with_approvals(self, outcome: Outcome[Any]) -> Outcome[Any]:
+        """Ask the person at the terminal, if there is one, for as long as they decide."""
+        while decisions := ask_for_approvals(outcome):
+            outcome = self._resumed(outcome.run_id, decisions)
+        return outcome
+
+    def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Outcome[Any]:
+        events = self.agent.resume_stream(
             run_id, deps=self._deps, take_over=take_over, **vars(decisions)
         )
+        return self._watched(run_id, events)
 
-    def _see_through(self, run_id: str, events: Events) -> int:
+    def _watched(self, run_id: str, events: Events) -> Outcome[Any]:
         # Stdout is for the answer alone, whatever a tool prints.
-        with redirect_stdout(sys.stderr), asyncio.Runner() as loop:
-            outcome = loop.run(self._watch(run_id, events))
-            while decisions := ask_for_approvals(outcome):
-                outcome = loop.run(self._watch(run_id, self._resumed(run_id, decisions)))
-        return report_ending(outcome, as_json=self._as_json, where=self._where)
+        with redirect_stdout(sys.stderr):
+            return self._loop.run(self._watch(run_id, events))
 
     async def _watch(self, run_id: str, events: Events) -> Outcome[Any]:
         try:
@@ -70,7 +85,7 @@ class Runner:
         except asyncio.CancelledError:
             pass  # Ctrl-C. The run has wound down, and its journal says what is known.
         try:
-            return await self._agent.runs.get(run_id)
+            return await self.agent.runs.get(run_id)
         except UnknownRun:
             raise typer.Exit(BY_STATE["cancelled"]) from None
 

@@ -1,23 +1,19 @@
-"""The first record of a run, which is all that it takes over from an earlier one."""
+"""What a caller starts a run with, and the first record that is made of it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from turnstate.conversation.phrases import repair_request
-from turnstate.conversation.view import View
-from turnstate.errors import RunBusy, UsageError
-from turnstate.journal.records import Started
+from turnstate.conversation.inheritance import inheritance
+from turnstate.errors import UsageError
+from turnstate.journal.records import IfBusy, Started
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, clean_text, wellformed
-from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
-from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
+from turnstate.run.duty import duty_of
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-
-_LONGEST_RUN_ID = 200
 
 
 @dataclass(frozen=True)
@@ -26,6 +22,10 @@ class Opening:
 
     parts: Parts = ()
     history: list[JSON] = field(default_factory=list)
+    conversation: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    if_busy: IfBusy | None = None
+    """None for a run that does not wait in a conversation's line."""
 
     @property
     def prompt(self) -> str | None:
@@ -75,83 +75,55 @@ def start_record(
     at: float,
     has_deps: bool,
 ) -> Started:
-    protocol = plan.protocol
     start = Started(
         at,
         run_id,
         nonce,
-        protocol.name,
+        plan.protocol.name,
         plan.model.name,
         plan.machine.spec.name,
         list(opening.parts),
         opening.history,
+        labels=opening.labels,
         task=plan.task.start() if plan.task else None,
         duty=duty_of(plan, None, has_deps=has_deps),
+        conversation=opening.conversation,
+        is_chat=opening.conversation is not None,
+        if_busy=opening.if_busy,
     )
     if earlier is None:
         return start
-    view = View(earlier)
-    history = protocol.carried_over(view.items(), has_prompt=bool(opening.parts))
-    anchor = view.located(earlier.anchor)
-    is_reusable = anchor and anchor.can_branch and history == view.items()
-    start = replace(
-        start,
-        history=history,
-        after=earlier.id,
-        container=earlier.container,
-        tuning=earlier.tuning if earlier.start.model == plan.model.name else start.tuning,
-        done_once=[*earlier.done_once.values()],
-        errored=sorted(earlier.errored),
-        anchor=anchor if is_reusable else None,
-    )
-    if opening.parts:
-        return start
-    nudge = None
-    # A history that ends with an answer needs a user's word before the model can go on.
-    if earlier.state in ("completed", "rejected") and earlier.verdict:
-        problems = earlier.verdict.problems
-        nudge = repair_request(problems) if problems else "Continue."
-    task = start.task and replace(start.task, state=earlier.task_state)
-    receipts = earlier.receipts(seen_by_model=True)
-    duty = duty_of(plan, earlier.duty, has_deps=has_deps)
-    return replace(start, nudge=nudge, receipts=receipts, task=task, duty=duty)
+    inherited, duty = inheritance(plan, start, earlier)
+    start = replace(start, inherited=inherited, duty=duty)
+    return part_of(replace(start, is_chat=start.is_chat or earlier.start.is_chat), earlier.start)
 
 
-def require_continuable(plan: Plan, earlier: Run, opening: Opening) -> None:
-    """Everything that can refuse an `after=`, asked before the earlier run is touched."""
-    require_same_protocol(plan, earlier)
-    if not opening.parts:
-        require_same_task_machine(plan, earlier)
-        require_same_conditions(plan, earlier, "give a prompt, which begins a new task")
-    if earlier.state != "awaiting_approval":
-        require_final(earlier)
-    elif earlier.start.parent:
-        raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")
-    else:
-        # To go on from a waiting run is to deny its calls, which is its own agent's business.
-        require_same_agent(plan, earlier)
+def part_of(start: Started, other: Started) -> Started:
+    """The same start, in the other run's conversation."""
+    return replace(start, conversation=other.conversation_id, keys=other.keys)
 
 
-def checked_run_id(run_id: object) -> str:
-    if isinstance(run_id, str) and run_id.isprintable() and 0 < len(run_id) <= _LONGEST_RUN_ID:
-        return run_id
-    raise UsageError(f"A run id must be a string of 1 to {_LONGEST_RUN_ID} printable characters.")
-
-
-def require_same_task(run: Run, opening: Opening, after: str | None) -> None:
-    start, given = run.start, opening.history
-    if (start.prompt, start.after, start.history[: len(given)]) != (opening.prompt, after, given):
+def require_same_conversation(earlier: Run, opening: Opening) -> None:
+    if opening.conversation not in (None, own := earlier.start.conversation_id):
         raise UsageError(
-            f"Run {run.id!r} exists with another prompt or another after=. Choose a new "
+            f"Run {earlier.id!r} is part of the conversation {own!r}, and so is any run after it. "
+            f"To begin {opening.conversation!r} from a copy, pass its history= instead of after=."
+        )
+
+
+def require_same_request(start: Started, opening: Opening, after: str | None) -> None:
+    given, was_after = opening.history, start.inherited and start.inherited.after
+    if (start.prompt, was_after, start.history[: len(given)]) != (opening.prompt, after, given):
+        raise UsageError(
+            f"Run {start.run_id!r} exists with another prompt or another after=. Choose a new "
             "run_id, and pass after= to continue its conversation."
         )
-
-
-def require_final(run: Run) -> None:
-    if run.state == "unknown_effect":
+    is_in_line = opening.if_busy is not None
+    if (
+        opening.conversation not in (None, start.conversation_id)
+        or bool(start.if_busy) != is_in_line
+    ):
         raise UsageError(
-            f"Run {run.id!r} has a call whose effect is not known, so its conversation cannot go "
-            "on. Settle the call first, with resume(settle=...)."
+            f"Run {start.run_id!r} exists with another conversation=. A run_id names one run in "
+            "the whole store, so choose a new one."
         )
-    if run.kind != "final":
-        raise RunBusy(f"Run {run.id!r} has not ended. Wait for it, or resume it if it crashed.")

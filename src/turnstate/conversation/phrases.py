@@ -11,6 +11,8 @@ from turnstate.protocols.base import ToolResult
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 
+NOT_ACCEPTED = "Your answer was not accepted. "
+CARRY_ON = "Continue."
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
 _WITHOUT_RESULT = {
     "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
@@ -57,4 +59,4 @@ def _shortened(text: str, limit: int | None) -> str:
 
 
 def repair_request(problems: Sequence[str]) -> str:
-    return "Your answer was not accepted. " + " ".join(problems)
+    return NOT_ACCEPTED + " ".join(problems)

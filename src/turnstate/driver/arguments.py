@@ -1,15 +1,18 @@
 """A caller's arguments, checked, as work for a session."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
-from turnstate.conversation.opening import Opening, checked_opening, checked_run_id
-from turnstate.driver.session import After as After
+from turnstate.conversation.names import checked_conversation_id, checked_labels, checked_run_id
+from turnstate.conversation.opening import checked_opening
+from turnstate.driver.request import After, RunRequest
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_refs import CallRef
+from turnstate.journal.records import IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
@@ -21,16 +24,14 @@ from turnstate.tools.lazy import lazy_parts
 
 Prompt = str | Parts | None
 History = Sequence[Any] | None
+Labels = Mapping[str, str] | None
 Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
 Work = Callable[[Session], Awaitable[Run]]
 
 
-def starting(
-    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
-) -> Work:
-    opening = opening_for(protocol, prompt, run_id, after, history)
-    return partial(Session.start, opening=opening, run_id=run_id, after=after)
+def starting(request: RunRequest) -> Work:
+    return partial(Session.start, request=request)
 
 
 def resuming(
@@ -48,9 +49,16 @@ def resuming(
     )
 
 
-def opening_for(
-    protocol: Protocol, prompt: Prompt, run_id: str | None, after: After, history: History
-) -> Opening:
+def request_for(
+    protocol: Protocol,
+    prompt: Prompt,
+    run_id: str | None,
+    after: After,
+    history: History,
+    conversation: str | None,
+    labels: Labels,
+    if_busy: IfBusy,
+) -> RunRequest:
     opening = checked_opening(protocol, prompt, history)
     if not (opening.parts or opening.history or after is not None):
         raise UsageError("A run needs a prompt, or after= to carry on an earlier task.")
@@ -61,7 +69,18 @@ def opening_for(
     for name in (run_id, after):
         if name is not None and not isinstance(name, Outcome):
             checked_run_id(name)
-    return opening
+    if if_busy not in get_args(IfBusy):
+        raise UsageError('if_busy= is "wait", "reject", "replace" or "steer".')
+    is_in_line = conversation is not None and after is None
+    if if_busy != "wait" and not is_in_line:
+        raise UsageError("if_busy= goes with conversation=, and not with after=.")
+    opening = replace(
+        opening,
+        conversation=None if conversation is None else checked_conversation_id(conversation),
+        labels=checked_labels(labels),
+        if_busy=if_busy if is_in_line else None,
+    )
+    return RunRequest(opening, run_id, after)
 
 
 def decisions_of(

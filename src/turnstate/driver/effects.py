@@ -1,4 +1,4 @@
-"""Perform what `decide` asks for. Effects run side by side and report to one inbox."""
+"""Perform what `decide` asks for. Effects run side by side and report to one queue."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from turnstate.conversation.view import View
 from turnstate.driver.backoff import Backoff, WaitStrategy
-from turnstate.driver.inbox import Inbox
+from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
-from turnstate.journal.records import Acknowledged
+from turnstate.journal.records import Acknowledged, OpenedOnServer
 from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import effects as fx
@@ -38,7 +38,7 @@ class Effects:
         self,
         plan: Plan,
         run: Run,
-        inbox: Inbox,
+        events: EventQueue,
         model: "ModelClient",
         tools: ToolRunner,
         deps: Any,
@@ -48,7 +48,7 @@ class Effects:
         claim_key: Callable[[Call], Coroutine[Any, Any, c.CallEvent]],
         delegate: Callable[[fx.Delegate], Coroutine[Any, Any, c.CallEvent]],
     ) -> None:
-        self.inbox = inbox
+        self.events = events
         self._trace, self._claim_key, self._delegate = trace, claim_key, delegate
         self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
         self._loop = asyncio.get_running_loop()
@@ -66,14 +66,16 @@ class Effects:
         if seconds_left is None or self._run.stopping:
             return
         if seconds_left > 0:
-            self._timers.append(self._loop.call_later(seconds_left, self.inbox.stop, "deadline"))
+            self._timers.append(self._loop.call_later(seconds_left, self.events.stop, "deadline"))
         else:
-            self.inbox.stop("deadline")
+            self.events.stop("deadline")
 
     def start(self, effect: fx.Effect) -> None:
         match effect:
             case fx.Generate():
                 self._start_response(self._generation(effect))
+            case fx.FillOnServer():
+                self._may_fill.set()
             case fx.Retrieve():
                 self._start_response(partial(self._retrieve, effect))
             case fx.CancelRemoteJob(response_id=response_id):
@@ -87,7 +89,7 @@ class Effects:
                 self._spawn(partial(self._claim_key, call), call.id, if_cut_off=c.Withheld)
             case fx.Delegate(call=call):
                 self._spawn(partial(self._delegate, effect), call.id)
-            case fx.Reconcile(call=call) if not self.inbox.stopped.done():
+            case fx.Reconcile(call=call) if not self.events.stopped.done():
                 self._spawn(
                     partial(self._tools.reconcile, self._tool(call), call, self._context(call))
                 )
@@ -125,6 +127,7 @@ class Effects:
             is_whole=effect.anchor is None,
             on_closed_call=self._note_closed_call if plan.early_reads else None,
             on_response_id=self._note_job if plan.model.runs_in_background else None,
+            on_opened=self._note_opened,
         )
 
     def _seconds_for(self, effect: fx.BackOff) -> float:
@@ -137,7 +140,7 @@ class Effects:
         return self._backoffs[effect.call_id].seconds(effect.retry, effect.cause)
 
     async def _run_tool(self, call: Call) -> c.CallEvent:
-        if self.inbox.stopped.done():
+        if self.events.stopped.done():
             return c.Withheld(call.id)
         interrupt = self._interrupts[call.id]
         return await self._tools.run(self._tool(call), call, self._context(call), interrupt)
@@ -152,10 +155,20 @@ class Effects:
         return Backoff(self._plan.limits.backoff_seconds)
 
     def _note_closed_call(self, wire: WireCall) -> None:
-        self.inbox.put_nowait(e.CallClosed(wire))
+        self.events.put_nowait(e.CallClosed(wire))
 
     def _note_job(self, response_id: str) -> None:
-        self.inbox.put_nowait(Acknowledged(response_id))
+        self.events.put_nowait(Acknowledged(response_id))
+
+    async def _note_opened(self, opened: OpenedOnServer) -> None:
+        """Nothing goes into an object that a crash could leave us unable to erase."""
+        self._may_fill.clear()
+        self.events.put_nowait(opened)
+        await self._may_fill.wait()
+
+    @cached_property
+    def _may_fill(self) -> asyncio.Event:
+        return asyncio.Event()
 
     def _interrupt(self, call_id: str) -> None:
         # An inner run has none: it hears of the stop at once, and gives its own writes their time.
@@ -169,17 +182,17 @@ class Effects:
         return Context(self._deps, self._run.id, call.id, call.idempotency_key)
 
     def _later(self, seconds: float, event: e.Event) -> None:
-        self._timers.append(self._loop.call_later(seconds, self.inbox.put_nowait, event))
+        self._timers.append(self._loop.call_later(seconds, self.events.put_nowait, event))
 
     def _spawn(
         self, work: _Work, call_id: str | None = None, if_cut_off: _CutOff = _interrupted
     ) -> asyncio.Task[None]:
         async def report() -> None:
             try:
-                self.inbox.put_nowait(await work())
+                self.events.put_nowait(await work())
             except USER_FAILURES as error:
                 # A fault of our own. The loop raises it, so that no run hangs on it.
-                self.inbox.put_nowait(error)
+                self.events.put_nowait(error)
 
         context = self._trace.context_for(call_id) if self._trace else None
         self._tasks.add(task := self._loop.create_task(report(), context=context))
@@ -190,4 +203,4 @@ class Effects:
         self._tasks.discard(task)
         # A closing event loop can cancel a call's task before it is able to report.
         if call_id and task.cancelled():
-            self.inbox.put_nowait(if_cut_off(call_id))
+            self.events.put_nowait(if_cut_off(call_id))

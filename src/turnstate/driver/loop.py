@@ -2,18 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from turnstate.driver.effects import Effects
-from turnstate.driver.inbox import Inbox
+from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import StoreError
-from turnstate.journal.records import Record
+from turnstate.journal.call_events import CallEvent
+from turnstate.journal.records import Checked, Heard, Letter, Record
+from turnstate.protocols.reply import Reply
 from turnstate.run.decide import decide
-from turnstate.run.events import Event, LateResult, Stop
+from turnstate.run.events import Admit, Event, LateResult, Resume, Stop, Waited
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
+
+_MAY_LEAD_TO_A_REQUEST = (Admit, Resume, Reply, Waited, CallEvent, Checked)
 
 
 async def drive(
@@ -26,21 +30,23 @@ async def drive(
     effects: Effects,
     observe: Callable[[Run, Sequence[Record]], None],
 ) -> None:
-    """Move the run on until it is in a final or a waiting state."""
+    """Move the run on until it is in a final or a waiting state, or stands in line."""
     try:
         while True:
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
+            may_hear = run.start.is_chat and isinstance(event, _MAY_LEAD_TO_A_REQUEST)
+            messages = _messages_in(await store.inbox(run.id)) if may_hear else ()
             sequence = len(run.journal)
-            records, requested = decide(plan, run, event, time.time())
+            records, requested = decide(plan, run, event, time.time(), messages)
             if records:
                 await store.append(lease, sequence, records)
                 observe(run, records)
             for effect in requested:
                 effects.start(effect)
-            if not run.is_busy or isinstance(event, LateResult):
+            if not run.is_busy or run.awaits_turn or isinstance(event, LateResult):
                 return
-            event = await _next_event(effects.inbox, is_inner=run.start.parent is not None)
+            event = await _next_event(effects.events, is_inner=run.start.parent is not None)
     except StoreError as error:
         raise StoreError(
             f"{error} Run {run.id!r} stopped before its next step. "
@@ -50,15 +56,19 @@ async def drive(
         await effects.close()
 
 
-async def _next_event(inbox: Inbox, *, is_inner: bool) -> Event:
+def _messages_in(inbox: Mapping[str, Letter]) -> list[Heard]:
+    return sorted((x for x in inbox.values() if isinstance(x, Heard)), key=lambda x: x.at)
+
+
+async def _next_event(events: EventQueue, *, is_inner: bool) -> Event:
     try:
-        event = await inbox.get()
+        event = await events.get()
     except asyncio.CancelledError:
         if is_inner:
             raise  # Its outer run decides whether it is stopped or taken up again.
         # Only a closing event loop cancels this task. The run still gets a true ending.
-        inbox.stop("cancel")
-        event = inbox.get_nowait()
+        events.stop("cancel")
+        event = events.get_nowait()
     if isinstance(event, BaseException):
         raise event
     return event

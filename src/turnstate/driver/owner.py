@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from turnstate.driver.calls.key_claims import claim_key
+from turnstate.driver.calls.late_results import record_late
 from turnstate.driver.effects import Effects
-from turnstate.driver.inbox import Inbox
-from turnstate.driver.key_claims import claim_key
-from turnstate.driver.late_results import record_late
+from turnstate.driver.event_queue import EventQueue
 from turnstate.driver.loop import drive
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Prepared, Runtime
@@ -48,11 +48,13 @@ class Owner(ABC):
     def __init__(self, runtime: Runtime, deps: Any = None, viewer: Viewer | None = None) -> None:
         self._runtime, self._deps, self._viewer = runtime, deps, viewer
         self._store, self._presence = runtime.store, presence_in(runtime.store)
-        self._inbox = Inbox()
+        self._events = EventQueue()
         self.loop = asyncio.get_running_loop()
         self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
         self._preparing_seconds = 0.0
         self._trace: RunTrace | None = None
+        self._held: Run | None = None
+        self._after_release: Callable[[], Awaitable[None]] | None = None
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
         """The journal as far as it is stored."""
@@ -72,12 +74,20 @@ class Owner(ABC):
             raise
 
     def stop(self) -> None:
-        self._inbox.stop("cancel")
+        self._events.stop("cancel")
 
     def leave(self) -> None:
         """Let go of the run as it stands, as a crash would, for another owner to take it up."""
         self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
-        self._inbox.put_nowait(error)
+        self._events.put_nowait(error)
+
+    async def leave_between_calls(self, work: asyncio.Future[Any]) -> None:
+        """Like `leave`, but put no call in doubt. `work` is the task in which this owner drives."""
+        while not work.done() and self._held and self._held.in_flight:
+            await asyncio.wait([work], timeout=POLL_SECONDS)
+        if not (work.done() or self._leaving.done()):
+            self.leave()
+        await asyncio.wait([work])
 
     def stop_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
@@ -85,8 +95,15 @@ class Owner(ABC):
 
     def _stop_once(self, *_: object) -> None:
         """One cancellation can arrive by several ways, and a second would end a write's grace."""
-        if not self._inbox.stopped.done():
+        if not self._events.stopped.done():
             self.stop()
+
+    async def _pause(self, seconds: float | None, *work: asyncio.Future[Any]) -> None:
+        """Until the time is up, the work is done, or a stop comes. Raises if we are to leave."""
+        racers = [*work, self._events.stopped, self._leaving]
+        await asyncio.wait(racers, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if self._leaving.done():
+            raise self._leaving.result()
 
     def _seconds_left(self, run: Run | None) -> float | None:
         limit = self._runtime.plan.limits.seconds
@@ -119,7 +136,7 @@ class Owner(ABC):
     @asynccontextmanager
     async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
         runtime, live = self._runtime, self._presence.live
-        self.recorded, live[run.id] = list(run.journal), self
+        self.recorded, self._held, live[run.id] = list(run.journal), run, self
         self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
         failure = None
         try:
@@ -139,11 +156,13 @@ class Owner(ABC):
                 on_shared_loop(
                     record_late(runtime, lease, call, partial(self._record_apart, runtime))
                 )
+            if finish := self._after_release:
+                await finish()
 
     async def _drive_stop(self, run: Run, lease: Lease) -> None:
         if run.is_over:
             return
-        stopped = self._inbox.stopped
+        stopped = self._events.stopped
         trigger = stopped.result() if stopped.done() else "cancel"
         event = e.Cancel(self._runtime.tools.late_news(run), trigger)
         await self._drive(await self._runtime.for_stopping(), run, lease, event)
@@ -151,16 +170,16 @@ class Owner(ABC):
     async def _drive(self, prepared: Prepared, run: Run, lease: Lease, event: e.Event) -> None:
         from turnstate.transport.client import ModelClient
 
-        plan, inbox = prepared.plan, self._inbox
+        plan, events = prepared.plan, self._events
         self.model = model = ModelClient(plan, prepared.connection, prepared.price)
         model.on_chunk = self._viewer.show_chunk if self._viewer else None
         effects = Effects(
-            *(plan, run, inbox, model, self._runtime.tools, self._deps, self._trace),
+            *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),
             backoff=self._runtime.backoff,
-            claim_key=lambda call: claim_key(self._store, lease, call, inbox),
+            claim_key=lambda call: claim_key(self._store, lease, call, events),
             delegate=partial(self._delegate, run),
         )
-        if isinstance(event, e.Begin | e.Resume):
+        if isinstance(event, e.Begin | e.Admit | e.Resume):
             effects.start_clock(self._seconds_left(run))
         await drive(
             plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe

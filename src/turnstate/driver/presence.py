@@ -2,9 +2,11 @@
 
 import asyncio
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from turnstate.journal.records import Record
 from turnstate.store.base import Store
@@ -33,6 +35,20 @@ class Presence:
     """The runs that are being driven."""
     recording_late: set[str] = field(default_factory=set)
     """Runs that are held for a moment, only to take down a late result."""
+
+    _doors: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    def door_of(self, conversation: str) -> asyncio.Lock:
+        """Held while a message is stored, so that those of one event loop keep their order."""
+        return self._doors.setdefault((asyncio.get_running_loop(), conversation), asyncio.Lock())
+
+    @contextmanager
+    def announcing(self, driver: Driver, run_id: str | None) -> Iterator[None]:
+        self.starting[driver] = run_id
+        try:
+            yield
+        finally:
+            del self.starting[driver]
 
     def preparing(self, run_id: str) -> list[Driver]:
         return [driver for driver, name in self.starting.copy().items() if name == run_id]

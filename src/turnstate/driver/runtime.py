@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from turnstate.driver.backoff import WaitStrategy
 from turnstate.errors import UsageError
+from turnstate.journal.records import OpenedOnServer
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.values import clean_text
@@ -139,6 +140,20 @@ class Runtime:
             )
         for inner in self.inner.values():
             await inner.require_prices()
+
+    async def erase_on_server(self, opened: OpenedOnServer) -> bool:
+        """False unless this agent, or one among its tools, uses that server."""
+        from turnstate.transport.connection import Connection
+        from turnstate.transport.erasure import erase
+
+        connection = await self._connect() if self.plan.protocol.name == "responses" else None
+        if isinstance(connection, Connection) and opened.server in ("", connection.public_url):
+            await erase(connection, opened.id)
+            return True
+        for inner in self.inner.values():
+            if await inner.erase_on_server(opened):
+                return True
+        return False
 
     async def _connect(self) -> "Connection | CannotSend":
         """A missing key is told by the run's outcome, like any other reason not to send."""

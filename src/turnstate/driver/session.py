@@ -1,39 +1,41 @@
 """What a caller can do with a run: start it, resume it or cancel it."""
 
 import asyncio
-import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from turnstate.conversation.opening import (
-    Opening,
-    require_continuable,
-    require_final,
-    require_same_task,
-    start_record,
-)
-from turnstate.driver.delegation import Outer, delegate, require_resumable
+from turnstate.conversation.inheritance import inheritance
+from turnstate.driver.calls.delegation import Outer, delegate, require_resumable
+from turnstate.driver.creation import create, is_repeat
+from turnstate.driver.line import Line, require_not_held_up
 from turnstate.driver.owner import POLL_SECONDS, Owner
+from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.errors import HandedOver, LineBlocked, RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal.call_events import CallEvent, Decision
 from turnstate.journal.records import Started
 from turnstate.observe.viewer import Viewer
-from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.calls.waiting import events_for
-from turnstate.run.compatibility import require_same_protocol
-from turnstate.run.duty import duty_of, require_same_duty
+from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
+from turnstate.run.duty import duty_of, require_same_agent, require_same_duty
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run, fold
 from turnstate.store.base import Lease
 
-After = Outcome[Any] | str | None
+_LONGEST_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What a session needs when it moves another run of its conversation on."""
+
+    deps_for: Callable[[str], Awaitable[Any]] | None = None
+    on_superseded: Callable[[str], Awaitable[None]] | None = None
 
 
 class Session(Owner):
@@ -44,44 +46,143 @@ class Session(Owner):
         viewer: Viewer | None = None,
         *,
         outer: Outer | None = None,
+        neighbours: Neighbours | None = None,
+        is_detached: bool = False,
     ) -> None:
         super().__init__(runtime, deps, viewer)
         self._outer, self._take_over = outer, False
+        self._neighbours, self._is_detached = neighbours or Neighbours(), is_detached
         if outer and outer.stopped.done():
             self.stop()
         elif outer:
             outer.stopped.add_done_callback(self._stop_once)
 
-    async def start(self, opening: Opening, run_id: str | None, after: After) -> Run:
-        self._presence.starting[self] = run_id
-        try:
-            start, lease = None, self._lease(run_id)
-            if not await self._is_repeat(opening, run_id, after):
+    async def start(self, request: RunRequest) -> Run:
+        if request.opening.if_busy:
+            return await self._send(request)
+        start, lease = None, self._lease(request.run_id)
+        with self._presence.announcing(self, request.run_id):
+            if not await is_repeat(self._store, request):
                 prepared = await self._prepared(None, lease)
-                start = await self._create(prepared.plan, opening, lease, run_id, after)
-        finally:
-            del self._presence.starting[self]
+                start = await self._create(prepared.plan, request, lease, self._deps is not None)
         if start is None:
             return await self.resume(lease.run_id, ())
         async with self._holding(run := fold([start]), lease):
-            stopped = self._inbox.stopped
+            stopped = self._events.stopped
             event = e.Stop(stopped.result()) if stopped.done() else e.Begin()
             await self._drive(prepared, run, lease, event)
         return run
 
-    async def enqueue(self, opening: Opening, run_id: str | None, after: After) -> str:
+    async def enqueue(self, request: RunRequest) -> str:
         """Journal a run for someone else to drive."""
-        if self._runtime.plan.limits.cost is not None:
-            await self._runtime.require_prices()
-        lease, plan = self._lease(run_id), self._runtime.plan
-        is_repeat = await self._is_repeat(opening, run_id, after)
-        if not is_repeat and await self._create(plan, opening, lease, run_id, after, drives=False):
+        if await self._accept(request, lease := self._lease(request.run_id), has_deps=None):
             await self._store.release(lease)
         return lease.run_id
+
+    async def _accept(
+        self, request: RunRequest, lease: Lease, has_deps: bool | None
+    ) -> Started | None:
+        """Store the run before it is prepared, so that its place does not depend on that."""
+        async with self._presence.door_of(request.opening.conversation or lease.run_id):
+            if self._runtime.plan.limits.cost is not None:
+                await self._runtime.require_prices()
+            if await is_repeat(self._store, request):
+                return None
+            return await self._create(self._runtime.plan, request, lease, has_deps)
+
+    async def _send(self, request: RunRequest) -> Run:
+        """A message that takes its place in a conversation's line."""
+        while True:
+            lease = self._lease(request.run_id)
+            with self._presence.announcing(self, request.run_id):
+                start = await self._accept(request, lease, self._deps is not None)
+            if start is None and request.opening.if_busy == "reject":
+                return await self.resume(lease.run_id, ())
+            if start is None:
+                # If the first sender is turned away, the id is free again.
+                with suppress(UnknownRun):
+                    return await self._follow(lease.run_id, is_own=True)
+                continue
+            try:
+                async with self._holding(run := fold([start]), lease):
+                    await self._drive_in_turn(run, lease, may_withdraw=not self._is_detached)
+            except HandedOver as message:
+                return await self._follow(message.receiver)
+            return run
+
+    async def _drive_in_turn(self, run: Run, lease: Lease, *, may_withdraw: bool) -> None:
+        """A sender who gets an error will send again, so then the message must not stay."""
+
+        async def enqueue() -> None:
+            await self._drive(await self._runtime.for_stopping(), run, lease, e.Begin())
+
+        line = Line(
+            *(self._runtime, run, self._events.stopped),
+            pause=self._pause,
+            enqueue=enqueue,
+            helper_for=self._helper_for,
+            outlasts_decisions=self._is_detached,
+        )
+        self._after_release = line.stop_helping
+        try:
+            await line.wait_for_turn()
+            prepared = await self._prepared(None, lease)
+            if self._events.stopped.done():
+                await self._drive_stop(run, lease)
+                return
+            earlier = await self._store.earlier(run.id)
+        except HandedOver:
+            raise
+        except Exception:
+            with suppress(StoreError):
+                # This raises `HandedOver` if the run at the front has heard it meanwhile.
+                await self._store.summary(run.id)
+                if may_withdraw:
+                    await self._store.withdraw(lease)
+            raise
+        await self._drive(
+            prepared, run, lease, e.Admit(*inheritance(prepared.plan, run.start, earlier))
+        )
+
+    async def _helper_for(self, run_id: str) -> "Session":
+        deps_for = self._neighbours.deps_for
+        deps = await deps_for(run_id) if deps_for else self._deps
+        return Session(self._runtime, deps, neighbours=self._neighbours)
+
+    async def _follow(self, run_id: str, *, is_own: bool = False) -> Run:
+        """The run as it next stops, whoever drives it. If nobody does, we do."""
+        seconds = POLL_SECONDS / 8
+        while True:
+            try:
+                summary = await self._store.summary(run_id)
+                if summary.kind != "working" or self._events.stopped.done():
+                    run = fold(await self._store.read(run_id))
+                    if is_own:
+                        require_same_agent(self._runtime.plan, run)
+                    if run.kind != "working" or self._events.stopped.done():
+                        return run
+                elif not summary.has_owner:
+                    return await self.resume(run_id, ())
+            except HandedOver as message:
+                run_id, is_own = message.receiver, False
+            except LineBlocked:
+                raise
+            except RunBusy:
+                pass
+            require_not_held_up(self._runtime, run_id)
+            await self._pause(seconds := min(seconds * 2, _LONGEST_POLL_SECONDS))
 
     async def resume(
         self, run_id: str, decisions: Sequence[Decision], take_over: bool = False
     ) -> Run:
+        try:
+            return await self._resume(run_id, decisions, take_over)
+        except HandedOver as message:
+            if decisions:
+                raise
+            return await self._follow(message.receiver)
+
+    async def _resume(self, run_id: str, decisions: Sequence[Decision], take_over: bool) -> Run:
         # An inner run was put to these checks before its outer run recorded anything.
         runtime, self._take_over = self._runtime, take_over or self._outer is not None
         if (await self._store.summary(run_id)).kind == "final":
@@ -99,8 +200,12 @@ class Session(Owner):
                 return run
             if self._deps is None and not run.stopping:
                 runtime.require_deps(run)
+            if run.awaits_turn:
+                require_same_task_machine(runtime.plan, run)
+                await self._drive_in_turn(run, lease, may_withdraw=False)
+                return run
             prepared = await self._prepared(run, lease, decisions)
-            if self._inbox.stopped.done():
+            if self._events.stopped.done():
                 await self._drive_stop(run, lease)
             if not run.is_over:
                 duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
@@ -129,6 +234,13 @@ class Session(Owner):
                 return await self._take_up(*await self._claim(run_id), lambda _: None)
             await asyncio.sleep(POLL_SECONDS)
 
+    async def supersede(self, run_id: str) -> Run:
+        """Deny the calls that the run waits for, and end it."""
+        run = await self._take_up(*await self._claim(run_id), _superseding)
+        if tell := self._neighbours.on_superseded:
+            await tell(run_id)
+        return run
+
     def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
         plan, parent = self._runtime.plan, run.start.parent
         if run.kind != "final" and parent and not self._outer:
@@ -145,8 +257,8 @@ class Session(Owner):
     async def _prepared(
         self, run: Run | None, lease: Lease, decisions: Sequence[Decision] = ()
     ) -> Prepared:
-        """If a stop or the deadline comes first, it shows in the inbox, and this is only a part."""
-        runtime, inbox = self._runtime, self._inbox
+        """If a stop or the deadline comes first, the event queue shows it, and this is a part."""
+        runtime, events = self._runtime, self._events
         prepared = await runtime.connected()
 
         async def complete() -> Prepared:
@@ -158,19 +270,18 @@ class Session(Owner):
                 await require_resumable(runtime, whole.plan, run, event, take_over=self._take_over)
             return whole
 
-        if (run or not runtime.is_complete(prepared)) and not inbox.stopped.done():
+        if (run or not runtime.is_complete(prepared)) and not events.stopped.done():
             began, task = self.loop.time(), self.loop.create_task(complete())
-            racers: list[asyncio.Future[Any]] = [task, inbox.stopped, self._leaving]
             patience = self._seconds_left(None if run and run.stopping else run)
             try:
-                await asyncio.wait(racers, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                await self._pause(patience, task)
             finally:
                 is_unfinished = task.cancel()
             self._preparing_seconds += self.loop.time() - began
             if not is_unfinished:
                 prepared = task.result()
-            elif not inbox.stopped.done():
-                inbox.stop("deadline")
+            elif not events.stopped.done():
+                events.stop("deadline")
         if self._leaving.done():
             raise self._leaving.result()
         if self._outer is None or (budget := self._outer.budget) == fx.Budget():
@@ -178,68 +289,15 @@ class Session(Owner):
         limits = prepared.plan.limits.within(budget.total_tokens, budget.cost)
         return replace(prepared, plan=replace(prepared.plan, limits=limits))
 
-    async def _is_repeat(self, opening: Opening, run_id: str | None, after: After) -> bool:
-        """Whether this very run exists already. Another run under its id raises."""
-        try:
-            records = await self._store.read(run_id) if run_id else None
-        except UnknownRun:
-            return False
-        if records:
-            after_id = after.run_id if isinstance(after, Outcome) else after
-            require_same_task(fold(records[:1]), opening, after_id)
-        return bool(records)
-
     async def _create(
-        self,
-        plan: Plan,
-        opening: Opening,
-        lease: Lease,
-        run_id: str | None,
-        after: After,
-        *,
-        drives: bool = True,
+        self, plan: Plan, request: RunRequest, lease: Lease, has_deps: bool | None
     ) -> Started | None:
-        """None if another caller was quicker with this very run."""
-        earlier, outer = None if after is None else await self._read(after), self._outer
-        if earlier:
-            require_continuable(plan, earlier, opening)
-            if drives and self._deps is None and not opening.parts:
-                self._runtime.require_deps(earlier)
-            earlier = await self._ended(earlier)
-        start = start_record(
-            *(plan, opening, earlier),
-            run_id=lease.run_id,
-            nonce=uuid.uuid4().hex,
-            at=time.time(),
-            has_deps=self._deps is not None,
+        return await create(
+            *(self._runtime, plan, request, lease),
+            has_deps=has_deps,
+            outer=self._outer,
+            supersede=lambda run_id: Session(self._runtime).supersede(run_id),
         )
-        start = replace(start, label=self._runtime.label)
-        if origin := outer.start if outer else earlier and earlier.start:
-            conversation = await self._store.conversation_of(origin)
-            start = replace(start, conversation=conversation, keys=origin.keys)
-        if outer:
-            start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
-        if await self._store.create(lease, start, is_named=run_id is not None):
-            return start
-        await self._is_repeat(opening, run_id, after)
-        return None
-
-    async def _read(self, after: Outcome[Any] | str) -> Run:
-        """The run to continue from. An outcome that has not ended may be out of date."""
-        if isinstance(after, str):
-            return fold(await self._store.read(after))
-        if (known := fold(after.journal)).kind == "final":
-            return known
-        if (run := fold(await self._store.read(known.id))).start.nonce != known.start.nonce:
-            raise UnknownRun(f"The run {run.id!r} in this agent's store is not that of after=.")
-        return run
-
-    async def _ended(self, run: Run) -> Run:
-        if run.state == "awaiting_approval":
-            closer = Session(self._runtime)
-            run = await closer._take_up(*await closer._claim(run.id), _superseding)
-        require_final(run)
-        return run
 
     async def _has_ended(self, run_id: str) -> bool:
         try:
@@ -248,7 +306,7 @@ class Session(Owner):
             return True
 
     async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
-        outer = Outer(run.start, order.call, order.budget, self._inbox.stopped)
+        outer = Outer(run.start, order.call, order.budget, self._events.stopped)
         return await delegate(
             order, self._runtime, outer, partial(Session, deps=self._deps, outer=outer)
         )

@@ -8,6 +8,7 @@ from turnstate.driver.owner import keep_alive
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Session
+from turnstate.errors import HandedOver
 from turnstate.observe.viewer import Progress, Viewer
 from turnstate.run.state import Run, apply, fold
 
@@ -20,7 +21,7 @@ async def stream(
 ) -> AsyncGenerator[Progress | Run, None]:
     events: asyncio.Queue[Progress | None] = asyncio.Queue()
     viewer = Viewer(events.put_nowait)
-    session = Session(runtime, deps, viewer)
+    session = Session(runtime, deps, viewer, is_detached=detach)
     task = keep_alive(session.guarded(lambda: work(session)))
     task.add_done_callback(lambda _: events.put_nowait(None))
     try:
@@ -35,6 +36,16 @@ async def stream(
 
 
 async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run, None]:
+    while True:
+        try:
+            async for event in _replayed(runtime, run_id):
+                yield event
+            return
+        except HandedOver as message:
+            run_id = message.receiver
+
+
+async def _replayed(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run, None]:
     """Replay the journal, then follow it. It polls, so the run pays nothing for its viewers."""
     events: list[Progress] = []
     viewer, store = Viewer(events.append), runtime.store

@@ -1,13 +1,19 @@
-"""Records as JSON text: journal format 2. An older record is upgraded as it is read."""
+"""Records as JSON text: journal format 2. An older record is upgraded as it is read.
+
+A record is a row: its tag, the values of the fields that every such record has, and then an object
+with any others. A time that repeats the one before it is null. In a chat, the names and the times
+would take more room than the words.
+"""
 
 import json
 from collections.abc import Sequence
+from typing import cast
 
 from turnstate.errors import StoreError
 from turnstate.journal import format_1
-from turnstate.journal.records import CallOpened, Record, Replied
+from turnstate.journal.records import CallOpened, Letter, Record, Replied
 from turnstate.journal.sharing import shared, unshared
-from turnstate.journal.tags import from_data, to_data
+from turnstate.journal.tags import from_data, required_fields, to_data
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object
 
@@ -18,29 +24,58 @@ _to_text = json.JSONEncoder(separators=(",", ":"), default=to_data, check_circul
 
 
 def encode(records: Sequence[Record]) -> str:
-    return _to_text(list(map(_without_repeats, records)))
+    rows: list[object] = []
+    latest = None
+    for record in records:
+        sharing = _without_repeats(record)
+        data = sharing or to_data(record)
+        if "at" in data:
+            data["at"], latest = None if data["at"] == latest else data["at"], data["at"]
+        row = [tag := data.pop("tag"), *map(data.pop, required_fields(tag))]
+        row += [data] if data else ()
+        rows.append(row if sharing is None else {_SHARED: row})
+    return _to_text(rows)
 
 
-def _without_repeats(record: Record) -> object:
+def _without_repeats(record: Record) -> Object | None:
     match record:
         case Replied(reply=reply):
-            return {_SHARED: shared(record, reply.text)}
+            return shared(record, reply.text, reply.items)
         case CallOpened(asked=WireCall()):
-            return {_SHARED: shared(record)}
-    return record
+            return shared(record)
+    return None
 
 
 def decode(text: str, run_id: str) -> list[Record]:
+    records, latest = [], None
     try:
-        return [from_data(_in_current_format(row)) for row in json.loads(text)]
+        for data in map(_in_current_format, json.loads(text)):
+            if "at" in data:
+                data["at"] = latest = latest if data["at"] is None else data["at"]
+            records.append(from_data(data))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise StoreError(
             f"Run {run_id!r} holds a record that this release cannot read. If a newer turnstate "
             "wrote it, upgrade; otherwise the journal is damaged. Nothing was changed."
         ) from None
+    return records
 
 
 def _in_current_format(row: JSON) -> Object:
-    if isinstance(row, list):
-        return format_1.upgraded(*row)
-    return unshared(row[_SHARED]) if _SHARED in row else dict(row)
+    if isinstance(row, dict):
+        return unshared(_named(*row[_SHARED]))
+    return _named(*row) if row[0].islower() else format_1.upgraded(*row)
+
+
+def _named(tag: str, *values: JSON) -> Object:
+    names = required_fields(tag)
+    (others,) = values[len(names) :] or [{}]
+    return {"tag": tag, **dict(zip(names, values[: len(names)], strict=True)), **others}
+
+
+def encode_letter(letter: Letter) -> str:
+    return _to_text(letter)
+
+
+def decode_letter(text: str) -> Letter:
+    return cast(Letter, from_data(json.loads(text)))

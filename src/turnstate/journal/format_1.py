@@ -44,6 +44,7 @@ _CALL_EVENTS: dict[str, tuple[str, dict[str, str]]] = {
     "held": ("inner_waits", _NO_RESULT),
     "forward": ("forwarded", {}),
 }
+_INHERITED = {"after", "receipts", "container", "tuning", "done_once", "anchor", "errored"}
 _UNKNOWN_WORD = "The response ended for a reason that this machine does not know."
 
 
@@ -54,6 +55,7 @@ def upgraded(name: str, fields: Object) -> Object:
 
 
 def _started(fields: Object) -> Object:
+    length = len(fields["history"])
     if (prompt := fields.pop("prompt")) is not None:
         *fields["history"], message = fields["history"]
         fields["parts"] = [prompt]
@@ -61,7 +63,10 @@ def _started(fields: Object) -> Object:
             fields["prompt_as_sent"] = message
     for name in fields.keys() & {"receipts", "done_once"}:
         fields[name] = list(map(_with_key, fields[name]))
-    return {"tag": "started", **fields}
+    inherited = {name: fields.pop(name) for name in fields.keys() & _INHERITED}
+    if anchor := inherited.get("anchor"):
+        inherited["is_ahead_of_anchor"] = anchor.get("length", 0) < length
+    return {"tag": "started", **fields, "inherited": inherited or None}
 
 
 def _with_key(fields: Object) -> Object:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnstate.journal.call_events import CallEvent, Terms
+from turnstate.journal.call_events import CallEvent, Decision, Terms
 from turnstate.journal.receipts import Receipt
 from turnstate.journal.tags import tagged
 from turnstate.machine.spec import Kind
@@ -14,6 +14,7 @@ from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, Object
 
 StopTrigger = Literal["cancel", "deadline"]
+IfBusy = Literal["wait", "reject", "replace", "steer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,27 @@ class Duty:
     has_deps: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Inheritance:
+    """What a run takes over from the one before it. What was said stays in that run's journal."""
+
+    after: str | None = None
+    nudge: str | None = None
+    """What turnstate says in place of a prompt, to carry on a task after an answer."""
+    is_same_task: bool = False
+    task_state: str | None = None
+    container: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    anchor: Anchor | None = None
+    is_ahead_of_anchor: bool = False
+    receipts: list[Receipt] = field(default_factory=list)
+    """These three are copies, made only where the earlier run is not in the same store."""
+    done_once: list[Receipt] = field(default_factory=list)
+    errored: list[str] = field(default_factory=list)
+    earlier: Any = field(default=None, compare=False, repr=False)
+    """The earlier run itself, folded. The store puts it here when it reads this one."""
+
+
 @tagged("started")
 @dataclass(frozen=True, slots=True)
 class Started:
@@ -56,30 +78,25 @@ class Started:
     parts: list[str | Media] = field(default_factory=list)
     """The user's prompt."""
     history: list[JSON] = field(default_factory=list)
-    """What came before it, in the vendor's own JSON: from `history=`, or from an earlier run."""
-    nudge: str | None = None
-    """What turnstate says in place of a prompt, to carry on a task after an answer."""
+    """What came before it in the vendor's own JSON, unless a run of this store holds that."""
     prompt_as_sent: JSON = None
     """Format 1 kept the prompt's media only inside the vendor's message."""
-    after: str | None = None
-    receipts: list[Receipt] = field(default_factory=list)
-    """From earlier runs at the same task."""
-    container: str | None = None
-    tuning: Tuning = field(default_factory=Tuning)
-    done_once: list[Receipt] = field(default_factory=list)
-    """The receipts with a business key, from the whole conversation so far."""
+    inherited: Inheritance | None = None
+    """From `after=`."""
     label: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
     task: TaskStart | None = None
-    anchor: Anchor | None = None
-    errored: list[str] = field(default_factory=list)
-    """The writes of this conversation that reported an error, by name and arguments."""
     parent: str | None = None
     """The run that started this one through `as_tool`."""
     parent_call: str | None = None
     duty: Duty | None = None
     """None for a run of format 1, which did not record it."""
     conversation: str | None = None
-    """The nonce of the conversation's first run, unless this is that run."""
+    """None if this run begins a conversation that has no name, and so is named after the nonce."""
+    is_chat: bool = False
+    """Whether a user is there to answer a question."""
+    if_busy: IfBusy | None = None
+    """Set if the run takes a place in its conversation's line, and waits to be `Admitted`."""
     keys: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """For the memory store: the conversation's business keys, for as long as it can go on."""
 
@@ -87,6 +104,50 @@ class Started:
     def prompt(self) -> str | None:
         """As text, in which a short note stands for each image or PDF."""
         return "\n\n".join(map(str, self.parts)) or None
+
+    @property
+    def conversation_id(self) -> str:
+        return self.conversation or f"auto-{self.nonce}"
+
+
+@tagged("admitted")
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    """Every run ahead of this one in its conversation has ended."""
+
+    inherited: Inheritance | None = None
+
+
+@tagged("heard")
+@dataclass(frozen=True, slots=True)
+class Heard:
+    """A user's message joins the run at work. `id` is the `run_id` that it was sent with."""
+
+    id: str
+    at: float
+    parts: list[str | Media]
+
+
+@tagged("decided")
+@dataclass(frozen=True, slots=True)
+class Decided:
+    """A person's decisions, while they lie in a run's inbox."""
+
+    decisions: list[Decision]
+
+
+Letter = Heard | Decided
+"""What anyone may put in a run's inbox in the store."""
+
+
+@tagged("opened_on_server")
+@dataclass(frozen=True, slots=True)
+class OpenedOnServer:
+    """An object that holds the conversation on a server, and is ours to erase."""
+
+    id: str
+    server: str
+    """Its URL. Empty for an object of format 1, which did not record it."""
 
 
 @tagged("duty_changed")
@@ -251,6 +312,8 @@ class Checked:
     problems: list[str]
     can_be_repaired: bool = True
     lacks_only_format: bool = False
+    lacks_only_evidence: bool = False
+    """The answer is sound, and the task's receipts or its machine are not there yet."""
     output_at: str | None = None
     """Where in the reply the output stands. See `read_at`."""
     output: JSON = None
@@ -278,6 +341,9 @@ class Stopping:
 
 Record = (
     Started
+    | Admitted
+    | Heard
+    | OpenedOnServer
     | DutyChanged
     | Transition
     | Ignored

@@ -7,24 +7,28 @@ later value refers to an earlier one:
     "@@3"         the same as string 3
     "@@3:10:80"   its characters from 10 up to 80
     "@@3{"        the object of which string 3 is the JSON text
+    "@@["         the same as the reply's items
     "@@!..."      a string that itself begins with the mark
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from turnstate.journal.tags import to_data
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, copied
 
 _MARK = "@@"
+_ITEMS = f"{_MARK}["
 _SHORTEST = 8
 # Each search reads the whole text, so their number must not grow with the reply.
 _MOST_FAILED_SEARCHES = 64
 
 
 class _Sharer:
-    def __init__(self, whole_text: str) -> None:
+    def __init__(self, whole_text: str, items: list[JSON] | None) -> None:
+        self._items, self._has_passed_items = items, False
         self._count = 0
         self._references: dict[str, str] = {}
         self._objects: dict[tuple[str, ...], dict[str, str]] = {}
@@ -40,10 +44,18 @@ class _Sharer:
                 return reference
             return {key: self.shared(part) for key, part in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(self.shared, value))
+            if self._has_passed_items and self._is_like_items(value):
+                return _ITEMS
+            parts = list(map(self.shared, value))
+            self._has_passed_items |= bool(value) and value is self._items
+            return parts
         if value is None or isinstance(value, int | float):
             return value
         return self.shared(to_data(value))
+
+    def _is_like_items(self, value: Sequence[Any]) -> bool:
+        # Equality alone would take 1 for true, and overlook the order of keys.
+        return value == self._items and json.dumps(value) == json.dumps(self._items)
 
     def _string(self, text: str) -> str:
         if text.startswith(_MARK):
@@ -77,19 +89,28 @@ class _Sharer:
         return f"{self._references[whole]}:{start}:{self._position}"
 
 
-def shared(record: object, whole_text: str = "") -> Object:
-    """`whole_text` is a string of the record, of which later ones may be parts."""
-    return dict(_Sharer(whole_text).shared(record))
+def shared(record: object, whole_text: str = "", items: list[JSON] | None = None) -> Object:
+    """`whole_text` is a string of the record, of which later ones may be parts.
+
+    `items` are those of the record's reply.
+    """
+    return dict(_Sharer(whole_text, items).shared(record))
 
 
 def unshared(data: Object) -> Object:
     strings: list[str] = []
+    stored_items, items = data.get("reply", {}).get("items"), list[JSON]()
 
     def restored(value: JSON) -> JSON:
         if isinstance(value, dict):
             return {key: restored(part) for key, part in value.items()}
         if isinstance(value, list):
-            return list(map(restored, value))
+            parts = list(map(restored, value))
+            if value is stored_items:
+                items.extend(parts)
+            return parts
+        if value == _ITEMS:
+            return copied(items)
         if not isinstance(value, str):
             return value
         if value.startswith(_MARK):

@@ -1,13 +1,14 @@
 """The tag under which each kind of record is stored, and records as plain data.
 
-Tags and field names are the format, and class names are not. A field at its default is left out.
-So is one with `compare=False`: it belongs to one process, as an exception does, whose text may hold
-secrets.
+Tags, field names and the order of the fields without a default are the format, and class names are
+not. A field at its default is left out. So is one with `compare=False`: it belongs to one process,
+as an exception does, whose text may hold secrets.
 """
 
 import dataclasses
 from collections.abc import Callable
 from functools import cache
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import pydantic
@@ -41,6 +42,12 @@ def _defaults(kind: type) -> list[tuple[str, object]]:
         for x in dataclasses.fields(kind)
         if x.compare
     ]
+
+
+@cache
+def required_fields(tag: str) -> list[str]:
+    leading = takewhile(lambda field: field[1] is dataclasses.MISSING, _defaults(KINDS[tag]))
+    return [name for name, _ in leading]
 
 
 def to_data(instance: object) -> Object:

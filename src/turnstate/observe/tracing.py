@@ -15,7 +15,15 @@ if TYPE_CHECKING:
 
 _PROVIDERS = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "ollama"}
 _READING = ("generating", "retrieving")
-_WENT_WELL = ("completed", "awaiting_approval", "answered", "pending_tool", "paused_server_turn")
+_WENT_WELL = (
+    "completed",
+    "awaiting_user",
+    "awaiting_approval",
+    "queued",
+    "answered",
+    "pending_tool",
+    "paused_server_turn",
+)
 _LONGEST_WORD = 80
 
 

@@ -10,7 +10,7 @@ from turnstate.run.call import Call
 from turnstate.run.state import Run
 
 _TEXT_IS_OPEN = ("generating", "retrieving", "answered")
-_TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed")
+_TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed", "awaiting_user")
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ _NEXT_STEPS = {
     "and none of its calls was made due. Run again with after= to carry on.",
     "exhausted": "Run again with after= to carry on.",
     "failed": "Once the cause is gone, run again with after= to carry on.",
+    "awaiting_user": "The next message carries the task on.",
     "refused": "It is not retried.",
 }
 
@@ -49,6 +50,8 @@ def _names(calls: Iterable[Call]) -> str:
 
 
 def _unfinished(run: Run) -> Iterator[str]:
+    if run.awaits_turn:
+        yield "The message is stored, and waits for the earlier ones of its conversation."
     yield f"The run has not ended; its last recorded state is {run.state}."
     if started := _names(call for call in run.in_flight.values() if call.tries):
         yield f"Started, with no result yet: {started}."
@@ -81,7 +84,7 @@ def _awaiting_approval(run: Run) -> Iterator[str]:
 def _ending(run: Run) -> Iterator[str]:
     last = run.path[-1]
     yield _sentence(last.why or f"The run ended {run.state}")
-    if run.state == "rejected" and run.verdict:
+    if run.state in ("rejected", "awaiting_user") and run.verdict:
         yield from (_sentence(_quote(problem)) for problem in run.verdict.problems)
     is_about_reply = last.source in ("generating", "retrieving") or last.trigger == "dispatch"
     if is_about_reply and (fullest := run.attempt.fullest):

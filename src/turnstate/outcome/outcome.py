@@ -4,6 +4,7 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
+from turnstate.conversation.messages import messages_up_to
 from turnstate.conversation.view import View
 from turnstate.errors import NotCompleted, UsageError
 from turnstate.journal.receipts import Receipt
@@ -13,14 +14,15 @@ from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
 from turnstate.outcome.turns import Turn, turn_of
+from turnstate.protocols.message import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_actions import ServerAction
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, copied
 from turnstate.run.answer.output import OutputType
 from turnstate.run.answer.places import read_at
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
-from turnstate.run.state import Run
+from turnstate.run.state import Run, fold
 
 T = TypeVar("T", covariant=True)
 
@@ -36,6 +38,10 @@ class Outcome(Generic[T]):
         self._output_type = output_type
         self.run_id = run.id
         """The id by which to resume, show or cancel the run."""
+        self.conversation_id = run.start.conversation_id
+        """As given in `conversation=`. Without that, the first run of a chain makes one up."""
+        self.labels = dict(run.start.labels)
+        """As given in `labels=`."""
         self.state = State.named(run.state)
         """Where the run stands."""
         self.model = f"{run.start.protocol}:{run.start.model}"
@@ -101,6 +107,12 @@ class Outcome(Generic[T]):
         return read_at(self._run.reply, verdict.output_at) if verdict.output_at else verdict.output
 
     @property
+    def reply(self) -> str | None:
+        """The text for the user, in `completed` or `awaiting_user`. None in any other state."""
+        has_reply = self.state in (State.COMPLETED, State.AWAITING_USER)
+        return self._run.reply.answer if has_reply else None
+
+    @property
     def preview(self) -> str:
         """The latest text of the model, unconfirmed."""
         return next((t.content.text for t in reversed(self.turns) if t.content.text), "")
@@ -162,7 +174,13 @@ class Outcome(Generic[T]):
     @property
     def history(self) -> list[JSON]:
         """The conversation as the next request would send it, in the vendor's own JSON."""
-        return View(self._run).items()
+        # Later messages are sent from the same items, so they must not be the caller's to change.
+        return list(copied(View(self._run).items()))
+
+    @cached_property
+    def transcript(self) -> list[Message]:
+        """The conversation up to the end of this run, in the same terms on every protocol."""
+        return messages_up_to(self._run)
 
     @property
     def journal(self) -> list[Record]:
@@ -176,12 +194,13 @@ class Outcome(Generic[T]):
     def to_dict(self) -> Object:
         """Plain JSON data, under the names of the attributes. `output` is None unless `ok`.
 
-        The calls are under each of `turns`, as its `actions`. The history is left out.
+        The calls are under each of `turns`, as its `actions`. History and transcript are left out.
         """
         return {
             "run_id": self.run_id,
             "state": self.state.value,
             **_fields(self, "ok agent model prompt started_at task_state cost"),
+            **_fields(self, "conversation_id labels reply"),
             "output": self._output_data,
             "output_kind": self._run.verdict.member if self.ok and self._run.verdict else None,
             "preview": self.preview,
@@ -214,3 +233,8 @@ def _turn_to_dict(turn: Turn) -> Object:
         "usage": asdict(turn.usage) if turn.usage else None,
         "error": _fields(turn.error, "message status type code") if turn.error else None,
     } | _fields(turn, "in_history response_id request_id started_at seconds")
+
+
+def run_of(outcome: Outcome[Any]) -> Run:
+    """Afresh, since a caller may have changed what the outcome handed out."""
+    return fold(outcome.journal, outcome._run.earlier)

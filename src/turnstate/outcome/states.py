@@ -7,6 +7,7 @@ class State(StrEnum):
     """A state of a run. Each member equals its name as a string, such as `"completed"`."""
 
     READY = "ready"
+    QUEUED = "queued"
     GENERATING = "generating"
     BACKING_OFF = "backing_off"
     RETRIEVING = "retrieving"
@@ -16,6 +17,7 @@ class State(StrEnum):
     AWAITING_APPROVAL = "awaiting_approval"
     UNKNOWN_EFFECT = "unknown_effect"
     COMPLETED = "completed"
+    AWAITING_USER = "awaiting_user"
     REJECTED = "rejected"
     REFUSED = "refused"
     INCOMPLETE = "incomplete"

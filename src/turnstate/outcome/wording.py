@@ -94,7 +94,7 @@ def four_facts(turn: Turn) -> dict[str, str]:
 
 
 def is_answer(outcome: Outcome[Any], turn: Turn) -> bool:
-    return outcome.ok and turn is outcome.turns[-1]
+    return outcome.reply is not None and turn is outcome.turns[-1]
 
 
 def unknowns(outcome: Outcome[Any]) -> Iterator[str]:

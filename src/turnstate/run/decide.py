@@ -1,5 +1,7 @@
 """The one place where a run moves: an event comes in, records and effects go out."""
 
+from collections.abc import Sequence
+
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.protocols.reply import Reply
@@ -13,10 +15,13 @@ from turnstate.run.step import Step
 
 
 def decide(
-    plan: Plan, run: Run, event: e.Event, at: float
+    plan: Plan, run: Run, event: e.Event, at: float, messages: Sequence[r.Heard] = ()
 ) -> tuple[list[r.Record], list[fx.Effect]]:
-    """The records come back already applied to `run`. Store them before any effect starts."""
-    step, known = Step(plan, run, at=at), len(run.journal)
+    """The records come back already applied to `run`. Store them before any effect starts.
+
+    `messages` are those in the run's inbox.
+    """
+    step, known = Step(plan, run, messages=messages, at=at), len(run.journal)
     match event:
         case Reply():
             step.take_reply(event)
@@ -24,8 +29,16 @@ def decide(
             step.take_call_event(event)
         case e.Begin():
             step.fire(plan.machine.spec.states[run.state].next)
+        case e.Admit(inherited=inherited, duty=duty):
+            if duty != run.duty:
+                step.record(r.DutyChanged(duty))
+            step.admission = r.Admitted(inherited)
+            step.fire("admit")
         case r.Acknowledged():
             step.record(event)
+        case r.OpenedOnServer():
+            step.record(event)
+            step.effects.append(fx.FillOnServer())
         case e.CallClosed(wire=wire):
             step.closed_call = wire, terms_of(plan, wire)
             step.fire("call_closed")

@@ -17,6 +17,11 @@ class Generate:
 
 
 @dataclass(frozen=True, slots=True)
+class FillOnServer:
+    """The object on the server is on record, so the request that fills it may go."""
+
+
+@dataclass(frozen=True, slots=True)
 class Retrieve:
     response_id: str
     id_prefix: str
@@ -80,6 +85,7 @@ class CheckAnswer:
 
 Effect = (
     Generate
+    | FillOnServer
     | Retrieve
     | CancelRemoteJob
     | BackOff

@@ -4,13 +4,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from turnstate.journal.call_events import CallEvent, Decision, Returned
-from turnstate.journal.records import Acknowledged, Checked, Duty, StopTrigger
+from turnstate.journal.records import (
+    Acknowledged,
+    Checked,
+    Duty,
+    Inheritance,
+    OpenedOnServer,
+    StopTrigger,
+)
 from turnstate.protocols.reply import Reply, WireCall
 
 
 @dataclass(frozen=True, slots=True)
 class Begin:
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class Admit:
+    """The run's turn has come in its conversation."""
+
+    inherited: Inheritance | None
+    duty: Duty
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +80,9 @@ class Supersede:
 
 Event = (
     Begin
+    | Admit
     | Reply
+    | OpenedOnServer
     | Acknowledged
     | CallClosed
     | Waited

@@ -1,9 +1,10 @@
 """What guards are asked about."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from turnstate.journal.call_events import Terms
+from turnstate.journal.records import Heard
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.tuning import Tuner
@@ -39,6 +40,8 @@ class Facts:
     takeover: Takeover = Takeover()
     has_news: bool = False
     """Whether a resume has recorded anything about a call."""
+    messages: Sequence[Heard] = ()
+    """Those in the run's inbox."""
 
     @property
     def fault(self) -> Fault:

@@ -1,7 +1,8 @@
 """A run as the fold of its records. No guard and no user code runs here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
@@ -39,6 +40,13 @@ class Attempt:
 class Run:
     start: r.Started
     duty: r.Duty | None = None
+    inherited: r.Inheritance = field(default=r.Inheritance())
+    awaits_turn: bool = False
+    """Whether it is in a conversation's line and has not been admitted. It may have ended there."""
+    earlier: "Run | None" = field(default=None, compare=False, repr=False)
+    """The run before it in its conversation, which has ended."""
+    rendered: Any = field(default=None, compare=False, repr=False)
+    """Kept by the view of a later run, so that each run is rendered once."""
     state: str = "ready"
     kind: Kind = "working"
     journal: list[r.Record] = field(default_factory=list)
@@ -67,6 +75,7 @@ class Run:
     is_ahead_of_anchor: bool = False
     """Whether something was said since the model's latest turn."""
     errored: set[str] = field(default_factory=set)
+    """The writes that reported an error, by name and arguments."""
     rounds_seen: set[str] = field(default_factory=set)
     stale_rounds: int = 0
     wants_format: bool = False
@@ -102,12 +111,37 @@ class Run:
         """Nothing more will be recorded."""
         return self.kind == "final" and not self.is_busy
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a flat list, since a long conversation would be too deep to pickle or to copy."""
+        return _unfolded, ([with_earlier(run.journal, None) for run in self.lineage()][::-1],)
+
+    def lineage(self) -> "Iterator[Run]":
+        """This run, and then each one that it follows, back to the conversation's first."""
+        run: Run | None = self
+        while run:
+            yield run
+            run = run.earlier
+
+    def first_receipt(self, call: Call) -> Receipt | None:
+        """That of an earlier call with the same business key."""
+        if call.terms.key is None:
+            return None
+        found = (run.done_once.get((call.name, call.terms.key)) for run in self.lineage())
+        return next(filter(None, found), None)
+
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
+        """Those of the whole task, which may have begun in an earlier run."""
+        found: list[Receipt] = []
+        for run in self.lineage():
+            found[:0] = run.own_receipts(seen_by_model=seen_by_model or run is not self)
+            found[:0] = map(Receipt.copy, run.inherited.receipts)
+            if not (run.inherited.is_same_task or (run.awaits_turn and run is not self)):
+                break
+        return list({(receipt.on_server, receipt.id): receipt for receipt in found}.values())
+
+    def own_receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
-        found = [
-            *map(Receipt.copy, self.start.receipts),
-            *filter(None, (call.receipt for call in calls)),
-        ]
+        found = list(filter(None, (call.receipt for call in calls)))
         for action in self.server_actions():
             if action.state == "succeeded":
                 effect: Effect = (
@@ -123,7 +157,7 @@ class Run:
                         on_server=True,
                     )
                 )
-        return list({(receipt.on_server, receipt.id): receipt for receipt in found}.values())
+        return found
 
     def server_actions(self) -> list[ServerAction]:
         replies = [x.reply for attempt in self.attempts if (x := attempt.fullest)]
@@ -157,26 +191,54 @@ class Run:
         return Reply(response_id=self.attempts[-1].job_id, error=cause)
 
 
-def fold(records: Sequence[r.Record]) -> Run:
+def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
+    """`earlier` is the run that it follows, where the records do not bring that along."""
     start = records[0]
     assert isinstance(start, r.Started)
     run = Run(
         start,
         start.duty,
+        awaits_turn=start.if_busy is not None,
+        earlier=earlier,
         journal=[start],
-        tuning=start.tuning,
-        container=start.container,
         last_seen=start.at,
-        anchor=start.anchor,
-        is_ahead_of_anchor=bool(start.parts or start.nudge)
-        or bool(start.anchor and start.anchor.length < len(start.history)),
-        errored=set(start.errored),
+        is_ahead_of_anchor=bool(start.parts),
         task_state=start.task.state if start.task else None,
-        done_once={(receipt.name, receipt.key): receipt for receipt in start.done_once},
     )
+    _inherit(run, start.inherited)
     for record in records[1:]:
         apply(run, record)
     return run
+
+
+def with_earlier(records: Sequence[r.Record], earlier: Run | None) -> list[r.Record]:
+    """The records, bringing that run along as the one before."""
+    return [
+        replace(record, inherited=replace(record.inherited, earlier=earlier))
+        if isinstance(record, r.Started | r.Admitted) and record.inherited
+        else record
+        for record in records
+    ]
+
+
+def _unfolded(journals: Sequence[Sequence[r.Record]]) -> Run | None:
+    run = None
+    for journal in journals:
+        run = fold(journal, run)
+    return run
+
+
+def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
+    if inherited is None:
+        return
+    run.inherited, run.earlier = inherited, inherited.earlier or run.earlier
+    run.tuning, run.container, run.anchor = inherited.tuning, inherited.container, inherited.anchor
+    run.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
+    run.errored = set(inherited.errored)
+    run.done_once = {(receipt.name, receipt.key): receipt for receipt in inherited.done_once}
+    if inherited.is_same_task and run.start.task:
+        run.task_state = inherited.task_state
+        run.start = replace(run.start, task=replace(run.start.task, state=run.task_state))
 
 
 def apply(run: Run, record: r.Record) -> None:
@@ -215,6 +277,11 @@ def apply(run: Run, record: r.Record) -> None:
             run.is_ahead_of_anchor = True
             run.repairs += 1
             run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
+        case r.Admitted(inherited=inherited):
+            run.awaits_turn = False
+            _inherit(run, inherited)
+        case r.Heard():
+            run.is_ahead_of_anchor, run.wants_format = True, False
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
         case r.TaskMoved():
@@ -259,7 +326,7 @@ def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
 
 
 def _tick(run: Run, at: float) -> None:
-    if run.kind == "working":
+    if run.kind == "working" and not run.awaits_turn:
         run.worked_seconds += max(0, at - run.last_seen)
     run.last_seen = at
 
@@ -283,7 +350,8 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     if step.dest == "errored" and call.effect == "write":
         run.errored.add(call.signature)
     if step.dest == "repeated":
-        call.repeats = run.done_once[call.name, call.terms.key]
+        call.repeats = run.first_receipt(call)
+        assert call.repeats, "a run is read with those before it"
         call.result, call.error = copied(call.repeats.result), None
     elif call.terms.key is not None and (receipt := call.receipt):
         run.done_once[call.name, receipt.key] = receipt

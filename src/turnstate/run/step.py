@@ -32,6 +32,7 @@ class Step(Facts):
 
     at: float
     stop_trigger: r.StopTrigger | None = None
+    admission: r.Admitted | None = None
     effects: list[fx.Effect] = field(default_factory=list)
 
     def record(self, record: r.Record) -> None:

@@ -1,16 +1,24 @@
 """The interface of a store."""
 
+import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal.receipts import Receipt
-from turnstate.journal.records import Duty, DutyChanged, Record, Started, Transition
-from turnstate.machine.spec import Kind
-
-_PROMPT_START = 200
+from turnstate.journal.records import (
+    Duty,
+    DutyChanged,
+    Heard,
+    Letter,
+    OpenedOnServer,
+    Record,
+    Started,
+    Transition,
+)
+from turnstate.run.state import Run
+from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 
 
 @dataclass(eq=False)
@@ -37,34 +45,6 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class RunSummary:
-    """One run in a listing. Its times are Unix times."""
-
-    run_id: str
-    state: str
-    kind: Kind
-    """`working`, `waiting` or `final`."""
-    model: str
-    prompt: str
-    """Its first 200 characters."""
-    started_at: float
-    updated_at: float
-    has_owner: bool
-    """Whether some process is driving the run right now."""
-    agent: str | None = None
-    """The `name` of the agent whose run it is."""
-    parent: str | None = None
-    """For the run of an agent that is another's tool, the id of the outer run."""
-    is_tool_at_work: bool = False
-    """Whether a tool's thread goes on after the run's owner has let go."""
-
-    @property
-    def is_interrupted(self) -> bool:
-        """The run was at work, and its owner is gone. `resume` carries it on."""
-        return self.kind == "working" and not self.has_owner and self.parent is None
-
-
-@dataclass(frozen=True)
 class KeyHolder:
     """The other call that has claimed a business key."""
 
@@ -74,21 +54,27 @@ class KeyHolder:
 
 
 @dataclass(frozen=True)
-class Query:
-    states: Collection[str] = ()
-    updated_before: float | None = None
-    limit: int | None = None
-    agent: str | None = None
+class StoredConversation:
+    summary: ConversationSummary
+    line: list[Run]
+    branches: list[Run]
 
 
 class Store(ABC):
-    """Each method that names a run raises `UnknownRun` for one that is not there."""
+    """Each method that names a run raises `UnknownRun` for one that is not there.
+
+    A conversation's *line* is its runs in order, without branches and inner runs.
+    """
 
     @abstractmethod
-    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> bool:
-        """Begin a journal and own it. False if the id is taken.
+    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
+        """Begin a journal and own it. Returns the record as stored, or None if the id is taken.
 
-        An inner run that was begun before and is gone raises `UnknownRun`.
+        A run with `if_busy` joins the end of its conversation's line, and one that steers leaves a
+        letter for the run at the front. Any other joins it only if it follows the latest.
+
+        `UnknownRun` says that the run which it follows is not here, or that it is an inner run
+        that was begun before and is gone.
         """
 
     @abstractmethod
@@ -116,8 +102,28 @@ class Store(ABC):
         Returns None if this call has it now.
         """
 
-    async def conversation_of(self, start: Started) -> str:
-        return start.conversation or start.nonce
+    @abstractmethod
+    async def ahead_of(self, run_id: str) -> list[RunSummary]:
+        """The runs before it in the line that have not ended, from the front."""
+
+    @abstractmethod
+    async def earlier(self, run_id: str) -> Run | None:
+        """The run that it follows, with all before that. `RunBusy` if one of them has not ended."""
+
+    @abstractmethod
+    async def withdraw(self, lease: Lease) -> None:
+        """Take a run that was never admitted out of the store."""
+
+    @abstractmethod
+    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
+        """Put a letter in the run's inbox. A message must be in the line as a run, under its id."""
+
+    @abstractmethod
+    async def inbox(self, run_id: str) -> dict[str, Letter]:
+        """By id, the oldest first. A message goes once its `Heard` is appended."""
+
+    @abstractmethod
+    async def discard(self, letter_id: str) -> None: ...
 
     @abstractmethod
     async def ask_to_stop(self, run_id: str) -> None:
@@ -136,7 +142,23 @@ class Store(ABC):
 
     @abstractmethod
     async def delete(self, run_id: str, *, force: bool) -> bool:
-        """Delete a run with its inner runs. False for an inner run whose outer one is there."""
+        """Delete a run with its inner runs. False for an inner run whose outer one is there.
+
+        What a later run needs of it stays, out of sight, for as long as that run does.
+        """
+
+    @abstractmethod
+    async def find_conversations(self, query: Query) -> list[ConversationSummary]:
+        """The one with the newest message first."""
+
+    @abstractmethod
+    async def read_conversation(self, conversation: str) -> StoredConversation: ...
+
+    @abstractmethod
+    async def delete_conversation(
+        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+    ) -> list[OpenedOnServer]:
+        """If it has objects on servers that are not `gone`, return those and delete nothing."""
 
 
 def latest_step(records: Sequence[Record]) -> Transition | None:
@@ -150,29 +172,12 @@ def latest_duty(records: Sequence[Record]) -> Duty | None:
     return next((x.duty for x in reversed(records) if isinstance(x, DutyChanged)), None)
 
 
-def prompt_start(start: Started) -> str:
-    # PostgreSQL's text cannot hold a NUL.
-    return (start.prompt or "")[:_PROMPT_START].replace("\0", " ")
+def as_letter(start: Started) -> Heard:
+    return Heard(start.run_id, start.at, start.parts)
 
 
-def unknown_run(run_id: str) -> UnknownRun:
-    return UnknownRun(f"The store has no run {run_id!r}.")
-
-
-def busy(run_id: str) -> RunBusy:
-    return RunBusy(
-        f"Run {run_id!r} is being driven by another caller. Try again once it stops, or "
-        "Limits.lease_seconds after its process has died."
-    )
-
-
-def check_deletable(family: Sequence[RunSummary], force: bool) -> None:
-    """`family` is a run, followed by its inner runs."""
-    run = family[0]
-    if any(member.has_owner for member in family):
-        raise busy(run.run_id)
-    if run.kind != "final" and not force:
-        raise UsageError(
-            f"Run {run.run_id!r} is {run.state}, and its journal may be the only record of a call "
-            "that is still open. End the run first, or force the deletion."
-        )
+def later_than(start: Started, latest: RunSummary | None) -> Started:
+    """So that listings by time agree with the line, whatever the senders' clocks say."""
+    if latest is None or start.at > latest.started_at:
+        return start
+    return replace(start, at=math.nextafter(latest.started_at, math.inf))

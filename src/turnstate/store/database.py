@@ -12,7 +12,10 @@ from turnstate.support.logs import warn
 
 T = TypeVar("T")
 Execute = Callable[..., Sequence[Any]]
-"""Takes SQL and a value for each `?`, and returns the rows. `{now}` is the database's clock."""
+"""Takes SQL and a value for each `?`, and returns the rows.
+
+`{now}` is the database's clock. `{lock}(?)` locks a number until the transaction ends.
+"""
 
 # Long enough for a database to restart.
 PATIENCE_SECONDS = 15.0
@@ -33,8 +36,11 @@ class Database(ABC):
     @abstractmethod
     def may_pass(self, error: BaseException) -> bool: ...
 
+    def note_erasure(self, execute: Execute) -> None:  # noqa: B027
+        """In a transaction whose deleted rows the next `scrub` must leave no trace of."""
+
     def scrub(self) -> None:  # noqa: B027
-        """Leave no copy of deleted rows behind, where that is ours to do."""
+        """Wipe what is left of deleted rows, where that is ours to do. Raises `StoreError`."""
 
     def describe(self, error: Exception) -> str:
         return " ".join(str(error).split())

@@ -3,9 +3,9 @@
 import threading
 
 from turnstate.errors import StoreError
-from turnstate.store import tables
 from turnstate.store.base import Lease
 from turnstate.store.database import Database
+from turnstate.store.statements import runs
 from turnstate.support.logs import warn
 
 # Also how long a request to cancel can go unnoticed.
@@ -41,7 +41,7 @@ class Keeper:
 
     def release_overdue(self) -> None:
         for lease in list(self.unreleased):
-            self._database.run(tables.release, lease, lease in self.at_work, patience=0)
+            self._database.run(runs.release, lease, lease in self.at_work, patience=0)
             self.unreleased.discard(lease)
 
     def _run(self) -> None:
@@ -50,7 +50,7 @@ class Keeper:
             try:
                 self.release_overdue()
                 leases = list(self.owned), list(self.at_work)
-                for lease in self._database.run(tables.renew, *leases, patience=0):
+                for lease in self._database.run(runs.renew, *leases, patience=0):
                     lease.note_stop()
             except StoreError as error:
                 if not was_away:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from turnstate.errors import UsageError, needs_extra
 from turnstate.store.base import Store
-from turnstate.store.memory import MemoryStore
+from turnstate.store.memory.store import MemoryStore
 
 StoreSource = str | os.PathLike[str] | Store | None
 

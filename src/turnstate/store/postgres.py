@@ -45,9 +45,10 @@ _PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
 logging.getLogger("psycopg").addHandler(logging.NullHandler())
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _dialect(sql: str) -> bytes:
-    return sql.format(now="date_part('epoch', clock_timestamp())").replace("?", "%s").encode()
+    now, lock = "date_part('epoch', clock_timestamp())", "pg_advisory_xact_lock"
+    return sql.format(now=now, lock=lock).replace("?", "%s").encode()
 
 
 def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> list[Any]:
@@ -106,7 +107,7 @@ class Postgres(Database):
     def _open(self) -> ConnectionPool[Any]:
         with psycopg.connect(**self._settings) as connection:
             execute = _begin(connection)
-            execute("SELECT pg_advisory_xact_lock(?)", _SCHEMA_LOCK)
+            execute("SELECT {lock}(?)", _SCHEMA_LOCK)
             names = [name for (name,) in execute(_TABLES)]
             schema.bring_up_to_date(execute, names, self.name)
         pool = ConnectionPool(

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
-from turnstate.journal.records import KeySettled, Started
+from turnstate.journal.records import KeySettled, OpenedOnServer, Started
 from turnstate.run.state import Run, fold
-from turnstate.store import key_table, tables
 from turnstate.store.database import Execute
+from turnstate.store.statements import deletion, journals, keys, lines
 from turnstate.support.logs import logged
 
 _FORMAT_1 = (
@@ -41,6 +41,10 @@ _FORMAT_2 = (
     "ALTER TABLE turnstate_runs ADD COLUMN agent TEXT",
     "ALTER TABLE turnstate_runs ADD COLUMN parent TEXT",
     "ALTER TABLE turnstate_runs ADD COLUMN conversation TEXT",
+    "ALTER TABLE turnstate_runs ADD COLUMN place BIGINT",
+    "ALTER TABLE turnstate_runs ADD COLUMN follows TEXT",
+    "ALTER TABLE turnstate_runs ADD COLUMN labels TEXT",
+    "ALTER TABLE turnstate_runs ADD COLUMN is_deleted BOOLEAN NOT NULL DEFAULT FALSE",
     # A process of the release before checks the format only when it connects. Under the new name,
     # one that is still connected can neither read a journal nor add to one.
     "ALTER TABLE turnstate_entries RENAME TO turnstate_journal",
@@ -48,7 +52,7 @@ _FORMAT_2 = (
     "ALTER TABLE turnstate_runs ADD COLUMN is_stop_wanted BOOLEAN NOT NULL DEFAULT FALSE",
     "UPDATE turnstate_runs SET is_stop_wanted = TRUE WHERE is_stop_asked",
     "CREATE INDEX turnstate_runs_by_parent ON turnstate_runs (parent) WHERE parent IS NOT NULL",
-    "CREATE INDEX turnstate_runs_by_conversation ON turnstate_runs (conversation)",
+    "CREATE INDEX turnstate_runs_by_conversation ON turnstate_runs (conversation, place)",
     """CREATE TABLE turnstate_keys (
         conversation TEXT NOT NULL,
         digest TEXT NOT NULL,
@@ -56,6 +60,22 @@ _FORMAT_2 = (
         call_id TEXT NOT NULL,
         receipt TEXT,
         PRIMARY KEY (conversation, digest)
+    )""",
+    """CREATE TABLE turnstate_labels (
+        conversation TEXT NOT NULL,
+        name TEXT NOT NULL,
+        value TEXT NOT NULL,
+        given_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (conversation, name, value)
+    )""",
+    "CREATE INDEX turnstate_labels_by_value ON turnstate_labels (name, value)",
+    "CREATE TABLE turnstate_inbox (id TEXT PRIMARY KEY, run_id TEXT NOT NULL, letter TEXT)",
+    "CREATE INDEX turnstate_inbox_by_run ON turnstate_inbox (run_id)",
+    """CREATE TABLE turnstate_on_server (
+        conversation TEXT NOT NULL,
+        id TEXT NOT NULL,
+        server TEXT NOT NULL,
+        PRIMARY KEY (conversation, id, server)
     )""",
 )
 
@@ -80,10 +100,10 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
 
 def _index_all(execute: Execute) -> None:
     for (run_id,) in execute("SELECT id FROM turnstate_runs ORDER BY started_at"):
-        execute("UPDATE turnstate_runs SET conversation = id WHERE id = ?", run_id)
+        execute("UPDATE turnstate_runs SET conversation = id, place = 1 WHERE id = ?", run_id)
         # A damaged journal is reported to whoever reads it, and must not lock the others away.
         with logged("run_not_indexed", StoreError, run_id=run_id):
-            _index(execute, fold(tables.read(execute, run_id, 0)))
+            _index(execute, fold(journals.read(execute, run_id)))
 
 
 def _format(execute: Execute, names: Sequence[str], store: str) -> int:
@@ -102,16 +122,22 @@ def _format(execute: Execute, names: Sequence[str], store: str) -> int:
 def _index(execute: Execute, run: Run) -> None:
     """Fill in what format 1 did not keep beside a journal."""
     start: Started = run.start
-    conversation = tables.conversation_of(execute, start.parent or start.after) or start.nonce
+    before = lines.conversation_of(execute, start.parent or run.inherited.after)
+    conversation = before or start.conversation_id
+    # Each run holds its own copy of the history, so the newest stands for the conversation.
+    place = None if start.parent and before else lines.latest_in(execute, conversation)[1] + 1
     execute(
-        "UPDATE turnstate_runs SET parent = ?, conversation = ? WHERE id = ?",
-        *(start.parent, conversation, run.id),
+        "UPDATE turnstate_runs SET parent = ?, conversation = ?, place = ? WHERE id = ?",
+        *(start.parent, conversation, place, run.id),
     )
+    for replied in (replied for attempt in run.attempts for replied in attempt.replies):
+        if held_as := replied.reply.conversation:
+            deletion.note_on_server(execute, conversation, OpenedOnServer(held_as, ""))
     for call in (call for call in run.calls.values() if call.tries):
         if call.terms.key is not None and (call.receipt or call.may_have_written):
-            key_table.claim(execute, conversation, run.id, call.id, call.name, call.terms.key)
+            keys.claim(execute, conversation, run.id, call.id, call.name, call.terms.key)
             if call.receipt:
-                key_table.settle(execute, conversation, KeySettled(call.id, True, call.receipt))
+                keys.settle(execute, conversation, KeySettled(call.id, True, call.receipt))
         # The journal does not say whether an agent is behind such a call, so one may be.
         if call.effect == "idempotent" and (call.may_have_written or call.inner_waits):
-            key_table.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))
+            keys.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))

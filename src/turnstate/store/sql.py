@@ -1,16 +1,20 @@
 """A store on a SQL database. Its I/O runs in threads, and so serves any event loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from turnstate.errors import StoreError
-from turnstate.journal.records import Record, Started
-from turnstate.store import tables
-from turnstate.store.base import KeyHolder, Lease, Query, RunSummary, Store
-from turnstate.store.database import Database
+from turnstate.errors import StoreError, UnknownConversation
+from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
+from turnstate.run.state import Run
+from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
+from turnstate.store.database import Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
+from turnstate.store.refusals import unknown_run
+from turnstate.store.run_cache import RunCache
+from turnstate.store.statements import deletion, inboxes, lineage, lines, listing, runs
+from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 from turnstate.support.forks import PerProcess
 from turnstate.support.logs import logged, warn
 from turnstate.support.threads import Threads
@@ -28,6 +32,7 @@ class _Process:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.keeper = Keeper(database)
+        self.cache = RunCache()
         self.threads = Threads("turnstate-store", database.threads)
 
 
@@ -63,24 +68,39 @@ class SqlStore(Store):
             keeper.keep(lease, keeper.owned)
         return acquired
 
-    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> bool:
-        return await self._acquire(tables.create, lease, start)
+    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
+        return await self._acquire(runs.create, lease, start)
 
     async def claim(self, lease: Lease) -> list[Record]:
-        return await self._acquire(tables.claim, lease)
+        return await self._acquire(runs.claim, lease, self._process.cache)
 
     async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
-        if await self._run(tables.append, lease, sequence, records):
+        if await self._run(runs.append, lease, sequence, records):
             lease.note_stop()
 
     async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
-        return await self._run(tables.claim_key, lease, call_id, tool, key)
+        return await self._run(runs.claim_key, lease, call_id, tool, key)
 
-    async def conversation_of(self, start: Started) -> str:
-        # Format 1 recorded only the run before, so the table has worked it out.
-        if start.duty is None and (start.after or start.parent):
-            return await self._run(tables.conversation_of, start.run_id) or start.nonce
-        return await super().conversation_of(start)
+    async def ahead_of(self, run_id: str) -> list[RunSummary]:
+        return await self._run(lines.ahead_of, run_id, writes=False)
+
+    async def earlier(self, run_id: str) -> Run | None:
+        return await self._run(lineage.earlier, self._process.cache, run_id, writes=False)
+
+    async def withdraw(self, lease: Lease) -> None:
+        await self._run(runs.withdraw, lease)
+
+    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
+        if isinstance(letter, Heard):
+            await self._run(lines.readdress, letter_id, run_id)
+        elif not await self._run(inboxes.post, run_id, letter_id, letter):
+            raise unknown_run(run_id)
+
+    async def inbox(self, run_id: str) -> dict[str, Letter]:
+        return await self._run(inboxes.read, run_id, writes=False)
+
+    async def discard(self, letter_id: str) -> None:
+        await self._run(inboxes.discard, letter_id)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
         keeper = self._process.keeper
@@ -89,7 +109,7 @@ class SqlStore(Store):
         if is_tool_at_work:
             keeper.keep(lease, keeper.at_work)
         try:
-            await self._run(tables.release, lease, is_tool_at_work, patience=_RELEASE_SECONDS)
+            await self._run(runs.release, lease, is_tool_at_work, patience=_RELEASE_SECONDS)
         except StoreError as error:
             warn("run_not_released", error, run_id=lease.run_id)
             keeper.keep(lease, keeper.unreleased)
@@ -103,24 +123,56 @@ class SqlStore(Store):
         self._process.keeper.at_work.discard(lease)
         # Unrenewed, the mark lapses by itself.
         with logged("end_of_work_not_recorded", StoreError, run_id=lease.run_id):
-            await self._run(tables.end_work, lease, patience=_RELEASE_SECONDS)
+            await self._run(runs.end_work, lease, patience=_RELEASE_SECONDS)
 
     async def ask_to_stop(self, run_id: str) -> None:
-        family = await self._run(tables.ask_to_stop, run_id)
+        family = await self._run(runs.ask_to_stop, run_id)
         for lease in list(self._process.keeper.owned):
             if lease.run_id in family:
                 lease.note_stop()
 
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
-        return await self._run(tables.read, run_id, start, writes=False)
+        return await self._run(lineage.read, self._process.cache, run_id, start, writes=False)
 
     async def summary(self, run_id: str) -> RunSummary:
-        return await self._run(tables.summary, run_id, writes=False)
+        return await self._run(listing.summary, run_id, writes=False)
 
     async def find(self, query: Query) -> list[RunSummary]:
-        return await self._run(tables.find, query, writes=False)
+        return await self._run(listing.find, query, writes=False)
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
-        if is_deleted := await self._run(tables.delete, run_id, force, set()):
-            await self._in_thread(self._process.database.scrub)
+        if is_deleted := await self._run(deletion.delete_run, run_id, force, set()):
+            self._process.cache.clear()
+            with logged("deleted_rows_not_scrubbed", StoreError):
+                await self._in_thread(self._process.database.scrub)
         return is_deleted
+
+    async def find_conversations(self, query: Query) -> list[ConversationSummary]:
+        return await self._run(listing.find_conversations, query, writes=False)
+
+    async def read_conversation(self, conversation: str) -> StoredConversation:
+        cache = self._process.cache
+        return await self._run(lineage.read_conversation, cache, conversation, writes=False)
+
+    async def delete_conversation(
+        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+    ) -> list[OpenedOnServer]:
+        deleted: set[str] = set()
+
+        def erase(execute: Execute) -> list[OpenedOnServer]:
+            if not (
+                left := deletion.delete_conversation(execute, conversation, force, gone, deleted)
+            ):
+                self._process.database.note_erasure(execute)
+            return left
+
+        try:
+            left = await self._run(erase)
+        except UnknownConversation:
+            # An earlier try may have been cut off after the deletion.
+            await self._in_thread(self._process.database.scrub)
+            raise
+        if not left:
+            self._process.cache.clear()
+            await self._in_thread(self._process.database.scrub)
+        return left

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -13,7 +13,6 @@ from weakref import WeakSet
 from turnstate.errors import StoreError
 from turnstate.store import schema
 from turnstate.store.database import Database, Execute
-from turnstate.support.logs import logged
 
 _APPLICATION_ID = int.from_bytes(b"trns")
 _OWNER_ONLY = 0o600
@@ -21,9 +20,9 @@ _LOCK_SECONDS = 5
 _OLDEST_SQLITE = (3, 35)  # For RETURNING.
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _dialect(sql: str) -> str:
-    return sql.format(now="((julianday('now') - 2440587.5) * 86400)")
+    return sql.format(now="((julianday('now') - 2440587.5) * 86400)", lock="")
 
 
 class _ClosedForForks:
@@ -88,14 +87,28 @@ class Sqlite(Database):
                 connection.close()
             yield
 
+    def note_erasure(self, execute: Execute) -> None:
+        execute(f"PRAGMA user_version = {_erasures(execute) + 1}")
+
     def scrub(self) -> None:
-        with self._lock, logged("deleted_rows_not_scrubbed", sqlite3.Error):
-            if self._connection:
-                is_blocked, *_ = self._connection.execute(
-                    "PRAGMA wal_checkpoint(TRUNCATE)"
-                ).fetchone()
-                if is_blocked:
-                    raise sqlite3.OperationalError("another process is reading the log")
+        try:
+            with self._lock:
+                self._connection = connection = self._connection or self._open()
+                execute = partial(_execute, connection)
+                # secure_delete misses the copies that SQLite leaves when it moves a row.
+                if erasures := _erasures(execute):
+                    execute("VACUUM")
+                if execute("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                    raise sqlite3.OperationalError("another process is reading its log")
+                if erasures:
+                    with _transaction(connection, writes=True):
+                        if _erasures(execute) == erasures:
+                            execute("PRAGMA user_version = 0")
+        except self.errors as error:
+            raise StoreError(
+                f"The rows are deleted, but their bytes may still be in {self.name}: "
+                f"{self.describe(error)}. The next deletion wipes them."
+            ) from None
 
     def __del__(self) -> None:
         if self._connection:
@@ -147,15 +160,21 @@ class Sqlite(Database):
         return StoreError(f"{self.name} is not a turnstate journal. Choose another file.")
 
 
+def _execute(connection: sqlite3.Connection, sql: str, *values: object) -> list[Any]:
+    return connection.execute(_dialect(sql), values).fetchall()
+
+
+def _erasures(execute: Execute) -> int:
+    """How many there have been since the file was last written anew."""
+    return int(execute("PRAGMA user_version")[0][0])
+
+
 def _tables(execute: Execute) -> list[str]:
     return [name for (name,) in execute("SELECT name FROM sqlite_master")]
 
 
 @contextmanager
 def _transaction(connection: sqlite3.Connection, writes: bool) -> Iterator[Execute]:
-    def execute(sql: str, *values: object) -> list[Any]:
-        return connection.execute(_dialect(sql), values).fetchall()
-
     connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
     with connection:
-        yield execute
+        yield partial(_execute, connection)

@@ -1,7 +1,8 @@
 """Start runs on Temporal, and decide about them."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -11,14 +12,14 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
 from turnstate.driver import arguments
+from turnstate.driver.request import After
 from turnstate.driver.session import Session
-from turnstate.errors import UnknownRun, UsageError
-from turnstate.journal import call_events as c
+from turnstate.errors import HandedOver, UnknownRun, UsageError
+from turnstate.journal.records import Decided, IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.state import fold
-from turnstate.support.logs import logged
 from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
-from turnstate.temporal.worker import runtime_of
+from turnstate.temporal.worker import handle_of, runtime_of, tell_of_ending
 from turnstate.temporal.workflow import RunWorkflow
 
 T = TypeVar("T")
@@ -51,14 +52,26 @@ class TemporalAgent(Generic[T]):
         prompt: arguments.Prompt = None,
         *,
         run_id: str | None = None,
-        after: arguments.After = None,
+        after: After = None,
         history: arguments.History = None,
+        conversation: str | None = None,
+        labels: arguments.Labels = None,
+        if_busy: IfBusy = "wait",
     ) -> str:
         """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
-        opening = arguments.opening_for(self._runtime.plan.protocol, prompt, run_id, after, history)
+        request = arguments.request_for(
+            self._runtime.plan.protocol,
+            prompt,
+            run_id,
+            after,
+            history,
+            conversation,
+            labels,
+            if_busy,
+        )
         if run_id is not None:
             await self._require_own_workflow(run_id)
-        run_id = await Session(self._runtime).enqueue(opening, run_id, after)
+        run_id = await Session(self._runtime).enqueue(request)
         lease_seconds = self._runtime.plan.limits.lease_seconds
         try:
             await self._client.start_workflow(
@@ -70,14 +83,20 @@ class TemporalAgent(Generic[T]):
             )
         except WorkflowAlreadyStartedError:
             await self._require_own_workflow(run_id)
-        if after is not None:
-            await self._tell_of_ending(after.run_id if isinstance(after, Outcome) else after)
+        if request.after_id is not None:
+            await tell_of_ending(self._client, request.after_id)
         return run_id
 
     async def _nonce(self, run_id: str) -> str | None:
         with suppress(UnknownRun):
             return fold((await self._runtime.store.read(run_id))[:1]).start.nonce
         return None
+
+    async def _is_of_another_store(self, run_id: str, nonce: str) -> bool:
+        try:
+            return nonce != fold((await self._runtime.store.read(run_id))[:1]).start.nonce
+        except UnknownRun as error:
+            return not isinstance(error, HandedOver)
 
     async def _require_own_workflow(self, run_id: str) -> None:
         """A run id is unique in its store, but one namespace may serve several stores."""
@@ -88,22 +107,15 @@ class TemporalAgent(Generic[T]):
                 return
             raise
         nonce = await found.memo_value(_NONCE, None)
-        if not found.close_time and nonce and nonce != await self._nonce(run_id):
+        if not found.close_time and nonce and await self._is_of_another_store(run_id, nonce):
             raise UsageError(
                 f"The workflow {found.id!r} drives a run of another store. Give each store a "
                 "Temporal namespace, or run ids, of its own."
             )
 
-    async def _tell_of_ending(self, run_id: str) -> None:
-        """`after=` has closed that run, perhaps while its workflow waited for an approval."""
-        with logged("workflow_not_told", RPCError, run_id=run_id):
-            if (await self.handle(run_id).describe()).close_time:
-                return
-            await self.handle(run_id).signal(RunWorkflow.refresh)
-
     def handle(self, run_id: str) -> WorkflowHandle[RunWorkflow, Status]:
         """Temporal's own handle for the run's workflow."""
-        return self._client.get_workflow_handle_for(RunWorkflow.run, f"turnstate/{run_id}")
+        return handle_of(self._client, run_id)
 
     async def status(self, run_id: str) -> Status:
         """Ask the workflow how the run stands."""
@@ -111,11 +123,27 @@ class TemporalAgent(Generic[T]):
         return await self.handle(run_id).query(RunWorkflow.status)
 
     async def outcome(self, run_id: str) -> Outcome[T]:
-        """Wait until the run is in a final or a waiting state."""
+        """Wait until the run is in a final or a waiting state.
+
+        For a message that steers, it is the run that the message was left with.
+        """
         pause = _FIRST_POLL_SECONDS
-        while (await self._runtime.store.summary(run_id)).kind == "working":
+        while True:
+            try:
+                if stopped := await self._stopped_run(run_id):
+                    return await self._agent.runs.get(stopped)
+            except HandedOver as message:
+                run_id = message.receiver
             await asyncio.sleep(pause := min(pause * 2, _LAST_POLL_SECONDS))
-        return await self._agent.runs.get(run_id)
+
+    async def _stopped_run(self, run_id: str) -> str | None:
+        store = self._runtime.store
+        if (summary := await store.summary(run_id)).kind != "working":
+            return run_id
+        for front in (await store.ahead_of(run_id))[:1] if summary.state == "queued" else ():
+            if front.kind == "waiting" and run_id in await store.inbox(front.run_id):
+                return front.run_id
+        return None
 
     async def resume(
         self,
@@ -126,24 +154,19 @@ class TemporalAgent(Generic[T]):
         settle: arguments.Settlements | None = None,
     ) -> Outcome[T]:
         """As `Agent.resume`, on a worker."""
-        decisions = Decisions()
-        for decision in arguments.decisions_of(approve, deny, settle):
-            call_id = str(decision.ref)
-            match decision.verdict:
-                case c.Approved():
-                    decisions.approve.append(call_id)
-                case c.Denied():
-                    decisions.deny[call_id] = deny[call_id] if isinstance(deny, Mapping) else ""
-                case c.FoundApplied(result=result):
-                    decisions.applied[call_id] = result
-                case c.FoundNotApplied():
-                    decisions.not_applied.append(call_id)
+        decided, store = Decided(arguments.decisions_of(approve, deny, settle)), self._runtime.store
         await self._require_own_workflow(run_id)
-        if not await self._update(run_id, RunWorkflow.decide, decisions):
+        await store.post(run_id, letter := f"decisions-{uuid.uuid4().hex}", decided)
+        # After any other failure, a worker may still be about to read the letter.
+        try:
+            was_taken = await self._update(run_id, RunWorkflow.decide, Decisions(letter))
+        except UsageError:
+            await store.discard(letter)
+            raise
+        await store.discard(letter)
+        if not was_taken:
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
-            return await self._agent.resume(
-                run_id, approve=decisions.approve, deny=decisions.deny, settle=settle
-            )
+            await Session(self._runtime).resume(run_id, decided.decisions)
         return await self._agent.runs.get(run_id)
 
     async def cancel(self, run_id: str) -> Outcome[T]:

@@ -1,7 +1,6 @@
 """All that enters a workflow's history. The conversation stays in the journal."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 TASK_QUEUE = "turnstate"
 USAGE_ERROR = "UsageError"
@@ -16,16 +15,14 @@ class Assignment:
 
 @dataclass
 class Decisions:
-    approve: list[str] = field(default_factory=list)
-    deny: dict[str, str] = field(default_factory=dict)
-    applied: dict[str, Any] = field(default_factory=dict)
-    not_applied: list[str] = field(default_factory=list)
+    letter: str = ""
+    """The id under which they lie in the run's inbox."""
 
 
 @dataclass
 class Step:
     run_id: str
-    decisions: Decisions = field(default_factory=Decisions)
+    decisions: Decisions | None = None
     expired: list[str] = field(default_factory=list)
     cancels: bool = False
 

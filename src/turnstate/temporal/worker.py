@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowHandle
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
@@ -16,13 +18,14 @@ from turnstate.agent import Agent
 from turnstate.driver.arguments import resuming
 from turnstate.driver.owner import keep_alive
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Session
-from turnstate.errors import RunBusy, UnknownRun, UsageError
+from turnstate.driver.session import Neighbours, Session
+from turnstate.errors import HandedOver, RunBusy, UnknownRun, UsageError
+from turnstate.journal.records import Decided
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.state import Run, fold
-from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Decisions, Status, Step
+from turnstate.support.logs import logged
+from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Status, Step
 from turnstate.temporal.workflow import RunWorkflow
-from turnstate.tools.declare import Applied, NotApplied
 
 _BEATS_PER_TIMEOUT = 4
 
@@ -31,6 +34,17 @@ def runtime_of(agent: Agent[Any]) -> Runtime:
     if agent.runs.durable_store is None:
         raise UsageError("On Temporal an agent needs a store that all workers share: PostgreSQL.")
     return agent._runtime
+
+
+def handle_of(client: Client, run_id: str) -> WorkflowHandle[RunWorkflow, Status]:
+    return client.get_workflow_handle_for(RunWorkflow.run, f"turnstate/{run_id}")
+
+
+async def tell_of_ending(client: Client, run_id: str) -> None:
+    """A later run has closed that one, perhaps while its workflow waited for an approval."""
+    with logged("workflow_not_told", RPCError, run_id=run_id):
+        if not (await handle_of(client, run_id).describe()).close_time:
+            await handle_of(client, run_id).signal(RunWorkflow.refresh)
 
 
 def worker(
@@ -49,18 +63,20 @@ def worker(
     With `take_over`, it also drives the queue's runs that an agent of another name began.
     """
     runtime = runtime_of(agent)
+    neighbours = Neighbours(deps_for, partial(tell_of_ending, client))
 
     @activity.defn(name="turnstate.advance")
     async def advance(step: Step) -> Status:
         beating = asyncio.create_task(_beat())
         try:
-            session = Session(runtime, await deps_for(step.run_id) if deps_for else deps)
+            own_deps = await deps_for(step.run_id) if deps_for else deps
+            session = Session(runtime, own_deps, neighbours=neighbours)
             return await _advance(session, runtime, step, take_over)
         except RunBusy as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         except UsageError as error:
             # A wrong decision stays wrong. A worker that cannot run the agent may be replaced.
-            is_final = step.decisions != Decisions() or isinstance(error, UnknownRun)
+            is_final = step.decisions is not None or isinstance(error, UnknownRun)
             raise ApplicationError(str(error), type=USAGE_ERROR, non_retryable=is_final) from None
         finally:
             beating.cancel()
@@ -98,10 +114,21 @@ async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bo
             session.leave()
             await asyncio.wait([work])
         raise
+    if run.id != step.run_id:
+        return await _status_of_steering(runtime, step.run_id, run)
     waiting = [call.id for call in Outcome(run).waiting]
     status = Status(run.state, run.kind == "final", False, waiting, len(run.journal))
     status.is_tool_at_work = await _may_hear_from_tool(runtime, run)
     return status
+
+
+async def _status_of_steering(runtime: Runtime, message_id: str, receiver: Run) -> Status:
+    """Until the receiver has heard it, the message may still need a run of its own."""
+    try:
+        await runtime.store.summary(message_id)
+    except HandedOver:
+        return Status(receiver.state, is_final=True, is_working=False, length=len(receiver.journal))
+    raise RunBusy(f"The message lies in the inbox of run {receiver.id!r}.")
 
 
 async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
@@ -122,11 +149,11 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
 async def _work(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Run:
     if step.cancels:
         return await session.cancel(step.run_id)
-    decisions = step.decisions
-    deny = decisions.deny
-    if step.expired:
-        waiting = Outcome(fold(await runtime.store.read(step.run_id))).waiting
-        deny = {c.id: "Nobody answered in time." for c in waiting if c.id in step.expired}
-    settle: dict[str, Applied | NotApplied] = dict.fromkeys(decisions.not_applied, NotApplied())
-    settle |= {call_id: Applied(result) for call_id, result in decisions.applied.items()}
-    return await resuming(step.run_id, decisions.approve, deny, settle, take_over)(session)
+    if step.decisions:
+        letter = (await runtime.store.inbox(step.run_id)).get(step.decisions.letter)
+        if not isinstance(letter, Decided):
+            raise UsageError("The decisions are not in the run's inbox. Use TemporalAgent.resume.")
+        return await session.resume(step.run_id, letter.decisions, take_over)
+    waiting = fold(await runtime.store.read(step.run_id)).waiting if step.expired else ()
+    deny = {call.id: "Nobody answered in time." for call in waiting if call.id in step.expired}
+    return await resuming(step.run_id, (), deny, None, take_over)(session)

@@ -1,6 +1,10 @@
 """The conversations that a scripted server holds for its clients."""
 
+import itertools
+
 from turnstate.protocols.values import Object
+
+_PAGE = 20
 
 
 class Forgotten(Exception):
@@ -10,10 +14,26 @@ class Forgotten(Exception):
 class ServerMemory:
     def __init__(self) -> None:
         self.histories: dict[str, list[Object]] = {}
+        self.items: dict[str, dict[str, Object]] = {}
+        """By conversation and id. As on the real server, they outlive their conversation."""
+        self._numbers = itertools.count(1)
 
     def open_conversation(self) -> str:
-        self.histories[name := f"conv_{len(self.histories) + 1}"] = []
+        self.histories[name := f"conv_{next(self._numbers)}"] = []
         return name
+
+    def answer(self, method: str, name: str, item: str | None) -> Object:
+        """For a conversation, or with `item` for its items. An empty `item` is their listing."""
+        if name not in self.histories:
+            raise Forgotten(name)
+        items = self.items.setdefault(name, {})
+        if method == "GET":
+            return {"object": "list", "data": [{"id": x} for x in items][:_PAGE]}
+        if item is None:
+            del self.histories[name]
+        else:
+            items.pop(item, None)
+        return {"id": item or name, "deleted": True}
 
     def recall(self, body: Object) -> list[Object]:
         thread = body.get("thread") or {}
@@ -26,6 +46,9 @@ class ServerMemory:
         return self.histories.pop(name) if thread else self.histories[name]
 
     def remember(self, body: Object, history: list[Object], response: Object) -> None:
+        if name := body.get("conversation"):
+            said = enumerate(history + response["output"])
+            self.items[name] = {f"item_{number}": item for number, item in said}
         if "output" in response:
             self.histories[body.get("conversation") or response["id"]] = (
                 history + response["output"]

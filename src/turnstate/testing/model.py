@@ -1,8 +1,10 @@
 """A model that plays a script, over real HTTP, in any of the four protocols."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import Any, Self
@@ -90,6 +92,11 @@ class ScriptedModel:
         """Lose the responses, conversations and threads that later requests could build on."""
         self._memory.histories.clear()
 
+    @property
+    def held_items(self) -> list[Object]:
+        """What it holds in conversation objects, or has left over from deleted ones."""
+        return [item for items in self._memory.items.values() for item in items.values()]
+
     def playable(self, steps: Iterable[Step]) -> list[Step]:
         return [step for step in steps if step.ending != "pause" or self.protocol == "messages"]
 
@@ -108,6 +115,11 @@ class ScriptedModel:
                 return Answer(200, _JSON, [encode(self.routes[route])])
             if route == "/v1/conversations":
                 return Answer(200, _JSON, [encode({"id": self._memory.open_conversation()})])
+            if found := re.fullmatch("/v1/conversations/([^/]+)(?:/items/?(.*))?", route):
+                with suppress(Forgotten):
+                    return Answer(
+                        200, _JSON, [encode(self._memory.answer(method, *found.groups()))]
+                    )
             return self._stored_response(path)
         try:
             body = json.loads(data)

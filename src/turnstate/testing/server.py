@@ -59,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
             if answer.keep_alive:
                 self.wfile.write(_chunked(answer.keep_alive))
 
-    do_GET = do_POST
+    do_GET = do_DELETE = do_POST
 
     def _has_hung_up(self) -> bool:
         return bool(select.select([self.connection], [], [], _KEEP_ALIVE_SECONDS)[0])

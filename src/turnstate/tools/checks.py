@@ -1,5 +1,6 @@
 """Put an answer to the agent's checks."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -7,7 +8,12 @@ from turnstate.errors import USER_FAILURES
 from turnstate.journal.records import Checked
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.acceptance import Answer, ReceiptCheck, complaint
-from turnstate.run.answer.markup import call_written_as_text, describes_a_call, is_only_thinking
+from turnstate.run.answer.markup import (
+    call_written_as_text,
+    describes_a_call,
+    is_only_thinking,
+    is_prose,
+)
 from turnstate.run.answer.places import TEXT, place_of
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.duty import checks_for
@@ -18,9 +24,35 @@ from turnstate.tools import invocation
 from turnstate.tools.lazy import Collected
 
 
+@dataclass
+class _Findings:
+    flaws: list[str]
+    """What is wrong with the answer itself."""
+    missing: list[str] = field(default_factory=list)
+    """The evidence that the task still lacks."""
+    dead_end: str | None = None
+    """The first of that which the model cannot supply in this run."""
+
+    def lack(self, problem: str, can_be_supplied: bool) -> None:
+        self.missing.append(problem)
+        self.dead_end = self.dead_end or (None if can_be_supplied else problem)
+
+    def verdict(self, run: Run, is_format_flaw: bool) -> Checked:
+        if run.start.is_chat and self.missing:
+            # The output's type is owed once the task is done. Until then, plain words will do.
+            if self.flaws and not (is_format_flaw and is_prose(run.reply.last_text)):
+                # Told of the rest too, the model would act without the answer that it asks for.
+                return Checked(self.flaws)
+            return Checked(self.missing, not self.dead_end, lacks_only_evidence=True)
+        if self.dead_end:
+            return Checked([self.dead_end], can_be_repaired=False)
+        problems = [*self.flaws, *self.missing]
+        return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
+
+
 async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
     output, flaw, is_format_flaw = _read_answer(plan, run)
-    problems = [flaw] if flaw else []
+    findings = _Findings([flaw] if flaw else [])
     answer = Answer(output, run.reply.answer, run.receipts(seen_by_model=True), deps)
     denied = {call.name for call in run.calls.values() if call.state == "denied"}
     for check in checks_for(plan, run):
@@ -32,22 +64,25 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
             return _broken(run, "A done_when check", ending.exception)
         if isinstance(ending.value, Collected):
             return _broken(run, "A done_when check", TypeError("it must return one verdict"))
-        if problem := complaint(check, ending.value):
-            if isinstance(check, ReceiptCheck) and check.tool in denied:
-                problem = f"The task needs {check.tool}, and a person denied that call."
-                return Checked([problem], can_be_repaired=False)
-            if isinstance(check, ReceiptCheck) and not (
-                check.on_server or check.tool in plan.tools
-            ):
-                problem = f"The task needs {check.tool}, and this agent has no such tool."
-                return Checked([problem], can_be_repaired=False)
-            problems.append(clean_text(problem))
+        if not (problem := complaint(check, ending.value)):
+            continue
+        if not isinstance(check, ReceiptCheck):
+            findings.flaws.append(clean_text(problem))
+        elif check.tool in denied:
+            findings.lack(f"The task needs {check.tool}, and a person denied that call.", False)
+        elif check.on_server or check.tool in plan.tools:
+            findings.lack(clean_text(problem), True)
+        else:
+            problem = f"The task needs {check.tool}, and this agent has no such tool."
+            return Checked([problem], can_be_repaired=False)
+        if findings.dead_end and not run.start.is_chat:
+            break
     if plan.task and (shortfall := plan.task.shortfall(run.task_state, denied)):
-        if not shortfall[1]:
+        if run.task_state is None:
             return Checked([shortfall[0]], can_be_repaired=False)
-        problems.append(shortfall[0])
-    if problems:
-        return Checked(problems, lacks_only_format=is_format_flaw and len(problems) == 1)
+        findings.lack(*shortfall)
+    if findings.flaws or findings.missing:
+        return findings.verdict(run, is_format_flaw)
     if plan.output is None:
         return Checked([], output_at=TEXT, value=(output,))
     try:

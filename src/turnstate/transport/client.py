@@ -1,9 +1,10 @@
 """A run's requests to its model: generate, read again by id, cancel."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from turnstate.journal.records import OpenedOnServer
 from turnstate.protocols.base import Reader
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import Object
@@ -40,6 +41,7 @@ class ModelClient:
         is_whole: bool,
         on_closed_call: Callable[[WireCall], None] | None,
         on_response_id: Callable[[str], None] | None,
+        on_opened: Callable[[OpenedOnServer], Awaitable[None]],
     ) -> Reply:
         """`is_whole` says that the body holds all of the history."""
         reader = self._plan.protocol.reader(id_prefix)
@@ -47,6 +49,7 @@ class ModelClient:
         self._is_retrieval = False
         way = self._plan.requests.way
         if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
+            await on_opened(OpenedOnServer(opened, self._connection.public_url))
             body = way.shorten(body, opened, 0)
         reply = await self._request(reader, "POST", self._plan.protocol.path, self._encoded(body))
         reply.conversation = body.get(way.field) if way and way.opened_at else None

@@ -57,13 +57,13 @@ class Connection(ABC):
 
     async def ask(self, method: str, path: str, body: Object | None = None) -> Object:
         """A small request on the side."""
-        return dict((await self._whole(method, path, body, _LOOKUP_SECONDS)).json())
+        return dict((await self.whole(method, path, body)).json())
 
     async def ask_beside(
         self, method: str, path: str, body: Object | None = None, seconds: float = _LOOKUP_SECONDS
     ) -> tuple[int, JSON]:
         """The status and the JSON, if any, at a path beside /v1 on the same server."""
-        response = await self._whole(method, str(self.url_at(path, "/v1")), body, seconds)
+        response = await self.whole(method, str(self.url_at(path, "/v1")), body, seconds)
         try:
             return response.status_code, response.json()
         except (ValueError, httpx2.ResponseNotRead):
@@ -73,8 +73,8 @@ class Connection(ABC):
         root = self.url.raw_path.decode().partition("?")[0].rstrip("/").removesuffix(in_place_of)
         return self.url.copy_with(path=root + path)
 
-    async def _whole(
-        self, method: str, path: str, body: Object | None, seconds: float
+    async def whole(
+        self, method: str, path: str, body: Object | None = None, seconds: float = _LOOKUP_SECONDS
     ) -> httpx2.Response:
         async with asyncio.timeout(seconds):
             with self.secrets.hidden_in_logs():

@@ -142,14 +142,15 @@ class SdkConnection(Connection):
     async def _through_sdk(
         self, method: str, path: str, body: Object | bytes | None
     ) -> httpx2.Response:
-        send = self._client.get if method == "GET" else self._client.post
+        send = getattr(self._client, method.lower())
         extra = {} if body is None else {"content" if isinstance(body, bytes) else "body": body}
+        streaming = {} if method == "DELETE" else {"stream": True}
         try:
             response: httpx2.Response = await send(
                 path + self._query,
                 cast_to=httpx2.Response,
-                stream=True,
                 options=dict(self._options),
+                **streaming,
                 **extra,
             )
         except self._status_error as error:

@@ -1,11 +1,13 @@
 """`turnstate resume`."""
 
+from contextlib import closing
 from typing import Annotated
 
 from typer import Option
 
 from turnstate.cli import options as o
 from turnstate.cli.decisions import Decisions
+from turnstate.cli.ending import report_ending
 from turnstate.cli.launch import Launch
 from turnstate.cli.runner import Runner
 
@@ -40,5 +42,6 @@ def resume(
     """By default it uses the options that started the run."""
     decisions = Decisions.parse(approve or [], deny or [], reason, settle or [])
     launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
-    runner = Runner(launch, store, earlier_run=run_id, as_json=as_json)
-    return runner.resume(run_id, decisions, take_over=take_over)
+    with closing(Runner(launch, store, earlier_run=run_id)) as runner:
+        outcome = runner.resume(run_id, decisions, take_over=take_over)
+    return report_ending(outcome, as_json=as_json, where=runner.where)

@@ -6,14 +6,25 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument
 
 from turnstate.cli import options as o
 from turnstate.cli.ending import next_commands, output_text
-from turnstate.cli.home import existing_runs, store_option
+from turnstate.cli.home import (
+    existing_conversations,
+    existing_runs,
+    hinting_at_conversation,
+    store_option,
+)
 from turnstate.cli.launch import Launch
+from turnstate.cli.listing import as_pairs
 from turnstate.cli.streams import deliver, one_line
+from turnstate.cli.transcripts import transcript_lines
+from turnstate.errors import UsageError
 from turnstate.outcome import wording
+from turnstate.outcome.conversation import Conversation
 from turnstate.outcome.outcome import Outcome
 from turnstate.support.escaping import harmless
 
@@ -22,17 +33,48 @@ _LABEL = 13
 _WIDEST = 110
 
 
-def show(run_id: o.RunId, store: o.Store = None, as_json: o.AsJson = False) -> int:
-    outcome = existing_runs(store).get_sync(run_id)
+def show(
+    run_id: Annotated[str | None, Argument(metavar="[RUN]", help="As `runs` lists it.")] = None,
+    conversation: o.Conversation = None,
+    store: o.Store = None,
+    as_json: o.AsJson = False,
+) -> int:
+    if (run_id is None) == (conversation is None):
+        raise UsageError("Name a run, or pass --conversation ID, but not both.")
+    if conversation is not None:
+        chat = existing_conversations(store).get_sync(conversation)
+        deliver(json.dumps(chat.to_dict()) if as_json else "\n".join(_conversation(chat, store)))
+        return 0
+    with hinting_at_conversation(store, str(run_id)):
+        outcome = existing_runs(store).get_sync(str(run_id))
     if as_json:
         deliver(json.dumps(outcome.to_dict()))
     else:
-        # A run that was started from Python does not say where its agent is.
-        agent_option = "" if Launch.recall(outcome.label) else " --agent FILE.py:NAME"
-        commands = next_commands(outcome, store_option(store) + agent_option)
         lines = [*_overview(outcome), *_calls(outcome), *_attempts(outcome)]
-        deliver(harmless("\n".join([*lines, *(["", "Next"] if commands else []), *commands])))
+        deliver(harmless("\n".join([*lines, *_next(outcome, store)])))
     return 0
+
+
+def _next(outcome: Outcome[Any], store: str | None) -> list[str]:
+    # A run that was started from Python does not say where its agent is.
+    agent_option = "" if Launch.recall(outcome.label) else " --agent FILE.py:NAME"
+    commands = next_commands(outcome, store_option(store) + agent_option)
+    return ["", "Next", *commands] if commands else []
+
+
+def _conversation(chat: Conversation, store: str | None) -> Iterator[str]:
+    current = next(run for run in reversed(chat.runs) if run.state == chat.state)
+    yield one_line(f"{chat.id}: {chat.state}")
+    if not current.ok:
+        yield _row("known", current.explanation, None)
+    if chat.labels:
+        yield _row("labels", as_pairs(chat.labels), None)
+    branches = f"; {len(chat.branches)} more on branches" * bool(chat.branches)
+    yield _row("runs", f"{len(chat.runs)}, the latest {chat.runs[-1].run_id}{branches}")
+    yield _row("tokens", wording.usage_text(chat.usage))
+    yield ""
+    yield from transcript_lines(chat.messages)
+    yield from map(harmless, _next(current, store))
 
 
 def _row(label: str, text: str, limit: int | None = _QUOTE) -> str:
@@ -50,6 +92,9 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield _row("prompt", outcome.prompt or "(none: it carries on an earlier task)")
     if outcome.ok:
         yield _row("answer", output_text(outcome), None)
+    elif outcome.reply:
+        yield _row("reply", outcome.reply, None)
+    yield _row("part of", f"conversation {outcome.conversation_id}")
     if outcome.agent:
         yield _row("agent", outcome.agent)
     yield _row("model", outcome.model)

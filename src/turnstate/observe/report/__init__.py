@@ -45,10 +45,9 @@ class Step:
 def _timeline(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]:
     ids = {name: node_ids(graph) for name, graph in graphs.items()}
     names = {call.id: call.name for call in outcome.calls}
-    start = outcome.journal[0]
     now = {"run": "ready"}
-    if isinstance(start, r.Started) and start.task and start.task.state:
-        now["task"] = start.task.state
+    if first := next((move.source for move in outcome.task_path), outcome.task_state):
+        now["task"] = first
     number = attempt = 0
     for step in outcome.journal:
         if not isinstance(step, r.Transition | r.TaskMoved):

@@ -90,3 +90,8 @@ def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
             if found := pattern.search(text) or pattern.search(answer):
                 return found[1]
     return "a tool" if _ANY_CALL.search(_CODE_BLOCK.sub("", answer)) else None
+
+
+def is_prose(text: str) -> bool:
+    """Whether the text is words for a person, with no attempt at JSON."""
+    return "{" not in text and not text.lstrip().startswith(("[", "```"))

@@ -24,7 +24,7 @@ def needs_approval(facts: CallFacts) -> bool:
 
 @guard
 def is_repeat(facts: CallFacts) -> bool:
-    return (facts.call.name, facts.call.terms.key) in facts.run.done_once
+    return facts.run.first_receipt(facts.call) is not None
 
 
 def _get_same_values(one: Call, other: Call) -> bool:
@@ -79,7 +79,7 @@ def runs_on_server(facts: CallFacts) -> bool:
 
 @guard
 def repeats_errored_write(facts: CallFacts) -> bool:
-    return bool(facts.run.errored) and facts.call.signature in facts.run.errored
+    return any(run.errored and facts.call.signature in run.errored for run in facts.run.lineage())
 
 
 @guard

@@ -45,6 +45,16 @@ def send_now(step: Step) -> None:
     step.fire("send")
 
 
+def take_turn(step: Step) -> None:
+    if step.admission:
+        step.record(step.admission)
+
+
+def hear_messages(step: Step) -> None:
+    for message in step.messages:
+        step.record(message)
+
+
 def retrieve_response(step: Step) -> None:
     attempt, reply = step.run.attempt, step.run.reply
     if attempt.fullest and (response_id := attempt.fullest.reply.response_id):
@@ -132,7 +142,7 @@ ACTIONS: dict[str, Action] = {
         for action in (
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
-            *(return_results, lose_response, send_now, supersede_calls),
+            *(return_results, lose_response, send_now, supersede_calls, take_turn, hear_messages),
         )
     },
     "raise_cap": _tune(Tuner.raised_cap),
@@ -140,6 +150,7 @@ ACTIONS: dict[str, Action] = {
     "widen_window": _tune(Tuner.wider_window),
 }
 DRAWS_ON = {
+    "take_turn": "place in line",
     "keep_turn": "turns",
     "wait": "retries",
     "retrieve_response": "retrievals",

@@ -17,6 +17,23 @@ GUARDS = Guards()
 guard, spends = GUARDS.add, GUARDS.spending
 
 
+@spends("place in line")
+def awaits_turn(facts: Facts) -> bool:
+    return facts.run.awaits_turn
+
+
+@guard
+def has_messages(facts: Facts) -> bool:
+    """Where a server's own call is still open, a user's words have to wait for its result."""
+    if not facts.messages:
+        return False
+    run, protocol = facts.run, facts.plan.protocol
+    if not run.turns:
+        return bool(run.start.parts)
+    latest = run.attempts[run.turn_start - 1].replies[-1].reply.history
+    return protocol.carried_over(latest, has_prompt=True) == latest
+
+
 @spends("turns")
 def turns_left(facts: Facts) -> bool:
     return facts.run.turns < facts.plan.limits.turns
@@ -74,6 +91,16 @@ def repairs_left(facts: Facts) -> bool:
 @guard
 def can_be_repaired(facts: Facts) -> bool:
     return facts.run.verdict is not None and facts.run.verdict.can_be_repaired
+
+
+@guard
+def is_chat(facts: Facts) -> bool:
+    return facts.run.start.is_chat
+
+
+@guard
+def lacks_only_evidence(facts: Facts) -> bool:
+    return facts.run.verdict is not None and facts.run.verdict.lacks_only_evidence
 
 
 @guard

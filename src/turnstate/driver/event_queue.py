@@ -6,7 +6,7 @@ from turnstate.journal.records import StopTrigger
 from turnstate.run.events import Event, Stop
 
 
-class Inbox(asyncio.Queue[Event | BaseException]):
+class EventQueue(asyncio.Queue[Event | BaseException]):
     """A stop waits its turn like any event, but shows at once, so that nothing new starts."""
 
     def __init__(self) -> None:

@@ -60,11 +60,3 @@ def settle(execute: Execute, conversation: str, settled: KeySettled) -> None:
 def note_inner_run(execute: Execute, conversation: str, run_id: str, outer_call: str) -> bool:
     """False if this call has begun its inner run before."""
     return _insert(execute, conversation, _digest("", f"{run_id} {outer_call}"), run_id, "")
-
-
-def forget_if_unused(execute: Execute, conversation: str | None) -> None:
-    execute(
-        "DELETE FROM turnstate_keys WHERE conversation = ? "
-        "AND NOT EXISTS (SELECT 1 FROM turnstate_runs WHERE conversation = ?)",
-        *(conversation, conversation),
-    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.conversation.opening import Opening
+from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
@@ -38,7 +39,7 @@ class Outer:
 class InnerSession(typing.Protocol):
     """A session, as far as an outer run needs one."""
 
-    async def start(self, opening: Opening, run_id: str, after: None, /) -> Run: ...
+    async def start(self, request: RunRequest, /) -> Run: ...
 
     async def resume(self, run_id: str, decisions: Sequence[c.Decision], /) -> Run: ...
 
@@ -122,7 +123,7 @@ async def _advance(session: InnerSession, order: fx.Delegate) -> Run:
     # After a person's word that nothing happened, a run that is gone may begin again.
     if call.inner_waits is None or call.path[-1].trigger == "start":
         return await session.start(
-            Opening([call.wire.arguments["prompt"]]), call.inner_run_id, None
+            RunRequest(Opening([call.wire.arguments["prompt"]]), call.inner_run_id)
         )
     return await session.resume(call.inner_run_id, call.forwarded)
 

@@ -1,0 +1,129 @@
+"""What a run takes over from the one before it."""
+
+from dataclasses import replace
+
+from turnstate.conversation.phrases import CARRY_ON, repair_request
+from turnstate.conversation.view import View, items_before
+from turnstate.errors import RunBusy, UsageError
+from turnstate.journal.records import Duty, Inheritance, Started
+from turnstate.protocols.requests import Tuning
+from turnstate.protocols.server_state import Anchor
+from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
+from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
+from turnstate.run.plan import Plan
+from turnstate.run.state import Run
+
+_ANSWERED = ("completed", "rejected", "awaiting_user")
+
+
+def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheritance | None, Duty]:
+    """With the duty that the new run then has."""
+    if earlier is None:
+        return None, duty_of(plan, start.duty, has_deps=False)
+    latest, has_prompt = _latest_at_work(earlier), bool(start.parts)
+    is_same_task = not has_prompt or (_has_open_question(earlier) and _can_go_on(plan, latest))
+    anchor = _reusable_anchor(latest, has_prompt or earlier is not latest)
+    inherited = Inheritance(
+        earlier.id,
+        None if has_prompt else _nudge(earlier),
+        is_same_task,
+        latest.task_state if is_same_task else None,
+        latest.container,
+        latest.tuning if latest.start.model == plan.model.name else Tuning(),
+        anchor,
+        is_ahead_of_anchor=bool(anchor) and earlier.is_ahead_of_anchor,
+        earlier=earlier,
+    )
+    has_deps = bool(start.duty and start.duty.has_deps)
+    duty = duty_of(plan, latest.duty if is_same_task else start.duty, has_deps=has_deps)
+    return inherited, replace(duty, has_deps=has_deps) if has_prompt else duty
+
+
+def with_own_copy(start: Started) -> Started:
+    """For a store that does not hold the earlier run."""
+    assert start.inherited
+    earlier: Run = start.inherited.earlier
+    runs = list(earlier.lineage())[::-1]
+    receipts = _latest_at_work(earlier).receipts(seen_by_model=True)
+    inherited = replace(
+        start.inherited,
+        receipts=receipts if start.inherited.is_same_task else [],
+        done_once=[receipt for run in runs for receipt in run.done_once.values()],
+        errored=sorted({signature for run in runs for signature in run.errored}),
+        earlier=None,
+    )
+    history = items_before(earlier, has_prompt=bool(start.parts))
+    return replace(start, history=history, inherited=inherited)
+
+
+def _latest_at_work(earlier: Run) -> Run:
+    """A run that was cancelled in the line adds its prompt, and nothing else."""
+    return next((run for run in earlier.lineage() if not run.awaits_turn), earlier)
+
+
+def _has_open_question(earlier: Run) -> bool:
+    """A message that came to nothing leaves it open.
+
+    After one that earned a receipt and then failed, a new request could pass for done.
+    """
+    for run in earlier.lineage():
+        if run.state == "awaiting_user":
+            return True
+        went_on = run.awaits_turn or run.inherited.is_same_task
+        if run.state in _ANSWERED or run.own_receipts() or not went_on:
+            break
+    return False
+
+
+def _can_go_on(plan: Plan, run: Run) -> bool:
+    """A changed agent begins a new task, so that no deployment can block a conversation."""
+    try:
+        require_same_agent(plan, run)
+        _require_same_task(plan, run)
+    except UsageError:
+        return False
+    return True
+
+
+def _require_same_task(plan: Plan, run: Run) -> None:
+    require_same_task_machine(plan, run)
+    require_same_conditions(plan, run, "give a prompt, which begins a new task")
+
+
+def _reusable_anchor(run: Run, has_prompt: bool) -> Anchor | None:
+    if not (run.anchor and run.anchor.can_branch):
+        return None
+    view = View(run)
+    is_unaltered = items_before(run, has_prompt=has_prompt) == view.items()
+    return view.located(run.anchor) if is_unaltered else None
+
+
+def _nudge(earlier: Run) -> str | None:
+    """A history that ends with an answer needs a user's word before the model can go on."""
+    if earlier.state not in _ANSWERED or not earlier.verdict:
+        return None
+    return repair_request(problems) if (problems := earlier.verdict.problems) else CARRY_ON
+
+
+def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
+    """Everything that can refuse an `after=`, asked before the earlier run is touched."""
+    require_same_protocol(plan, earlier)
+    if not has_prompt:
+        _require_same_task(plan, _latest_at_work(earlier))
+    if earlier.state != "awaiting_approval":
+        require_final(earlier)
+    elif earlier.start.parent:
+        raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")
+    else:
+        # To go on from a waiting run is to deny its calls, which is its own agent's business.
+        require_same_agent(plan, earlier)
+
+
+def require_final(run: Run) -> None:
+    if run.state == "unknown_effect":
+        raise UsageError(
+            f"Run {run.id!r} has a call whose effect is not known, so its conversation cannot go "
+            "on. Settle the call first, with resume(settle=...)."
+        )
+    if run.kind != "final":
+        raise RunBusy(f"Run {run.id!r} has not ended. Wait for it, or resume it if it crashed.")

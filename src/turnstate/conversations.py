@@ -1,0 +1,109 @@
+"""The conversations in a store, for those who only look at them or erase them."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from turnstate.conversation.names import checked_conversation_id
+from turnstate.driver.runtime import Runtime
+from turnstate.errors import UsageError
+from turnstate.journal.records import OpenedOnServer
+from turnstate.outcome.conversation import Conversation
+from turnstate.run.answer.output import OutputType, output_type
+from turnstate.store.locate import StoreSource, open_store
+from turnstate.store.queries import checked_query
+from turnstate.store.summaries import ConversationSummary
+from turnstate.support.blocking import run_blocking
+
+
+class Conversations:
+    """Find, read and erase the conversations in a store, with no agent at hand.
+
+    Every run is part of one. `output` is the type of their answers, as for `Agent`.
+    `Agent.conversations` is the same for an agent's own store and type, and reaches its server.
+    """
+
+    def __init__(self, store: StoreSource, output: Any = None) -> None:
+        self._store = open_store(store)
+        self._output = output if isinstance(output, OutputType) else output_type(output)
+        self._runtime: Runtime | None = None
+
+    async def find(
+        self,
+        state: str | Iterable[str] = (),
+        *,
+        updated_before: datetime | None = None,
+        agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = 100,
+        before: str | None = None,
+    ) -> list[ConversationSummary]:
+        """Those with the newest messages first, of the ones that pass every filter.
+
+        A conversation has every label that any of its runs was ever given. For the next page, pass
+        the `cursor` of a page's last conversation as `before`.
+        """
+        return await self._find(state, updated_before, agent, labels, None, limit, before)
+
+    async def _find(self, *filters: Any) -> list[ConversationSummary]:
+        return await self._store.find_conversations(await checked_query(self._store, *filters))
+
+    async def get(self, conversation: str) -> Conversation:
+        """The conversation as it stands. Raises `UnknownConversation` if there is none."""
+        stored = await self._store.read_conversation(checked_conversation_id(conversation))
+        summary = stored.summary
+        return Conversation(summary.id, summary.labels, stored.line, stored.branches, self._output)
+
+    async def delete(
+        self, conversation: str, *, force: bool = False, leave_on_server: bool = False
+    ) -> None:
+        """Erase a conversation: its runs, branches, inner runs, labels and business keys.
+
+        One with a run that has not ended takes `force`, and one that is being driven raises
+        `RunBusy`. What `server_state="conversation"` made on a server is deleted first, unless you
+        pass `leave_on_server`. If that fails, the store keeps everything.
+        """
+        name, gone = checked_conversation_id(conversation), set[OpenedOnServer]()
+        while left := await self._store.delete_conversation(name, force=force, gone=gone):
+            for opened in () if leave_on_server else left:
+                if not (self._runtime and await self._runtime.erase_on_server(opened)):
+                    raise UsageError(
+                        f"Conversation {name!r} is also held on {opened.server or 'a server'}. "
+                        "Delete it through an agent that uses that server, or pass "
+                        "leave_on_server=True (--agent or --leave-on-server on the command line). "
+                        "The store still has it."
+                    )
+            gone.update(left)
+
+    def find_sync(
+        self,
+        state: str | Iterable[str] = (),
+        *,
+        updated_before: datetime | None = None,
+        agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int | None = 100,
+        before: str | None = None,
+    ) -> list[ConversationSummary]:
+        """`find`, for code that is not async."""
+        filters = state, updated_before, agent, labels, None, limit, before
+        return run_blocking(partial(self._find, *filters))
+
+    def get_sync(self, conversation: str) -> Conversation:
+        """`get`, for code that is not async."""
+        return run_blocking(partial(self.get, conversation))
+
+    def delete_sync(
+        self, conversation: str, *, force: bool = False, leave_on_server: bool = False
+    ) -> None:
+        """`delete`, for code that is not async."""
+        run_blocking(
+            partial(self.delete, conversation, force=force, leave_on_server=leave_on_server)
+        )
+
+
+def conversations_of(runtime: Runtime) -> Conversations:
+    conversations = Conversations(runtime.store, runtime.plan.output)
+    conversations._runtime = runtime
+    return conversations

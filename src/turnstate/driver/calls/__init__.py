@@ -1,0 +1,1 @@
+"""What the driver does for calls, besides running a tool."""

@@ -1,0 +1,73 @@
+"""What a conversation comes to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from turnstate.conversation.messages import messages_of, messages_up_to
+from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.states import State
+from turnstate.protocols.message import Message
+from turnstate.protocols.reply import Usage
+from turnstate.protocols.values import Object
+from turnstate.run.answer.output import OutputType
+from turnstate.run.state import Run
+
+
+class Conversation:
+    """A conversation as it stood when it was read."""
+
+    def __init__(
+        self,
+        id: str,
+        labels: Mapping[str, str],
+        line: Sequence[Run],
+        branches: Sequence[Run],
+        output_type: OutputType | None,
+    ) -> None:
+        self._line = line
+        self.id = id
+        """As given in `conversation=`, or else as turnstate made it up."""
+        self.labels = dict(labels)
+        """The latest value of each label that a run of it was given."""
+        self.runs: list[Outcome[Any]] = [Outcome(run, output_type) for run in line]
+        """Its runs in order, without branches and inner runs."""
+        self.branches: list[Outcome[Any]] = [Outcome(run, output_type) for run in branches]
+        """The runs that `after=` began beside those, the oldest first."""
+        self.state: State = State.named(
+            next((x for x in line if x.kind != "final"), line[-1]).state
+        )
+        """That of the first run that has not ended, or else of the latest."""
+
+    def __repr__(self) -> str:
+        return f"Conversation(id={self.id!r}, state={self.state.value!r})"
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The transcript, followed by the messages that still wait for their turn."""
+        begun = [place for place, run in enumerate(self._line) if not run.awaits_turn]
+        waiting = self._line[begun[-1] + 1 :] if begun else self._line
+        said = messages_up_to(self._line[begun[-1]]) if begun else []
+        return said + [message for run in waiting for message in messages_of(run)]
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of its runs, with their inner runs, and of its branches."""
+        return sum((run.usage for run in [*self.runs, *self.branches]), Usage())
+
+    def to_dict(self) -> Object:
+        """Plain JSON data, under the names of the attributes. A run is its id and its state."""
+        runs, branches = (
+            [{"run_id": run.run_id, "state": run.state.value} for run in part]
+            for part in (self.runs, self.branches)
+        )
+        return {
+            "id": self.id,
+            "state": self.state.value,
+            "labels": self.labels,
+            "messages": [message.to_dict() for message in self.messages],
+            "runs": runs,
+            "branches": branches,
+            "usage": asdict(usage := self.usage) | {"total_tokens": usage.total_tokens},
+        }

@@ -1,0 +1,1 @@
+"""The default store, which writes nothing to disk."""

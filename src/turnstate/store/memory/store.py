@@ -1,0 +1,300 @@
+"""The store's interface, on plain objects."""
+
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from turnstate.errors import HandedOver
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.records import (
+    Decided,
+    Heard,
+    KeySettled,
+    Letter,
+    OpenedOnServer,
+    Record,
+    Started,
+)
+from turnstate.run.state import Run, fold
+from turnstate.store import base
+from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
+from turnstate.store.memory.entries import Entry, Kept
+from turnstate.store.refusals import (
+    busy,
+    check_beginnable,
+    check_deletable,
+    check_joinable,
+    unknown_conversation,
+    unknown_run,
+)
+from turnstate.store.summaries import ConversationSummary, Query, RunSummary, position_of
+from turnstate.support.forks import PerProcess
+
+# A repeated approval or cancellation should still find the run that it ended.
+_RECENT_ENDINGS = 256
+# One for all stores, since the runs of two agents can share a conversation and its keys.
+_LOCK = PerProcess(threading.Lock)
+
+
+Summary = TypeVar("Summary", RunSummary, ConversationSummary)
+
+
+class MemoryStore(Store):
+    """Keeps only the runs that someone can ask for again, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+        self._ended: deque[Entry] = deque()
+        self._conversations: dict[str, Kept] = {}
+        self._receivers: dict[str, str] = {}
+        """The run that heard each message which steered."""
+
+    async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
+        with _LOCK.get():
+            if start.run_id in self._entries or start.run_id in self._receivers:
+                return None
+            outer = None if start.parent is None else self._entry(start.parent)
+            name = start.conversation_id
+            kept = self._conversations.get(name) or Kept(name, start.keys)
+            latest = kept.line[-1] if kept.line else None
+            unended = kept.unended() if start.if_busy else []
+            if latest and start.if_busy:
+                check_joinable(start, lease.seconds, latest.summary, [x.summary for x in unended])
+            if latest is None:
+                check_beginnable(start)
+            else:
+                is_named = is_named or latest.is_named
+                start = replace(base.later_than(start, latest.summary), keys=kept.keys)
+            is_named = is_named or start.is_chat or bool(start.labels)
+            entry = Entry(start, [start], is_named, lease, start.duty)
+            entry.follows = latest if start.if_busy else None
+            earlier = start.inherited and start.inherited.earlier
+            goes_on = bool(latest and earlier and earlier.start.nonce == latest.start.nonce)
+            kept.add(entry, is_in_line=not latest or bool(start.if_busy) or goes_on)
+            if outer:
+                outer.inner.append(entry)
+            if unended and start.if_busy == "steer":
+                unended[0].inbox[start.run_id] = base.as_letter(start)
+            self._entries[start.run_id], self._conversations[name] = entry, kept
+            return start
+
+    async def claim(self, lease: Lease) -> list[Record]:
+        with _LOCK.get():
+            entry = self._entry(lease.run_id)
+            if entry.owner:
+                raise busy(lease.run_id)
+            entry.owner = lease
+            lease.is_stop_asked = entry.is_stop_asked
+            lease.finds_tool_at_work = entry.at_work is not None
+            return list(entry.records)
+
+    async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
+        with _LOCK.get():
+            if len((entry := self._owned(lease)).records) != sequence:
+                raise busy(lease.run_id)
+            entry.records += records
+            entry.duty = base.latest_duty(records) or entry.duty
+            if step := base.latest_step(records):
+                entry.step = step
+                entry.is_asked_for = entry.is_asked_for or step.kind == "waiting"
+            for record in records:
+                if isinstance(record, KeySettled | Heard | OpenedOnServer):
+                    self._note(entry, record)
+
+    def _note(self, entry: Entry, record: KeySettled | Heard | OpenedOnServer) -> None:
+        if isinstance(record, OpenedOnServer):
+            self._kept(entry).on_server.add(record)
+        elif isinstance(record, Heard):
+            if sent := self._kept(entry).entries.get(record.id):
+                self._forget(sent, is_in_histories=False)
+            entry.heard.append(record.id)
+            self._receivers[record.id] = entry.start.run_id
+        elif name := entry.keys.pop(record.call_id, ""):
+            if record.receipt:
+                entry.start.keys[name] = record.receipt
+            else:
+                entry.start.keys.pop(name, None)
+
+    async def ahead_of(self, run_id: str) -> list[RunSummary]:
+        with _LOCK.get():
+            entry = self._entry(run_id)
+            return [ahead.summary for ahead in self._kept(entry).unended(entry)]
+
+    async def earlier(self, run_id: str) -> Run | None:
+        with _LOCK.get():
+            return self._entry(run_id).earlier()
+
+    async def withdraw(self, lease: Lease) -> None:
+        with _LOCK.get():
+            if (entry := self._entries.get(lease.run_id)) and entry.owner is lease:
+                self._forget(entry)
+
+    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
+        with _LOCK.get():
+            if isinstance(letter, Decided) or letter_id in self._entries:
+                self._entry(run_id).inbox.setdefault(letter_id, letter)
+
+    async def inbox(self, run_id: str) -> dict[str, Letter]:
+        with _LOCK.get():
+            entry = self._entries.get(run_id)
+            return {
+                letter_id: letter
+                for letter_id, letter in (entry.inbox.items() if entry else ())
+                if not (sent := self._entries.get(letter_id))
+                or not (sent.is_stop_asked or sent.has_ended)
+            }
+
+    async def discard(self, letter_id: str) -> None:
+        with _LOCK.get():
+            for entry in self._entries.values():
+                entry.inbox.pop(letter_id, None)
+
+    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
+        with _LOCK.get():
+            entry, name = self._owned(lease), f"{tool} {key}"
+            if name not in entry.start.keys:
+                entry.start.keys[name], entry.keys[call_id] = entry, name
+            if call_id in entry.keys:
+                return None
+            if isinstance(holder := entry.start.keys[name], Receipt):
+                return KeyHolder(holder)
+            is_live = holder is not entry and holder.owner is not None
+            return KeyHolder(None, holder.start.run_id if is_live else None)
+
+    async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
+        with _LOCK.get():
+            entry = self._entries.get(lease.run_id)
+            if not (entry and entry.owner is lease):
+                return
+            entry.owner = None
+            entry.at_work = lease if is_tool_at_work else entry.at_work
+            if entry.is_named or entry.start.parent is not None:
+                return
+            if not entry.is_asked_for:
+                self._forget(entry)
+            elif entry.summary.kind == "final":
+                self._ended.append(entry)
+                if len(self._ended) > _RECENT_ENDINGS:
+                    self._forget(self._ended.popleft())
+
+    async def end_work(self, lease: Lease) -> None:
+        if (entry := self._entries.get(lease.run_id)) and entry.at_work is lease:
+            entry.at_work = None
+
+    async def ask_to_stop(self, run_id: str) -> None:
+        with _LOCK.get():
+            for entry in self._entry(run_id).family():
+                entry.is_stop_asked = entry.is_asked_for = True
+                if entry.owner:
+                    entry.owner.note_stop()
+
+    async def read(self, run_id: str, start: int = 0) -> list[Record]:
+        return self._entry(run_id).records[start:]
+
+    async def summary(self, run_id: str) -> RunSummary:
+        return self._entry(run_id).summary
+
+    async def find(self, query: Query) -> list[RunSummary]:
+        with _LOCK.get():
+            runs = [entry.summary for entry in self._entries.values()]
+        return _page(
+            query,
+            (
+                run
+                for run in runs
+                if query.labels.items() <= run.labels.items()
+                and query.conversation in (None, run.conversation_id)
+            ),
+        )
+
+    async def find_conversations(self, query: Query) -> list[ConversationSummary]:
+        with _LOCK.get():
+            return _page(
+                query,
+                (
+                    kept.summary
+                    for kept in self._conversations.values()
+                    if query.labels.items() <= kept.labels.keys()
+                ),
+            )
+
+    async def read_conversation(self, conversation: str) -> StoredConversation:
+        with _LOCK.get():
+            kept = self._conversation(conversation)
+            line = {*kept.line}
+            branches = [x for x in kept.entries.values() if not (x in line or x.start.parent)]
+            journals = [[list(x.records) for x in part] for part in (kept.line, branches)]
+            summary = kept.summary
+        return StoredConversation(summary, *(list(map(fold, part)) for part in journals))
+
+    async def delete_conversation(
+        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+    ) -> list[OpenedOnServer]:
+        with _LOCK.get():
+            kept = self._conversation(conversation)
+            check_deletable([entry.summary for entry in kept.entries.values()], force)
+            if not (left := list(kept.on_server - {*gone})):
+                for entry in kept.entries.values():
+                    self._unlist(entry)
+                kept.keys.clear()
+                del self._conversations[conversation]
+            return left
+
+    async def delete(self, run_id: str, *, force: bool) -> bool:
+        with _LOCK.get():
+            if (entry := self._entry(run_id)).start.parent is not None:
+                return False
+            check_deletable([member.summary for member in entry.family()], force)
+            self._forget(entry)
+            return True
+
+    def _forget(self, entry: Entry, *, is_in_histories: bool = True) -> None:
+        if self._entries.get(entry.start.run_id) is not entry:
+            return
+        kept = self._kept(entry)
+        for member in entry.family():
+            self._unlist(member)
+            kept.remove(member, is_in_histories=is_in_histories and member.has_ended)
+        if not kept.entries:
+            del self._conversations[kept.id]
+
+    def _unlist(self, entry: Entry) -> None:
+        del self._entries[entry.start.run_id]
+        for message_id in entry.heard:
+            del self._receivers[message_id]
+        if entry.is_asked_for and entry in self._ended:
+            self._ended.remove(entry)
+
+    def _kept(self, entry: Entry) -> Kept:
+        return self._conversations[entry.start.conversation_id]
+
+    def _conversation(self, conversation: str) -> Kept:
+        if (kept := self._conversations.get(conversation)) is None:
+            raise unknown_conversation(conversation)
+        return kept
+
+    def _entry(self, run_id: str) -> Entry:
+        if (entry := self._entries.get(run_id)) is None:
+            receiver = self._receivers.get(run_id)
+            raise HandedOver(run_id, receiver) if receiver else unknown_run(run_id)
+        return entry
+
+    def _owned(self, lease: Lease) -> Entry:
+        entry = self._entries.get(lease.run_id)
+        if not (entry and entry.owner is lease):
+            raise busy(lease.run_id)
+        return entry
+
+
+def _page(query: Query, summaries: Iterable[Summary]) -> list[Summary]:
+    found = [
+        summary
+        for summary in summaries
+        if (not query.states or summary.state in query.states)
+        and (query.updated_before is None or summary.updated_at < query.updated_before)
+        and query.agent in (None, summary.agent)
+        and (query.before is None or position_of(summary.cursor) < query.before)
+    ]
+    return sorted(found, key=lambda x: position_of(x.cursor), reverse=True)[: query.limit]

@@ -1,0 +1,123 @@
+"""Delete runs and conversations."""
+
+import secrets
+from collections.abc import Collection, Sequence
+
+from turnstate.errors import UnknownRun
+from turnstate.journal.records import OpenedOnServer
+from turnstate.store.database import Execute
+from turnstate.store.refusals import check_deletable, unknown_conversation
+from turnstate.store.statements import inboxes, lines, listing
+
+_BY_CONVERSATION = ("turnstate_keys", "turnstate_labels", "turnstate_on_server", "turnstate_runs")
+
+
+def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
+    """Kept beside the journal, since the run that opened it may be deleted first."""
+    sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    execute(sql, conversation, opened.id, opened.server)
+
+
+def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> bool:
+    """`deleted` carries over from a try whose commit may have landed."""
+    try:
+        conversation = lines.lock_for(execute, run_id)
+        # Locked, so that nobody claims a run between the check and the deletion.
+        family = lines.change_family(execute, run_id, "length = length") or [run_id]
+        runs = [listing.summary(execute, member) for member in family]
+    except UnknownRun:
+        if deleted:
+            return True
+        raise
+    if lines.conversation_of(execute, runs[0].parent):
+        return False
+    check_deletable(runs, force)
+    remove(execute, conversation, family)
+    deleted.update(family)
+    return True
+
+
+def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
+    for run_id in run_ids:
+        execute("DELETE FROM turnstate_inbox WHERE run_id = ? OR id = ?", run_id, run_id)
+        _hide(execute, conversation, run_id)
+    # Those that nothing follows, again and again. A run that has not ended is in no history.
+    while unneeded := execute(
+        "SELECT id FROM turnstate_runs WHERE conversation = ? AND is_deleted "
+        "AND (kind != 'final' OR id NOT IN "
+        "(SELECT follows FROM turnstate_runs WHERE conversation = ? AND follows IS NOT NULL))",
+        *(conversation, conversation),
+    ):
+        for (run_id,) in unneeded:
+            _erase(execute, conversation, run_id)
+    # A conversation is found by its line, so a branch takes the place of one that is gone.
+    if not lines.latest_in(execute, conversation)[0] and not execute(
+        "UPDATE turnstate_runs SET place = 1 WHERE id = (SELECT id FROM turnstate_runs "
+        "WHERE conversation = ? AND NOT is_deleted ORDER BY parent IS NULL DESC, started_at DESC "
+        "LIMIT 1) RETURNING 1",
+        conversation,
+    ):
+        _erase_conversation(execute, conversation)
+
+
+def remove_heard(execute: Execute, conversation: str, message_id: str, receiver: str) -> None:
+    """The message is in its receiver's journal now."""
+    _erase(execute, conversation, message_id)
+    inboxes.post(execute, receiver, message_id, None)
+
+
+def _hide(execute: Execute, conversation: str, run_id: str) -> None:
+    """Under an id that no caller can name, which leaves its own free for another run."""
+    hidden = f"\x01{secrets.token_hex(12)}"
+    execute(
+        "UPDATE turnstate_runs SET id = ?, is_deleted = TRUE, prompt = '', labels = NULL, "
+        "place = NULL, parent = NULL, epoch = NULL WHERE id = ?",
+        *(hidden, run_id),
+    )
+    execute("UPDATE turnstate_journal SET run_id = ? WHERE run_id = ?", hidden, run_id)
+    _relink(execute, conversation, run_id, hidden)
+
+
+def _erase(execute: Execute, conversation: str, run_id: str) -> None:
+    sql = "DELETE FROM turnstate_runs WHERE id = ? AND conversation = ? RETURNING follows"
+    for (follows,) in execute(sql, run_id, conversation):
+        execute("DELETE FROM turnstate_journal WHERE run_id = ?", run_id)
+        _relink(execute, conversation, run_id, follows)
+
+
+def _relink(execute: Execute, conversation: str, old: str, new: str | None) -> None:
+    sql = "UPDATE turnstate_runs SET follows = ? WHERE conversation = ? AND follows = ?"
+    execute(sql, new, conversation, old)
+
+
+def delete_conversation(
+    execute: Execute,
+    conversation: str,
+    force: bool,
+    gone: Collection[OpenedOnServer],
+    deleted: set[str],
+) -> list[OpenedOnServer]:
+    """`deleted` carries over from a try whose commit may have landed."""
+    lines.lock(execute, conversation)
+    execute("UPDATE turnstate_runs SET length = length WHERE conversation = ?", conversation)
+    if not (runs := listing.runs_where(execute, "conversation = ?", conversation)):
+        if deleted:
+            return []
+        raise unknown_conversation(conversation)
+    check_deletable(runs, force)
+    rows = execute(
+        "SELECT id, server FROM turnstate_on_server WHERE conversation = ?", conversation
+    )
+    if left := [opened for row in rows if (opened := OpenedOnServer(*row)) not in gone]:
+        return left
+    _erase_conversation(execute, conversation)
+    deleted.add(conversation)
+    return []
+
+
+def _erase_conversation(execute: Execute, conversation: str) -> None:
+    for table in ("turnstate_inbox", "turnstate_journal"):
+        its_runs = "SELECT id FROM turnstate_runs WHERE conversation = ?"
+        execute(f"DELETE FROM {table} WHERE run_id IN ({its_runs})", conversation)
+    for table in _BY_CONVERSATION:
+        execute(f"DELETE FROM {table} WHERE conversation = ?", conversation)

@@ -1,0 +1,45 @@
+"""Read journals as they are stored."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from turnstate.errors import StoreError
+from turnstate.journal import encoding
+from turnstate.journal.records import Record, Started
+from turnstate.store.database import Execute
+from turnstate.store.statements import listing
+
+
+def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
+    rows = execute(
+        "SELECT position, records FROM turnstate_journal WHERE run_id = ? AND position >= ? "
+        "ORDER BY position",
+        *(run_id, start),
+    )
+    if not rows and listing.summary(execute, run_id) and not start:
+        raise _has_gap(run_id)
+    return decoded(run_id, rows, start)
+
+
+def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> list[Record]:
+    records: list[Record] = []
+    for position, text in rows:
+        if position != start + len(records):
+            raise _has_gap(run_id)
+        records += encoding.decode(text, run_id)
+    return records
+
+
+def lacks_conversation(record: Record) -> bool:
+    """Format 1 recorded only the run before, so the table has worked the conversation out."""
+    return isinstance(record, Started) and not record.duty and not record.conversation
+
+
+def in_conversation(records: list[Record], conversation: str) -> list[Record]:
+    if isinstance(start := records[0], Started) and lacks_conversation(start):
+        return [replace(start, conversation=conversation), *records[1:]]
+    return records
+
+
+def _has_gap(run_id: str) -> StoreError:
+    return StoreError(f"The journal of run {run_id!r} has a gap. Restore it from a backup.")

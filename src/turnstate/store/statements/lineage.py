@@ -1,0 +1,110 @@
+"""Read a run together with those that it follows, whose journals hold its history."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+from turnstate.errors import RunBusy, StoreError
+from turnstate.journal.records import Admitted, Record, Started
+from turnstate.run.state import Run, fold, with_earlier
+from turnstate.store.base import StoredConversation
+from turnstate.store.database import Execute
+from turnstate.store.refusals import unended_before, unknown_conversation
+from turnstate.store.run_cache import Cached, RunCache, Version
+from turnstate.store.statements import journals, lines, listing
+from turnstate.store.summaries import Query
+
+_CHAIN = """
+    WITH RECURSIVE chain (id, started_at, updated_at, kind, follows, conversation, depth) AS (
+        SELECT id, started_at, updated_at, kind, follows, conversation, 1
+        FROM turnstate_runs WHERE id = ?
+        UNION ALL
+        SELECT runs.id, runs.started_at, runs.updated_at, runs.kind, runs.follows,
+            runs.conversation, depth + 1
+        FROM chain JOIN turnstate_runs AS runs ON runs.id = chain.follows WHERE depth < ?
+    ) SELECT id, started_at, updated_at, kind, follows, conversation FROM chain ORDER BY depth
+"""
+_FIRST_DEPTH, _GROWTH = 4, 16
+_AT_ONCE = 500
+_TRIES = 5
+
+
+class _Moved(Exception):
+    """A run of the chain was deleted, and so renamed, between two statements."""
+
+
+def read(execute: Execute, cache: RunCache, run_id: str, start: int) -> list[Record]:
+    records = journals.read(execute, run_id, start)
+    if records and journals.lacks_conversation(records[0]):
+        records = journals.in_conversation(records, lines.conversation_of(execute, run_id) or "")
+    if any(isinstance(record, Started | Admitted) and record.inherited for record in records):
+        return with_earlier(records, earlier(execute, cache, run_id))
+    return records
+
+
+def earlier(execute: Execute, cache: RunCache, run_id: str) -> Run | None:
+    return _latest_of_chain(execute, cache, run_id, skipped=1)
+
+
+def read_conversation(execute: Execute, cache: RunCache, conversation: str) -> StoredConversation:
+    lines.lock(execute, conversation)
+    if not (found := listing.find_conversations(execute, Query(conversation=conversation))):
+        raise unknown_conversation(conversation)
+    stored = StoredConversation(found[0], [], [])
+    for run_id, started_at, updated_at, place in execute(
+        "SELECT id, started_at, updated_at, place FROM turnstate_runs WHERE conversation = ? "
+        "AND NOT is_deleted AND (parent IS NULL OR place > 0) ORDER BY place DESC, started_at DESC",
+        conversation,
+    ):
+        run = cached.run if (cached := cache.get((run_id, started_at, updated_at))) else None
+        with suppress(RunBusy):
+            run = run or _latest_of_chain(execute, cache, run_id, skipped=0)
+        run = run or fold(read(execute, cache, run_id, 0))
+        (stored.line if place else stored.branches).insert(0, run)
+    return stored
+
+
+def _latest_of_chain(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Run | None:
+    for _ in range(_TRIES):
+        with suppress(_Moved):
+            return cached.run if (cached := _load(execute, cache, run_id, skipped)) else None
+    raise StoreError(f"A run before {run_id!r} is missing. Restore the store from a backup.")
+
+
+def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cached | None:
+    depth = _FIRST_DEPTH
+    while True:
+        if not (chain := execute(_CHAIN, run_id, depth)):
+            raise listing.missing(execute, run_id)
+        known = [cache.get(row[:3]) for row in chain[skipped:]]
+        if any(known) or not chain[-1][4]:
+            break
+        if len(chain) < depth:
+            raise _Moved
+        depth *= _GROWTH
+    new = chain[skipped:][: len(list(takewhile(lambda cached: not cached, known)))][::-1]
+    if any(row[3] != "final" for row in new):
+        raise unended_before(run_id)
+    latest, entries = next(filter(None, known), None), _entries(execute, [row[:3] for row in new])
+    for row in new:
+        if not (rows := entries.get(row[:3])):
+            raise _Moved
+        records = journals.in_conversation(journals.decoded(row[0], rows), row[5])
+        run = fold(records, latest.run if latest else None)
+        latest = cache.add(row[:3], run, latest, sum(len(text) for _, text in rows))
+    return latest
+
+
+def _entries(execute: Execute, runs: Sequence[Version]) -> dict[Version, list[tuple[int, str]]]:
+    entries = defaultdict(list)
+    for first in range(0, len(runs), _AT_ONCE):
+        ids = [version[0] for version in runs[first : first + _AT_ONCE]]
+        for row in execute(
+            "SELECT id, started_at, updated_at, position, records "
+            "FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
+            f"WHERE id IN ({', '.join('?' * len(ids))}) ORDER BY position",
+            *ids,
+        ):
+            entries[row[:3]].append(row[3:])
+    return entries

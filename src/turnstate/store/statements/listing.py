@@ -1,0 +1,107 @@
+"""Find runs and conversations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from turnstate.errors import HandedOver, UnknownRun
+from turnstate.journal.records import Started
+from turnstate.store.database import Execute
+from turnstate.store.refusals import unknown_run
+from turnstate.store.statements import inboxes
+from turnstate.store.summaries import ConversationSummary, Query, RunSummary, cursor_at
+
+_RUNS = (
+    "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
+    "parent, at_work_until > {now}, conversation, labels FROM turnstate_runs AS runs "
+    "WHERE NOT is_deleted"
+)
+_LINE = "FROM turnstate_runs AS other WHERE other.conversation = runs.conversation AND other.place"
+_STATE = f"coalesce((SELECT state {_LINE} > 0 AND kind != 'final' ORDER BY place LIMIT 1), state)"
+# A conversation's row is that of the latest run in its line.
+_CONVERSATIONS = (
+    f"SELECT conversation, {_STATE}, agent, (SELECT prompt {_LINE} > 0 ORDER BY place LIMIT 1), "
+    f"(SELECT started_at {_LINE} > 0 ORDER BY place LIMIT 1), updated_at, started_at, id "
+    f"FROM turnstate_runs AS runs WHERE place > 0 AND NOT EXISTS (SELECT 1 {_LINE} > runs.place)"
+)
+_Filters = list[tuple[Any, ...]]
+
+
+def as_text(labels: Mapping[str, str]) -> str | None:
+    """A label holds no tab and no line break, so its line is found in the text only as itself."""
+    return "".join(f"\n{name}\t{value}\n" for name, value in labels.items()) or None
+
+
+def note_labels(execute: Execute, start: Started) -> None:
+    """They stay for as long as the conversation does, so that it can be found and erased."""
+    for name, value in start.labels.items():
+        execute(
+            "INSERT INTO turnstate_labels VALUES (?, ?, ?, ?) "
+            "ON CONFLICT (conversation, name, value) DO UPDATE SET given_at = excluded.given_at",
+            *(start.conversation_id, name, value, start.at),
+        )
+
+
+def _summary(row: Any) -> RunSummary:
+    *fields, has_owner, agent, parent, is_at_work, conversation, text = row
+    labels = dict(line.split("\t") for line in (text or "").split("\n") if line)
+    return RunSummary(
+        *fields, bool(has_owner), agent, parent, bool(is_at_work), conversation, labels
+    )  # type: ignore[call-arg]
+
+
+def runs_where(execute: Execute, condition: str, *values: object) -> list[RunSummary]:
+    return list(map(_summary, execute(f"{_RUNS} AND {condition}", *values)))
+
+
+def summary(execute: Execute, run_id: str) -> RunSummary:
+    for run in runs_where(execute, "id = ?", run_id):
+        return run
+    raise missing(execute, run_id)
+
+
+def missing(execute: Execute, run_id: str) -> UnknownRun:
+    receiver = inboxes.receiver_of(execute, run_id)
+    return HandedOver(run_id, receiver) if receiver else unknown_run(run_id)
+
+
+def find(execute: Execute, query: Query) -> list[RunSummary]:
+    own_labels = [
+        ("replace(labels, ?, '') != labels", as_text({name: value}))
+        for name, value in query.labels.items()
+    ]
+    return list(map(_summary, _page(execute, _RUNS, query, "state", own_labels)))
+
+
+def find_conversations(execute: Execute, query: Query) -> list[ConversationSummary]:
+    return [
+        ConversationSummary(*row, _labels_of(execute, row[0]), cursor_at((at, run_id)))  # type: ignore[call-arg]
+        for *row, at, run_id in _page(execute, _CONVERSATIONS, query, _STATE, [])
+    ]
+
+
+def _labels_of(execute: Execute, conversation: str) -> dict[str, str]:
+    sql = "SELECT name, value FROM turnstate_labels WHERE conversation = ? ORDER BY given_at"
+    return dict(execute(sql, conversation))
+
+
+def _page(execute: Execute, sql: str, query: Query, state: str, filters: _Filters) -> list[Any]:
+    labelled = (
+        "conversation IN (SELECT conversation FROM turnstate_labels WHERE name = ? AND value = ?)"
+    )
+    filters = [*filters, *((labelled, *label) for label in query.labels.items())]
+    if query.states:
+        filters.append((f"{state} IN ({', '.join('?' * len(query.states))})", *query.states))
+    if query.before:
+        at, run_id = query.before
+        filters.append(("started_at <= ? AND (started_at < ? OR id < ?)", at, at, run_id))
+    plain = {
+        "updated_at < ?": query.updated_before,
+        "agent = ?": query.agent,
+        "conversation = ?": query.conversation,
+    }
+    filters += [pair for pair in plain.items() if pair[1] is not None]
+    sql = " AND ".join([sql, *(condition for condition, *_ in filters)])
+    sql += " ORDER BY runs.started_at DESC, runs.id DESC"
+    if query.limit is not None:
+        sql += f" LIMIT {query.limit:d}"
+    return list(execute(sql, *(value for _, *values in filters for value in values)))

@@ -1,0 +1,95 @@
+"""What a store says of its runs and conversations in a listing, and how it is asked."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from turnstate.journal.records import Started
+from turnstate.machine.spec import Kind
+
+_PROMPT_START = 200
+Position = tuple[float, str]
+"""Of a run in a listing: when it started, and its id."""
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """One run in a listing. Its times are Unix times."""
+
+    run_id: str
+    state: str
+    kind: Kind
+    """`working`, `waiting` or `final`."""
+    model: str
+    prompt: str
+    """Its first 200 characters."""
+    started_at: float
+    updated_at: float
+    has_owner: bool
+    """Whether some process is driving the run right now."""
+    agent: str | None = None
+    """The `name` of the agent whose run it is."""
+    parent: str | None = None
+    """For the run of an agent that is another's tool, the id of the outer run."""
+    is_tool_at_work: bool = False
+    """Whether a tool's thread goes on after the run's owner has let go."""
+    conversation_id: str = ""
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    """As the run itself was given them."""
+
+    @property
+    def is_interrupted(self) -> bool:
+        """The run was at work, and its owner is gone. `resume` carries it on."""
+        return self.kind == "working" and not self.has_owner and self.parent is None
+
+    @property
+    def cursor(self) -> str:
+        """Pass it as `before=` for the next page."""
+        return cursor_at((self.started_at, self.run_id))
+
+
+@dataclass(frozen=True)
+class ConversationSummary:
+    """One conversation in a listing. Its times are Unix times."""
+
+    id: str
+    state: str
+    """That of the first run that has not ended, or else of the latest."""
+    agent: str | None
+    """The `name` of the latest run's agent."""
+    prompt: str
+    """The first 200 characters of the first message."""
+    started_at: float
+    updated_at: float
+    labels: dict[str, str] = field(hash=False)
+    """The latest value of each label that a run of it was given."""
+    cursor: str
+    """Pass it as `before=` for the next page."""
+
+
+@dataclass(frozen=True)
+class Query:
+    states: Collection[str] = ()
+    updated_before: float | None = None
+    limit: int | None = None
+    agent: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    conversation: str | None = None
+    before: Position | None = None
+
+
+def cursor_at(position: Position) -> str:
+    return "{!r}:{}".format(*position)
+
+
+def position_of(cursor: str) -> Position:
+    """Raises `ValueError` for what is no cursor."""
+    at, run_id = cursor.split(":", 1)
+    if not (math.isfinite(float(at)) and run_id.isprintable()):
+        raise ValueError(cursor)
+    return float(at), run_id
+
+
+def prompt_start(start: Started) -> str:
+    # PostgreSQL's text cannot hold a NUL.
+    return (start.prompt or "")[:_PROMPT_START].replace("\0", " ")

@@ -1,0 +1,316 @@
+"""One run at a time, in order: `conversation=` and `if_busy=`."""
+
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from tests.support.chatting import Desk, said, until
+from tests.support.faulty_store import FaultyStore, entering
+from tests.support.shop import quick, states
+from turnstate import Applied, RunBusy, StoreError, UnknownConversation, UsageError
+from turnstate.testing import pause, say
+
+
+@pytest.fixture
+def desk(chat, store):
+    return Desk(chat, store)
+
+
+async def test_each_message_is_sent_all_that_came_before(model, store):
+    desk = Desk(model, store)
+    first, second = [await desk.send(text) for text in ("a", "b")]
+    assert (second.reply, second.conversation_id) == ("Re: b", "c")
+    assert model.requests[1].history[:2] == first.history
+    assert second.history == (await desk.agent.runs.get(second.run_id)).history
+    assert (await desk.agent.run("x", conversation="other")).history[2:] == []
+
+
+async def test_messages_sent_at_once_keep_their_order(desk):
+    texts = [f"m{number}" for number in range(12)]
+    outcomes = await asyncio.gather(*map(desk.send, texts))
+    assert [outcome.reply for outcome in outcomes] == [f"Re: {text}" for text in texts]
+    assert await desk.said() == [line for text in texts for line in (text, f"Re: {text}")]
+    assert [run.prompt for run in await desk.agent.runs.find(conversation="c")] == texts[::-1]
+
+
+async def test_a_queued_run_is_prepared_when_its_turn_comes(chat):
+    now = ["early"]
+    desk = Desk(chat, instructions=lambda _: now[0])
+    first, second = await desk.held(), await desk.queued("b")
+    assert await desk.said() == ["hold", "b"]
+    now[0] = "late"
+    desk.may_go_on.set()
+    await first
+    assert states(await second)[:2] == ["queued", "ready"]
+    assert chat.requests[-1].history[0]["content"] == "late"
+    assert states(await desk.send("c"))[0] == "generating"
+
+
+async def test_time_counts_from_a_runs_turn(chat, store):
+    async def never(deps):
+        await asyncio.Event().wait()
+
+    desk = Desk(chat, store)
+    slow = chat.agent(store=store, instructions=never, limits=quick(seconds=0.01))
+    await desk.held()
+    waiting = asyncio.create_task(slow.run("b", conversation="c"))
+    await asyncio.sleep(0.1)
+    assert not waiting.done()
+    desk.may_go_on.set()
+    assert states(await waiting) == ["queued", "exhausted"]
+
+
+async def test_a_double_click_is_answered_once(desk):
+    first, again = await desk.held(run_id="m1"), desk.send("hold", run_id="m1")
+    twins = [desk.send("b", run_id="m2") for _ in range(3)]
+    desk.may_go_on.set()
+    assert (await first).to_dict() == (await again).to_dict()
+    assert [outcome.reply for outcome in await asyncio.gather(*twins)] == ["Re: b"] * 3
+    assert (await desk.send("hold", run_id="m1", if_busy="replace")).ok
+    assert await desk.said() == ["hold", "Re: hold", "b", "Re: b"]
+
+
+@pytest.mark.parametrize("conversation", ["other", None])
+async def test_a_run_id_gives_nothing_of_another_conversation_away(desk, conversation):
+    await desk.send("a", run_id="m1")
+    with pytest.raises(UsageError, match="another conversation"):
+        await desk.agent.run("a", run_id="m1", conversation=conversation)
+
+
+@pytest.mark.parametrize("if_busy", ["wait", "reject"])
+async def test_a_message_leaves_an_approval_alone(desk, if_busy):
+    waiting = await desk.send("pay")
+    with pytest.raises(RunBusy, match="decision"):
+        await desk.send("Any news?", if_busy=if_busy)
+    assert (await desk.agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])).ok
+    assert (desk.paid, await desk.said()) == (["pay"], ["pay", "Re: pay"])
+
+
+@pytest.mark.parametrize("if_busy", ["wait", "reject", "replace"])
+async def test_no_message_gets_round_an_unknown_effect(desk, if_busy):
+    doubt = await desk.send("break")
+    with pytest.raises(RunBusy, match="Settle"):
+        await desk.send("b", if_busy=if_busy)
+    assert (await desk.agent.resume(doubt.run_id, settle={doubt.waiting[0].id: Applied()})).ok
+
+
+async def test_a_message_that_is_turned_away_in_the_line_can_be_sent_again(desk):
+    await desk.held()
+    paying, news = await desk.queued("pay"), await desk.queued("news", run_id="n")
+    desk.may_go_on.set()
+    with pytest.raises(RunBusy):
+        await news
+    waiting = await paying
+    await desk.agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])
+    await desk.send("news", run_id="n")
+    assert (await desk.said())[2:] == ["pay", "Re: pay", "news", "Re: news"]
+
+
+async def test_a_detached_message_outlasts_an_approval(desk):
+    await desk.held()
+    paying = await desk.queued("pay")
+    async with aclosing(
+        desk.agent.stream("news", conversation="c", run_id="n", detach=True)
+    ) as events:
+        assert (await anext(events)).dest == "queued"
+    desk.may_go_on.set()
+    waiting = await paying
+    assert (await desk.agent.conversations.find())[0].state == "awaiting_approval"
+    await desk.agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])
+    outcome = [event async for event in desk.agent.attach("n")][-1]
+    assert said(outcome.transcript)[2:] == ["pay", "Re: pay", "news", "Re: news"]
+
+
+async def test_a_message_whose_instructions_raise_does_not_stay(chat, store):
+    desk = Desk(chat, store, instructions=lambda user: user.title())
+    await desk.send("a", deps="ann")
+    with pytest.raises(AttributeError):
+        await desk.send("b")
+    assert await desk.said() == ["a", "Re: a"]
+
+
+async def test_reject(desk):
+    first = await desk.held()
+    with pytest.raises(RunBusy, match="busy with"):
+        await desk.send("b", if_busy="reject")
+    desk.may_go_on.set()
+    await first
+    assert said((await desk.send("b", if_busy="reject")).transcript) == [
+        "hold",
+        "Re: hold",
+        "b",
+        "Re: b",
+    ]
+
+
+async def test_replace_cancels_all_that_is_ahead_and_keeps_its_words(desk):
+    ahead = [await desk.held(), await desk.queued("b"), await desk.queued("c")]
+    outcome = await desk.send("d", if_busy="replace")
+    assert [(await task).state for task in ahead] == ["cancelled"] * 3
+    assert said(outcome.transcript) == await desk.said() == ["hold", "b", "c", "d", "Re: d"]
+    assert outcome.history[:-1] == desk.model.requests[-1].history
+
+
+async def test_replace_denies_an_approval_unless_it_is_another_agents(desk, store):
+    waiting = await desk.send("pay")
+    with pytest.raises(UsageError, match="belongs to"):
+        await desk.model.agent(store=store, name="faq").run(
+            "b", conversation="c", if_busy="replace"
+        )
+    assert (await desk.send("b", if_busy="replace")).ok
+    closed = await desk.agent.runs.get(waiting.run_id)
+    assert (closed.state, closed.calls[0].state, desk.paid) == ("cancelled", "denied", [])
+    assert await desk.said() == ["pay", "b", "Re: b"]
+
+
+async def test_cancelling_a_queued_message_leaves_the_others_be(desk):
+    first, second, third = (
+        await desk.held(),
+        await desk.queued("b", run_id="b"),
+        await desk.queued("c"),
+    )
+    assert (await desk.agent.cancel("b")).state == (await second).state == "cancelled"
+    with pytest.raises(RunBusy):
+        await desk.agent.run("x", after="b")
+    desk.may_go_on.set()
+    assert (await first).ok
+    assert said((await third).transcript) == ["hold", "Re: hold", "b", "c", "Re: c"]
+    assert said((await desk.agent.run(after="b")).transcript) == ["hold", "Re: hold", "b", "Re: b"]
+
+
+async def test_steering_reaches_the_next_request(model, store):
+    desk = Desk(model, store)
+    first = await desk.held()
+    steering = [await desk.queued(text, if_busy="steer", run_id=text) for text in ("b", "c")]
+    desk.may_go_on.set()
+    outcome = await first
+    assert (outcome.reply, len(model.requests)) == ("Re: c", 2)
+    for same in (*steering, desk.send("b", if_busy="steer", run_id="b"), desk.agent.runs.get("b")):
+        assert (await same).to_dict() == outcome.to_dict()
+    with pytest.raises(UsageError, match="another prompt"):
+        await desk.send("x", run_id="b")
+    assert [run.run_id for run in await desk.agent.runs.find()] == [outcome.run_id]
+    assert said((await desk.send("d")).transcript) == ["hold", "b", "c", "Re: c", "d", "Re: d"]
+
+
+async def test_steering_is_left_with_a_run_that_waits(desk):
+    waiting = await desk.send("pay")
+    assert (await desk.send("news", if_busy="steer")).waiting == waiting.waiting
+    assert await desk.said() == ["pay", "news"]
+    outcome = await desk.agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])
+    assert (outcome.reply, desk.paid) == ("Re: news", ["pay"])
+    assert await desk.said() == ["pay", "news", "Re: news"]
+
+
+async def test_steering_that_is_never_heard_gets_a_run_of_its_own(desk):
+    waiting = await desk.send("pay")
+    await desk.send("news", if_busy="steer")
+    await desk.agent.cancel(waiting.run_id)
+    assert said((await desk.send("b")).transcript) == ["pay", "news", "Re: news", "b", "Re: b"]
+
+
+async def test_steering_goes_to_whichever_run_is_at_the_front(desk):
+    await desk.held(run_id="first")
+    paying, steering = await desk.queued("pay"), await desk.queued("news", if_busy="steer")
+    await desk.agent.cancel("first")
+    assert (await steering).run_id == (await paying).run_id
+
+
+async def test_steering_waits_for_the_result_of_a_servers_own_call(messages):
+    agent, is_sent = messages.agent(), threading.Event()
+    steps = iter([pause(), say("Found."), say("Fine.")])
+    messages.play(lambda _: is_sent.wait(30) and next(steps))
+    runs = [asyncio.create_task(agent.run("a", conversation="c"))]
+    await until(lambda: agent.runs.find("generating"))
+    runs.append(asyncio.create_task(agent.run("b", conversation="c", if_busy="steer")))
+    await until(lambda: agent.runs.find("queued"))
+    is_sent.set()
+    assert [outcome.reply for outcome in await asyncio.gather(*runs)] == ["Found.", "Fine."]
+
+
+async def crash(desk, durable, text, **settings):
+    """Leave a run at work, with no owner."""
+    agent = desk.model.agent(store=FaultyStore(durable, entering("answered")), **settings)
+    with pytest.raises(StoreError):
+        await agent.run(text, conversation="c")
+
+
+async def test_the_next_message_carries_a_dead_owners_run_on(chat, durable):
+    await crash(desk := Desk(chat, durable), durable, "a")
+    assert said((await desk.send("b")).transcript) == ["a", "Re: a", "b", "Re: b"]
+
+
+async def test_reject_does_not_leave_a_conversation_blocked(chat, durable):
+    await crash(desk := Desk(chat, durable, limits=quick(lease_seconds=0.2)), durable, "a")
+    await asyncio.sleep(0.25)
+    assert (await desk.send("b", if_busy="reject")).ok
+
+
+async def test_another_agents_dead_run_is_not_taken_over(chat, durable):
+    await crash(desk := Desk(chat, durable), durable, "a", name="faq")
+    with pytest.raises(RunBusy, match="cannot carry on"):
+        await desk.send("b")
+    assert said((await desk.send("b", if_busy="replace")).transcript) == ["a", "b", "Re: b"]
+
+
+async def test_a_cancelled_sender_hands_back_the_run_that_it_was_carrying_on(chat, durable):
+    desk = Desk(chat, durable)
+    faulty = chat.agent(store=FaultyStore(durable, entering("pending_tool")), tools=desk.tools)
+    with pytest.raises(StoreError):
+        await faulty.run("hold", conversation="c", run_id="a")
+    sender = desk.send("b", run_id="b")
+    await desk.is_holding.wait()
+    assert (await desk.agent.cancel("b")).state == "cancelled"
+    desk.may_go_on.set()
+    await sender
+    assert (await desk.agent.resume("a")).ok
+
+
+async def test_after_the_latest_run_goes_on_and_after_an_earlier_one_branches(desk):
+    first = await desk.send("a")
+    await desk.agent.run("b", after=first)
+    branch = await desk.agent.run("x", after=first.run_id, conversation="c")
+    assert (branch.conversation_id, said(branch.transcript)) == ("c", ["a", "Re: a", "x", "Re: x"])
+    assert said((await desk.send("c")).transcript)[::2] == ["a", "b", "c"]
+    assert [x.run_id for x in (await desk.agent.conversations.get("c")).branches] == [branch.run_id]
+
+
+async def test_a_conversation_without_a_name_goes_on_under_its_id(desk):
+    first = await desk.agent.run("a", run_id="a")
+    await desk.agent.run("b", after=first)
+    outcome = await desk.agent.run("c", conversation=first.conversation_id)
+    assert said(outcome.transcript)[::2] == ["a", "b", "c"]
+
+
+async def test_a_conversation_that_was_forgotten_is_not_begun_afresh(chat):
+    agent = Desk(chat).agent
+    with pytest.raises(UnknownConversation):
+        await agent.run("b", conversation=(await agent.run("a")).conversation_id)
+
+
+async def test_what_does_not_fit_a_conversation_is_refused(desk, messages, store):
+    history = [{"role": "user", "content": "old"}, {"role": "assistant", "content": "older"}]
+    first = await desk.send("a", history=history)
+    for attempt, complaint in [
+        (desk.send("b", history=history), "has begun"),
+        (messages.agent(store=store).run("b", conversation="c", if_busy="replace"), "protocol"),
+        (desk.agent.run("b", after=first, conversation="d"), "part of the conversation 'c'"),
+        (desk.agent.run("b", if_busy="reject"), "goes with conversation"),
+        (desk.send("b", if_busy="queue"), "steer"),
+        (desk.agent.run("b", conversation=7), "must be a string"),
+        (desk.send("b", labels={"user": 19}), "label 'user'"),
+        (desk.send("b", labels=["user"]), "maps"),
+    ]:
+        with pytest.raises(UsageError, match=complaint):
+            await attempt
+    assert await desk.said() == ["old", "older", "a", "Re: a"]
+
+
+async def test_a_sync_call_does_not_wait_for_the_loop_that_it_blocks(desk):
+    first = await desk.held()
+    with pytest.raises(RunBusy, match="event loop"):
+        desk.agent.run_sync("b", conversation="c")
+    desk.may_go_on.set()
+    assert (await first).ok
