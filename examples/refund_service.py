@@ -194,8 +194,9 @@ def create_app() -> FastAPI:
 
     @app.delete("/users/{user}", status_code=204)
     async def forget_user(user: str) -> None:
+        """Also refunds that wait for approval. Repeat it after a 409, which a run at work gives."""
         chats = await agent.conversations.find(labels={"user": user}, limit=None)
-        await asyncio.gather(*(agent.conversations.delete(chat.id) for chat in chats))
+        await asyncio.gather(*(agent.conversations.delete(chat.id, force=True) for chat in chats))
 
     @app.get("/approvals")
     async def list_approvals() -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from turnstate.errors import (
+    ConversationBlocked,
     MachineError,
     NotCompleted,
     NotErased,
@@ -53,6 +54,7 @@ __all__ = [
     "CallStarted",
     "Context",
     "Conversation",
+    "ConversationBlocked",
     "ConversationSummary",
     "Conversations",
     "Limits",

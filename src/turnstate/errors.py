@@ -41,11 +41,18 @@ class HandedOver(UnknownRun):
 
 
 class RunBusy(TurnstateError):
-    """Someone else is driving this run right now."""
+    """Someone else is driving this run right now, or an earlier one of its conversation."""
 
 
-class LineBlocked(RunBusy):
-    """A run ahead in the conversation cannot go on until a person acts."""
+class ConversationBlocked(RunBusy):
+    """A run ahead in the conversation cannot go on until a person acts. `run_id` names it."""
+
+    def __init__(self, message: str, run_id: str) -> None:
+        super().__init__(message, run_id)
+        self.run_id = run_id
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class StoreError(TurnstateError):

@@ -2,14 +2,25 @@
 
 import asyncio
 import threading
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
 
-from tests.support.chatting import Desk, said, until
+from tests.support.chatting import Desk, obey, said, until
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import quick, states
-from turnstate import Applied, RunBusy, StoreError, UnknownConversation, UsageError
+from turnstate import (
+    Applied,
+    ConversationBlocked,
+    RunBusy,
+    StoreError,
+    UnknownConversation,
+    UnknownRun,
+    UsageError,
+    receipt,
+    report,
+)
+from turnstate.journal.records import Stopping
 from turnstate.testing import pause, say
 
 
@@ -63,7 +74,7 @@ async def test_time_counts_from_a_runs_turn(chat, store):
 
 
 async def test_a_double_click_is_answered_once(desk):
-    first, again = await desk.held(run_id="m1"), desk.send("hold", run_id="m1")
+    first, again = await desk.held(run_id="m1"), desk.send("hold", run_id="m1", if_busy="reject")
     twins = [desk.send("b", run_id="m2") for _ in range(3)]
     desk.may_go_on.set()
     assert (await first).to_dict() == (await again).to_dict()
@@ -314,3 +325,76 @@ async def test_a_sync_call_does_not_wait_for_the_loop_that_it_blocks(desk):
         desk.agent.run_sync("b", conversation="c")
     desk.may_go_on.set()
     assert (await first).ok
+
+
+async def test_a_message_that_ended_in_the_line_is_not_done_by_the_receipts_ahead(chat, store):
+    desk = Desk(chat, store, done_when=[receipt("hold")])
+    first, second = await desk.held(), await desk.queued("b", run_id="b")
+    await desk.agent.cancel("b")
+    desk.may_go_on.set()
+    assert ((await first).ok, (await second).ok) == (True, False)
+    assert (await desk.agent.run(after="b")).state == "awaiting_user"
+
+
+@pytest.mark.parametrize("other", [{"name": "refunds"}, {"done_when": [receipt("pay")]}])
+async def test_a_run_with_other_checks_takes_no_message_in(desk, store, other):
+    stricter = desk.model.agent(store=store, tools=desk.tools, **other)
+    first = await desk.held()
+    steering = asyncio.create_task(stricter.run("b", conversation="c", if_busy="steer"))
+    await until(lambda: stricter.runs.find("queued"))
+    desk.may_go_on.set()
+    assert ((await first).reply, (await steering).prompt) == ("Re: hold", "b")
+    await desk.agent.run("pay", conversation="d", run_id="paying")
+    with pytest.raises(ConversationBlocked) as raised:
+        await stricter.run("b", conversation="d", if_busy="steer")
+    assert raised.value.run_id == "paying"
+
+
+async def test_a_write_keeps_its_grace_when_its_sender_hangs_up_too(chat, store):
+    has_begun, may_end = asyncio.Event(), asyncio.Event()
+
+    async def pay(note: str):
+        has_begun.set()
+        await may_end.wait()
+
+    chat.play(obey)
+    agent = chat.agent(store=store, tools=[pay])
+    first = asyncio.create_task(agent.run("pay", conversation="c", run_id="a"))
+    await has_begun.wait()
+    second = asyncio.create_task(agent.run("b", conversation="c", if_busy="replace"))
+
+    async def is_stopping():
+        return any(isinstance(x, Stopping) for x in (await agent.runs.get("a")).journal)
+
+    await until(is_stopping)
+    first.cancel()
+    await asyncio.sleep(0.05)
+    may_end.set()
+    assert ((await second).ok, (await agent.runs.get("a")).calls[0].state) == (True, "succeeded")
+
+
+async def test_after_does_not_deny_an_approval_to_make_a_branch(desk):
+    waiting = await desk.send("pay")
+    await desk.send("news", if_busy="steer")
+    with pytest.raises(ConversationBlocked, match="queued behind"):
+        await desk.agent.run("Never mind.", after=waiting)
+    assert (await desk.agent.runs.get(waiting.run_id)).waiting
+
+
+async def test_a_message_keeps_its_id_when_it_is_taken_in(desk):
+    waiting = await desk.send("pay", run_id="a")
+    await desk.send("news", if_busy="steer", run_id="n")
+    before = {x.id: x.text for x in (await desk.agent.conversations.get("c")).messages}
+    outcome = await desk.agent.resume("a", approve=[waiting.waiting[0].id])
+    after = {x.id: x.text for x in outcome.transcript}
+    assert (before.items() <= after.items(), len(after), after["n"]) == (True, 5, "news")
+    assert ">news</pre>" in report(outcome)
+
+
+async def test_a_run_is_never_half_there(desk):
+    for number in range(25):
+        sent = desk.send("a", run_id=str(number))
+        while not sent.done():
+            with suppress(UnknownRun):
+                assert (await desk.agent.runs.get(str(number))).prompt == "a"
+            await asyncio.sleep(0)

@@ -116,6 +116,14 @@ async def test_a_message_that_came_to_nothing_leaves_the_task_open(chat, shop):
     assert seen == ["awaiting_user", "failed", "completed"]
 
 
+async def test_a_read_before_a_failure_leaves_the_task_open_unless_it_would_finish_it(chat, shop):
+    chat.play([LOOK, http_error(400), PAY, say("Paid.")])
+    assert await states_after(clerk(chat, shop), "Pay.", "Hello?") == ["failed", "completed"]
+    chat.play([LOOK, http_error(400), say("Bob has 5.")])
+    agent = clerk(chat, shop, done_when=[receipt(shop.balance)])
+    assert await states_after(agent, "Ann's balance?", "Bob's?") == ["failed", "awaiting_user"]
+
+
 async def test_the_receipt_of_a_failed_run_does_not_vouch_for_a_new_request(chat, shop):
     chat.play([LOOK, ASK, PAY, http_error(400), say("I have paid Bob.")])
     seen = await states_after(clerk(chat, shop), "Pay Ann.", "AB1", "Pay Bob.")

@@ -104,6 +104,24 @@ async def test_a_chain_of_format_1_is_a_conversation(released, chat):
     assert not query(released, "SELECT 1 FROM turnstate_journal WHERE records LIKE '%e26a2efe%'")
 
 
+async def test_a_branch_of_format_1_is_not_in_the_line(released):
+    copied = (
+        "SELECT 'older', position, replace(records, '\"run_id\":\"continued', '\"run_id\":\"older')"
+    )
+    change(
+        released,
+        f"INSERT INTO turnstate_entries {copied} FROM turnstate_entries WHERE run_id = 'continued';"
+        "INSERT INTO turnstate_runs (id, state, kind, model, prompt, started_at, updated_at, "
+        "length, owned_until) SELECT 'older', state, kind, model, prompt, started_at - 0.001, "
+        "updated_at, length, 0 FROM turnstate_runs WHERE id = 'continued'",
+    )
+    chain = await Conversations(released).get((await Runs(released).get("older")).conversation_id)
+    assert [[run.run_id for run in part] for part in (chain.runs, chain.branches)] == [
+        ["completed", "continued"],
+        ["older"],
+    ]
+
+
 async def test_every_run_of_format_1_is_erased_with_some_conversation(released):
     conversations = Conversations(released)
     for summary in await conversations.find():

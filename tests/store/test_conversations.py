@@ -293,6 +293,17 @@ async def test_erasing_reaches_the_server(responses, store):
     assert (responses.held_items, await agent.runs.find()) == (kept, [])
 
 
+async def test_objects_on_the_server_can_be_erased_after_the_last_run(responses, store):
+    responses.play([say("Hello.")])
+    agent = holding_agent(responses, store)
+    await agent.runs.delete((await agent.run("Hi", conversation="c")).run_id)
+    assert responses.held_items
+    await agent.conversations.delete("c")
+    assert not responses.held_items
+    with pytest.raises(UnknownConversation):
+        await agent.conversations.delete("c")
+
+
 async def test_a_cancelled_request_is_erased_on_the_server_too(responses):
     responses.play([stall(say("Hm"))])
     agent = holding_agent(responses, None)

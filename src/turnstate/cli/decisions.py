@@ -60,7 +60,9 @@ def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:
     with suppress(EOFError, KeyboardInterrupt):
         for call in outcome.waiting:
             print(describe_call(call, None), file=sys.stderr)
-            answer = _ask("Allow it? y(es), n(o), or Enter for later: ").lower()
+            answer = None
+            while answer not in ("y", "yes", "n", "no", ""):
+                answer = _ask("Allow it? y(es), n(o), or Enter for later: ").lower()
             if answer in ("y", "yes"):
                 decisions.approve.append(call.id)
             elif answer in ("n", "no"):

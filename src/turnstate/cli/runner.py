@@ -1,10 +1,15 @@
 """Drive a run for the command line."""
 
 import asyncio
+import math
+import signal
 import sys
+import threading
+import time
 import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, redirect_stdout
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, redirect_stdout
+from types import FrameType
 from typing import Any
 
 import typer
@@ -15,11 +20,14 @@ from turnstate.cli.exit_status import BY_STATE
 from turnstate.cli.home import default_store, existing_runs, latest_run, store_option
 from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
+from turnstate.cli.streams import complain
 from turnstate.errors import UnknownRun, UsageError
 from turnstate.observe.viewer import Progress
 from turnstate.outcome.outcome import Outcome
 
 Events = AsyncGenerator[Progress | Outcome[Any], None]
+
+_SAME_PRESS_SECONDS = 0.3
 
 
 class Runner:
@@ -51,7 +59,9 @@ class Runner:
     def start(self, prompt: str | None, run_id: str | None, **options: Any) -> Outcome[Any]:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
         events = self.agent.stream(prompt, deps=self._deps, run_id=run_id, **options)
-        return self.with_approvals(self._watched(run_id, events))
+        if (outcome := self._watched(run_id, events)).run_id != run_id:
+            complain(f"The message was left with run {outcome.run_id}.")
+        return self.with_approvals(outcome)
 
     def resume(self, run_id: str, decisions: Decisions, *, take_over: bool = False) -> Outcome[Any]:
         decisions.spell_out_all(self.agent.runs.get_sync(run_id))
@@ -60,7 +70,14 @@ class Runner:
     def with_approvals(self, outcome: Outcome[Any]) -> Outcome[Any]:
         """Ask the person at the terminal, if there is one, for as long as they decide."""
         while decisions := ask_for_approvals(outcome):
-            outcome = self._resumed(outcome.run_id, decisions)
+            try:
+                outcome = self._resumed(outcome.run_id, decisions)
+            except UsageError as error:
+                now = self.agent.runs.get_sync(outcome.run_id)
+                if now.waiting == outcome.waiting:
+                    raise
+                complain(f"Someone else has decided meanwhile. {error}")
+                outcome = now
         return outcome
 
     def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Outcome[Any]:
@@ -76,7 +93,7 @@ class Runner:
 
     async def _watch(self, run_id: str, events: Events) -> Outcome[Any]:
         try:
-            with progress_display() as show:
+            with _one_ctrl_c_at_a_time(), progress_display() as show:
                 async with aclosing(events):
                     async for event in events:
                         if isinstance(event, Outcome):
@@ -88,6 +105,27 @@ class Runner:
             return await self.agent.runs.get(run_id)
         except UnknownRun:
             raise typer.Exit(BY_STATE["cancelled"]) from None
+
+
+@contextmanager
+def _one_ctrl_c_at_a_time() -> Iterator[None]:
+    """A wrapper may pass one key press on twice, and a second Ctrl-C ends the program."""
+    handler, latest = signal.getsignal(signal.SIGINT), -math.inf
+    if not (callable(handler) and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+
+    def unless_just_pressed(number: int, frame: FrameType | None) -> None:
+        nonlocal latest
+        if (now := time.monotonic()) - latest > _SAME_PRESS_SECONDS:
+            latest = now
+            handler(number, frame)
+
+    signal.signal(signal.SIGINT, unless_just_pressed)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def _continuing(given: Launch, earlier: Outcome[Any]) -> Launch:

@@ -19,7 +19,7 @@ def transcript_lines(messages: Iterable[Message]) -> Iterator[str]:
         if message.role == "tool":
             call = message.calls[0]
             text = one_line(f"{call.name}({as_json_text(call.arguments)})", _QUOTE)
-            text += f" {call.state or 'answered'}: {one_line(message.text, _QUOTE)}"
+            text += f" -> {one_line(message.text, _QUOTE)}"
         if text:
             speaker = (
                 "(rejected)" if message.is_internal and message.role != "system" else message.role

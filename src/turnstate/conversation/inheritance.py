@@ -21,8 +21,10 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
     if earlier is None:
         return None, duty_of(plan, start.duty, has_deps=False)
     latest, has_prompt = _latest_at_work(earlier), bool(start.parts)
-    is_same_task = not has_prompt or (_has_open_question(earlier) and _can_go_on(plan, latest))
-    anchor = _reusable_anchor(latest, has_prompt or earlier is not latest)
+    # The prompt of a run that ended in the line is as new as this run's own.
+    is_asked_anew = has_prompt or earlier.awaits_turn
+    is_same_task = not is_asked_anew or (_can_go_on(plan, latest) and _is_open(plan, latest))
+    anchor = _reusable_anchor(latest, is_asked_anew)
     inherited = Inheritance(
         earlier.id,
         None if has_prompt else _nudge(earlier),
@@ -36,7 +38,7 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
     )
     has_deps = bool(start.duty and start.duty.has_deps)
     duty = duty_of(plan, latest.duty if is_same_task else start.duty, has_deps=has_deps)
-    return inherited, replace(duty, has_deps=has_deps) if has_prompt else duty
+    return inherited, replace(duty, has_deps=has_deps) if is_asked_anew else duty
 
 
 def with_own_copy(start: Started) -> Started:
@@ -61,18 +63,18 @@ def _latest_at_work(earlier: Run) -> Run:
     return next((run for run in earlier.lineage() if not run.awaits_turn), earlier)
 
 
-def _has_open_question(earlier: Run) -> bool:
-    """A message that came to nothing leaves it open.
+def _is_open(plan: Plan, run: Run) -> bool:
+    """Whether the next message carries the run's task on.
 
-    After one that earned a receipt and then failed, a new request could pass for done.
+    One that broke off stays open only while that cannot make a different request pass for done.
     """
-    for run in earlier.lineage():
-        if run.state == "awaiting_user":
-            return True
-        went_on = run.awaits_turn or run.inherited.is_same_task
-        if run.state in _ANSWERED or run.own_receipts() or not went_on:
-            break
-    return False
+    if run.state in _ANSWERED or not run.start.is_chat:
+        return run.state == "awaiting_user"
+    if any(receipt.effect != "read" for receipt in run.own_receipts()):
+        return False
+    owed = {owed.tool for owed in run.duty.owed} if run.duty else set()
+    lacks_receipt = not owed <= {receipt.name for receipt in run.receipts()}
+    return lacks_receipt or bool(plan.task and plan.task.shortfall(run.task_state, ()))
 
 
 def _can_go_on(plan: Plan, run: Run) -> bool:
@@ -108,8 +110,8 @@ def _nudge(earlier: Run) -> str | None:
 def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
     """Everything that can refuse an `after=`, asked before the earlier run is touched."""
     require_same_protocol(plan, earlier)
-    if not has_prompt:
-        _require_same_task(plan, _latest_at_work(earlier))
+    if not (has_prompt or earlier.awaits_turn):
+        _require_same_task(plan, earlier)
     if earlier.state != "awaiting_approval":
         require_final(earlier)
     elif earlier.start.parent:

@@ -25,6 +25,11 @@ def messages_up_to(run: Run) -> list[Message]:
 
 
 def messages_of(run: Run) -> Iterator[Message]:
+    for number, message in enumerate(_said_in(run)):
+        yield message if message.id else replace(message, id=f"{run.id}#{number}")
+
+
+def _said_in(run: Run) -> Iterator[Message]:
     for entry in Transcript(run).entries():
         match entry:
             case Earlier():
@@ -35,7 +40,14 @@ def messages_of(run: Run) -> Iterator[Message]:
                 if entry.as_sent:
                     text, media = next((x.text, x.media) for x in read_history([entry.as_sent]))
                 yield Message(
-                    "system" if is_ours else "user", text, media, [], is_ours, run.id, entry.at
+                    "system" if is_ours else "user",
+                    text,
+                    media,
+                    [],
+                    is_ours,
+                    run.id,
+                    entry.at,
+                    entry.id,
                 )
             case ModelTurn():
                 calls = list(map(_shown, entry.due))

@@ -27,6 +27,7 @@ class UserMessage:
     """turnstate wrote it, to ask for a repair or to carry a task on."""
     as_sent: JSON = None
     at: float | None = None
+    id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,13 +98,13 @@ class Transcript:
                 request = repair_request(self._verdict.problems)
                 self._entries.append(UserMessage([request], is_ours=True, at=self._replied.at))
             case r.Heard():
-                self._entries.append(UserMessage(record.parts, at=record.at))
+                self._entries.append(UserMessage(record.parts, at=record.at, id=record.id))
 
 
 def _opening_of(start: r.Started) -> Iterator[Entry]:
     if start.history:
         yield Earlier(start.history)
     if start.parts:
-        yield UserMessage(start.parts, as_sent=start.prompt_as_sent, at=start.at)
+        yield UserMessage(start.parts, as_sent=start.prompt_as_sent, at=start.at, id=start.run_id)
     if start.inherited and start.inherited.nudge:
         yield UserMessage([start.inherited.nudge], is_ours=True, at=start.at)

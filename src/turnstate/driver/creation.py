@@ -16,12 +16,13 @@ from turnstate.conversation.opening import (
 from turnstate.driver.calls.delegation import Outer
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import HandedOver, UnknownRun
+from turnstate.errors import ConversationBlocked, HandedOver, UnknownRun
 from turnstate.journal.records import Heard, Started
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run, fold
 from turnstate.store.base import Lease, Store
+from turnstate.store.summaries import Query
 
 
 async def is_repeat(store: Store, request: RunRequest) -> bool:
@@ -65,6 +66,7 @@ async def create(
         if has_deps is False and not opening.parts:
             runtime.require_deps(earlier)
         if earlier.state == "awaiting_approval":
+            await _require_nothing_queued(store, earlier)
             require_final(earlier := await supersede(earlier.id))
     start = start_record(
         *(plan, opening, earlier),
@@ -87,6 +89,18 @@ async def create(
     if stored is None:
         await is_repeat(store, request)
     return stored
+
+
+async def _require_nothing_queued(store: Store, waiting: Run) -> None:
+    """The new run would be a branch, and so deny the calls without entering the conversation."""
+    conversation = waiting.start.conversation_id
+    for queued in await store.find(Query(["queued"], conversation=conversation, limit=1)):
+        if waiting.id in [run.run_id for run in await store.ahead_of(queued.run_id)]:
+            raise ConversationBlocked(
+                f"Messages are queued behind run {waiting.id!r}. To deny its calls and go on, pass "
+                f'conversation={conversation!r} and if_busy="replace".',
+                waiting.id,
+            )
 
 
 async def _read(store: Store, after: Outcome[Any] | str) -> Run:

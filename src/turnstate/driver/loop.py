@@ -12,6 +12,7 @@ from turnstate.journal.call_events import CallEvent
 from turnstate.journal.records import Checked, Heard, Letter, Record
 from turnstate.protocols.reply import Reply
 from turnstate.run.decide import decide
+from turnstate.run.duty import may_take_in
 from turnstate.run.events import Admit, Event, LateResult, Resume, Stop, Waited
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
@@ -36,7 +37,7 @@ async def drive(
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
             may_hear = run.start.is_chat and isinstance(event, _MAY_LEAD_TO_A_REQUEST)
-            messages = _messages_in(await store.inbox(run.id)) if may_hear else ()
+            messages = _messages_for(run, await store.inbox(run.id)) if may_hear else ()
             sequence = len(run.journal)
             records, requested = decide(plan, run, event, time.time(), messages)
             if records:
@@ -56,8 +57,11 @@ async def drive(
         await effects.close()
 
 
-def _messages_in(inbox: Mapping[str, Letter]) -> list[Heard]:
-    return sorted((x for x in inbox.values() if isinstance(x, Heard)), key=lambda x: x.at)
+def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[Heard]:
+    sent = (x for x in inbox.values() if isinstance(x, Heard))
+    return sorted(
+        (x for x in sent if x.sent_as and may_take_in(run, x.sent_as)), key=lambda x: x.at
+    )
 
 
 async def _next_event(events: EventQueue, *, is_inner: bool) -> Event:

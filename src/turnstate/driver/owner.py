@@ -54,7 +54,8 @@ class Owner(ABC):
         self._preparing_seconds = 0.0
         self._trace: RunTrace | None = None
         self._held: Run | None = None
-        self._after_release: Callable[[], Awaitable[None]] | None = None
+        self._helping: tuple[Owner, asyncio.Future[Any]] | None = None
+        """Another owner, who drives someone else's run on this caller's behalf."""
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
         """The journal as far as it is stored."""
@@ -69,7 +70,7 @@ class Owner(ABC):
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            self.stop()
+            self._stop_once()
             await asyncio.wait([task])
             raise
 
@@ -81,13 +82,25 @@ class Owner(ABC):
         self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
         self._events.put_nowait(error)
 
-    async def leave_between_calls(self, work: asyncio.Future[Any]) -> None:
-        """Like `leave`, but put no call in doubt. `work` is the task in which this owner drives."""
-        while not work.done() and self._held and self._held.in_flight:
-            await asyncio.wait([work], timeout=POLL_SECONDS)
-        if not (work.done() or self._leaving.done()):
-            self.leave()
-        await asyncio.wait([work])
+    async def _with_helper(self, helper: "Owner", work: Awaitable[Run]) -> Run | None:
+        """None if a stop comes first."""
+        self._helping = helper, (task := keep_alive(work))
+        await self._pause(None, task)
+        if not task.done():
+            return None
+        self._helping = None
+        return task.result()
+
+    async def _stop_helping(self) -> None:
+        """That run is not ours to cancel. It is let go between calls, so that none is in doubt."""
+        if self._helping is None:
+            return
+        (helper, task), self._helping = self._helping, None
+        while not task.done() and helper._held and helper._held.in_flight:
+            await asyncio.wait([task], timeout=POLL_SECONDS)
+        if not task.done():
+            helper.leave()
+        await asyncio.gather(task, return_exceptions=True)
 
     def stop_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
@@ -156,8 +169,7 @@ class Owner(ABC):
                 on_shared_loop(
                     record_late(runtime, lease, call, partial(self._record_apart, runtime))
                 )
-            if finish := self._after_release:
-                await finish()
+            await self._stop_helping()
 
     async def _drive_stop(self, run: Run, lease: Lease) -> None:
         if run.is_over:

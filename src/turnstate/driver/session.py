@@ -10,11 +10,18 @@ from typing import Any
 from turnstate.conversation.inheritance import inheritance
 from turnstate.driver.calls.delegation import Outer, delegate, require_resumable
 from turnstate.driver.creation import create, is_repeat
-from turnstate.driver.line import Line, require_not_held_up
+from turnstate.driver.line import Help, Line, require_not_held_up
 from turnstate.driver.owner import POLL_SECONDS, Owner
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import HandedOver, LineBlocked, RunBusy, StoreError, UnknownRun, UsageError
+from turnstate.errors import (
+    ConversationBlocked,
+    HandedOver,
+    RunBusy,
+    StoreError,
+    UnknownRun,
+    UsageError,
+)
 from turnstate.journal.call_events import CallEvent, Decision
 from turnstate.journal.records import Started
 from turnstate.observe.viewer import Viewer
@@ -96,8 +103,6 @@ class Session(Owner):
             lease = self._lease(request.run_id)
             with self._presence.announcing(self, request.run_id):
                 start = await self._accept(request, lease, self._deps is not None)
-            if start is None and request.opening.if_busy == "reject":
-                return await self.resume(lease.run_id, ())
             if start is None:
                 # If the first sender is turned away, the id is free again.
                 with suppress(UnknownRun):
@@ -120,10 +125,9 @@ class Session(Owner):
             *(self._runtime, run, self._events.stopped),
             pause=self._pause,
             enqueue=enqueue,
-            helper_for=self._helper_for,
+            take_up=self._help,
             outlasts_decisions=self._is_detached,
         )
-        self._after_release = line.stop_helping
         try:
             await line.wait_for_turn()
             prepared = await self._prepared(None, lease)
@@ -144,10 +148,13 @@ class Session(Owner):
             prepared, run, lease, e.Admit(*inheritance(prepared.plan, run.start, earlier))
         )
 
-    async def _helper_for(self, run_id: str) -> "Session":
+    async def _help(self, run_id: str, how: Help) -> Run | None:
+        """Take up another sender's run, which nobody drives."""
         deps_for = self._neighbours.deps_for
         deps = await deps_for(run_id) if deps_for else self._deps
-        return Session(self._runtime, deps, neighbours=self._neighbours)
+        helper = Session(self._runtime, deps, neighbours=self._neighbours)
+        work = helper.resume(run_id, ()) if how == "resume" else getattr(helper, how)(run_id)
+        return await self._with_helper(helper, work)
 
     async def _follow(self, run_id: str, *, is_own: bool = False) -> Run:
         """The run as it next stops, whoever drives it. If nobody does, we do."""
@@ -161,11 +168,15 @@ class Session(Owner):
                         require_same_agent(self._runtime.plan, run)
                     if run.kind != "working" or self._events.stopped.done():
                         return run
-                elif not summary.has_owner:
+                elif is_own and not summary.has_owner:
                     return await self.resume(run_id, ())
+                elif not summary.has_owner:
+                    await self._help(run_id, "resume")
+                    await self._stop_helping()
+                    continue
             except HandedOver as message:
                 run_id, is_own = message.receiver, False
-            except LineBlocked:
+            except ConversationBlocked:
                 raise
             except RunBusy:
                 pass

@@ -126,6 +126,8 @@ class Heard:
     id: str
     at: float
     parts: list[str | Media]
+    sent_as: Started | None = field(default=None, compare=False, repr=False)
+    """In the inbox: the first record of the run that it would be otherwise."""
 
 
 @tagged("decided")

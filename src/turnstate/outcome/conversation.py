@@ -46,7 +46,9 @@ class Conversation:
     @cached_property
     def messages(self) -> list[Message]:
         """The transcript, followed by the messages that still wait for their turn."""
-        begun = [place for place, run in enumerate(self._line) if not run.awaits_turn]
+        begun = [
+            place for place, run in enumerate(self._line) if run.earlier or not run.awaits_turn
+        ]
         waiting = self._line[begun[-1] + 1 :] if begun else self._line
         said = messages_up_to(self._line[begun[-1]]) if begun else []
         return said + [message for run in waiting for message in messages_of(run)]

@@ -15,9 +15,9 @@ _NEXT_STEPS = {
     "incomplete": "Its text is only a preview, and none of its calls was made due. "
     "Allow more tokens or send less.",
     "unknown_disconnect": "Whether the model finished is not known. Its text is only a preview, "
-    "and none of its calls was made due. Run again with after= to carry on.",
-    "exhausted": "Run again with after= to carry on.",
-    "failed": "Once the cause is gone, run again with after= to carry on.",
+    "and none of its calls was made due. {Go_on} to carry on.",
+    "exhausted": "{Go_on} to carry on.",
+    "failed": "Once the cause is gone, {go_on} to carry on.",
     "awaiting_user": "The next message carries the task on.",
     "refused": "It is not retried.",
 }
@@ -97,7 +97,8 @@ def _ending(run: Run) -> Iterator[str]:
     if run.state == "unknown_disconnect" and _server_may_have_acted(run):
         yield "A tool that the server runs may have had effects; check before you go on."
     if step := _NEXT_STEPS.get(run.state):
-        yield step
+        go_on = "send another message" if run.start.is_chat else "run again with after="
+        yield step.format(go_on=go_on, Go_on=go_on.capitalize())
 
 
 def _server_may_have_acted(run: Run) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from turnstate.journal.records import Heard
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.turns import Turn
 from turnstate.protocols.reply import Usage
@@ -56,6 +57,11 @@ def call_text(call: Call) -> str:
 def call_fate(call: Call) -> str:
     tries = f" ({call.tries} tries)" if call.tries > 1 else ""
     return _CALL.get(call.state, "has not started") + tries
+
+
+def heard(outcome: Outcome[Any]) -> list[str]:
+    """The messages that steered the run."""
+    return ["\n\n".join(map(str, x.parts)) for x in outcome.journal if isinstance(x, Heard)]
 
 
 def usage_text(usage: Usage | None) -> str:

@@ -39,6 +39,9 @@ class Message:
     at: float | None = field(default=None, compare=False)
     """As a Unix time. None in a `history=`."""
 
+    id: str = field(default="", compare=False)
+    """It never changes. For a prompt it is the `run_id` that it was sent with, even to steer."""
+
     def to_dict(self) -> Object:
         """Plain JSON data, under the names of the attributes."""
         return asdict(self)

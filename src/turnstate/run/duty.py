@@ -3,7 +3,7 @@
 from collections import Counter
 
 from turnstate.errors import UsageError
-from turnstate.journal.records import Duty, Owed
+from turnstate.journal.records import Duty, Owed, Started
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
@@ -27,6 +27,15 @@ def checks_for(plan: Plan, run: Run) -> list[Check]:
     own, owed = _owed_by(plan), run.duty.owed if run.duty else ()
     inherited = (ReceiptCheck(x.tool, None, None, x.on_server) for x in owed if x.tool not in own)
     return [*plan.done_when, *inherited]
+
+
+def may_take_in(run: Run, message: Started) -> bool:
+    """Whether the run owes all that the message's own run would, so that its outcome will do."""
+    ours, theirs = run.duty or Duty(), message.duty or Duty()
+    tasks = [start.task and start.task.name for start in (run.start, message)]
+    owed = {(x.tool, x.conditions) for x in ours.owed}
+    owes_as_much = all((x.tool, x.conditions) in owed for x in theirs.owed) and tasks[0] == tasks[1]
+    return run.start.is_chat and ours.agent == theirs.agent and owes_as_much
 
 
 def require_same_agent(plan: Plan, run: Run) -> None:

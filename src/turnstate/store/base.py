@@ -173,7 +173,7 @@ def latest_duty(records: Sequence[Record]) -> Duty | None:
 
 
 def as_letter(start: Started) -> Heard:
-    return Heard(start.run_id, start.at, start.parts)
+    return Heard(start.run_id, start.at, start.parts, start)
 
 
 def later_than(start: Started, latest: RunSummary | None) -> Started:

@@ -3,7 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from turnstate.errors import LineBlocked, RunBusy, UnknownConversation, UnknownRun, UsageError
+from turnstate.errors import (
+    ConversationBlocked,
+    RunBusy,
+    UnknownConversation,
+    UnknownRun,
+    UsageError,
+)
 from turnstate.journal.records import Started
 from turnstate.store.summaries import RunSummary
 
@@ -34,10 +40,10 @@ def check_deletable(runs: Sequence[RunSummary], force: bool) -> None:
         if run.has_owner:
             raise busy(run.run_id)
     for run in runs:
-        if run.kind != "final" and run.parent not in ids and not force:
+        if run.kind != "final" and run.state != "queued" and run.parent not in ids and not force:
             raise UsageError(
                 f"Run {run.run_id!r} is {run.state}, and its journal may be the only record of a "
-                "call that is still open. End the run first, or force the deletion."
+                "call that is still open. Cancel the run first, or pass force=True (--force)."
             )
 
 
@@ -71,7 +77,9 @@ def check_joinable(
 
 def check_not_blocking(start: Started, ahead: RunSummary) -> None:
     """A run that waits for a person holds up each message that is not meant for it."""
-    if ahead.kind != "waiting" or ahead.has_owner or start.if_busy == "steer":
+    if ahead.kind != "waiting" or ahead.has_owner:
+        return
+    if start.if_busy == "steer" and start.duty and start.duty.agent == ahead.agent:
         return
     if ahead.state == "unknown_effect":
         remedy = "a call whose effect is not known. Settle it with resume(settle=...)"
@@ -79,7 +87,8 @@ def check_not_blocking(start: Started, ahead: RunSummary) -> None:
         return
     else:
         remedy = 'a decision. Approve or deny its calls, deny them with if_busy="replace"'
-    raise LineBlocked(
+    raise ConversationBlocked(
         f"Conversation {start.conversation!r} waits in run {ahead.run_id!r} for {remedy}, or leave "
-        'the message with that run by if_busy="steer".'
+        'the message with that run by if_busy="steer".',
+        ahead.run_id,
     )

@@ -1,6 +1,6 @@
 """The tables of a SQL store, and how those of an earlier release are brought up to date."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
@@ -99,11 +99,26 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
 
 
 def _index_all(execute: Execute) -> None:
+    followed: dict[str, str | None] = {}
     for (run_id,) in execute("SELECT id FROM turnstate_runs ORDER BY started_at"):
         execute("UPDATE turnstate_runs SET conversation = id, place = 1 WHERE id = ?", run_id)
         # A damaged journal is reported to whoever reads it, and must not lock the others away.
         with logged("run_not_indexed", StoreError, run_id=run_id):
-            _index(execute, fold(journals.read(execute, run_id)))
+            _index(execute, run := fold(journals.read(execute, run_id)))
+            followed[run_id] = run.inherited.after
+    _leave_branches_out(execute, followed)
+
+
+def _leave_branches_out(execute: Execute, followed: Mapping[str, str | None]) -> None:
+    """A chain's line is its newest run, with those that it follows."""
+    next_in_line: dict[str, str | None] = {}
+    for run_id, conversation in execute(
+        "SELECT id, conversation FROM turnstate_runs WHERE place > 0 ORDER BY place DESC"
+    ):
+        if next_in_line.get(conversation, run_id) == run_id:
+            next_in_line[conversation] = followed.get(run_id)
+        else:
+            execute("UPDATE turnstate_runs SET place = NULL WHERE id = ?", run_id)
 
 
 def _format(execute: Execute, names: Sequence[str], store: str) -> int:
@@ -124,7 +139,6 @@ def _index(execute: Execute, run: Run) -> None:
     start: Started = run.start
     before = lines.conversation_of(execute, start.parent or run.inherited.after)
     conversation = before or start.conversation_id
-    # Each run holds its own copy of the history, so the newest stands for the conversation.
     place = None if start.parent and before else lines.latest_in(execute, conversation)[1] + 1
     execute(
         "UPDATE turnstate_runs SET parent = ?, conversation = ?, place = ? WHERE id = ?",

@@ -1,5 +1,6 @@
 """`turnstate chat`."""
 
+import itertools
 import shlex
 import sys
 import time
@@ -20,11 +21,12 @@ from turnstate.cli.runner import Runner
 from turnstate.cli.streams import complain, complain_in_lines, deliver
 from turnstate.cli.transcripts import transcript_lines
 from turnstate.conversation.names import checked_conversation_id, checked_labels
-from turnstate.errors import LineBlocked, RunBusy, UsageError
+from turnstate.errors import ConversationBlocked, RunBusy, UsageError
 from turnstate.outcome.outcome import Outcome
 
 _RECALLED_MESSAGES = 20
 _POLL_SECONDS = 0.2
+_KEYS = "Ctrl-C stops a turn, and Ctrl-D or /quit ends the chat."
 
 
 def chat(
@@ -55,6 +57,7 @@ def chat(
 class _Chat:
     def __init__(self, runner: Runner, name: str, labels: dict[str, str]) -> None:
         self._runner, self._name, self._labels = runner, name, labels
+        self._left_waiting: list[str] = []
 
     def from_pipe(self) -> int:
         """It stops at a message that gets no reply, since the next one may count on that."""
@@ -64,17 +67,19 @@ class _Chat:
         return 0
 
     def at_terminal(self) -> int:
-        complain(f"Conversation {self._name}. Ctrl-C stops a turn, and Ctrl-D ends the chat.")
-        with suppress(UsageError, KeyboardInterrupt, LineBlocked):
+        complain(f"Conversation {self._name}. {_KEYS}")
+        with suppress(UsageError, ConversationBlocked):
             self._recall()
             self._catch_up()
         for text in _typed_lines():
             try:
-                self._catch_up()
-                self._send(text)
+                if self._catch_up():
+                    self._send(text)
+                else:
+                    complain("Not sent; the up arrow brings it back. An earlier one comes first.")
             except (RunBusy, UsageError) as error:
                 complain(f"Not sent; the up arrow brings it back. {error}")
-            except (KeyboardInterrupt, typer.Exit):
+            except typer.Exit:
                 complain("Stopped.")
         return 0
 
@@ -85,24 +90,31 @@ class _Chat:
             complain(f"({left_out} earlier messages are left out.)")
         complain_in_lines("\n".join(transcript_lines(shown[-_RECALLED_MESSAGES:])))
 
-    def _catch_up(self) -> None:
-        """See the runs that have not ended through, so that their questions and answers show."""
-        has_told = False
-        for run_id in self._unended():
-            while True:
-                try:
-                    outcome = self._runner.resume(run_id, Decisions())
-                    break
-                except LineBlocked:
-                    raise
-                except RunBusy:
-                    if not has_told:
-                        complain("Waiting for an earlier message.")
-                    has_told = True
-                    time.sleep(_POLL_SECONDS)
+    def _catch_up(self) -> bool:
+        """See earlier runs through, so their questions and answers show. False if one waits."""
+        for run_id in dict.fromkeys([*self._left_waiting, *self._unended()]):
+            if (outcome := self._seen_through(run_id)) is None:
+                return False
             self._tell(outcome)
             if outcome.waiting:
-                raise LineBlocked("The call above has to be dealt with first.")
+                return False
+        return True
+
+    def _seen_through(self, run_id: str) -> Outcome[Any] | None:
+        """None after Ctrl-C."""
+        for tries in itertools.count():
+            try:
+                return self._runner.resume(run_id, Decisions())
+            except ConversationBlocked:
+                raise
+            except RunBusy:
+                if not tries:
+                    complain("Waiting for an earlier message.")
+            try:
+                time.sleep(_POLL_SECONDS)
+            except KeyboardInterrupt:
+                break
+        return None
 
     def _unended(self) -> list[str]:
         agent = self._runner.agent
@@ -119,10 +131,13 @@ class _Chat:
 
     def _tell(self, outcome: Outcome[Any]) -> None:
         print_tracebacks(outcome)
+        self._left_waiting = [outcome.run_id] * bool(outcome.waiting)
         if outcome.reply is not None:
             deliver(output_text(outcome))
         if outcome.state == "awaiting_user":
             complain("(The task is not done yet.)")
+        elif outcome.state == "awaiting_approval":
+            complain("The call waits. You are asked again before your next message. Or elsewhere:")
         elif not outcome.ok:
             complain(f"{outcome.state}: {outcome.explanation}")
         for line in next_commands(outcome, self._runner.where):
@@ -132,7 +147,10 @@ class _Chat:
 def _typed_lines() -> Iterator[str]:
     # Importing it gives `input` line editing and a history. Windows has those without it.
     with suppress(ImportError):
-        import readline  # noqa: F401
+        import readline
+
+        # So that several lines that are pasted are one message.
+        readline.parse_and_bind("set enable-bracketed-paste on")
     while True:
         try:
             complain("")
@@ -145,5 +163,7 @@ def _typed_lines() -> Iterator[str]:
             return
         if text in ("/quit", "/exit"):
             return
-        if text:
+        if text == "/help":
+            complain(_KEYS)
+        elif text:
             yield text

@@ -29,7 +29,9 @@ def runs(
         found,
         {
             "RUN": lambda run: run.run_id,
-            "STATE": lambda run: run.state + " (interrupted)" * run.is_interrupted,
+            "STATE": lambda run: (
+                run.state + " (interrupted)" * (run.is_interrupted and run.state != "queued")
+            ),
             "STARTED": lambda run: as_minute(run.started_at),
             "MODEL": lambda run: run.model,
             "AGENT": lambda run: run.agent,

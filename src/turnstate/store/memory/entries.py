@@ -1,9 +1,11 @@
 """What the memory store keeps of a run, and of a conversation."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from turnstate.errors import RunBusy
 from turnstate.journal.records import (
     Admitted,
     Duty,
@@ -65,6 +67,13 @@ class Entry:
         yield self
         for entry in self.inner:
             yield from entry.family()
+
+    def as_run(self) -> Run:
+        run = fold(self.records)
+        if run.awaits_turn and self.has_ended:
+            with suppress(RunBusy):
+                run.earlier = self.earlier()
+        return run
 
     def earlier(self) -> Run | None:
         """An admitted run brings along all before it."""

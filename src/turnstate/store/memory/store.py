@@ -17,7 +17,7 @@ from turnstate.journal.records import (
     Record,
     Started,
 )
-from turnstate.run.state import Run, fold
+from turnstate.run.state import Run
 from turnstate.store import base
 from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
 from turnstate.store.memory.entries import Entry, Kept
@@ -50,6 +50,8 @@ class MemoryStore(Store):
         self._conversations: dict[str, Kept] = {}
         self._receivers: dict[str, str] = {}
         """The run that heard each message which steered."""
+        self._left_on_servers: dict[str, set[OpenedOnServer]] = {}
+        """By conversation, from runs that have been deleted."""
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         with _LOCK.get():
@@ -225,21 +227,25 @@ class MemoryStore(Store):
             kept = self._conversation(conversation)
             line = {*kept.line}
             branches = [x for x in kept.entries.values() if not (x in line or x.start.parent)]
-            journals = [[list(x.records) for x in part] for part in (kept.line, branches)]
-            summary = kept.summary
-        return StoredConversation(summary, *(list(map(fold, part)) for part in journals))
+            runs = ([entry.as_run() for entry in part] for part in (kept.line, branches))
+            return StoredConversation(kept.summary, *runs)
 
     async def delete_conversation(
         self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
     ) -> list[OpenedOnServer]:
         with _LOCK.get():
-            kept = self._conversation(conversation)
+            on_servers = self._left_on_servers.get(conversation, set())
+            if on_servers:
+                kept = self._conversations.get(conversation) or Kept(conversation, {})
+            else:
+                kept = self._conversation(conversation)
             check_deletable([entry.summary for entry in kept.entries.values()], force)
-            if not (left := list(kept.on_server - {*gone})):
+            if not (left := list((kept.on_server | on_servers) - {*gone})):
                 for entry in kept.entries.values():
                     self._unlist(entry)
                 kept.keys.clear()
-                del self._conversations[conversation]
+                self._conversations.pop(conversation, None)
+                self._left_on_servers.pop(conversation, None)
             return left
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
@@ -247,6 +253,8 @@ class MemoryStore(Store):
             if (entry := self._entry(run_id)).start.parent is not None:
                 return False
             check_deletable([member.summary for member in entry.family()], force)
+            if opened := (kept := self._kept(entry)).on_server:
+                self._left_on_servers.setdefault(kept.id, set()).update(opened)
             self._forget(entry)
             return True
 

@@ -9,11 +9,11 @@ from turnstate.store.database import Execute
 from turnstate.store.refusals import check_deletable, unknown_conversation
 from turnstate.store.statements import inboxes, lines, listing
 
-_BY_CONVERSATION = ("turnstate_keys", "turnstate_labels", "turnstate_on_server", "turnstate_runs")
+_BY_CONVERSATION = ("turnstate_keys", "turnstate_labels", "turnstate_runs")
 
 
 def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
-    """Kept beside the journal, since the run that opened it may be deleted first."""
+    """Kept beside the journal, since the run that opened it may be deleted first, or all runs."""
     sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
     execute(sql, conversation, opened.id, opened.server)
 
@@ -100,16 +100,15 @@ def delete_conversation(
     """`deleted` carries over from a try whose commit may have landed."""
     lines.lock(execute, conversation)
     execute("UPDATE turnstate_runs SET length = length WHERE conversation = ?", conversation)
-    if not (runs := listing.runs_where(execute, "conversation = ?", conversation)):
-        if deleted:
-            return []
+    runs = listing.runs_where(execute, "conversation = ?", conversation)
+    on_server = "FROM turnstate_on_server WHERE conversation = ?"
+    rows = execute(f"SELECT id, server {on_server}", conversation)
+    if not (runs or rows or deleted):
         raise unknown_conversation(conversation)
     check_deletable(runs, force)
-    rows = execute(
-        "SELECT id, server FROM turnstate_on_server WHERE conversation = ?", conversation
-    )
     if left := [opened for row in rows if (opened := OpenedOnServer(*row)) not in gone]:
         return left
+    execute(f"DELETE {on_server}", conversation)
     _erase_conversation(execute, conversation)
     deleted.add(conversation)
     return []

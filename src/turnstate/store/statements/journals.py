@@ -11,13 +11,16 @@ from turnstate.store.statements import listing
 
 
 def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
-    rows = execute(
+    sql = (
         "SELECT position, records FROM turnstate_journal WHERE run_id = ? AND position >= ? "
-        "ORDER BY position",
-        *(run_id, start),
+        "ORDER BY position"
     )
-    if not rows and listing.summary(execute, run_id) and not start:
-        raise _has_gap(run_id)
+    if not (rows := execute(sql, run_id, start)):
+        listing.summary(execute, run_id)
+        # It is there after all. On PostgreSQL, it may have been begun between two statements.
+        rows = execute(sql, run_id, start)
+    if not (rows or start):
+        raise listing.missing(execute, run_id)
     return decoded(run_id, rows, start)
 
 
