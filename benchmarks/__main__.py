@@ -1,10 +1,10 @@
-"""python -m benchmarks [speed] [faults] [growth] [temporal]"""
+"""python -m benchmarks [speed] [faults] [growth] [conversations] [temporal]"""
 
 import importlib
 import resource
 import sys
 
-PARTS = ("speed", "faults", "growth", "temporal")
+PARTS = ("speed", "faults", "growth", "conversations", "temporal")
 
 if not {*sys.argv[1:]} <= {*PARTS}:
     sys.exit(__doc__)

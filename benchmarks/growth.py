@@ -73,8 +73,9 @@ def _multiply(path: Path, copies: int) -> None:
         )
         connection.execute(
             f"{numbers} INSERT INTO turnstate_runs (id, state, kind, model, prompt, started_at, "
-            "updated_at, length, owned_until) SELECT 'copy-' || i, state, kind, model, prompt, "
-            "started_at + i, updated_at, length, 0 FROM n, turnstate_runs WHERE id = 'done'"
+            "updated_at, length, owned_until, conversation, place) "
+            "SELECT 'copy-' || i, state, kind, model, prompt, started_at + i, updated_at, length, "
+            "0, 'copy-' || i, 1 FROM n, turnstate_runs WHERE id = 'done'"
         )
 
 
@@ -90,8 +91,15 @@ async def _large_store(url: str) -> Rows:
             await _wall_ms(agent.runs.find("awaiting_approval")),
             await _wall_ms(agent.resume("waiting", approve=[waiting.waiting[0].id])),
         ]
+        megabytes = path.stat().st_size / 1e6
+        for_conversations = [
+            await _wall_ms(agent.conversations.find()),
+            await _wall_ms(agent.conversations.delete("copy-1")),
+        ]
     title = "Wall ms with 100,000 runs in SQLite: newest 100, the one that waits, its `resume`"
     yield [title, ", ".join(f"{taken:.0f}" for taken in times)]
+    title = f"Wall ms in that store, of {megabytes:.0f} MB: newest 100 conversations, erasing one"
+    yield [title, ", ".join(f"{taken:.0f}" for taken in for_conversations)]
 
 
 async def _early_reads(url: str) -> Rows:

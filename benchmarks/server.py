@@ -19,13 +19,15 @@ _RESULT = {"responses": b'"function_call_output"', "messages": b'"tool_result"'}
 
 
 @cache
-def _chunks(protocol: str, job: Job, results: int) -> list[bytes]:
+def _chunks(protocol: str, job: Job, results: int, earlier_turns: int) -> list[bytes]:
     """One HTTP chunk for each event, as providers send them."""
     step = say(job.answer)
     if results < job.turns - 1:
         step = call("lookup", number=results, size=job.result_size, note="x" * job.argument_size)
         step += say(job.answer * bool(job.pause_ms))
-    rendered = FULL_WIRES[protocol].render(step, Turn(results + 1, 10 + results, 10))
+    rendered = FULL_WIRES[protocol].render(
+        step, Turn(earlier_turns + results + 1, 10 + results, 10)
+    )
     is_long = job.argument_size or results >= job.turns - 1
     frames = in_small_deltas(rendered.frames, len(WORD)) if is_long else rendered.frames
     return [b"%x\r\n%s\r\n" % (len(frame), frame) for frame in [*frames, b""]]
@@ -42,7 +44,9 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
                 continue
             protocol = "responses" if b"/responses" in head else "messages"
             job = Job.in_request(body)
-            chunks = _chunks(protocol, job, body.count(_RESULT[protocol]))
+            earlier, _, latest = body.rpartition(job.prompt.encode())
+            earlier_turns = earlier.count(job.prompt.encode()) * job.turns
+            chunks = _chunks(protocol, job, latest.count(_RESULT[protocol]), earlier_turns)
             if job.pause_ms:
                 writer.write(_HEAD + b"".join(chunks[:-3]))
                 await asyncio.sleep(job.pause_ms / 1000)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import importlib
 import json
+import os
 import sys
 import time
 from functools import cache
@@ -28,6 +29,19 @@ async def _measure(run: Run, workload: workloads.Workload) -> float:
     return seconds * workload.scale
 
 
+async def _chat(run: Run, count: int) -> list[float]:
+    """The CPU milliseconds of each message."""
+    workloads.looked_up.clear()
+    gc.collect()
+    times = []
+    for _ in range(count):
+        start = time.process_time()
+        assert await run(workloads.MESSAGE_TEXT) == workloads.MESSAGE.answer, "a wrong answer"
+        times.append((time.process_time() - start) * 1000)
+    assert len(workloads.looked_up) == count, "wrong calls"
+    return times
+
+
 async def _face_fault(run: Run) -> dict[str, Any]:
     workloads.paid.clear()
     try:
@@ -50,6 +64,9 @@ def main(name: str) -> None:
                 case ["measure", protocol, url, workload]:
                     run = make(protocol, url, workloads.lookup)
                     result = loop.run(_measure(run, workloads.WORKLOADS[workload]))
+                case ["chat", url, path, count]:
+                    chat = loop.run(runner.make_chat(url, workloads.lookup, path))
+                    result = loop.run(_chat(chat, int(count)))
                 case ["fault", protocol, url]:
                     result = loop.run(_face_fault(make(protocol, url, workloads.pay)))
             print(json.dumps(result), file=answers, flush=True)
@@ -57,3 +74,4 @@ def main(name: str) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    os._exit(0)  # A framework's database thread may be waiting for work for ever.

@@ -45,6 +45,9 @@ WORKLOADS = {
     "many": Workload("s for 200 runs at once", Job(turns=3), 200, 1, 1),
 }
 
+MESSAGE = Job(turns=2, deltas=75, result_size=1000)
+MESSAGE_TEXT = f"{MESSAGE.prompt} ".ljust(100, "m")
+
 looked_up: list[int] = []
 paid: list[int] = []
 

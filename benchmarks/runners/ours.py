@@ -22,3 +22,12 @@ def make(protocol: str, url: str, tool: Function, **settings: Any) -> Run:
         return outcome.output if outcome.ok else None
 
     return run
+
+
+async def make_chat(url: str, tool: Function, path: str) -> Run:
+    agent = agent_for("responses", url, tool, store=path)
+
+    async def run(prompt: str) -> str | None:
+        return (await agent.run(prompt, conversation="chat-7", labels={"user": "u-19"})).reply
+
+    return run
