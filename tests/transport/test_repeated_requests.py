@@ -15,7 +15,7 @@ def test_a_history_is_encoded_as_it_is_whatever_came_before(later):
     encoder = BodyEncoder("input")
     for history in (["a", "b"], later):
         body = {"model": "m", "input": history}
-        assert json.loads(encoder.encode(body)) == body
+        assert json.loads(encoder.encode(body, lambda: ([], []))) == body
 
 
 @pytest.mark.parametrize("name", ["cookie", "traceparent", "tracestate", "baggage"])

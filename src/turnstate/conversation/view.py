@@ -1,6 +1,7 @@
 """The view: the transcript as a request sends it to the model."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import takewhile
 
 from turnstate.conversation.transcript import (
@@ -14,11 +15,11 @@ from turnstate.conversation.transcript import (
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.server_state import Anchor
-from turnstate.protocols.values import JSON
+from turnstate.protocols.values import JSON, elements_as_json
 from turnstate.run.state import Run
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Rendered:
     """What a run adds to the history. A protocol may alter the latest items when it goes on."""
 
@@ -26,6 +27,10 @@ class _Rendered:
     """The items before the run's prompt that no earlier run has settled."""
     open: list[JSON]
     """Those from the latest prompt on."""
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return elements_as_json(self.settled)
 
 
 class View:
@@ -49,6 +54,12 @@ class View:
                 self._up_to_latest_turn = len(self._items)
         self._entries_read = len(entries)
         return self._items
+
+    def encoded_past(self) -> tuple[list[JSON], list[bytes]]:
+        """The items that earlier runs have settled, and each run's as JSON."""
+        self.items()
+        parts = [run.rendered for run in self._run.lineage() if run is not self._run][::-1]
+        return [item for part in parts for item in part.settled], [part.encoded for part in parts]
 
     def located(self, anchor: Anchor | None) -> Anchor | None:
         """The anchor, with the number of items that the server holds."""

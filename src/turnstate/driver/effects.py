@@ -125,6 +125,7 @@ class Effects:
             body,
             effect.id_prefix,
             is_whole=effect.anchor is None,
+            past=view.encoded_past,
             on_closed_call=self._note_closed_call if plan.early_reads else None,
             on_response_id=self._note_job if plan.model.runs_in_background else None,
             on_opened=self._note_opened,

@@ -18,8 +18,6 @@ from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
 
-_MAY_LEAD_TO_A_REQUEST = (Admit, Resume, Reply, Waited, CallEvent, Checked)
-
 
 async def drive(
     plan: Plan,
@@ -36,7 +34,7 @@ async def drive(
         while True:
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
-            may_hear = run.start.is_chat and isinstance(event, _MAY_LEAD_TO_A_REQUEST)
+            may_hear = run.start.is_chat and _may_lead_to_a_request(event)
             messages = _messages_for(run, await store.inbox(run.id)) if may_hear else ()
             sequence = len(run.journal)
             records, requested = decide(plan, run, event, time.time(), messages)
@@ -55,6 +53,15 @@ async def drive(
         ) from None
     finally:
         await effects.close()
+
+
+def _may_lead_to_a_request(event: Event) -> bool:
+    """To look in the inbox costs a read, and a plain answer has no use for it."""
+    if isinstance(event, Reply):
+        return event.transport != "complete" or bool(event.calls or event.server_items)
+    if isinstance(event, Checked):
+        return bool(event.problems)
+    return isinstance(event, Admit | Resume | Waited | CallEvent)
 
 
 def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[Heard]:

@@ -5,6 +5,8 @@ import math
 import pickle
 from typing import Any
 
+from pydantic_core import to_json
+
 JSON = Any
 Object = dict[str, Any]
 
@@ -121,3 +123,8 @@ def parse_exactly(text: str) -> JSON:
 def copied(value: JSON) -> JSON:
     """A deep copy, many times quicker than `copy.deepcopy`."""
     return pickle.loads(pickle.dumps(value)) if isinstance(value, dict | list) else value
+
+
+def elements_as_json(values: list[JSON]) -> bytes:
+    """Without the list's own brackets."""
+    return to_json(values)[1:-1]

@@ -12,7 +12,7 @@ from turnstate.run.effects import Retrieve
 from turnstate.run.plan import Plan
 from turnstate.support.logs import logged, warn
 from turnstate.transport.connection import CannotSend, Connection
-from turnstate.transport.encoding import BodyEncoder
+from turnstate.transport.encoding import BodyEncoder, Encoded
 from turnstate.transport.exchange import Exchange
 from turnstate.transport.failures import not_sent
 from turnstate.transport.prices import Price
@@ -39,6 +39,7 @@ class ModelClient:
         id_prefix: str,
         *,
         is_whole: bool,
+        past: Callable[[], Encoded],
         on_closed_call: Callable[[WireCall], None] | None,
         on_response_id: Callable[[str], None] | None,
         on_opened: Callable[[OpenedOnServer], Awaitable[None]],
@@ -51,7 +52,9 @@ class ModelClient:
         if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
             await on_opened(OpenedOnServer(opened, self._connection.public_url))
             body = way.shorten(body, opened, 0)
-        reply = await self._request(reader, "POST", self._plan.protocol.path, self._encoded(body))
+        reply = await self._request(
+            reader, "POST", self._plan.protocol.path, self._encoded(body, past)
+        )
         reply.conversation = body.get(way.field) if way and way.opened_at else None
         reply.prompt_fit = await self._prompt_fit(body, reply)
         return reply
@@ -66,9 +69,9 @@ class ModelClient:
             plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
         )
 
-    def _encoded(self, body: Object) -> Object | bytes:
+    def _encoded(self, body: Object, past: Callable[[], Encoded]) -> Object | bytes:
         takes_bytes = isinstance(self._connection, Connection) and self._connection.takes_bytes
-        return self._encoder.encode(body) if takes_bytes else body
+        return self._encoder.encode(body, past) if takes_bytes else body
 
     async def _open(self, path: str) -> str | None:
         """Make an object for the conversation. Without one, the request still has all of it."""
