@@ -39,6 +39,7 @@ states:
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny it.
+    on_enter: note_ruling
     triggers: [approve, deny, supersede, start, stop]
   unknown:
     kind: waiting
@@ -55,11 +56,13 @@ states:
   contested: {kind: final, doc: A call with no known result has its key. It never started.}
   repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
              on_enter: move_task}
-  forbidden: {kind: final, doc: The task machine does not allow it now. It never started.,
-              on_enter: [explain_task, settle_key]}
-  errored: {kind: final, doc: "It reported an error, possibly after some effect."}
+  forbidden: {kind: final, doc: A task file does not allow it now. It never started.,
+              on_enter: [note_ruling, settle_key]}
+  errored: {kind: final, doc: "It reported an error, possibly after some effect.",
+            on_enter: move_task}
   handed_over: {kind: final, doc: "It was approved, and is the server's to run."}
-  failed: {kind: final, doc: It had no effect and gave no result., on_enter: settle_key}
+  failed: {kind: final, doc: It had no effect and gave no result.,
+           on_enter: [move_task, settle_key]}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
   skipped: {kind: final, doc: The run was stopped first. It had no effect.,
@@ -69,11 +72,14 @@ transitions:
   - {source: requested, trigger: vet, conditions: is_invalid, dest: invalid}
   - {source: requested, trigger: vet, conditions: is_repeat, dest: repeated}
   - {source: requested, trigger: vet, conditions: has_twin, dest: queued}  # Nobody is asked twice.
-  - {source: requested, trigger: vet, conditions: needs_approval, dest: awaiting_approval}
+  # An earlier call may yet supply what a rule lacks, so such a call is judged when its turn comes.
+  - {source: requested, trigger: vet, conditions: needs_approval, unless: breaks_a_rule,
+     dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
   # `start` is offered to each of these calls after every event. The first rows keep the order:
-  # a write, or a read that moves the task, waits until every call before it has ended.
+  # a write, or a read that moves the task or sets a fact, waits until every call before it has
+  # ended.
   - {source: &unstarted [queued, awaiting_approval], trigger: start,
      unless: [only_reads, earlier_calls_ended], dest: null}
   - {source: *unstarted, trigger: start, conditions: moves_task, unless: earlier_calls_ended,
@@ -81,18 +87,19 @@ transitions:
   - {source: *unstarted, trigger: start, conditions: only_reads, unless: reads_may_start,
      dest: null}
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
+  - {source: *unstarted, trigger: start, conditions: was_overtaken_by_ending, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
   # Nobody is asked about a call that could not start anyway.
   - {source: *unstarted, trigger: start, unless: task_allows, dest: forbidden}
-  - {source: awaiting_approval, trigger: start, dest: null}
+  - {source: awaiting_approval, trigger: start, dest: null, after: note_ruling}
   - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
   - {source: queued, trigger: start, conditions: needs_approval, unless: was_approved,
      dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
   - {source: queued, trigger: start, conditions: repeats_errored_write, unless: was_approved,
      dest: awaiting_approval}
-  - {source: queued, trigger: start, conditions: has_key, dest: claiming}
-  - {source: queued, trigger: start, dest: running}
+  - {source: queued, trigger: start, conditions: has_key, dest: claiming, after: note_ruling}
+  - {source: queued, trigger: start, dest: running, after: note_ruling}
   - {source: *unstarted, trigger: stop, dest: skipped}
 
   - {source: awaiting_approval, trigger: approve, dest: queued}

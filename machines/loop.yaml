@@ -43,7 +43,7 @@ states:
     doc: A whole answer exists and is being checked.
     on_enter: check_answer
     triggers: [checks_passed, checks_failed, cancel, deadline, recover, guard_failed]
-    entered_by: wire.*
+    entered_by: [wire.*, calls_settled]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny a call.
@@ -176,6 +176,8 @@ transitions:
      after: return_results, why: *out_of_time, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
      dest: awaiting_approval, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, conditions: has_ending_call, dest: answered,
+     after: return_results, sealed: true}
   - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
      sealed: true}
 
@@ -201,6 +203,13 @@ transitions:
   - {source: unknown_effect, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}
 
+  # Where a call's result is the answer, its turn is kept already, and no request follows.
+  - {source: answered, trigger: checks_passed, conditions: has_ending_call, dest: completed,
+     sealed: true, why: "A call ended the run, and its result passed every check."}
+  - {source: answered, trigger: checks_failed,
+     conditions: [has_ending_call, is_chat, lacks_only_evidence], dest: awaiting_user, sealed: true}
+  - {source: answered, trigger: checks_failed, conditions: has_ending_call, dest: rejected,
+     sealed: true, why: "A call ended the run, and its result did not pass the checks."}
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
   - {source: answered, trigger: checks_failed, conditions: [is_chat, lacks_only_evidence],
      dest: awaiting_user, after: keep_turn}

@@ -19,9 +19,11 @@ from turnstate.errors import (
 
 if TYPE_CHECKING:
     from turnstate.agent import Agent
+    from turnstate.auditing.audit import Audit, Finding, audit
     from turnstate.conversations import Conversations
     from turnstate.journal.receipts import Receipt
     from turnstate.journal.records import TaskMoved, Transition
+    from turnstate.journal.rulings import BrokenRule
     from turnstate.media_files import read_media
     from turnstate.model import Model
     from turnstate.observe.report import report, write_report
@@ -49,6 +51,8 @@ __all__ = [
     "Agent",
     "Answer",
     "Applied",
+    "Audit",
+    "BrokenRule",
     "Call",
     "CallFinished",
     "CallStarted",
@@ -57,6 +61,7 @@ __all__ = [
     "ConversationBlocked",
     "ConversationSummary",
     "Conversations",
+    "Finding",
     "Limits",
     "MCPServer",
     "MachineError",
@@ -86,6 +91,7 @@ __all__ = [
     "UnknownRun",
     "Usage",
     "UsageError",
+    "audit",
     "diagram",
     "load_machine",
     "mcp_servers",
@@ -99,6 +105,8 @@ __all__ = [
 # Names load on first use, so that the command line and the pytest plugin start quickly.
 _MODULES = {
     "agent": ("Agent",),
+    "auditing.audit": ("Audit", "Finding", "audit"),
+    "journal.rulings": ("BrokenRule",),
     "conversations": ("Conversations",),
     "outcome.conversation": ("Conversation",),
     "protocols.message": ("Message", "MessageCall"),

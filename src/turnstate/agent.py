@@ -12,6 +12,7 @@ from turnstate.conversations import Conversations, conversations_of
 from turnstate.driver import watching
 from turnstate.driver.arguments import (
     Denials,
+    Given,
     History,
     Labels,
     Prompt,
@@ -104,6 +105,7 @@ class Agent(Generic[T]):
         conversation: str | None = None,
         labels: Labels = None,
         if_busy: IfBusy = "wait",
+        given: Given = None,
     ) -> Outcome[T]:
         """Run until a final or a waiting state, and return the outcome.
 
@@ -113,11 +115,12 @@ class Agent(Generic[T]):
 
         `conversation` names the conversation that the prompt is the next message of. `if_busy` says
         what to do while an earlier one is being dealt with. `labels` are yours, to find it by.
+        `given` is plain data for the rules of task files, such as who is logged in. It is stored.
 
         What the model, the network or a tool does never raises. Your own mistakes and a failing
         store do.
         """
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
         return await self._perform(work, deps)
 
     def run_sync(
@@ -131,9 +134,10 @@ class Agent(Generic[T]):
         conversation: str | None = None,
         labels: Labels = None,
         if_busy: IfBusy = "wait",
+        given: Given = None,
     ) -> Outcome[T]:
         """`run`, for code that is not async."""
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
         return run_blocking(partial(self._perform, work, deps))
 
     def stream(
@@ -147,6 +151,7 @@ class Agent(Generic[T]):
         conversation: str | None = None,
         labels: Labels = None,
         if_busy: IfBusy = "wait",
+        given: Given = None,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`run` as a stream of events, of which the outcome is the last.
@@ -155,7 +160,7 @@ class Agent(Generic[T]):
         """
         if detach and run_id is None:
             raise UsageError("detach=True needs a run_id, by which to attach again.")
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy)
+        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
         return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
     async def resume(

@@ -11,6 +11,7 @@ from turnstate.driver.backoff import WaitStrategy
 from turnstate.driver.calls.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
+from turnstate.governance import require_fit, require_no_way_round
 from turnstate.machine.document import suggest
 from turnstate.model import Model, parts_of
 from turnstate.outcome.outcome import Outcome
@@ -35,8 +36,8 @@ class Settings(TypedDict, total=False):
     """Functions, MCP servers, other agents' `as_tool()`, and the provider's own tools as dicts."""
     done_when: Iterable[Check]
     """The checks that an answer must pass: `receipt(...)`, or functions of an `Answer`."""
-    task: machines.MachineSource | None
-    """The YAML file of a task machine."""
+    task: machines.TaskSources | None
+    """The YAML file of a task machine or of rules, or several. A call must pass all."""
     limits: Limits | None
     """The bounds of each run."""
     backoff: WaitStrategy | None
@@ -94,9 +95,10 @@ def build_runtime(model: str | Model, output: Any, settings: Settings) -> Runtim
         done_when=_checks(settings.get("done_when") or ()),
         limits=settings.get("limits") or Limits(),
         early_reads=settings.get("early_reads", False),
-        task=None if task is None else machines.task_for(task, guards),
+        policy=None if task is None else machines.policy_for(task, guards),
         agent=_name(settings.get("name")),
     )
+    require_no_way_round(plan, toolbox.local)
     if spec.cap_is_in_params and plan.limits.output_tokens:
         raise UsageError("The token cap is set in both params and Limits. Keep one of them.")
     return Runtime(
@@ -168,8 +170,6 @@ def _with_tools(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
             raise UsageError(f"done_when wants a receipt of {check.tool!r}, which is not in tools.")
         return replace(check, on_server=True)
 
-    for state in plan.task.spec.states.values() if plan.task else ():
-        for name in sorted({*state.triggers} - tools.keys()):
-            raise state.place.error(f"the agent has no tool {name!r}. {suggest(name, tools)}")
+    require_fit(plan, tools)
     checks = _with_own_names(plan, tools).done_when
     return replace(plan, tools=tools, done_when=list(map(resolved, checks)))

@@ -196,3 +196,21 @@ def test_a_conversation_goes_on_across_restarts(real_ollama, tmp_path):
     # The server's own count shows that each request held all that came before it.
     counts = [turn.usage.input_tokens for run in conversation.runs for turn in run.turns]
     assert counts == sorted(set(counts))
+
+
+@pytest.mark.parametrize(("own", "state"), [("B-7", "forbidden"), ("A-1042", "succeeded")])
+async def test_a_rule_stops_a_real_model(connect, task_file, own, state):
+    task = task_file(
+        """
+        rules:
+          own_order:
+            tools: [find_order]
+            require: args.order_id in given.orders
+            says: That order is another customer's.
+        """
+    )
+    agent = order_agent(**connect("ollama"), task=task, limits=Limits(turns=3, repairs=0))
+    outcome = await agent.run(QUESTION, given={"orders": [own]})
+    first = outcome.calls[0]
+    assert (first.arguments, first.state) == ({"order_id": "A-1042"}, state)
+    assert outcome.ok == (state == "succeeded"), outcome.explanation

@@ -10,7 +10,7 @@ import yaml
 from examples.verified_refund import TASK
 from tests.support.command_line import invoke
 from turnstate import MachineError, load_machine
-from turnstate.machine import load
+from turnstate.machine import business, load
 
 
 @pytest.fixture
@@ -139,7 +139,9 @@ def test_the_schema_agrees_with_the_loader():
     for name in ("state", "row", "veto", "promise"):
         keys = getattr(load, f"{name.upper()}_KEYS")
         assert schema["definitions"][name]["properties"].keys() == {*keys}
-    for path in [*load.shipped_machines().values(), TASK]:
+    assert schema["definitions"]["source"]["properties"].keys() == {*business.SOURCE_KEYS}
+    assert schema["definitions"]["rule"]["properties"].keys() == {*business.RULE_KEYS}
+    for path in [*load.shipped_machines().values(), *TASK.parent.rglob("*.yaml")]:
         jsonschema.validate(yaml.safe_load(path.read_bytes()), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"name": "a", "transitions": [{"source": "x"}]}, schema)

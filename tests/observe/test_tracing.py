@@ -66,3 +66,15 @@ def test_an_exception_shows_by_its_type_only(chat, spans):
         *(None, "OSError", "unknown_effect")
     ]
     assert "secret" not in "".join(span.to_json() for span in spans())
+
+
+@pytest.mark.parametrize("with_content", [False, True])
+async def test_a_broken_rule_is_named_and_its_values_are_content(
+    chat, spans, task_file, with_content
+):
+    chat.play(SCRIPT[1:])
+    task = task_file("rules: {short: {tools: [look], require: size(args.word) < 5}}")
+    await chat.agent(tools=[look], task=task, trace_content=with_content).run("Go.")
+    (event,) = [x for span in spans() for x in span.events if x.name == "turnstate.rule_broken"]
+    assert event.attributes["turnstate.rule"] == "short"
+    assert ("secret" in str(dict(event.attributes))) == with_content

@@ -28,6 +28,7 @@ SUMMARIES = {
     "delete": "Delete runs, or erase conversations, for good.",
     "diagram": "Draw a state machine, or the path that a run took through it.",
     "check": "Prove a machine's properties. A failure prints the shortest offending path.",
+    "audit": "Say what task files would have blocked in past conversations.",
     "schema": "Print the JSON Schema of machine files, for editors.",
     "explain": "Say what captured responses establish, and what may happen next.",
 }

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from turnstate.cli.progress import describe_call
+from turnstate.cli.streams import complain
 from turnstate.errors import UsageError
 from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.wording import broken_rule_text
 from turnstate.tools.declare import Applied, NotApplied
 
 
@@ -60,6 +62,8 @@ def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:
     with suppress(EOFError, KeyboardInterrupt):
         for call in outcome.waiting:
             print(describe_call(call, None), file=sys.stderr)
+            for broken in call.broken_rules:
+                complain(broken_rule_text(broken))
             answer = None
             while answer not in ("y", "yes", "n", "no", ""):
                 answer = _ask("Allow it? y(es), n(o), or Enter for later: ").lower()

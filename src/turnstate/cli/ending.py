@@ -10,10 +10,10 @@ from typing import Any
 import turnstate
 from turnstate.cli import exit_status
 from turnstate.cli.progress import describe_call
-from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver
+from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver, one_line
 from turnstate.errors import ToolError
 from turnstate.outcome.outcome import Outcome
-from turnstate.outcome.wording import as_json_text
+from turnstate.outcome.wording import as_json_text, broken_rule_text
 from turnstate.support.escaping import harmless
 
 _PACKAGE = str(Path(turnstate.__file__).parent)
@@ -60,7 +60,11 @@ def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
             if call.state == "unknown"
             else [f"--approve {call.id}", f"--deny {call.id}"]
         )
-        lines += [f"  {describe_call(call, None)}", *(f"{command} {x}" for x in choices)]
+        lines += [
+            f"  {describe_call(call, None)}",
+            *(f"  {one_line(broken_rule_text(x))}" for x in call.broken_rules),
+            *(f"{command} {x}" for x in choices),
+        ]
     return lines
 
 

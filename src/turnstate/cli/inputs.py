@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,7 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from turnstate.conversation.opening import checked_given
 from turnstate.errors import TurnstateError, UsageError
+from turnstate.protocols.values import Object
 
 MAX_PROMPT_BYTES = 16 * 2**20
 
@@ -41,6 +44,13 @@ def _decoded(prompt: bytes) -> str:
         return prompt.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
         raise UsageError("The prompt on stdin is not UTF-8 text.") from None
+
+
+def given_in(option: str | None) -> Object | None:
+    try:
+        return None if option is None else checked_given(json.loads(option) or {})
+    except (ValueError, RecursionError):
+        raise UsageError('--given takes a JSON object, as in \'{"user": "u-19"}\'.') from None
 
 
 def labels_in(options: list[str] | None) -> dict[str, str]:

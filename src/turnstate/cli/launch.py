@@ -35,6 +35,7 @@ class Launch:
     instructions: str | None = None
     agent: str | None = None
     deps: str | None = None
+    task: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -47,8 +48,11 @@ class Launch:
         instructions: str | None,
         agent: str | None,
         deps: str | None,
+        task: list[Path] | None,
     ) -> Self:
-        files, configs = ([str(path.absolute()) for path in paths or []] for paths in (tools, mcp))
+        files, configs, tasks = (
+            [str(path.absolute()) for path in paths or []] for paths in (tools, mcp, task)
+        )
         return cls(
             model,
             base_url,
@@ -58,6 +62,7 @@ class Launch:
             instructions,
             _absolute(agent),
             _absolute(deps),
+            tasks,
         )
 
     @classmethod
@@ -100,7 +105,7 @@ class Launch:
     def build(self) -> Agent[Any]:
         if self.agent:
             if self != Launch(agent=self.agent, deps=self.deps):
-                raise UsageError("--agent brings its own model, tools and instructions.")
+                raise UsageError("--agent brings its own model, tools, instructions and task.")
             if not isinstance(agent := inputs.object_in(self.agent, "--agent"), Agent):
                 raise UsageError(f"{self.agent} is not an Agent.")
             return agent
@@ -114,6 +119,7 @@ class Launch:
                 *(tool for path in self.tools for tool in inputs.tools_in(Path(path))),
                 *(server for path in self.mcp for server in mcp_servers(path)),
             ],
+            task=self.task or None,
             base_url=self.base_url,
             api_key=os.environ[self.api_key_env] if self.api_key_env else None,
         )

@@ -8,11 +8,11 @@ from turnstate.cli.inputs import guards_in
 from turnstate.cli.streams import complain
 from turnstate.errors import UsageError
 from turnstate.outcome.graphs import Drawable
-from turnstate.run.machines import load_machine
+from turnstate.run.machines import load_to_draw
 
 
 def machine_to_draw(name: str | Path | None, guards: Path | None) -> Drawable:
-    return load_machine(name, guards_in(guards)) if name and guards else name
+    return load_to_draw(name, guards_in(guards)) if name and guards else name
 
 
 @contextmanager

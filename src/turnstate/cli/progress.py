@@ -58,8 +58,9 @@ class _LiveView:
             case Transition(dest=state):
                 note = _NOTES.get(state, "")
                 self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
-            case TaskMoved(dest=dest):
-                self._console.print(Text(one_line(f"task: {dest}"), "magenta"))
+            case TaskMoved(machine=name, key=key, dest=dest):
+                line = f"{f'{name} {key}'.strip()}: {dest or 'not known'}"
+                self._console.print(Text(one_line(line), "magenta"))
             case CallFinished(call=call):
                 colour = "green" if call.state == "succeeded" else "yellow"
                 self._console.print(Text(_finished_line(call), colour))

@@ -1,5 +1,6 @@
 """What a run takes over from the one before it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from turnstate.conversation.phrases import CARRY_ON, repair_request
@@ -11,6 +12,7 @@ from turnstate.protocols.server_state import Anchor
 from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
 from turnstate.run.plan import Plan
+from turnstate.run.standing import final_states
 from turnstate.run.state import Run
 
 _ANSWERED = ("completed", "rejected", "awaiting_user")
@@ -29,7 +31,7 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
         earlier.id,
         None if has_prompt else _nudge(earlier),
         is_same_task,
-        latest.task_state if is_same_task else None,
+        dict(_carried_states(plan, latest, is_same_task)),
         latest.container,
         latest.tuning if latest.start.model == plan.model.name else Tuning(),
         anchor,
@@ -52,10 +54,28 @@ def with_own_copy(start: Started) -> Started:
         receipts=receipts if start.inherited.is_same_task else [],
         done_once=[receipt for run in runs for receipt in run.done_once.values()],
         errored=sorted({signature for run in runs for signature in run.errored}),
+        evidence=[
+            replace(each, given=run.start.given if each.given is None else each.given)
+            for run in (runs if start.tasks else ())
+            for each in run.evidence
+        ],
         earlier=None,
     )
     history = items_before(earlier, has_prompt=bool(start.parts))
     return replace(start, history=history, inherited=inherited)
+
+
+def _carried_states(
+    plan: Plan, latest: Run, is_same_task: bool
+) -> Iterator[tuple[str, dict[str, str | None]]]:
+    """Other agents may have had the conversation since a machine was last in use."""
+    for task in plan.policy.tasks if plan.policy else ():
+        for run in latest.lineage() if task.lasts else [latest] * is_same_task:
+            is_same = any((x.name, x.per) == (task.name, task.per) for x in run.start.tasks)
+            if plan.policy and is_same and task.name in run.task_states and not run.awaits_turn:
+                copies = final_states(plan.policy, run)[task.name]
+                yield task.name, {key: task.state_in({task.name: copies}, key) for key in copies}
+                break
 
 
 def _latest_at_work(earlier: Run) -> Run:
@@ -68,13 +88,16 @@ def _is_open(plan: Plan, run: Run) -> bool:
 
     One that broke off stays open only while that cannot make a different request pass for done.
     """
+    for_one_task = [x.name for x in plan.policy.tasks if not x.lasts] if plan.policy else []
+    if any(None in run.task_states.get(name, {}).values() for name in for_one_task):
+        return False
     if run.state in _ANSWERED or not run.start.is_chat:
         return run.state == "awaiting_user"
     if any(receipt.effect != "read" for receipt in run.own_receipts()):
         return False
     owed = {owed.tool for owed in run.duty.owed} if run.duty else set()
     lacks_receipt = not owed <= {receipt.name for receipt in run.receipts()}
-    return lacks_receipt or bool(plan.task and plan.task.shortfall(run.task_state, ()))
+    return lacks_receipt or bool(plan.policy and plan.policy.shortfalls(run.task_states))
 
 
 def _can_go_on(plan: Plan, run: Run) -> bool:

@@ -1,5 +1,6 @@
 """What a caller starts a run with, and the first record that is made of it."""
 
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +11,12 @@ from turnstate.errors import UsageError
 from turnstate.journal.records import IfBusy, Started
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Media, Parts
-from turnstate.protocols.values import JSON, clean_text, wellformed
+from turnstate.protocols.values import JSON, Object, clean_text, wellformed
 from turnstate.run.duty import duty_of
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+
+_MOST_GIVEN = 100_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Opening:
     history: list[JSON] = field(default_factory=list)
     conversation: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    given: Object | None = None
     if_busy: IfBusy | None = None
     """None for a run that does not wait in a conversation's line."""
 
@@ -65,6 +69,20 @@ def _checked_history(protocol: Protocol, history: object) -> list[JSON]:
     return list(items)
 
 
+def checked_given(given: object) -> Object | None:
+    if given is None:
+        return None
+    try:
+        text = json.dumps(to_jsonable_python(given), allow_nan=False)
+    except (ValueError, TypeError):
+        text = ""
+    if not text.startswith("{") or len(text) > _MOST_GIVEN:
+        raise UsageError(
+            f"given= takes a mapping of up to {_MOST_GIVEN:,} characters of JSON data."
+        )
+    return dict(wellformed(json.loads(text)))
+
+
 def start_record(
     plan: Plan,
     opening: Opening,
@@ -85,7 +103,8 @@ def start_record(
         list(opening.parts),
         opening.history,
         labels=opening.labels,
-        task=plan.task.start() if plan.task else None,
+        tasks=[task.start() for task in plan.policy.tasks] if plan.policy else [],
+        given=opening.given or {},
         duty=duty_of(plan, None, has_deps=has_deps),
         conversation=opening.conversation,
         is_chat=opening.conversation is not None,
@@ -95,6 +114,8 @@ def start_record(
         return start
     inherited, duty = inheritance(plan, start, earlier)
     start = replace(start, inherited=inherited, duty=duty)
+    if opening.given is None and not opening.parts:
+        start = replace(start, given=earlier.start.given)
     return part_of(replace(start, is_chat=start.is_chat or earlier.start.is_chat), earlier.start)
 
 

@@ -12,10 +12,11 @@ from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 
 NOT_ACCEPTED = "Your answer was not accepted. "
+WAS_INVALID = "Nothing was run. Correct the call and try again."
 CARRY_ON = "Continue."
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
 _WITHOUT_RESULT = {
-    "invalid": "Error: {error}\nNothing was run. Correct the call and try again.",
+    "invalid": "Error: {error}\n" + WAS_INVALID,
     "failed": "Error: {error}",
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
     "errored": "Error, possibly after it had some effect: {error}",

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, get_args
 
 from turnstate.conversation.names import checked_conversation_id, checked_labels, checked_run_id
-from turnstate.conversation.opening import checked_opening
+from turnstate.conversation.opening import checked_given, checked_opening
 from turnstate.driver.request import After, RunRequest
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
@@ -25,6 +25,7 @@ from turnstate.tools.lazy import lazy_parts
 Prompt = str | Parts | None
 History = Sequence[Any] | None
 Labels = Mapping[str, str] | None
+Given = Mapping[str, Any] | None
 Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
 Work = Callable[[Session], Awaitable[Run]]
@@ -58,6 +59,7 @@ def request_for(
     conversation: str | None,
     labels: Labels,
     if_busy: IfBusy,
+    given: Given,
 ) -> RunRequest:
     opening = checked_opening(protocol, prompt, history)
     if not (opening.parts or opening.history or after is not None):
@@ -77,6 +79,7 @@ def request_for(
     opening = replace(
         opening,
         conversation=None if conversation is None else checked_conversation_id(conversation),
+        given=checked_given(given),
         labels=checked_labels(labels),
         if_busy=if_busy if is_in_line else None,
     )

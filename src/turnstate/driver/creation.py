@@ -78,7 +78,10 @@ async def create(
     start = replace(start, label=runtime.label)
     if outer:
         start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
-        start = part_of(start, outer.start)
+        is_under_rules = bool(outer.start.tasks) or outer.start.is_under_rules
+        start = replace(
+            part_of(start, outer.start), given=outer.start.given, is_under_rules=is_under_rules
+        )
     is_named = request.run_id is not None
     try:
         stored = await store.create(lease, start, is_named=is_named)

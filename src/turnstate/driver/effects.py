@@ -17,6 +17,7 @@ from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
+from turnstate.run.standing import Knowledge
 from turnstate.run.state import Run
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context
@@ -180,7 +181,9 @@ class Effects:
         return self._plan.tools[call.name]
 
     def _context(self, call: Call) -> Context[Any]:
-        return Context(self._deps, self._run.id, call.id, call.idempotency_key)
+        run = self._run
+        ids = run.id, call.id, call.idempotency_key, run.start.conversation_id
+        return Context(self._deps, *ids, Knowledge(self._plan, run))
 
     def _later(self, seconds: float, event: e.Event) -> None:
         self._timers.append(self._loop.call_later(seconds, self.events.put_nowait, event))

@@ -295,10 +295,10 @@ class Session(Owner):
                 events.stop("deadline")
         if self._leaving.done():
             raise self._leaving.result()
-        if self._outer is None or (budget := self._outer.budget) == fx.Budget():
+        if (outer := self._outer) is None:
             return prepared
-        limits = prepared.plan.limits.within(budget.total_tokens, budget.cost)
-        return replace(prepared, plan=replace(prepared.plan, limits=limits))
+        limits = prepared.plan.limits.within(outer.budget.total_tokens, outer.budget.cost)
+        return replace(prepared, plan=replace(prepared.plan, limits=limits, outside=outer.outside))
 
     async def _create(
         self, plan: Plan, request: RunRequest, lease: Lease, has_deps: bool | None
@@ -317,7 +317,7 @@ class Session(Owner):
             return True
 
     async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
-        outer = Outer(run.start, order.call, order.budget, self._events.stopped)
+        outer = Outer(run.start, order.call, order.budget, order.outside, self._events.stopped)
         return await delegate(
             order, self._runtime, outer, partial(Session, deps=self._deps, outer=outer)
         )

@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar
 import pydantic
 
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.rulings import BrokenRule
 from turnstate.journal.tags import from_data, tagged
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
@@ -30,6 +31,9 @@ class Terms:
     """Whether the tool is another agent."""
     fingerprint: str | None = None
     """For a write among several calls, a digest of the values that the tool would be given."""
+    validated: Object | None = None
+    """For rules: the arguments that validation has changed, as the tool is given them."""
+    ends_run: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,7 @@ class Wait:
     terms: Terms
     error: str | None
     tries: int
+    broken_rules: list[BrokenRule] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +64,8 @@ class WithResult(CallEvent):
     """Stands in for a result that has no JSON form."""
     usage: Usage | None = None
     """All that an inner run has used so far."""
+    evidence: list[Evidence] = field(default_factory=list)
+    """The receipts of an inner run, for the task files."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
 
 
@@ -67,6 +74,7 @@ class WithoutResult(CallEvent):
     message: str | None = None
     """Why there is none, in words that are safe to show to the model."""
     usage: Usage | None = None
+    evidence: list[Evidence] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
 
 

@@ -63,6 +63,8 @@ def _started(fields: Object) -> Object:
             fields["prompt_as_sent"] = message
     for name in fields.keys() & {"receipts", "done_once"}:
         fields[name] = list(map(_with_key, fields[name]))
+    if task := fields.pop("task", None):
+        fields["tasks"] = [task]
     inherited = {name: fields.pop(name) for name in fields.keys() & _INHERITED}
     if anchor := inherited.get("anchor"):
         inherited["is_ahead_of_anchor"] = anchor.get("length", 0) < length

@@ -34,6 +34,16 @@ class Receipt:
         return replace(self, arguments=copied(self.arguments), result=copied(self.result))
 
 
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """A receipt as rules see it: its arguments are those that the tool was given."""
+
+    receipt: Receipt
+    at: float
+    given: Object | None = None
+    """That of its run, where this is a copy in another."""
+
+
 def with_times_in_utc(key: str) -> str:
     """A business key, as JSON text, in which one instant is always written in the same way."""
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from turnstate.journal.call_events import CallEvent, Decision, Terms
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.receipts import Evidence, Receipt
+from turnstate.journal.rulings import Ruled
 from turnstate.journal.tags import tagged
 from turnstate.machine.spec import Kind
 from turnstate.protocols.media import Media
@@ -14,6 +15,8 @@ from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, Object
 
 StopTrigger = Literal["cancel", "deadline"]
+States = dict[str, dict[str, str | None]]
+"""By machine and key. One without `per` has the empty key, and None is an unknown state."""
 IfBusy = Literal["wait", "reject", "replace", "steer"]
 
 
@@ -21,8 +24,10 @@ IfBusy = Literal["wait", "reject", "replace", "steer"]
 class TaskStart:
     name: str
     state: str | None
-    graph: Object
-    """So that the run can be drawn without the machine's file."""
+    """The first state. It is empty for a file of rules alone."""
+    per: str | None = None
+    graph: Object = field(default_factory=dict)
+    """Format 1 kept it here, and not in `TaskDrawn`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,15 +57,17 @@ class Inheritance:
     nudge: str | None = None
     """What turnstate says in place of a prompt, to carry on a task after an answer."""
     is_same_task: bool = False
-    task_state: str | None = None
+    states: States = field(default_factory=dict)
+    """Of the task machines that carry on."""
     container: str | None = None
     tuning: Tuning = field(default_factory=Tuning)
     anchor: Anchor | None = None
     is_ahead_of_anchor: bool = False
     receipts: list[Receipt] = field(default_factory=list)
-    """These three are copies, made only where the earlier run is not in the same store."""
+    """These four are copies, made only where the earlier run is not in the same store."""
     done_once: list[Receipt] = field(default_factory=list)
     errored: list[str] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
     earlier: Any = field(default=None, compare=False, repr=False)
     """The earlier run itself, folded. The store puts it here when it reads this one."""
 
@@ -85,7 +92,10 @@ class Started:
     """From `after=`."""
     label: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
-    task: TaskStart | None = None
+    tasks: list[TaskStart] = field(default_factory=list)
+    given: Object = field(default_factory=dict)
+    is_under_rules: bool = False
+    """Whether it is an inner run of one that has task files."""
     parent: str | None = None
     """The run that started this one through `as_tool`."""
     parent_call: str | None = None
@@ -193,7 +203,7 @@ class Ignored:
 @tagged("task_moved")
 @dataclass(frozen=True, slots=True)
 class TaskMoved:
-    """A receipt moved the task machine. `dest` is None when one of its guards raised."""
+    """A receipt moved a task machine. `dest` is None when it is not known where to."""
 
     at: float
     machine: str
@@ -202,6 +212,26 @@ class TaskMoved:
     dest: str | None
     call_id: str
     why: str = ""
+    key: str = ""
+    """Which copy of a machine with `per` it is."""
+    ends_run: bool = False
+
+
+@tagged("task_drawn")
+@dataclass(frozen=True, slots=True)
+class TaskDrawn:
+    """So that this run, and later ones, can be drawn without the file."""
+
+    name: str
+    graph: Object
+
+
+@tagged("not_followed")
+@dataclass(frozen=True, slots=True)
+class NotFollowed:
+    """The call's receipts came while the task files were not at hand, as when another cancels."""
+
+    call_id: str
 
 
 @tagged("requested")
@@ -268,7 +298,7 @@ class CallOpened:
 @tagged("forbidden")
 @dataclass(frozen=True, slots=True)
 class Forbidden:
-    """Why the task machine did not allow a call, for the model."""
+    """Format 1's word for why the task machine did not allow a call."""
 
     call_id: str
     message: str
@@ -350,6 +380,9 @@ Record = (
     | Transition
     | Ignored
     | TaskMoved
+    | TaskDrawn
+    | NotFollowed
+    | Ruled
     | Requested
     | Acknowledged
     | Recovered

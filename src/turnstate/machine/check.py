@@ -22,6 +22,8 @@ Faults = Iterator[MachineError]
 
 def check_machine(machine: MachineSpec, vocabulary: Vocabulary) -> list[str]:
     """Return what was proved. Later checks rely on the earlier ones."""
+    if not machine.states:
+        return []
     endings = "an accepting or a final state" if machine.is_task else "an ending"
     checks: list[tuple[str, Faults]] = [
         ("Every state, guard and action that it names exists.", _names(machine, vocabulary)),
@@ -174,7 +176,11 @@ def _reach(machine: MachineSpec) -> Faults:
     states = machine.states.values()
     if machine.is_task and not any(state.is_accepting for state in states):
         yield machine.place.error("no state is accepting. Mark one with 'accepting: true'.")
-    endings = [state.name for state in states if state.kind == "final" or state.is_accepting]
+    endings = [
+        state.name
+        for state in states
+        if state.kind == "final" or state.is_accepting or state.ends_run
+    ]
     can_end = paths.reachable(endings, (edge[::-1] for edge in edges))
     reached = paths.reachable([machine.initial], edges)
     for state in states:

@@ -3,6 +3,7 @@
 Only nodes are composed, never objects: loading runs no code, and `no` or `on` stay words.
 """
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -10,13 +11,20 @@ from unicodedata import normalize
 
 import yaml
 
-from turnstate.machine.spec import Place
+from turnstate.machine.spec import Formula, Place
 
 _CORE_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {
     _CORE_TAG + name
     for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "map", "seq")
 }
+_LONGEST_SOURCE = 5000
+_COMMENT = re.compile(r"[ \t]+(#.*)")
+_CUT_AT_HASH = "YAML takes the rest of this line, from ' #', as a comment. Put the text in quotes."
+_QUOTE_IT = (
+    "Put an expression or a sentence in double quotes if it holds ': ', begins with a quote or a "
+    "bracket, or stands inside {...}."
+)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -32,8 +40,26 @@ class Value:
     file: str
 
     def __post_init__(self) -> None:
-        if self.node.tag not in _PLAIN_TAGS:
-            raise self.place.error(f"the tag {self.node.tag!r} is not allowed. Remove it.")
+        # A lone `!` is a tag too, and YAML would drop it without a word.
+        if self.node.tag not in _PLAIN_TAGS or re.match(r"(&\S+\s+)?!(?!!)", self._source):
+            raise self.place.error(
+                f"the tag {self._source.split()[0]!r} is not allowed. Remove it. If it begins an "
+                "expression, put that in double quotes."
+            )
+
+    @property
+    def _source(self) -> str:
+        start = self.node.start_mark
+        end = min(self.node.end_mark.index, start.index + _LONGEST_SOURCE)
+        return str(start.buffer)[start.index : end]
+
+    @property
+    def _comment(self) -> str:
+        """What follows a text without quotes on its line, from the `#` on."""
+        end = self.node.end_mark
+        is_plain = isinstance(self.node, yaml.ScalarNode) and not self.node.style
+        found = _COMMENT.match(str(end.buffer), end.index) if is_plain else None
+        return found[1] if found else ""
 
     @property
     def place(self) -> Place:
@@ -44,6 +70,10 @@ class Value:
         return self.node.tag == _CORE_TAG + "null"
 
     @property
+    def is_list(self) -> bool:
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
     def is_empty(self) -> bool:
         return self.is_null and not self.node.value
 
@@ -51,6 +81,27 @@ class Value:
         if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
             raise self.place.error(f"{what} must be one word or line of text. Write it as such.")
         return str(self.node.value).strip()
+
+    def sentence(self, what: str) -> str:
+        if re.match(r"#\S", self._comment):
+            raise self.place.error(f"{_CUT_AT_HASH} For a comment, put a space after the #.")
+        return self.text(what)
+
+    def formula(self, what: str) -> Formula:
+        """A list or a mapping in YAML's brackets is taken as it is written."""
+        if self.is_empty:
+            raise self.place.error(f"{what} is empty. Write an expression.")
+        if self.node.tag == _CORE_TAG + "timestamp":
+            raise self.place.error(
+                f"{what} would be read as a subtraction. Write timestamp('2030-01-31T12:00:00Z'), "
+                "or for a text \"'2030-01-31'\"."
+            )
+        if isinstance(self.node, yaml.ScalarNode):
+            text = "null" if self.is_null else self.text(what)
+            return Formula(text, self.place, _CUT_AT_HASH if self._comment else "")
+        if not getattr(self.node, "flow_style", False):
+            raise self.place.error(f"{what} must be an expression. {_QUOTE_IT}")
+        return Formula(self._source, self.place)
 
     def flag(self, what: str) -> bool:
         if self.node.tag != _CORE_TAG + "bool":
@@ -104,6 +155,8 @@ class Value:
                 hint = suggest(name, allowed)
                 if value.is_empty and self.node.flow_style:
                     hint = f"If it is part of a text with a comma, quote that text. {hint}"
+                elif self.node.flow_style and not name.isidentifier():
+                    hint = _QUOTE_IT
                 raise key.place.error(f"unknown key {name!r} in {what}. {hint}")
             own[name] = value
         return merged | own
@@ -115,7 +168,7 @@ def parse(data: bytes, file: str) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        remedy = "Check the indentation, brackets and quotes."
+        remedy = f"Check the indentation, brackets and quotes. {_QUOTE_IT}"
         if "\N{NO-BREAK SPACE}".encode() in data:
             remedy = (
                 "The file has no-break spaces, as from a web page. Replace them with plain ones."

@@ -4,11 +4,11 @@ import json
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 from turnstate.errors import needs_extra
-from turnstate.machine.graph import Edge, Graph, Node
+from turnstate.machine.graph import Edge, Graph, Guarded, Node
 
 _COLOURS = {
     "working": ("#dbeafe", "#1d4ed8"),
@@ -21,6 +21,8 @@ _LABELS_PER_EDGE = 2
 _NUMBERS_PER_EDGE = 6
 _LABEL_WIDTH = 36
 _WIDEST_FAN = 8
+_KEYS_SHOWN = 8
+_RULES, _BROKEN = ("#fff7ed", "#c2410c"), ("#fee2e2", "#b91c1c")
 _ANY_STATE = "from many states"
 
 
@@ -32,7 +34,11 @@ def node_ids(graph: Graph) -> dict[str | None, str]:
 def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     labels = edge.taken_by or edge.labels
     # "and 1 more" would take as much room as the label itself.
-    fits = graph.is_detailed or len(labels) <= _LABELS_PER_EDGE + 1
+    fits = (
+        graph.is_detailed
+        or bool(graph.per and len(labels) <= _KEYS_SHOWN)
+        or len(labels) <= _LABELS_PER_EDGE + 1
+    )
     shown = labels if fits else labels[:_LABELS_PER_EDGE]
     lines = [
         line
@@ -41,7 +47,7 @@ def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     ]
     if more := len(labels) - len(shown):
         lines.append(f"and {more} more")
-    if not edge.steps:
+    if graph.per or not edge.steps:
         return lines
     numbers = ", ".join(map(str, edge.steps[:_NUMBERS_PER_EDGE]))
     return [f"#{numbers}{', …' * (len(edge.steps) > _NUMBERS_PER_EDGE)}", *lines]
@@ -50,7 +56,27 @@ def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
 def _node_lines(node: Node) -> list[str]:
     tools = textwrap.wrap(f"tools: {', '.join(node.tools)}", _LABEL_WIDTH, break_long_words=False)
     like = [f"(ends like {node.ends_like})"] if node.ends_like else []
-    return [node.name, *like, *(tools if node.tools else [])]
+    more = len(node.keys) - _KEYS_SHOWN
+    keys = ", ".join(node.keys[:_KEYS_SHOWN]) + f" and {more} more" * (more > 0)
+    here = textwrap.wrap(f"now here: {keys}", _LABEL_WIDTH, max_lines=4) if keys else []
+    return [node.name, *like, *(tools if node.tools else []), *here]
+
+
+def _rule_lines(guarded: Guarded) -> list[str]:
+    return [
+        f"{guarded.tool} must pass",
+        *(
+            f"{'✗' if rule in guarded.broken else '•'} {rule}"
+            + ", or be approved" * (rule in guarded.approvals)
+            for rule in guarded.rules
+        ),
+    ]
+
+
+def _states_with(graph: Graph, guarded: Guarded) -> list[Node]:
+    """Where the tool is legal, unless that is everywhere."""
+    found = [node for node in graph.states if guarded.tool in node.tools]
+    return found if len(found) < len(graph.states) else []
 
 
 def _direction(graph: Graph) -> str:
@@ -76,7 +102,10 @@ def _mermaid_text(*lines: str) -> str:
 
 def to_mermaid(graph: Graph) -> str:
     ids = node_ids(graph)
-    lines = [f"flowchart {_direction(graph)}", f"  start(( )) --> {ids[graph.initial]}"]
+    lines = [f"flowchart {_direction(graph)}"]
+    if graph.states:
+        each = f"|{_mermaid_text(f'for each {graph.per}')}|" if graph.per else ""
+        lines.append(f"  start(( )) -->{each} {ids[graph.initial]}")
     for node in graph.states:
         lines.append(f"  {ids[node.name]}({_mermaid_text(*_node_lines(node))}):::{node.kind}")
     if any(edge.source is None for edge in graph.edges):
@@ -86,6 +115,11 @@ def to_mermaid(graph: Graph) -> str:
         arrow, label = "-->" if edge.source else "-.->", _mermaid_text(*_edge_lines(graph, edge))
         lines.append(f"  {ids[edge.source]} {arrow}|{label}| {ids[edge.dest]}")
         strokes.setdefault(_stroke(graph, edge), []).append(str(number))
+    for number, guarded in enumerate(graph.guarded):
+        fill, stroke = _BROKEN if guarded.broken else _RULES
+        lines.append(f"  r{number}[{_mermaid_text(*_rule_lines(guarded))}]")
+        lines.append(f"  style r{number} fill:{fill},stroke:{stroke},color:#111827")
+        lines += (f"  {ids[node.name]} -.- r{number}" for node in _states_with(graph, guarded))
     for (colour, width), numbers in strokes.items():
         lines.append(f"  linkStyle {','.join(numbers)} stroke:{colour},stroke-width:{width}px")
     for kind, (fill, stroke) in _COLOURS.items():
@@ -97,12 +131,12 @@ def to_mermaid(graph: Graph) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _dot_text(*lines: str) -> str:
+def _dot_text(*lines: str, end: str = "\\n") -> str:
     special = {"\\": "\\\\", '"': '\\"', "&": "&amp;"}
     escaped = (
         "".join(special.get(x, x if x.isprintable() else " ") for x in line[:200]) for line in lines
     )
-    return '"' + "\\n".join(escaped) + '"'
+    return '"' + end.join(escaped) + '"'
 
 
 def _dot_node(graph: Graph, node: Node, node_id: str) -> str:
@@ -129,6 +163,32 @@ def _dot_edge(graph: Graph, edge: Edge, ids: dict[str | None, str]) -> str:
     return f"  {source} -> {dest} [{', '.join(fields)}]"
 
 
+def _dot_start(graph: Graph, ids: dict[str | None, str]) -> Iterator[str]:
+    if graph.states:
+        each = f", label={_dot_text(f' for each {graph.per}')}" if graph.per else ""
+        yield "  start [shape=point, width=0.12]"
+        yield f'  start -> {ids[graph.initial]} [color="{_OTHER}", weight=20{each}]'
+
+
+def _dot_rules(graph: Graph, ids: dict[str | None, str]) -> Iterator[str]:
+    loose = []
+    for number, guarded in enumerate(graph.guarded):
+        fill, stroke = _BROKEN if guarded.broken else _RULES
+        label = _dot_text(*_rule_lines(guarded), "", end="\\l")
+        yield (
+            f'  r{number} [id=r{number}, class="rules", shape=note, style=filled, fontsize=11, '
+            f'label={label}, fillcolor="{fill}", color="{stroke}"]'
+        )
+        states = [ids[node.name] for node in _states_with(graph, guarded)]
+        yield from (
+            f'  {x} -> r{number} [style=dotted, dir=none, color="{stroke}"]' for x in states
+        )
+        yield from (f"  {{rank=same; {x}; r{number}}}" for x in states if len(states) == 1)
+        loose += [number] * (not states)
+    # In rows of three, and not in one wide line.
+    yield from (f"  r{a} -> r{b} [style=invis]" for a, b in zip(loose, loose[3:], strict=False))
+
+
 def to_dot(graph: Graph) -> str:
     ids = node_ids(graph)
     lines = [
@@ -136,8 +196,7 @@ def to_dot(graph: Graph) -> str:
         f"  graph [rankdir={_direction(graph)}, nodesep=0.25, ranksep=0.35, pad=0.15]",
         '  node [shape=box, style="rounded,filled", fontname=Helvetica, margin="0.16,0.08"]',
         '  edge [fontname=Helvetica, fontsize=10, fontcolor="#4b5563", arrowsize=0.7]',
-        "  start [shape=point, width=0.12]",
-        f'  start -> {ids[graph.initial]} [color="{_OTHER}", weight=20]',
+        *_dot_start(graph, ids),
         *(_dot_node(graph, node, ids[node.name]) for node in graph.states),
     ]
     if any(edge.source is None for edge in graph.edges):
@@ -145,7 +204,7 @@ def to_dot(graph: Graph) -> str:
     # Graphviz orders a rank by its edges, so this keeps the normal path's states together.
     edges = sorted(graph.edges, key=lambda edge: not edge.is_normal)
     lines += (_dot_edge(graph, edge, ids) for edge in edges)
-    return "\n".join([*lines, "}"]) + "\n"
+    return "\n".join([*lines, *_dot_rules(graph, ids), "}"]) + "\n"
 
 
 def to_json(graph: Graph) -> str:

@@ -1,5 +1,6 @@
 """What a diagram shows: states, and one edge for each pair of them."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
@@ -22,6 +23,8 @@ class Node:
     """A state whose edges this one has too. They are drawn once."""
     is_visited: bool = False
     is_current: bool = False
+    keys: list[str] = field(default_factory=list)
+    """The copies of a machine with `per` that are in this state."""
 
 
 @dataclass
@@ -37,6 +40,18 @@ class Edge:
 
 
 @dataclass
+class Guarded:
+    """A tool, and the rules that guard it."""
+
+    tool: str
+    rules: list[str]
+    approvals: list[str] = field(default_factory=list)
+    """Those of them that a person can overrule."""
+    broken: list[str] = field(default_factory=list)
+    """Those of them that a call of the run broke."""
+
+
+@dataclass
 class Graph:
     name: str
     initial: str
@@ -44,6 +59,8 @@ class Graph:
     edges: list[Edge]
     is_detailed: bool = False
     """Whether an edge is drawn with all its labels, and not only the first few."""
+    guarded: list[Guarded] = field(default_factory=list)
+    per: str | None = None
 
     @classmethod
     def of(cls, machine: MachineSpec, *, detail: bool = False) -> Self:
@@ -77,12 +94,22 @@ class Graph:
         ]
         order = {name: number for number, name in enumerate([*machine.states, None])}
         pairs = sorted(edges, key=lambda pair: (order[pair[0]], order[pair[1]]))
-        return cls(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs], detail)
+        guarded: dict[str, Guarded] = {}
+        for rule in machine.business.rules:
+            for tool in rule.tools:
+                guarded.setdefault(tool, Guarded(tool, [])).rules.append(rule.name)
+                guarded[tool].approvals += [rule.name] * rule.asks_approval
+        return cls(
+            *(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs], detail),
+            *(list(guarded.values()), machine.business.per),
+        )
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        data = copy.deepcopy(data)
         nodes, edges = [Node(**x) for x in data["states"]], [Edge(**x) for x in data["edges"]]
-        return cls(data["name"], data["initial"], nodes, edges)
+        guarded = [Guarded(**x) for x in data.get("guarded", ())]
+        return cls(data["name"], data["initial"], nodes, edges, False, guarded, data.get("per"))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -91,19 +118,25 @@ class Graph:
     def has_path(self) -> bool:
         return any(node.is_current for node in self.states)
 
-    def mark_path(self, steps: Iterable[Step], current: str) -> Self:
-        """A run may have used an older or an extended machine, so what is missing is added."""
+    def mark_path(self, steps: Iterable[Step], current: str | None, key: str = "") -> Self:
+        """A run may have used an older or an extended machine, so what is missing is added.
+
+        For a machine with `per`, it is called for each `key`.
+        """
         nodes = {node.name: node for node in self.states}
         edges = {(edge.source, edge.dest): edge for edge in self.edges}
-        visited = [current]
+        visited = [current] if current else []
         for number, (source, trigger, dest) in enumerate(steps, 1):
             edge = edges.setdefault((source, dest), Edge(source, dest, [trigger]))
+            label = f"{key}: #{number} {trigger}" if key else trigger
             edge.steps.append(number)
-            edge.taken_by += [trigger] * (trigger not in edge.taken_by)
+            edge.taken_by += [label] * (label not in edge.taken_by)
             visited += [source, dest]
         for name in visited:
             nodes.setdefault(name, Node(name, "final")).is_visited = True
-        nodes[current].is_current = True
+        if current:
+            nodes[current].is_current = True
+            nodes[current].keys += [key] * bool(key)
         self.states, self.edges = list(nodes.values()), list(edges.values())
         return self
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from turnstate.errors import MachineError
+from turnstate.machine.business import BUSINESS_KEYS, Fields, read_business
 from turnstate.machine.document import Value, parse, suggest
 from turnstate.machine.order import Veto, in_order
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
@@ -26,6 +27,7 @@ SCHEMA = _SHIPPED / "schema.json"
 FILE_KEYS = (
     *("name", "doc", "extends", "abstract", "initial", "guards", "tools", "normal_path", "folded"),
     *("states", "transitions", "vetoes", "promises"),
+    *BUSINESS_KEYS,
 )
 STATE_KEYS = (
     "kind",
@@ -38,13 +40,12 @@ STATE_KEYS = (
     "entered_by",
     "ends_like",
     "ignores",
+    "ends",
 )
 _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
-ROW_KEYS = ("source", "trigger", "sealed", *_EDGE_KEYS)
+ROW_KEYS = ("source", "trigger", "sealed", "when", *_EDGE_KEYS)
 VETO_KEYS = ("instead_of", *_EDGE_KEYS)
 PROMISE_KEYS = ("says", "source", "trigger", "dest", "needs")
-
-Fields = Mapping[str, Value]
 
 
 @cache
@@ -69,10 +70,13 @@ def read_machine(source: str | Path) -> MachineSpec:
                     "Remove it here; rows can use it as it is."
                 )
             states[name] = _state(name, value, everywhere("tools") if is_task else None)
-    if not is_task and "tools" in child:
-        raise child["tools"].place.error("'tools' is for task machines. Remove it.")
+    for key in () if is_task else child.keys() & {"tools", *BUSINESS_KEYS}:
+        raise child[key].place.error(f"{key!r} is for task machines. Remove it.")
     vetoes = [veto for file in files for veto in _vetoes(file, states)]
     table = in_order([list(_rows(file)) for file in files], vetoes)
+    for row in table.rows:
+        if row.when and not is_task:
+            raise row.place.error("'when' is for task machines. Use a guard in 'conditions'.")
     return MachineSpec(
         name=child["name"].text("'name'"),
         initial=_initial(files, states),
@@ -90,10 +94,17 @@ def read_machine(source: str | Path) -> MachineSpec:
         folded=everywhere("folded"),
         shadowed=tuple(table.shadowed),
         overridden=tuple(table.overridden),
+        business=read_business(files),
     )
 
 
 def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:
+    """Empty for a task file that has rules or facts alone."""
+    keys = {key: value for file in files for key, value in file.items()}
+    if keys.keys() & {"rules", "facts", "let"} and not (states or "initial" in keys):
+        for key in keys.keys() & {"per", "tools", "transitions", "promises"}:
+            raise keys[key].place.error(f"{key!r} needs 'states' and 'initial'. Add them.")
+        return ""
     initial = next((file["initial"] for file in files if "initial" in file), None)
     if initial is None:
         raise files[0]["name"].place.error(
@@ -184,10 +195,10 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
     """`common_tools` is None unless this is a task machine."""
     what = f"the state {name!r}"
     if common_tools is None:
-        fields = value.fields(what, {*STATE_KEYS} - {"tools"}, required=["kind"])
+        fields = value.fields(what, {*STATE_KEYS} - {"tools", "ends"}, required=["kind"])
         triggers = _words(fields, "next") + _words(fields, "triggers")
     else:
-        fields = value.fields(what, ("kind", "doc", "tools", "accepting"))
+        fields = value.fields(what, ("kind", "doc", "tools", "accepting", "ends"))
         triggers = tuple(dict.fromkeys(_words(fields, "tools") + common_tools))
     if (kind := _text(fields, "kind") or "working") not in get_args(Kind):
         raise value.place.error(f"unknown kind {kind!r}. {suggest(kind, get_args(Kind))}")
@@ -203,6 +214,7 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
         is_accepting=_flag(fields, "accepting"),
         ends_like=_text(fields, "ends_like") or None,
         ignores=_words(fields, "ignores"),
+        ends_run=_flag(fields, "ends"),
     )
 
 
@@ -216,12 +228,14 @@ def _promises(file: Fields) -> Iterator[Promise]:
 def _edge(fields: Fields, place: Place) -> Row:
     if fields["dest"].is_empty:
         raise place.error("'dest' is empty. Name a state, or write 'null' to stay in this one.")
+    when = fields["when"].formula("'when'") if "when" in fields else None
     return Row(
         source="",
         trigger="",
         dest=None if fields["dest"].is_null else _text(fields, "dest"),
         place=place,
-        conditions=_words(fields, "conditions"),
+        conditions=_words(fields, "conditions") + ((f"when {when.text}",) if when else ()),
+        when=when,
         unless=_words(fields, "unless"),
         after=_words(fields, "after"),
         why=_text(fields, "why"),

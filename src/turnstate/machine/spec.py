@@ -26,6 +26,60 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Formula:
+    """An expression as the file has it."""
+
+    text: str
+    place: Place
+    doubt: str = ""
+    """What to add if it cannot be parsed, since YAML may have cut it short."""
+
+
+@dataclass(frozen=True)
+class SourceSpec:
+    """How the receipts of some tools set a fact."""
+
+    tools: tuple[str, ...]
+    place: Place
+    value: Formula
+    when: Formula | None
+    key: Formula | None
+    each: Formula | None
+
+
+@dataclass(frozen=True)
+class FactSpec:
+    name: str
+    place: Place
+    sources: tuple[SourceSpec, ...]
+    initial: Formula | None
+
+
+@dataclass(frozen=True)
+class RuleSpec:
+    name: str
+    place: Place
+    tools: tuple[str, ...]
+    require: Formula
+    says: str
+    asks_approval: bool
+
+
+@dataclass(frozen=True)
+class Business:
+    """What only a task file has."""
+
+    lasts: bool = False
+    """Whether its states outlast a task, for the whole conversation."""
+    per: str | None = None
+    per_place: Place | None = None
+    facts: tuple[FactSpec, ...] = ()
+    lets: tuple[tuple[str, Formula], ...] = ()
+    rules: tuple[RuleSpec, ...] = ()
+    ungoverned: tuple[tuple[str, Place], ...] = ()
+
+
+@dataclass(frozen=True)
 class Guard:
     """A pure test of the facts. `spends` names the limit that it tests."""
 
@@ -69,6 +123,7 @@ class StateSpec:
     is_accepting: bool = False
     ends_like: str | None = None
     ignores: tuple[str, ...] = ()
+    ends_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +140,8 @@ class Row:
     why: str = ""
     is_veto: bool = False
     is_sealed: bool = False
+    when: Formula | None = None
+    """It is among the `conditions` too, as `when` and its text."""
 
     @property
     def is_guarded(self) -> bool:
@@ -137,6 +194,7 @@ class MachineSpec:
     # Rows that can never be taken, each with the row that wins: by mistake, and on purpose.
     shadowed: tuple[tuple[Row, Row], ...] = field(repr=False)
     overridden: tuple[tuple[Row, Row], ...] = field(repr=False)
+    business: Business = field(default=Business(), repr=False)
 
     @cached_property
     def guard_names(self) -> set[str]:

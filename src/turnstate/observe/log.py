@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from turnstate.journal.records import Record, TaskMoved, Transition
+from turnstate.journal.rulings import Ruled
 from turnstate.run.state import Run
 from turnstate.support.logs import logger_for, warn
 
@@ -13,10 +14,14 @@ _LONGEST_TRIGGER = 80
 
 def log_transitions(run: Run, records: Sequence[Record]) -> None:
     for failure in filter(_is_guard_failure, records):
-        warn("guard_failed", run_id=run.id, why=failure.why)
+        # Why an expression failed can quote a result.
+        warn("guard_failed", run_id=run.id, why=failure.why.partition(" evaluated: ")[0])
     if (logger := logger_for(logging.INFO)) is None:
         return
     logger = logger.bind(run_id=run.id)
+    for ruled in (record for record in records if isinstance(record, Ruled)):
+        for broken in (broken for broken in ruled.broken if broken.rule):
+            logger.info("rule_broken", call_id=ruled.call_id, task=broken.task, rule=broken.rule)
     for step in records:
         if isinstance(step, Transition | TaskMoved):
             about_call = {}
@@ -35,5 +40,5 @@ def log_transitions(run: Run, records: Sequence[Record]) -> None:
 
 def _is_guard_failure(record: Record) -> TypeGuard[Transition | TaskMoved]:
     if isinstance(record, TaskMoved):
-        return record.dest is None
+        return bool(record.why)
     return isinstance(record, Transition) and record.trigger == "guard_failed"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from turnstate.journal import records as r
+from turnstate.journal.rulings import Ruled
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 
@@ -86,6 +87,8 @@ class RunTrace:
                     self._start_attempt(run, cap)
                 case r.Replied():
                     self._note_reply(record)
+                case Ruled():
+                    self._note_ruling(run.calls[record.call_id], record)
                 case r.TaskMoved():
                     self._note_transition(record)
                 case r.Transition(call_id=call_id):
@@ -118,6 +121,18 @@ class RunTrace:
         names = ("machine", "source", "trigger", "dest", "call_id")
         facts = {f"turnstate.{x}": str(v)[:_LONGEST_WORD] for x in names if (v := getattr(step, x))}
         self._span.add_event("turnstate.transition", facts, int(step.at * 1e9))
+
+    def _note_ruling(self, call: Call, ruled: Ruled) -> None:
+        for broken in ruled.broken:
+            attributes = {
+                "gen_ai.tool.name": call.name,
+                "turnstate.call_id": call.id,
+                "turnstate.task": broken.task,
+                "turnstate.rule": broken.rule,
+                "turnstate.verdict": "approval" if broken.asks_approval else "forbidden",
+                "turnstate.saw": json.dumps(broken.saw) if self._with_content else None,
+            }
+            self._span.add_event("turnstate.rule_broken", _present(attributes), int(ruled.at * 1e9))
 
     def _start_attempt(self, run: Run, cap: int | None) -> None:
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.max_tokens": cap}

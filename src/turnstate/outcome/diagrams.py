@@ -6,8 +6,7 @@ from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.machine.draw import FORMATS
 from turnstate.outcome.graphs import Drawable, graph_of
-from turnstate.outcome.outcome import Outcome
-from turnstate.run.state import fold
+from turnstate.outcome.outcome import Outcome, run_of
 
 
 @overload
@@ -45,6 +44,8 @@ def diagram(
 ) -> str | bytes:
     """Draw a machine: a shipped one by name, a file by path, or the one that `run` used.
 
+    With `run`, the name `task` stands for its first task file, and `task:NAME` for any of them.
+
     `format` is `mermaid`, `dot`, `svg`, `png` (which gives bytes) or `json`.
     Edges are labelled with their triggers. With `detail`, and in JSON, all their rows are named
     with their guards.
@@ -53,5 +54,5 @@ def diagram(
         raise UsageError(f"Unknown diagram format {format!r}. {suggest(format, FORMATS)}")
     detail = detail or format == "json"
     return FORMATS[format](
-        graph_of(machine, fold(run.journal) if run is not None else None, detail=detail)
+        graph_of(machine, run_of(run) if run is not None else None, detail=detail)
     )

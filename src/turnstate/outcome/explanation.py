@@ -78,6 +78,7 @@ def _unknown_effect(run: Run) -> Iterator[str]:
 def _awaiting_approval(run: Run) -> Iterator[str]:
     waiting = run.waiting
     yield f"Waiting for a person to allow or deny: {_names(waiting)}. None of that has started."
+    yield from (f"{call.name} needs that by {_rules(call)}." for call in waiting if _rules(call))
     yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
 
 
@@ -137,10 +138,16 @@ def _calls(run: Run) -> Iterator[str]:
         yield f"Tools that succeeded: {done}."
     if errored := _names(call for call in run.calls.values() if call.state == "errored"):
         yield f"Reported an error, possibly after some effect: {errored}."
+    forbidden = (call for call in run.calls.values() if call.state == "forbidden" and _rules(call))
+    yield from dict.fromkeys(f"{call.name} was blocked by {_rules(call)}." for call in forbidden)
     if run.task_state:
         yield f"The task is {run.task_state!r}."
-    elif run.task_path:
-        yield run.task_path[-1].why
+    yield from (move.why for move in run.task_path if move.dest is None)
+
+
+def _rules(call: Call) -> str:
+    names = [broken.rule for broken in call.broken_rules if broken.rule]
+    return f"the rule{'s' * (len(names) > 1)} {', '.join(names)}" if names else ""
 
 
 def _lost_attempts(run: Run) -> Iterator[str]:

@@ -1,33 +1,54 @@
 """The graph of a machine, with the path that a run took through it."""
 
 from turnstate.errors import UsageError
+from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph
-from turnstate.run.machines import MachineSource, load_machine
+from turnstate.run.machines import MachineSource, load_to_draw
 from turnstate.run.state import Run
 
 Drawable = MachineSource | Machine | None
 
 
 def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Graph:
-    """With a run, the name "task" stands for its task machine as it was then."""
+    """With a run, "task" stands for its first task file as it was then, and "task:NAME" for any."""
     if run is None:
         if machine is None:
             raise UsageError("Name a machine to draw, or a run.")
         return Graph.of(_loaded(machine).spec, detail=detail)
     start = run.start
-    spec = None if machine == "task" else _loaded(machine or start.protocol).spec
-    if spec and not spec.is_task:
-        if spec.lineage[-1] != "loop":
-            raise UsageError(f"Run {run.id!r} took no path through {spec.name!r}.")
-        steps = [(step.source, step.trigger, step.dest) for step in run.path]
-        return Graph.of(spec, detail=detail).mark_path(steps, run.state)
-    if start.task is None:
+    if isinstance(machine, str) and machine.partition(":")[0] == "task":
+        return _with_task_path(_as_it_was(run, machine.partition(":")[2]), run)
+    if (spec := _loaded(machine or start.protocol).spec).is_task:
+        if not start.tasks:
+            raise UsageError(f"Run {run.id!r} has no task machine.")
+        return _with_task_path(Graph.of(spec), run)
+    if spec.lineage[-1] != "loop":
+        raise UsageError(f"Run {run.id!r} took no path through {spec.name!r}.")
+    steps = [(step.source, step.trigger, step.dest) for step in run.path]
+    return Graph.of(spec, detail=detail).mark_path(steps, run.state)
+
+
+def _as_it_was(run: Run, name: str) -> Graph:
+    if not (names := [task.name for task in run.start.tasks]):
         raise UsageError(f"Run {run.id!r} has no task machine.")
-    moves = [(step.source, step.trigger, step.dest) for step in run.task_path if step.dest]
-    graph = Graph.of(spec) if spec else Graph.from_dict(start.task.graph)
-    return graph.mark_path(moves, moves[-1][2] if moves else start.task.state or graph.initial)
+    if name and name not in names:
+        raise UsageError(f"Run {run.id!r} has no task file {name!r}. {suggest(name, names)}")
+    if (graph := run.graph_of_task(name or names[0])) is None:
+        raise UsageError(f"Run {run.id!r} never began. Name the task's file to draw that.")
+    return Graph.from_dict(graph)
+
+
+def _with_task_path(graph: Graph, run: Run) -> Graph:
+    for key, state in run.task_states.get(graph.name, {}).items():
+        own = (x for x in run.task_path if (x.machine, x.key) == (graph.name, key) and not x.why)
+        graph.mark_path([(x.source, x.trigger, x.dest) for x in own if x.dest], state, key)
+    for guarded in graph.guarded:
+        calls = (x for x in run.calls.values() if (x.name, x.state) == (guarded.tool, "forbidden"))
+        broken = (x for call in calls for x in call.broken_rules if not x.asks_approval)
+        guarded.broken = [x.rule for x in broken if x.rule and x.task == graph.name]
+    return graph
 
 
 def _loaded(machine: MachineSource | Machine) -> Machine:
-    return machine if isinstance(machine, Machine) else load_machine(machine)
+    return machine if isinstance(machine, Machine) else load_to_draw(machine)

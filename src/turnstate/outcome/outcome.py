@@ -19,7 +19,7 @@ from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.values import JSON, Object, copied
 from turnstate.run.answer.output import OutputType
-from turnstate.run.answer.places import read_at
+from turnstate.run.answer.places import RESULT, read_at
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
 from turnstate.run.state import Run, fold
@@ -54,9 +54,19 @@ class Outcome(Generic[T]):
         """As given to `Agent.with_store`."""
         self.started_at = run.start.at
         """As a Unix time."""
-        self.task_name = run.start.task.name if run.start.task else None
+        self.given = copied(run.start.given)
+        """As passed in `given=`."""
+        self.task_names = [task.name for task in run.start.tasks]
+        """The `name` of each task file."""
+        self.task_name = next(iter(self.task_names), None)
         self.task_state = run.task_state
-        """The state of the task machine, if there is one."""
+        """The state of the task machine. Of several, the first that has no `per`."""
+        self.task_states: dict[str, str | dict[str, str | None] | None] = {
+            task.name: dict(copies) if task.per else copies[""]
+            for task in run.start.tasks
+            if (copies := run.task_states.get(task.name)) is not None
+        }
+        """By machine. For one with `per`, the state of each key that has moved."""
 
     def __repr__(self) -> str:
         return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
@@ -83,6 +93,8 @@ class Outcome(Generic[T]):
         if kind := self._output_type:
             parse = kind.parse if self._run.duty else kind.parse_as_first_released
             try:
+                if self._run.ending_call:
+                    return cast(T, kind.parse_result(self._output_data))
                 return cast(T, parse(self._run.reply.last_text))
             except Invalid as error:
                 raise UsageError(
@@ -104,13 +116,15 @@ class Outcome(Generic[T]):
     def _output_data(self) -> JSON:
         if not (self.ok and (verdict := self._run.verdict)):
             return None
+        if verdict.output_at == RESULT and self._run.ending_call:
+            return copied(self._run.ending_call.receipt and self._run.ending_call.receipt.result)
         return read_at(self._run.reply, verdict.output_at) if verdict.output_at else verdict.output
 
     @property
     def reply(self) -> str | None:
         """The text for the user, in `completed` or `awaiting_user`. None in any other state."""
         has_reply = self.state in (State.COMPLETED, State.AWAITING_USER)
-        return self._run.reply.answer if has_reply else None
+        return self._run.answer if has_reply else None
 
     @property
     def preview(self) -> str:
@@ -168,7 +182,7 @@ class Outcome(Generic[T]):
 
     @property
     def task_path(self) -> list[TaskMoved]:
-        """The task machine's changes of state, in order."""
+        """The task machines' changes of state, in order."""
         return list(self._run.task_path)
 
     @property
@@ -200,7 +214,7 @@ class Outcome(Generic[T]):
             "run_id": self.run_id,
             "state": self.state.value,
             **_fields(self, "ok agent model prompt started_at task_state cost"),
-            **_fields(self, "conversation_id labels reply"),
+            **_fields(self, "conversation_id labels reply given task_states"),
             "output": self._output_data,
             "output_kind": self._run.verdict.member if self.ok and self._run.verdict else None,
             "preview": self.preview,
@@ -211,7 +225,9 @@ class Outcome(Generic[T]):
             "waiting": [_call_to_dict(call) for call in self.waiting],
             "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
             "path": [_fields(step, "machine source trigger dest at") for step in self.path],
-            "task_path": [_fields(step, "source trigger dest at") for step in self.task_path],
+            "task_path": [
+                _fields(step, "machine key source trigger dest at") for step in self.task_path
+            ],
         }
 
 
@@ -220,7 +236,8 @@ def _fields(source: object, names: str) -> Object:
 
 
 def _call_to_dict(call: Call) -> Object:
-    return _fields(call, "id provider_id name arguments effect state result error tries")
+    broken = {"broken_rules": list(map(asdict, call.broken_rules))}
+    return _fields(call, "id provider_id name arguments effect state result error tries") | broken
 
 
 def _turn_to_dict(turn: Turn) -> Object:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turnstate.journal.records import Heard
+from turnstate.journal.rulings import BrokenRule
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.turns import Turn
 from turnstate.protocols.reply import Usage
@@ -36,7 +37,7 @@ _CALL = {
     "contested": "did not run: another call has its business key, with no result yet",
     "denied": "did not run: a person denied it",
     "invalid": "did not run: the call was invalid",
-    "forbidden": "did not run: the task does not allow it yet",
+    "forbidden": "did not run: a task file does not allow it",
     "skipped": "had no effect: the run was stopped first",
     "awaiting_approval": "has not started: it waits for approval",
 }
@@ -57,6 +58,16 @@ def call_text(call: Call) -> str:
 def call_fate(call: Call) -> str:
     tries = f" ({call.tries} tries)" if call.tries > 1 else ""
     return _CALL.get(call.state, "has not started") + tries
+
+
+def broken_rule_text(broken: BrokenRule) -> str:
+    """Which rule it was, and what it saw."""
+    who = f"{broken.task}: " + (f"rule {broken.rule}" if broken.rule else "the state")
+    what = "could not be checked" if broken.error else "forbids it"
+    what = "wants approval" if broken.asks_approval else what
+    cause = f" ({broken.error})" if broken.error else ""
+    saw = ", ".join(f"{path} = {as_json_text(value)}" for path, value in broken.saw.items())
+    return f"{who} {what}{cause}" + f"; it saw {saw}" * bool(saw)
 
 
 def heard(outcome: Outcome[Any]) -> list[str]:
@@ -100,7 +111,7 @@ def four_facts(turn: Turn) -> dict[str, str]:
 
 
 def is_answer(outcome: Outcome[Any], turn: Turn) -> bool:
-    return outcome.reply is not None and turn is outcome.turns[-1]
+    return outcome.reply is not None and turn is outcome.turns[-1] and not turn.content.calls
 
 
 def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
@@ -114,6 +125,8 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
     for call in [*outcome.calls, *inner]:
         if call.may_have_written:
             yield f"Whether {call_text(call)} had its effect."
+    for move in (move for move in outcome.task_path if move.dest is None):
+        yield f"The state of {move.machine}{f' for {move.key}' if move.key else ''}. {move.why}"
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]
     if lost:
         attempts = f"attempt{'s' * (len(lost) > 1)} {', '.join(lost)}"

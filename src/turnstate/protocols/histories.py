@@ -20,9 +20,11 @@ def read_history(items: Sequence[Object]) -> list[Message]:
     """Reasoning, the work of server tools and anything unknown are left out."""
     messages: list[Message] = []
     asked: dict[str, MessageCall] = {}
-    for message in (message for item in items for message in _messages_in(item)):
+    for message in (message for item in items for message in messages_in(item)):
         if message.role == "tool":
-            message = replace(message, calls=[asked.get(x.id, x) for x in message.calls])
+            message = replace(
+                message, calls=[replace(asked.get(x.id, x), state=x.state) for x in message.calls]
+            )
         asked |= {call.id: call for call in message.calls}
         if message.role == "assistant" and messages and messages[-1].role == "assistant":
             # Responses has an item for each part of a turn.
@@ -34,7 +36,7 @@ def read_history(items: Sequence[Object]) -> list[Message]:
     return messages
 
 
-def _messages_in(item: Object) -> Iterator[Message]:
+def messages_in(item: Object) -> Iterator[Message]:
     role, kind, content = item.get("role"), str(item.get("type")), item.get("content")
     if role == "assistant":
         asked = [*_objects(item.get("tool_calls")), *_blocks(content, "tool_use")]
@@ -43,7 +45,10 @@ def _messages_in(item: Object) -> Iterator[Message]:
         yield _result(item.get("tool_call_id"), content, _images(item), item.get("tool_name"))
     elif role == "user":
         results = _blocks(content, "tool_result")
-        yield from (_result(block.get("tool_use_id"), block.get("content")) for block in results)
+        for block in results:
+            told = _result(block.get("tool_use_id"), block.get("content"))
+            state = "failed" if block.get("is_error") else None
+            yield replace(told, calls=[replace(told.calls[0], state=state)])
         text, media = _text(content), [*_media(content), *_images(item)]
         if text or media:
             yield Message("user", text, media)

@@ -17,7 +17,7 @@ class MessageCall:
     arguments: JSON
     """None if the model did not write one JSON object."""
     state: str | None = None
-    """As `Call.state`. None in a `history=`, which does not say."""
+    """As `Call.state`. In a `history=` it is None, or `failed` if that marks an error."""
     result: JSON = None
 
 

@@ -29,3 +29,15 @@ def declared_types(params: Mapping[str, JSON]) -> list[str]:
 def declared_names(params: Mapping[str, JSON]) -> set[str]:
     """The names under which the model can call the tools in `params`."""
     return {str(tool.get("function", tool).get("name")) for tool in params.get("tools", ())}
+
+
+def writing_tools(params: Mapping[str, JSON]) -> list[list[str]]:
+    """For each tool in `params` that may have effects, the names that it goes by."""
+    declared = [
+        [tool.get("server_label"), tool.get("mcp_server_name"), tool.get("name"), tool["type"]]
+        for tool in params.get("tools", ())
+        if may_have_effects(str(tool.get("type") or "function"))
+    ]
+    declared += [[server.get("name"), "mcp_servers"] for server in params.get("mcp_servers") or ()]
+    declared += [["prompt"]] * bool(params.get("prompt"))
+    return [[str(name) for name in names if name] for names in declared]

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.rulings import BrokenRule
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
-from turnstate.protocols.values import JSON, copied
+from turnstate.protocols.values import JSON, Object, copied
 
 STARTED = ("running", "backing_off", "reconciling")
 IN_FLIGHT = (*STARTED, "claiming")
@@ -35,6 +36,12 @@ class Call:
     """What the tool raised. It is there only in the process that ran the tool."""
     tries: int = 0
     """How often the tool was started."""
+    broken_rules: list[BrokenRule] = field(default_factory=list)
+    """Why the task files forbade it or wanted it approved, when they were last asked."""
+    passed_rules: list[str] = field(default_factory=list, repr=False)
+    """The names of the rules that held then."""
+    evidence: list[Evidence] = field(default_factory=list, repr=False)
+    """What it adds to its run's: that of its inner run, and then its own."""
     path: list[r.Transition] = field(default_factory=list, repr=False)
     idempotency_key: str = field(default="", repr=False)
     wire: WireCall = field(repr=False, kw_only=True)
@@ -67,6 +74,11 @@ class Call:
         return Receipt(self.id, self.name, arguments, result, self.effect, self.terms.key)
 
     @property
+    def values(self) -> Object:
+        """The arguments as the tool is given them."""
+        return dict(self.terms.defaults | self.wire.arguments | (self.terms.validated or {}))
+
+    @property
     def has_ended(self) -> bool:
         return bool(self.path) and self.path[-1].kind == "final"
 
@@ -96,7 +108,17 @@ class Call:
             return [replace(wait, ref=wait.ref.inside(self.id)) for wait in self.inner_waits or ()]
         if not self.path or self.path[-1].kind != "waiting":
             return []
-        return [c.Wait(self.ref, self.state, self.wire, self.terms, self.error, self.tries)]
+        return [
+            c.Wait(
+                self.ref,
+                self.state,
+                self.wire,
+                self.terms,
+                self.error,
+                self.tries,
+                self.broken_rules,
+            )
+        ]
 
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
@@ -118,6 +140,7 @@ class Call:
                 event.exception or self.exception,
                 event.usage or self.usage,
             )
+            self.evidence = list(event.evidence or self.evidence)
         elif isinstance(event, c.Finding):
             self.exception = self.exception or event.exception
         self.is_still_running = c.says_still_running(event)
@@ -138,6 +161,7 @@ def as_call(wait: c.Wait) -> Call:
         *(str(wait.ref), wire.name, copied(wire.arguments), terms.effect, wait.state),
         error=wait.error,
         tries=wait.tries,
+        broken_rules=wait.broken_rules,
         wire=wire,
         terms=terms,
     )

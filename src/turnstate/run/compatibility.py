@@ -1,6 +1,6 @@
 """Whether an agent can carry on a run that another version of it began."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import Approved, CallEvent, Denied, FoundApplied
@@ -20,15 +20,30 @@ def require_same_protocol(plan: Plan, run: Run) -> None:
 
 
 def require_same_task_machine(plan: Plan, run: Run) -> None:
-    then, now = run.start.task, plan.task and plan.task.spec
-    if (then and then.name) != (now and now.name):
-        had, has = (f"the task machine {x.name!r}" if x else "no task machine" for x in (then, now))
-        raise UsageError(f"Run {run.id!r} began with {had}, and this agent has {has}.")
-    if now and run.task_state and run.task_state not in now.states:
+    """A file of rules alone may be added, since it can only forbid more."""
+    tasks = {task.name: task for task in plan.policy.tasks} if plan.policy else {}
+    then = {(x.name, x.per, x.state != "") for x in run.start.tasks}
+    now = {(x.name, x.per, bool(x.spec.states)) for x in tasks.values()}
+    if then - now or any(has_states for _, _, has_states in now - then):
         raise UsageError(
-            f"The task of run {run.id!r} is in the state {run.task_state!r}, which "
-            f"{now.place.file} no longer has."
+            f"Run {run.id!r} began with {_files(then)}, and this agent has {_files(now)}."
         )
+    for name, copies in run.task_states.items():
+        for state in {*copies.values()} - {None, *tasks[name].spec.states}:
+            raise UsageError(
+                f"The task of run {run.id!r} is in the state {state!r}, which "
+                f"{tasks[name].spec.place.file} no longer has."
+            )
+
+
+def _files(files: Collection[tuple[str, str | None, bool]]) -> str:
+    return (
+        " and ".join(
+            f"the {'task machine' if has_states else 'rules'} {name!r}" + f" per {per}" * bool(per)
+            for name, per, has_states in sorted(files, key=str)
+        )
+        or "no task machine"
+    )
 
 
 def require_compatible_tools(plan: Plan, run: Run, events: Mapping[str, CallEvent]) -> None:

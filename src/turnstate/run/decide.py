@@ -65,9 +65,17 @@ def decide(
         case e.Supersede():
             step.stop_trigger = "cancel"
             step.fire("supersede")
+    if isinstance(event, e.Begin | e.Admit) and not run.awaits_turn:
+        _draw_tasks(step)
     if "calls_settled" in plan.machine.spec.states[run.state].triggers:
         _offer_turns(step)
     return run.journal[known:], step.effects
+
+
+def _draw_tasks(step: Step) -> None:
+    for task in step.plan.policy.tasks if step.plan.policy else ():
+        if task.graph != step.run.graph_of_task(task.name):
+            step.record(r.TaskDrawn(task.name, task.graph))
 
 
 def _stop(step: Step, stop: e.Stop) -> None:

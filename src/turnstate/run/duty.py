@@ -32,7 +32,7 @@ def checks_for(plan: Plan, run: Run) -> list[Check]:
 def may_take_in(run: Run, message: Started) -> bool:
     """Whether the run owes all that the message's own run would, so that its outcome will do."""
     ours, theirs = run.duty or Duty(), message.duty or Duty()
-    tasks = [start.task and start.task.name for start in (run.start, message)]
+    tasks = [([x.name for x in start.tasks], start.given) for start in (run.start, message)]
     owed = {(x.tool, x.conditions) for x in ours.owed}
     owes_as_much = all((x.tool, x.conditions) in owed for x in theirs.owed) and tasks[0] == tasks[1]
     return run.start.is_chat and ours.agent == theirs.agent and owes_as_much

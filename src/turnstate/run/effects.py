@@ -6,6 +6,7 @@ from turnstate.protocols.reply import Reply
 from turnstate.protocols.requests import Draft
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.call import Call
+from turnstate.run.plan import Outside
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,7 @@ class Delegate:
     call: Call
     budget: Budget
     is_stopping: bool
+    outside: Outside
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
 """What guards are asked about."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from turnstate.journal.call_events import Terms
 from turnstate.journal.records import Heard
+from turnstate.journal.rulings import Ruled
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.tuning import Tuner
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
+from turnstate.run.standing import judge
 from turnstate.run.state import Run
 
 _NO_FAULT = Fault("")
@@ -64,3 +66,17 @@ class CallFacts:
     run: Run
     call: Call
     takeover: Takeover
+    at: float
+    _ruling: Ruled | None = field(default=None, init=False)
+
+    @property
+    def ruling(self) -> Ruled:
+        """What the task files say of the call now. They do not govern the server's tools."""
+        if self._ruling is None:
+            is_governed = self.plan.policies and not self.plan.protocol.runs_on_server(
+                self.call.wire
+            )
+            self._ruling = (
+                judge(self.plan, self.run, self.call, self.at) if is_governed else Ruled("", 0)
+            )
+        return self._ruling

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from turnstate.errors import USER_FAILURES, MachineError, UsageError
-from turnstate.journal.receipts import Receipt
 from turnstate.machine.check import check_machine
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.load import read_machine, shipped_machines
@@ -19,9 +18,11 @@ from turnstate.run.answer.acceptance import plain_truth
 from turnstate.run.calls.actions import CALL_VOCABULARY
 from turnstate.run.loop.actions import RUN_VOCABULARY
 from turnstate.run.state import Run
-from turnstate.task.task import Task
+from turnstate.task.policy import Policy
+from turnstate.task.task import Move
 
 MachineSource = str | Path
+TaskSources = MachineSource | Iterable[MachineSource]
 OwnGuard = Callable[[Any], object]
 OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
 Shown = Callable[[Run], object]
@@ -35,6 +36,14 @@ def load_machine(source: MachineSource, guards: OwnGuards = ()) -> Machine:
 
     A mistake in the file raises `MachineError`. The result's `proved` lists what holds of it.
     """
+    machine = _load(source, guards, None)
+    if machine.spec.is_task:
+        Policy([machine])
+    return machine
+
+
+def load_to_draw(source: MachineSource, guards: OwnGuards = ()) -> Machine:
+    """A task file may use the names of others that are not at hand."""
     return _load(source, guards, None)
 
 
@@ -68,13 +77,17 @@ def guards_by_name(guards: OwnGuards) -> dict[str, OwnGuard]:
 def _ask(name: str, guard: OwnGuard | None, shown: Shown | None, facts: Any) -> bool:
     assert guard, "a machine whose guards are missing is only drawn or checked"
     try:
-        return plain_truth(guard(shown(facts.run) if shown else facts))
+        return plain_truth(guard(shown(facts.run) if shown else facts.receipt))
     except USER_FAILURES as error:
         raise GuardFailure(f"The guard {name} raised {type(error).__name__}.") from error
 
 
-def _result_is_true(field: str, receipt: Receipt) -> bool:
-    return from_path({"result": receipt.result}, field) is True
+def _result_is_true(field: str, move: Move) -> bool:
+    return from_path({"result": move.receipt.result}, field) is True
+
+
+def _when(name: str, move: Move) -> bool:
+    return move.holds(name)
 
 
 def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None) -> Machine:
@@ -88,6 +101,8 @@ def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None
     if spec.is_task:
         for name in filter(_RESULT_FIELD.fullmatch, spec.guard_names - guards.keys()):
             guards[name] = Guard(partial(_result_is_true, name))
+        for name in (row.conditions[-1] for row in spec.rows if row.when):
+            guards[name] = Guard(partial(_when, name))
     vocabulary = replace(base, guards=guards)
     if spec.is_task or spec.shipped_parent in (None, "loop", "call"):
         return Machine(spec, vocabulary, check_machine(spec, vocabulary))
@@ -149,8 +164,21 @@ def machine_for(
     return machine
 
 
-def task_for(source: MachineSource, guards: OwnGuards) -> Task:
-    spec = (machine := _runnable(source, guards, None)).spec
-    if not spec.is_task:
-        raise spec.place.error("this is no task machine. Its states list 'tools' and 'accepting'.")
-    return Task(machine)
+def policy_for(sources: TaskSources, guards: OwnGuards) -> Policy:
+    if not isinstance(sources, Iterable) or isinstance(sources, str):
+        sources = [sources]
+    own, machines = guards_by_name(guards), dict[str, Machine]()
+    for source in sources:
+        spec = (machine := _runnable(source, own, None)).spec
+        if not spec.is_task:
+            raise spec.place.error(
+                "this is no task machine. Its states list 'tools' and 'accepting'."
+            )
+        if (first := machines.setdefault(spec.name, machine)) is not machine:
+            raise spec.place.error(
+                f"{first.spec.place} has the name {spec.name!r} too. Rename one."
+            )
+    # A pattern that matched no file must not switch the rules off.
+    if not machines:
+        raise UsageError("task= names no file. For an agent without rules, pass None.")
+    return Policy(list(machines.values()))

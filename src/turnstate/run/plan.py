@@ -1,12 +1,12 @@
 """Everything about an agent that is the same for all its runs: its policy, and its model."""
 
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from turnstate.journal.call_events import Terms
-from turnstate.journal.receipts import Effect
+from turnstate.journal.receipts import Effect, Receipt
 from turnstate.machine.firing import Machine
 from turnstate.protocols.base import (
     Protocol,
@@ -19,7 +19,7 @@ from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
 from turnstate.run.limits import Limits
-from turnstate.task.task import Task
+from turnstate.task.policy import Policy, Standing
 
 
 class ToolPlan(typing.Protocol):
@@ -40,8 +40,19 @@ class ToolPlan(typing.Protocol):
     @property
     def call_type(self) -> str: ...
 
-    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
+    @property
+    def ends_run(self) -> bool: ...
+
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False, for_rules: bool = False) -> Terms:
         """What the arguments imply, such as a problem or the need for approval."""
+
+
+@dataclass(frozen=True)
+class Outside:
+    """What binds an inner run of the runs around it."""
+
+    standings: Sequence[Standing] = ()
+    receipts: Callable[[], list[Receipt]] = list
 
 
 @dataclass(frozen=True)
@@ -55,9 +66,21 @@ class Plan:
     done_when: Sequence[Check] = ()
     limits: Limits = field(default_factory=Limits)
     early_reads: bool = False
-    task: Task | None = None
+    policy: Policy | None = None
     agent: str | None = None
     """The agent's name."""
+    outside: Outside = Outside()
+
+    @cached_property
+    def policies(self) -> list[Policy]:
+        """All that bind its calls."""
+        return [*(each.policy for each in self.outside.standings), *filter(None, [self.policy])]
+
+    @cached_property
+    def informing_tools(self) -> set[str]:
+        """Those whose receipts can change what may run after them."""
+        ending = {name for name, tool in self.tools.items() if tool.ends_run}
+        return ending.union(*(policy.informing_tools for policy in self.policies))
 
     @property
     def protocol(self) -> Protocol:

@@ -1,12 +1,14 @@
 """A run as the fold of its records. No guard and no user code runs here."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.rulings import Ruled
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
@@ -15,8 +17,9 @@ from turnstate.protocols.requests import Tuning
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor, anchor_after
 from turnstate.protocols.server_tools import may_have_effects
-from turnstate.protocols.values import copied
+from turnstate.protocols.values import Object, copied
 from turnstate.run.call import IN_FLIGHT, Call, as_call
+from turnstate.task.policy import moved
 
 
 @dataclass(slots=True)
@@ -81,7 +84,16 @@ class Run:
     wants_format: bool = False
     worked_seconds: float = 0
     last_seen: float = 0
-    task_state: str | None = None
+    task_states: r.States = field(default_factory=dict)
+    task_graphs: dict[str, Object] = field(default_factory=dict)
+    """Those that differ from an earlier run's."""
+    evidence: list[Evidence] = field(default_factory=list)
+    """What facts are folded from, in order."""
+    learnt: Any = field(default=None, compare=False, repr=False)
+    """Kept by `standing.py`, so that each receipt is folded once."""
+    not_followed: list[Call] = field(default_factory=list)
+    ending_call: Call | None = None
+    """The call whose receipt ends the run, and whose result is the output."""
     task_path: list[r.TaskMoved] = field(default_factory=list)
     done_once: dict[tuple[str, str | None], Receipt] = field(default_factory=dict)
     """Receipts by tool and business key."""
@@ -100,6 +112,19 @@ class Run:
     def attempt(self) -> Attempt:
         """The latest, or a blank before the first request."""
         return self.attempts[-1] if self.attempts else Attempt(r.Requested(0, None, None, False))
+
+    @property
+    def task_state(self) -> str | None:
+        """That of the first machine without `per`."""
+        names = (task.name for task in self.start.tasks if task.state != "" and not task.per)
+        return next((self.task_states[name][""] for name in names), None)
+
+    @property
+    def answer(self) -> str:
+        if self.ending_call is None:
+            return self.reply.answer
+        result = self.ending_call.receipt and self.ending_call.receipt.result
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
     @property
     def is_busy(self) -> bool:
@@ -122,6 +147,16 @@ class Run:
             yield run
             run = run.earlier
 
+    def at_this_task(self) -> "Iterator[Run]":
+        """Its lineage, back to the run that began its task."""
+        for run in self.lineage():
+            yield run
+            if not (run.inherited.is_same_task or (run.awaits_turn and run is not self)):
+                return
+
+    def graph_of_task(self, name: str) -> Object | None:
+        return next(filter(None, (run.task_graphs.get(name) for run in self.lineage())), None)
+
     def first_receipt(self, call: Call) -> Receipt | None:
         """That of an earlier call with the same business key."""
         if call.terms.key is None:
@@ -132,11 +167,9 @@ class Run:
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         """Those of the whole task, which may have begun in an earlier run."""
         found: list[Receipt] = []
-        for run in self.lineage():
+        for run in self.at_this_task():
             found[:0] = run.own_receipts(seen_by_model=seen_by_model or run is not self)
             found[:0] = map(Receipt.copy, run.inherited.receipts)
-            if not (run.inherited.is_same_task or (run.awaits_turn and run is not self)):
-                break
         return list({(receipt.on_server, receipt.id): receipt for receipt in found}.values())
 
     def own_receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
@@ -203,7 +236,8 @@ def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
         journal=[start],
         last_seen=start.at,
         is_ahead_of_anchor=bool(start.parts),
-        task_state=start.task.state if start.task else None,
+        task_states={x.name: {} if x.per else {"": x.state} for x in start.tasks if x.state != ""},
+        task_graphs={task.name: task.graph for task in start.tasks if task.graph},
     )
     _inherit(run, start.inherited)
     for record in records[1:]:
@@ -236,9 +270,12 @@ def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
     run.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
     run.errored = set(inherited.errored)
     run.done_once = {(receipt.name, receipt.key): receipt for receipt in inherited.done_once}
-    if inherited.is_same_task and run.start.task:
-        run.task_state = inherited.task_state
-        run.start = replace(run.start, task=replace(run.start.task, state=run.task_state))
+    run.task_states = run.task_states | inherited.states
+    # Format 1 kept only these receipts.
+    kept = {receipt.id: receipt for receipt in [*inherited.done_once, *inherited.receipts]}
+    run.evidence = [*inherited.evidence] or [
+        Evidence(receipt, run.start.at) for receipt in kept.values() if not receipt.on_server
+    ]
 
 
 def apply(run: Run, record: r.Record) -> None:
@@ -285,8 +322,16 @@ def apply(run: Run, record: r.Record) -> None:
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
         case r.TaskMoved():
-            run.task_state = record.dest
+            run.task_states = moved(run.task_states, [record])
             run.task_path.append(record)
+            if record.ends_run and (call := run.calls[record.call_id]).receipt:
+                run.ending_call = run.ending_call or call
+        case r.TaskDrawn(name=name, graph=graph):
+            run.task_graphs[name] = graph
+        case r.NotFollowed(call_id=call_id):
+            run.not_followed.append(run.calls[call_id])
+        case Ruled():
+            _note_ruling(run.calls[record.call_id], record)
         case r.DutyChanged(duty=duty):
             run.duty = duty
         case r.Recovered(at=at):
@@ -355,6 +400,35 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
         call.result, call.error = copied(call.repeats.result), None
     elif call.terms.key is not None and (receipt := call.receipt):
         run.done_once[call.name, receipt.key] = receipt
+    if step.kind == "final":
+        _take_evidence(run, call, step.at)
+
+
+def _take_evidence(run: Run, call: Call, at: float) -> None:
+    if call.state == "succeeded" and call.effect:
+        own = Receipt(
+            call.id, call.name, call.values, call.recorded_result, call.effect, call.terms.key
+        )
+        call.evidence.append(Evidence(own, at))
+    elif call.repeats and not has_evidence(run.lineage(), call.repeats):
+        # It was earned on another branch, or in an inner run.
+        first = call.repeats
+        call.evidence.append(
+            Evidence(replace(first, arguments=call.terms.defaults | first.arguments), at)
+        )
+    run.evidence += call.evidence
+    if call.terms.ends_run and call.state in ("succeeded", "repeated"):
+        run.ending_call = run.ending_call or call
+
+
+def has_evidence(runs: Iterator[Run], receipt: Receipt) -> bool:
+    return any(each.receipt.id == receipt.id for run in runs for each in run.evidence)
+
+
+def _note_ruling(call: Call, ruled: Ruled) -> None:
+    call.passed_rules, call.broken_rules = ruled.passed, ruled.broken
+    if call.state == "forbidden":
+        call.error = " ".join(dict.fromkeys(broken.says for broken in ruled.forbidding))
 
 
 def _open_call(run: Run, opened: r.CallOpened) -> None:

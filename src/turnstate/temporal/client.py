@@ -57,6 +57,7 @@ class TemporalAgent(Generic[T]):
         conversation: str | None = None,
         labels: arguments.Labels = None,
         if_busy: IfBusy = "wait",
+        given: arguments.Given = None,
     ) -> str:
         """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
         request = arguments.request_for(
@@ -68,6 +69,7 @@ class TemporalAgent(Generic[T]):
             conversation,
             labels,
             if_busy,
+            given,
         )
         if run_id is not None:
             await self._require_own_workflow(run_id)

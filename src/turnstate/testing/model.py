@@ -12,11 +12,14 @@ from urllib.parse import parse_qs, urlsplit
 
 from turnstate.agent import Agent
 from turnstate.errors import UsageError
+from turnstate.outcome.conversation import Conversation
+from turnstate.outcome.outcome import Outcome
 from turnstate.protocols import ALIASES
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.limits import Limits
 from turnstate.testing.memory import Forgotten, ServerMemory
-from turnstate.testing.script import Step
+from turnstate.testing.replay import steps_of
+from turnstate.testing.script import Step, http_error
 from turnstate.testing.server import Answer, LoopbackServer
 from turnstate.testing.wire import WIRES
 from turnstate.testing.wire.base import Rejected, Rendered, Turn, encode
@@ -66,6 +69,17 @@ class ScriptedModel:
         """The model's name, for `Agent` or `Model`."""
         self.base_url = self._server.url + self.wire.base_path
         """Where its server listens."""
+
+    @classmethod
+    def from_run(cls, outcome: Outcome[Any] | Conversation, protocol: str | None = None) -> Self:
+        """A model that says again what it said in a run, or in each run of a conversation.
+
+        Text, calls and endings are replayed. Reasoning and the server's own tools are not.
+        """
+        runs = outcome.runs if isinstance(outcome, Conversation) else [outcome]
+        steps = [step for run in runs for step in steps_of(run)]
+        over = http_error(400, "The recorded run asked for no more responses.")
+        return cls(protocol or runs[0].model.partition(":")[0], [*steps, over])
 
     def __enter__(self) -> Self:
         return self

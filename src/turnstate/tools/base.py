@@ -11,11 +11,12 @@ from turnstate.errors import USER_FAILURES, UsageError
 from turnstate.journal.call_events import Terms
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.reply import WireCall
+from turnstate.protocols.values import Object
 from turnstate.run.answer.validation import Invalid
 from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, ToolOptions, name_of
-from turnstate.tools.sameness import business_key, fingerprint_of
-from turnstate.tools.signature import deps_type, takes_context
+from turnstate.tools.sameness import business_key, changed_by_validation, fingerprint_of
+from turnstate.tools.signature import deps_type, result_schema_of, takes_context
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
@@ -29,6 +30,7 @@ class Tool(ABC):
     def __init__(self, schema: ToolSchema, options: ToolOptions) -> None:
         self.schema, self.options, self.name = schema, options, schema.name
         self.effect = options.effect
+        self.ends_run = options.ends
         self.has_reconciler = options.reconcile is not None
         if not LEGAL_NAME.fullmatch(self.name):
             raise UsageError(
@@ -55,10 +57,14 @@ class Tool(ABC):
     @abstractmethod
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]: ...
 
+    def result_schema(self) -> Object | None:
+        """None unless the tool says what it returns."""
+        return result_schema_of(self.made_of) if self.made_of else None
+
     def is_for(self, declared: object) -> bool:
         return declared is self or declared is self.made_of
 
-    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False, for_rules: bool = False) -> Terms:
         try:
             arguments = self.validated(wire.text)
             key = self._key(arguments) if self.options.once else None
@@ -80,6 +86,10 @@ class Tool(ABC):
             fingerprint=fingerprint_of(arguments)
             if may_have_twin and self.effect != "read"
             else None,
+            validated=changed_by_validation(defaults | wire.arguments, arguments)
+            if for_rules
+            else None,
+            ends_run=self.ends_run,
         )
 
     def helper(

@@ -14,7 +14,7 @@ from turnstate.run.answer.markup import (
     is_only_thinking,
     is_prose,
 )
-from turnstate.run.answer.places import TEXT, place_of
+from turnstate.run.answer.places import RESULT, TEXT, place_of
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.duty import checks_for
 from turnstate.run.plan import Plan
@@ -53,7 +53,7 @@ class _Findings:
 async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
     output, flaw, is_format_flaw = _read_answer(plan, run)
     findings = _Findings([flaw] if flaw else [])
-    answer = Answer(output, run.reply.answer, run.receipts(seen_by_model=True), deps)
+    answer = Answer(output, run.answer, run.receipts(seen_by_model=True), deps)
     denied = {call.name for call in run.calls.values() if call.state == "denied"}
     for check in checks_for(plan, run):
         # A predicate expects an output of the right type; a receipt does not depend on one.
@@ -77,18 +77,18 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
             return Checked([problem], can_be_repaired=False)
         if findings.dead_end and not run.start.is_chat:
             break
-    if plan.task and (shortfall := plan.task.shortfall(run.task_state, denied)):
-        if run.task_state is None:
-            return Checked([shortfall[0]], can_be_repaired=False)
+    for shortfall in plan.policy.shortfalls(run.task_states, denied) if plan.policy else ():
         findings.lack(*shortfall)
     if findings.flaws or findings.missing:
         return findings.verdict(run, is_format_flaw)
     if plan.output is None:
-        return Checked([], output_at=TEXT, value=(output,))
+        return Checked([], output_at=RESULT if run.ending_call else TEXT, value=(output,))
     try:
         data = plan.output.to_json_data(output)
     except USER_FAILURES as error:
         return _broken(run, "Serialising the output", error)
+    if run.ending_call:
+        return Checked([], output=data, value=(output,))
     member, named = plan.output.member_names_in(run.reply.last_text)
     place = place_of(data, run.reply)
     return Checked(
@@ -109,6 +109,15 @@ def _broken(run: Run, what: str, exception: BaseException) -> Checked:
 
 def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
     """The output, or what is wrong with the answer, and whether that is only its form."""
+    if run.ending_call and (receipt := run.ending_call.receipt):
+        try:
+            return (
+                plan.output.parse_result(receipt.result) if plan.output else receipt.result,
+                None,
+                False,
+            )
+        except Invalid as error:
+            return None, f"The result of {receipt.name} does not fit the output: {error}.", False
     reply, mismatch = run.reply, None
     if not reply.answer.strip():
         return None, "It was empty. Call a tool or give your answer.", False

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
-from turnstate.journal.receipts import Effect
+from turnstate.journal.receipts import Effect, Receipt
+from turnstate.run.standing import Knowledge
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +26,18 @@ class Context(Generic[D]):
     call_id: str
     idempotency_key: str
     """The same for every try at this call, and for no other call."""
+    conversation_id: str = ""
+    knowledge: Knowledge | None = field(default=None, repr=False, compare=False)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        """Those of the task files that were known when the call started, by name."""
+        return self.knowledge.facts() if self.knowledge else {}
+
+    @functools.cached_property
+    def receipts(self) -> list[Receipt]:
+        """Those of the conversation's earlier calls, the oldest first. Facts are made of them."""
+        return self.knowledge.receipts() if self.knowledge else []
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class ToolOptions:
     description: str | None = None
     schema: Mapping[str, Any] | None = None
     vendor: Mapping[str, Any] = field(default_factory=dict)
+    ends: bool = False
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -68,6 +82,8 @@ class ToolOptions:
         is_computed = callable(self.once) and not is_async(self.once)
         if not (self.once is None or is_named or is_computed):
             raise UsageError("once must name arguments, or be a plain function of the arguments.")
+        if not isinstance(self.ends, bool):
+            raise UsageError("ends must be True or False.")
         if self.once and self.effect == "read":
             raise UsageError("once is for tools that write. A read is harmless to repeat.")
 
@@ -104,6 +120,7 @@ def tool(
     description: str | None = None,
     schema: Mapping[str, Any] | None = None,
     vendor: Mapping[str, Any] = ...,
+    ends: bool = False,
 ) -> Callable[[F], F]: ...
 
 
@@ -114,7 +131,8 @@ def tool(function: F | None = None, /, *, name: str | None = None, **options: An
     never repeated on a guess. `approval` makes a call wait for a person. `timeout` is in seconds.
     `reconcile` is a function that finds out whether a lost call happened. `once` names the
     arguments for which the tool runs only once in a conversation. `schema` replaces the signature,
-    and `vendor` adds to the provider's declaration.
+    and `vendor` adds to the provider's declaration. With `ends`, a receipt ends the run, and the
+    result is the output.
     """
     declared = ToolOptions(**options)
 

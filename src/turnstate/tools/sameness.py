@@ -3,15 +3,18 @@
 import dataclasses
 import hashlib
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from typing import Any
 
 import pydantic
+from pydantic_core import to_jsonable_python
 
 from turnstate.errors import USER_FAILURES
 from turnstate.journal.receipts import with_times_in_utc
+from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import to_json_data
 
 _HIDDEN_SECRET = str(pydantic.SecretStr("x"))
@@ -27,6 +30,32 @@ def fingerprint_of(arguments: dict[str, Any]) -> str | None:
         return _digest(json.dumps(_canonical(arguments, is_key=False), sort_keys=True))
     except USER_FAILURES:
         return None  # A value with no JSON form. The model's own JSON is compared all the same.
+
+
+def changed_by_validation(written: Object, validated: dict[str, Any]) -> Object | None:
+    """The arguments that the tool is given in another form than the model wrote, as JSON data."""
+    changed = {}
+    for name, value in validated.items():
+        with suppress(*USER_FAILURES):  # A value with no JSON form is judged as it was written.
+            data = _as_given(
+                written.get(name), to_jsonable_python(value, by_alias=True, inf_nan_mode="strings")
+            )
+            if name not in written or data != written[name]:
+                changed[name] = data
+    return changed or None
+
+
+def _as_given(written: JSON, data: JSON) -> JSON:
+    if isinstance(data, dict):
+        before = written if isinstance(written, dict) else {}
+        return {name: _as_given(before.get(name), part) for name, part in data.items()}
+    if isinstance(data, list) and isinstance(written, list) and len(data) == len(written):
+        return list(map(_as_given, written, data))
+    # A secret is hidden in JSON, and a Decimal is text.
+    is_disguised = data == _HIDDEN_SECRET or (
+        isinstance(data, str) and type(written) in (int, float)
+    )
+    return written if is_disguised else data
 
 
 def _digest(text: object) -> str:

@@ -5,7 +5,10 @@ import inspect
 from types import NoneType, SimpleNamespace
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+import pydantic
+
 from turnstate.errors import UsageError
+from turnstate.protocols.values import Object
 from turnstate.tools.declare import Context, name_of
 
 
@@ -51,3 +54,15 @@ def deps_type(function: Any, parameter: inspect.Parameter) -> Any:
 def admits_none(annotation: Any) -> bool:
     is_open = annotation in (Any, object) or isinstance(annotation, TypeVar)
     return is_open or annotation is NoneType or NoneType in get_args(annotation)
+
+
+def result_schema_of(function: Any) -> Object | None:
+    """None for a return type that is missing, or that does not say what is recorded."""
+    try:
+        returned = inspect.signature(function).return_annotation
+        parameter = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=returned)
+        adapter = pydantic.TypeAdapter(annotation_of(function, parameter))
+        schema = adapter.json_schema(mode="serialization", by_alias=True)
+    except (UsageError, TypeError, pydantic.PydanticUserError):
+        return None
+    return None if "Media" in schema.get("$defs", ()) or schema.get("title") == "Media" else schema

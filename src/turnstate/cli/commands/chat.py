@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.decisions import Decisions
 from turnstate.cli.ending import next_commands, output_text, print_tracebacks
-from turnstate.cli.inputs import labels_in, read_lines
+from turnstate.cli.inputs import given_in, labels_in, read_lines
 from turnstate.cli.launch import Launch
 from turnstate.cli.runner import Runner
 from turnstate.cli.streams import complain, complain_in_lines, deliver
@@ -40,14 +40,16 @@ def chat(
     instructions: o.Instructions = None,
     agent: o.AgentName = None,
     deps: o.Deps = None,
+    task: o.Task = None,
+    given: o.Given = None,
     store: o.Store = None,
 ) -> int:
     """Ctrl-C stops a turn, and Ctrl-D ends the chat. From a pipe, each line is a message."""
-    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
+    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task)
     name = f"chat-{uuid.uuid4().hex[:8]}" if conversation is None else conversation
-    given = checked_conversation_id(name), checked_labels(labels_in(labels))
+    options = {"labels": checked_labels(labels_in(labels)), "given": given_in(given)}
     with closing(Runner(launch, store, conversation=conversation)) as runner:
-        talk = _Chat(runner, *given)
+        talk = _Chat(runner, checked_conversation_id(name), options)
         status = talk.at_terminal() if sys.stdin.isatty() else talk.from_pipe()
     if runner.agent.runs.find_sync(conversation=name, limit=1):
         complain(f"To come back: turnstate chat --conversation {shlex.quote(name)}{runner.where}")
@@ -55,8 +57,8 @@ def chat(
 
 
 class _Chat:
-    def __init__(self, runner: Runner, name: str, labels: dict[str, str]) -> None:
-        self._runner, self._name, self._labels = runner, name, labels
+    def __init__(self, runner: Runner, name: str, options: Mapping[str, Any]) -> None:
+        self._runner, self._name, self._options = runner, name, options
         self._left_waiting: list[str] = []
 
     def from_pipe(self) -> int:
@@ -125,7 +127,7 @@ class _Chat:
         return [run.run_id for run in line if run.run_id in unended]
 
     def _send(self, text: str) -> Outcome[Any]:
-        outcome = self._runner.start(text, None, conversation=self._name, labels=self._labels)
+        outcome = self._runner.start(text, None, conversation=self._name, **self._options)
         self._tell(outcome)
         return outcome
 

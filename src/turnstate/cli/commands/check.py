@@ -1,34 +1,74 @@
 """`turnstate check`."""
 
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.inputs import guards_in
 from turnstate.cli.streams import complain_in_lines, deliver
 from turnstate.errors import MachineError
+from turnstate.machine.firing import Machine
 from turnstate.machine.load import shipped_machines
-from turnstate.run.machines import load_machine
+from turnstate.run.machines import load_to_draw
+from turnstate.support.blocking import run_blocking
 from turnstate.support.escaping import harmless
+from turnstate.task.policy import Policy
 
 
 def check(
     files: Annotated[
         list[str] | None, Argument(metavar="[FILE]...", help="By default, the shipped machines.")
     ] = None,
+    agent: Annotated[
+        str | None,
+        Option(help="Check its task files, or these, against its tools.", metavar="FILE.py:NAME"),
+    ] = None,
     guards: o.Guards = None,
 ) -> int:
-    own_guards, status = guards_in(guards), 0
-    for source in files or shipped_machines():
+    """Task files that are named together may use one another's facts."""
+    own_guards, status, machines = guards_in(guards), 0, dict[str, Machine]()
+    for source in files or (() if agent else shipped_machines()):
         try:
-            machine = load_machine(source, own_guards)
+            machines[source] = load_to_draw(source, own_guards)
         except MachineError as error:
             complain_in_lines(str(error))
             status = exit_status.OTHER
-        else:
-            size = f"{len(machine.spec.states)} states, {len(machine.spec.rows)} rows"
-            lines = [f"{source}: ok ({size})", *(f"  {proved}" for proved in machine.proved)]
-            deliver(harmless("\n".join(lines)))
+    tasks = [machine for machine in machines.values() if machine.spec.is_task]
+    try:
+        policy = Policy(tasks) if tasks else None
+        about_agent = list(_about_agent(agent, policy)) if agent and not status else []
+    except MachineError as error:
+        complain_in_lines(str(error))
+        machines = {source: x for source, x in machines.items() if not x.spec.is_task}
+        status, about_agent = exit_status.OTHER, []
+    for line in [*(line for pair in machines.items() for line in _proved(*pair)), *about_agent]:
+        deliver(harmless(line))
     return status
+
+
+def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
+    spec, business = machine.spec, machine.spec.business
+    parts = [f"{len(spec.states)} states, {len(spec.rows)} rows"] * bool(spec.states)
+    counts = {"fact": len(business.facts), "rule": len(business.rules)}
+    parts += (f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
+    yield f"{source}: ok ({', '.join(parts) or 'lets alone'})"
+    yield from (f"  {proved}" for proved in machine.proved)
+    if business.facts or business.lets or business.rules or any(row.when for row in spec.rows):
+        yield "  Every expression is valid, and uses only names that it can see."
+
+
+def _about_agent(reference: str, policy: Policy | None) -> Iterator[str]:
+    from turnstate.cli.launch import Launch
+    from turnstate.governance import survey
+
+    own, writes = run_blocking(partial(survey, Launch(agent=reference).build()._runtime, policy))
+    for task in own.tasks if own and not policy else ():
+        yield from _proved(task.spec.place.file, task.machine)
+    if own:
+        yield "Every tool and every field that the task files name is there, where types say."
+    yield f"Write tools that nothing governs: {', '.join(writes) or 'none'}."

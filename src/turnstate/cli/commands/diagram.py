@@ -30,7 +30,8 @@ def diagram(
     run: Annotated[
         str | None,
         Option(
-            help="Number this run's path. NAME may then be left out, or be `task`.", metavar="RUN"
+            help="Number this run's path. NAME may then be left out, or be `task` or `task:NAME`.",
+            metavar="RUN",
         ),
     ] = None,
     detail: Annotated[bool, Option("--detail", help="Label edges with their guards too.")] = False,

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from turnstate.cli import options as o
 from turnstate.cli.ending import report_ending
-from turnstate.cli.inputs import labels_in, read_prompt
+from turnstate.cli.inputs import given_in, labels_in, read_prompt
 from turnstate.cli.launch import Launch
 from turnstate.cli.runner import Runner
 from turnstate.journal.records import IfBusy
@@ -25,6 +25,8 @@ def run(
     instructions: o.Instructions = None,
     agent: o.AgentName = None,
     deps: o.Deps = None,
+    task: o.Task = None,
+    given: o.Given = None,
     store: o.Store = None,
     run_id: Annotated[str | None, Option(help="A name for this run.", metavar="ID")] = None,
     after: Annotated[str | None, Option(help="Go on from this run.", metavar="RUN")] = None,
@@ -35,7 +37,7 @@ def run(
     ] = "wait",
     as_json: o.AsJson = False,
 ) -> int:
-    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps)
+    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task)
     with closing(Runner(launch, store, earlier_run=after, conversation=conversation)) as runner:
         outcome = runner.start(
             read_prompt(prompt, is_needed=after is None),
@@ -44,5 +46,6 @@ def run(
             conversation=conversation,
             labels=labels_in(labels),
             if_busy=if_busy,
+            given=given_in(given),
         )
     return report_ending(outcome, as_json=as_json, where=runner.where)

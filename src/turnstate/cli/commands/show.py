@@ -96,6 +96,10 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     elif outcome.reply:
         yield _row("reply", outcome.reply, None)
     yield _row("part of", f"conversation {outcome.conversation_id}")
+    for name, state in outcome.task_states.items():
+        yield _row(
+            "task", f"{name}: {state if isinstance(state, str) else wording.as_json_text(state)}"
+        )
     if outcome.agent:
         yield _row("agent", outcome.agent)
     yield _row("model", outcome.model)
@@ -114,6 +118,7 @@ def _calls(outcome: Outcome[Any]) -> Iterator[str]:
         yield _row(str(call.ref), wording.call_text(call))
         detail = wording.as_json_text(call.result) if call.receipt else call.error
         yield _row("", f"{wording.call_fate(call)}{f': {detail}' if detail else ''}")
+        yield from (_row("", wording.broken_rule_text(x), None) for x in call.broken_rules)
 
 
 def _attempts(outcome: Outcome[Any]) -> Iterator[str]:

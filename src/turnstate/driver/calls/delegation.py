@@ -11,6 +11,7 @@ from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
+from turnstate.journal.receipts import Evidence
 from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
@@ -18,7 +19,7 @@ from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.calls.waiting import has_taken
 from turnstate.run.duty import require_same_duty
-from turnstate.run.plan import Plan
+from turnstate.run.plan import Outside, Plan
 from turnstate.run.resumption import checked_events
 from turnstate.run.state import Run, fold
 from turnstate.support.logs import warn
@@ -33,6 +34,7 @@ class Outer:
     start: Started
     call: Call
     budget: fx.Budget
+    outside: Outside
     stopped: "asyncio.Future[StopTrigger]"
 
 
@@ -94,7 +96,7 @@ async def delegate(
             run = await _advance(open_session(inner), order)
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
-                return _event_of(call.id, run)
+                return _event_of(call.id, run, _evidence_for(order.outside, run))
         except asyncio.CancelledError:
             return c.Interrupted(call.id, "Its run was interrupted.")
         except RunBusy:
@@ -134,14 +136,22 @@ def _may_have_had_effects(run: Run) -> bool:
     return wrote or any(reply.server_items or reply.transport != "complete" for reply in replies)
 
 
-def _event_of(call_id: str, run: Run) -> c.CallEvent:
+def _evidence_for(outside: Outside, run: Run) -> list[Evidence]:
+    """Whoever only cancels a run may not have the task files, to say which receipts matter."""
+    if not (run.start.is_under_rules or outside.standings):
+        return []
+    matter = {tool for each in outside.standings for tool in each.policy.informing_tools}
+    return [x for x in run.evidence if x.receipt.name in matter or not outside.standings]
+
+
+def _event_of(call_id: str, run: Run, evidence: list[Evidence]) -> c.CallEvent:
     outcome: Outcome[Any] = Outcome(run)
     if outcome.ok:
-        return c.Returned(call_id, outcome.output_json, usage=outcome.usage)
+        return c.Returned(call_id, outcome.output_json, usage=outcome.usage, evidence=evidence)
     if run.state == "cancelled" and not _may_have_had_effects(run):
         message = "The agent was stopped before it had changed anything."
-        return c.Declined(call_id, message, outcome.usage)
+        return c.Declined(call_id, message, outcome.usage, evidence)
     if run.kind == "final":
         message = f"The agent did not complete its task ({run.state}). {outcome.explanation}"
-        return c.Errored(call_id, message, outcome.usage)
+        return c.Errored(call_id, message, outcome.usage, evidence)
     return c.InnerWaits(call_id, usage=outcome.usage, waits=run.blocking_waits)

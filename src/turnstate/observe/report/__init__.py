@@ -21,8 +21,7 @@ from turnstate.machine.draw import node_ids, to_svg
 from turnstate.machine.graph import Graph
 from turnstate.outcome import wording
 from turnstate.outcome.graphs import Drawable, graph_of
-from turnstate.outcome.outcome import Outcome
-from turnstate.run.state import fold
+from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.escaping import harmless
 
 _LONGEST_VALUE = 20_000
@@ -46,24 +45,36 @@ def _timeline(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]
     ids = {name: node_ids(graph) for name, graph in graphs.items()}
     names = {call.id: call.name for call in outcome.calls}
     now = {"run": "ready"}
-    if first := next((move.source for move in outcome.task_path), outcome.task_state):
-        now["task"] = first
+    pictures = {graph.name: name for name, graph in graphs.items() if name != "run"}
+    for move in reversed(outcome.task_path):
+        now[f"{pictures.get(move.machine)} {move.key}"] = move.source
+    for name, graph in graphs.items():
+        if name != "run" and not (graph.per or f"{name} " in now):
+            now |= {f"{name} ": node.name for node in graph.states if node.is_current}
     number = attempt = 0
     for step in outcome.journal:
-        if not isinstance(step, r.Transition | r.TaskMoved):
+        if isinstance(step, r.TaskMoved):
+            machine, copy = pictures.get(step.machine), f"{pictures.get(step.machine)} {step.key}"
+            subject = f"{step.machine} {step.key}".strip()
+        elif isinstance(step, r.Transition):
+            machine, copy = None if step.call_id else "run", "run"
+            subject = names.get(step.call_id or "", "")
+        else:
             continue
-        machine = "task" if isinstance(step, r.TaskMoved) else None if step.call_id else "run"
         lights = [f"call-{step.call_id}"] if step.call_id else []
         if machine and step.dest:
-            now[machine] = step.dest
+            now[copy] = step.dest
             lights.append(f"{machine}-{ids[machine][step.source]}_{ids[machine][step.dest]}")
         number += machine == "run"
         attempt += machine == "run" and step.dest == "generating"
-        lights += [f"{name}-{ids[name][state]}" for name, state in now.items()]
+        where = ((copy.partition(" ")[0], state) for copy, state in now.items())
+        lights += [
+            f"{name}-{ids[name][state]}" for name, state in where if state in ids.get(name, ())
+        ]
         yield Step(
             step.at - outcome.started_at,
             number if machine == "run" else None,
-            {"run": "", "task": "task"}[machine] if machine else names[str(step.call_id)],
+            subject,
             step.source,
             step.trigger,
             step.dest or "unknown",
@@ -102,10 +113,11 @@ def write_privately(file: BinaryIO, page: bytes) -> None:
 
 def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
     """The page for a run. It holds the conversation, so save it with `write_report`."""
-    whole = graph_of(machine, fold(outcome.journal))
+    whole = graph_of(machine, run := run_of(outcome))
     graphs = {"run": whole.only_path()}
-    if outcome.task_name:
-        graphs["task"] = graph_of("task", fold(outcome.journal))
+    for number, name in enumerate(filter(run.graph_of_task, outcome.task_names)):
+        if (graph := graph_of(f"task:{name}", run)).states or graph.guarded:
+            graphs[f"task{number or ''}"] = graph
     page, style, script = (
         files(__name__).joinpath(name).read_text("utf-8")
         for name in ("page.html", "style.css", "script.js")
@@ -121,6 +133,7 @@ def report(outcome: Outcome[Any], machine: Drawable = None) -> str:
         wording=wording,
         timeline=list(_timeline(outcome, graphs)),
         pictures={name: _picture(name, graph) for name, graph in graphs.items()},
+        titles={name: f"Task: {graph.name}" for name, graph in graphs.items()} | {"run": "Path"},
         whole_machine=_picture("whole", whole),
         style=style,
         script=script,

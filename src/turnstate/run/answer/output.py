@@ -1,6 +1,7 @@
 """The type that an answer must have."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -38,6 +39,13 @@ class OutputType:
     def parse_as_first_released(self, text: str) -> Any:
         """For an answer that was accepted before a model had to name a union's member."""
         return validate(self._plain, self._unwrapped(text))
+
+    def parse_result(self, result: JSON) -> Any:
+        """For a tool's result, which names no member of a union and may be JSON text."""
+        with suppress(Invalid):
+            if isinstance(result, str) and result.lstrip().startswith(("{", "[")):
+                return validate(self._plain, result)
+        return validate(self._plain, json.dumps(result))
 
     def member_names_in(self, text: str) -> tuple[str | None, JSON]:
         """The member that the whole answer is or, if members lie deeper, the answer as written."""

@@ -9,6 +9,8 @@ from turnstate.protocols.values import JSON, parse_exactly
 
 TEXT = "text"
 """The whole answer, as it is."""
+RESULT = "result"
+"""The result of the call that ended the run."""
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 _IN_JSON = ("json", "json.value", "json.value.data", "json.data")

@@ -5,6 +5,7 @@ from turnstate.machine.spec import Vocabulary
 from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
 from turnstate.run.calls.guards import CALL_GUARDS
+from turnstate.run.standing import Knowledge, moves_after
 from turnstate.run.step import CallStep
 
 
@@ -16,7 +17,9 @@ def _delegation(on: CallStep) -> fx.Delegate:
     run, limits, used = on.run, on.plan.limits, on.call.usage or Usage()
     tokens = limits.total_tokens and limits.total_tokens - run.tokens + used.total_tokens
     cost = limits.cost and limits.cost - run.cost + (used.cost or 0)
-    return fx.Delegate(on.call, fx.Budget(tokens, cost), bool(run.stopping or on.step.stop_trigger))
+    is_stopping = bool(run.stopping or on.step.stop_trigger)
+    outside = Knowledge(on.plan, run).for_inner_run()
+    return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, outside)
 
 
 def claim_key(on: CallStep) -> None:
@@ -30,18 +33,23 @@ def settle_key(on: CallStep) -> None:
 
 
 def move_task(on: CallStep) -> None:
-    run, task = on.run, on.plan.task
-    if not (task and (receipt := on.call.receipt)):
-        return
-    if any(moved.call_id == receipt.id for moved in run.task_path):
-        return
-    if moved := task.move(run.task_state, receipt, on.step.at):
-        on.step.record(moved)
+    if policy := on.plan.policy:
+        for moved in moves_after(policy, on.run, on.call):
+            on.step.record(moved)
+    elif on.run.task_states and on.call.evidence:
+        on.step.record(r.NotFollowed(on.call.id))
 
 
-def explain_task(on: CallStep) -> None:
-    if task := on.plan.task:
-        on.step.record(r.Forbidden(on.call.id, task.refusal(on.run.task_state, on.call.name)))
+def note_ruling(on: CallStep) -> None:
+    """While a call waits, the rules are asked again and again. Only a change is worth a record."""
+    call, ruled = on.call, on.ruling
+    then, now = ([(x.rule, x.says) for x in each] for each in (call.broken_rules, ruled.broken))
+    is_waiting_on = call.state == "awaiting_approval" and (then, call.passed_rules) == (
+        now,
+        ruled.passed,
+    )
+    if (ruled.passed or now or then) and not is_waiting_on:
+        on.step.record(ruled)
 
 
 def reconcile(on: CallStep) -> None:
@@ -67,7 +75,7 @@ CALL_VOCABULARY = Vocabulary(
         action.__name__: action
         for action in (
             *(run_tool, claim_key, settle_key, reconcile),
-            *(wait, interrupt, move_task, explain_task),
+            *(wait, interrupt, move_task, note_ruling),
         )
     },
     draws_on={"run_tool": "retries"},

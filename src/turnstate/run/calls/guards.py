@@ -6,7 +6,6 @@ from itertools import takewhile
 from turnstate.machine.spec import Guards
 from turnstate.run.call import Call
 from turnstate.run.facts import CallFacts
-from turnstate.run.plan import Plan
 
 CALL_GUARDS = Guards()
 guard, spends = CALL_GUARDS.add, CALL_GUARDS.spending
@@ -19,7 +18,22 @@ def is_invalid(facts: CallFacts) -> bool:
 
 @guard
 def needs_approval(facts: CallFacts) -> bool:
-    return facts.call.terms.needs_approval
+    """By its tool's declaration, or by a rule."""
+    if facts.call.terms.needs_approval:
+        return True
+    may_ask = any(policy.may_ask_approval(facts.call.name) for policy in facts.plan.policies)
+    return may_ask and any(broken.asks_approval for broken in facts.ruling.broken)
+
+
+@guard
+def breaks_a_rule(facts: CallFacts) -> bool:
+    """For its own arguments' sake, and not only because a machine is in another state."""
+    return any(x.rule or x.saw.keys() != {"state"} for x in facts.ruling.forbidding)
+
+
+@guard
+def was_overtaken_by_ending(facts: CallFacts) -> bool:
+    return facts.run.ending_call is not None
 
 
 @guard
@@ -66,10 +80,7 @@ def has_key(facts: CallFacts) -> bool:
 
 @guard
 def task_allows(facts: CallFacts) -> bool:
-    task = facts.plan.task
-    return (
-        task is None or runs_on_server(facts) or task.allows(facts.run.task_state, facts.call.name)
-    )
+    return not facts.ruling.forbidding
 
 
 @guard
@@ -143,11 +154,7 @@ def earlier_calls_ended(facts: CallFacts) -> bool:
 
 @guard
 def moves_task(facts: CallFacts) -> bool:
-    return _moves_task(facts.plan, facts.call)
-
-
-def _moves_task(plan: Plan, call: Call) -> bool:
-    return plan.task is not None and call.name in plan.task.moving_tools
+    return facts.call.name in facts.plan.informing_tools
 
 
 @guard
@@ -158,9 +165,11 @@ def reads_may_start(facts: CallFacts) -> bool:
     judged in its proper state.
     """
     plan, run = facts.plan, facts.run
-    if plan.task:
+    if plan.policies or plan.informing_tools:
         ahead = takewhile(lambda other: other is not facts.call, run.unended.values())
-        return all(other.effect == "read" and not _moves_task(plan, other) for other in ahead)
+        return all(
+            other.effect == "read" and other.name not in plan.informing_tools for other in ahead
+        )
     return all(other.has_ended for other in takewhile(lambda x: x.effect != "read", run.due))
 
 

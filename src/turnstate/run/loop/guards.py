@@ -264,15 +264,20 @@ def may_retrieve(facts: Facts) -> bool:
 def may_read_early(facts: Facts) -> bool:
     if facts.closed_call is None:
         return False
-    (wire, terms), plan, task = facts.closed_call, facts.plan, facts.plan.task
+    (wire, terms), plan = facts.closed_call, facts.plan
     if terms.problem or terms.needs_approval or wire.type != "function":
         return False
-    if task and (
-        wire.name in task.moving_tools or not task.allows(facts.run.task_state, wire.name)
+    if wire.name in plan.informing_tools or any(
+        not policy.always_allows(wire.name) for policy in plan.policies
     ):
         return False
     has_room = len(facts.run.calls) < plan.limits.tool_calls
     return plan.early_reads and terms.effect == "read" and has_room
+
+
+@guard
+def has_ending_call(facts: Facts) -> bool:
+    return facts.run.ending_call is not None
 
 
 @guard

@@ -23,7 +23,10 @@ class RemoteTool(SchemaTool):
     ) -> None:
         description, schema = wellformed([listed.description or "", listed.input_schema])
         super().__init__(name, description, schema, options)
-        self._send, self._secrets = send, secrets
+        self._send, self._secrets, self._result_schema = send, secrets, listed.output_schema
+
+    def result_schema(self) -> dict[str, Any] | None:
+        return self._result_schema
 
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:
         return functools.partial(self._call, arguments)

@@ -1,0 +1,1 @@
+"""Try task files on conversations that are over. No model and no tool is called."""

@@ -1,0 +1,125 @@
+"""Past conversations in JSON Lines, in any protocol's format."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+from turnstate.auditing.past import PastCall, PastRun
+from turnstate.conversation.phrases import WAS_INVALID
+from turnstate.errors import UsageError
+from turnstate.protocols.histories import messages_in
+from turnstate.protocols.message import Message, MessageCall
+from turnstate.protocols.values import JSON, Object, wellformed
+
+# The common word, and turnstate's own for a call that did not run.
+ERRORS = r"(?i:error)\b|Not run\b|Denied:"
+_LISTS = ("messages", "input", "history", "output")
+
+
+def runs_in_file(
+    path: Path, errors: re.Pattern[str], given: Object, now: float | None
+) -> Iterator[PastRun]:
+    for is_loose, lines in groupby(_lines(path), lambda line: _is_message(line[1])):
+        # Lines that are single messages make one conversation.
+        loose = list(lines) if is_loose else []
+        for number, data in [(loose[0][0], [x for _, x in loose])] if loose else lines:
+            try:
+                yield from _runs(data, f"line {number}", errors, given, now or time.time())
+            except UsageError as error:
+                raise UsageError(f"{path}:{number}: {error}") from None
+
+
+def _lines(path: Path) -> Iterator[tuple[int, JSON]]:
+    number = 0
+    try:
+        with path.open(encoding="utf-8-sig", newline="\n") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield number, wellformed(json.loads(line))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is neither a store nor UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is nested too deeply")
+        raise UsageError(
+            f"{path}:{number}: this is not JSON ({cause}). Each conversation must be on one line."
+        ) from None
+
+
+def _is_message(data: JSON) -> bool:
+    is_item = isinstance(data, dict) and bool(data.keys() & {"role", "type"})
+    return is_item and not any(isinstance(data.get(name), list) for name in ("messages", "history"))
+
+
+def as_time(value: object) -> float:
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
+        if isinstance(moment, datetime) and moment.tzinfo:
+            return moment.timestamp()
+        if isinstance(moment, int | float) and datetime.fromtimestamp(moment):
+            return float(moment)
+    except (ValueError, OverflowError, OSError):
+        pass
+    raise UsageError(
+        "'now' must be a time with its zone, as in 2030-01-31T12:00:00Z, or a Unix time."
+    )
+
+
+def _runs(
+    data: JSON, name: str, errors: re.Pattern[str], given: Object, now: float
+) -> Iterator[PastRun]:
+    fields = data if isinstance(data, dict) else {"messages": data}
+    items = [x for key in _LISTS if isinstance(fields.get(key), list) for x in fields[key]]
+    if isinstance(fields.get("input"), str):
+        items = [{"role": "user", "content": fields["input"]}, *items]
+    elif not any(isinstance(fields.get(key), list) for key in _LISTS) or not all(
+        map(_is_message, items)
+    ):
+        raise UsageError("this is no list of messages, and has none under 'messages' or 'input'.")
+    if not isinstance(given := fields.get("given", given), dict):
+        raise UsageError("'given' must be an object.")
+    name, now = str(fields.get("id", name)), as_time(fields.get("now", now))
+    said = [(place, message) for place, item in enumerate(items) for message in messages_in(item)]
+    results, run = (
+        _results([message for _, message in said]),
+        PastRun(name, None, None, given, False),
+    )
+    for place, message in said:
+        if message.role == "user" and run.calls:
+            yield run
+            run = PastRun(name, None, run, given, None)
+        for call in message.calls if message.role == "assistant" else ():
+            told = results.get(id(call))
+            has_succeeded = told and not (told.calls[0].state or errors.match(told.text.lstrip()))
+            result = (_as_data(told.text),) if told and has_succeeded else None
+            if call.arguments is not None and not (told and told.text.endswith(WAS_INVALID)):
+                run.calls.append(PastCall(place, call.name, call.arguments, now, None, result))
+    yield run
+
+
+def _results(messages: list[Message]) -> dict[int, Message]:
+    """By the identity of the call. Ids may repeat or be missing, so order decides among equals."""
+    results, pending = {}, list[MessageCall]()
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message.role == "assistant":
+            pending = (pending if before and before.role == "assistant" else []) + message.calls
+        elif message.role == "tool":
+            answered = message.calls[0]
+            same = [x for x in pending if x.id == answered.id or not (x.id and answered.id)]
+            named = [x for x in same if answered.name in ("", x.name)]
+            for call in (named or same)[:1]:
+                results[id(call)], pending = message, [x for x in pending if x is not call]
+    return results
+
+
+def _as_data(text: str) -> JSON:
+    """The model was told any result but a text as JSON."""
+    try:
+        return wellformed(json.loads(text))
+    except (ValueError, RecursionError):
+        return text

@@ -1,0 +1,82 @@
+"""`turnstate audit`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument, Option
+
+from turnstate.auditing import audit as auditing
+from turnstate.auditing.audit import Audit, Finding
+from turnstate.auditing.files import ERRORS
+from turnstate.cli import options as o
+from turnstate.cli.inputs import given_in, guards_in
+from turnstate.cli.streams import deliver, one_line
+from turnstate.errors import UsageError
+from turnstate.outcome.wording import as_json_text, broken_rule_text
+
+_CALL_WIDTH = 160
+
+
+def audit(
+    paths: Annotated[
+        list[str],
+        Argument(
+            metavar="[FILE.yaml]... SOURCE",
+            help="More task files, and last a store (.db, .sqlite, postgresql://) or JSON Lines.",
+        ),
+    ],
+    task: o.Task = None,
+    agent: o.OfAgent = None,
+    given: o.Given = None,
+    now: Annotated[
+        str | None,
+        Option(help="For lines that have no `now`. By default, the present.", metavar="TIME"),
+    ] = None,
+    errors: Annotated[
+        str, Option(help="A result in a file that begins so is no receipt.", metavar="REGEX")
+    ] = ERRORS,
+    guards: o.Guards = None,
+    as_json: o.AsJson = False,
+) -> int:
+    *more, source = paths
+    if not (task or more) or source.endswith((".yaml", ".yml")):
+        raise UsageError("Name task files and then a source: audit --task rules.yaml runs.db")
+    found = auditing.audit(
+        [*(task or ()), *more],
+        source,
+        agent=agent,
+        given=given_in(given),
+        now=now,
+        errors=errors,
+        guards=guards_in(guards),
+    )
+    deliver(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
+    return 0
+
+
+def _lines(found: Audit) -> Iterator[str]:
+    for title, findings in [("Blocked", found.blocked), ("Held for approval", found.approvals)]:
+        if findings:
+            yield from [title, *(line for finding in findings for line in _finding(finding)), ""]
+    if found.by_rule:
+        yield "Calls by rule"
+        yield from (f"{count:>7,}  {one_line(name)}" for name, count in found.by_rule.items())
+        yield ""
+    if found.never_called:
+        yield one_line(f"Named, but never called: {', '.join(found.never_called)}.")
+    went_through = sum(finding.succeeded for finding in found.blocked)
+    yield (
+        f"Conversations: {found.conversations:,}. Calls: {found.calls:,}. "
+        f"Blocked: {len(found.blocked):,}, of which {went_through:,} went through at the time. "
+        f"Held for approval: {len(found.approvals):,}."
+    )
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    where = f"run {finding.run_id}, call" if finding.run_id else "message"
+    call = one_line(f"{finding.tool}({as_json_text(finding.arguments)})", _CALL_WIDTH)
+    yield f"  {one_line(f'{finding.conversation}, {where} {finding.place}')}: {call}"
+    for broken in finding.broken_rules:
+        yield f"    {one_line(broken.says)}"
+        yield f"      {one_line(broken_rule_text(broken))}"

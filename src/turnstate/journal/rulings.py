@@ -1,0 +1,39 @@
+"""What the task files said of a call."""
+
+from dataclasses import dataclass, field
+
+from turnstate.journal.tags import tagged
+from turnstate.protocols.values import Object
+
+
+@dataclass(frozen=True, slots=True)
+class BrokenRule:
+    """One reason why a task file forbids a call, or wants it approved."""
+
+    task: str
+    """The `name` of the file."""
+    rule: str | None
+    """The rule's name. None if it is the machine's state that does not allow the tool."""
+    says: str
+    """What the model is told: the rule's own words, or the look-up that is missing."""
+    saw: Object = field(default_factory=dict)
+    """The values that the rule read, by their expressions. Each is cut at 200 characters."""
+    error: str | None = None
+    """Why the rule could not be evaluated, if it could not."""
+    asks_approval: bool = False
+    """Whether a person may allow the call all the same."""
+
+
+@tagged("ruled")
+@dataclass(frozen=True, slots=True)
+class Ruled:
+    """`at` is the `now` that the rules saw."""
+
+    call_id: str
+    at: float
+    passed: list[str] = field(default_factory=list)
+    broken: list[BrokenRule] = field(default_factory=list)
+
+    @property
+    def forbidding(self) -> list[BrokenRule]:
+        return [broken for broken in self.broken if not broken.asks_approval]

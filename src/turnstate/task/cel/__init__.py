@@ -1,0 +1,1 @@
+"""Expressions in CEL. `cel-expr-python` parses, checks and evaluates them."""

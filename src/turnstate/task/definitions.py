@@ -1,0 +1,214 @@
+"""The facts, lets and rules of task files, with each name bound to what it means."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from turnstate.machine.document import suggest
+from turnstate.machine.spec import FactSpec, Formula, MachineSpec, Place, RuleSpec
+from turnstate.task.cel.expression import TYPE_NAMES, Expression
+
+OF_A_CALL = frozenset({"args", "tool", "now", "given", "facts"})
+BUILT_IN = OF_A_CALL | {"states", "result", "item"}
+_KEYWORDS = (
+    "as break const continue else false for function if import in let loop namespace null package "
+    "return true var void while"
+)
+_DEEPEST_LET = 32
+_ONLY_IN = {
+    "result": "a rule is asked before its call has a result. Keep the result in a fact",
+    "item": "it is the element of a fact's 'each', for that fact's 'when', 'key' and 'value'",
+    "states": "a fact comes from receipts alone",
+}
+
+
+@dataclass(eq=False)
+class Bound:
+    """An expression, with the facts and lets that its file can name."""
+
+    expression: Expression
+    names: "Mapping[str, Fact | Let]"
+
+    @cached_property
+    def uses(self) -> "list[Fact | Let]":
+        variables = self.expression.variables | self.expression.fields_of("facts")
+        return [self.names[name] for name in sorted(map(str, variables)) if name in self.names]
+
+    @cached_property
+    def with_lets(self) -> "list[Bound]":
+        """Itself, and each let that it depends on."""
+        lets = (let.value for let in self.uses if isinstance(let, Let))
+        return list(dict.fromkeys([self, *(each for let in lets for each in let.with_lets)]))
+
+    @cached_property
+    def facts(self) -> "list[Fact]":
+        used = (each for bound in self.with_lets for each in bound.uses)
+        return list(dict.fromkeys(each for each in used if isinstance(each, Fact)))
+
+    def part(self, text: str) -> "Bound":
+        return Bound(self.expression.part(text), self.names)
+
+
+@dataclass(eq=False)
+class Let:
+    name: str
+    place: Place
+    value: Bound
+
+
+@dataclass(eq=False)
+class Source:
+    tools: tuple[str, ...]
+    place: Place
+    value: Bound
+    when: Bound | None
+    key: Bound | None
+    each: Bound | None
+
+
+@dataclass(eq=False)
+class Fact:
+    name: str
+    place: Place
+    sources: list[Source]
+    initial: Bound | None
+
+    @property
+    def is_table(self) -> bool:
+        return self.sources[0].key is not None
+
+
+@dataclass(eq=False)
+class Rule:
+    spec: RuleSpec
+    require: Bound
+
+
+@dataclass(eq=False)
+class Definitions:
+    """Those of one file."""
+
+    spec: MachineSpec
+    names: dict[str, Fact | Let] = field(default_factory=dict)
+    own: list[Fact | Let] = field(default_factory=list)
+    rules: list[Rule] = field(default_factory=list)
+    conditions: dict[str, Bound] = field(default_factory=dict)
+    """Each row's `when`, by its name as a guard."""
+
+    def bind(self, formula: Formula) -> Bound:
+        return Bound(Expression(formula), self.names)
+
+
+def define(specs: Sequence[MachineSpec]) -> list[Definitions]:
+    """A file's own names come first. It can use another file's if only one has that name."""
+    files = list(map(_parsed, specs))
+    everywhere: dict[str, list[Fact | Let]] = {}
+    for named in (named for file in files for named in file.own):
+        everywhere.setdefault(named.name, []).append(named)
+    for file in files:
+        for name, found in everywhere.items():
+            if len({named.place for named in found}) == 1:
+                file.names.setdefault(name, found[0])
+    machines = [spec.name for spec in specs if spec.states]
+    for file in files:
+        for bound, _, is_condition in _expressions(file):
+            _check_names(bound, everywhere, machines, is_condition)
+    depths: dict[Let, int] = {}
+    for let in (let for file in files for let in file.own if isinstance(let, Let)):
+        _depth(let, [], depths)
+    for bound, visible, _ in (each for file in files for each in _expressions(file)):
+        _check_visible(bound, visible)
+    return files
+
+
+def _parsed(spec: MachineSpec) -> Definitions:
+    file, business = Definitions(spec), spec.business
+    file.own += (_fact(file, fact) for fact in business.facts)
+    file.own += (Let(name, formula.place, file.bind(formula)) for name, formula in business.lets)
+    for named in file.own:
+        name, is_taken = named.name, named.name in (*BUILT_IN, *TYPE_NAMES, *_KEYWORDS.split())
+        if is_taken or not (name.isidentifier() and name.isascii()):
+            why = "means something else in an expression" if is_taken else "is no name for one"
+            raise named.place.error(f"{name!r} {why}. Choose another, of letters, digits and '_'.")
+        if (first := file.names.setdefault(name, named)) is not named:
+            raise named.place.error(f"{name!r} is already a fact, at {first.place}. Rename one.")
+    file.rules += (Rule(rule, file.bind(rule.require)) for rule in business.rules)
+    for row in spec.rows:
+        if row.when and row.conditions[-1] not in file.conditions:
+            file.conditions[row.conditions[-1]] = file.bind(row.when)
+    return file
+
+
+def _fact(file: Definitions, spec: FactSpec) -> Fact:
+    def bind(formula: Formula | None) -> Bound | None:
+        return file.bind(formula) if formula else None
+
+    sources = [
+        Source(x.tools, x.place, file.bind(x.value), bind(x.when), bind(x.key), bind(x.each))
+        for x in spec.sources
+    ]
+    return Fact(spec.name, spec.place, sources, bind(spec.initial))
+
+
+def _expressions(file: Definitions) -> Iterator[tuple[Bound, frozenset[str], bool]]:
+    """Each with the built-in names that it may see, and whether it is a condition."""
+    for named in file.own:
+        if isinstance(named, Let):
+            yield named.value, BUILT_IN, False
+            continue
+        if named.initial:
+            yield named.initial, frozenset(), False
+        for source in named.sources:
+            visible = OF_A_CALL | {"result"}
+            if source.each:
+                yield source.each, visible, False
+                visible |= {"item"}
+            for bound in filter(None, [source.when, source.key, source.value]):
+                yield bound, visible, bound is source.when
+    yield from ((rule.require, OF_A_CALL | {"states"}, True) for rule in file.rules)
+    yield from ((when, BUILT_IN - {"item"}, True) for when in file.conditions.values())
+
+
+def _check_names(
+    bound: Bound,
+    everywhere: Mapping[str, list[Fact | Let]],
+    machines: list[str],
+    is_condition: bool,
+) -> None:
+    expression, place = bound.expression, bound.expression.place
+    for name in (expression.variables & everywhere.keys()) - bound.names.keys():
+        places = " and at ".join(str(named.place) for named in everywhere[name])
+        raise place.error(f"{name!r} is defined at {places}. Define it in this file, or only once.")
+    expression.check([*bound.names, *BUILT_IN], is_condition=is_condition)
+    facts = [name for name, named in bound.names.items() if isinstance(named, Fact)]
+    for field_name in expression.fields_of("facts") - {*facts}:
+        if field_name is None:
+            raise place.error(
+                "'facts' must be followed by a fact's name, as in has(facts.customer)."
+            )
+        raise place.error(f"unknown fact {field_name!r}. {suggest(field_name, facts)}")
+    for machine in expression.fields_of("states") - {*machines, None}:
+        raise place.error(f"unknown machine {machine!r}. {suggest(str(machine), machines)}")
+
+
+def _depth(let: Let, way: list[Let], depths: dict[Let, int]) -> int:
+    if let in way:
+        circle = " -> ".join(each.name for each in [*way[way.index(let) :], let])
+        raise let.place.error(f"these lets go round in a circle: {circle}. Break it.")
+    if let not in depths and len(way) <= _DEEPEST_LET:
+        used = (_depth(x, [*way, let], depths) for x in let.value.uses if isinstance(x, Let))
+        depths[let] = 1 + max(used, default=0)
+    if len(way) + depths.get(let, 1) > _DEEPEST_LET:
+        raise let.place.error(f"lets may build on one another {_DEEPEST_LET} deep at most.")
+    return depths[let]
+
+
+def _check_visible(bound: Bound, visible: frozenset[str]) -> None:
+    place = bound.expression.place
+    for each in bound.with_lets:
+        for name in sorted((each.expression.variables & BUILT_IN) - visible):
+            through = "" if each is bound else f" (through the let at {each.expression.place})"
+            why = _ONLY_IN[name] if visible else "'initial' holds before any call"
+            raise place.error(f"{name!r} cannot be used here{through}: {why}.")
+    if bound.facts and not visible:
+        raise place.error("'initial' holds before any call, so it cannot use a fact.")

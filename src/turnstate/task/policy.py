@@ -1,0 +1,196 @@
+"""All the task files of an agent, and what they say of a call."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from turnstate.journal.receipts import Evidence
+from turnstate.journal.records import States, TaskMoved
+from turnstate.journal.rulings import BrokenRule
+from turnstate.machine.firing import Machine
+from turnstate.protocols.values import Object
+from turnstate.task.cel.values import Failed, for_cel, result_for_cel
+from turnstate.task.definitions import Definitions, Fact, Rule, Source, define
+from turnstate.task.learning import before_any_call, learn
+from turnstate.task.scope import Known, Scope
+from turnstate.task.task import Move, Task
+
+
+class Policy:
+    def __init__(self, machines: Sequence[Machine]) -> None:
+        self.tasks = list(map(Task, machines))
+        self.files = define([machine.spec for machine in machines])
+        self.facts = [x for file in self.files for x in file.own if isinstance(x, Fact)]
+        self.at_first = before_any_call(self.facts)
+        self.rules: dict[str, list[tuple[Definitions, Rule]]] = {}
+        """By tool, as are `sources`."""
+        self.sources: dict[str, list[tuple[Fact, Source]]] = {}
+        for file in self.files:
+            for rule in file.rules:
+                for tool in rule.spec.tools:
+                    self.rules.setdefault(tool, []).append((file, rule))
+        for fact in self.facts:
+            for source in fact.sources:
+                for tool in source.tools:
+                    self.sources.setdefault(tool, []).append((fact, source))
+        self.informing_tools = {*self.sources}.union(*(task.moving_tools for task in self.tasks))
+        """Those whose receipts can change what is allowed."""
+
+    def may_ask_approval(self, tool: str) -> bool:
+        return any(rule.spec.asks_approval for _, rule in self.rules.get(tool, ()))
+
+    def always_allows(self, tool: str, *, is_inner: bool = False) -> bool:
+        return tool not in self.rules and all(
+            task.allows(state, tool)
+            for task in self.tasks
+            if task.governs(tool, is_inner=is_inner)
+            for state in task.spec.states
+        )
+
+    def reads_arguments_of(self, tool: str) -> bool:
+        return (
+            tool in self.rules
+            or tool in self.sources
+            or any(
+                tool in task.tools and (task.per or file.conditions)
+                for task, file in zip(self.tasks, self.files, strict=True)
+            )
+        )
+
+    def shortfalls(self, states: States, denied: Collection[str] = ()) -> list[tuple[str, bool]]:
+        return [found for task in self.tasks for found in task.shortfalls(states, denied)]
+
+    def learn(self, known: Known, evidence: Evidence, given: Object) -> tuple[Known, list[str]]:
+        """With why any fact is now in doubt."""
+        if not (sources := self.sources.get(evidence.receipt.name)):
+            return known, []
+        scope = Scope(known, _of_a_receipt(evidence, given))
+        return learn(known, sources, scope, only_read=evidence.receipt.effect == "read")
+
+
+@dataclass(frozen=True, eq=False)
+class Standing:
+    """A policy, with all that is known at one moment."""
+
+    policy: Policy
+    known: Known
+    states: States
+    given: Object
+
+    def judge(
+        self, tool: str, arguments: Object, at: float, *, is_inner: bool
+    ) -> tuple[list[str], list[BrokenRule]]:
+        """The names of the rules that hold, and all that speaks against the call."""
+        tasks = (task for task in self.policy.tasks if task.governs(tool, is_inner=is_inner))
+        broken = list(filter(None, (self._illegal(task, tool, arguments) for task in tasks)))
+        passed: list[str] = []
+        if rules := self.policy.rules.get(tool):
+            scope = self._scope(_of_a_call(tool, arguments, at, self.given))
+            for file, rule in rules:
+                if found := _broken(file, rule, tool, scope):
+                    broken.append(found)
+                else:
+                    passed.append(rule.spec.name)
+        return passed, broken
+
+    def after(self, evidence: Evidence) -> "Standing":
+        known, _ = self.policy.learn(self.known, evidence, self.given)
+        now = replace(self, known=known)
+        return replace(now, states=moved(self.states, list(now.moves(evidence, ""))))
+
+    def moves(
+        self, evidence: Evidence, call_id: str, is_followed: Callable[[Task], bool] = bool
+    ) -> Iterator[TaskMoved]:
+        """`known` must hold this receipt's own facts already."""
+        receipt = evidence.receipt
+        for task, file in zip(self.policy.tasks, self.policy.files, strict=True):
+            if receipt.name not in task.moving_tools or not is_followed(task):
+                continue
+            try:
+                key = task.key_in(receipt.arguments)
+            except Failed:
+                continue
+            if (state := task.state_in(self.states, key)) and task.allows(state, receipt.name):
+                move = Move(receipt.copy(), partial(self._holds, file, evidence))
+                if found := task.after(state, move):
+                    dest, why = found
+                    ends = dest is not None and not why and task.spec.states[dest].ends_run
+                    yield TaskMoved(
+                        evidence.at, task.name, state, receipt.name, dest, call_id, why, key, ends
+                    )
+
+    def _holds(self, file: Definitions, evidence: Evidence, condition: str) -> bool:
+        return self._scope(_of_a_receipt(evidence, self.given)).holds(file.conditions[condition])
+
+    def _scope(self, built_in: dict[str, Any]) -> Scope:
+        states: dict[str, Any] = {}
+        for task in (task for task in self.policy.tasks if task.spec.states):
+            copies: dict[Any, Any] = {
+                x: task.state_in(self.states, x) for x in self.states.get(task.name, ())
+            }
+            with suppress(Failed):
+                key = task.key_in(built_in["args"])
+                copies[built_in["args"][task.per] if task.per else key] = task.state_in(
+                    self.states, key
+                )
+            known = {key: state for key, state in copies.items() if state}
+            if task.per or known:
+                states[task.name] = known if task.per else known[""]
+        return Scope(self.known, built_in | {"states": states})
+
+    def _illegal(self, task: Task, tool: str, arguments: Object) -> BrokenRule | None:
+        try:
+            key = task.key_in(arguments)
+        except Failed as failure:
+            says = f"{tool} needs its {task.per}, as a text or a whole number."
+            return BrokenRule(task.name, None, says, error=str(failure))
+        if task.allows(state := task.state_in(self.states, key), tool):
+            return None
+        saw = {f"args.{task.per}": key} if task.per else {}
+        return BrokenRule(task.name, None, task.refusal(state, key, tool), saw | {"state": state})
+
+
+def moved(states: States, moves: Sequence[TaskMoved]) -> States:
+    """A copy whose row could not be evaluated, and that stays, is as if it had not been tried."""
+    for move in moves:
+        if not (move.why and move.dest):
+            states = states | {move.machine: states.get(move.machine, {}) | {move.key: move.dest}}
+    return states
+
+
+def _of_a_call(tool: str, arguments: Object, at: float, given: Object) -> dict[str, Any]:
+    now = datetime.fromtimestamp(at, UTC)
+    return {"tool": tool, "args": for_cel(arguments), "now": now, "given": for_cel(given)}
+
+
+def _of_a_receipt(evidence: Evidence, given: Object) -> dict[str, Any]:
+    receipt, given = evidence.receipt, given if evidence.given is None else evidence.given
+    built_in = _of_a_call(receipt.name, receipt.arguments, evidence.at, given)
+    return built_in | {"result": result_for_cel(receipt.result)}
+
+
+def _lookup(fact: Fact, key: str | None) -> str:
+    about = f", for {json.dumps(key[:100], ensure_ascii=False)}" if key else ""
+    return f"A look-up is missing. This must succeed first: {fact.sources[0].tools[0]}{about}."
+
+
+def _broken(file: Definitions, rule: Rule, tool: str, scope: Scope) -> BrokenRule | None:
+    spec, require = rule.spec, rule.require
+    try:
+        if scope.holds(require):
+            return None
+    except Failed as failure:
+        # What the caller has given is not the model's to see.
+        is_private = any("given" in each.expression.variables for each in require.with_lets)
+        missing = scope.missing_for(require, failure)
+        lookups = dict.fromkeys(_lookup(fact, None if is_private else key) for fact, key in missing)
+        says = " ".join(lookups) or f"The rule {spec.name} could not be checked. {spec.says}"
+        return BrokenRule(
+            file.spec.name, spec.name, says, scope.seen_by(require), str(failure)[:300]
+        )
+    saw = scope.seen_by(require)
+    return BrokenRule(file.spec.name, spec.name, spec.says, saw, asks_approval=spec.asks_approval)
