@@ -77,6 +77,9 @@ transitions:
      dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
+  # Nobody is asked about a call that could not start anyway.
+  - {source: awaiting_approval, trigger: start, conditions: verdict_is_final, unless: task_allows,
+     dest: forbidden}
   # `start` is offered to each of these calls after every event. The first rows keep the order:
   # a write, or a read that moves the task or sets a fact, waits until every call before it has
   # ended.
@@ -89,8 +92,7 @@ transitions:
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: *unstarted, trigger: start, conditions: was_overtaken_by_ending, dest: skipped}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
-  # Nobody is asked about a call that could not start anyway.
-  - {source: *unstarted, trigger: start, unless: task_allows, dest: forbidden}
+  - {source: queued, trigger: start, unless: task_allows, dest: forbidden}
   - {source: awaiting_approval, trigger: start, dest: null, after: note_ruling}
   - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
   - {source: queued, trigger: start, conditions: needs_approval, unless: was_approved,

@@ -115,16 +115,22 @@ def _is_store(source: str | os.PathLike[str] | Store) -> bool:
 class Auditor:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._audit = policy, Audit()
-        self._after: WeakKeyDictionary[PastRun, Standing] = WeakKeyDictionary()
+        self._after: WeakKeyDictionary[PastRun, tuple[Standing, frozenset[str]]] = (
+            WeakKeyDictionary()
+        )
+        self._in_task = frozenset[str]()
+        """The receipts with a business key that the current task has had."""
         self._called: set[str] = set()
         self._latest: object = None
 
     def read(self, run: PastRun) -> None:
-        policy, standing = self._policy, self._after.get(run.earlier) if run.earlier else None
-        standing = replace(standing or Standing(policy, policy.at_first, {}, {}), given=run.given)
+        policy, before = self._policy, self._after.get(run.earlier) if run.earlier else None
+        standing, self._in_task = before or (Standing(policy, policy.at_first, {}, {}), frozenset())
+        standing = replace(standing, given=run.given, ended_by=None)
         if not (
             run.is_same_task or (run.is_same_task is None and policy.shortfalls(standing.states))
         ):
+            self._in_task = frozenset()
             lasting = {task.name for task in policy.tasks if task.lasts}
             standing = replace(
                 standing, states={x: y for x, y in standing.states.items() if x in lasting}
@@ -133,22 +139,38 @@ class Auditor:
         if run.is_counted and is_another:
             self._latest = run.conversation
             self._audit.conversations += 1
-        self._after[run] = self._judged(run, run.calls, standing, is_inner=False)
+        standing = self._judged(run, run.calls, standing, is_inner=False)
+        self._after[run] = standing, self._in_task
 
     def _judged(
         self, run: PastRun, calls: Sequence[PastCall], standing: Standing, *, is_inner: bool
     ) -> Standing:
         for call in calls:
-            if run.is_counted and not self._allows(run, call, standing, is_inner):
+            if (
+                run.is_counted
+                and not call.is_repeat
+                and not self._allows(run, call, standing, is_inner)
+            ):
                 continue  # Live, it would have left no receipt.
             standing = self._judged(run, call.inner, standing, is_inner=True)
             if call.result:
                 effect = call.effect or (
                     "read" if self._policy.always_allows(call.tool) else "write"
                 )
-                receipt = Receipt(str(call.place), call.tool, call.arguments, *call.result, effect)
-                standing = standing.after(Evidence(receipt, call.at))
+                receipt = Receipt(
+                    str(call.place), call.tool, call.arguments, *call.result, effect, call.key
+                )
+                standing = self._with_receipt(standing, Evidence(receipt, call.at))
         return standing
+
+    def _with_receipt(self, standing: Standing, evidence: Evidence) -> Standing:
+        """A new task takes a repeated call's receipt for its own, and once."""
+        receipt = evidence.receipt
+        if receipt.id in standing.counted - self._in_task:
+            standing = standing.moved_by(evidence, lambda task: not task.lasts)
+        if receipt.key is not None:
+            self._in_task |= {receipt.id}
+        return standing.after(evidence)
 
     def _allows(self, run: PastRun, call: PastCall, standing: Standing, is_inner: bool) -> bool:
         self._audit.calls += 1

@@ -11,6 +11,7 @@ from pathlib import Path
 from turnstate.auditing.past import PastCall, PastRun
 from turnstate.conversation.phrases import WAS_INVALID
 from turnstate.errors import UsageError
+from turnstate.protocols.base import present
 from turnstate.protocols.histories import messages_in
 from turnstate.protocols.message import Message, MessageCall
 from turnstate.protocols.values import JSON, Object, wellformed
@@ -18,19 +19,54 @@ from turnstate.protocols.values import JSON, Object, wellformed
 # The common word, and turnstate's own for a call that did not run.
 ERRORS = r"(?i:error)\b|Not run\b|Denied:"
 _LISTS = ("messages", "input", "history", "output")
+_THREAD_IDS = ("conversation_id", "session_id", "thread_id")
+_REPLIES = ("choices", "response", "message")
+# Calls in these shapes would pass for none, and so make an audit look clean.
+_UNREAD_CALLS = ("function_call", "toolUse", "functionCall")
 
 
 def runs_in_file(
     path: Path, errors: re.Pattern[str], given: Object, now: float | None
 ) -> Iterator[PastRun]:
     for is_loose, lines in groupby(_lines(path), lambda line: _is_message(line[1])):
-        # Lines that are single messages make one conversation.
-        loose = list(lines) if is_loose else []
-        for number, data in [(loose[0][0], [x for _, x in loose])] if loose else lines:
+        for number, data in _joined(lines) if is_loose else lines:
             try:
                 yield from _runs(data, f"line {number}", errors, given, now or time.time())
             except UsageError as error:
                 raise UsageError(f"{path}:{number}: {error}") from None
+
+
+def _joined(lines: Iterator[tuple[int, Object]]) -> Iterator[tuple[int, Object]]:
+    """Lines that are single messages make one conversation, or one for each id that they give."""
+    found: dict[str | None, tuple[int, Object]] = {}
+    for number, item in lines:
+        name = next((str(item[key]) for key in _THREAD_IDS if key in item), None)
+        _, joined = found.setdefault(name, (number, {"messages": [], **present(id=name)}))
+        joined["messages"].append(item)
+        joined |= present(given=item.get("given"))
+    return iter(found.values())
+
+
+def _replies_in(logged: JSON) -> list[JSON]:
+    """The model's last turn, where a line keeps it apart as the server sent it."""
+    if isinstance(logged, list):
+        return _replies_in(logged[0]) if logged and not _is_message(logged[0]) else logged
+    if not isinstance(logged, dict):
+        return []
+    if "role" in logged:
+        return [logged]
+    return [x for key in (*_REPLIES, "output") for x in _replies_in(logged.get(key))]
+
+
+def _require_readable(item: Object) -> None:
+    parts = [
+        x for key in ("content", "parts") if isinstance(item.get(key), list) for x in item[key]
+    ]
+    for name in _UNREAD_CALLS:
+        if any(isinstance(part, dict) and part.get(name) for part in [item, *parts]):
+            raise UsageError(
+                f"it has calls under {name!r}, which is none of the four protocols' formats."
+            )
 
 
 def _lines(path: Path) -> Iterator[tuple[int, JSON]]:
@@ -45,7 +81,7 @@ def _lines(path: Path) -> Iterator[tuple[int, JSON]]:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is neither a store nor UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is nested too deeply")
+        cause = getattr(error, "msg", "it is nested too deeply").removesuffix(" at")
         raise UsageError(
             f"{path}:{number}: this is not JSON ({cause}). Each conversation must be on one line."
         ) from None
@@ -81,6 +117,9 @@ def _runs(
         map(_is_message, items)
     ):
         raise UsageError("this is no list of messages, and has none under 'messages' or 'input'.")
+    items += (x for key in _REPLIES for x in _replies_in(fields.get(key)) if _is_message(x))
+    for item in items:
+        _require_readable(item)
     if not isinstance(given := fields.get("given", given), dict):
         raise UsageError("'given' must be an object.")
     name, now = str(fields.get("id", name)), as_time(fields.get("now", now))
@@ -90,6 +129,7 @@ def _runs(
         PastRun(name, None, None, given, False),
     )
     for place, message in said:
+        now = as_time(items[place].get("now", now))
         if message.role == "user" and run.calls:
             yield run
             run = PastRun(name, None, run, given, None)

@@ -19,6 +19,10 @@ class PastCall:
     result: tuple[JSON] | None = None
     """None unless it succeeded."""
     inner: "Sequence[PastCall]" = ()
+    key: str | None = None
+    """Its business key."""
+    is_repeat: bool = False
+    """It did not run. All else here is of the earlier call that it stood down for."""
 
 
 @dataclass(eq=False)

@@ -5,12 +5,13 @@ from contextlib import suppress
 
 from turnstate.auditing.past import PastCall, PastRun
 from turnstate.errors import UnknownRun
+from turnstate.journal.receipts import as_given
 from turnstate.protocols.values import Object
 from turnstate.run.state import Run, fold
 from turnstate.store.base import Store
 from turnstate.store.summaries import Query
 
-_NEVER_JUDGED = ("invalid", "duplicate", "repeated", "skipped", "handed_over")
+_NEVER_JUDGED = ("invalid", "duplicate", "skipped", "handed_over")
 
 
 async def runs_in_store(store: Store, agent: str | None, given: Object) -> AsyncIterator[PastRun]:
@@ -36,7 +37,11 @@ async def runs_in_store(store: Store, agent: str | None, given: Object) -> Async
                         if run.earlier
                         else by_id.get(run.inherited.after)
                     )
-                    is_same_task = not run.start.parts or (None if run.start.is_chat else False)
+                    is_same_task = (
+                        run.inherited.is_same_task
+                        or not run.start.parts
+                        or (None if run.start.is_chat else False)
+                    )
                     read[run.start.nonce] = by_id[run.id] = past = PastRun(
                         *(summary.id, run.id, earlier, given | run.start.given, is_same_task),
                         await _calls(store, run),
@@ -53,6 +58,15 @@ async def _calls(store: Store, run: Run) -> list[PastCall]:
             with suppress(UnknownRun):
                 inner = await _calls(store, fold(await store.read(call.inner_run_id)))
         at = next((step for step in call.path if step.dest == "running"), call.path[-1]).at
-        result = (call.recorded_result,) if call.state == "succeeded" else None
-        calls.append(PastCall(call.id, call.name, call.values, at, call.effect, result, inner))
+        if first := call.repeats and as_given(call.repeats, call.terms.defaults):
+            told = (first.result,)
+            past = PastCall(
+                first.id, call.name, first.arguments, at, call.effect, told, (), first.key, True
+            )
+        else:
+            result = (call.recorded_result,) if call.state == "succeeded" else None
+            past = PastCall(
+                call.id, call.name, call.values, at, call.effect, result, inner, call.terms.key
+            )
+        calls.append(past)
     return calls

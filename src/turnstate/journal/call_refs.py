@@ -14,7 +14,7 @@ class CallRef:
     path: tuple[str, ...]
     """Call ids, from one of this run's calls down through the inner runs that it started."""
     round: int = 1
-    """It goes up each time that a person has the call tried again, so an old word cannot count."""
+    """It goes up each time that the call is tried or asked about again, so no old word counts."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -1,7 +1,7 @@
 """Evidence that a call succeeded, and the business keys that it uses up."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -28,6 +28,8 @@ class Receipt:
     """The business key of a tool that is declared `once`."""
     on_server: bool = False
     """Whether the provider ran the tool."""
+    validated: Object | None = field(default=None, repr=False)
+    """With a `key`: the arguments that validation has changed, as the tool was given them."""
 
     def copy(self) -> "Receipt":
         """One whose data can be changed without changing this one's."""
@@ -42,6 +44,12 @@ class Evidence:
     at: float
     given: Object | None = None
     """That of its run, where this is a copy in another."""
+
+
+def as_given(receipt: Receipt, defaults: Object) -> Receipt:
+    """With the arguments that its tool was given."""
+    arguments = defaults | receipt.arguments | (receipt.validated or {})
+    return replace(receipt, arguments=arguments, validated=None)
 
 
 def with_times_in_utc(key: str) -> str:

@@ -23,7 +23,8 @@ _NEXT_STEPS = {
 }
 
 
-def explain_run(run: Run) -> str:
+def explain_run(run: Run, *, for_model: bool = False) -> str:
+    """A model is not told why a row failed, since that may quote what was given."""
     if run.state == "unknown_effect":
         sentences = _unknown_effect(run)
     elif run.state == "awaiting_approval":
@@ -32,7 +33,10 @@ def explain_run(run: Run) -> str:
         sentences = _unfinished(run)
     else:
         sentences = _ending(run)
-    return " ".join(" ".join([*sentences, *_calls(run), *_lost_attempts(run)]).split())
+    failed_rows = [] if for_model else [move.why for move in run.task_path if move.dest is None]
+    return " ".join(
+        " ".join([*sentences, *_calls(run), *failed_rows, *_lost_attempts(run)]).split()
+    )
 
 
 def _quote(text: str) -> str:
@@ -142,7 +146,6 @@ def _calls(run: Run) -> Iterator[str]:
     yield from dict.fromkeys(f"{call.name} was blocked by {_rules(call)}." for call in forbidden)
     if run.task_state:
         yield f"The task is {run.task_state!r}."
-    yield from (move.why for move in run.task_path if move.dest is None)
 
 
 def _rules(call: Call) -> str:

@@ -220,7 +220,9 @@ class Outcome(Generic[T]):
             "preview": self.preview,
             "explanation": self.explanation,
             "turns": [_turn_to_dict(turn) for turn in self.turns],
-            "receipts": [asdict(receipt) for receipt in self.receipts],
+            "receipts": [
+                _fields(x, "id name arguments result effect key on_server") for x in self.receipts
+            ],
             "server_actions": [asdict(action) for action in self.server_actions],
             "waiting": [_call_to_dict(call) for call in self.waiting],
             "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},

@@ -40,6 +40,8 @@ class Call:
     """Why the task files forbade it or wanted it approved, when they were last asked."""
     passed_rules: list[str] = field(default_factory=list, repr=False)
     """The names of the rules that held then."""
+    approved_rules: set[tuple[str, str | None]] = field(default_factory=set, repr=False)
+    """By file and name, the broken rules that a person has seen and allowed."""
     evidence: list[Evidence] = field(default_factory=list, repr=False)
     """What it adds to its run's: that of its inner run, and then its own."""
     path: list[r.Transition] = field(default_factory=list, repr=False)
@@ -71,7 +73,8 @@ class Call:
         if self.state != "succeeded" or self.effect is None:
             return self.repeats and self.repeats.copy()
         arguments, result = copied(self.wire.arguments), copied(self.recorded_result)
-        return Receipt(self.id, self.name, arguments, result, self.effect, self.terms.key)
+        key, validated = self.terms.key, self.terms.validated if self.terms.key else None
+        return Receipt(self.id, self.name, arguments, result, self.effect, key, False, validated)
 
     @property
     def values(self) -> Object:
@@ -85,7 +88,8 @@ class Call:
     @property
     def ref(self) -> CallRef:
         retried = sum((x.source, x.trigger) == ("unknown", "not_applied") for x in self.path)
-        return CallRef((self.id,), retried + 1)
+        asked = sum(step.dest == "awaiting_approval" for step in self.path)
+        return CallRef((self.id,), retried + max(asked, 1))
 
     @property
     def may_have_written(self) -> bool:
@@ -149,6 +153,8 @@ class Call:
         self.path.append(step)
         self.state = step.dest
         self.tries += step.dest == "running"
+        if step.trigger == "approve":
+            self.approved_rules |= {(broken.task, broken.rule) for broken in self.broken_rules}
         self.tries -= (step.source, step.trigger) == ("running", "withheld")
         if step.trigger == "not_applied" and step.dest != "unknown":
             self.error = "The call was interrupted and had no effect."

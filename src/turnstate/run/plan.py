@@ -43,7 +43,7 @@ class ToolPlan(typing.Protocol):
     @property
     def ends_run(self) -> bool: ...
 
-    def vet(self, wire: WireCall, *, may_have_twin: bool = False, for_rules: bool = False) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
         """What the arguments imply, such as a problem or the need for approval."""
 
 

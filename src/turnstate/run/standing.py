@@ -6,14 +6,14 @@ from itertools import takewhile
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from turnstate.journal.receipts import Evidence, Receipt
+from turnstate.journal.receipts import Evidence, Receipt, as_given
 from turnstate.journal.records import States, TaskMoved
 from turnstate.journal.rulings import Ruled
 from turnstate.protocols.values import copied
 from turnstate.run.call import Call
 from turnstate.run.plan import Outside, Plan
 from turnstate.run.state import Run, has_evidence
-from turnstate.task.policy import Policy, Standing, moved
+from turnstate.task.policy import Policy, Standing
 from turnstate.task.scope import Known
 
 T = TypeVar("T")
@@ -46,9 +46,9 @@ def _known(policy: Policy, run: Run, count: int) -> Known:
         )
 
     def learn(known: Known, evidence: Evidence) -> Known:
-        return policy.learn(known, evidence, run.start.given)[0]
+        return policy.learn(known, evidence, run.start.given)
 
-    return _folded(run, policy, before, learn, count) if policy.facts else policy.at_first
+    return _folded(run, policy, before, learn, count) if policy.learns else policy.at_first
 
 
 def _own(policy: Policy, run: Run, count: int) -> Standing:
@@ -86,9 +86,7 @@ def moves_after(policy: Policy, run: Run, call: Call) -> Iterator[TaskMoved]:
     if first and not call.evidence and not has_evidence(run.at_this_task(), first):
         repeats = (x for each in run.at_this_task() for x in each.calls.values() if x is not call)
         if not any(other.repeats and other.repeats.id == first.id for other in repeats):
-            again = Evidence(
-                replace(first, arguments=call.terms.defaults | first.arguments), call.path[-1].at
-            )
+            again = Evidence(as_given(first, call.terms.defaults), call.path[-1].at)
             standing = _own(policy, run, len(run.evidence))
             yield from list(standing.moves(again, call.id, lambda task: not task.lasts))
 
@@ -99,7 +97,7 @@ def final_states(policy: Policy, run: Run) -> States:
         return run.task_states
     standing = _own(policy, run, len(run.evidence))
     for evidence in (evidence for call in run.not_followed for evidence in call.evidence):
-        standing = replace(standing, states=moved(standing.states, [*standing.moves(evidence, "")]))
+        standing = standing.moved_by(evidence)
     return standing.states
 
 
@@ -120,4 +118,9 @@ class Knowledge:
         return self._plan.outside.receipts() + found
 
     def for_inner_run(self) -> Outside:
-        return Outside(standings(self._plan, self._run, self._count), self.receipts)
+        found = standings(self._plan, self._run, self._count)
+        if self._plan.policy:
+            receipts = (x.receipt for run in self._run.lineage() for x in run.evidence)
+            counted = frozenset(receipt.id for receipt in receipts if receipt.key is not None)
+            found[-1] = replace(found[-1], counted=counted)
+        return Outside(found, self.receipts)

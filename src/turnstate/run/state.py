@@ -7,7 +7,7 @@ from typing import Any
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.receipts import Effect, Evidence, Receipt, as_given
 from turnstate.journal.rulings import Ruled
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
@@ -274,7 +274,9 @@ def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
     # Format 1 kept only these receipts.
     kept = {receipt.id: receipt for receipt in [*inherited.done_once, *inherited.receipts]}
     run.evidence = [*inherited.evidence] or [
-        Evidence(receipt, run.start.at) for receipt in kept.values() if not receipt.on_server
+        Evidence(as_given(receipt, {}), run.start.at)
+        for receipt in kept.values()
+        if not receipt.on_server
     ]
 
 
@@ -405,6 +407,12 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
 
 
 def _take_evidence(run: Run, call: Call, at: float) -> None:
+    # An inner run's repeated call brings a receipt that this run may have counted.
+    call.evidence = [
+        x
+        for x in call.evidence
+        if x.receipt.key is None or not has_evidence(run.lineage(), x.receipt)
+    ]
     if call.state == "succeeded" and call.effect:
         own = Receipt(
             call.id, call.name, call.values, call.recorded_result, call.effect, call.terms.key
@@ -412,10 +420,7 @@ def _take_evidence(run: Run, call: Call, at: float) -> None:
         call.evidence.append(Evidence(own, at))
     elif call.repeats and not has_evidence(run.lineage(), call.repeats):
         # It was earned on another branch, or in an inner run.
-        first = call.repeats
-        call.evidence.append(
-            Evidence(replace(first, arguments=call.terms.defaults | first.arguments), at)
-        )
+        call.evidence.append(Evidence(as_given(call.repeats, call.terms.defaults), at))
     run.evidence += call.evidence
     if call.terms.ends_run and call.state in ("succeeded", "repeated"):
         run.ending_call = run.ending_call or call

@@ -45,6 +45,14 @@ class Bound:
         used = (each for bound in self.with_lets for each in bound.uses)
         return list(dict.fromkeys(each for each in used if isinstance(each, Fact)))
 
+    @cached_property
+    def depends_on_given(self) -> bool:
+        """Through its lets or its facts too."""
+        for each in (found := [self]):
+            further = [*each.with_lets, *(bound for fact in each.facts for bound in fact.bounds)]
+            found += [bound for bound in dict.fromkeys(further) if bound not in found]
+        return any("given" in each.expression.variables for each in found)
+
     def part(self, text: str) -> "Bound":
         return Bound(self.expression.part(text), self.names)
 
@@ -73,6 +81,10 @@ class Fact:
     sources: list[Source]
     initial: Bound | None
 
+    @cached_property
+    def bounds(self) -> list[Bound]:
+        return [x for s in self.sources for x in (s.value, s.when, s.key, s.each) if x]
+
     @property
     def is_table(self) -> bool:
         return self.sources[0].key is not None
@@ -97,6 +109,12 @@ class Definitions:
 
     def bind(self, formula: Formula) -> Bound:
         return Bound(Expression(formula), self.names)
+
+
+def machines_read(files: Sequence[Definitions]) -> set[str | None]:
+    """Those whose states some expression reads. None stands for all."""
+    bounds = (bound for file in files for bound, _, _ in _expressions(file))
+    return {name for bound in bounds for name in bound.expression.fields_of("states")}
 
 
 def define(specs: Sequence[MachineSpec]) -> list[Definitions]:

@@ -70,6 +70,13 @@ class _Fields:
     def __init__(self, policy: Policy, tools: Mapping[str, list[ToolTypes]]) -> None:
         self._policy, self._tools = policy, tools
         self._facts: dict[Fact, Shape] = {}
+        machines: Object = {}
+        for task in policy.tasks:
+            state = {"type": "string", "enum": list(task.spec.states)}
+            machines[task.name] = (
+                {"type": "object", "additionalProperties": state} if task.per else state
+            )
+        self._states = shape_of({"properties": machines}, {}, "the machines")
 
     def check(self) -> None:
         # Twice, since a fact may be made of one that stands further down.
@@ -78,9 +85,9 @@ class _Fields:
             self._facts[fact] = [Table(shape)] if fact.is_table else shape
         for file in self._policy.files:
             for rule in file.rules:
-                self._shape(rule.require, rule.spec.tools)
+                self._shape(rule.require, rule.spec.tools, is_condition=True)
             for row in (row for row in file.spec.rows if row.when):
-                self._shape(file.conditions[row.conditions[-1]], [row.trigger])
+                self._shape(file.conditions[row.conditions[-1]], [row.trigger], is_condition=True)
 
     def _supplied_by(self, source: Source) -> Shape:
         item = _elements(self._shape(source.each, source.tools)) if source.each else None
@@ -88,7 +95,9 @@ class _Fields:
             self._shape(bound, source.tools, item)
         return self._shape(source.value, source.tools, item)
 
-    def _shape(self, bound: Bound, names: Sequence[str], item: Shape = None) -> Shape:
+    def _shape(
+        self, bound: Bound, names: Sequence[str], item: Shape = None, *, is_condition: bool = False
+    ) -> Shape:
         """A field must be there for each tool, unless the expression asks for tool or field."""
         if not all(name in self._tools for name in names):
             return None
@@ -100,8 +109,11 @@ class _Fields:
                 "args": either(*map(_arguments, among)),
                 "result": either(*map(_result, among)) if "result" in used else None,
                 "item": item,
+                "states": self._states,
             }
-            return Inference(built_in, self._facts, trusts_has=trusts_has).of(bound)
+            return Inference(built_in, self._facts, trusts_has=trusts_has).of(
+                bound, is_condition=is_condition
+            )
 
         shape = infer(tools, trusts_has=False)
         for tool in tools if len(tools) > 1 and "tool" not in used else ():

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.definitions import Fact, Source
-from turnstate.task.scope import Known, Scope
+from turnstate.task.scope import Doubt, Known, Scope
 
 _IN_DOUBT = object()
 _Update = tuple[object, Any]
@@ -26,14 +27,14 @@ def before_any_call(facts: Iterable[Fact]) -> Known:
 
 def learn(
     known: Known, sources: Iterable[tuple[Fact, Source]], scope: Scope, *, only_read: bool
-) -> tuple[Known, list[str]]:
-    """With why any fact is now in doubt. Every source sees the facts as they were before."""
-    values, doubts, failures = dict(known.values), dict(known.doubts), list[str]()
+) -> Known:
+    """Every source sees the facts as they were before."""
+    values, doubts = dict(known.values), dict(known.doubts)
     for fact, source in sources:
         causes: list[Failed] = []
         updates = list(_updates(source, scope, causes))
-        failures += (f"{source.place}: {fact.name}: {cause}" for cause in causes[:1])
-        doubted = set(doubts.pop(fact, ()))
+        before = doubts.pop(fact, Doubt(frozenset(), ""))
+        doubted = set(before.keys)
         if not fact.is_table:
             for _, value in updates:
                 values[fact], doubted = value, {None} if value is _IN_DOUBT else set()
@@ -50,8 +51,8 @@ def learn(
         if None in doubted:
             values.pop(fact, None)
         if doubted:
-            doubts[fact] = frozenset(doubted)
-    return Known(values, doubts), failures
+            doubts[fact] = Doubt(frozenset(doubted), before.cause or f"{source.place}: {causes[0]}")
+    return replace(known, values=values, doubts=doubts)
 
 
 def _updates(source: Source, scope: Scope, causes: list[Failed]) -> Iterator[_Update]:

@@ -13,8 +13,8 @@ from turnstate.journal.records import States, TaskMoved
 from turnstate.journal.rulings import BrokenRule
 from turnstate.machine.firing import Machine
 from turnstate.protocols.values import Object
-from turnstate.task.cel.values import Failed, for_cel, result_for_cel
-from turnstate.task.definitions import Definitions, Fact, Rule, Source, define
+from turnstate.task.cel.values import Failed, as_key, for_cel, result_for_cel
+from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
 from turnstate.task.learning import before_any_call, learn
 from turnstate.task.scope import Known, Scope
 from turnstate.task.task import Move, Task
@@ -22,8 +22,10 @@ from turnstate.task.task import Move, Task
 
 class Policy:
     def __init__(self, machines: Sequence[Machine]) -> None:
-        self.tasks = list(map(Task, machines))
         self.files = define([machine.spec for machine in machines])
+        read = machines_read(self.files)
+        self.tasks = [Task(x, is_read=bool(read & {x.spec.name, None})) for x in machines]
+        self._tables = [task for task in self.tasks if task.per and task.is_read]
         self.facts = [x for file in self.files for x in file.own if isinstance(x, Fact)]
         self.at_first = before_any_call(self.facts)
         self.rules: dict[str, list[tuple[Definitions, Rule]]] = {}
@@ -51,25 +53,24 @@ class Policy:
             for state in task.spec.states
         )
 
-    def reads_arguments_of(self, tool: str) -> bool:
-        return (
-            tool in self.rules
-            or tool in self.sources
-            or any(
-                tool in task.tools and (task.per or file.conditions)
-                for task, file in zip(self.tasks, self.files, strict=True)
-            )
-        )
+    @property
+    def learns(self) -> bool:
+        return bool(self.facts or self._tables)
 
     def shortfalls(self, states: States, denied: Collection[str] = ()) -> list[tuple[str, bool]]:
         return [found for task in self.tasks for found in task.shortfalls(states, denied)]
 
-    def learn(self, known: Known, evidence: Evidence, given: Object) -> tuple[Known, list[str]]:
-        """With why any fact is now in doubt."""
-        if not (sources := self.sources.get(evidence.receipt.name)):
-            return known, []
+    def learn(self, known: Known, evidence: Evidence, given: Object) -> Known:
+        receipt = evidence.receipt
+        for task in (task for task in self._tables if receipt.name in task.moving_tools):
+            with suppress(Failed):
+                if not isinstance(receipt.arguments.get(str(task.per)), str):
+                    key = task.name, task.key_in(receipt.arguments)
+                    known = replace(known, number_keys=known.number_keys | {key})
+        if not (sources := self.sources.get(receipt.name)):
+            return known
         scope = Scope(known, _of_a_receipt(evidence, given))
-        return learn(known, sources, scope, only_read=evidence.receipt.effect == "read")
+        return learn(known, sources, scope, only_read=receipt.effect == "read")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +81,10 @@ class Standing:
     known: Known
     states: States
     given: Object
+    counted: frozenset[str] = frozenset()
+    """The ids of the receipts with a business key, which a repeated call brings again."""
+    ended_by: str | None = None
+    """The machine that has reached a state with `ends`."""
 
     def judge(
         self, tool: str, arguments: Object, at: float, *, is_inner: bool
@@ -87,6 +92,8 @@ class Standing:
         """The names of the rules that hold, and all that speaks against the call."""
         tasks = (task for task in self.policy.tasks if task.governs(tool, is_inner=is_inner))
         broken = list(filter(None, (self._illegal(task, tool, arguments) for task in tasks)))
+        if is_inner and self.ended_by:
+            broken.append(BrokenRule(self.ended_by, None, "The task has ended. Call nothing more."))
         passed: list[str] = []
         if rules := self.policy.rules.get(tool):
             scope = self._scope(_of_a_call(tool, arguments, at, self.given))
@@ -98,9 +105,18 @@ class Standing:
         return passed, broken
 
     def after(self, evidence: Evidence) -> "Standing":
-        known, _ = self.policy.learn(self.known, evidence, self.given)
-        now = replace(self, known=known)
-        return replace(now, states=moved(self.states, list(now.moves(evidence, ""))))
+        if (receipt := evidence.receipt).id in self.counted:
+            return self
+        counted = self.counted if receipt.key is None else self.counted | {receipt.id}
+        known = self.policy.learn(self.known, evidence, self.given)
+        return replace(self, known=known, counted=counted).moved_by(evidence)
+
+    def moved_by(
+        self, evidence: Evidence, is_followed: Callable[[Task], bool] = bool
+    ) -> "Standing":
+        moves = list(self.moves(evidence, "", is_followed))
+        ended_by = next((move.machine for move in moves if move.ends_run), self.ended_by)
+        return replace(self, states=moved(self.states, moves), ended_by=ended_by)
 
     def moves(
         self, evidence: Evidence, call_id: str, is_followed: Callable[[Task], bool] = bool
@@ -128,18 +144,16 @@ class Standing:
 
     def _scope(self, built_in: dict[str, Any]) -> Scope:
         states: dict[str, Any] = {}
-        for task in (task for task in self.policy.tasks if task.spec.states):
-            copies: dict[Any, Any] = {
-                x: task.state_in(self.states, x) for x in self.states.get(task.name, ())
+        for task in (x for x in self.policy.tasks if x.spec.states and x.is_read):
+            keys: dict[str, Any] = {
+                key: int(key) if (task.name, key) in self.known.number_keys else key
+                for key in self.states.get(task.name, ())
             }
             with suppress(Failed):
-                key = task.key_in(built_in["args"])
-                copies[built_in["args"][task.per] if task.per else key] = task.state_in(
-                    self.states, key
-                )
-            known = {key: state for key, state in copies.items() if state}
-            if task.per or known:
-                states[task.name] = known if task.per else known[""]
+                own = task.key_in(built_in["args"])
+                keys[own] = as_key(built_in["args"][task.per]) if task.per else own
+            copies = {shown: task.state_in(self.states, key) for key, shown in keys.items()}
+            states[task.name] = copies if task.per else copies[""]
         return Scope(self.known, built_in | {"states": states})
 
     def _illegal(self, task: Task, tool: str, arguments: Object) -> BrokenRule | None:
@@ -173,9 +187,12 @@ def _of_a_receipt(evidence: Evidence, given: Object) -> dict[str, Any]:
     return built_in | {"result": result_for_cel(receipt.result)}
 
 
-def _lookup(fact: Fact, key: str | None) -> str:
+def _lookup(fact: Fact, key: str | None, judged: str) -> str | None:
     about = f", for {json.dumps(key[:100], ensure_ascii=False)}" if key else ""
-    return f"A look-up is missing. This must succeed first: {fact.sources[0].tools[0]}{about}."
+    tools = (tool for source in fact.sources for tool in source.tools if tool != judged)
+    return next(
+        (f"A look-up is missing. This must succeed first: {x}{about}." for x in tools), None
+    )
 
 
 def _broken(file: Definitions, rule: Rule, tool: str, scope: Scope) -> BrokenRule | None:
@@ -185,12 +202,15 @@ def _broken(file: Definitions, rule: Rule, tool: str, scope: Scope) -> BrokenRul
             return None
     except Failed as failure:
         # What the caller has given is not the model's to see.
-        is_private = any("given" in each.expression.variables for each in require.with_lets)
+        is_private = require.depends_on_given
         missing = scope.missing_for(require, failure)
-        lookups = dict.fromkeys(_lookup(fact, None if is_private else key) for fact, key in missing)
-        says = " ".join(lookups) or f"The rule {spec.name} could not be checked. {spec.says}"
-        return BrokenRule(
-            file.spec.name, spec.name, says, scope.seen_by(require), str(failure)[:300]
+        lookups = (_lookup(fact, None if is_private else key, tool) for fact, key in missing)
+        says = " ".join(dict.fromkeys(filter(None, lookups))) or (
+            f"The rule {spec.name} could not be checked. It guards against this: {spec.says}"
         )
+        error = str(failure)[:300]
+        if is_private and not scope.has_given:
+            error += " (the run has nothing given)"
+        return BrokenRule(file.spec.name, spec.name, says, scope.seen_by(require), error)
     saw = scope.seen_by(require)
     return BrokenRule(file.spec.name, spec.name, spec.says, saw, asks_approval=spec.asks_approval)

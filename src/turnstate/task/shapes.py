@@ -1,4 +1,4 @@
-"""Find fields that an expression reads and that the tools' types do not have."""
+"""Follow the tools' types through an expression, to find what cannot be right."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,6 +7,10 @@ from turnstate.machine.document import suggest
 from turnstate.protocols.values import JSON, Object
 from turnstate.task.cel.tree import CHOICE, INDEX, Node, walk
 from turnstate.task.definitions import Bound, Fact, Let
+from turnstate.task.operands import Schemas, kinds_of, mistake_in, unknown_choice
+
+_WHOLE_EXPRESSION = "this value"
+_RETURNS = {"timestamp": "time", "double": "number", "int": "integer", "size": "integer"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,14 @@ def _alternatives(schema: JSON, root: Object, depth: int) -> Iterator[Object | N
         yield schema if schema.keys() & {"type", "properties"} else None
 
 
+def _plain(kind: str) -> Shape:
+    return [Typed({"type": kind}, {}, _WHOLE_EXPRESSION)] if kind else None
+
+
+def _schemas(shape: Shape) -> Schemas:
+    return [x.schema if isinstance(x, Typed) else {"type": "object"} for x in shape or ()]
+
+
 def either(*shapes: Shape) -> Shape:
     return None if None in shapes else [each for shape in shapes for each in shape or ()]
 
@@ -83,11 +95,16 @@ class Inference:
         self._built_in, self._facts, self._trusts_has = built_in, facts, trusts_has
         self._lets: dict[Let, Shape] = {}
 
-    def of(self, bound: Bound) -> Shape:
-        """Raises `MachineError` for a field that cannot be there."""
-        return self._of(bound.expression.tree, bound, {})
+    def of(self, bound: Bound, *, is_condition: bool = False) -> Shape:
+        """Raises `MachineError` for a field that cannot be there, or a value of the wrong type."""
+        shape = self._of(bound.expression.tree, bound, {})
+        if is_condition and (kinds := kinds_of(_schemas(shape))) and "true or false" not in kinds:
+            raise bound.expression.place.error(f"this must be true or false, and is {min(kinds)}.")
+        return shape
 
     def _of(self, node: Node, bound: Bound, local: Mapping[object, Shape]) -> Shape:
+        if node.kind == "constant":
+            return _plain(node.name)
         if node.kind == "name":
             return local[node.name] if node.name in local else self._named(node.name, bound)
         if node.kind == "field" and node.parts == (Node("name", "facts"),) and "facts" not in local:
@@ -107,7 +124,8 @@ class Inference:
             return None
         parts = [self._of(part, bound, local) for part in node.parts]
         if node.kind in ("field", "has"):
-            return self._checked_field(node, node.name, parts[0], bound)
+            found = self._checked_field(node, node.name, parts[0], bound)
+            return found if node.kind == "field" else None
         if (
             node.name == INDEX
             and isinstance(key := node.parts[1].value, str)
@@ -116,14 +134,21 @@ class Inference:
             return self._checked_field(node, key, parts[0], bound)
         if node.name == INDEX:
             return _field(parts[0], None) or None
-        return either(*parts[1:]) if node.name == CHOICE else None
+        mistakes = [mistake_in(node, list(map(_schemas, parts)))]
+        if node.name == "@in" and node.parts[1].kind == "list":
+            mistakes += (unknown_choice(each, _schemas(parts[0])) for each in node.parts[1].parts)
+        if mistake := next(filter(None, mistakes), None):
+            raise bound.expression.place.error(mistake)
+        return either(*parts[1:]) if node.name == CHOICE else _plain(_RETURNS.get(node.name, ""))
 
     def _named(self, name: str, bound: Bound) -> Shape:
         if isinstance(named := bound.names.get(name), Let):
             if named not in self._lets:
                 self._lets[named] = self.of(named.value)
             return self._lets[named]
-        return self._facts.get(named) if named else self._built_in.get(name)
+        if named:
+            return self._facts.get(named)
+        return _plain("time") if name == "now" else self._built_in.get(name)
 
     def _checked_field(self, node: Node, name: str, shape: Shape, bound: Bound) -> Shape:
         if (found := _field(shape, name)) is None or found or not shape:

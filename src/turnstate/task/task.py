@@ -27,7 +27,9 @@ class Move:
 class Task:
     """One task file. In a state that is not known, nothing is legal and nothing is done."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, *, is_read: bool = False) -> None:
+        self.is_read = is_read
+        """Whether an expression reads its state."""
         self.machine, self.spec, self.name = machine, machine.spec, machine.spec.name
         self.per, self.lasts = self.spec.business.per, self.spec.business.lasts
         self._moves = paths.moves(self.spec)
@@ -72,7 +74,7 @@ class Task:
         here = self.spec.states[state]
         legal = {*here.triggers} - {receipt.name if receipt.effect == "read" else None}
         dests = (row.dest for row in self.spec.groups[state, receipt.name] if row.dest)
-        return all(
+        return not self.is_read and all(
             legal <= {*there.triggers} and (there.is_accepting or not here.is_accepting)
             for there in map(self.spec.states.__getitem__, dests)
         )

@@ -61,10 +61,14 @@ class Tool(ABC):
         """None unless the tool says what it returns."""
         return result_schema_of(self.made_of) if self.made_of else None
 
+    def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """For rules, to which 2 and 2.0 differ: each number has the type that is declared."""
+        return arguments
+
     def is_for(self, declared: object) -> bool:
         return declared is self or declared is self.made_of
 
-    def vet(self, wire: WireCall, *, may_have_twin: bool = False, for_rules: bool = False) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
         try:
             arguments = self.validated(wire.text)
             key = self._key(arguments) if self.options.once else None
@@ -86,9 +90,7 @@ class Tool(ABC):
             fingerprint=fingerprint_of(arguments)
             if may_have_twin and self.effect != "read"
             else None,
-            validated=changed_by_validation(defaults | wire.arguments, arguments)
-            if for_rules
-            else None,
+            validated=changed_by_validation(defaults | wire.arguments, self.typed(arguments)),
             ends_run=self.ends_run,
         )
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Annotated, Any
 
 import docstring_parser
@@ -94,6 +95,16 @@ class FunctionTool(Tool):
             or p.default is p.empty
             else p.default
             for number, p in enumerate(self._parameters)
+        }
+
+    def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A default such as `rate: float = 1` is not validated."""
+        return arguments | {
+            p.name: float(arguments[p.name])
+            for p in self._parameters
+            if type(p.default) is int
+            and p.annotation in (float, Decimal)
+            and type(arguments[p.name]) is int
         }
 
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:

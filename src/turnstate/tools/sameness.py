@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -17,6 +18,8 @@ from turnstate.journal.receipts import with_times_in_utc
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import to_json_data
 
+_PLAIN = (str, int, float, bool, type(None))
+_ANY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
 _HIDDEN_SECRET = str(pydantic.SecretStr("x"))
 
 
@@ -36,26 +39,32 @@ def changed_by_validation(written: Object, validated: dict[str, Any]) -> Object 
     """The arguments that the tool is given in another form than the model wrote, as JSON data."""
     changed = {}
     for name, value in validated.items():
+        before = written.get(name, ...)
+        if type(value) in _PLAIN and type(before) is type(value) and before == value:
+            continue
         with suppress(*USER_FAILURES):  # A value with no JSON form is judged as it was written.
-            data = _as_given(
-                written.get(name), to_jsonable_python(value, by_alias=True, inf_nan_mode="strings")
-            )
-            if name not in written or data != written[name]:
+            as_json = to_jsonable_python(value, by_alias=True, inf_nan_mode="strings")
+            data = _as_given(written.get(name), as_json, _ANY.dump_python(value, by_alias=True))
+            # As text, since Python takes 1 and 1.0 for equal.
+            if before is ... or json.dumps(data, sort_keys=True) != json.dumps(
+                before, sort_keys=True
+            ):
                 changed[name] = data
     return changed or None
 
 
-def _as_given(written: JSON, data: JSON) -> JSON:
-    if isinstance(data, dict):
+def _as_given(written: JSON, data: JSON, value: Any) -> JSON:
+    """`data` is `value` as JSON, in which a secret is hidden and a Decimal is text."""
+    if isinstance(data, dict) and isinstance(value, dict):
         before = written if isinstance(written, dict) else {}
-        return {name: _as_given(before.get(name), part) for name, part in data.items()}
-    if isinstance(data, list) and isinstance(written, list) and len(data) == len(written):
-        return list(map(_as_given, written, data))
-    # A secret is hidden in JSON, and a Decimal is text.
-    is_disguised = data == _HIDDEN_SECRET or (
-        isinstance(data, str) and type(written) in (int, float)
-    )
-    return written if is_disguised else data
+        parts = zip(data.items(), value.values(), strict=True)
+        return {name: _as_given(before.get(name), part, own) for (name, part), own in parts}
+    if isinstance(data, list) and isinstance(value, list | tuple):
+        is_same = isinstance(written, list) and len(data) == len(written)
+        return list(map(_as_given, written if is_same else data, data, value))
+    if isinstance(value, Decimal) and math.isfinite(value):
+        return float(value)
+    return written if data == _HIDDEN_SECRET else data
 
 
 def _digest(text: object) -> str:

@@ -13,7 +13,7 @@ from referencing import Registry
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import simplify
-from turnstate.protocols.values import Object
+from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
@@ -47,6 +47,27 @@ class SchemaTool(Tool):
         if errors:
             raise Invalid("; ".join(f"{e.json_path}: {e.message[:_ERROR_LENGTH]}" for e in errors))
         return arguments
+
+    def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return dict(_with_declared_numbers(arguments, self.schema.parameters))
+
+
+def _with_declared_numbers(value: JSON, schema: JSON) -> JSON:
+    if not isinstance(schema, dict):
+        return value
+    for member in schema.get("anyOf", ()):
+        value = _with_declared_numbers(value, member)
+    if isinstance(value, dict):
+        known = schema.get("properties", {})
+        return {name: _with_declared_numbers(x, known.get(name)) for name, x in value.items()}
+    if isinstance(value, list):
+        return [_with_declared_numbers(part, schema.get("items")) for part in value]
+    kinds = schema.get("type", ())
+    if type(value) not in (int, float) or abs(value) >= 2**53:
+        return value
+    if "integer" in kinds and value % 1 == 0:
+        return int(value)
+    return float(value) if "number" in kinds else value
 
 
 class SchemaFunctionTool(SchemaTool):

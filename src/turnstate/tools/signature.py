@@ -6,6 +6,7 @@ from types import NoneType, SimpleNamespace
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
@@ -56,13 +57,20 @@ def admits_none(annotation: Any) -> bool:
     return is_open or annotation is NoneType or NoneType in get_args(annotation)
 
 
+class _MarkingDecimals(GenerateJsonSchema):
+    def decimal_schema(self, schema: Any) -> Object:
+        return {"type": "string", "format": "decimal"}
+
+
 def result_schema_of(function: Any) -> Object | None:
     """None for a return type that is missing, or that does not say what is recorded."""
     try:
         returned = inspect.signature(function).return_annotation
         parameter = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=returned)
         adapter = pydantic.TypeAdapter(annotation_of(function, parameter))
-        schema = adapter.json_schema(mode="serialization", by_alias=True)
+        schema = adapter.json_schema(
+            mode="serialization", by_alias=True, schema_generator=_MarkingDecimals
+        )
     except (UsageError, TypeError, pydantic.PydanticUserError):
         return None
     return None if "Media" in schema.get("$defs", ()) or schema.get("title") == "Media" else schema

@@ -43,7 +43,10 @@ def check(
         policy = Policy(tasks) if tasks else None
         about_agent = list(_about_agent(agent, policy)) if agent and not status else []
     except MachineError as error:
-        complain_in_lines(str(error))
+        # It may only lack the facts of a file that did not load.
+        complain_in_lines(
+            "The other task files can be checked once that is mended." if status else str(error)
+        )
         machines = {source: x for source, x in machines.items() if not x.spec.is_task}
         status, about_agent = exit_status.OTHER, []
     for line in [*(line for pair in machines.items() for line in _proved(*pair)), *about_agent]:

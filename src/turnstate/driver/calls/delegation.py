@@ -13,6 +13,7 @@ from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.receipts import Evidence
 from turnstate.journal.records import Started, StopTrigger
+from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
 from turnstate.run import events as e
@@ -137,11 +138,9 @@ def _may_have_had_effects(run: Run) -> bool:
 
 
 def _evidence_for(outside: Outside, run: Run) -> list[Evidence]:
-    """Whoever only cancels a run may not have the task files, to say which receipts matter."""
-    if not (run.start.is_under_rules or outside.standings):
-        return []
-    matter = {tool for each in outside.standings for tool in each.policy.informing_tools}
-    return [x for x in run.evidence if x.receipt.name in matter or not outside.standings]
+    """A later file may ask about any write. Reads are large, so they go up only under rules."""
+    is_governed = run.start.is_under_rules or outside.standings
+    return [x for x in run.evidence if is_governed or x.receipt.effect != "read"]
 
 
 def _event_of(call_id: str, run: Run, evidence: list[Evidence]) -> c.CallEvent:
@@ -152,6 +151,8 @@ def _event_of(call_id: str, run: Run, evidence: list[Evidence]) -> c.CallEvent:
         message = "The agent was stopped before it had changed anything."
         return c.Declined(call_id, message, outcome.usage, evidence)
     if run.kind == "final":
-        message = f"The agent did not complete its task ({run.state}). {outcome.explanation}"
+        message = (
+            f"The agent did not complete its task ({run.state}). {explain_run(run, for_model=True)}"
+        )
         return c.Errored(call_id, message, outcome.usage, evidence)
     return c.InnerWaits(call_id, usage=outcome.usage, waits=run.blocking_waits)

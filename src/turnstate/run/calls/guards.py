@@ -70,7 +70,19 @@ def is_duplicate(facts: CallFacts) -> bool:
 
 @guard
 def was_approved(facts: CallFacts) -> bool:
-    return facts.call.took("approve")
+    """An approval covers only the rules that were broken when it was given."""
+    call = facts.call
+    return call.took("approve") and all(
+        (broken.task, broken.rule) in call.approved_rules for broken in facts.ruling.broken
+    )
+
+
+@guard
+def verdict_is_final(facts: CallFacts) -> bool:
+    """No call before it can still change what the task files know."""
+    plan = facts.plan
+    ahead = takewhile(lambda other: other is not facts.call, facts.run.unended.values())
+    return not any(x.name in plan.informing_tools or plan.delegates(x) for x in ahead)
 
 
 @guard

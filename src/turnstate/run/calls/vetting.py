@@ -20,6 +20,5 @@ def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Term
         return Terms(
             tool.effect, f"Invalid arguments: {wire.problem}. They were: {wire.text[:2000]}"
         )
-    for_rules = any(policy.reads_arguments_of(wire.name) for policy in plan.policies)
-    terms = tool.vet(wire, may_have_twin=may_have_twin, for_rules=for_rules)
+    terms = tool.vet(wire, may_have_twin=may_have_twin)
     return replace(terms, needs_approval=True) if plan.protocol.needs_confirmation(wire) else terms

@@ -57,8 +57,9 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
     is_open = (
         call.may_have_written if decision.answers == "unknown" else call.state == decision.answers
     )
-    # "It did not happen" speaks of one try. Sent twice, it must not vouch for the next.
-    is_stale = isinstance(decision.verdict, c.FoundNotApplied) and ref != call.ref
+    # "It did not happen" speaks of one try, and an approval of one question. Sent twice, neither
+    # may vouch for the next.
+    is_stale = isinstance(decision.verdict, c.FoundNotApplied | c.Approved) and ref != call.ref
     if is_open and not is_stale:
         return True
     if has_taken(run, decision):

@@ -8,6 +8,7 @@ from typing import Any
 
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import Formula
+from turnstate.protocols.values import clean_text
 from turnstate.task.cel.tree import INDEX, Node, path_text, tree_of, walk
 from turnstate.task.cel.values import Failed, require_small, with_type
 
@@ -27,7 +28,7 @@ TYPE_NAMES = (
 _FUNCTIONS = (
     "all charAt contains double duration endsWith exists exists_one filter getDate getDayOfMonth "
     "getDayOfWeek getFullYear getHours getMonth has indexOf int join lowerAscii map matches "
-    "replace size split startsWith string substring sum timestamp trim type upperAscii"
+    "replace round size split startsWith string substring sum timestamp trim type upperAscii"
 )
 _SLIPS = {
     r"\b(and|or|not)\b": "Write &&, || and ! for and, or and not.",
@@ -38,6 +39,7 @@ _SLIPS = {
 _LITERALS = {
     "duration": "Write it in h, m or s, as in duration('720h').",
     "timestamp": "Write it with its time and zone, as in timestamp('2030-01-31T12:00:00Z').",
+    "matches": "Write the pattern in RE2's syntax.",
 }
 
 
@@ -62,10 +64,19 @@ def _environment(types: frozenset[tuple[str, str]]) -> Any:
     of_a_list = cel.Overload(
         "sum_list", return_type=anything, parameters=[cel.Type.List(anything)], impl=_sum
     )
+    to_places = [
+        cel.Overload(
+            f"round_{kind.name()}",
+            return_type=cel.Type.DOUBLE,
+            parameters=[kind, cel.Type.INT],
+            impl=lambda number, places: float(round(number, places)),
+        )
+        for kind in (cel.Type.DOUBLE, cel.Type.INT)
+    ]
     return cel.NewEnv(
         variables={name: cel.Type(kind) for name, kind in types},
         extensions=[ExtStrings()],
-        functions=[cel.FunctionDecl("sum", [of_a_list])],
+        functions=[cel.FunctionDecl("sum", [of_a_list]), cel.FunctionDecl("round", to_places)],
     )
 
 
@@ -88,6 +99,8 @@ class Expression:
             raise self.place.error(
                 f"an expression may have {MOST_CHARACTERS:,} characters. Move a part into 'let'."
             )
+        if clean_text(self.text) != self.text:
+            raise self.place.error("this holds half of a character. Write the character itself.")
         try:
             parsed = _environment(frozenset()).compile(self.text, disable_check=True)
         except RuntimeError as error:
@@ -102,9 +115,12 @@ class Expression:
             for node, bound in walk(self.tree)
             if node.kind == "name" and node.name not in bound
         ) - {*TYPE_NAMES}
+        self._reads: dict[Node, list[tuple[str | None, bool]]] = {}
 
     def check(self, known: Collection[str], *, is_condition: bool) -> None:
         for name in sorted(self.variables - {*known}):
+            if name == "None":
+                raise self.place.error("unknown name 'None'. Write null.")
             meant = suggest(name, [*known, "true", "false", "null"])
             as_text = f"For the text, put it in quotes inside YAML's own: \"'{name}'\"."
             raise self.place.error(f"unknown name {name!r}. {meant} {as_text}")
@@ -114,17 +130,19 @@ class Expression:
             if unknown := re.match(r"undeclared reference to '(\w+)'", cause := _cause(error)):
                 meant = suggest(unknown[1], _FUNCTIONS.split())
                 raise self.place.error(f"unknown function {unknown[1]!r}. {meant}") from None
-            raise self.place.error(f"the types do not fit: {cause}.") from None
+            is_mixed = re.search(r"int, double|double, int", cause)
+            hint = " Write a whole number as 10.0, or as double(...)." if is_mixed else ""
+            raise self.place.error(f"the types do not fit: {cause}.{hint}") from None
         if is_condition and kind not in ("BOOL", "DYN"):
             raise self.place.error(f"this must be true or false, and is a {kind.lower()}.")
         for node, _ in walk(self.tree):
             self._check_literal(node)
 
     def _check_literal(self, node: Node) -> None:
-        if node.kind == "call" and node.name in _LITERALS and node.parts[0].kind == "constant":
-            text = f"{node.name}({path_text(node.parts[0], frozenset())})"
+        if node.kind == "call" and node.name in _LITERALS and node.parts[-1].kind == "constant":
+            text = f"{node.name}({path_text(node.parts[-1], frozenset())})"
             try:
-                self.part(text).evaluate({})
+                self.part("''." * (len(node.parts) > 1) + text).evaluate({})
             except Failed:
                 raise self.place.error(f"{text} is not valid. {_LITERALS[node.name]}") from None
 
@@ -178,6 +196,24 @@ class Expression:
         found = [(node, bound) for node, bound in walk(self.tree) if node.name == "@in"]
         keys = {(x.parts[1].name, path_text(x.parts[0], bound)) for x, bound in found}
         return keys | {(node.name, None) for node, _ in walk(self.tree) if node.kind == "has"}
+
+    @cached_property
+    def fact_names(self) -> set[str | None]:
+        """Those that it reads as `facts.NAME`."""
+        return self.fields_of("facts")
+
+    def reads_of(self, table: Node) -> list[tuple[str | None, bool]]:
+        """For each use of the table: the key's path, if plain, and whether the row must exist."""
+        if table not in self._reads:
+            nodes, reads = list(walk(self.tree)), list[tuple[str | None, bool]]()
+            for node, bound in nodes:
+                if node.name == INDEX and node.parts[0] == table:
+                    reads.append((path_text(node.parts[1], bound), True))
+                elif node.name == "@in" and node.parts[1] == table:
+                    reads.append((path_text(node.parts[0], bound), False))
+            others = sum(node == table for node, _ in nodes) - len(reads)
+            self._reads[table] = reads + [(None, False)] * others
+        return self._reads[table]
 
     def fields_of(self, variable: str) -> set[str | None]:
         """Those that it reads of the variable. None stands for any other use of it."""

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 INDEX, CHOICE = "_[_]", "_?_:_"
+_TYPES = {1: "null", 2: "boolean", 3: "integer", 4: "integer", 5: "number", 6: "string"}
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
     kind: Literal["constant", "name", "field", "has", "call", "list", "map", "loop"]
     name: str = ""
-    """Of the variable, the field, the function, or the loop's variable."""
+    """Of the variable, the field, the function, the loop's variable, or a constant's JSON type."""
     parts: "tuple[Node, ...]" = ()
     """A map has keys and values in turn. A loop has its range, start, test, step and result."""
     value: str | int | None = None
@@ -65,7 +66,8 @@ def _node(data: bytes) -> Node:
     match number:
         case 3:
             whole = int.from_bytes(fields[3][0], signed=True) if 3 in fields else None
-            return Node("constant", value=text(6) if 6 in fields else whole)
+            kind = _TYPES.get(min(fields), "")
+            return Node("constant", kind, value=text(6) if 6 in fields else whole)
         case 4:
             return Node("name", text(1))
         case 5:

@@ -77,6 +77,8 @@ def require_small(value: Any) -> None:
             if (size := size + len(part)) > MOST_VALUES:
                 raise Failed(f"its value has more than {MOST_VALUES:,} parts")
             left += part.values() if isinstance(part, dict) else part if type(part) is list else ()
+        elif not isinstance(part, int | float | bytes | datetime | timedelta | None):
+            raise Failed("its value is a type. Compare it in the same expression")
 
 
 def quoted(value: Any) -> JSON:
