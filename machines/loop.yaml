@@ -132,6 +132,13 @@ transitions:
      dest: incomplete, why: The conversation does not fit the model's context window.}
   - {source: generating, trigger: [http_error, stream_error], conditions: blocked_by_policy,
      dest: refused, why: The provider's content policy blocked the request.}
+  - {source: generating, trigger: http_error, conditions: [never_started, may_concede], dest: ready,
+     after: concede}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [call_was_malformed, safe_to_regenerate, retries_left], dest: backing_off}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [call_was_malformed, safe_to_regenerate], dest: failed,
+     why: The model kept writing a call that the server could not parse.}
   - {source: generating, trigger: http_error,
      conditions: [never_started, error_is_transient, retries_left], dest: backing_off}
   - {source: generating, trigger: [http_error, stream_error],

@@ -18,6 +18,8 @@ vetoes:
 transitions:
   - {source: generating, trigger: [wire.tool_use, wire.end_turn], conditions: has_client_calls,
      dest: pending_tool}
+  - {source: generating, trigger: wire.tool_use, conditions: [safe_to_regenerate, retries_left],
+     unless: [has_unknown_items, has_cut_items, used_whole_cap], dest: backing_off}
   - {source: generating, trigger: wire.tool_use, dest: unrecognized,
      why: "The stop reason is tool_use, but the response holds no call."}
   - {source: generating, trigger: [wire.end_turn, wire.stop_sequence], dest: answered}

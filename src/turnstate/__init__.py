@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from turnstate.outcome.outcome import Outcome
     from turnstate.outcome.states import State
     from turnstate.outcome.turns import Turn
+    from turnstate.protocols.history.message import Message, MessageCall
     from turnstate.protocols.media import Media
-    from turnstate.protocols.message import Message, MessageCall
     from turnstate.protocols.reply import Usage
     from turnstate.protocols.server_actions import ServerAction
     from turnstate.run.answer.acceptance import Answer, receipt

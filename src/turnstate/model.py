@@ -15,6 +15,7 @@ class Model:
     `name` is `PROTOCOL:NAME`, as in `"chat:qwen3"`. `base_url` and `api_key` say where it is, or
     `client` is an SDK's async client that knows. `params` are laid over each request's JSON, and
     `headers` are added to each. `server_state` lets the server hold the conversation.
+    `text_calls` takes calls from a response's text, for a server that does not parse them.
     """
 
     def __init__(
@@ -27,8 +28,11 @@ class Model:
         params: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         server_state: ServerState | None = None,
+        text_calls: bool = False,
     ) -> None:
-        self._spec, headers = checked_model(name, params or {}, headers or {}, server_state)
+        self._spec, headers = checked_model(
+            name, params or {}, headers or {}, server_state, text_calls
+        )
         self._endpoint = Endpoint(
             self.protocol, base_url, api_key, client, checked_headers(headers)
         )

@@ -12,8 +12,8 @@ from turnstate.auditing.past import PastCall, PastRun
 from turnstate.conversation.phrases import WAS_INVALID
 from turnstate.errors import UsageError
 from turnstate.protocols.base import present
-from turnstate.protocols.histories import messages_in
-from turnstate.protocols.message import Message, MessageCall
+from turnstate.protocols.history.message import Message, MessageCall
+from turnstate.protocols.history.reading import messages_in
 from turnstate.protocols.values import JSON, Object, wellformed
 
 # The common word, and turnstate's own for a call that did not run.

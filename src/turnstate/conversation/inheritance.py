@@ -7,7 +7,7 @@ from turnstate.conversation.phrases import CARRY_ON, repair_request
 from turnstate.conversation.view import View, items_before
 from turnstate.errors import RunBusy, UsageError
 from turnstate.journal.records import Duty, Inheritance, Started
-from turnstate.protocols.requests import Tuning
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions

@@ -11,9 +11,9 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
-from turnstate.protocols.histories import read_history
+from turnstate.protocols.history.message import Message, MessageCall
+from turnstate.protocols.history.reading import read_history
 from turnstate.protocols.media import Media
-from turnstate.protocols.message import Message, MessageCall
 from turnstate.protocols.values import copied
 from turnstate.run.call import Call
 from turnstate.run.state import Run

@@ -10,6 +10,7 @@ from turnstate.conversation.inheritance import inheritance
 from turnstate.errors import UsageError
 from turnstate.journal.records import IfBusy, Started
 from turnstate.protocols.base import Protocol
+from turnstate.protocols.history.formats import foreign_mark
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, Object, clean_text, wellformed
 from turnstate.run.duty import duty_of
@@ -45,6 +46,9 @@ def checked_opening(protocol: Protocol, prompt: object, history: object) -> Open
         raise UsageError("The prompt must be some text, or a list of texts and Media.")
     if not protocol.reads_pdfs and any(isinstance(x, Media) and not x.is_image for x in parts):
         raise UsageError(f"The {protocol.name!r} protocol cannot carry a PDF. Send its text.")
+    for image in (x for x in parts if isinstance(x, Media) and x.is_image):
+        if limit := protocol.image_limit.passed_by(image.base64):
+            raise UsageError(f"An image on {protocol.name!r} may have {limit}. Scale {image} down.")
     parts = [clean_text(part) if isinstance(part, str) else part for part in parts]
     return Opening(parts, [] if history is None else _checked_history(protocol, history))
 
@@ -56,7 +60,11 @@ def _checked_history(protocol: Protocol, history: object) -> list[JSON]:
         is_usable = isinstance(items, list) and all(
             item.keys() & {"role", "type"} for item in items
         )
+        if is_usable and (mark := foreign_mark(items, protocol.name)):
+            raise UsageError(f"history= is not in the {protocol.name!r} format: {mark}.")
         unanswered = protocol.unanswered_calls(items)
+    except UsageError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError):
         is_usable = False
     if not is_usable:

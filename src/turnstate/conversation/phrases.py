@@ -56,7 +56,9 @@ def _as_text(result: JSON) -> str:
 def _shortened(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
-    return f"{text[:limit]}\n[Cut: this shows the first {limit:,} of {len(text):,} characters.]"
+    start, end = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+    gap = f"[Cut: {len(text) - limit:,} of {len(text):,} characters are left out here.]"
+    return f"{start}\n{gap}\n{end}"
 
 
 def repair_request(problems: Sequence[str]) -> str:

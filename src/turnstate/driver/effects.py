@@ -12,6 +12,7 @@ from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer
 from turnstate.observe.tracing import RunTrace
+from turnstate.protocols.history.mending import Mender
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import effects as fx
 from turnstate.run import events as e
@@ -58,6 +59,7 @@ class Effects:
         self._timers: list[asyncio.TimerHandle] = []
         self._response: asyncio.Task[None] | None = None
         self._view = View(run)
+        self._mender = Mender(plan.protocol)
         self._strategy = backoff
         self._backoffs: dict[str | None, Backoff] = {}
         """By call id. None stands for the requests to the model."""
@@ -120,8 +122,9 @@ class Effects:
 
     def _generation(self, effect: fx.Generate) -> _Work:
         plan, view = self._plan, self._view
-        body = plan.requests.body(effect.draft, view.items(), view.located(effect.anchor))
-        return partial(
+        history = self._mender.mended(view.items())
+        body = plan.requests.body(effect.draft, history, view.located(effect.anchor))
+        generate = partial(
             self._model.generate,
             body,
             effect.id_prefix,
@@ -131,6 +134,13 @@ class Effects:
             on_response_id=self._note_job if plan.model.runs_in_background else None,
             on_opened=self._note_opened,
         )
+
+        async def work() -> Reply:
+            if (reply := await generate()).transport == "complete":
+                plan.model.memory.keep(effect.draft.tuning)
+            return reply
+
+        return work
 
     def _seconds_for(self, effect: fx.BackOff) -> float:
         """What the server asked for, or else what the strategy says."""

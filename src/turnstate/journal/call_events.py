@@ -34,6 +34,9 @@ class Terms:
     validated: Object | None = None
     """For rules: the arguments that validation has changed, as the tool is given them."""
     ends_run: bool = False
+    polls: bool = False
+    read_as: WireCall | None = None
+    """The call as it was meant, if its name or its arguments were encoded."""
 
 
 @dataclass(frozen=True, slots=True)

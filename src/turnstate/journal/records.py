@@ -8,9 +8,9 @@ from turnstate.journal.receipts import Evidence, Receipt
 from turnstate.journal.rulings import Ruled
 from turnstate.journal.tags import tagged
 from turnstate.machine.spec import Kind
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.requests import Tuning
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, Object
 
@@ -329,7 +329,7 @@ class ResultsReturned:
     """The model is told what became of the calls that were due."""
 
     fingerprint: str
-    """The same for two rounds with the same calls and results."""
+    """The same for two rounds with the same calls and results. Empty if they only polled."""
     limit: int | None = None
     """How many characters of each result it is shown."""
     as_sent: list[JSON] | None = None
@@ -354,6 +354,8 @@ class Checked:
     """Which member of a union the output is, where its JSON alone does not say."""
     named_at: str | None = None
     """Where the output stands with the names of such members, if they lie deeper inside it."""
+    undone: list[str] = field(default_factory=list)
+    """What stood around the output's JSON, in words."""
     value: tuple[object] | None = field(default=None, compare=False, repr=False)
     """The very object that passed the checks."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)

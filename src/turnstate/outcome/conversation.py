@@ -8,7 +8,7 @@ from typing import Any
 from turnstate.conversation.messages import messages_of, messages_up_to
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.states import State
-from turnstate.protocols.message import Message
+from turnstate.protocols.history.message import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.values import Object
 from turnstate.run.answer.output import OutputType

@@ -2,15 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from turnstate.machine.spec import ANY_WIRE_WORD
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_tools import may_have_effects
+from turnstate.run.answer.markup import WRITTEN_CALL
 from turnstate.run.call import Call
 from turnstate.run.loop.guards import MAX_RETRY_AFTER
 from turnstate.run.state import Run
 
 _QUOTE_LIMIT = 300
+_UNPARSED_CALLS = (
+    "The likely cause is the server: its chat template or tool parser does not fit this model, and "
+    "leaves calls as text. Mend that, or let turnstate read them with text_calls=True."
+)
 _NEXT_STEPS = {
     "incomplete": "Its text is only a preview, and none of its calls was made due. "
     "Allow more tokens or send less.",
@@ -91,6 +97,10 @@ def _ending(run: Run) -> Iterator[str]:
     yield _sentence(last.why or f"The run ended {run.state}")
     if run.state in ("rejected", "awaiting_user") and run.verdict:
         yield from (_sentence(_quote(problem)) for problem in run.verdict.problems)
+        if any(problem.startswith(WRITTEN_CALL) for problem in run.verdict.problems):
+            yield _UNPARSED_CALLS
+    if run.state in ("exhausted", "rejected"):
+        yield from _invalid_calls(run)
     is_about_reply = last.source in ("generating", "retrieving") or last.trigger == "dispatch"
     if is_about_reply and (fullest := run.attempt.fullest):
         if fullest.reply.transport == "abandoned":
@@ -104,6 +114,13 @@ def _ending(run: Run) -> Iterator[str]:
     if step := _NEXT_STEPS.get(run.state):
         go_on = "send another message" if run.start.is_chat else "run again with after="
         yield step.format(go_on=go_on, Go_on=go_on.capitalize())
+
+
+def _invalid_calls(run: Run) -> Iterator[str]:
+    latest = list(takewhile(lambda call: call.state == "invalid", reversed(run.calls.values())))
+    if latest:
+        yield f"The model's latest calls were invalid, and did not run: {_quote(_names(latest))}."
+        yield _sentence(_quote(latest[0].error or ""))
 
 
 def _server_may_have_acted(run: Run) -> bool:

@@ -14,7 +14,7 @@ from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
 from turnstate.outcome.turns import Turn, turn_of
-from turnstate.protocols.message import Message
+from turnstate.protocols.history.message import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.values import JSON, Object, copied
@@ -239,7 +239,10 @@ def _fields(source: object, names: str) -> Object:
 
 def _call_to_dict(call: Call) -> Object:
     broken = {"broken_rules": list(map(asdict, call.broken_rules))}
-    return _fields(call, "id provider_id name arguments effect state result error tries") | broken
+    return (
+        _fields(call, "id provider_id name arguments effect state result error tries undone")
+        | broken
+    )
 
 
 def _turn_to_dict(turn: Turn) -> Object:

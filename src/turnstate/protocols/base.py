@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from turnstate.protocols.faults import Fault
-from turnstate.protocols.media import Media, Parts
+from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.values import JSON, Object, text_in
@@ -47,6 +47,7 @@ class Request:
     tools: list[Object]
     window: int | None = None
     container: str | None = None
+    wants_usage: bool = True
 
 
 class Reader(ABC):
@@ -99,10 +100,19 @@ class Protocol(ABC):
     vendor_needs_cap: ClassVar[bool] = False
     format_silences_tools: ClassVar[bool] = False
     """Whether even the vendor's own server makes no calls while it enforces an output format."""
+    format_field: ClassVar[str]
+    """Where an output format goes, as a dotted path."""
     reads_pdfs: ClassVar[bool] = True
+    image_limit: ClassVar[ImageLimit] = ImageLimit()
+    needs_turn_after_results: ClassVar[bool] = False
+    """Whether some of its servers take no user's message straight after a tool's."""
 
     @abstractmethod
-    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]: ...
+    def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]: ...
+
+    @abstractmethod
+    def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
+        """A turn of the model's, with these calls in place of its text."""
 
     @abstractmethod
     def output_format(self, schema: Object) -> Object:
@@ -158,8 +168,10 @@ class Protocol(ABC):
     def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
         return []
 
-    def declarations(self, tools: Sequence[ToolSchema]) -> list[Object]:
-        ours = iter(self.declare([tool for tool in tools if "type" not in tool.vendor]))
+    def declarations(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
+        ours = iter(
+            self.declare([tool for tool in tools if "type" not in tool.vendor], wants_strict)
+        )
         return [
             dict(tool.vendor) if "type" in tool.vendor else overlay(next(ours), tool.vendor)
             for tool in tools

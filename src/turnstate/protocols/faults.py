@@ -2,8 +2,10 @@
 
 import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
+from turnstate.protocols import objections
 from turnstate.protocols.values import JSON, clean_text
 
 _MESSAGE_LIMIT = 2000
@@ -26,10 +28,22 @@ _OVERFLOW_TEXT = re.compile(
     r"(prompt|input) is too long|maximum (context|prompt|model) length"
     r"|exceed[^.]{0,40} context (length|size|window|limit)"
     r"|context (length|size|window)[^.]{0,30} exceeded"
-    r"|input token count[^.]{0,30} exceeds",
+    r"|input token count[^.]{0,30} exceeds"
+    r"|(too (long|large)|longer than|greater than)[^.]{0,40} context (length|size|window)"
+    r"|context (length|size|window|limit) (is|of) only|reduce the length of the messages"
+    r"|exceeded[^.]{0,20} token limit|too many (input )?tokens:|range of input length"
+    r"|tokens? count of \d+ exceeds|exceeds (the )?max(imum)? (input )?length|inputs. tokens \+",
     re.IGNORECASE,
 )
-_CAP_TEXT = re.compile(r"max_(completion_|output_|new_)?tokens|in the (completion|output)")
+_MALFORMED_CALL = re.compile(
+    r"(?i)tool_use_failed|output_parse_failed|malformed_function_call"
+    r"|(error parsing|failed to parse) tool call|failed to parse input at pos"
+)
+# Gemini's RetryInfo, and the words of OpenAI, Azure and Groq.
+_DELAY = re.compile(
+    r'(?i)(?:retryDelay[\\":\s]+|(?:try again|retry) (?:in|after) )'
+    r"(?:(\d{1,4})h)?(?:(\d{1,4})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,20 +94,62 @@ class Fault:
 
     @property
     def objects_to_cap(self) -> bool:
-        return self.status in (400, 422) and bool(_CAP_TEXT.search(self.message))
+        return self.status in objections.STATUSES and bool(objections.TO_CAP.search(self.message))
+
+    @property
+    def is_malformed_call(self) -> bool:
+        """Whether the server could not parse a call that its own model wrote."""
+        return any(map(_MALFORMED_CALL.search, [self.message, *self._words]))
 
 
 def _word(value: JSON) -> str | None:
     return clean_text(value[:200]) if isinstance(value, str) and value else None
 
 
-def read_fault(body: JSON, status: int | None = None) -> Fault:
-    """Read an error body or frame, nested or flat, whatever its fields' types."""
+def _delay_in(text: str) -> float | None:
+    found = (match.groups() for match in _DELAY.finditer(text[: _MESSAGE_LIMIT * 10]))
+    return max(
+        (
+            float(hours or 0) * 3600
+            + float(minutes or 0) * 60
+            + float(rest or 0) / (1000 if unit == "ms" else 1)
+            for hours, minutes, rest, unit in found
+            if hours or minutes or rest
+        ),
+        default=None,
+    )
+
+
+def _with_cause(fault: Fault, raw: JSON) -> Fault:
+    """OpenRouter passes on what the provider behind it said."""
+    with suppress(ValueError, TypeError, RecursionError):
+        raw = json.loads(raw)
+    cause = _read_fault(raw, None)
+    return replace(
+        fault,
+        message=f"{fault.message}: {cause.message}"[:_MESSAGE_LIMIT],
+        type=cause.type or fault.type,
+        code=cause.code or fault.code,
+        retry_after=fault.retry_after or cause.retry_after,
+    )
+
+
+def _error_in(body: JSON) -> JSON:
     if isinstance(body, list) and body:
         body = body[0]
-    if isinstance(body, dict) and body.get("error"):
-        body = body["error"]
-    if not isinstance(body, dict):
+    return body["error"] if isinstance(body, dict) and body.get("error") else body
+
+
+def read_fault(body: JSON, status: int | None = None) -> Fault:
+    """Read an error body or frame, nested or flat, whatever its fields' types."""
+    fault, error = _read_fault(body, status), _error_in(body)
+    metadata = error.get("metadata") if isinstance(error, dict) else None
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    return _with_cause(fault, raw) if raw else fault
+
+
+def _read_fault(body: JSON, status: int | None) -> Fault:
+    if not isinstance(body := _error_in(body), dict):
         return Fault(clean_text(str(body or "no details given")[:_MESSAGE_LIMIT]), status)
     details = body.get("details")
     code = details.get("error_code") if isinstance(details, dict) else None
@@ -108,4 +164,5 @@ def read_fault(body: JSON, status: int | None = None) -> Fault:
         status,
         type=None if body.get("type") == "error" else _word(body.get("type")),
         code=_word(code) or _word(body.get("code")),
+        retry_after=_delay_in(f"{message[:_MESSAGE_LIMIT]} {json.dumps(details)}"),
     )

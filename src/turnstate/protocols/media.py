@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -10,6 +11,7 @@ from turnstate.errors import UsageError
 
 TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 MAX_BYTES = 32 * 2**20
+_HEAD_OF_AN_IMAGE = 2**19
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +54,30 @@ class Media:
 
 
 Parts = Sequence[str | Media]
+
+
+@dataclass(frozen=True)
+class ImageLimit:
+    base64_bytes: int | None = None
+    pixels: int | None = None
+    """Along either side."""
+
+    def passed_by(self, data: str) -> str | None:
+        """In words, the limit that an image in base64 is over."""
+        if self.base64_bytes and len(data) > self.base64_bytes:
+            return f"{self.base64_bytes * 3 / 4 / 2**20:.3g} MiB"
+        if self.pixels and _longest_side(data) > self.pixels:
+            return f"{self.pixels:,} pixels on a side"
+        return None
+
+
+OPENAI_IMAGES = ImageLimit(base64_bytes=20 * 2**20 * 4 // 3)
+
+
+def _longest_side(data: str) -> int:
+    import imagesize  # type: ignore[import-untyped]
+
+    try:
+        return int(max(imagesize.get(io.BytesIO(base64.b64decode(data[:_HEAD_OF_AN_IMAGE])))))
+    except (ValueError, OSError):
+        return 0  # The server will say what it makes of it.

@@ -4,14 +4,17 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.protocols import ALIASES, PROTOCOLS, server_tools
 from turnstate.protocols.base import Protocol, from_path, present
+from turnstate.protocols.learnt import Memory
 from turnstate.protocols.server_state import WAYS, ServerState
 from turnstate.protocols.values import JSON, Object
+
+CacheMark = Literal["request", "block", None]
 
 _SDK_KEYWORDS = {"extra_headers": "headers=", "extra_body": "params itself"}
 
@@ -22,7 +25,8 @@ class Route:
 
     is_imitation: bool = False
     """Whether the server is not the vendor's own. Such a server may report endings wrongly."""
-    caches_prompts: bool = False
+    cache_mark: CacheMark = None
+    """Where a request says that its prompt is to be cached, if it has to."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,9 @@ class ModelSpec:
     name: str
     params: Mapping[str, JSON] = field(default_factory=dict)
     server_state: ServerState | None = None
+    text_calls: bool = False
     route: Route = Route()
+    memory: Memory = field(default_factory=Memory, compare=False)
 
     @cached_property
     def server_tool_types(self) -> list[str]:
@@ -83,13 +89,14 @@ def checked_model(
     params: Mapping[str, Any],
     headers: Mapping[str, str],
     server_state: ServerState | None,
+    text_calls: bool,
 ) -> tuple[ModelSpec, dict[str, str]]:
     """The model, and the headers that its requests need."""
     protocol, name = _parse(model)
     fields = _checked_params(params, protocol)
     if isinstance(betas := fields.pop("betas", []), str):
         raise UsageError("params['betas'] must be a list.")
-    spec = ModelSpec(protocol, name, fields, server_state)
+    spec = ModelSpec(protocol, name, fields, server_state, text_calls)
     _check_server_state(spec)
     headers = {str(name).lower(): value for name, value in headers.items()}
     betas = [headers.get("anthropic-beta"), *betas, server_state and WAYS[server_state].beta]

@@ -68,6 +68,8 @@ class WireCall:
     type: str = "function"
     echo: Object = field(default_factory=dict)
     """Fields that the result must repeat."""
+    undone: list[str] = field(default_factory=list)
+    """The encodings that were undone to read it, in words."""
 
     @property
     def history_text(self) -> str:
@@ -81,14 +83,30 @@ def function_call(
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     if arguments is None or not text.strip():
         text = "{}"
+    undone = []
     try:
         value, problem = parse_exactly(text), None
+        if value is None:
+            text, value, undone = "{}", {}, ["the arguments were null, for none"]
+        elif isinstance(value, str) and value.lstrip().startswith("{"):
+            text, value, undone = (
+                value,
+                parse_exactly(value),
+                ["the arguments were JSON inside a text"],
+            )
     except ValueError as error:
         value, problem = None, f"they are not valid JSON ({error})"
     if not problem and not isinstance(value, dict):
         value, problem = None, "they are not a JSON object"
     return WireCall(
-        clean_text(call_id), clean_text(name), clean_text(text), value, problem, type, echo or {}
+        clean_text(call_id),
+        clean_text(name),
+        clean_text(text),
+        value,
+        problem,
+        type,
+        echo or {},
+        undone,
     )
 
 

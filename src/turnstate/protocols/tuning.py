@@ -1,11 +1,14 @@
 """How the next request differs, after a response was cut or the server objected."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from turnstate.protocols import objections
+from turnstate.protocols.history.mending import reasoning_digest
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, Window
-from turnstate.protocols.requests import RequestBuilder, Tuning
+from turnstate.protocols.requests import Draft, RequestBuilder
+from turnstate.protocols.values import JSON
 
 _SMALLEST_CAP = 256
 _CAP_GROWTH_LIMIT = 4
@@ -15,9 +18,6 @@ _OLLAMA_DEFAULT_WINDOW = 4096
 _WINDOW_CEILING = 32768
 # Ollama stops a few tokens short of the window's very end.
 _WINDOW_SLACK = 8
-_IS_ABOUT_NAME = re.compile(
-    r"(?i)unsupported param|not supported|unknown|unrecognized|not permitted|instead"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,30 +31,65 @@ class Tuner:
     """The token cap of the latest request, and where it stood."""
     replies: Sequence[Reply]
     """To each request of this turn so far."""
+    draft: Callable[[Tuning], Draft]
+    history: Iterator[JSON]
+    """The latest item first."""
 
     def raised_cap(self) -> Tuning | None:
         if not (first := self.builder.first_cap):
             return None
-        cap = self.tuning.cap or first
-        larger = min(cap * 2, self.tuning.cap_ceiling or first * _CAP_GROWTH_LIMIT)
-        return replace(self.tuning, cap=larger) if larger > cap else None
+        tuning = self.tuning
+        cap = self.builder.cap_with(tuning) or first
+        ceilings = tuning.cap_ceiling or first * _CAP_GROWTH_LIMIT, tuning.server_cap
+        larger = min(cap * 2, *filter(None, ceilings))
+        return replace(tuning, cap=larger) if larger > cap else None
 
     def adjusted_cap(self) -> Tuning | None:
         """After a 400 about the cap: the field's other name, or less if the value was ours."""
         model, error = self.builder.model, self.replies[-1].error
-        objections = sum(bool(x.error and x.error.objects_to_cap) for x in self.replies)
-        if not (error and self.cap) or model.cap_is_in_params or objections > _MAX_OBJECTIONS:
+        complaints = sum(bool(x.error and x.error.objects_to_cap) for x in self.replies)
+        if not (error and self.cap) or model.cap_is_in_params or complaints > _MAX_OBJECTIONS:
             return None
         other_names = [name for name in model.protocol.cap_fields if name != self.cap_field]
-        if _IS_ABOUT_NAME.search(error.message) and other_names and not self.tuning.cap_field:
+        if (
+            objections.TO_CAP_NAME.search(error.message)
+            and other_names
+            and not self.tuning.cap_field
+        ):
             return replace(self.tuning, cap_field=other_names[0])
         if not self.builder.first_cap:
             return None
-        named = (int(x.replace(",", "")) for x in re.findall(r"\d[\d,]{0,11}", error.message))
-        smaller = max((x for x in named if _SMALLEST_CAP <= x < self.cap), default=self.cap // 2)
+        if shared := objections.shared_limit_in(error.message, self.cap):
+            # Half is left for the prompts of later turns and runs.
+            smaller = min(self.cap // 2, shared.tokens // 2, shared.tokens - shared.prompt)
+            lasting = shared.tokens // 2
+        else:
+            named = (
+                x for x in objections.numbers_in(error.message) if _SMALLEST_CAP <= x < self.cap
+            )
+            smaller = max(named, default=self.cap // 2)
+            lasting = 0 if error.is_context_overflow else smaller
         if smaller < _SMALLEST_CAP:
             return None
-        return replace(self.tuning, cap=smaller, cap_ceiling=smaller)
+        server_cap = lasting or self.tuning.server_cap
+        return replace(self.tuning, cap=smaller, cap_ceiling=smaller, server_cap=server_cap)
+
+    def concession(self) -> Tuning | None:
+        """Without what the server objects to. Each one changes the request, so they run out."""
+        error, tuning = self.replies[-1].error, self.tuning
+        if not error or error.status not in objections.STATUSES:
+            return None
+        if objections.TO_REASONING.search(error.message):
+            latest = next(filter(None, map(reasoning_digest, self.history)), None)
+            is_new = latest not in (None, tuning.stale_reasoning)
+            return replace(tuning, stale_reasoning=latest) if is_new else None
+        for addition, words in objections.TO_ADDITIONS:
+            if words.search(error.message) and addition not in tuning.without:
+                less = replace(tuning, without=sorted([*tuning.without, addition]))
+                # What the user set is laid over our fields, and so stays as it is.
+                if self.draft(less) != self.draft(tuning):
+                    return less
+        return None
 
     def filled_window(self) -> bool:
         usage = self.replies[-1].usage

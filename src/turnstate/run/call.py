@@ -68,6 +68,11 @@ class Call:
         return self.wire.id
 
     @property
+    def undone(self) -> list[str]:
+        """The encodings that were undone to read it, such as a number that came as text."""
+        return list(self.wire.undone)
+
+    @property
     def receipt(self) -> Receipt | None:
         """None unless the call succeeded, or an earlier one with its business key did."""
         if self.state != "succeeded" or self.effect is None:
@@ -174,7 +179,12 @@ def as_call(wait: c.Wait) -> Call:
 
 
 def fingerprint(calls: Sequence[Call]) -> str:
-    """The same for two rounds with the same calls and results, whatever their ids or order."""
+    """The same for two rounds with the same calls and results, whatever their ids or order.
+
+    It is empty for a round of nothing but polls.
+    """
+    if not (calls := [x for x in calls if not (x.terms.polls and x.state == "succeeded")]):
+        return ""
     rows = [
         json.dumps([call.name, call.arguments, call.state, call.result, call.error], sort_keys=True)
         for call in calls

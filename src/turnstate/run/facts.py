@@ -1,7 +1,8 @@
 """What guards are asked about."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from turnstate.journal.call_events import Terms
 from turnstate.journal.records import Heard
@@ -9,6 +10,7 @@ from turnstate.journal.rulings import Ruled
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.tuning import Tuner
+from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.standing import judge
@@ -53,9 +55,24 @@ class Facts:
     def tuner(self) -> Tuner:
         run, request = self.run, self.run.attempt.request
         replies = [x.replies[-1].reply for x in run.attempts[run.turn_start :] if x.replies]
-        return Tuner(
-            self.plan.requests, run.tuning, request.cap, request.cap_field, replies or [run.reply]
+        draft = partial(
+            self.plan.requests.draft,
+            container=run.container,
+            is_first_turn=not run.turns,
+            wants_format=run.wants_format,
         )
+        return Tuner(
+            *(self.plan.requests, run.tuning, request.cap, request.cap_field),
+            *(replies or [run.reply], draft, _items_latest_first(run)),
+        )
+
+
+def _items_latest_first(run: Run) -> Iterator[JSON]:
+    """Those of the history that the model wrote, or that came with `history=`."""
+    for each in run.lineage():
+        for attempt in reversed(each.attempts):
+            yield from reversed(attempt.replies[-1].reply.history) if attempt.is_kept else ()
+        yield from reversed(each.start.history)
 
 
 @dataclass(slots=True)

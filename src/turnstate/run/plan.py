@@ -15,7 +15,9 @@ from turnstate.protocols.base import (
 from turnstate.protocols.model_spec import ModelSpec, Route
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.requests import RequestBuilder
+from turnstate.protocols.values import Object
 from turnstate.run.answer.acceptance import Check
+from turnstate.run.answer.markup import describes_a_call
 from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
 from turnstate.run.limits import Limits
@@ -27,6 +29,9 @@ class ToolPlan(typing.Protocol):
 
     @property
     def schema(self) -> ToolSchema: ...
+
+    @property
+    def meant(self) -> Object: ...
 
     @property
     def effect(self) -> Effect: ...
@@ -81,6 +86,14 @@ class Plan:
         """Those whose receipts can change what may run after them."""
         ending = {name for name, tool in self.tools.items() if tool.ends_run}
         return ending.union(*(policy.informing_tools for policy in self.policies))
+
+    @cached_property
+    def endings_with_text_calls(self) -> set[str]:
+        """The triggers after which a response's text is searched for calls."""
+        fields = self.output.schema.get("properties", {}) if self.output else ()
+        if not self.model.text_calls or describes_a_call(fields):
+            return set()
+        return {row.trigger for row in self.machine.spec.rows if row.dest == "pending_tool"}
 
     @property
     def protocol(self) -> Protocol:

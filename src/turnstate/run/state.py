@@ -12,8 +12,8 @@ from turnstate.journal.rulings import Ruled
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, Usage
-from turnstate.protocols.requests import Tuning
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor, anchor_after
 from turnstate.protocols.server_tools import may_have_effects
@@ -101,6 +101,11 @@ class Run:
     @property
     def id(self) -> str:
         return self.start.run_id
+
+    @property
+    def id_prefix(self) -> str:
+        """For the ids of the latest response's calls, where the server gives none."""
+        return f"{self.start.nonce[:8]}_{len(self.attempts)}"
 
     @property
     def reply(self) -> Reply:
@@ -300,14 +305,15 @@ def apply(run: Run, record: r.Record) -> None:
         case r.CallsDue(call_ids=call_ids):
             run.due = [run.calls[call_id] for call_id in call_ids]
             for call, wire in zip(run.due, run.reply.calls, strict=True):
-                call.wire, call.is_due = wire, True
+                call.wire, call.is_due = call.terms.read_as or wire, True
             run.unended = {call.id: call for call in run.due if not call.has_ended}
         case c.CallEvent():
             _note_call(run, run.calls[record.call_id], record)
         case r.ResultsReturned(fingerprint=fingerprint):
             run.due, run.is_ahead_of_anchor = [], True
-            run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
-            run.rounds_seen.add(fingerprint)
+            if fingerprint:
+                run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
+                run.rounds_seen.add(fingerprint)
         case r.Checked():
             run.verdict = record
         case r.Forbidden(call_id=call_id, message=message):
@@ -438,7 +444,7 @@ def _note_ruling(call: Call, ruled: Ruled) -> None:
 
 def _open_call(run: Run, opened: r.CallOpened) -> None:
     asked, terms = opened.asked, opened.terms
-    wire = run.reply.calls[asked] if isinstance(asked, int) else asked
+    wire = terms.read_as or (run.reply.calls[asked] if isinstance(asked, int) else asked)
     run.calls[opened.id] = call = Call(
         *(opened.id, wire.name, copied(wire.arguments), terms.effect),
         error=terms.problem,

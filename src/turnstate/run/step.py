@@ -10,6 +10,7 @@ from turnstate.machine.firing import GuardFailure, Machine, OnRow
 from turnstate.machine.spec import Row
 from turnstate.protocols.reply import Reply
 from turnstate.run import effects as fx
+from turnstate.run.answer.text_calls import with_text_calls
 from turnstate.run.call import Call
 from turnstate.run.facts import CallFacts, Facts
 from turnstate.run.state import apply
@@ -75,6 +76,9 @@ class Step(Facts):
 
     def take_reply(self, reply: Reply) -> None:
         if not self.is_too_late(reply.trigger):
+            plan = self.plan
+            if reply.trigger in plan.endings_with_text_calls:
+                reply = with_text_calls(reply, plan.protocol, plan.tools, self.run.id_prefix)
             self._show_reply(reply)
             self.fire(reply.trigger, self._record_reply)
 

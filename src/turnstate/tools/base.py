@@ -57,6 +57,11 @@ class Tool(ABC):
     @abstractmethod
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]: ...
 
+    @property
+    def meant(self) -> Object:
+        """The schema of its arguments, before anything in it is put into words for a server."""
+        return self.schema.parameters
+
     def result_schema(self) -> Object | None:
         """None unless the tool says what it returns."""
         return result_schema_of(self.made_of) if self.made_of else None
@@ -92,6 +97,7 @@ class Tool(ABC):
             else None,
             validated=changed_by_validation(defaults | wire.arguments, self.typed(arguments)),
             ends_run=self.ends_run,
+            polls=self.options.polls,
         )
 
     def helper(

@@ -9,12 +9,13 @@ from turnstate.journal.records import Checked
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.acceptance import Answer, ReceiptCheck, complaint
 from turnstate.run.answer.markup import (
+    WRITTEN_CALL,
     call_written_as_text,
     describes_a_call,
     is_only_thinking,
     is_prose,
 )
-from turnstate.run.answer.places import RESULT, TEXT, place_of
+from turnstate.run.answer.places import RESULT, TEXT, place_of, unwrapped
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.duty import checks_for
 from turnstate.run.plan import Plan
@@ -97,6 +98,7 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
         output=None if place else data,
         member=member,
         named_at=None if named is None else place_of(named, run.reply),
+        undone=unwrapped(run.reply.last_text)[1],
         value=(output,),
     )
 
@@ -135,6 +137,6 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
             if not written or describes_a_call(plan.output.schema.get("properties", {})):
                 return output, None, False
     if written:
-        flaw = f"It spells out a call to {written} as text, so nothing ran. Make a real tool call."
+        flaw = f"{WRITTEN_CALL} {written} as text, so nothing ran. Make a real tool call."
         return None, flaw, False
     return (None, mismatch, True) if mismatch else (reply.answer, None, False)

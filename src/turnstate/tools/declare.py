@@ -63,6 +63,7 @@ class ToolOptions:
     schema: Mapping[str, Any] | None = None
     vendor: Mapping[str, Any] = field(default_factory=dict)
     ends: bool = False
+    polls: bool = False
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -82,8 +83,9 @@ class ToolOptions:
         is_computed = callable(self.once) and not is_async(self.once)
         if not (self.once is None or is_named or is_computed):
             raise UsageError("once must name arguments, or be a plain function of the arguments.")
-        if not isinstance(self.ends, bool):
-            raise UsageError("ends must be True or False.")
+        for name in ("ends", "polls"):
+            if not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name} must be True or False.")
         if self.once and self.effect == "read":
             raise UsageError("once is for tools that write. A read is harmless to repeat.")
 
@@ -121,6 +123,7 @@ def tool(
     schema: Mapping[str, Any] | None = None,
     vendor: Mapping[str, Any] = ...,
     ends: bool = False,
+    polls: bool = False,
 ) -> Callable[[F], F]: ...
 
 
@@ -132,7 +135,8 @@ def tool(function: F | None = None, /, *, name: str | None = None, **options: An
     `reconcile` is a function that finds out whether a lost call happened. `once` names the
     arguments for which the tool runs only once in a conversation. `schema` replaces the signature,
     and `vendor` adds to the provider's declaration. With `ends`, a receipt ends the run, and the
-    result is the output.
+    result is the output. `polls` lets it give the same result again and again, which
+    `Limits.repeats` would take for a lack of progress.
     """
     declared = ToolOptions(**options)
 

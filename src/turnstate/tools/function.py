@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Optional
 
 import docstring_parser
 import pydantic
@@ -12,13 +12,15 @@ from pydantic.fields import FieldInfo
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
-from turnstate.protocols.schemas import simplify
+from turnstate.protocols.schemas.references import simplify
+from turnstate.protocols.schemas.shown import for_any_server
 from turnstate.protocols.values import Object
+from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.unions import has_lookalikes
 from turnstate.run.answer.validation import Invalid, validate
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, options_of
-from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
+from turnstate.tools.signature import admits_none, annotation_of, deps_type, is_context, origin_of
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -38,7 +40,8 @@ class FunctionTool(Tool):
                 self._add_parameter(parameter)
         doc = docstring_parser.parse(inspect.getdoc(origin) or "")
         description = self.options.description or (doc.description or "").strip()
-        schema = ToolSchema(name, description, self._describe(doc), self.options.vendor)
+        shown = for_any_server(self._describe(doc))
+        schema = ToolSchema(name, description, shown, self.options.vendor)
         super().__init__(schema, self.options)
         self.deps_types += (deps_type(function, parameters[name]) for name in self._context_names)
 
@@ -56,6 +59,9 @@ class FunctionTool(Tool):
         if is_context(annotation):
             self._context_names.append(parameter.name)
         else:
+            annotation = with_usable_typed_dicts(annotation)
+            if parameter.default is None and not admits_none(annotation):
+                annotation = Optional[annotation]  # noqa: UP045
             self._parameters.append(parameter.replace(annotation=annotation))
 
     def _describe(self, doc: docstring_parser.Docstring) -> Object:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -12,31 +13,69 @@ from referencing import Registry
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
-from turnstate.protocols.schemas import simplify
+from turnstate.protocols.schemas.references import bundled, simplify
+from turnstate.protocols.schemas.shown import for_any_server
+from turnstate.protocols.schemas.walking import admits, subschemas
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
+from turnstate.tools.ecma import searcher, with_ecma_patterns
 from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
 
 _ERRORS_SHOWN = 8
 _ERROR_LENGTH = 300
+_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
+
+
+def _draft_of(schema: Object) -> Any:
+    """The one that it names, or else the latest by which it is valid. Raises `SchemaError`."""
+    named: Any = jsonschema.validators.validator_for(schema, _DRAFTS[0])
+    errors = []
+    for kind in [named, *_DRAFTS]:
+        try:
+            kind.check_schema(schema, format_checker=None)
+            return kind
+        except jsonschema.SchemaError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 class SchemaTool(Tool):
     def __init__(self, name: str, description: str, schema: Object, options: ToolOptions) -> None:
-        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         try:
-            kind.check_schema(schema)
+            kind = _draft_of(schema)
+            plain = simplify(bundled(schema, kind.META_SCHEMA["$schema"]))
+            for part in subschemas(plain):
+                for pattern in filter(
+                    None, [part.get("pattern"), *part.get("patternProperties", ())]
+                ):
+                    searcher(pattern)
         except jsonschema.SchemaError as error:
             raise UsageError(f"The schema of {name} is not valid: {error.message}.") from None
-        if schema.get("type", "object") != "object":
+        except re.error as error:
+            raise UsageError(
+                f"The schema of {name} has a broken pattern, {error.pattern!r}."
+            ) from None
+        except LookupError as error:
+            raise UsageError(
+                f"The schema of {name} refers to {error}, which is not in it."
+            ) from None
+        except RecursionError:
+            raise UsageError(f"The schema of {name} is nested too deeply.") from None
+        if not admits(plain, "object"):
             raise UsageError(f"The schema of {name} must describe an object.")
-        # An empty registry, or a `$ref` could make validation fetch a URL.
-        self._validator = kind(schema, registry=Registry())
-        shown = {"type": "object", "properties": {}} | simplify(schema)
-        shown.pop("$schema", None)
+        # With `$schema`, a reference to the root would go back to Python's patterns. The registry
+        # is empty, or a `$ref` could make validation fetch a URL.
+        real = {key: value for key, value in schema.items() if key != "$schema"}
+        self._validator = with_ecma_patterns(kind)(real, registry=Registry())
+        self._plain = plain
+        shown = for_any_server(plain) | {"type": "object"}
         super().__init__(ToolSchema(name, description, shown, options.vendor, is_raw=True), options)
+
+    @property
+    def meant(self) -> Object:
+        return self._plain
 
     def validated(self, text: str) -> dict[str, Any]:
         arguments: Object = json.loads(text)

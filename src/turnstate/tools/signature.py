@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
+from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.tools.declare import Context, name_of
 
 
@@ -67,7 +68,7 @@ def result_schema_of(function: Any) -> Object | None:
     try:
         returned = inspect.signature(function).return_annotation
         parameter = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=returned)
-        adapter = pydantic.TypeAdapter(annotation_of(function, parameter))
+        adapter = pydantic.TypeAdapter(with_usable_typed_dicts(annotation_of(function, parameter)))
         schema = adapter.json_schema(
             mode="serialization", by_alias=True, schema_generator=_MarkingDecimals
         )

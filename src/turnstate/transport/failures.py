@@ -69,7 +69,7 @@ def http_failure(
     fault = read_fault(body, response.status_code)
     fault = replace(
         fault,
-        retry_after=_retry_after(headers),
+        retry_after=fault.retry_after if (wait := _retry_after(headers)) is None else wait,
         should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
         remedy=_remedy(fault, connection, model),
     )
@@ -87,6 +87,8 @@ def _retry_after(headers: httpx2.Headers) -> float | None:
 
 
 def _remedy(fault: Fault, connection: Connection, model: str) -> str | None:
+    if "use /v1/responses" in fault.message:
+        return f"Name the model openai:{model}, which uses that protocol."
     if _NO_TOOL_SUPPORT.search(fault.message):
         return (
             "Choose a model that supports tools, such as qwen3:8b on Ollama, or run without tools."

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx2
 
-from turnstate.protocols.model_spec import Route
+from turnstate.protocols.model_spec import CacheMark, Route
 from turnstate.protocols.values import Object
 from turnstate.support.credentials import in_fields, in_request
 from turnstate.support.http_pools import TIMEOUT, ManyPools
@@ -108,9 +108,10 @@ class SdkConnection(Connection):
         self._may_repeat = self._is_ours and isinstance(key, str)
         self._first_request: tuple[httpx2.URL, list[tuple[bytes, bytes]], Object] | None = None
         is_cloud = any(_CLOUD_CLIENT.search(kind.__name__) for kind in type(self._client).__mro__)
+        on_blocks: CacheMark = "block" if is_cloud and sdk.module == "anthropic" else None
         self.route = Route(
             is_imitation=not (is_cloud or sdk.own_hosts.fullmatch(self.url.host)),
-            caches_prompts=self.url.host == "api.anthropic.com",
+            cache_mark="request" if self.url.host == "api.anthropic.com" else on_blocks,
         )
         self.key_hint = (
             "Pass the right api_key= (--api-key-env on the command line); an explicit base URL "

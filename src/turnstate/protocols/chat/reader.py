@@ -6,7 +6,10 @@ from turnstate.protocols.faults import read_fault
 from turnstate.protocols.reply import Reply, Usage
 from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
 
-_NORMAL_ENDINGS = ("stop", "tool_calls")
+_NORMAL_ENDINGS = (
+    *("stop", "tool_calls", "tool_call", "tool_use"),
+    *("eos", "eos_token", "end_turn", "stop_sequence", "STOP"),
+)
 _JOINED_FIELDS = ("refusal", "reasoning", "reasoning_content")
 # Servers reject fields that they emit themselves, so only those known to matter go back.
 _HISTORY_FIELDS = (*_JOINED_FIELDS, "reasoning_details", "extra_content", "thought_signature")
@@ -42,7 +45,9 @@ class ChatReader(Reader):
 
     def end(self) -> None:
         if self._reason:
-            self.trigger = f"wire.{self._reason}"
+            # Gemini puts more words around this one.
+            is_malformed = "malformed_function_call" in (word := self._reason).lower()
+            self.trigger = "wire.malformed_function_call" if is_malformed else f"wire.{word}"
 
     def _take_choice(self, choice: Object) -> None:
         is_whole = not choice.get("delta")

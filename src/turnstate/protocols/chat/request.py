@@ -13,9 +13,9 @@ from turnstate.protocols.base import (
     unanswered_in_messages,
 )
 from turnstate.protocols.chat.reader import ChatReader
-from turnstate.protocols.media import Media, Parts
-from turnstate.protocols.reply import Reply
-from turnstate.protocols.schemas import openai_schema
+from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.schemas.strict import openai_schema
 from turnstate.protocols.values import JSON, Object
 
 
@@ -24,19 +24,24 @@ class Chat(Protocol):
     path = "/chat/completions"
     owned_fields = ("model", "messages", "stream")
     cap_fields = ("max_tokens", "max_completion_tokens")
+    format_field = "response_format"
+    image_limit = OPENAI_IMAGES
+    needs_turn_after_results = True
 
-    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
+    def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
         return [
             {
                 "type": "function",
                 "function": {"name": tool.name, "description": tool.description}
-                | openai_schema("parameters", tool.parameters, tool.is_raw),
+                | openai_schema(
+                    "parameters", tool.parameters, wants_strict=wants_strict and not tool.is_raw
+                ),
             }
             for tool in tools
         ]
 
     def output_format(self, schema: Object) -> Object:
-        wanted = {"name": "answer"} | openai_schema("schema", schema)
+        wanted = {"name": "answer"} | openai_schema("schema", schema, wants_strict=True)
         return {"response_format": {"type": "json_schema", "json_schema": wanted}}
 
     def body(self, request: Request) -> Object:
@@ -45,7 +50,7 @@ class Chat(Protocol):
             **present(tools=request.tools),
             "messages": system_messages(request),
             "stream": True,
-            "stream_options": {"include_usage": True},
+            **present(stream_options=request.wants_usage and {"include_usage": True}),
         }
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
@@ -56,6 +61,13 @@ class Chat(Protocol):
         # A tool's message can hold only text, so its media follow in a user's.
         media: Parts = [x for result in results for item in result.media for x in (str(item), item)]
         return [*messages, self.user_message(*media)] if media else list(messages)
+
+    def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
+        entries = [
+            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.text}}
+            for x in calls
+        ]
+        return [turn[0] | {"content": None, "tool_calls": entries}]
 
     def user_content(self, parts: Parts) -> Object:
         return {"content": list(map(_part, parts))}

@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from turnstate.protocols.base import Protocol, Reader, Request, ToolResult, ToolSchema, present
-from turnstate.protocols.media import Media, Parts
+from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.messages.reader import SERVER_CALLS, MessagesReader
-from turnstate.protocols.reply import Reply
-from turnstate.protocols.schemas import strict_for_anthropic, subschemas
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.schemas.shown import for_anthropic
+from turnstate.protocols.schemas.strict import strict_for_anthropic
+from turnstate.protocols.schemas.walking import subschemas
 from turnstate.protocols.server_actions import ServerAction, in_blocks
 from turnstate.protocols.values import (
     JSON,
@@ -25,17 +27,20 @@ class Messages(Protocol):
     owned_fields = ("model", "messages", "system", "stream", "thread", "compaction", "resumption")
     cap_fields = ("max_tokens",)
     vendor_needs_cap = True
+    format_field = "output_config.format"
+    image_limit = ImageLimit(base64_bytes=10 * 2**20, pixels=8000)
 
-    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
+    def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
         declared, tools_left, branches_left = [], _MAX_STRICT_TOOLS, _MAX_STRICT_BRANCHES
         for tool in tools:
             entry = {"name": tool.name, "description": tool.description}
-            strict = None if tool.is_raw else strict_for_anthropic(tool.parameters)
+            shown = for_anthropic(tool.parameters)
+            strict = strict_for_anthropic(shown) if wants_strict and not tool.is_raw else None
             if strict and tools_left and (branches := _branches(strict)) <= branches_left:
                 tools_left, branches_left = tools_left - 1, branches_left - branches
                 declared.append({**entry, "input_schema": strict, "strict": True})
             else:
-                declared.append({**entry, "input_schema": tool.parameters})
+                declared.append({**entry, "input_schema": shown})
         return declared
 
     def output_format(self, schema: Object) -> Object:
@@ -65,6 +70,13 @@ class Messages(Protocol):
 
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return MessagesReader(id_prefix)
+
+    def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
+        blocks = [block for block in turn[0]["content"] if block["type"] != "text"]
+        blocks += (
+            {"type": "tool_use", "id": x.id, "name": x.name, "input": x.arguments} for x in calls
+        )
+        return [turn[0] | {"content": blocks}]
 
     def user_content(self, parts: Parts) -> Object:
         return {"content": list(map(_block, parts))}

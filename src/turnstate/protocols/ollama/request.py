@@ -14,7 +14,8 @@ from turnstate.protocols.base import (
 )
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.ollama.reader import OllamaReader
-from turnstate.protocols.reply import Reply
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.schemas.shown import for_ollama
 from turnstate.protocols.values import JSON, Object
 
 
@@ -25,20 +26,11 @@ class Ollama(Protocol):
     cap_fields = ("options.num_predict",)
     vendor_needs_cap = True
     format_silences_tools = True
+    format_field = "format"
     reads_pdfs = False
 
-    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
-        return [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                },
-            }
-            for tool in tools
-        ]
+    def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
+        return [{"type": "function", "function": _function(tool)} for tool in tools]
 
     def output_format(self, schema: Object) -> Object:
         return {"format": schema}
@@ -65,6 +57,12 @@ class Ollama(Protocol):
             for result in results
         ]
 
+    def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
+        entries = [
+            {"id": x.id, "function": {"name": x.name, "arguments": x.arguments}} for x in calls
+        ]
+        return [turn[0] | {"content": "", "tool_calls": entries}]
+
     def user_content(self, parts: Parts) -> Object:
         images = [part.base64 for part in parts if isinstance(part, Media) and part.is_image]
         texts = [
@@ -79,3 +77,10 @@ class Ollama(Protocol):
 
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return OllamaReader(id_prefix)
+
+
+def _function(tool: ToolSchema) -> Object:
+    """At a schema's root, Ollama drops the description too."""
+    parameters = for_ollama(tool.parameters)
+    description = f"{tool.description} {parameters.pop('description', '')}".strip()
+    return {"name": tool.name, "description": description, "parameters": parameters}

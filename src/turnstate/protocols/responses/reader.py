@@ -25,7 +25,7 @@ PASSIVE_ITEMS = {
 }
 SERVER_ITEMS = {
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
-    *("mcp_call", "mcp_list_tools", "clock_call", "program", "compaction"),
+    *("mcp_call", "mcp_list_tools", "clock_call", "x_search_call", "program", "compaction"),
 }
 # For each item that can await the client, the field that holds its arguments.
 CALL_ITEMS = {

@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from turnstate.protocols.base import Protocol, Reader, Request, ToolResult, ToolSchema, present
-from turnstate.protocols.media import Parts
+from turnstate.protocols.media import OPENAI_IMAGES, Parts
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.responses.reader import ResponsesReader
 from turnstate.protocols.responses.results import content, result_items
-from turnstate.protocols.schemas import openai_schema
+from turnstate.protocols.schemas.strict import openai_schema
 from turnstate.protocols.server_actions import ServerAction, in_items
 from turnstate.protocols.values import (
     JSON,
     Object,
 )
 
+# Here, unlike on Chat, a schema is strict unless the request says otherwise.
+_NOT_STRICT = {"strict": False}
 _CLIENT_BUILT_INS = ("shell", "local_shell", "apply_patch", "computer", "tool_search")
 
 
@@ -27,16 +29,25 @@ class Responses(Protocol):
         *("previous_response_id", "conversation"),
     )
     cap_fields = ("max_output_tokens",)
+    format_field = "text.format"
+    image_limit = OPENAI_IMAGES
 
-    def declare(self, tools: Sequence[ToolSchema]) -> list[Object]:
+    def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
         return [
             {"type": "function", "name": tool.name, "description": tool.description}
-            | openai_schema("parameters", tool.parameters, tool.is_raw)
+            | _NOT_STRICT
+            | openai_schema(
+                "parameters", tool.parameters, wants_strict=wants_strict and not tool.is_raw
+            )
             for tool in tools
         ]
 
     def output_format(self, schema: Object) -> Object:
-        wanted = {"type": "json_schema", "name": "answer"} | openai_schema("schema", schema)
+        wanted = (
+            {"type": "json_schema", "name": "answer"}
+            | _NOT_STRICT
+            | openai_schema("schema", schema, wants_strict=True)
+        )
         return {"text": {"format": wanted}}
 
     def body(self, request: Request) -> Object:
@@ -45,6 +56,12 @@ class Responses(Protocol):
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
         return result_items(list(results))
+
+    def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
+        return [item for item in turn if item.get("type") != "message"] + [
+            {"type": "function_call", "call_id": x.id, "name": x.name, "arguments": x.text}
+            for x in calls
+        ]
 
     def user_content(self, parts: Parts) -> Object:
         return {"content": content(parts)}

@@ -13,6 +13,7 @@ from turnstate.protocols.values import JSON, Malformed, Object, TooLarge, Unread
 
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_KEEP_ALIVE_DATA = re.compile(rb'(?i)\s*(:.*|"?\[?(ping|keep.?alive|heartbeat)\]?"?)\s*')
 _LONGEST_HEAD = 80
 _decode = json.JSONDecoder().raw_decode
 
@@ -139,7 +140,7 @@ class Framer:
             raise Unreadable(f"the body is {what} (it starts with {start!r})")
 
     def _json_line(self, line: bytes) -> None:
-        if line.strip():
+        if line.strip() and not _KEEP_ALIVE_DATA.fullmatch(line):
             self._hold(line, self._data)
             self._emit(_parse(self._release()))
 
@@ -148,7 +149,8 @@ class Framer:
 
     def _event_line(self, line: bytes) -> None:
         if line.startswith(b"data:"):
-            self._hold(line[5:].strip(), self._data)
+            if self._data or not _KEEP_ALIVE_DATA.fullmatch(line, 5):
+                self._hold(line[5:].strip(), self._data)
         elif line.startswith(b"event:"):
             self._event = line[6:].strip()
         elif line.startswith(b"error:"):
@@ -169,6 +171,8 @@ class Framer:
             is_wrapped = isinstance(body, dict) and body.get("error")
             self._on_frame(body if is_wrapped else {"error": body or "no details given"})
         elif data and event not in _KEEP_ALIVES:
+            if not data.startswith(b"{") and _KEEP_ALIVE_DATA.fullmatch(data):
+                return
             frame = _parse(data)
             if event and isinstance(frame, dict) and "type" not in frame:
                 frame["type"] = event.decode(errors="replace")

@@ -6,6 +6,8 @@ A server's parser should take both out of the text. One that does not know the m
 import re
 from collections.abc import Collection
 
+WRITTEN_CALL = "It spells out a call to"
+
 _BAR = "[|\uff5c]"
 _THINK = r"(?:\w+:)?(?:think|thinking|thought|reasoning|reflection|scratchpad)"
 # How reasoning opens, and how it closes.
@@ -55,7 +57,7 @@ _CALLS_BY_NAME = (
 )
 
 
-def _after_reasoning(text: str) -> str:
+def after_reasoning(text: str) -> str:
     """The text without the reasoning that it begins with. What is never closed runs to the end."""
     position = 0
     while True:
@@ -70,7 +72,7 @@ def _after_reasoning(text: str) -> str:
 
 
 def is_only_thinking(text: str) -> bool:
-    rest = _after_reasoning(text)
+    rest = after_reasoning(text)
     if not rest or _EMPTY_FINAL_CHANNEL.fullmatch(rest):
         return True
     return "<think>" not in rest and bool(_ENDS_WITH_REASONING.search(rest))
@@ -83,7 +85,7 @@ def describes_a_call(fields: Collection[str]) -> bool:
 
 def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
     """The tool that this text tries to call. Prose that merely names a tool is not a call."""
-    answer = _after_reasoning(text)
+    answer = after_reasoning(text)
     if mentioned := "|".join(re.escape(name) for name in tool_names if name in text):
         for spelling in _CALLS_BY_NAME:
             pattern = re.compile(spelling.replace("NAME", mentioned))

@@ -7,15 +7,17 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from turnstate.errors import UsageError
-from turnstate.protocols.schemas import simplify
+from turnstate.protocols.schemas.references import simplify
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
-from turnstate.run.answer.places import unfenced
+from turnstate.run.answer.places import unwrapped
+from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.unions import has_lookalikes, with_named_members
 from turnstate.run.answer.validation import Invalid, validate
 
 
 class OutputType:
     def __init__(self, annotation: Any) -> None:
+        annotation = with_usable_typed_dicts(annotation)
         try:
             self._plain: TypeAdapter[Any] = TypeAdapter(annotation)
             self._named: TypeAdapter[Any] = TypeAdapter(with_named_members(annotation))
@@ -58,7 +60,7 @@ class OutputType:
         return json.loads(self._plain.dump_json(value, fallback=str), parse_constant=str)
 
     def _unwrapped(self, text: str) -> str:
-        text = unfenced(text)
+        text, _ = unwrapped(text)
         try:
             value = parse_exactly(text)
         except (ValueError, Unreadable) as error:

@@ -6,26 +6,33 @@ import re
 from turnstate.protocols.base import from_path
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import JSON, parse_exactly
+from turnstate.run.answer.markup import after_reasoning
 
 TEXT = "text"
 """The whole answer, as it is."""
 RESULT = "result"
 """The result of the call that ended the run."""
 
-_FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _IN_JSON = ("json", "json.value", "json.value.data", "json.data")
 
 
-def unfenced(text: str) -> str:
-    fenced = _FENCED.fullmatch(text.strip())
-    return fenced[1] if fenced else text
+def unwrapped(text: str) -> tuple[str, list[str]]:
+    """What should be JSON, without what models put around it, and in words what that was."""
+    rest = after_reasoning(text).rstrip()
+    # Some templates put the opening tag into the prompt.
+    if "</think>" in rest and not rest.startswith(("{", "[", '"', "`")):
+        rest = rest.partition("</think>")[2].lstrip()
+    undone = ["reasoning came before the JSON"] * (rest != text.strip())
+    fenced = _FENCED.fullmatch(rest)
+    return (fenced[1], [*undone, "the JSON stood in a code block"]) if fenced else (rest, undone)
 
 
 def read_at(reply: Reply, place: str) -> JSON:
     """`place` is `text`, or a dotted path that begins with `json`, the answer as JSON data."""
     if place == TEXT:
         return reply.answer
-    return from_path({"json": parse_exactly(unfenced(reply.last_text))}, place)
+    return from_path({"json": parse_exactly(unwrapped(reply.last_text)[0])}, place)
 
 
 def place_of(data: JSON, reply: Reply) -> str | None:

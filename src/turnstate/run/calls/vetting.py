@@ -4,7 +4,9 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from turnstate.journal.call_events import Terms
+from turnstate.protocols.history.mending import CHANNEL_MARK
 from turnstate.protocols.reply import WireCall
+from turnstate.run.calls.encodings import decoded
 from turnstate.run.plan import Plan
 
 
@@ -13,6 +15,11 @@ def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Term
     if plan.protocol.runs_on_server(wire):
         return Terms("write", needs_approval=True)
     if (tool := plan.handler(wire)) is None:
+        name, mark, _ = wire.name.partition(CHANNEL_MARK)
+        named = replace(wire, name=name, undone=[*wire.undone, "markup followed the name"])
+        if mark and plan.handler(named):
+            terms = terms_of(plan, named, may_have_twin=may_have_twin)
+            return replace(terms, read_as=terms.read_as or named)
         known = get_close_matches(wire.name[:200], plan.tools, n=20, cutoff=0)
         hint = f"The tools are: {', '.join(known)}." if known else "There are no tools."
         return Terms(None, f"There is no tool named {wire.name!r}. {hint}")
@@ -21,4 +28,8 @@ def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Term
             tool.effect, f"Invalid arguments: {wire.problem}. They were: {wire.text[:2000]}"
         )
     terms = tool.vet(wire, may_have_twin=may_have_twin)
+    is_typed = not tool.schema.is_raw
+    if terms.problem and (meant := decoded(wire, tool.meant, optional_has_default=is_typed)):
+        terms = tool.vet(meant, may_have_twin=may_have_twin)
+        terms = terms if terms.problem else replace(terms, read_as=meant)
     return replace(terms, needs_approval=True) if plan.protocol.needs_confirmation(wire) else terms

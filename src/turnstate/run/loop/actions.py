@@ -7,25 +7,22 @@ from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.call_events import Terms
 from turnstate.machine.spec import Action, Vocabulary
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import WireCall
-from turnstate.protocols.requests import Tuning
 from turnstate.protocols.tuning import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
 from turnstate.run.calls.vetting import terms_of
 from turnstate.run.loop.guards import GUARDS, early_reads_of, runs_in_background
-from turnstate.run.state import Run
 from turnstate.run.step import Step
-
-
-def _id_prefix(run: Run) -> str:
-    return f"{run.start.nonce[:8]}_{len(run.attempts)}"
 
 
 def request_response(step: Step) -> None:
     run, builder = step.run, step.plan.requests
+    if (tuning := step.plan.model.memory.added_to(run.tuning)) != run.tuning:
+        step.record(r.Tuned(tuning))
     draft = builder.draft(
-        run.tuning, run.container, is_first_turn=not run.turns, wants_format=run.wants_format
+        tuning, run.container, is_first_turn=not run.turns, wants_format=run.wants_format
     )
     # A second attempt cannot know what the first one left on the server.
     may_shorten = run.turn_start == len(run.attempts) and run.is_ahead_of_anchor
@@ -38,7 +35,7 @@ def request_response(step: Step) -> None:
             *(anchor is not None, step.plan.model.name, draft.size),
         )
     )
-    step.effects.append(fx.Generate(draft, _id_prefix(run), anchor))
+    step.effects.append(fx.Generate(draft, run.id_prefix, anchor))
 
 
 def send_now(step: Step) -> None:
@@ -61,7 +58,7 @@ def retrieve_response(step: Step) -> None:
         can_resume = runs_in_background(step) and reply.cursor is not None
         tries = len(attempt.replies) - (reply.transport != "unfinished")
         resume_from = reply if can_resume else None
-        step.effects.append(fx.Retrieve(response_id, _id_prefix(step.run), tries, resume_from))
+        step.effects.append(fx.Retrieve(response_id, step.run.id_prefix, tries, resume_from))
 
 
 def lose_response(step: Step) -> None:
@@ -147,6 +144,7 @@ ACTIONS: dict[str, Action] = {
     },
     "raise_cap": _tune(Tuner.raised_cap),
     "adjust_cap": _tune(Tuner.adjusted_cap),
+    "concede": _tune(Tuner.concession),
     "widen_window": _tune(Tuner.wider_window),
 }
 DRAWS_ON = {
@@ -157,6 +155,7 @@ DRAWS_ON = {
     "ask_for_repair": "repairs",
     "raise_cap": "cap",
     "adjust_cap": "objections",
+    "concede": "objections",
     "widen_window": "window",
     "request_response": "shortening",  # Only a turn's first request is shortened.
 }

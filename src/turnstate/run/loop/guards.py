@@ -199,6 +199,12 @@ def may_adjust_cap(facts: Facts) -> bool:
     return facts.tuner.adjusted_cap() is not None
 
 
+@spends("objections")
+def may_concede(facts: Facts) -> bool:
+    """The server objects to something that we added, and that the request can do without."""
+    return facts.tuner.concession() is not None
+
+
 @spends("window")
 def may_widen_window(facts: Facts) -> bool:
     return facts.tuner.wider_window() is not None
@@ -235,6 +241,11 @@ def objects_to_cap(facts: Facts) -> bool:
 
 
 @guard
+def call_was_malformed(facts: Facts) -> bool:
+    return facts.fault.is_malformed_call
+
+
+@guard
 def turn_was_lost(facts: Facts) -> bool:
     turn = facts.run.attempts[facts.run.turn_start :]
     return any(x.reply.transport == "lost" for attempt in turn for x in attempt.replies[:1])
@@ -265,7 +276,7 @@ def may_read_early(facts: Facts) -> bool:
     if facts.closed_call is None:
         return False
     (wire, terms), plan = facts.closed_call, facts.plan
-    if terms.problem or terms.needs_approval or wire.type != "function":
+    if terms.problem or terms.read_as or terms.needs_approval or wire.type != "function":
         return False
     if wire.name in plan.informing_tools or any(
         not policy.always_allows(wire.name) for policy in plan.policies

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from turnstate.errors import UsageError
+from turnstate.protocols.history.message import Message, MessageCall
 from turnstate.protocols.media import Media
-from turnstate.protocols.message import Message, MessageCall
 from turnstate.protocols.reply import function_call
 from turnstate.protocols.values import JSON, Object
 

@@ -1,0 +1,1 @@
+"""Conversations in the vendors' own JSON."""

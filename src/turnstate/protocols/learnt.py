@@ -1,0 +1,41 @@
+"""What a run has learnt about its server, and the part of it that a `Model` keeps."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Addition = Literal["strict", "format", "format_beside_tools", "usage", "cache_mark"]
+"""Something that we put into a request of our own accord."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """None stands for the default."""
+
+    cap: int | None = None
+    cap_field: str | None = None
+    cap_ceiling: int | None = None
+    window: int | None = None
+    server_cap: int | None = None
+    """The most that is worth asking of this server, whatever the prompt."""
+    without: list[Addition] = field(default_factory=list)
+    stale_reasoning: str | None = None
+    """A digest of the latest thinking block that is left out, with all before it."""
+
+
+@dataclass(eq=False)
+class Memory:
+    """One for each `Model`. It holds only what a request has then succeeded with."""
+
+    _kept: Tuning = Tuning()
+
+    def added_to(self, tuning: Tuning) -> Tuning:
+        kept = self._kept
+        return replace(
+            tuning,
+            cap_field=tuning.cap_field or kept.cap_field,
+            server_cap=tuning.server_cap or kept.server_cap,
+            without=sorted({*tuning.without, *kept.without}),
+        )
+
+    def keep(self, tuning: Tuning) -> None:
+        self._kept = self.added_to(tuning)

@@ -1,0 +1,1 @@
+"""JSON Schema as each server takes it. Values are validated locally, against the real one."""

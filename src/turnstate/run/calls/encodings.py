@@ -1,0 +1,91 @@
+"""Undo the ways in which models encode arguments, where the schema leaves one reading."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from turnstate.protocols.reply import WireCall
+from turnstate.protocols.schemas.walking import admits, alternatives, choices_of, type_of
+from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
+
+_MOST_NOTES = 20
+_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*"|(-?\d+(?:\.\d+|(?=[eE]))(?:[eE][-+]?\d+)?)')
+
+
+def decoded(wire: WireCall, schema: Object, *, optional_has_default: bool) -> WireCall | None:
+    """The call as it must have been meant. None if nothing in it is encoded."""
+    decoder = _Decoder(schema, optional_has_default)
+    arguments = decoder.value(wire.arguments, schema, "")
+    if not decoder.undone:
+        return None
+    undone = [*wire.undone, *decoder.undone[:_MOST_NOTES]]
+    text = json.dumps(arguments, ensure_ascii=False)
+    return (
+        replace(wire, text=text, arguments=arguments, undone=undone)
+        if _is_exact(wire.text)
+        else None
+    )
+
+
+def _is_exact(text: str) -> bool:
+    """Whether no digit of a number is lost when the JSON is read and written again."""
+    fractions = filter(None, (found[1] for found in _NUMBER.finditer(text)))
+    return all(Decimal(x) == Decimal(repr(float(x))) for x in fractions)
+
+
+@dataclass
+class _Decoder:
+    root: Object
+    optional_has_default: bool
+    undone: list[str] = field(default_factory=list)
+
+    def value(self, value: JSON, schema: JSON, path: str) -> JSON:
+        members = alternatives(schema, self.root)
+        if isinstance(value, str) and not any(admits(x, "string") for x in members):
+            with suppress(ValueError, Unreadable):
+                read = parse_exactly(value)
+                if any(admits(x, type_of(read)) for x in members) and _is_exact(value):
+                    self.undone.append(f"{path} was JSON inside a text")
+                    value = read
+        fitting = [x for x in members if admits(x, type_of(value)) and _has_its_tag(value, x)]
+        if len(fitting) != 1:
+            return value
+        if isinstance(value, list):
+            own, rest = fitting[0].get("prefixItems", []), fitting[0].get("items")
+            return [
+                self.value(part, own[place] if place < len(own) else rest, f"{path}[{place}]")
+                for place, part in enumerate(value)
+            ]
+        return self._fields(value, fitting[0], path) if isinstance(value, dict) else value
+
+    def _fields(self, fields: Object, schema: Object, path: str) -> Object:
+        kept, properties = {}, schema.get("properties", {})
+        others = None if "patternProperties" in schema else schema.get("additionalProperties")
+        for name, value in fields.items():
+            where = f"{path}.{name[:100]}".lstrip(".")
+            if value is None and self._null_means_default(name, schema):
+                self.undone.append(f"{where} was null, for its default")
+            else:
+                kept[name] = self.value(value, properties.get(name, others), where)
+        return kept
+
+    def _null_means_default(self, name: str, schema: Object) -> bool:
+        """Without a default, null may be meant to clear a value, and leaving it out would not."""
+        part = schema.get("properties", {}).get(name)
+        if not isinstance(part, dict) or name in schema.get("required", ()):
+            return False
+        is_allowed = any(admits(member, "null") for member in alternatives(part, self.root))
+        return not is_allowed and (self.optional_has_default or "default" in part)
+
+
+def _has_its_tag(value: JSON, member: Object) -> bool:
+    """False for a member of a union whose fixed words the value does not have."""
+    parts = member.get("properties", {}).items() if isinstance(value, dict) else ()
+    tags = {name: choices_of(part) for name, part in parts if isinstance(part, dict)}
+    return all(
+        value.get(name, choices[0]) == choices[0]
+        for name, choices in tags.items()
+        if len(choices) == 1 and isinstance(choices[0], str)
+    )
