@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.shop import play, quick
 from turnstate import Agent, MCPServer, mcp_servers, report
+from turnstate.support import credentials
 from turnstate.support.credentials import in_fields
 from turnstate.testing import call, end_with, http_error, say
 from turnstate.testing.server import Answer, LoopbackServer
@@ -157,3 +158,9 @@ async def test_a_key_in_a_stop_reason(model):
 def test_short_passwords_leave_a_result_and_plain_words_stay():
     secrets = in_fields({"DB_PASSWORD": "Zq7x!k2", "MYSQL_PWD": "a-long-one-1", "AUTH": "true"})
     assert secrets.hide_in_data("Zq7x!k2 a-long-one-1 true") == "[the key] [the key] true"
+
+
+def test_secrets_that_begin_alike_are_each_hidden_whole():
+    secrets = credentials.certain("eyJhbGciOi.first", "eyJhbGciOi.other")
+    hidden = secrets.hide("eyJhbGciOi.first, eyJhbGciOi.other, eyJhbGciOi.oth")
+    assert hidden == "[the key], [the key], [the key]"

@@ -34,6 +34,7 @@ _LIBRARY_LOGGERS = (
     *("httpx2", "openai._base_client", "anthropic._base_client", "client", "mcp.client.client"),
     *("httpcore2.http11", "httpcore2.http2", "httpcore2.proxy"),
     *("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"),
+    *("mcp.client.sse", "mcp.client.oauth", "mcp.client.auth.oauth2"),
 )
 
 
@@ -48,11 +49,11 @@ class Secrets:
 
     def hide(self, text: str) -> str:
         """For an error or a log line, where a credential may have been encoded or cut short."""
-        for secret in _spellings(self.certain | self.possible):
+        for secret in (spellings := _spellings(self.certain | self.possible)):
             if len(secret) < _LONG:
                 text = _without_word(text, secret)
             else:
-                text = _without_beginnings(text, secret)
+                text = _without_beginnings(text, secret[:_LONG], spellings)
         return text
 
     def hide_in_data(self, data: Any) -> Any:
@@ -98,13 +99,18 @@ def _without_word(text: str, secret: str) -> str:
     return re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", HIDDEN, text)
 
 
-def _without_beginnings(text: str, secret: str) -> str:
+def _without_beginnings(text: str, beginning: str, secrets: list[str]) -> str:
+    """Tokens of one issuer begin alike, so the longest match among them all is taken out."""
     kept, position = [], 0
-    while (start := text.find(secret[:_LONG], position)) >= 0:
+    while (start := text.find(beginning, position)) >= 0:
         kept += [text[position:start], HIDDEN]
-        pairs = zip(secret, text[start : start + len(secret)], strict=False)
-        position = start + len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        position = start + max(_length_matched(secret, text, start) for secret in secrets)
     return "".join([*kept, text[position:]])
+
+
+def _length_matched(secret: str, text: str, start: int) -> int:
+    pairs = zip(secret, text[start : start + len(secret)], strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def certain(*values: str) -> Secrets:
