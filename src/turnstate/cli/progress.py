@@ -28,7 +28,7 @@ def describe_call(call: Call, limit: int | None = _CALL_WIDTH) -> str:
 
 
 def _finished_line(call: Call) -> str:
-    why = f": {one_line(call.error, _CALL_WIDTH)}" if call.error else ""
+    why = f": {one_line(call.error, _CALL_WIDTH)}" if call.error and call.result is None else ""
     return f"{describe_call(call)} {call.state}{why}"
 
 

@@ -64,7 +64,7 @@ class WithResult(CallEvent):
     result: JSON = None
     media: list[Media] = field(default_factory=list)
     note: str | None = None
-    """Stands in for a result that has no JSON form."""
+    """What the model is told in place of the result."""
     usage: Usage | None = None
     """All that an inner run has used so far."""
     evidence: list[Evidence] = field(default_factory=list)
