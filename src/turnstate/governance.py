@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from turnstate.driver.calls.agent_tool import AgentTool
-from turnstate.driver.runtime import Runtime
+from turnstate.driver.runtime import Runtime, require_needed_tools
 from turnstate.protocols.server_tools import writing_tools
 from turnstate.run.plan import Plan
 from turnstate.task.fitting import ToolTypes, check_fit, ungoverned_writes
@@ -42,6 +42,7 @@ async def survey(runtime: Runtime, other: Policy | None) -> tuple[Policy | None,
 async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:
     """An inner agent's own files govern its tools too."""
     own = await runtime.toolbox.all_tools()
+    require_needed_tools(replace(runtime.plan, policy=policy), own)
     tools = [x for x in tool_types(own) if not x.is_inner]
     unguarded = [x for x in tools if x.effect != "read"]
     for inner in runtime.inner.values():

@@ -18,11 +18,12 @@ from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.support.threads import in_thread
+from turnstate.task.fitting import named_tools
 from turnstate.tools import invocation
 from turnstate.tools.base import Tool
 from turnstate.tools.runner import ToolRunner
 from turnstate.tools.signature import admits_none
-from turnstate.tools.toolbox import SourceUnavailable, Toolbox
+from turnstate.tools.toolbox import AllTools, SourceUnavailable, Toolbox
 from turnstate.transport.endpoint import Endpoint
 from turnstate.transport.prices import Price, find_price
 
@@ -107,14 +108,18 @@ class Runtime:
         return Prepared(self._found.get(url, self.plan), connection, await self._price_at(url))
 
     def is_complete(self, prepared: Prepared) -> bool:
-        return self.instructions is None and prepared.plan is not self.plan
+        is_fixed = self.instructions is None and not self.toolbox.sources
+        return is_fixed and prepared.plan is not self.plan
 
     async def with_all_tools(self, prepared: Prepared) -> Prepared:
-        """Raises `SourceUnavailable`."""
-        if (url := prepared.connection.public_url) not in self._found:
-            plan = self.make_plan(await self.toolbox.all_tools())
-            self._found.setdefault(url, plan.on_route(prepared.connection.route))
-        return replace(prepared, plan=self._found[url])
+        """With the tools that the servers have now. Raises `SourceUnavailable`."""
+        if not self.toolbox.sources:
+            return prepared
+        url, tools = prepared.connection.public_url, await self.toolbox.all_tools()
+        if (plan := self._found.get(url)) is None or plan.tools is not tools:
+            require_needed_tools(self.plan, tools)
+            self._found[url] = plan = self.make_plan(tools).on_route(prepared.connection.route)
+        return replace(prepared, plan=plan)
 
     async def completed(self, prepared: Prepared, deps: Any, run: Run | None) -> Prepared:
         """The part that waits for the user's servers and code. `run` is None for a new one."""
@@ -173,6 +178,14 @@ class Runtime:
                 find_price, plan.protocol.name, plan.model.name, url
             )
         return self._prices[url]
+
+
+def require_needed_tools(plan: Plan, tools: AllTools) -> None:
+    """A server's tool that cannot be used is left out, unless the task depends on it."""
+    checks = (check for check in plan.done_when if isinstance(check, ReceiptCheck))
+    tools.require_usable((check.tool for check in checks), "done_when")
+    for name, place in named_tools(plan.policy) if plan.policy else ():
+        tools.require_usable([name], f"{place}: the task")
 
 
 async def _evaluated(instructions: Callable[[Any], Any], deps: Any) -> str:

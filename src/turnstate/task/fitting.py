@@ -26,7 +26,7 @@ def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool
     by_name: dict[str, list[ToolTypes]] = {}
     for tool in tools:
         by_name.setdefault(tool.name, []).append(tool)
-    for name, place in _named_tools(policy):
+    for name, place in named_tools(policy):
         if name not in by_name and are_all_known:
             raise place.error(f"the agent has no tool {name!r}. {suggest(name, by_name)}")
     for task in (task for task in policy.tasks if task.per):
@@ -42,7 +42,7 @@ def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool
     _Fields(policy, by_name).check()
 
 
-def _named_tools(policy: Policy) -> Iterator[tuple[str, Place]]:
+def named_tools(policy: Policy) -> Iterator[tuple[str, Place]]:
     for file in policy.files:
         for state in file.spec.states.values():
             yield from ((name, state.place) for name in sorted(state.triggers))

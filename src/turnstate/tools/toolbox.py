@@ -11,6 +11,7 @@ from typing import Any
 from turnstate.errors import UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.values import Object
+from turnstate.support.logs import warn
 from turnstate.tools.base import LEGAL_NAME, Tool
 from turnstate.tools.declare import name_of, options_of
 from turnstate.tools.function import FunctionTool
@@ -28,11 +29,27 @@ class ToolSource(ABC):
     name: str
 
     @abstractmethod
-    async def tool_names(self) -> list[str]:
-        """Raises `SourceUnavailable`."""
+    async def listing(self) -> Mapping[str, Any]:
+        """What the server says of each tool now, by its own name. Raises `SourceUnavailable`."""
 
     @abstractmethod
-    def tool(self, own_name: str, name: str) -> Tool: ...
+    def tool(self, listed: Any, name: str) -> Tool:
+        """Raises `UsageError` for a tool that cannot be used."""
+
+
+class AllTools(dict[str, Tool]):
+    """An agent's own tools and those of its servers, by the names that the model sees."""
+
+    def __init__(self, local: Mapping[str, Tool], listings: list[Mapping[str, Any]]) -> None:
+        super().__init__(local)
+        self.listings = listings
+        self.left_out: dict[str, str] = {}
+        """For each tool that cannot be used, why not."""
+
+    def require_usable(self, names: Iterable[str], needed_by: str) -> None:
+        for name in names:
+            if name in self.left_out:
+                raise UsageError(f"{needed_by} needs the tool {name!r}, {self.left_out[name]}")
 
 
 AnyTool = Callable[..., Any] | Tool | ToolSource | Mapping[str, Any]
@@ -46,6 +63,7 @@ class Toolbox:
         self.sources: list[ToolSource] = []
         self.declarations: list[Object] = []
         """The provider's own tools."""
+        self._latest: AllTools | None = None
         for entry in given:
             if isinstance(entry, ToolSource):
                 self.sources.append(entry)
@@ -58,17 +76,31 @@ class Toolbox:
                         f"Two tools are named {tool.name!r}. Rename one with tool(name=...)."
                     )
 
-    async def all_tools(self) -> dict[str, Tool]:
+    async def all_tools(self) -> AllTools:
+        """The same object for as long as the servers list the same tools."""
+        listings = await asyncio.gather(*(source.listing() for source in self.sources))
+        if (tools := self._latest) is None or tools.listings != listings:
+            self._latest = tools = self._named(listings)
+        return tools
+
+    def _named(self, listings: list[Mapping[str, Any]]) -> AllTools:
         """A server's tool keeps its name if it can, and otherwise gets the server's in front."""
-        listings = await asyncio.gather(*(source.tool_names() for source in self.sources))
-        tools = dict(self.local)
+        tools = AllTools(self.local, listings)
         uses = Counter([*tools, *(legal_name(name) for names in listings for name in names)])
         for source, names in zip(self.sources, listings, strict=True):
             for own in sorted(names):
                 name = legal_name(own if uses[legal_name(own)] == 1 else f"{source.name}_{own}")
-                while name in tools or (name != legal_name(own) and uses[name]):
+                while (
+                    name in tools
+                    or name in tools.left_out
+                    or (name != legal_name(own) and uses[name])
+                ):
                     name = _with_digest(name, f"{source.name}/{own}/{name}")
-                tools[name] = source.tool(own, name)
+                try:
+                    tools[name] = source.tool(names[own], name)
+                except UsageError as error:
+                    tools.left_out[name] = f"but that of {source.name!r} cannot be used. {error}"
+                    warn("mcp_tool_left_out", server=source.name, tool=own, cause=str(error))
         return tools
 
 

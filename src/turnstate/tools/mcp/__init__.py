@@ -1,1 +1,1 @@
-"""Tools from MCP servers. Only `link` imports the `mcp` package."""
+"""Tools from MCP servers. The `mcp` package is imported only once a server is made."""

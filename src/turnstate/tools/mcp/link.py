@@ -2,68 +2,34 @@
 
 import asyncio
 import logging
-import os
-import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 import mcp
 from mcp import types
-from mcp.client.stdio import stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp.client.oauth import OAuthError
 from mcp.shared import exceptions
 
 from turnstate.errors import ReportedError, ToolError
 from turnstate.support.credentials import Secrets
-from turnstate.support.http_pools import plain_client
 from turnstate.support.logs import warn
+from turnstate.tools.endings import Unsettled
+from turnstate.tools.mcp.listing import (
+    MAX_PAGES,
+    EndlessList,
+    Listing,
+    read_listing,
+    with_stand_ins,
+)
+from turnstate.tools.mcp.transports import Transport
 from turnstate.tools.toolbox import SourceUnavailable
-
-Transport = Callable[[], AbstractAsyncContextManager[Any]]
 
 # A first `npx` or `uvx` downloads the server.
 _START_SECONDS = 120
 _PING_SECONDS = 2
-_MAX_PAGES = 1000
 _GONE = (exceptions.ConnectionClosedError, exceptions.SessionNotFoundError)
 _TURNED_DOWN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 
 logging.getLogger("mcp").addHandler(logging.NullHandler())
-
-
-def over_stdio(
-    command: str, args: list[str], env: dict[str, str], cwd: str | os.PathLike[str] | None
-) -> Transport:
-    parameters = mcp.StdioServerParameters(
-        command=command, args=args, env=env, cwd=os.fspath(cwd) if cwd else None
-    )
-    # `sys.stderr` may have been replaced by something that a child process cannot inherit.
-    return lambda: stdio_client(parameters, sys.__stderr__ or sys.stderr)
-
-
-def over_http(url: str, headers: dict[str, str]) -> Transport:
-    @asynccontextmanager
-    async def transport() -> AsyncIterator[Any]:
-        async with plain_client(url) as client:
-            client.headers.update(headers)
-            # A redirect must not carry the user's headers to another host.
-            client.follow_redirects = False
-            async with streamable_http_client(
-                url, http_client=client, keep_open_on_network_error=True
-            ) as streams:
-                yield streams
-
-    return transport
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, FileNotFoundError | PermissionError):
-        return f"{error.filename}: {error.strerror}"
-    # Other errors can quote a URL or a header.
-    return type(error).__name__
 
 
 class Link:
@@ -72,60 +38,108 @@ class Link:
         self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[mcp.Client]
         self._closing: asyncio.Event
+        self._listing: Listing | None = None
+        """None if this connection has had no list yet, or has been told of a change."""
+        self._asking: asyncio.Task[Listing] | None = None
+        self._calls_at_work = 0
+        self._is_stopped = False
+        """After the user's `close`, a request that nobody waits for must not start it again."""
 
     async def _hold(self, ready: "asyncio.Future[mcp.Client]", closing: asyncio.Event) -> None:
         """The client must be entered and left in one task."""
-        try:
-            async with (
-                asyncio.timeout(_START_SECONDS) as starting,
-                mcp.Client(self._transport(), validate_tool_results=False, cache=None) as client,
-            ):
-                starting.reschedule(None)
-                ready.set_result(client)
-                await closing.wait()
-        except (Exception, asyncio.CancelledError) as error:
-            if not ready.done():
-                ready.set_exception(self._unavailable(error))
-            elif not closing.is_set():
-                warn("mcp_connection_lost", error, server=self._name)
+        transport: Transport | None = self._transport
+        while transport:
+            try:
+                async with (
+                    asyncio.timeout(_START_SECONDS) as starting,
+                    self._new_client(transport) as client,
+                ):
+                    starting.reschedule(None)
+                    ready.set_result(client)
+                    await closing.wait()
+                return
+            except (Exception, asyncio.CancelledError) as error:
+                if ready.done():
+                    if not closing.is_set():
+                        warn("mcp_connection_lost", error, server=self._name)
+                    return
+                failure = self._unavailable(transport.cause_of(error))
+                transport = transport.fallback() if isinstance(error, Exception) else None
+        ready.set_exception(failure)
 
-    def _unavailable(self, error: BaseException) -> SourceUnavailable:
-        cause = self._secrets.hide(_cause(error))
+    def _new_client(self, transport: Transport) -> mcp.Client:
+        return mcp.Client(
+            transport.open(),
+            mode=transport.mode,
+            validate_tool_results=False,
+            cache=None,
+            middleware=[with_stand_ins],
+            message_handler=self._hear,
+        )
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._listing = self._asking = None
+
+    def _unavailable(self, cause: str) -> SourceUnavailable:
+        cause = self._secrets.hide(cause)
         return SourceUnavailable(f"The MCP server {self._name!r} did not answer ({cause}).")
 
     async def _client(self) -> mcp.Client:
         if self._holder is None or self._holder.done():
+            self._listing, self._is_stopped = None, False
             self._ready, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
             self._holder = asyncio.create_task(self._hold(self._ready, self._closing))
         return await asyncio.shield(self._ready)
 
     async def close(self, only: mcp.Client | None = None) -> None:
+        if only is None:
+            self._is_stopped, self._asking = True, None
         if (holder := self._holder) is None:
             return
         is_up = self._ready.done() and not self._ready.exception()
         if only and not (is_up and self._ready.result() is only):
             return
-        self._holder = None
+        self._holder = self._listing = None
         self._closing.set()
         if not self._ready.done():
             holder.cancel()
         await asyncio.wait([holder])
 
-    async def list_tools(self) -> dict[str, types.Tool]:
-        client, tools, cursor = await self._living_client(), dict[str, types.Tool](), None
+    async def list_tools(self) -> Listing:
+        """Asks each time, since a server behind a URL can be replaced without any sign of it."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask_for_tools())
+            # Everyone who waited for it may have gone on.
+            self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.wait([asking := self._asking], timeout=_PING_SECONDS)
+        if not asking.done() and self._listing is not None:
+            return self._listing  # It may be busy with another run's call.
+        return await asyncio.shield(asking)
+
+    async def _ask_for_tools(self) -> Listing:
+        is_old_connection = self._holder is not None and self._ready.done()
+        client = await self._client()
         try:
             async with asyncio.timeout(_START_SECONDS):
-                for _ in range(_MAX_PAGES):
-                    page = await client.list_tools(cursor=cursor)
-                    tools |= {tool.name: tool for tool in page.tools}
-                    if not (cursor := page.next_cursor):
-                        return tools
+                listing = await read_listing(client)
+        except EndlessList:
+            raise SourceUnavailable(
+                f"The MCP server {self._name!r} lists more than {MAX_PAGES} pages."
+            ) from None
         except Exception as error:
+            failure = self._unavailable(self._transport.cause_of(error))
+            # Hanging up on a living server would leave the writes of other runs in doubt.
+            if self._calls_at_work and not isinstance(error, _GONE):
+                raise failure from None
             await self.close(client)
-            raise self._unavailable(error) from None
-        raise SourceUnavailable(
-            f"The MCP server {self._name!r} lists more than {_MAX_PAGES} pages."
-        )
+            if self._is_stopped or not is_old_connection:
+                raise failure from None
+            warn("mcp_connection_lost", error, server=self._name)
+            return await self._ask_for_tools()
+        if self._asking is asyncio.current_task():
+            self._listing = listing
+        return listing
 
     async def _living_client(self) -> mcp.Client:
         """A server that died while idle should not leave a write in doubt that it never saw."""
@@ -140,6 +154,8 @@ class Link:
                 warn("mcp_connection_lost", error, server=self._name)
                 await self.close(client)
                 continue
+            except OAuthError as error:
+                raise self._unavailable(self._transport.cause_of(error)) from None
             except exceptions.MCPError:
                 pass  # Any answer is a sign of life.
             return client
@@ -152,17 +168,19 @@ class Link:
             client = await (self._living_client() if may_write else self._client())
         except SourceUnavailable as error:
             raise ToolError(f"{error} The call was not sent.") from None
+        self._calls_at_work += 1
         try:
             return await client.call_tool(name, arguments)
         except _GONE:
             await self.close(client)
             raise
+        except OAuthError as error:
+            cause = self._secrets.hide(self._transport.cause_of(error))
+            raise Unsettled(f"Signing in to the MCP server failed ({cause}).") from None
         except exceptions.MCPError as error:
+            message = self._secrets.hide(error.message)
             if error.code in _TURNED_DOWN:
-                raise ReportedError(self._secrets.hide(error.message)) from None
-            # The command line prints a tool's exception.
-            error.error = types.ErrorData(
-                code=error.code, message=self._secrets.hide(error.message)
-            )
-            error.args = (error.code, error.message)
-            raise
+                raise ReportedError(message) from None
+            raise Unsettled(f"The server answered with error {error.code}: {message}") from None
+        finally:
+            self._calls_at_work -= 1

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import os
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from turnstate.errors import UsageError, needs_extra
 from turnstate.journal.receipts import Effect
@@ -16,9 +16,11 @@ from turnstate.support.forks import PerProcess
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
 from turnstate.tools.mcp.selection import Selection
-from turnstate.tools.toolbox import SourceUnavailable, ToolSource, legal_name
+from turnstate.tools.mcp.tokens import SecretsAndTokens
+from turnstate.tools.toolbox import ToolSource, legal_name
 
 if TYPE_CHECKING:
+    import httpx2
     import mcp.types
 
     from turnstate.tools.mcp.link import Link
@@ -43,6 +45,8 @@ class MCPServer(ToolSource):
         cwd: str | os.PathLike[str] | None = None,
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
+        transport: Literal["auto", "http", "sse"] = "auto",
+        auth: "httpx2.Auth | None" = None,
         name: str = "mcp",
         tools: Names | None = None,
         exclude: Collection[str] = (),
@@ -63,22 +67,36 @@ class MCPServer(ToolSource):
         for effect in ["write", *(effects or {}).values()]:
             ToolOptions(effect, timeout=timeout)
         with needs_extra("mcp", "An MCP server"):
-            from turnstate.tools.mcp.link import Link, over_http, over_stdio
+            from httpx2 import Auth
+
+            from turnstate.tools.mcp.link import Link
+            from turnstate.tools.mcp.transports import OVER_HTTP, Stdio, Transport
+        if transport not in OVER_HTTP:
+            raise UsageError(
+                f"There is no transport {transport!r}. {suggest(str(transport), OVER_HTTP)}"
+            )
+        if url is None and (auth is not None or transport != "auto"):
+            raise UsageError(f"auth and transport are for a url, and {name!r} has a command.")
+        if not isinstance(auth, Auth | None):
+            raise UsageError(
+                "auth takes an httpx2.Auth, such as BrowserAuth, ClientCredentialsAuth or "
+                "BearerAuth from mcp.client.oauth."
+            )
         self.name = name
         self._wanted, self._exclude, self._approval = tools, exclude, approval
         self._trust, self._effects, self._timeout = trust, dict(effects or {}), timeout
-        self._listing: dict[str, mcp.types.Tool] = {}
-        if url is None:
-            transport = over_stdio(os.fspath(command or ""), list(args), dict(env or {}), cwd)
-        else:
-            transport = over_http(url, checked_headers(headers or {}))
-        self._secrets = (
+        self._ever_listed: set[str] = set()
+        self._secrets = SecretsAndTokens(
             credentials.certain(*secrets)
             | credentials.in_request(url or "", (headers or {}).items())
             | credentials.in_fields(env)
             | credentials.in_command([os.fspath(command or ""), *map(str, args)])
         )
-        self._links = PerProcess(lambda: Link(name, transport, self._secrets))
+        if url is None:
+            way: Transport = Stdio(os.fspath(command or ""), list(args), dict(env or {}), cwd)
+        else:
+            way = OVER_HTTP[transport](url, checked_headers(headers or {}), auth, self._secrets)
+        self._links = PerProcess(lambda: Link(name, way, self._secrets))
 
     @property
     def _link(self) -> "Link":
@@ -88,29 +106,39 @@ class MCPServer(ToolSource):
     def __repr__(self) -> str:
         return f"MCPServer(name={self.name!r})"
 
-    async def tool_names(self) -> list[str]:
+    async def listing(self) -> dict[str, "mcp.types.Tool"]:
+        from turnstate.tools.mcp.listing import is_for_the_model
+
         atexit.unregister(self.close)
         atexit.register(self.close)
-        self._listing = listing = await self._from_any_loop(self._link.list_tools())
-        # A misspelt name would leave a tool without its approval.
-        for names in (self._wanted, self._approval, self._effects):
-            is_pattern = isinstance(names, Selection)
-            known = {*listing, *(map(legal_name, listing) if is_pattern else ())}
-            named = names.plain_names if isinstance(names, Selection) else names
-            for name in named if isinstance(named, Collection) else ():
-                if name not in known:
-                    raise UsageError(
-                        f"The MCP server {self.name!r} has no tool {name!r}. "
-                        + suggest(name, listing)
-                    )
+        listing = await self._from_any_loop(self._link.list_tools())
+        self._ever_listed = seen = self._ever_listed | listing.keys()
+        self._require_among(self._wanted, seen)
+        self._require_among(self._effects, seen)
+        # A name that is misspelt, or that the server has changed, would lose a tool its approval.
+        self._require_among(self._approval, listing)
         wanted = True if self._wanted is None else self._wanted
-        left = [name for name in listing if not {name, legal_name(name)} & {*self._exclude}]
-        return [name for name in left if _is_among(name, wanted)]
+        return {
+            name: listed
+            for name, listed in listing.items()
+            if is_for_the_model(listed)
+            and not {name, legal_name(name)} & {*self._exclude}
+            and _is_among(name, wanted)
+        }
 
-    def tool(self, own_name: str, name: str) -> Tool:
+    def _require_among(self, names: bool | Names | None, listed: Collection[str]) -> None:
+        known = {*listed, *(map(legal_name, listed) if isinstance(names, Selection) else ())}
+        named = names.plain_names if isinstance(names, Selection) else names
+        for name in named if isinstance(named, Collection) else ():
+            if name not in known:
+                raise UsageError(
+                    f"The MCP server {self.name!r} has no tool {name!r}. {suggest(name, listed)}"
+                )
+
+    def tool(self, listed: "mcp.types.Tool", name: str) -> Tool:
         from turnstate.tools.mcp.tool import RemoteTool
 
-        listed = self._listing[own_name]
+        own_name = listed.name
         hints = listed.annotations if self._trust else None
         hinted: Effect = "write"
         if hints and (hints.read_only_hint or hints.idempotent_hint):
@@ -124,9 +152,7 @@ class MCPServer(ToolSource):
         try:
             return RemoteTool(name, listed, options, call, self._secrets)
         except UsageError as error:
-            raise SourceUnavailable(
-                f"{error} Leave it out of {self.name!r} with exclude=."
-            ) from None
+            raise UsageError(self._secrets.hide(str(error))) from None
 
     def close(self) -> None:
         """Stop the server, and wait for it. A later run starts it again."""

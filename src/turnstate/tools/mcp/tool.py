@@ -1,6 +1,7 @@
 """One tool of an MCP server, and its results."""
 
 import functools
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,8 @@ from turnstate.protocols.media import Media
 from turnstate.protocols.values import wellformed
 from turnstate.support.credentials import Secrets
 from turnstate.tools.declare import Context, ToolOptions
+from turnstate.tools.endings import Noted
+from turnstate.tools.mcp.listing import flaw_of
 from turnstate.tools.schema import SchemaTool
 
 Send = Callable[[dict[str, Any]], Awaitable[types.CallToolResult]]
@@ -21,6 +24,8 @@ class RemoteTool(SchemaTool):
     def __init__(
         self, name: str, listed: types.Tool, options: ToolOptions, send: Send, secrets: Secrets
     ) -> None:
+        if flaw := flaw_of(listed):
+            raise UsageError(flaw)
         description, schema = wellformed([listed.description or "", listed.input_schema])
         super().__init__(name, description, schema, options)
         self._send, self._secrets, self._result_schema = send, secrets, listed.output_schema
@@ -34,13 +39,30 @@ class RemoteTool(SchemaTool):
     async def _call(self, arguments: dict[str, Any]) -> Any:
         result = await self._send(arguments)
         parts = list(map(_part, result.content))
-        text = "\n".join(part for part in parts if isinstance(part, str))
+        texts = [part for part in parts if isinstance(part, str)]
+        text, data = "\n".join(texts), result.structured_content
         if result.is_error:
             raise ReportedError(self._secrets.hide(text) or "The server gave no details.")
-        value = text if result.structured_content is None else result.structured_content
-        value = self._secrets.hide_in_data(value)
+        value = self._secrets.hide_in_data(text if data is None else data)
         media = [part for part in parts if isinstance(part, Media)]
-        return [*([value] if value != "" else []), *media] if media else value
+        whole = [*([value] if value != "" else []), *media] if media else value
+        if data is None or not (news := [x for x in texts if _says_more(x, data)]):
+            return whole
+        said = self._secrets.hide_in_data("\n".join(news))
+        return Noted(whole, f"{said}\n{json.dumps(value, ensure_ascii=False)}")
+
+
+def _says_more(text: str, data: Any) -> bool:
+    """Whether a text is anything but the structured content once more."""
+    same = [data]
+    if isinstance(data, dict) and data.keys() == {"result"}:
+        # Servers wrap a value that is no object like this, and send a text for each item of a list.
+        inner = data["result"]
+        same += [inner, *(inner if isinstance(inner, list) else ())]
+    with suppress(ValueError, RecursionError):
+        if json.loads(text) in same:
+            return False
+    return bool(text.strip()) and text not in same
 
 
 def _part(block: types.ContentBlock) -> str | Media:
