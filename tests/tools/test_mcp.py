@@ -175,7 +175,7 @@ def test_a_config_in_another_encoding_is_refused_with_the_remedy(tmp_path):
         (CONFIG.replace('"command"', '"comand"'), "either a command or a url"),
         (CONFIG.replace("HOST:-h", "ABSENT"), "ABSENT is not set"),
         (CONFIG.replace('"x"', '"x", "args": "y"'), "a.args"),
-        (CONFIG.replace('"x"', '"x", "type": "sse"'), "a.type"),
+        (CONFIG.replace('"x"', '"x", "type": "ws"'), "a.type: 'ws' is not supported"),
         (CONFIG.replace('"x"', '"x", "turnstate": {"aproval": true}'), "a.turnstate.aproval"),
     ],
 )

@@ -1,22 +1,33 @@
 """The `mcpServers` JSON that other programs read, too."""
 
-import json
 import os
-import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
 
-from turnstate.errors import UsageError, needs_extra
+from turnstate.errors import UsageError
 from turnstate.journal.receipts import Effect
-from turnstate.support.credentials import in_fields
+from turnstate.machine.document import suggest
+from turnstate.support.logs import warn
+from turnstate.tools.mcp.files import ServerFile, read_env_file
 from turnstate.tools.mcp.selection import Selection, is_switched_on, servers_kept, tools_kept
 from turnstate.tools.mcp.server import MCPServer
+from turnstate.tools.mcp.variables import Inputs, Scalar, Variables
 
-MAX_FILE_BYTES = 256 * 1024
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
-_Scalar = str | int | float | bool
+if TYPE_CHECKING:
+    import httpx2
+
+# Editors try SSE too when they are told `http`, so their files rely on that.
+_TRANSPORTS: dict[str, Literal["auto", "http", "sse"]] = {
+    "stdio": "auto",
+    "local": "auto",
+    "http": "auto",
+    "remote": "auto",
+    "streamablehttp": "http",
+    "sse": "sse",
+}
 
 
 class _Own(pydantic.BaseModel, extra="forbid", strict=True):
@@ -31,89 +42,114 @@ class _Own(pydantic.BaseModel, extra="forbid", strict=True):
 class _Entry(pydantic.BaseModel):
     """Keys of other programs are passed over here. `selection` reads those that take away."""
 
-    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http"] = "stdio"
+    type: str | None = None
     command: str | None = None
-    args: list[_Scalar] = []
-    env: dict[str, _Scalar] = {}
+    args: list[Scalar] = []
+    env: dict[str, Scalar | None] = {}
+    env_file: str | None = pydantic.Field(
+        None, validation_alias=pydantic.AliasChoices("envFile", "env_file")
+    )
     cwd: str | None = None
     url: str | None = pydantic.Field(
         None, validation_alias=pydantic.AliasChoices("url", "serverUrl", "httpUrl")
     )
-    headers: dict[str, _Scalar] = {}
+    headers: dict[str, Scalar] = {}
+    headers_helper: Any = pydantic.Field(None, alias="headersHelper")
+    is_sandboxed: bool = pydantic.Field(False, alias="sandboxEnabled")
+    tools: Any = None
     turnstate: _Own = _Own()
 
+    @pydantic.field_validator("type")
+    @classmethod
+    def _known_type(cls, given: str | None) -> str | None:
+        word = given and given.lower().replace("-", "").replace("_", "")
+        if word and word not in _TRANSPORTS:
+            raise ValueError(f"{given!r} is not supported. Write stdio, http or sse")
+        return word
 
-def mcp_servers(path: str | os.PathLike[str]) -> list[MCPServer]:
-    """The servers of a configuration file. None of them is started yet."""
-    document = _read(Path(path))
-    entries = isinstance(document, dict) and document.get("mcpServers", document.get("servers"))
-    if not (entries and isinstance(entries, dict)):
-        raise UsageError(f'{path}: no servers found. Write {{"mcpServers": {{"NAME": {{...}}}}}}.')
+    def is_copilots(self, path: Path) -> bool:
+        """Only Copilot reads `$NAME` as a variable. Elsewhere it may be part of a password."""
+        return (
+            self.type == "local"
+            or bool(self.type and isinstance(self.tools, list))
+            or path.name == "mcp-config.json"
+            or "COPILOT_MCP_" in self.model_dump_json()
+        )
+
+
+def mcp_servers(
+    path: str | os.PathLike[str],
+    *,
+    inputs: Mapping[str, str] | None = None,
+    workspace: str | os.PathLike[str] | None = None,
+    auth: "Mapping[str, httpx2.Auth] | None" = None,
+) -> list[MCPServer]:
+    """The servers in an MCP file of VS Code, Copilot, Cursor or Claude. None is started yet.
+
+    `inputs` has the values of `${input:ID}`, by id. `workspace` is the folder that
+    `${workspaceFolder}` stands for. `auth` has the `auth` of an `MCPServer`, by the server's name.
+    """
+    if not (isinstance(inputs, Mapping | None) and isinstance(auth, Mapping | None)):
+        raise UsageError("inputs takes a mapping by id, and auth a mapping by the server's name.")
+    file = ServerFile(Path(path), workspace)
+    try:
+        answers = Inputs(file, inputs or {})
+        for name in (auth or {}).keys() - file.entries.keys():
+            raise UsageError(f"auth= names no server: {name!r}. {suggest(name, file.entries)}")
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     servers = []
-    for name, fields in entries.items():
+    for name, fields in file.entries.items():
         try:
-            if not servers_kept(document)(name):
+            if not servers_kept(file.document)(name):
                 continue
             if isinstance(fields, dict) and not is_switched_on(fields):
                 continue
             entry = _Entry.model_validate(fields)
-            servers.append(_server(name, entry, tools_kept(document, name, fields)))
+            variables = Variables(file, answers, is_copilots=entry.is_copilots(file.path))
+            tools = tools_kept(file.document, name, fields)
+            servers.append(_server(name, entry, tools, variables, (auth or {}).get(name)))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, [name, *first["loc"][:2]]))
-            raise UsageError(f"{path}: {place}: {first['msg']}.") from None
+            cause = first["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{path}: {place}: {cause}.") from None
         except UsageError as error:
             raise UsageError(f"{path}: {name}: {error}") from None
     return servers
 
 
-def _read(path: Path) -> Any:
-    with needs_extra("mcp", "An MCP server"):
-        import json5
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UsageError(f"{path}: the file may hold {MAX_FILE_BYTES // 1024} KiB at most.")
-    try:
-        # Editors allow comments and trailing commas in these files.
-        return json5.loads(data.decode("utf-8-sig"), allow_duplicate_keys=False)
-    except UnicodeDecodeError:
-        raise UsageError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        cause = str(error).replace("<string>:", "line ")
-        raise UsageError(f"{path}: this is not valid JSON ({cause}).") from None
-
-
-def _expanded(value: _Scalar) -> str:
-    def lookup(found: re.Match[str]) -> str:
-        if (text := os.environ.get(found[1]) or found[2]) is None and found[1] not in os.environ:
-            raise UsageError(f"the variable {found[1]} is not set. Export it first.")
-        return text or ""
-
-    return _VARIABLE.sub(lookup, value) if isinstance(value, str) else json.dumps(value)
-
-
-def _server(name: str, entry: _Entry, tools: Selection) -> MCPServer:
-    own = entry.turnstate
+def _server(
+    name: str, entry: _Entry, tools: Selection, variables: Variables, auth: "httpx2.Auth | None"
+) -> MCPServer:
+    if entry.is_sandboxed:
+        raise UsageError(
+            "sandboxEnabled is not supported. Remove it to run the server without a sandbox."
+        )
+    if entry.headers_helper:
+        warn("mcp_headers_helper_not_run", server=name)
+    own, expand, file = entry.turnstate, variables.expand, variables.file
+    if entry.env_file:
+        variables.env = read_env_file(file.workspace / variables.path(entry.env_file))
+    env = variables.env | {key: expand(x) for key, x in entry.env.items() if x is not None}
+    variables.env = env = {key: x for key, x in env.items() if entry.env.get(key, x) is not None}
     tools.keeps += [] if own.tools is None else [own.tools]
-    tools.keeps = [list(map(_expanded, names)) for names in tools.keeps]
-    tools.drops = list(map(_expanded, tools.drops + own.exclude))
-    variables = {found[1] for found in _VARIABLE.finditer(entry.model_dump_json())}
+    tools.keeps = [list(map(expand, names)) for names in tools.keeps]
+    tools.drops = list(map(expand, tools.drops + own.exclude))
     return MCPServer(
-        _expanded(entry.command) if entry.command else None,
-        list(map(_expanded, entry.args)),
-        env={key: _expanded(value) for key, value in entry.env.items()},
-        cwd=_expanded(entry.cwd) if entry.cwd else None,
-        url=_expanded(entry.url) if entry.url else None,
-        headers={key: _expanded(value) for key, value in entry.headers.items()},
+        variables.path(entry.command) if entry.command else None,
+        list(map(expand, entry.args)),
+        env=env,
+        cwd=file.starting_folder(variables.path(entry.cwd) if entry.cwd else None),
+        url=expand(entry.url) if entry.url else None,
+        headers={key: expand(value) for key, value in entry.headers.items()},
+        transport=_TRANSPORTS[entry.type] if entry.type and entry.url else "auto",
+        auth=auth,
         name=name,
         tools=tools,
         approval=own.approval if isinstance(own.approval, bool) else Selection([own.approval]),
         trust=own.trust,
         effects=own.effects,
         timeout=own.timeout,
-        secrets=in_fields({name: os.environ.get(name) for name in variables}).certain,
+        secrets=variables.secrets,
     )

@@ -19,8 +19,10 @@ _DROPS += "|blocklist|blacklist|ignore|ignored|hidden"
 _TOOLS = "(?:tools?|toolnames|toolfilters?|toolconfiguration)"
 _SERVERS = "(?:mcp|mcpjson)?(?:servers|servernames)?"
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
-# These are about asking first, or about time, and leave every tool where it is.
-_TAKES_NOTHING_AWAY = re.compile("alwaysallow|autoapprove|timeout|description")
+# These are about asking first, about time or about how results are shown. No tool goes.
+_TAKES_NOTHING_AWAY = re.compile(
+    "alwaysallow|autoapprove|timeout|description|filtermapping|defertools|toolcache|sandboxenabled"
+)
 _MAY_TAKE_AWAY = re.compile(f"tool|filter|permission|{_KEEPS}|{_DROPS}")
 _ASKS_FIRST = re.compile("(?:requires?|needs?)?(?:approvals?|confirm|confirmation)|ask")
 

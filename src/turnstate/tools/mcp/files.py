@@ -1,0 +1,150 @@
+"""Read an MCP file and its `envFile`, and find the servers and the workspace in it."""
+
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from turnstate.errors import UsageError, needs_extra
+from turnstate.support.logs import warn
+from turnstate.tools.mcp import backslashes
+
+MAX_FILE_BYTES = 256 * 1024
+_EDITORS_FOLDERS = (".vscode", ".cursor", ".github", ".claude")
+
+
+class ServerFile:
+    def __init__(self, path: Path, workspace: str | os.PathLike[str] | None) -> None:
+        self.path, self.text = path, _text_of(path)
+        if workspace and not Path(workspace).is_dir():
+            raise UsageError(f"The workspace {workspace} is not a folder.")
+        self._project = Path(workspace).resolve() if workspace else _project_of(path)
+        self.workspace = self._project or (
+            Path.cwd() if _is_the_users(path) else path.absolute().parent
+        )
+        self._misread: dict[str, int] = {}
+        self.document = _servers_part(self._parsed(), self.workspace)
+        entries = self.document.get("mcpServers", self.document.get("servers"))
+        if not (entries and isinstance(entries, dict)):
+            raise UsageError(
+                f'{path}: no servers found. Write {{"mcpServers": {{"NAME": {{...}}}}}}.'
+            )
+        self.entries: dict[str, Any] = entries
+
+    def _parsed(self) -> Any:
+        with needs_extra("mcp", "An MCP server"):
+            import json5
+        misread = list(backslashes.misread_strings(self.text))
+        try:
+            # Editors allow comments and trailing commas in these files.
+            document = json5.loads(self.text, allow_duplicate_keys=False)
+            self._misread = {json5.loads(literal): line for literal, line in misread}
+        except (ValueError, RecursionError) as error:
+            cause = str(error).replace("<string>:", "line ")
+            hint = f" See line {misread[0][1]}. {backslashes.REMEDY}" if misread else ""
+            raise UsageError(f"{self.path}: this is not valid JSON ({cause}).{hint}") from None
+        return document
+
+    def require_as_written(self, value: str) -> None:
+        """Asked only of the values that are used, since the file may hold other settings too."""
+        if line := self._misread.get(value):
+            raise UsageError(
+                f"line {line} seems to hold a Windows path. {backslashes.REMEDY} "
+                "For a line break or a tab, write \\u000a or \\u0009."
+            )
+
+    def starting_folder(self, cwd: str | None) -> os.PathLike[str] | str | None:
+        """Editors start a project's servers in the project."""
+        if self._project is None:
+            return cwd
+        return self._project / cwd if cwd else _WhileItExists(self._project)
+
+
+@dataclass(frozen=True)
+class _WhileItExists(os.PathLike[str]):
+    """A folder that the entry did not ask for, and so should not keep its server from starting."""
+
+    folder: Path
+
+    def __fspath__(self) -> str:
+        if self.folder.is_dir():
+            return str(self.folder)
+        warn("mcp_workspace_gone", folder=str(self.folder))
+        return os.curdir
+
+
+def _is_the_users(path: Path) -> bool:
+    """Such a file serves every project."""
+    folder = path.absolute().parent
+    return (
+        folder == Path.home()
+        or (folder.parent == Path.home() and folder.name.startswith("."))
+        or "User" in (folder.name, folder.parent.parent.name)
+        or path.name in ("claude_desktop_config.json", "mcp-config.json", ".claude.json")
+    )
+
+
+def _project_of(path: Path) -> Path | None:
+    """None unless the file is where a program looks for the servers of one project."""
+    # `resolve` would follow a link out of the project.
+    path = Path(os.path.normpath(path.absolute()))
+    if _is_the_users(path):
+        return None
+    if path.parent.name in _EDITORS_FOLDERS:
+        return path.parent.parent
+    return path.parent if path.name == ".mcp.json" or path.suffix == ".code-workspace" else None
+
+
+def _part(data: Any, *keys: str) -> dict[str, Any]:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _servers_part(parsed: Any, workspace: Path) -> dict[str, Any]:
+    """The same shape, wherever a program keeps its servers."""
+    document = _part(parsed)
+    if project := _part(document, "projects", workspace.as_posix()):  # Claude Code's own file.
+        servers = _part(document, "mcpServers") | _part(project, "mcpServers")
+        off = project.get("disabledMcpServers") or ()
+        return document | {"mcpServers": {x: servers[x] for x in servers if x not in off}}
+    if document.keys() & {"mcpServers", "servers"}:
+        return document
+    if section := _part(document, "mcp") or _part(document, "settings", "mcp"):  # VS Code's.
+        return document | section
+    is_bare = all(_part(entry).keys() & {"command", "url"} for entry in document.values())
+    return {"mcpServers": document} if is_bare else {}
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    with needs_extra("mcp", "An envFile"):
+        from dotenv.parser import parse_stream
+    variables = {}
+    # `dotenv_values` would pass over a line that it cannot read.
+    for key, value, (written, line), is_malformed in parse_stream(
+        io.StringIO(_text_of(path), None)
+    ):
+        line += written[: -len(written.lstrip())].count("\n")
+        if is_malformed:
+            raise UsageError(f"{path}: line {line} is not NAME=VALUE.")
+        quoted = written.partition("=")[2].strip()
+        if value and quoted[0] == '"' and value not in quoted and backslashes.is_misread(quoted):
+            raise UsageError(f"{path}: line {line}: {backslashes.REMEDY} Or leave out the quotes.")
+        if key and value is not None:
+            variables[key] = value
+    return variables
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path}: the file may hold {MAX_FILE_BYTES // 1024} KiB at most.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
