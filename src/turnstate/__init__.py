@@ -109,7 +109,7 @@ _MODULES = {
     "journal.rulings": ("BrokenRule",),
     "conversations": ("Conversations",),
     "outcome.conversation": ("Conversation",),
-    "protocols.message": ("Message", "MessageCall"),
+    "protocols.history.message": ("Message", "MessageCall"),
     "journal.receipts": ("Receipt",),
     "journal.records": ("TaskMoved", "Transition"),
     "media_files": ("read_media",),

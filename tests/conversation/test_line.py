@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.chatting import Desk, obey, said, until
 from tests.support.faulty_store import FaultyStore, entering
-from tests.support.shop import quick, states
+from tests.support.shop import quick, states, unmended
 from turnstate import (
     Applied,
     ConversationBlocked,
@@ -161,7 +161,7 @@ async def test_replace_cancels_all_that_is_ahead_and_keeps_its_words(desk):
     outcome = await desk.send("d", if_busy="replace")
     assert [(await task).state for task in ahead] == ["cancelled"] * 3
     assert said(outcome.transcript) == await desk.said() == ["hold", "b", "c", "d", "Re: d"]
-    assert outcome.history[:-1] == desk.model.requests[-1].history
+    assert outcome.history[:-1] == unmended(desk.model.requests[-1].history)
 
 
 async def test_replace_denies_an_approval_unless_it_is_another_agents(desk, store):

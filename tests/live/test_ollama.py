@@ -1,9 +1,11 @@
 """A real model on a real Ollama. These assert what the protocols do, not what the model says."""
 
 import subprocess
+from typing import Annotated, Literal
 
+import httpx2
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from devtools.local_model import BASE_MODEL, MODEL
 from examples.orders import QUESTION, order_agent
@@ -12,6 +14,8 @@ from tests.support.paths import ROOT
 from tests.support.prompts import LONG_TEXT
 from tests.support.shop import states
 from turnstate import Agent, Conversations, Limits, tool
+from turnstate.protocols.ollama.translation import as_native
+from turnstate.testing import ScriptedModel, say
 from turnstate.transport.connection import Connection
 
 pytestmark = pytest.mark.live
@@ -214,3 +218,31 @@ async def test_a_rule_stops_a_real_model(connect, task_file, own, state):
     first = outcome.calls[0]
     assert (first.arguments, first.state) == ({"order_id": "A-1042"}, state)
     assert outcome.ok == (state == "succeeded"), outcome.explanation
+
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    last_digits: Annotated[str, Field(max_length=4)]
+
+
+class Voucher(BaseModel):
+    kind: Literal["voucher"]
+    code: str
+
+
+def pay(way: Annotated[Card | Voucher, Field(discriminator="kind")], speed: Literal["express"]):
+    """Pay for the order."""
+
+
+@each_endpoint
+async def test_a_union_and_a_literal_reach_the_prompt_whole(real_ollama, protocol):
+    with ScriptedModel(protocol, [say("Hi.")]) as scripted:
+        await scripted.agent(tools=[pay]).run("Pay.")
+    body = scripted.requests[0].body | {"model": MODEL}
+    native = body if protocol == "ollama" else as_native(protocol, body)
+    async with httpx2.AsyncClient(trust_env=False, timeout=120) as client:
+        asked = native | {"stream": False, "_debug_render_only": True}
+        answer = await client.post(f"{real_ollama.url}/api/chat", json=asked)
+    prompt = answer.json()["_debug_info"]["rendered_template"]
+    for word in ('"card"', '"voucher"', '"express"', "last_digits", "code", "maxLength"):
+        assert word in prompt

@@ -52,6 +52,7 @@ def test_every_word_of_the_sdks_has_a_row(name, prefix, annotation):
 
 def test_every_item_type_of_the_sdks_has_an_executor():
     items = {kind for kind in types_of(ResponseOutputItem) if not kind.endswith("_output")}
+    items.add("x_search_call")  # xAI's.
     assert items == responses.PASSIVE_ITEMS | responses.SERVER_ITEMS | responses.CALL_ITEMS.keys()
     blocks = {kind for kind in types_of(BetaContentBlock) if not kind.endswith("_tool_result")}
     assert blocks == messages.PASSIVE_BLOCKS | messages.SERVER_CALLS | {"tool_use", "compaction"}

@@ -96,7 +96,7 @@ async def test_counts_may_fall_after_a_repair_since_reasoning_is_dropped(imitati
         (
             "This model's maximum context length is 2048 tokens. However, you requested 8292 "
             "tokens (100 in the messages, 8192 in the completion).",
-            2048,
+            1024,
         ),
     ],
 )

@@ -230,14 +230,18 @@ async def test_more_fields_for_a_declaration_and_beta_headers(messages, shop):
 
 
 async def test_a_tool_from_a_raw_schema(model):
-    with ScriptedModel("chat") as elsewhere:
-        properties = {"to-whom": {"enum": ["Ann"]}, "link": {"$ref": f"{elsewhere.base_url}/s"}}
+    @tool(schema={"type": "object", "properties": {"to-whom": {"enum": ["Ann"]}}}, name="send")
+    def handler(ctx: Context[None], **arguments):
+        return arguments
 
-        @tool(schema={"type": "object", "properties": properties}, name="send")
-        def handler(ctx: Context[None], **arguments):
-            return arguments
+    bad = call("send", {"to-whom": "Bob"}) + call("send", ctx=1)
+    outcome = await play(model, [bad + call("send", {"to-whom": "Ann"}), DONE], tools=[handler])
+    assert [call.state for call in outcome.calls] == ["invalid"] * 2 + ["succeeded"]
+    assert outcome.receipts[0].result == {"to-whom": "Ann"}
 
-        bad = call("send", {"to-whom": "Bob"}) + call("send", ctx=1) + call("send", link=1)
-        outcome = await play(model, [bad + call("send", {"to-whom": "Ann"}), DONE], tools=[handler])
-    assert [call.state for call in outcome.calls] == ["invalid"] * 3 + ["succeeded"]
-    assert (outcome.receipts[0].result, elsewhere.other_requests) == ({"to-whom": "Ann"}, [])
+
+def test_a_reference_in_a_schema_is_never_fetched(chat):
+    linked = tool(name="send", schema={"properties": {"link": {"$ref": f"{chat.base_url}/s"}}})
+    with pytest.raises(UsageError, match="which is not in it"):
+        chat.agent(tools=[linked(lambda **_: None)])
+    assert chat.other_requests == []

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.random_runs import EFFECTS, Planned, World, make_tool, replies, spoilers_of
-from tests.support.shop import quick
+from tests.support.shop import quick, unmended
 from turnstate import Applied, NotApplied, receipt
 from turnstate.machine.spec import patterns_for
 from turnstate.outcome.outcome import Outcome
@@ -72,7 +72,8 @@ def unknown_stays_unknown(outcome, served, world):
 
 def nothing_is_smoothed_away(outcome, served, model):
     assert not model.rejections
-    for before, after in pairwise([*(r.history for r in model.requests), outcome.history]):
+    sent = [request.history for request in model.requests]
+    for before, after in [*pairwise(sent), (unmended(sent[-1]), outcome.history)]:
         assert after[: len(before)] == before
     for number, planned in enumerate(served):
         assert not planned.spoiler or f"text {number}" not in json.dumps(outcome.history)

@@ -56,3 +56,8 @@ def on_screen(events):
 
 def rendered(protocol, step):
     return WIRES[protocol].render(step, Turn(1, 10, 10))
+
+
+def unmended(history):
+    """Without the turns that go out on Chat between a tool's message and a user's."""
+    return [item for item in history if item.get("content") != "I have the results."]

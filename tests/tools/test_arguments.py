@@ -46,7 +46,7 @@ async def declared(model, function):
     "arguments",
     [
         '{"cents": "lots"}',
-        '{"cents": "10"}',
+        '{"cents": "010"}',
         '{"cents": true}',
         '{"cents": 1.5}',
         '{"cents": NaN}',
@@ -125,8 +125,10 @@ async def test_a_recursive_type_keeps_a_working_reference(model):
 
     entry, schema = await declared(model, walk)
     jsonschema.validate({"tree": {"children": [{"children": []}]}}, schema)
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({"tree": {"children": [{"children": [1]}]}}, schema)
+    is_sound = jsonschema.Draft202012Validator(schema).is_valid
+    # Ollama drops references, so there it stands in words.
+    assert is_sound({"tree": {"children": [{"children": [1]}]}}) == (model.protocol == "ollama")
+    assert "#/$defs/Tree" in str(schema)
     assert bool(entry.get("strict")) == (model.protocol in ("chat", "responses"))
 
 

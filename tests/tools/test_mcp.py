@@ -47,7 +47,7 @@ def is_alive(pid):
 
 async def test_listing_naming_validation_results_and_shutdown(messages, remote, shop, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "leak")
-    calls = call("shop_pay", cents="5") + call("shop_pay", cents=5) + call("shop_balance_v2")
+    calls = call("shop_pay", cents="five") + call("shop_pay", cents=5) + call("shop_balance_v2")
     async with remote.server(env={"MINE": "1"}) as server:
         settings = {"tools": [shop.pay, server], "done_when": [receipt("shop_pay")]}
         outcome = await play(messages, [calls + call("chart") + call("pid"), DONE], **settings)

@@ -87,7 +87,7 @@ async def test_a_result_that_cannot_be_serialised_is_still_a_success(chat):
 
 async def test_an_oversized_result_is_cut_for_the_model_and_whole_in_the_receipt(model):
     outcome = await play(model, [CHARGE, say("Done.")], tools=[flaky("x" * 60_000)[0]])
-    assert model.requests[1].results[0].endswith("first 50,000 of 60,000 characters.]")
+    assert "[Cut: 10,000 of 60,000 characters" in model.requests[1].results[0]
     assert outcome.receipts[0].result == "x" * 60_000
 
 

@@ -36,6 +36,7 @@ class Launch:
     agent: str | None = None
     deps: str | None = None
     task: list[str] = field(default_factory=list)
+    text_calls: bool = False
 
     @classmethod
     def of(
@@ -49,6 +50,7 @@ class Launch:
         agent: str | None,
         deps: str | None,
         task: list[Path] | None,
+        text_calls: bool,
     ) -> Self:
         files, configs, tasks = (
             [str(path.absolute()) for path in paths or []] for paths in (tools, mcp, task)
@@ -63,6 +65,7 @@ class Launch:
             _absolute(agent),
             _absolute(deps),
             tasks,
+            text_calls,
         )
 
     @classmethod
@@ -120,6 +123,7 @@ class Launch:
                 *(server for path in self.mcp for server in mcp_servers(path)),
             ],
             task=self.task or None,
+            text_calls=self.text_calls,
             base_url=self.base_url,
             api_key=os.environ[self.api_key_env] if self.api_key_env else None,
         )

@@ -37,6 +37,9 @@ AgentName = Annotated[
     str | None,
     Option(help="Your own Agent, in place of the options above.", metavar="FILE.py:NAME"),
 ]
+TextCalls = Annotated[
+    bool, Option("--text-calls", help="Take calls that the server leaves as text.")
+]
 Task = Annotated[list[Path] | None, Option(help="A task machine or rules.", metavar="FILE.yaml")]
 Given = Annotated[str | None, Option(help="Data for the rules, as an object.", metavar="JSON")]
 Deps = Annotated[str | None, Option(help="What tools get as ctx.deps.", metavar="FILE.py:NAME")]

@@ -44,7 +44,7 @@ def result_for_model(call: Call, limit: int | None) -> ToolResult:
         error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
         text = _WITHOUT_RESULT[call.state].format(error=error).strip()
         return ToolResult(call.wire, text, True, was_approved=was_approved)
-    text = call.error or _as_text(call.recorded_result)
+    text = call.note_for_model or _as_text(call.recorded_result)
     data = call.recorded_result if limit is None or len(text) <= limit else None
     return ToolResult(call.wire, _shortened(text, limit), False, data, call.media, was_approved)
 

@@ -50,6 +50,8 @@ class Call:
     terms: c.Terms = field(repr=False, kw_only=True)
     recorded_result: JSON = field(default=None, repr=False)
     """The journal's own, from which the history is made. Users may change what they are handed."""
+    note_for_model: str | None = field(default=None, repr=False)
+    """What the model is told in place of the result."""
     repeats: Receipt | None = field(default=None, repr=False)
     """The earlier call with the same business key, which this one stood down for."""
     media: list[Media] = field(default_factory=list, repr=False)
@@ -137,7 +139,8 @@ class Call:
         match event:
             case c.WithResult():
                 self.recorded_result, self.result = event.result, copied(event.result)
-                self.media, self.error = event.media, event.note
+                self.media, self.note_for_model = event.media, event.note
+                self.error = event.note if event.result is None else None
             case c.WithoutResult():
                 self.error = event.message
             case c.Forwarded():

@@ -18,6 +18,7 @@ from turnstate.protocols import ALIASES
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.limits import Limits
 from turnstate.testing.memory import Forgotten, ServerMemory
+from turnstate.testing.objections import SERVERS
 from turnstate.testing.replay import steps_of
 from turnstate.testing.script import Step, http_error
 from turnstate.testing.server import Answer, LoopbackServer
@@ -51,13 +52,26 @@ class _Stored:
 
 
 class ScriptedModel:
-    """Each request gets the next step, and the last step repeats. A function may pick instead."""
+    """Each request gets the next step, and the last step repeats. A function may pick instead.
 
-    def __init__(self, protocol: str, script: Script = ()) -> None:
+    It turns down what its protocol's vendor does. With `objects_like`, such as `"vllm"`, it also
+    turns down what that server does.
+    """
+
+    def __init__(
+        self, protocol: str, script: Script = (), *, objects_like: str | None = None
+    ) -> None:
         self.protocol = ALIASES.get(protocol, protocol)
         if self.protocol not in WIRES:
             raise UsageError(f"Unknown protocol {protocol!r}. Choose from: {', '.join(WIRES)}.")
         self.wire = WIRES[self.protocol]
+        servers = SERVERS.get(self.protocol, {})
+        if objects_like not in (None, *servers):
+            known = ", ".join(servers) or "none"
+            raise UsageError(
+                f"objects_like={objects_like!r} is no server of this protocol. Known: {known}."
+            )
+        self._objects_like = servers.get(objects_like or "")
         self._lock = threading.Lock()
         self.routes: dict[str, JSON] = {}
         """JSON to serve at other paths, such as Ollama's /api/show."""
@@ -101,6 +115,8 @@ class ScriptedModel:
         """Every other request, as `METHOD path`."""
         self.rejections: list[str] = []
         """Why a request got the 400 that the real API would have given."""
+        self.objections: list[str] = []
+        """Why a request was turned down for `objects_like`."""
 
     def forget(self) -> None:
         """Lose the responses, conversations and threads that later requests could build on."""
@@ -142,8 +158,11 @@ class ScriptedModel:
         except Forgotten as name:
             return self._error(404, {"type": "not_found_error", "message": f"{name} not found."})
         except (Rejected, ValueError, LookupError, TypeError, NameError) as error:
-            self.rejections.append(why := f"invalid history: {error!r}")
+            self.rejections.append(why := f"invalid request: {error!r}")
             return self._error(400, {"type": "invalid_request_error", "message": why})
+        for status, why in self._objects_like(body) if self._objects_like else ():
+            self.objections.append(why)
+            return self._error(status, {"type": "invalid_request_error", "message": why})
         request = ReceivedRequest(headers, body, history, self.wire.results(history))
         with self._lock:
             self.requests.append(request)

@@ -1,12 +1,17 @@
 """Turn the way in which a tool ended into an event of its call."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
+
+import pydantic
+from pydantic_core import to_jsonable_python
 
 from turnstate.errors import USER_FAILURES, ReportedError, ToolError
 from turnstate.journal import call_events as c
 from turnstate.protocols.media import Media
-from turnstate.protocols.values import clean_text
+from turnstate.protocols.values import JSON, clean_text, wellformed
 from turnstate.run.answer.validation import to_json_data
 from turnstate.support.logs import warn
 from turnstate.tools.invocation import Ending
@@ -26,13 +31,48 @@ class Unsettled(Exception):
     """Leaves a call in doubt like any other exception, but its message is safe to show."""
 
 
+def _as_data(result: Any) -> JSON:
+    """An odd value inside a result does not hide the rest. Raises if the whole is one."""
+    try:
+        return to_json_data(result)
+    except USER_FAILURES:
+        if isinstance(result, pydantic.BaseModel) or dataclasses.is_dataclass(result):
+            return wellformed(to_jsonable_python(result, fallback=_stand_in))
+        if isinstance(result, Mapping):
+            return {str(_part_as_data(key)): _part_as_data(part) for key, part in result.items()}
+        if isinstance(result, list | tuple | set | frozenset):
+            return list(map(_part_as_data, result))
+        if _has_own_text(result):
+            return _stand_in(result)
+        raise
+
+
+def _part_as_data(part: Any) -> JSON:
+    try:
+        return _as_data(part)
+    except RecursionError:
+        raise
+    except USER_FAILURES:
+        return f"<{type(part).__name__}>"
+
+
+def _has_own_text(value: Any) -> bool:
+    """An exception's text, or a plain `repr`, may hold secrets that nobody meant to show."""
+    has_str = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return has_str and not isinstance(value, BaseException | bytes | bytearray)
+
+
+def _stand_in(value: Any) -> str:
+    return clean_text(str(value)) if _has_own_text(value) else f"<{type(value).__name__}>"
+
+
 def with_result(kind: type[R], call_id: str, value: Any) -> R:
     parts = value if isinstance(value, list | tuple) else [value]
     if media := [part for part in parts if isinstance(part, Media)]:
         shown = [str(part) if isinstance(part, Media) else part for part in parts]
         value = shown if parts is value else shown[0]
     try:
-        return kind(call_id, to_json_data(value), media)
+        return kind(call_id, _as_data(value), media)
     except USER_FAILURES as error:
         warn("result_not_serialisable", error, call_id=call_id)
         # The effect is known to have happened; only its description is lost.

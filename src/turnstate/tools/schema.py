@@ -32,7 +32,7 @@ def _draft_of(schema: Object) -> Any:
     """The one that it names, or else the latest by which it is valid. Raises `SchemaError`."""
     named: Any = jsonschema.validators.validator_for(schema, _DRAFTS[0])
     errors = []
-    for kind in [named, *_DRAFTS]:
+    for kind in list[Any]([named, *_DRAFTS]):
         try:
             kind.check_schema(schema, format_checker=None)
             return kind

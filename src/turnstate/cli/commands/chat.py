@@ -41,11 +41,14 @@ def chat(
     agent: o.AgentName = None,
     deps: o.Deps = None,
     task: o.Task = None,
+    text_calls: o.TextCalls = False,
     given: o.Given = None,
     store: o.Store = None,
 ) -> int:
     """Ctrl-C stops a turn, and Ctrl-D ends the chat. From a pipe, each line is a message."""
-    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task)
+    launch = Launch.of(
+        model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task, text_calls
+    )
     name = f"chat-{uuid.uuid4().hex[:8]}" if conversation is None else conversation
     options = {"labels": checked_labels(labels_in(labels)), "given": given_in(given)}
     with closing(Runner(launch, store, conversation=conversation)) as runner:

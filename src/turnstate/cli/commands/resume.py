@@ -37,12 +37,15 @@ def resume(
     agent: o.AgentName = None,
     deps: o.Deps = None,
     task: o.Task = None,
+    text_calls: o.TextCalls = False,
     store: o.Store = None,
     as_json: o.AsJson = False,
 ) -> int:
     """By default it uses the options that started the run."""
     decisions = Decisions.parse(approve or [], deny or [], reason, settle or [])
-    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task)
+    launch = Launch.of(
+        model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task, text_calls
+    )
     with closing(Runner(launch, store, earlier_run=run_id)) as runner:
         outcome = runner.resume(run_id, decisions, take_over=take_over)
     return report_ending(outcome, as_json=as_json, where=runner.where)

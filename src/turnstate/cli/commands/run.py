@@ -26,6 +26,7 @@ def run(
     agent: o.AgentName = None,
     deps: o.Deps = None,
     task: o.Task = None,
+    text_calls: o.TextCalls = False,
     given: o.Given = None,
     store: o.Store = None,
     run_id: Annotated[str | None, Option(help="A name for this run.", metavar="ID")] = None,
@@ -37,7 +38,9 @@ def run(
     ] = "wait",
     as_json: o.AsJson = False,
 ) -> int:
-    launch = Launch.of(model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task)
+    launch = Launch.of(
+        model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task, text_calls
+    )
     with closing(Runner(launch, store, earlier_run=after, conversation=conversation)) as runner:
         outcome = runner.start(
             read_prompt(prompt, is_needed=after is None),

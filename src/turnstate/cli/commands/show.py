@@ -119,6 +119,7 @@ def _calls(outcome: Outcome[Any]) -> Iterator[str]:
         detail = wording.as_json_text(call.result) if call.receipt else call.error
         yield _row("", f"{wording.call_fate(call)}{f': {detail}' if detail else ''}")
         yield from (_row("", wording.broken_rule_text(x), None) for x in call.broken_rules)
+        yield from (_row("", f"read as meant: {words}", None) for words in call.undone)
 
 
 def _attempts(outcome: Outcome[Any]) -> Iterator[str]:

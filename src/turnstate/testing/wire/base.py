@@ -1,6 +1,7 @@
 """What the four scripted protocols share."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class Wire(ABC):
 
     @abstractmethod
     def check(self, body: Object) -> None:
-        """Raise `Rejected` for a history that the real API would not accept."""
+        """Raise `Rejected` for a request that the real API would not accept."""
 
     def results(self, history: list[Object]) -> list[str]:
         return [message["content"] for message in history if message.get("role") == "tool"]
@@ -105,13 +106,19 @@ def require(condition: object, complaint: str) -> None:
         raise Rejected(complaint)
 
 
+def require_legal_name(name: str) -> None:
+    require(re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", name), f"{name!r} is no legal name for a tool")
+
+
 def check_tool_messages(messages: list[Object]) -> None:
     """In Chat and Ollama, each call's result follows its assistant message directly."""
     due: list[str] = []
     for message in messages:
         if message["role"] == "tool":
             require(message["tool_call_id"] in due, "a tool message answers no open call")
-            require(isinstance(message["content"], str), "a tool message's content is not text")
+            parts = content if isinstance(content := message["content"], list) else []
+            is_text = isinstance(content, str) or (parts and all("text" in x for x in parts))
+            require(is_text, "a tool message's content is not text")
             due.remove(message["tool_call_id"])
             continue
         require(not due, f"these calls have no result: {due}")

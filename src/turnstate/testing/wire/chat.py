@@ -12,8 +12,10 @@ from turnstate.testing.wire.base import (
     halves,
     interleaved,
     require,
+    require_legal_name,
     sse,
 )
+from turnstate.testing.wire.declarations import check_for_openai
 
 _FIELDS = {"text": "content", "thinking": "reasoning_content"}
 
@@ -54,8 +56,12 @@ class ChatWire(Wire):
 
     def check(self, body: Object) -> None:
         check_tool_messages(body["messages"])
+        for tool in body.get("tools", ()):
+            if tool["type"] == "function":
+                check_for_openai(tool["function"])
         for message in body["messages"]:
             require(message.get("tool_calls") != [], "tool_calls is empty")
             for call in message.get("tool_calls", ()):
+                require_legal_name(call["function"]["name"])
                 arguments = as_object(call["function"]["arguments"])
                 require(isinstance(arguments, dict), "a call's arguments are not a JSON object")

@@ -1,8 +1,10 @@
 """Anthropic Messages, as a server."""
 
 import json
+import re
 from itertools import groupby
 
+from turnstate.protocols.media import ImageLimit
 from turnstate.protocols.values import JSON, Object
 from turnstate.testing.script import Part, Step
 from turnstate.testing.wire.base import (
@@ -13,9 +15,12 @@ from turnstate.testing.wire.base import (
     halves,
     interleaved,
     require,
+    require_legal_name,
     sse,
 )
+from turnstate.testing.wire.declarations import check_for_anthropic
 
+_IMAGES = ImageLimit(base64_bytes=10_485_760, pixels=8000)
 _REASONS = {"refusal": "refusal", "cap": "max_tokens", "pause": "pause_turn"}
 
 
@@ -39,6 +44,22 @@ def _blocks(part: Part, suffix: str, has_run: bool) -> list[tuple[Object, Object
         result = {"type": f"{part.name}_tool_result", "tool_use_id": head["id"], "content": []}
         blocks.append((result, result, []))
     return blocks
+
+
+def _check_block(block: Object) -> None:
+    kind = block["type"]
+    require(kind != "text" or block["text"].strip(), "a text block is blank")
+    require(kind != "thinking" or block.get("signature"), "no signature")
+    require(isinstance(block.get("input", {}), dict), "a call's input is no object")
+    if kind == "tool_use":
+        require_legal_name(block["name"])
+        require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), f"{block['id']!r} is no legal id")
+    if kind == "image" and (data := block["source"].get("data")):
+        limit = _IMAGES.passed_by(data)
+        require(not limit, f"an image is over {limit}")
+    if kind == "tool_result" and isinstance(block.get("content"), list):
+        for inner in block["content"]:
+            _check_block(inner)
 
 
 class MessagesWire(Wire):
@@ -80,7 +101,11 @@ class MessagesWire(Wire):
 
     def check(self, body: Object) -> None:
         require(body.get("max_tokens"), "max_tokens is required")
+        for tool in body.get("tools", ()):
+            if "input_schema" in tool:
+                check_for_anthropic(tool)
         due: list[str] = []
+        seen: list[str] = []
         server_due: set[str] = set()
         for message in body["messages"]:
             content = message["content"]
@@ -96,11 +121,10 @@ class MessagesWire(Wire):
                 server_due = {block["id"] for block in blocks if block["type"] == "server_tool_use"}
                 server_due -= {block.get("tool_use_id") for block in blocks}
             for block in blocks:
-                require(block["type"] != "text" or block["text"], "a text block is empty")
-                require(block["type"] != "thinking" or block.get("signature"), "no signature")
-                require(isinstance(block.get("input", {}), dict), "a call's input is no object")
+                _check_block(block)
             due = [block["id"] for block in blocks if block["type"] == "tool_use"]
-            require(len(set(due)) == len(due), "two calls have one id")
+            seen += due
+        require(len(set(seen)) == len(seen), "two calls have one id")
         require(not due, f"these calls have no result: {due}")
         is_prefill = message["role"] == "assistant" and all(b["type"] == "text" for b in blocks)
         require(not is_prefill, "the history ends with the assistant's text")

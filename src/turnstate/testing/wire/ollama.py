@@ -1,5 +1,6 @@
 """Ollama's /api/chat, as a server."""
 
+from turnstate.protocols.base import from_path
 from turnstate.protocols.values import JSON, Object
 from turnstate.testing.script import Step, say
 from turnstate.testing.wire.base import (
@@ -52,6 +53,11 @@ class OllamaWire(Wire):
 
     def check(self, body: Object) -> None:
         check_tool_messages(body["messages"])
+        for tool in body.get("tools", ()):
+            properties = (from_path(tool, "function.parameters.properties") or {}).values()
+            require(
+                all(isinstance(x, dict) for x in properties), "a property's schema is no object"
+            )
         for message in body["messages"]:
             for call in message.get("tool_calls", ()):
                 require(isinstance(call["function"]["arguments"], dict), "arguments are no object")

@@ -14,8 +14,10 @@ from turnstate.testing.wire.base import (
     halves,
     interleaved,
     require,
+    require_legal_name,
     sse,
 )
+from turnstate.testing.wire.declarations import check_for_openai
 
 _DELTAS = {"text": "response.output_text.delta", "call": "response.function_call_arguments.delta"}
 
@@ -85,11 +87,17 @@ class ResponsesWire(Wire):
         return Rendered(frames[:-1], frames[-1:], response)
 
     def check(self, body: Object) -> None:
+        for tool in body.get("tools", ()):
+            if tool["type"] == "function":
+                check_for_openai(tool)
         due: list[str] = []
+        seen: set[str] = set()
         for item, following in pairwise([*body["input"], {"role": "user"}]):
             kind = item.get("type")
             if kind == "function_call":
-                require(item["call_id"] not in due, "two calls have one id")
+                require(item["call_id"] not in seen, "two calls have one id")
+                require_legal_name(item["name"])
+                seen.add(item["call_id"])
                 require(isinstance(as_object(item["arguments"]), dict), "arguments are no object")
                 due.append(item["call_id"])
             elif kind == "function_call_output":
