@@ -199,6 +199,7 @@ async def test_a_call_in_the_text_is_taken_if_asked(protocol, text):
     (made,) = outcome.calls
     assert outcome.ok and made.result == got(count=2) and "written as text" in made.undone[0]
     assert len(model.requests[1].results) == 1
+    assert json.dumps(text)[1:-1] in json.dumps(model.requests[1].history)
 
 
 @pytest.mark.parametrize(

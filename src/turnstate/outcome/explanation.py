@@ -15,7 +15,7 @@ from turnstate.run.state import Run
 _QUOTE_LIMIT = 300
 _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
-    "leaves calls as text. Mend that, or let turnstate read them with text_calls=True (--text-calls)."
+    "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
 )
 _NEXT_STEPS = {
     "incomplete": "Its text is only a preview, and none of its calls was made due. "

@@ -112,7 +112,7 @@ class Protocol(ABC):
 
     @abstractmethod
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
-        """A turn of the model's, with these calls in place of its text."""
+        """A turn of the model's, with these calls after its text."""
 
     @abstractmethod
     def output_format(self, schema: Object) -> Object:

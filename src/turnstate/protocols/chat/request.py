@@ -67,7 +67,7 @@ class Chat(Protocol):
             {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.text}}
             for x in calls
         ]
-        return [turn[0] | {"content": None, "tool_calls": entries}]
+        return [turn[0] | {"tool_calls": entries}]
 
     def user_content(self, parts: Parts) -> Object:
         return {"content": list(map(_part, parts))}

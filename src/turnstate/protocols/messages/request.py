@@ -72,7 +72,7 @@ class Messages(Protocol):
         return MessagesReader(id_prefix)
 
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
-        blocks = [block for block in turn[0]["content"] if block["type"] != "text"]
+        blocks = list(turn[0]["content"])
         blocks += (
             {"type": "tool_use", "id": x.id, "name": x.name, "input": x.arguments} for x in calls
         )

@@ -61,7 +61,7 @@ class Ollama(Protocol):
         entries = [
             {"id": x.id, "function": {"name": x.name, "arguments": x.arguments}} for x in calls
         ]
-        return [turn[0] | {"content": "", "tool_calls": entries}]
+        return [turn[0] | {"tool_calls": entries}]
 
     def user_content(self, parts: Parts) -> Object:
         images = [part.base64 for part in parts if isinstance(part, Media) and part.is_image]

@@ -58,7 +58,7 @@ class Responses(Protocol):
         return result_items(list(results))
 
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
-        return [item for item in turn if item.get("type") != "message"] + [
+        return [*turn] + [
             {"type": "function_call", "call_id": x.id, "name": x.name, "arguments": x.text}
             for x in calls
         ]

@@ -36,6 +36,8 @@ def with_text_calls(
         calls.append(replace(call, undone=["the call was written as text", *call.undone]))
     if not calls or any(call.problem or call.name not in names for call in calls):
         return reply
+    # The text stays. A template that parses no calls seldom shows any, and a model that does not
+    # see its own call makes it again.
     history = protocol.turn_with_calls(reply.history, calls)
     return replace(
         reply, text="", answer="", last_text="", calls=calls, history=history, is_altered=True
