@@ -98,7 +98,8 @@ transitions:
      why: &out_of_time The run used up Limits.seconds.}
 
   - {source: ready, trigger: send, unless: making_progress, dest: exhausted,
-     why: "The model kept making the same calls and getting the same results (Limits.repeats)."}
+     why: "The model kept making the same calls and getting the same results (Limits.repeats). If
+           a tool is meant to be polled, declare it with polls."}
   - {source: ready, trigger: send, unless: tokens_left, dest: exhausted,
      why: The run used up Limits.total_tokens.}
   - {source: ready, trigger: send, unless: cost_left, dest: exhausted,

@@ -5,7 +5,7 @@ import pytest
 
 from devtools.local_postgres import local_postgres
 from tests.support.doc_pages import obliging
-from tests.support.orders import orders, task_file  # noqa: F401
+from tests.support.orders import clerk, orders, task_file  # noqa: F401
 from tests.support.paths import ROOT
 from tests.support.shop import Shop
 from turnstate.store.locate import open_store

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from turnstate.auditing.audit import Audit, Finding, audit
     from turnstate.conversations import Conversations
     from turnstate.journal.receipts import Receipt
-    from turnstate.journal.records import TaskMoved, Transition
-    from turnstate.journal.rulings import BrokenRule
+    from turnstate.journal.records import Transition
+    from turnstate.journal.rulings import BrokenRule, TaskMoved
     from turnstate.media_files import read_media
     from turnstate.model import Model
     from turnstate.observe.report import report, write_report
@@ -106,12 +106,12 @@ __all__ = [
 _MODULES = {
     "agent": ("Agent",),
     "auditing.audit": ("Audit", "Finding", "audit"),
-    "journal.rulings": ("BrokenRule",),
+    "journal.rulings": ("BrokenRule", "TaskMoved"),
     "conversations": ("Conversations",),
     "outcome.conversation": ("Conversation",),
     "protocols.history.message": ("Message", "MessageCall"),
     "journal.receipts": ("Receipt",),
-    "journal.records": ("TaskMoved", "Transition"),
+    "journal.records": ("Transition",),
     "media_files": ("read_media",),
     "model": ("Model",),
     "observe.report": ("report", "write_report"),

@@ -9,7 +9,7 @@ from turnstate.conversation.names import checked_run_id
 from turnstate.errors import HandedOver
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.answer.output import OutputType, output_type
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 from turnstate.store.base import Store
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory.store import MemoryStore

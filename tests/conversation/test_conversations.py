@@ -9,7 +9,7 @@ import pytest
 from tests.support.shop import LOOK, PAY, play, quick
 from turnstate import Agent, RunBusy, UnknownRun, UsageError, receipt, tool
 from turnstate.outcome.outcome import Outcome
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 from turnstate.testing import call, cut, end_with, http_error, pause, refuse, say, stall, truncate
 
 

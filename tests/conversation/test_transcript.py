@@ -8,7 +8,7 @@ from tests.support.shop import PAY, play
 from turnstate import Media, Message, MessageCall, receipt, tool
 from turnstate.conversation.view import View
 from turnstate.protocols.history.reading import read_history
-from turnstate.run.state import apply, fold
+from turnstate.run.folding import apply, fold
 from turnstate.testing import call, cut, say
 
 SCRIPT = [cut(say("Lost.")), say("Paid."), say("Paying.") + PAY, say("Now it is paid.")]

@@ -16,7 +16,7 @@ from turnstate.journal.records import Replied, TurnKept
 from turnstate.outcome.captured import explain_body
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.reply import Reply
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 from turnstate.testing import call, say, think
 
 

@@ -24,7 +24,7 @@ from turnstate.journal.call_events import Decision, Denied
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.records import Decided
 from turnstate.journal.tags import KINDS
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 from turnstate.store import schema
 from turnstate.testing import call, say
 from turnstate.tools.sameness import business_key

@@ -116,6 +116,15 @@ async def test_a_concession_that_did_not_help_is_not_remembered(chat):
     assert ["stream_options" in x.body for x in chat.requests] == [True, False, True]
 
 
+async def test_one_servers_objection_is_not_remembered_of_another(chat):
+    with ScriptedModel("chat", [DONE], objects_like="vllm") as small:
+        earlier = await small.agent().run("Go.")
+    chat.play([DONE])
+    first, second = agents(chat)
+    assert (await first.run("More.", after=earlier)).ok and (await second.run("Go.")).ok
+    assert chat.requests[-1].body["max_tokens"] == 8192
+
+
 async def test_a_long_prompt_does_not_cramp_later_runs():
     with ScriptedModel("chat", [DONE], objects_like="vllm") as server:
         first, second = agents(server)
@@ -140,6 +149,7 @@ async def test_a_long_prompt_does_not_cramp_later_runs():
             1192,
         ),
         ("`inputs` tokens + `max_new_tokens` must be <= 4096. Given: 30 `inputs` tokens", 2048),
+        ("Error code: 400 - max_tokens is too large", 4096),
         ("input length and `max_tokens` exceed context limit: 199000 + 8192 > 200000", 1000),
     ],
 )

@@ -8,7 +8,7 @@ from turnstate import Limits, Outcome
 from turnstate.journal import records as r
 from turnstate.protocols.model_spec import Route
 from turnstate.run import events as e
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 
 DEADLINE = e.Stop("deadline")
 LOST = trouble("stream_lost", "resp_1", should_retry=True)

@@ -1,8 +1,9 @@
 """What models write in place of a plain call or answer."""
 
 import json
+from datetime import datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Literal, TypedDict
 
 import pytest
 from pydantic import BaseModel
@@ -33,6 +34,10 @@ class Letter(BaseModel):
     size: str
 
 
+class Filter(TypedDict, total=False):
+    owner: str
+
+
 def send(
     count: int = 1,
     rate: float = 0.5,
@@ -41,6 +46,9 @@ def send(
     fast: bool = False,
     what: Box | Letter | None = None,
     amount: Decimal = Decimal(0),
+    where: Filter | None = None,
+    days: list[datetime] = (),
+    line: int | Literal["end"] = "end",
 ):
     return [count, rate, tags, code, fast, what]
 
@@ -56,6 +64,7 @@ def got(**changes):
         (call(send, count="3", code="007"), got(count=3, code="007"), "count was JSON inside"),
         (call(send, rate="1.50", fast="true"), got(rate=1.5, fast=True), "rate was"),
         (call(send, tags='[1, "2"]'), got(tags=[1, 2]), "tags[1] was"),
+        (call(send, line="3", days=["2024-01-02T00:00:00Z"]), got(), "line was"),
         (call(send, count=None), got(), "null, for its default"),
         (call(send, "null"), got(), "null, for none"),
         (call(send, json.dumps('{"count": 2}')), got(count=2), "arguments were JSON inside"),
@@ -80,6 +89,11 @@ async def test_an_encoding_with_one_reading_is_undone(chat, tmp_path, step, resu
         *(call(send, count=text) for text in ("007", "3.5", "1,000", "true", "", "3 boxes")),
         call(send, rate="0.1234567890123456789012"),
         call(send, '{"count": "3", "amount": 0.1234567890123456789012}'),
+        call(send, rate="9007199254740993"),
+        call(send, rate="1e-99999999999999999999"),
+        call(send, where={"owner": None}),
+        call(send, what={"kind": "box", "size": 1, "dryRun": True}),
+        *(call(send, days=[day]) for day in ("20240102", 0)),
         call(send, tags="1"),
         call(send, tags="[1, 2"),
         call(send, count=True),
@@ -209,6 +223,8 @@ async def test_a_call_in_the_text_is_taken_if_asked(protocol, text):
         say(f"{TAGGED} Shall I?"),
         say(f"{TAGGED}<tool_call>{AS_JSON}"),
         say(f"<think>{TAGGED}"),
+        say("<function=send><parameter=code>a<parameter=fast>true</parameter></function>"),
+        say("<function=send><parameter=code>null</parameter></function>"),
         say(TAGGED.replace("send", "sent")),
         truncate(say(TAGGED)),
         truncate(say(TAGGED), admit=False),
@@ -218,7 +234,7 @@ async def test_a_call_in_the_text_is_taken_if_asked(protocol, text):
 async def test_no_call_is_taken_from_text_that_holds_more_or_was_cut(chat, step):
     chat.play([step])
     outcome = await chat.agent(tools=[send], text_calls=True).run("Go.")
-    assert not outcome.ok and outcome.calls == []
+    assert not outcome.ok and outcome.calls == [] and "text_calls" not in outcome.explanation
 
 
 async def test_by_default_the_servers_parser_is_blamed(chat):

@@ -14,8 +14,8 @@ from tests.support.shop import quick, unmended
 from turnstate import Applied, NotApplied, receipt
 from turnstate.machine.spec import patterns_for
 from turnstate.outcome.outcome import Outcome
+from turnstate.run.folding import fold
 from turnstate.run.machines import load_machine
-from turnstate.run.state import fold
 from turnstate.testing import (
     PROTOCOLS,
     ScriptedModel,

@@ -8,7 +8,7 @@ from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, function_call
 from turnstate.run import events as e
 from turnstate.run.decide import decide
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 
 CALLING = {"chat": "tool_calls", "responses": "completed", "messages": "tool_use", "ollama": "stop"}
 

@@ -106,3 +106,21 @@ def task_file(tmp_path):
         return path
 
     return write
+
+
+ONCE = """
+facts:
+  refunded: {from: issue_refund, key: args.order_id, value: result.cents}
+rules:
+  once: {tools: [issue_refund], require: "!(args.order_id in refunded)", says: Not twice.}
+"""
+
+
+@pytest.fixture
+def clerk(chat, orders, task_file):
+    def make(script, *texts, **settings):
+        chat.play([*script, DONE])
+        files = [task_file(text) for text in texts or [ORDERS]]
+        return chat.agent(**{"tools": orders.tools, "task": files, **settings})
+
+    return make

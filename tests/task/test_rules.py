@@ -4,43 +4,24 @@ import json
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
 
 from tests.support.faulty_store import FaultyStore, entering
-from tests.support.orders import DONE, ORDERS, VERIFY, fates, find, refund
+from tests.support.orders import DONE, ONCE, ORDERS, VERIFY, fates, find, refund
 from turnstate import (
     ConversationBlocked,
     MachineError,
     StoreError,
     UsageError,
     diagram,
-    receipt,
     report,
     tool,
 )
-from turnstate.journal.records import TaskDrawn
-from turnstate.testing import call, say
-
-ONCE = """
-facts:
-  refunded: {from: issue_refund, key: args.order_id, value: result.cents}
-rules:
-  once: {tools: [issue_refund], require: "!(args.order_id in refunded)", says: Not twice.}
-"""
-
-
-@pytest.fixture
-def clerk(chat, orders, task_file):
-    def make(script, *texts, **settings):
-        chat.play([*script, DONE])
-        files = [task_file(text) for text in texts or [ORDERS]]
-        return chat.agent(**{"tools": orders.tools, "task": files, **settings})
-
-    return make
+from turnstate.journal.rulings import TaskDrawn
+from turnstate.testing import call
 
 
 def rule(require, more=""):
@@ -337,122 +318,6 @@ async def test_a_tool_knows_what_the_rules_knew(clerk, orders):
         "c",
     )
     assert [x.name for x in ctx.receipts] == ["verify_customer", "find_order"]
-
-
-class TestInnerAgents:
-    @pytest.fixture
-    def outer(self, clerk, ollama, orders):
-        def make(script, inner_script, *texts, depth=1, **settings):
-            steps = [*inner_script, DONE]
-            ollama.play(lambda request: steps[len(request.results)])
-            inner = ollama.agent(tools=orders.tools).as_tool("helper")
-            return clerk(script, *texts, tools=[*orders.tools, inner], **settings)
-
-        return make
-
-    HELP = call("helper", prompt="Refund.")
-
-    async def test_the_rules_bind_them_and_learn_from_them(self, outer, orders, store):
-        inner = [find("B1"), refund("B1"), refund("A1"), refund("A1", 5)]
-        script = [VERIFY + find("A1") + self.HELP + refund("A1", 7), DONE, refund("B1")]
-        outcome = await (agent := outer(script, inner, store=store)).run("Go.", conversation="c")
-        theirs = await agent.runs.get(outcome.calls[2].inner_run_id)
-        assert fates(theirs) == ["succeeded", "forbidden", "succeeded", "forbidden"]
-        assert (orders.refunded, fates(outcome)[-1]) == (["A1"], "forbidden")
-        assert outcome.task_states == {"orders": {"A1": "refunded", "B1": "open"}}
-        assert (await agent.run("More.", conversation="c")).calls[0].error == "Not theirs."
-        assert orders.seen[0].facts["customer"] == "A"
-
-    async def test_an_approval_by_rule_comes_out_and_goes_on_in_a_new_process(
-        self, outer, orders, durable
-    ):
-        make = partial(
-            outer, [VERIFY + self.HELP], [find("A1"), refund("A1", 20000)], store=durable
-        )
-        waiting = await make().run("Go.")
-        assert waiting.waiting[0].broken_rules[0].rule == "small"
-        agent = outer([], [find("A1"), refund("A1", 20000)], store=durable)
-        assert (await agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])).ok
-        assert orders.refunded == ["A1"]
-
-    async def test_their_writes_count_when_an_agent_without_the_files_cancels(
-        self, outer, chat, orders, durable
-    ):
-        inner = [find("A1"), refund("A1"), find("A2"), refund("A2", 20000)]
-        waiting = await outer([VERIFY + self.HELP], inner, store=durable).run(
-            "Go.", conversation="c"
-        )
-        assert (await chat.agent(store=durable).cancel(waiting.run_id)).state == "cancelled"
-        await outer([find("A1") + refund("A1")], [], store=durable).run("Again.", conversation="c")
-        assert orders.refunded == ["A1"]
-
-    async def test_two_levels_down(self, clerk, ollama, messages, orders):
-        ollama.play([refund("A1"), refund("A1", 5), DONE])
-        messages.play([self.HELP, DONE])
-        middle = messages.agent(tools=[ollama.agent(tools=orders.tools).as_tool("helper")])
-        tools = [middle.as_tool("helper"), orders.issue_refund]
-        outcome = await clerk([self.HELP + refund("A1", 7)], ONCE, tools=tools).run("Go.")
-        assert (orders.refunded, fates(outcome)) == (["A1"], ["succeeded", "forbidden"])
-
-    async def test_a_machine_for_the_whole_agent_leaves_their_other_tools_be(self, outer, orders):
-        text = "initial: a\nstates: {a: {accepting: true, tools: [helper]}}"
-        assert (await outer([self.HELP], [refund("A1")], text).run("Go.")).ok
-        assert orders.refunded == ["A1"]
-
-
-class TestEndings:
-    @pytest.fixture
-    def hand_off(self):
-        @tool(ends=True)
-        def hand_off(to: str):
-            return {"to": to}
-
-        return hand_off
-
-    async def test_a_receipt_ends_the_run_and_is_the_output(self, model, orders, hand_off, store):
-        model.play([say("One moment.") + call(hand_off, to="Bo") + refund("A1") + find("A1"), DONE])
-        agent = model.agent(tools=[hand_off, *orders.tools], store=store)
-        outcome = await agent.run("Go.", conversation="c")
-        for each in (outcome, await agent.runs.get(outcome.run_id)):
-            assert (each.output, each.reply) == ({"to": "Bo"}, '{"to": "Bo"}')
-        assert (fates(outcome), len(model.requests)) == (["succeeded", "skipped", "skipped"], 1)
-        assert (await agent.run("Hello?", conversation="c")).output == "Done."
-
-    async def test_nobody_is_asked_about_a_later_call(self, chat, orders, hand_off):
-        chat.play([call(hand_off, to="Bo") + refund("A1")])
-        agent = chat.agent(tools=[hand_off, tool(approval=True)(orders.issue_refund)])
-        assert fates(await agent.run("Go.")) == ["succeeded", "skipped"]
-
-    async def test_the_result_must_fit_the_output(self, chat, hand_off, durable):
-        class Handed(BaseModel):
-            to: str
-
-        chat.play([call(hand_off, to="Bo")])
-        agent = chat.agent(tools=[hand_off], output=Handed, store=durable)
-        assert (await agent.runs.get((await agent.run("Go.")).run_id)).output == Handed(to="Bo")
-        assert (await chat.agent(tools=[hand_off], output=int).run("Go.")).state == "rejected"
-
-    @pytest.mark.parametrize(
-        ("conversation", "state"), [(None, "rejected"), ("c", "awaiting_user")]
-    )
-    async def test_it_is_no_way_round_the_checks(self, chat, orders, hand_off, conversation, state):
-        chat.play([call(hand_off, to="Bo")])
-        agent = chat.agent(tools=[hand_off, *orders.tools], done_when=[receipt("issue_refund")])
-        assert ((await agent.run("Go.", conversation=conversation)).state, len(chat.requests)) == (
-            state,
-            1,
-        )
-
-    async def test_a_state_ends_the_run(self, clerk, chat):
-        text = ORDERS.replace(
-            "refunded: {accepting: true}", "refunded: {accepting: true, ends: true}"
-        )
-        agent = clerk([VERIFY + find("A1") + refund("A1")], text)
-        assert ((await agent.run("Go.", conversation="c")).output, len(chat.requests)) == (
-            {"cents": 100},
-            1,
-        )
-        assert (await agent.run("Thanks.", conversation="c")).output == "Done."
 
 
 @pytest.mark.parametrize(

@@ -183,3 +183,8 @@ def test_a_bad_config_names_the_cause(tmp_path, text, cause):
     (path := tmp_path / "mcp.json").write_text(text)
     with pytest.raises(UsageError, match=cause):
         mcp_servers(path)
+
+
+async def test_a_servers_tool_may_be_polled(chat, remote):
+    async with remote.server(polls=["pid"], effects={"pid": "read"}) as server:
+        assert (await play(chat, [*[call("pid")] * 6, DONE], tools=[server])).ok

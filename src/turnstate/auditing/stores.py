@@ -7,7 +7,8 @@ from turnstate.auditing.past import PastCall, PastRun
 from turnstate.errors import UnknownRun
 from turnstate.journal.receipts import as_given
 from turnstate.protocols.values import Object
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.summaries import Query
 

@@ -10,7 +10,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from turnstate.cli.streams import complain, one_line
-from turnstate.journal.records import TaskMoved, Transition
+from turnstate.journal.records import Transition
+from turnstate.journal.rulings import TaskMoved
 from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
 from turnstate.outcome.wording import call_text
 from turnstate.run.call import Call

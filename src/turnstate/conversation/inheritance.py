@@ -9,9 +9,9 @@ from turnstate.errors import RunBusy, UsageError
 from turnstate.journal.records import Duty, Inheritance, Started
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.server_state import Anchor
-from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
 from turnstate.run.plan import Plan
+from turnstate.run.resuming.compatibility import require_same_protocol, require_same_task_machine
 from turnstate.run.standing import final_states
 from turnstate.run.state import Run
 

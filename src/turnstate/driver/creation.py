@@ -19,8 +19,9 @@ from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, HandedOver, UnknownRun
 from turnstate.journal.records import Heard, Started
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.run.folding import fold
 from turnstate.run.plan import Plan
-from turnstate.run.state import Run, fold
+from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
 from turnstate.store.summaries import Query
 

@@ -13,6 +13,7 @@ from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer
 from turnstate.observe.tracing import RunTrace
 from turnstate.protocols.history.mending import Mender
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import effects as fx
 from turnstate.run import events as e
@@ -58,6 +59,7 @@ class Effects:
         self._farewells: list[asyncio.Task[None]] = []
         self._timers: list[asyncio.TimerHandle] = []
         self._response: asyncio.Task[None] | None = None
+        self._first_tuning: Tuning | None = None
         self._view = View(run)
         self._mender = Mender(plan.protocol)
         self._strategy = backoff
@@ -122,6 +124,7 @@ class Effects:
 
     def _generation(self, effect: fx.Generate) -> _Work:
         plan, view = self._plan, self._view
+        self._first_tuning = since = self._first_tuning or effect.draft.tuning
         history = self._mender.mended(view.items())
         body = plan.requests.body(effect.draft, history, view.located(effect.anchor))
         generate = partial(
@@ -137,7 +140,7 @@ class Effects:
 
         async def work() -> Reply:
             if (reply := await generate()).transport == "complete":
-                plan.model.memory.keep(effect.draft.tuning)
+                plan.model.memory.keep(effect.draft.tuning, since)
             return reply
 
         return work

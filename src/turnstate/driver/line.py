@@ -9,7 +9,8 @@ from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, HandedOver, RunBusy, UnknownRun, UsageError
 from turnstate.run.duty import may_take_in, require_same_agent
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.store.base import as_letter
 from turnstate.store.refusals import check_not_blocking
 from turnstate.store.summaries import RunSummary

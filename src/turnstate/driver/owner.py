@@ -23,7 +23,8 @@ from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
 from turnstate.run import effects as fx
 from turnstate.run import events as e
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.support.blocking import on_shared_loop
 

@@ -28,10 +28,11 @@ from turnstate.observe.viewer import Viewer
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.calls.waiting import events_for
-from turnstate.run.compatibility import require_same_protocol, require_same_task_machine
 from turnstate.run.duty import duty_of, require_same_agent, require_same_duty
+from turnstate.run.folding import fold
 from turnstate.run.plan import Plan
-from turnstate.run.state import Run, fold
+from turnstate.run.resuming.compatibility import require_same_protocol, require_same_task_machine
+from turnstate.run.state import Run
 from turnstate.store.base import Lease
 
 _LONGEST_POLL_SECONDS = 0.25

@@ -10,7 +10,8 @@ from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Session
 from turnstate.errors import HandedOver
 from turnstate.observe.viewer import Progress, Viewer
-from turnstate.run.state import Run, apply, fold
+from turnstate.run.folding import apply, fold
+from turnstate.run.state import Run
 
 _LOCAL_POLL_SECONDS = 0.03
 _STORE_POLL_SECONDS = 0.25

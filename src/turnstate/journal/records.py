@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from turnstate.journal.call_events import CallEvent, Decision, Terms
 from turnstate.journal.receipts import Evidence, Receipt
-from turnstate.journal.rulings import Ruled
+from turnstate.journal.rulings import NotFollowed, Ruled, TaskDrawn, TaskMoved
 from turnstate.journal.tags import tagged
 from turnstate.machine.spec import Kind
 from turnstate.protocols.learnt import Tuning
@@ -198,40 +198,6 @@ class Ignored:
     state: str
     trigger: str
     call_id: str | None = None
-
-
-@tagged("task_moved")
-@dataclass(frozen=True, slots=True)
-class TaskMoved:
-    """A receipt moved a task machine. `dest` is None when it is not known where to."""
-
-    at: float
-    machine: str
-    source: str
-    trigger: str
-    dest: str | None
-    call_id: str
-    why: str = ""
-    key: str = ""
-    """Which copy of a machine with `per` it is."""
-    ends_run: bool = False
-
-
-@tagged("task_drawn")
-@dataclass(frozen=True, slots=True)
-class TaskDrawn:
-    """So that this run, and later ones, can be drawn without the file."""
-
-    name: str
-    graph: Object
-
-
-@tagged("not_followed")
-@dataclass(frozen=True, slots=True)
-class NotFollowed:
-    """The call's receipts came while the task files were not at hand, as when another cancels."""
-
-    call_id: str
 
 
 @tagged("requested")

@@ -1,4 +1,4 @@
-"""What the task files said of a call."""
+"""What the task files said of a call, and how its receipt moved them."""
 
 from dataclasses import dataclass, field
 
@@ -37,3 +37,37 @@ class Ruled:
     @property
     def forbidding(self) -> list[BrokenRule]:
         return [broken for broken in self.broken if not broken.asks_approval]
+
+
+@tagged("task_moved")
+@dataclass(frozen=True, slots=True)
+class TaskMoved:
+    """A receipt moved a task machine. `dest` is None when it is not known where to."""
+
+    at: float
+    machine: str
+    source: str
+    trigger: str
+    dest: str | None
+    call_id: str
+    why: str = ""
+    key: str = ""
+    """Which copy of a machine with `per` it is."""
+    ends_run: bool = False
+
+
+@tagged("task_drawn")
+@dataclass(frozen=True, slots=True)
+class TaskDrawn:
+    """So that this run, and later ones, can be drawn without the file."""
+
+    name: str
+    graph: Object
+
+
+@tagged("not_followed")
+@dataclass(frozen=True, slots=True)
+class NotFollowed:
+    """The call's receipts came while the task files were not at hand, as when another cancels."""
+
+    call_id: str

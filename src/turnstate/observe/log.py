@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import TypeGuard
 
-from turnstate.journal.records import Record, TaskMoved, Transition
-from turnstate.journal.rulings import Ruled
+from turnstate.journal.records import Record, Transition
+from turnstate.journal.rulings import Ruled, TaskMoved
 from turnstate.run.state import Run
 from turnstate.support.logs import logger_for, warn
 

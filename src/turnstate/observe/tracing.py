@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from turnstate.journal import records as r
-from turnstate.journal.rulings import Ruled
+from turnstate.journal.rulings import Ruled, TaskMoved
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 
@@ -89,7 +89,7 @@ class RunTrace:
                     self._note_reply(record)
                 case Ruled():
                     self._note_ruling(run.calls[record.call_id], record)
-                case r.TaskMoved():
+                case TaskMoved():
                     self._note_transition(record)
                 case r.Transition(call_id=call_id):
                     self._note_transition(record)
@@ -117,7 +117,7 @@ class RunTrace:
         if span := self._open.pop(key, None):
             _finish(span, error)
 
-    def _note_transition(self, step: r.Transition | r.TaskMoved) -> None:
+    def _note_transition(self, step: r.Transition | TaskMoved) -> None:
         names = ("machine", "source", "trigger", "dest", "call_id")
         facts = {f"turnstate.{x}": str(v)[:_LONGEST_WORD] for x in names if (v := getattr(step, x))}
         self._span.add_event("turnstate.transition", facts, int(step.at * 1e9))

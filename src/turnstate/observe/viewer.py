@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from turnstate.journal.records import Record, Replied, Requested, TaskMoved, Transition
+from turnstate.journal.records import Record, Replied, Requested, Transition
+from turnstate.journal.rulings import TaskMoved
 from turnstate.protocols.base import Reader
 from turnstate.protocols.values import clean_text
 from turnstate.run.call import Call

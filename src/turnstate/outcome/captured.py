@@ -11,9 +11,9 @@ from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run.facts import Facts
+from turnstate.run.folding import fold
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
-from turnstate.run.state import fold
 from turnstate.run.step import show_own_guards
 
 _WHAT_MAY_FOLLOW = {

@@ -17,6 +17,10 @@ _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
     "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
 )
+_OVERFLOW = (
+    "Use a model with a larger window, or begin a new conversation. A lower Limits.result_chars "
+    "keeps later results shorter."
+)
 _NEXT_STEPS = {
     "incomplete": "Its text is only a preview, and none of its calls was made due. "
     "Allow more tokens or send less.",
@@ -111,7 +115,9 @@ def _ending(run: Run) -> Iterator[str]:
         yield f"To give it a meaning, add a row for {_quote(last.trigger)!r} to your own machine."
     if run.state == "unknown_disconnect" and _server_may_have_acted(run):
         yield "A tool that the server runs may have had effects; check before you go on."
-    if step := _NEXT_STEPS.get(run.state):
+    if run.state == "incomplete" and last.trigger == "http_error":
+        yield _OVERFLOW
+    elif step := _NEXT_STEPS.get(run.state):
         go_on = "send another message" if run.start.is_chat else "run again with after="
         yield step.format(go_on=go_on, Go_on=go_on.capitalize())
 

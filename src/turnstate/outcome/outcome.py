@@ -8,7 +8,8 @@ from turnstate.conversation.messages import messages_up_to
 from turnstate.conversation.view import View
 from turnstate.errors import NotCompleted, UsageError
 from turnstate.journal.receipts import Receipt
-from turnstate.journal.records import Record, TaskMoved, Transition
+from turnstate.journal.records import Record, Transition
+from turnstate.journal.rulings import TaskMoved
 from turnstate.machine.draw import for_notebook
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
@@ -22,7 +23,8 @@ from turnstate.run.answer.output import OutputType
 from turnstate.run.answer.places import RESULT, read_at
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 
 T = TypeVar("T", covariant=True)
 

@@ -32,7 +32,8 @@ _OVERFLOW_TEXT = re.compile(
     r"|(too (long|large)|longer than|greater than)[^.]{0,40} context (length|size|window)"
     r"|context (length|size|window|limit) (is|of) only|reduce the length of the messages"
     r"|exceeded[^.]{0,20} token limit|too many (input )?tokens:|range of input length"
-    r"|tokens? count of \d+ exceeds|exceeds (the )?max(imum)? (input )?length|inputs. tokens \+",
+    r"|tokens? count of \d+ exceeds|exceeds (the )?max(imum)? (input )?length|inputs. tokens \+"
+    r"|must be at least 1, got -",
     re.IGNORECASE,
 )
 _MALFORMED_CALL = re.compile(

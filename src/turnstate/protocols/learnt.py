@@ -37,5 +37,11 @@ class Memory:
             without=sorted({*tuning.without, *kept.without}),
         )
 
-    def keep(self, tuning: Tuning) -> None:
-        self._kept = self.added_to(tuning)
+    def keep(self, tuning: Tuning, since: Tuning) -> None:
+        """Only what is new, since a run may bring along what another server has taught it."""
+        news = Tuning(
+            cap_field=None if tuning.cap_field == since.cap_field else tuning.cap_field,
+            server_cap=None if tuning.server_cap == since.server_cap else tuning.server_cap,
+            without=[addition for addition in tuning.without if addition not in since.without],
+        )
+        self._kept = self.added_to(news)

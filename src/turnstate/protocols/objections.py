@@ -59,6 +59,12 @@ _SHARED_LIMITS = [
 ]
 
 
+_LARGEST_CAP = re.compile(
+    r"(?i)(?:>|<=|≤|at most|equal to|up to|\[1,|between \d+ and|limit(?: of| is)?|exceeds?"
+    rf"|(?:maximum|max_model_len)[^.\d]{{0,40}})[ `'=(]*({_N})"
+)
+
+
 class SharedLimit(NamedTuple):
     tokens: int
     prompt: int
@@ -73,8 +79,8 @@ def shared_limit_in(message: str, cap: int) -> SharedLimit | None:
     return None
 
 
-def numbers_in(message: str) -> list[int]:
-    return list(map(_number, re.findall(_N, message)))
+def largest_caps_in(message: str) -> list[int]:
+    return list(map(_number, _LARGEST_CAP.findall(message)))
 
 
 def _number(text: str) -> int:

@@ -65,7 +65,9 @@ class Tuner:
             lasting = shared.tokens // 2
         else:
             named = (
-                x for x in objections.numbers_in(error.message) if _SMALLEST_CAP <= x < self.cap
+                x
+                for x in objections.largest_caps_in(error.message)
+                if _SMALLEST_CAP <= x < self.cap
             )
             smaller = max(named, default=self.cap // 2)
             lasting = 0 if error.is_context_overflow else smaller

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal.rulings import TaskDrawn
 from turnstate.protocols.reply import Reply
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.calls.vetting import terms_of
 from turnstate.run.plan import Plan
-from turnstate.run.resumption import give_up_calls, resume
+from turnstate.run.resuming.resumption import give_up_calls, resume
 from turnstate.run.state import Run
 from turnstate.run.step import Step
 
@@ -75,7 +76,7 @@ def decide(
 def _draw_tasks(step: Step) -> None:
     for task in step.plan.policy.tasks if step.plan.policy else ():
         if task.graph != step.run.graph_of_task(task.name):
-            step.record(r.TaskDrawn(task.name, task.graph))
+            step.record(TaskDrawn(task.name, task.graph))
 
 
 def _stop(step: Step, stop: e.Stop) -> None:

@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from turnstate.journal.receipts import Evidence, Receipt, as_given
-from turnstate.journal.records import States, TaskMoved
-from turnstate.journal.rulings import Ruled
+from turnstate.journal.records import States
+from turnstate.journal.rulings import Ruled, TaskMoved
 from turnstate.protocols.values import copied
 from turnstate.run.call import Call
+from turnstate.run.folding import has_evidence
 from turnstate.run.plan import Outside, Plan
-from turnstate.run.state import Run, has_evidence
+from turnstate.run.state import Run
 from turnstate.task.policy import Policy, Standing
 from turnstate.task.scope import Known
 

@@ -13,7 +13,7 @@ from turnstate.run import effects as fx
 from turnstate.run.answer.text_calls import with_text_calls
 from turnstate.run.call import Call
 from turnstate.run.facts import CallFacts, Facts
-from turnstate.run.state import apply
+from turnstate.run.folding import apply
 
 
 def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
 from turnstate.journal.records import KeySettled, OpenedOnServer, Started
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.store.database import Execute
 from turnstate.store.statements import deletion, journals, keys, lines
 from turnstate.support.logs import logged

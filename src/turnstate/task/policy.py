@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from turnstate.journal.receipts import Evidence
-from turnstate.journal.records import States, TaskMoved
-from turnstate.journal.rulings import BrokenRule
+from turnstate.journal.records import States
+from turnstate.journal.rulings import BrokenRule, TaskMoved
 from turnstate.machine.firing import Machine
 from turnstate.protocols.values import Object
 from turnstate.task.cel.values import Failed, as_key, for_cel, result_for_cel

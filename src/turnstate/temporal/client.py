@@ -17,7 +17,7 @@ from turnstate.driver.session import Session
 from turnstate.errors import HandedOver, UnknownRun, UsageError
 from turnstate.journal.records import Decided, IfBusy
 from turnstate.outcome.outcome import Outcome
-from turnstate.run.state import fold
+from turnstate.run.folding import fold
 from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
 from turnstate.temporal.worker import handle_of, runtime_of, tell_of_ending
 from turnstate.temporal.workflow import RunWorkflow

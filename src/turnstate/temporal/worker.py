@@ -22,7 +22,8 @@ from turnstate.driver.session import Neighbours, Session
 from turnstate.errors import HandedOver, RunBusy, UnknownRun, UsageError
 from turnstate.journal.records import Decided
 from turnstate.outcome.outcome import Outcome
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.support.logs import logged
 from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Status, Step
 from turnstate.temporal.workflow import RunWorkflow

@@ -136,6 +136,9 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
         else:
             if not written or describes_a_call(plan.output.schema.get("properties", {})):
                 return output, None, False
+    if written and plan.model.text_calls:
+        flaw = f"Its call to {written} is not whole, or has other text beside it, so nothing ran."
+        return None, f"{flaw} Write the call alone, and leave out what is null.", False
     if written:
         flaw = f"{WRITTEN_CALL} {written} as text, so nothing ran. Make a real tool call."
         return None, flaw, False

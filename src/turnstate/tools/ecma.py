@@ -1,25 +1,30 @@
-"""Validate with the regular expressions that JSON Schema means, which are JavaScript's."""
+"""Validate with the regular expressions that schemas have: JavaScript's, and Python's."""
 
-import re
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jsonschema
-import regress
+import regex
 
 from turnstate.protocols.values import JSON, Object
 
 _Errors = Iterator[jsonschema.ValidationError]
 
+# A pattern that backtracks could otherwise hold up the whole process.
+_SECONDS = 0.25
+_TOKEN = regex.compile(r"\\u\{(\w{1,6})\}|\\.|\[\^\]|\[(?:\\.|[^\]\\])*\]|\$", regex.DOTALL)
+_AS_IN_PYTHON = {"$": r"\Z", "[^]": r"[\s\S]"}
+
 
 @lru_cache(maxsize=1024)
 def searcher(pattern: str) -> Callable[[str], object]:
-    """Python's own syntax is taken too, since Python's tools write it. Raises `re.error`."""
-    try:
-        return regress.Regex(pattern, flags="u").find
-    except regress.RegressError:
-        return re.compile(pattern).search
+    """Raises `regex.error`. What it returns may raise `TimeoutError`."""
+
+    def translated(token: regex.Match[str]) -> str:
+        return f"\\U{token[1]:0>8}" if token[1] else _AS_IN_PYTHON.get(token[0], token[0])
+
+    return partial(regex.compile(_TOKEN.sub(translated, pattern)).search, timeout=_SECONDS)
 
 
 def _pattern(validator: Any, pattern: str, value: JSON, schema: Object) -> _Errors:
@@ -41,11 +46,11 @@ def _other_properties(validator: Any, allowed: JSON, value: JSON, schema: Object
         yield from plain(validator, allowed, others, {"properties": schema.get("properties", {})})
 
 
-@cache
-def with_ecma_patterns(kind: Any) -> Any:
-    keywords = {
+Validator: Any = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+    jsonschema.Draft202012Validator,
+    {
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _other_properties,
-    }
-    return jsonschema.validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
+    },
+)

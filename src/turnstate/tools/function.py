@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Any, Optional
@@ -14,10 +15,11 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas.references import simplify
 from turnstate.protocols.schemas.shown import for_any_server
+from turnstate.protocols.schemas.walking import subschemas
 from turnstate.protocols.values import Object
 from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.unions import has_lookalikes
-from turnstate.run.answer.validation import Invalid, validate
+from turnstate.run.answer.validation import DATE_FORMATS, Invalid, require_written_dates, validate
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, options_of
 from turnstate.tools.signature import admits_none, annotation_of, deps_type, is_context, origin_of
@@ -83,13 +85,21 @@ class FunctionTool(Tool):
                 f"A parameter of {self.name} has a type that a model cannot write as JSON. "
                 "Pass such objects through deps= and Context."
             ) from error
-        self._forbids_extra = has_lookalikes(parameters, f"A parameter of {self.name}")
+        # A misspelt field would be dropped, and the tool would run with that field's default.
+        parts = list(subschemas(parameters))
+        is_open = any("properties" in x and x.get("additionalProperties") for x in parts)
+        self._forbids_extra = (
+            has_lookalikes(parameters, f"A parameter of {self.name}") or not is_open
+        )
+        self._has_dates = any(part.get("format") in DATE_FORMATS for part in parts)
         for entry in doc.params:
             if entry.description and (described := parameters["properties"].get(entry.arg_name)):
                 described.setdefault("description", entry.description)
         return parameters
 
     def validated(self, text: str) -> dict[str, Any]:
+        if self._has_dates:
+            require_written_dates(json.loads(text), self.meant, self.meant, "")
         model = validate(self._adapter, text, forbids_extra=self._forbids_extra)
         more = model.model_extra or {}
         if hidden := more.keys() & {*self._bound, *self._context_names}:

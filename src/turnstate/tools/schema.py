@@ -3,13 +3,12 @@
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 import jsonschema
-from referencing import Registry
+import regex
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
@@ -20,32 +19,19 @@ from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
-from turnstate.tools.ecma import searcher, with_ecma_patterns
+from turnstate.tools.ecma import Validator, searcher
 from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
 
 _ERRORS_SHOWN = 8
 _ERROR_LENGTH = 300
-_DRAFTS = (jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator)
-
-
-def _draft_of(schema: Object) -> Any:
-    """The one that it names, or else the latest by which it is valid. Raises `SchemaError`."""
-    named: Any = jsonschema.validators.validator_for(schema, _DRAFTS[0])
-    errors = []
-    for kind in list[Any]([named, *_DRAFTS]):
-        try:
-            kind.check_schema(schema, format_checker=None)
-            return kind
-        except jsonschema.SchemaError as error:
-            errors.append(error)
-    raise errors[0]
 
 
 class SchemaTool(Tool):
     def __init__(self, name: str, description: str, schema: Object, options: ToolOptions) -> None:
         try:
-            kind = _draft_of(schema)
-            plain = simplify(bundled(schema, kind.META_SCHEMA["$schema"]))
+            real = bundled(schema)
+            Validator.check_schema(real, format_checker=None)
+            plain = simplify(real)
             for part in subschemas(plain):
                 for pattern in filter(
                     None, [part.get("pattern"), *part.get("patternProperties", ())]
@@ -53,22 +39,19 @@ class SchemaTool(Tool):
                     searcher(pattern)
         except jsonschema.SchemaError as error:
             raise UsageError(f"The schema of {name} is not valid: {error.message}.") from None
-        except re.error as error:
-            raise UsageError(
-                f"The schema of {name} has a broken pattern, {error.pattern!r}."
-            ) from None
+        except regex.error as error:
+            raise UsageError(f"The schema of {name} has a broken pattern: {error}.") from None
         except LookupError as error:
             raise UsageError(
                 f"The schema of {name} refers to {error}, which is not in it."
             ) from None
+        except (TypeError, AttributeError, ValueError):
+            raise UsageError(f"The schema of {name} is not valid JSON Schema.") from None
         except RecursionError:
             raise UsageError(f"The schema of {name} is nested too deeply.") from None
         if not admits(plain, "object"):
             raise UsageError(f"The schema of {name} must describe an object.")
-        # With `$schema`, a reference to the root would go back to Python's patterns. The registry
-        # is empty, or a `$ref` could make validation fetch a URL.
-        real = {key: value for key, value in schema.items() if key != "$schema"}
-        self._validator = with_ecma_patterns(kind)(real, registry=Registry())
+        self._validator = Validator(real)
         self._plain = plain
         shown = for_any_server(plain) | {"type": "object"}
         super().__init__(ToolSchema(name, description, shown, options.vendor, is_raw=True), options)
@@ -81,9 +64,11 @@ class SchemaTool(Tool):
         arguments: Object = json.loads(text)
         try:
             errors = list(islice(self._validator.iter_errors(arguments), _ERRORS_SHOWN))
+        except TimeoutError:
+            raise Invalid("a text is too hard to match against its pattern") from None
         except Exception as error:
             raise Invalid(f"the tool's schema cannot be applied ({type(error).__name__})") from None
-        if errors:
+        if errors := [jsonschema.exceptions.best_match([error]) for error in errors]:
             raise Invalid("; ".join(f"{e.json_path}: {e.message[:_ERROR_LENGTH]}" for e in errors))
         return arguments
 

@@ -20,9 +20,10 @@ from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.calls.waiting import has_taken
 from turnstate.run.duty import require_same_duty
+from turnstate.run.folding import fold
 from turnstate.run.plan import Outside, Plan
-from turnstate.run.resumption import checked_events
-from turnstate.run.state import Run, fold
+from turnstate.run.resuming.resumption import checked_events
+from turnstate.run.state import Run
 from turnstate.support.logs import warn
 
 _RETRY_SECONDS = 0.2

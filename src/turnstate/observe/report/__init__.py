@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import jinja2
 
 from turnstate.journal import records as r
+from turnstate.journal.rulings import TaskMoved
 from turnstate.machine.draw import node_ids, to_svg
 from turnstate.machine.graph import Graph
 from turnstate.outcome import wording
@@ -53,7 +54,7 @@ def _timeline(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]
             now |= {f"{name} ": node.name for node in graph.states if node.is_current}
     number = attempt = 0
     for step in outcome.journal:
-        if isinstance(step, r.TaskMoved):
+        if isinstance(step, TaskMoved):
             machine, copy = pictures.get(step.machine), f"{pictures.get(step.machine)} {step.key}"
             subject = f"{step.machine} {step.key}".strip()
         elif isinstance(step, r.Transition):

@@ -41,16 +41,16 @@ def simplify(schema: Object) -> Object:
     return simple
 
 
-def bundled(schema: Object, draft: str) -> Object:
-    """With each local reference, in whichever form, as one into `$defs`.
+def bundled(schema: Object) -> Object:
+    """In the 2020 draft, and with each local reference, in whichever form, as one into `$defs`.
 
     Raises `LookupError` for one that leads out of the schema, or nowhere.
     """
     from referencing import Registry
     from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import specification_with
+    from referencing.jsonschema import DRAFT202012, specification_with
 
-    specification = specification_with(draft)
+    specification = specification_with(str(schema.get("$schema")), default=DRAFT202012)
     names: dict[int, str] = {}
     targets = deque[tuple[str, Any]]()
 
@@ -82,6 +82,9 @@ def bundled(schema: Object, draft: str) -> Object:
 def _in_todays_draft(node: Object) -> Object:
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", {})
+    for name, need in node.pop("dependencies", {}).items():
+        keyword = "dependentRequired" if isinstance(need, list) else "dependentSchemas"
+        node[keyword] = node.get(keyword, {}) | {name: need}
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
             node[flag] = node.pop(bound)

@@ -10,7 +10,7 @@ _ONE_SCHEMA = (
     *("unevaluatedItems", "unevaluatedProperties"),
 )
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs")
+_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs")
 STRUCTURE = {*_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, "$ref"}
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _MOST_REFERENCES_IN_A_ROW = 20

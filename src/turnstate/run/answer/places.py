@@ -21,7 +21,7 @@ def unwrapped(text: str) -> tuple[str, list[str]]:
     """What should be JSON, without what models put around it, and in words what that was."""
     rest = after_reasoning(text).rstrip()
     # Some templates put the opening tag into the prompt.
-    if "</think>" in rest and not rest.startswith(("{", "[", '"', "`")):
+    if "</think>" in rest and not rest.startswith(("{", "[", '"', "`", "<tool_call>")):
         rest = rest.partition("</think>")[2].lstrip()
     undone = ["reasoning came before the JSON"] * (rest != text.strip())
     fenced = _FENCED.fullmatch(rest)

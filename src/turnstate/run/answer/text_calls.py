@@ -13,6 +13,8 @@ _TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 _OPENER = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>)")
 _FUNCTION = re.compile(r"<function=([\w-]+)>\s*(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+# Markup inside a value means that a tag is missing, and null may be meant as a word or as none.
+_UNCLEAR_VALUE = re.compile(r"</?(parameter|function)\b|\A(null|None)\Z")
 _SHAPES = ({"name"}, {"name", "arguments"}, {"name", "parameters"})
 
 
@@ -59,8 +61,10 @@ def _calls_in(body: str) -> list[tuple[str, JSON]]:
         pairs = [(found[1], found[2]) for found in _all_of(_PARAMETER, function[2])]
         if len(arguments := dict(pairs)) < len(pairs):
             raise ValueError("a parameter is given twice")
+        if any(map(_UNCLEAR_VALUE.search, arguments.values())):
+            raise ValueError("a value has two readings")
         return [(function[1], arguments)]
     entries = value if isinstance(value := parse_exactly(body), list) else [value]
-    if not all(isinstance(x, dict) and {*x} in _SHAPES for x in entries):
+    if not all(isinstance(x, dict) and {*x} - {"type"} in _SHAPES for x in entries):
         raise ValueError("it is no call")
     return [(str(x["name"]), x.get("arguments", x.get("parameters"))) for x in entries]

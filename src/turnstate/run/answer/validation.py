@@ -1,17 +1,21 @@
 """Validate a model's JSON against a Python type, and turn Python values into JSON."""
 
+import re
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from turnstate.errors import USER_FAILURES
-from turnstate.protocols.values import JSON, wellformed
+from turnstate.protocols.schemas.walking import admits, alternatives, type_of
+from turnstate.protocols.values import JSON, Object, wellformed
 
 T = TypeVar("T")
 
 _COERCIONS = {"int_type", "float_type", "bool_type", "string_type"}
 _ERRORS_SHOWN = 8
+DATE_FORMATS = ("date", "date-time")
+_SECONDS = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 
 class Invalid(Exception):
@@ -47,3 +51,24 @@ def to_json_data(value: Any) -> JSON:
     if isinstance(value, str):
         return wellformed(str.__str__(value))
     return wellformed(to_jsonable_python(value))
+
+
+def require_written_dates(value: JSON, schema: JSON, root: Object, path: str) -> None:
+    """pydantic would take 20240102 for a number of seconds, and so for a day in 1970."""
+    members = alternatives(schema, root)
+    if isinstance(value, dict | list):
+        for name, part in value.items() if isinstance(value, dict) else enumerate(value):
+            own = [_schema_at(member, name) for member in members if admits(member, type_of(value))]
+            require_written_dates(part, {"anyOf": own}, root, f"{path}.{name}".lstrip("."))
+    elif _SECONDS.fullmatch(str(value)) and any(x.get("format") in DATE_FORMATS for x in members):
+        others = (x for x in members if x.get("format") not in DATE_FORMATS)
+        if not any(admits(member, type_of(value)) for member in others):
+            raise Invalid(f"{path}: write it as in 2030-01-31, or 2030-01-31T12:00:00Z with a time")
+
+
+def _schema_at(schema: Object, name: str | int) -> JSON:
+    if isinstance(name, str):
+        return schema.get("properties", {}).get(name, schema.get("additionalProperties")) or {
+            "type": "null"
+        }
+    return [*schema.get("prefixItems", ())[name:], schema.get("items")][0]

@@ -1,6 +1,7 @@
 """What `after` and `on_enter` name in `call.yaml`."""
 
 from turnstate.journal import records as r
+from turnstate.journal.rulings import NotFollowed
 from turnstate.machine.spec import Vocabulary
 from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
@@ -37,7 +38,7 @@ def move_task(on: CallStep) -> None:
         for moved in moves_after(policy, on.run, on.call):
             on.step.record(moved)
     elif on.run.task_states and on.call.evidence:
-        on.step.record(r.NotFollowed(on.call.id))
+        on.step.record(NotFollowed(on.call.id))
 
 
 def note_ruling(on: CallStep) -> None:

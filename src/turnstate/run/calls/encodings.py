@@ -14,9 +14,9 @@ _MOST_NOTES = 20
 _NUMBER = re.compile(r'"(?:[^"\\]|\\.)*"|(-?\d+(?:\.\d+|(?=[eE]))(?:[eE][-+]?\d+)?)')
 
 
-def decoded(wire: WireCall, schema: Object, *, optional_has_default: bool) -> WireCall | None:
+def decoded(wire: WireCall, schema: Object, *, is_typed: bool) -> WireCall | None:
     """The call as it must have been meant. None if nothing in it is encoded."""
-    decoder = _Decoder(schema, optional_has_default)
+    decoder = _Decoder(schema, is_typed)
     arguments = decoder.value(wire.arguments, schema, "")
     if not decoder.undone:
         return None
@@ -32,21 +32,34 @@ def decoded(wire: WireCall, schema: Object, *, optional_has_default: bool) -> Wi
 def _is_exact(text: str) -> bool:
     """Whether no digit of a number is lost when the JSON is read and written again."""
     fractions = filter(None, (found[1] for found in _NUMBER.finditer(text)))
-    return all(Decimal(x) == Decimal(repr(float(x))) for x in fractions)
+    try:
+        return all(Decimal(x) == Decimal(repr(float(x))) for x in fractions)
+    except ArithmeticError:
+        return False
+
+
+def _takes_text(member: Object, text: str) -> bool:
+    return admits(member, "string") and text in (choices_of(member) or [text])
+
+
+def _holds(member: Object, value: JSON) -> bool:
+    is_too_long = type(value) is int and abs(value) > 2**53 and member.get("type") == "number"
+    return admits(member, type_of(value)) and not is_too_long
 
 
 @dataclass
 class _Decoder:
     root: Object
-    optional_has_default: bool
+    is_typed: bool
+    """Whether the schema is a signature's, whose optional parameters all have defaults."""
     undone: list[str] = field(default_factory=list)
 
     def value(self, value: JSON, schema: JSON, path: str) -> JSON:
         members = alternatives(schema, self.root)
-        if isinstance(value, str) and not any(admits(x, "string") for x in members):
+        if isinstance(value, str) and not any(_takes_text(x, value) for x in members):
             with suppress(ValueError, Unreadable):
                 read = parse_exactly(value)
-                if any(admits(x, type_of(read)) for x in members) and _is_exact(value):
+                if any(_holds(x, read) for x in members) and _is_exact(value):
                     self.undone.append(f"{path} was JSON inside a text")
                     value = read
         fitting = [x for x in members if admits(x, type_of(value)) and _has_its_tag(value, x)]
@@ -65,19 +78,19 @@ class _Decoder:
         others = None if "patternProperties" in schema else schema.get("additionalProperties")
         for name, value in fields.items():
             where = f"{path}.{name[:100]}".lstrip(".")
-            if value is None and self._null_means_default(name, schema):
+            if value is None and self._null_means_default(name, schema, is_parameter=not path):
                 self.undone.append(f"{where} was null, for its default")
             else:
                 kept[name] = self.value(value, properties.get(name, others), where)
         return kept
 
-    def _null_means_default(self, name: str, schema: Object) -> bool:
+    def _null_means_default(self, name: str, schema: Object, *, is_parameter: bool) -> bool:
         """Without a default, null may be meant to clear a value, and leaving it out would not."""
         part = schema.get("properties", {}).get(name)
         if not isinstance(part, dict) or name in schema.get("required", ()):
             return False
         is_allowed = any(admits(member, "null") for member in alternatives(part, self.root))
-        return not is_allowed and (self.optional_has_default or "default" in part)
+        return not is_allowed and ("default" in part or (is_parameter and self.is_typed))
 
 
 def _has_its_tag(value: JSON, member: Object) -> bool:

@@ -29,7 +29,7 @@ def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Term
         )
     terms = tool.vet(wire, may_have_twin=may_have_twin)
     is_typed = not tool.schema.is_raw
-    if terms.problem and (meant := decoded(wire, tool.meant, optional_has_default=is_typed)):
+    if terms.problem and (meant := decoded(wire, tool.meant, is_typed=is_typed)):
         terms = tool.vet(meant, may_have_twin=may_have_twin)
         terms = terms if terms.problem else replace(terms, read_as=meant)
     return replace(terms, needs_approval=True) if plan.protocol.needs_confirmation(wire) else terms

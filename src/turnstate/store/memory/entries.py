@@ -15,7 +15,8 @@ from turnstate.journal.records import (
     Started,
     Transition,
 )
-from turnstate.run.state import Run, fold
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.store.refusals import unended_before
 from turnstate.store.summaries import ConversationSummary, RunSummary, prompt_start

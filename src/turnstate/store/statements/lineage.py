@@ -7,7 +7,8 @@ from itertools import takewhile
 
 from turnstate.errors import RunBusy, StoreError
 from turnstate.journal.records import Admitted, Record, Started
-from turnstate.run.state import Run, fold, with_earlier
+from turnstate.run.folding import fold, with_earlier
+from turnstate.run.state import Run
 from turnstate.store.base import StoredConversation
 from turnstate.store.database import Execute
 from turnstate.store.refusals import unended_before, unknown_conversation

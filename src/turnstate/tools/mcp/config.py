@@ -33,6 +33,7 @@ _TRANSPORTS: dict[str, Literal["auto", "http", "sse"]] = {
 class _Own(pydantic.BaseModel, extra="forbid", strict=True):
     trust: bool = False
     approval: bool | list[str] = False
+    polls: list[str] = []
     tools: list[str] | None = None
     exclude: list[str] = []
     effects: dict[str, Effect] = {}
@@ -147,6 +148,7 @@ def _server(
         auth=auth,
         name=name,
         tools=tools,
+        polls=own.polls,
         approval=own.approval if isinstance(own.approval, bool) else Selection([own.approval]),
         trust=own.trust,
         effects=own.effects,

@@ -51,6 +51,7 @@ class MCPServer(ToolSource):
         tools: Names | None = None,
         exclude: Collection[str] = (),
         approval: bool | Names = False,
+        polls: Collection[str] = (),
         trust: bool = False,
         effects: Mapping[str, Effect] | None = None,
         timeout: float | None = 120,
@@ -58,8 +59,12 @@ class MCPServer(ToolSource):
     ) -> None:
         if (command is None) == (url is None):
             raise UsageError(f"The MCP server {name!r} needs either a command or a url.")
-        if any(isinstance(value, str) for value in (args, tools, exclude, approval, secrets)):
-            raise UsageError("args, tools, exclude, approval and secrets take lists, not a string.")
+        if any(
+            isinstance(value, str) for value in (args, tools, exclude, approval, polls, secrets)
+        ):
+            raise UsageError(
+                "args, tools, exclude, approval, polls and secrets take lists, not a string."
+            )
         if any(isinstance(value, Mapping) for value in (tools, exclude, approval)):
             raise UsageError("tools, exclude and approval take lists of names, not mappings.")
         if url is not None and not url.startswith(("http://", "https://")):
@@ -85,6 +90,7 @@ class MCPServer(ToolSource):
         self.name = name
         self._wanted, self._exclude, self._approval = tools, exclude, approval
         self._trust, self._effects, self._timeout = trust, dict(effects or {}), timeout
+        self._polls = polls
         self._ever_listed: set[str] = set()
         self._secrets = SecretsAndTokens(
             credentials.certain(*secrets)
@@ -115,6 +121,7 @@ class MCPServer(ToolSource):
         self._ever_listed = seen = self._ever_listed | listing.keys()
         self._require_among(self._wanted, seen)
         self._require_among(self._effects, seen)
+        self._require_among(self._polls, seen)
         # A name that is misspelt, or that the server has changed, would lose a tool its approval.
         self._require_among(self._approval, listing)
         wanted = True if self._wanted is None else self._wanted
@@ -144,7 +151,12 @@ class MCPServer(ToolSource):
         if hints and (hints.read_only_hint or hints.idempotent_hint):
             hinted = "read" if hints.read_only_hint else "idempotent"
         effect = self._effects.get(own_name, hinted)
-        options = ToolOptions(effect, _is_among(own_name, self._approval), self._timeout)
+        options = ToolOptions(
+            effect,
+            _is_among(own_name, self._approval),
+            self._timeout,
+            polls=own_name in self._polls,
+        )
 
         async def call(arguments: dict[str, Any]) -> "mcp.types.CallToolResult":
             return await self._from_any_loop(self._link.call(own_name, arguments, effect != "read"))

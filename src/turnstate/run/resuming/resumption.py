@@ -5,9 +5,9 @@ from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.run import events as e
 from turnstate.run.calls.waiting import events_for
-from turnstate.run.compatibility import require_compatible_tools, require_same_task_machine
 from turnstate.run.facts import Takeover
 from turnstate.run.plan import Plan
+from turnstate.run.resuming.compatibility import require_compatible_tools, require_same_task_machine
 from turnstate.run.state import Run
 from turnstate.run.step import Step
 

@@ -1,0 +1,1 @@
+"""A new owner takes a run up."""
