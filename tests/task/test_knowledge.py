@@ -298,3 +298,15 @@ def test_calls_that_cannot_be_read_are_not_taken_for_none(task_file, tmp_path, f
     (path := tmp_path / "log.jsonl").write_text(json.dumps([{"role": "assistant", **fields}]))
     with pytest.raises(UsageError, match="jsonl:1: it has calls under"):
         audit(task_file(VERIFY_FIRST), path)
+
+
+def test_a_role_that_is_not_known_is_refused(task_file, tmp_path):
+    (path := tmp_path / "log.jsonl").write_text(json.dumps([asking("refund", role="Assistant")]))
+    with pytest.raises(UsageError, match="the role 'Assistant'"):
+        audit(task_file(VERIFY_FIRST), path)
+
+
+async def test_an_accent_that_an_editor_has_split(chat, task_file):
+    chat.play([call(ship, order_id="\u00c5"), DONE])
+    task = task_file("rules: {only: {tools: [ship], require: args.order_id != 'A\u030a'}}")
+    assert fates(await chat.agent(tools=[ship], task=task).run("Go.")) == ["forbidden"]

@@ -19,6 +19,7 @@ from turnstate.protocols.values import JSON, Object, wellformed
 # The common word, and turnstate's own for a call that did not run.
 ERRORS = r"(?i:error)\b|Not run\b|Denied:"
 _LISTS = ("messages", "input", "history", "output")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _THREAD_IDS = ("conversation_id", "session_id", "thread_id")
 _REPLIES = ("choices", "response", "message")
 # Calls in these shapes would pass for none, and so make an audit look clean.
@@ -59,6 +60,8 @@ def _replies_in(logged: JSON) -> list[JSON]:
 
 
 def _require_readable(item: Object) -> None:
+    if (role := item.get("role", "user")) not in _ROLES:
+        raise UsageError(f"the role {role!r} is none of {', '.join(_ROLES)}.")
     parts = [
         x for key in ("content", "parts") if isinstance(item.get(key), list) for x in item[key]
     ]

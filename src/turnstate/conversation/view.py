@@ -14,12 +14,13 @@ from turnstate.conversation.transcript import (
 )
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import Protocol
+from turnstate.protocols.history.mending import Mender
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, elements_as_json
 from turnstate.run.state import Run
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Rendered:
     """What a run adds to the history. A protocol may alter the latest items when it goes on."""
 
@@ -27,6 +28,8 @@ class _Rendered:
     """The items before the run's prompt that no earlier run has settled."""
     open: list[JSON]
     """Those from the latest prompt on."""
+    mender: Mender | None = None
+    """One that has read all the settled items so far. Only the latest run keeps it."""
 
     @cached_property
     def encoded(self) -> bytes:
@@ -54,6 +57,24 @@ class View:
                 self._up_to_latest_turn = len(self._items)
         self._entries_read = len(entries)
         return self._items
+
+    def mended_items(self) -> list[JSON]:
+        """As they are sent."""
+        items = self.items()
+        return self._mender.mended(items)
+
+    @cached_property
+    def _mender(self) -> Mender:
+        mender = Mender(self._protocol)
+        if (earlier := self._run.earlier) is None:
+            return mender
+        for run in earlier.lineage():
+            if kept := run.rendered.mender:
+                mender, run.rendered.mender = kept.copy(), None
+                break
+        mender.mended(self._items[: sum(len(x.rendered.settled) for x in earlier.lineage())])
+        earlier.rendered.mender = mender
+        return mender.copy()
 
     def encoded_past(self) -> tuple[list[JSON], list[bytes]]:
         """The items that earlier runs have settled, and each run's as JSON."""

@@ -12,7 +12,6 @@ from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer
 from turnstate.observe.tracing import RunTrace
-from turnstate.protocols.history.mending import Mender
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.run import effects as fx
@@ -61,7 +60,6 @@ class Effects:
         self._response: asyncio.Task[None] | None = None
         self._first_tuning: Tuning | None = None
         self._view = View(run)
-        self._mender = Mender(plan.protocol)
         self._strategy = backoff
         self._backoffs: dict[str | None, Backoff] = {}
         """By call id. None stands for the requests to the model."""
@@ -125,8 +123,7 @@ class Effects:
     def _generation(self, effect: fx.Generate) -> _Work:
         plan, view = self._plan, self._view
         self._first_tuning = since = self._first_tuning or effect.draft.tuning
-        history = self._mender.mended(view.items())
-        body = plan.requests.body(effect.draft, history, view.located(effect.anchor))
+        body = plan.requests.body(effect.draft, view.mended_items(), view.located(effect.anchor))
         generate = partial(
             self._model.generate,
             body,

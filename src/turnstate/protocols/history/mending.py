@@ -19,7 +19,7 @@ _TURN_AFTER_RESULTS = {"role": "assistant", "content": "I have the results."}
 
 
 class Mender:
-    """One for each run. A history only grows, and an item that is sound stays the same object."""
+    """It reads a history as that grows, and an item that is sound stays the same object."""
 
     def __init__(self, protocol: Protocol) -> None:
         self._protocol = protocol
@@ -28,6 +28,12 @@ class Mender:
         self._uses = Counter[str]()
         self._sent_as: dict[str, str] = {}
         """By the id of a call, that of the latest one as it is sent, if it differs."""
+
+    def copy(self) -> "Mender":
+        other = Mender(self._protocol)
+        other._items, other._read = list(self._items), self._read
+        other._uses, other._sent_as = self._uses.copy(), dict(self._sent_as)
+        return other
 
     def mended(self, history: Sequence[Object]) -> list[JSON]:
         items, needs_turn = self._items, self._protocol.needs_turn_after_results

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
 from typing import Any
@@ -94,7 +95,9 @@ class Expression:
     """Making one checks its syntax. `check` does the rest, once the names are known."""
 
     def __init__(self, formula: Formula) -> None:
-        self.text, self.place, self._formula = formula.text, formula.place, formula
+        # Some editors save an accent apart from its letter, and data seldom has it so.
+        self.text = unicodedata.normalize("NFC", formula.text)
+        self.place, self._formula = formula.place, formula
         if len(self.text) > MOST_CHARACTERS:
             raise self.place.error(
                 f"an expression may have {MOST_CHARACTERS:,} characters. Move a part into 'let'."
