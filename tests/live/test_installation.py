@@ -37,6 +37,7 @@ def test_an_installation(source, chat, tmp_path, monkeypatch):
     assert "paused_server_turn" in run(turnstate, "diagram", "messages", cwd=tmp_path)
     assert "turnstate machine" in run(turnstate, "schema", cwd=tmp_path)
     (tmp_path / "a.py").write_text("import turnstate\nagent = turnstate.Agent('chat:m')")
+    (tmp_path / "mcp.json").write_text('{"mcpServers": {"own": {"command": "demo"}}}')
     for extra, command in {
         "pygraphviz": ["report", "r", "-o", "r.html"],
         "postgres": ["runs", "--store", "postgresql:///none"],
