@@ -16,6 +16,7 @@ class Model:
     `client` is an SDK's async client that knows. `params` are laid over each request's JSON, and
     `headers` are added to each. `server_state` lets the server hold the conversation.
     `text_calls` takes calls from a response's text, for a server that does not parse them.
+    `max_concurrent` bounds how many of its requests are under way at once in this process.
     """
 
     def __init__(
@@ -29,12 +30,13 @@ class Model:
         headers: Mapping[str, str] | None = None,
         server_state: ServerState | None = None,
         text_calls: bool = False,
+        max_concurrent: int | None = None,
     ) -> None:
         self._spec, headers = checked_model(
             name, params or {}, headers or {}, server_state, text_calls
         )
         self._endpoint = Endpoint(
-            self.protocol, base_url, api_key, client, checked_headers(headers)
+            self.protocol, base_url, api_key, client, checked_headers(headers), max_concurrent
         )
 
     @property

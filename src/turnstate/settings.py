@@ -26,7 +26,16 @@ from turnstate.store.locate import StoreSource, open_store
 from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import AnyTool, Toolbox
 
-_OF_THE_MODEL = ("base_url", "api_key", "client", "params", "headers", "server_state", "text_calls")
+_OF_THE_MODEL = (
+    "base_url",
+    "api_key",
+    "client",
+    "params",
+    "headers",
+    "server_state",
+    "text_calls",
+    "max_concurrent",
+)
 
 
 class Settings(TypedDict, total=False):
@@ -59,6 +68,8 @@ class Settings(TypedDict, total=False):
     server_state: ServerState | None
     """As for `Model`, when `model` is a name."""
     text_calls: bool
+    """As for `Model`, when `model` is a name."""
+    max_concurrent: int | None
     """As for `Model`, when `model` is a name."""
     base_url: str | None
     """As for `Model`, when `model` is a name."""

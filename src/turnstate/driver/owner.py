@@ -27,6 +27,7 @@ from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.support.blocking import on_shared_loop
+from turnstate.transport.gate import Gate
 
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
@@ -184,7 +185,8 @@ class Owner(ABC):
         from turnstate.transport.client import ModelClient
 
         plan, events = prepared.plan, self._events
-        self.model = model = ModelClient(plan, prepared.connection, prepared.price)
+        gate = endpoint.gate.get() if (endpoint := self._runtime.endpoint) else Gate(None)
+        self.model = model = ModelClient(plan, prepared.connection, prepared.price, gate)
         model.on_chunk = self._viewer.show_chunk if self._viewer else None
         effects = Effects(
             *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),

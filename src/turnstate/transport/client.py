@@ -9,12 +9,14 @@ from turnstate.protocols.base import Reader
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import Object
 from turnstate.run.effects import Retrieve
+from turnstate.run.loop.guards import MAX_RETRY_AFTER
 from turnstate.run.plan import Plan
 from turnstate.support.logs import logged, warn
 from turnstate.transport.connection import CannotSend, Connection
 from turnstate.transport.encoding import BodyEncoder, Encoded
 from turnstate.transport.exchange import Exchange
 from turnstate.transport.failures import not_sent
+from turnstate.transport.gate import Gate
 from turnstate.transport.prices import Price
 
 _CANCEL_SECONDS = 5
@@ -22,8 +24,10 @@ _CANCEL_SECONDS = 5
 
 class ModelClient:
     def __init__(
-        self, plan: Plan, connection: Connection | CannotSend, price: Price | None
+        self, plan: Plan, connection: Connection | CannotSend, price: Price | None, gate: Gate
     ) -> None:
+        self._gate = gate
+        self._own_pause: float | None = None
         self._price = price
         self._encoder = BodyEncoder(plan.protocol.history_field)
         self._plan = plan
@@ -128,8 +132,16 @@ class ModelClient:
         if isinstance(self._connection, CannotSend):
             return not_sent(str(self._connection), self._connection.remedy)
         plan = self._plan
-        self._exchange = Exchange(self._connection, reader, plan, plan.limits, self.on_chunk)
-        reply = await self._exchange.run(method, path, body)
+        async with self._gate.passage(self._own_pause):
+            self._exchange = Exchange(self._connection, reader, plan, plan.limits, self.on_chunk)
+            reply = await self._exchange.run(method, path, body)
+            if (error := reply.error) and error.status == 429 and error.is_transient:
+                wait = (
+                    plan.limits.backoff_seconds if error.retry_after is None else error.retry_after
+                )
+                # No run sits out a longer one. Each is told so by the server, and ends.
+                if wait <= MAX_RETRY_AFTER:
+                    self._own_pause = self._gate.pause(wait)
         if self._price and reply.usage:
             reply.usage = replace(reply.usage, cost=self._price(reply.usage))
         return reply

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from turnstate.errors import UsageError
 from turnstate.support.forks import PerProcess
 from turnstate.support.threads import in_thread
+from turnstate.transport.gate import Gate
 from turnstate.transport.own_client import keep_loops_apart
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ class Endpoint:
         api_key: str | None,
         client: Any,
         headers: dict[str, str],
+        max_concurrent: int | None,
     ) -> None:
+        if max_concurrent is not None and not (type(max_concurrent) is int and max_concurrent > 0):
+            raise UsageError(f"max_concurrent must be 1 or more; got {max_concurrent!r}.")
         if client is not None:
             _check_client(protocol, client, base_url or api_key)
             keep_loops_apart(client)
@@ -39,6 +43,7 @@ class Endpoint:
             (api_key := api_key.strip()).isascii() and api_key.isprintable()
         ):
             raise UsageError("api_key holds a character that an HTTP header cannot carry.")
+        self.gate = PerProcess(partial(Gate, max_concurrent))
         self._protocol = protocol
         self._window_check: WindowCheck | None = None
         self._settings = (base_url, api_key, client, headers)
