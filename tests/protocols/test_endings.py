@@ -231,3 +231,8 @@ async def test_an_item_marked_unfinished_outranks_the_status(responses, shop):
 async def test_one_json_body_in_place_of_a_stream(model, shop):
     outcome = await play(model, [PAY.as_json(), say("Paid.").as_json()], tools=shop.tools)
     assert (outcome.output, shop.paid) == ("Paid.", [1000])
+
+
+async def test_a_stop_sequence_ends_an_answer_on_messages(messages):
+    outcome = await play(messages, [end_with("stop_sequence", say("One, two"))])
+    assert (outcome.output, outcome.turns[0].generation.reason) == ("One, two", "stop_sequence")
