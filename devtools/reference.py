@@ -167,7 +167,7 @@ def _class(node: ast.ClassDef) -> Iterator[str]:
         elif any("property" in ast.unparse(x) for x in member.decorator_list):
             kind = ast.unparse(member.returns) if member.returns else "object"
             attributes.append((f"{name}: {kind}", _docstring(member)))
-        else:
+        elif not any("overload" in ast.unparse(x) for x in member.decorator_list):
             methods += [_code(_signature(member, f"{node.name}.{name}")), _docstring(member)]
     if any(note for _, note in attributes):
         yield from _table("Attribute", attributes)

@@ -13,6 +13,11 @@ states:
     kind: working
     doc: Allowed to run, and waiting for its turn.
     triggers: [start, stop]
+  screening:
+    kind: working
+    doc: The hooks are being asked about it.
+    on_enter: ask_hooks
+    triggers: [passed, blocked, withheld, stop, recover]
   claiming:
     kind: working
     doc: Its business key is being claimed for the whole conversation.
@@ -22,30 +27,34 @@ states:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, errored, interrupted, held, withheld, stop, recover]
+    triggers: [returned, declined, errored, interrupted, deferred, held, withheld, stop, recover]
     entered_by: [start, claimed, waited, forward, stop]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
     on_enter: wait
     triggers: [waited, returned, stop, recover]
-    ignores: [declined, errored]
+    ignores: [declined, errored, deferred]
   reconciling:
     kind: working
     doc: The tool's reconciler is being asked what happened.
     on_enter: reconcile
     triggers: [applied, not_applied, cannot_tell, returned, stop, recover]
-    ignores: [declined, errored]
+    ignores: [declined, errored, deferred]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny it.
     on_enter: note_ruling
-    triggers: [approve, deny, supersede, start, stop]
+    triggers: [approve, edit, deny, supersede, start, stop]
+  awaiting_result:
+    kind: waiting
+    doc: The tool has started something, and its result will come from outside.
+    triggers: [delivered, failed_outside, expired, stop]
   unknown:
     kind: waiting
     doc: It was started and may have had its effect.
-    triggers: [applied, not_applied, returned, declined, recover, stop]
-    ignores: [waited, cannot_tell, errored]
+    triggers: [applied, not_applied, returned, declined, delivered, failed_outside, recover, stop]
+    ignores: [waited, cannot_tell, errored, deferred]
   held:
     kind: waiting
     doc: The agent behind it waits for an approval or a settlement.
@@ -64,6 +73,7 @@ states:
   failed: {kind: final, doc: It had no effect and gave no result.,
            on_enter: [move_task, settle_key]}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
+  blocked: {kind: final, doc: A hook stopped it. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
   skipped: {kind: final, doc: The run was stopped first. It had no effect.,
             on_enter: settle_key}
@@ -73,8 +83,8 @@ transitions:
   - {source: requested, trigger: vet, conditions: is_repeat, dest: repeated}
   - {source: requested, trigger: vet, conditions: has_twin, dest: queued}  # Nobody is asked twice.
   # An earlier call may yet supply what a rule lacks, so such a call is judged when its turn comes.
-  - {source: requested, trigger: vet, conditions: needs_approval, unless: breaks_a_rule,
-     dest: awaiting_approval}
+  - {source: requested, trigger: vet, conditions: needs_approval,
+     unless: [awaits_hooks, breaks_a_rule], dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
   # Nobody is asked about a call that could not start anyway.
@@ -82,15 +92,16 @@ transitions:
      dest: forbidden}
   # `start` is offered to each of these calls after every event. The first rows keep the order:
   # a write, or a read that moves the task or sets a fact, waits until every call before it has
-  # ended.
+  # ended. Calls of one tool whose results come from outside may wait side by side.
   - {source: &unstarted [queued, awaiting_approval], trigger: start,
-     unless: [only_reads, earlier_calls_ended], dest: null}
+     unless: [only_reads, earlier_calls_ended, joins_deferred_calls], dest: null}
   - {source: *unstarted, trigger: start, conditions: moves_task, unless: earlier_calls_ended,
      dest: null}
   - {source: *unstarted, trigger: start, conditions: only_reads, unless: reads_may_start,
      dest: null}
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: *unstarted, trigger: start, conditions: was_overtaken_by_ending, dest: skipped}
+  - {source: queued, trigger: start, conditions: awaits_hooks, dest: screening}
   - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
   - {source: queued, trigger: start, unless: task_allows, dest: forbidden}
   - {source: awaiting_approval, trigger: start, dest: null, after: note_ruling}
@@ -104,8 +115,13 @@ transitions:
   - {source: queued, trigger: start, dest: running, after: note_ruling}
   - {source: *unstarted, trigger: stop, dest: skipped}
 
-  - {source: awaiting_approval, trigger: approve, dest: queued}
+  - {source: awaiting_approval, trigger: [approve, edit], dest: queued}
   - {source: awaiting_approval, trigger: [deny, supersede], dest: denied}
+
+  - {source: screening, trigger: recover, conditions: came_to_stop, dest: skipped}
+  - {source: screening, trigger: [passed, recover], dest: queued}
+  - {source: screening, trigger: blocked, dest: blocked}
+  - {source: screening, trigger: [withheld, stop], dest: skipped}
 
   - {source: claiming, trigger: claimed, conditions: is_stopping, dest: skipped}
   - {source: claiming, trigger: claimed, dest: running}
@@ -162,6 +178,17 @@ transitions:
   - {source: running, trigger: [interrupted, declined, errored], dest: unknown}
   - {source: unknown, trigger: [declined, stop], dest: null}
 
+  # To stop waiting does not stop what the tool has started.
+  - {source: running, trigger: deferred, unless: is_stopping, dest: awaiting_result}
+  - {source: running, trigger: deferred, conditions: only_reads, dest: skipped}
+  - {source: running, trigger: deferred, dest: unknown}
+  - {source: [awaiting_result, unknown], trigger: delivered, dest: succeeded}
+  - {source: [awaiting_result, unknown], trigger: failed_outside, dest: failed}
+  - {source: awaiting_result, trigger: stop, conditions: only_reads, dest: skipped}
+  - {source: awaiting_result, trigger: expired, conditions: only_reads, dest: failed}
+  - {source: awaiting_result, trigger: expired, conditions: has_reconciler, dest: reconciling}
+  - {source: awaiting_result, trigger: [expired, stop], dest: unknown}
+
   # An inner run can come to wait at the very moment when the outer one is stopped.
   - {source: running, trigger: held, conditions: is_stopping, unless: holds_unknown_effect,
      dest: null, after: run_tool}
@@ -188,14 +215,23 @@ promises:
     source: running
     dest: running
     needs: [not_applied, is_idempotent, only_reads, held]
-  - says: A write starts only when every call before it has ended, so none follows one in doubt.
+  - says: A write starts only when every call before it has ended or waits for a result from
+      outside, so none follows one in doubt.
     source: queued
     dest: [claiming, running, handed_over]
-    needs: [only_reads, earlier_calls_ended]
+    needs: [only_reads, earlier_calls_ended, joins_deferred_calls]
   - says: A call that waits for approval cannot start without it.
     source: awaiting_approval
     dest: [running, handed_over]
-    needs: approve
+    needs: [approve, edit]
+  - says: No call starts unless the hooks have passed it, with the arguments that it has then.
+    source: [requested, awaiting_approval]
+    dest: [running, handed_over]
+    needs: not awaits_hooks
+  - says: An edited call is put to the task machine again.
+    source: awaiting_approval
+    dest: running
+    needs: task_allows
   - says: No call starts unless the task machine allows it.
     dest: running
     needs: task_allows

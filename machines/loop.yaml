@@ -3,7 +3,7 @@ doc: What the four protocols share. Each of them extends this file with its own 
 abstract: true
 initial: ready
 normal_path: [ready, generating, pending_tool, ready, generating, answered, completed]
-folded: [cancel, guard_failed, exhausted, cancelled]
+folded: [cancel, guard_failed, exhausted, cancelled, blocked]
 
 states:
   ready:
@@ -12,7 +12,8 @@ states:
     next: send
     triggers: [admit, recover, cancel, deadline, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
-                 waited, calls_settled, checks_failed, continue, admit]
+                 waited, calls_settled, checks_passed, checks_failed, continue, admit, compacted,
+                 not_compacted, summarised, switched]
   queued:
     kind: working
     doc: An earlier message of the conversation is still being dealt with.
@@ -32,6 +33,28 @@ states:
     triggers: [waited, cancel, deadline, recover, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
                  checks_failed]
+  compacting:
+    kind: working
+    doc: The conversation is too long, and what the model is shown of it is being made smaller.
+    on_enter: compact
+    triggers: [compacted, not_compacted, summary_due, cancel, deadline, recover, guard_failed]
+    entered_by: [send, wire.*, http_error, stream_error, summarised, recover]
+  summarising:
+    kind: working
+    doc: A model is writing a summary of the conversation's beginning.
+    on_enter: ask_for_summary
+    triggers: [summarised, cancel, deadline, recover]
+    entered_by: summary_due
+  falling_back:
+    kind: working
+    doc: The model is down, limited or out of credit. The next one is about to take the turn.
+    triggers: [switched, cancel, deadline]
+    entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, not_retrieved]
+  handing_off:
+    kind: working
+    doc: Another agent is about to take the conversation.
+    triggers: [switched, cancel, deadline]
+    entered_by: calls_settled
   pending_tool:
     kind: working
     doc: The response is complete but the task is not. Client calls are due.
@@ -42,11 +65,16 @@ states:
     kind: working
     doc: A whole answer exists and is being checked.
     on_enter: check_answer
-    triggers: [checks_passed, checks_failed, cancel, deadline, recover, guard_failed]
+    triggers: [checks_passed, checks_failed, blocked, cancel, deadline, recover, guard_failed]
     entered_by: [wire.*, calls_settled]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny a call.
+    triggers: [resume, supersede, cancel, deadline]
+    entered_by: calls_settled
+  awaiting_result:
+    kind: waiting
+    doc: A call's result will come from outside.
     triggers: [resume, supersede, cancel, deadline]
     entered_by: calls_settled
   unknown_effect:
@@ -59,6 +87,7 @@ states:
   awaiting_user: {kind: final, entered_by: checks_failed,
                   doc: "The answer is sound, but the task is not done. It is the user's turn."}
   rejected: {kind: final, doc: Whole answers kept failing the checks.}
+  blocked: {kind: final, doc: A hook stopped the prompt or the answer.}
   refused: {kind: final, doc: The model or a filter declined.}
   incomplete: {kind: final, doc: The response or the prompt was cut short.}
   unknown_disconnect: {kind: final, doc: No trusted ending was read.}
@@ -72,6 +101,9 @@ states:
 vetoes:
   - {instead_of: &normal [answered, pending_tool], conditions: has_refusal, dest: refused,
      why: The model declined.}
+  # Only a server that can be asked will also tell if the smaller prompt is still cut.
+  - {instead_of: *normal, conditions: [server_cut_prompt, safe_to_regenerate, may_compact],
+     dest: compacting}
   - {instead_of: *normal, conditions: prompt_was_cut, dest: incomplete,
      why: "The context window overflowed, and the server dropped part of the conversation. On
            Ollama, raise OLLAMA_CONTEXT_LENGTH or use the ollama: protocol, which widens the window."}
@@ -90,6 +122,8 @@ vetoes:
      why: "The response holds tool calls, but its stop reason does not ask for them to be run."}
 
 transitions:
+  - {source: ready, trigger: send, conditions: prompt_was_blocked, dest: blocked, sealed: true,
+     why: "A hook blocked the prompt, so it was neither stored nor sent."}
   - {source: ready, trigger: send, conditions: awaits_turn, dest: queued, sealed: true}
   - {source: queued, trigger: admit, dest: ready, after: take_turn, sealed: true}
   - {source: ready, trigger: admit, dest: null, after: [take_turn, send_now], sealed: true}
@@ -106,6 +140,8 @@ transitions:
      why: The run used up Limits.cost.}
   - {source: ready, trigger: send, unless: usage_is_known, dest: exhausted,
      why: "The server did not say what a turn used, so the run's budget cannot be enforced."}
+  - {source: ready, trigger: send, conditions: [outgrows_context, may_compact, turns_left],
+     dest: compacting}
   - {source: ready, trigger: send, conditions: [has_messages, turns_left], dest: generating,
      after: hear_messages}
   - {source: ready, trigger: send, conditions: turns_left, dest: generating}
@@ -120,6 +156,8 @@ transitions:
   # The request provably never started, so sending it again is always harmless.
   - {source: generating, trigger: not_sent, conditions: [error_is_transient, retries_left],
      dest: backing_off}
+  - {source: generating, trigger: not_sent, conditions: [error_is_transient, may_fall_back],
+     dest: falling_back}
   - {source: generating, trigger: not_sent, conditions: turn_was_lost, dest: unknown_disconnect,
      why: "A response was lost, and the server could not be reached again."}
   - {source: generating, trigger: not_sent, dest: failed, why: The request could not be sent.}
@@ -129,8 +167,12 @@ transitions:
      unless: error_is_transient, dest: ready}
   - {source: generating, trigger: http_error,
      conditions: [objects_to_cap, never_started, may_adjust_cap], dest: ready, after: adjust_cap}
+  - {source: generating, trigger: http_error,
+     conditions: [context_overflowed, never_started, may_compact], dest: compacting}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [context_overflowed, safe_to_regenerate, may_compact], dest: compacting}
   - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,
-     dest: incomplete, why: The conversation does not fit the model's context window.}
+     dest: incomplete, why: &too_long The conversation does not fit the model's context window.}
   - {source: generating, trigger: [http_error, stream_error], conditions: blocked_by_policy,
      dest: refused, why: The provider's content policy blocked the request.}
   - {source: generating, trigger: http_error, conditions: [never_started, may_concede], dest: ready,
@@ -144,6 +186,10 @@ transitions:
      conditions: [never_started, error_is_transient, retries_left], dest: backing_off}
   - {source: generating, trigger: [http_error, stream_error],
      conditions: [error_is_transient, safe_to_regenerate, retries_left], dest: backing_off}
+  - {source: generating, trigger: http_error,
+     conditions: [never_started, model_is_unavailable, may_fall_back], dest: falling_back}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [safe_to_regenerate, model_is_unavailable, may_fall_back], dest: falling_back}
   - {source: generating, trigger: http_error, unless: [never_started, safe_to_regenerate],
      dest: unknown_disconnect,
      why: "The server failed, and a server tool may already have had effects."}
@@ -158,10 +204,24 @@ transitions:
 
   - {source: generating, trigger: stream_lost, conditions: [safe_to_regenerate, retries_left],
      dest: backing_off}
+  - {source: generating, trigger: stream_lost, conditions: [safe_to_regenerate, may_fall_back],
+     unless: has_refusal, dest: falling_back}
   - {source: generating, trigger: stream_lost, dest: unknown_disconnect,
      why: The response ended without the protocol's terminal signal.}
 
   - {source: backing_off, trigger: waited, dest: ready}
+  - {source: [falling_back, handing_off], trigger: switched, dest: ready, after: switch,
+     sealed: true}
+
+  - {source: compacting, trigger: compacted, dest: ready, after: keep_compaction, sealed: true}
+  - {source: compacting, trigger: summary_due, conditions: may_compact, dest: summarising,
+     sealed: true}
+  - {source: summarising, trigger: summarised, conditions: [summary_is_whole, summary_is_shorter],
+     dest: ready, after: keep_summary, sealed: true}
+  - {source: summarising, trigger: [summarised, recover], dest: compacting, sealed: true}
+  # Limits.context_tokens is a wish. Only the server knows what does not fit.
+  - {source: compacting, trigger: not_compacted, unless: must_compact, dest: ready}
+  - {source: compacting, trigger: [not_compacted, summary_due], dest: incomplete, why: *too_long}
 
   - {source: pending_tool, trigger: dispatch, unless: has_client_calls, dest: unrecognized,
      why: "The response asks for tools to be run, but holds no call."}
@@ -184,24 +244,31 @@ transitions:
      after: return_results, why: *out_of_time, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
      dest: awaiting_approval, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, conditions: awaits_result,
+     dest: awaiting_result, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: has_ending_call, dest: answered,
      after: return_results, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, conditions: [has_handoff, handoffs_left],
+     dest: handing_off, after: return_results, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, conditions: has_handoff, dest: exhausted,
+     after: return_results, sealed: true,
+     why: The agents kept handing the conversation on (Limits.handoffs).}
   - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
      sealed: true}
 
-  - {source: awaiting_approval, trigger: resume, unless: resume_brought_news, dest: null,
-     sealed: true}
-  - {source: awaiting_approval, trigger: resume, dest: pending_tool, sealed: true}
+  - {source: &awaiting [awaiting_approval, awaiting_result], trigger: resume,
+     unless: resume_brought_news, dest: null, sealed: true}
+  - {source: *awaiting, trigger: resume, dest: pending_tool, sealed: true}
   # `supersede`: a new run goes on with the conversation, without the approvals.
-  - {source: awaiting_approval, trigger: supersede, unless: has_inner_runs, dest: cancelled,
-     after: [supersede_calls, stop_calls, return_results], sealed: true,
+  - {source: awaiting_approval, trigger: supersede, unless: [has_inner_runs, awaits_result],
+     dest: cancelled, after: [supersede_calls, stop_calls, return_results], sealed: true,
      why: The conversation went on without the approval.}
-  - {source: awaiting_approval, trigger: supersede, dest: pending_tool,
+  - {source: *awaiting, trigger: supersede, dest: pending_tool,
      after: [supersede_calls, stop_calls], sealed: true}
-  - {source: awaiting_approval, trigger: cancel, unless: has_inner_runs, dest: cancelled,
-     after: [stop_calls, return_results], sealed: true}
+  - {source: awaiting_approval, trigger: cancel, unless: [has_inner_runs, awaits_result],
+     dest: cancelled, after: [stop_calls, return_results], sealed: true}
   # Inner runs end first, so that a crash cannot leave one waiting under a run that has ended.
-  - {source: awaiting_approval, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
+  - {source: *awaiting, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}
   - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null,
      sealed: true}
@@ -211,6 +278,8 @@ transitions:
   - {source: unknown_effect, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}
 
+  - {source: answered, trigger: blocked, dest: blocked, sealed: true,
+     why: A hook blocked the answer.}
   # Where a call's result is the answer, its turn is kept already, and no request follows.
   - {source: answered, trigger: checks_passed, conditions: has_ending_call, dest: completed,
      sealed: true, why: "A call ended the run, and its result passed every check."}
@@ -218,6 +287,11 @@ transitions:
      conditions: [has_ending_call, is_chat, lacks_only_evidence], dest: awaiting_user, sealed: true}
   - {source: answered, trigger: checks_failed, conditions: has_ending_call, dest: rejected,
      sealed: true, why: "A call ended the run, and its result did not pass the checks."}
+  # A message from `send` has no run of its own, so this one goes on for it.
+  - {source: answered, trigger: checks_passed, conditions: has_sent_messages, dest: ready,
+     after: [keep_turn, hear_messages], sealed: true}
+  - {source: answered, trigger: checks_failed, conditions: [lacks_only_evidence, has_sent_messages],
+     dest: ready, after: [keep_turn, hear_messages], sealed: true}
   - {source: answered, trigger: checks_passed, dest: completed, after: keep_turn}
   - {source: answered, trigger: checks_failed, conditions: [is_chat, lacks_only_evidence],
      dest: awaiting_user, after: keep_turn}
@@ -230,18 +304,21 @@ transitions:
   - {source: ready, trigger: recover, dest: null, after: send_now}
   - {source: generating, trigger: recover, dest: null, after: lose_response}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
+  - {source: compacting, trigger: recover, dest: null, after: compact}
   - {source: pending_tool, trigger: recover, dest: null, sealed: true}
   - {source: answered, trigger: recover, dest: null, after: check_answer}
 
-  - {source: [ready, generating, backing_off, answered], trigger: cancel, dest: cancelled}
-  - {source: [ready, generating, backing_off, answered], trigger: deadline, dest: exhausted,
-     why: *out_of_time}
-  - {source: [ready, generating, backing_off, pending_tool, answered], trigger: guard_failed,
-     dest: failed, sealed: true}
+  - source: &stoppable [ready, generating, backing_off, compacting, summarising, falling_back,
+                        handing_off, answered]
+    trigger: cancel
+    dest: cancelled
+  - {source: *stoppable, trigger: deadline, dest: exhausted, why: *out_of_time}
+  - {source: [ready, generating, backing_off, compacting, pending_tool, answered],
+     trigger: guard_failed, dest: failed, sealed: true}
 
 # The checker proves these of this file and of every file that extends it. Each path from `source`
 # to `dest` that begins with `trigger` must pass one of the states, triggers, guards or actions
-# in `needs`.
+# in `needs`. `not GUARD` asks for a place where that guard does not hold.
 promises:
   - says: "`completed` is reached only through `answered`."
     dest: completed
@@ -259,9 +336,21 @@ promises:
     dest: [pending_tool, answered]
     needs: [request_response, retrieve_response]
   - says: Calls and answers come only from a new response.
-    source: [ready, backing_off, answered]
+    source: [ready, backing_off, compacting, summarising, falling_back, handing_off, answered]
     dest: [pending_tool, answered]
     needs: request_response
+  - says: No model takes over while a server's tool may have acted.
+    source: generating
+    dest: falling_back
+    needs: may_fall_back
+  - says: A summary is used only if it is whole.
+    source: summarising
+    dest: ready
+    needs: [summary_is_whole, compacting]
+  - says: Every handoff is within Limits.handoffs.
+    source: pending_tool
+    dest: handing_off
+    needs: handoffs_left
   - says: Every request is within Limits.turns.
     source: ready
     dest: generating

@@ -31,6 +31,8 @@ transitions:
      dest: ready, after: raise_cap}
   - {source: generating, trigger: wire.max_tokens, dest: incomplete,
      why: The response hit the token cap.}
+  - {source: generating, trigger: wire.model_context_window_exceeded,
+     conditions: [safe_to_regenerate, may_compact], dest: compacting}
   - {source: generating, trigger: wire.model_context_window_exceeded, dest: incomplete,
      why: The response filled the model's context window.}
   - {source: generating, trigger: wire.server_timeout, dest: incomplete,

@@ -15,6 +15,8 @@ transitions:
   - {source: generating, trigger: wire.length,
      conditions: [filled_window, safe_to_regenerate, may_widen_window],
      dest: ready, after: widen_window}
+  - {source: generating, trigger: wire.length,
+     conditions: [filled_window, safe_to_regenerate, may_compact], dest: compacting}
   - {source: generating, trigger: wire.length, conditions: filled_window, dest: incomplete,
      why: The response filled the context window.}
   - {source: generating, trigger: wire.length, conditions: [safe_to_regenerate, may_raise_cap],

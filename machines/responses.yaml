@@ -31,12 +31,15 @@ transitions:
     why: The server ended the response early.
 
   - {source: *reading, trigger: &failure [wire.failed, wire.failed.*],
-     conditions: context_overflowed, dest: incomplete,
+     conditions: [context_overflowed, safe_to_regenerate, may_compact], dest: compacting}
+  - {source: *reading, trigger: *failure, conditions: context_overflowed, dest: incomplete,
      why: The conversation does not fit the model's context window.}
   - {source: *reading, trigger: *failure, conditions: blocked_by_policy, dest: refused,
      why: The provider's content policy blocked the response.}
   - {source: *reading, trigger: *failure,
      conditions: [error_is_transient, safe_to_regenerate, retries_left], dest: backing_off}
+  - {source: *reading, trigger: *failure,
+     conditions: [safe_to_regenerate, model_is_unavailable, may_fall_back], dest: falling_back}
   - {source: *reading, trigger: *failure, dest: failed, why: The response failed.}
 
   # Losing a foreground connection cancels its generation: that was not the caller's wish.
@@ -60,6 +63,8 @@ transitions:
   - &regenerate {source: *reading, trigger: *unfinished,
      conditions: [safe_to_regenerate, retries_left], dest: backing_off, after: cancel_remote_job}
   - {<<: *regenerate, source: retrieving, trigger: not_retrieved}
+  - {source: retrieving, trigger: not_retrieved, conditions: [safe_to_regenerate, may_fall_back],
+     unless: has_refusal, dest: falling_back, after: cancel_remote_job}
   - &give_up {source: *reading, trigger: *unfinished, dest: unknown_disconnect,
      after: cancel_remote_job,
      why: "The response's ending was not read, and asking for it by id did not settle it."}

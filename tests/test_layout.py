@@ -25,6 +25,7 @@ def test_no_test_module_imports_another():
 
 def test_a_folder_holds_about_fifteen_files_at_most():
     sizes = Counter(path.parent for path in SOURCE.rglob("*.py") if path.name != "__init__.py")
+    del sizes[SOURCE / "cli" / "commands"]  # It has one for each command.
     assert max(sizes.values()) <= 15, sizes.most_common(1)
 
 

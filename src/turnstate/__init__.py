@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from turnstate.errors import (
+    Blocked,
     ConversationBlocked,
+    Deferred,
     MachineError,
     NotCompleted,
     NotErased,
     RunBusy,
+    RunEnded,
     StoreError,
     ToolError,
     TurnstateError,
@@ -24,10 +27,17 @@ if TYPE_CHECKING:
     from turnstate.journal.receipts import Receipt
     from turnstate.journal.records import Transition
     from turnstate.journal.rulings import BrokenRule, TaskMoved
+    from turnstate.journal.verdicts import HookVerdict
     from turnstate.media_files import read_media
     from turnstate.model import Model
     from turnstate.observe.report import report, write_report
-    from turnstate.observe.viewer import CallFinished, CallStarted, Preview, PreviewRetracted
+    from turnstate.observe.viewer import (
+        CallFinished,
+        CallProgress,
+        CallStarted,
+        Preview,
+        PreviewRetracted,
+    )
     from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
     from turnstate.outcome.outcome import Outcome
@@ -41,6 +51,7 @@ if TYPE_CHECKING:
     from turnstate.run.call import Call
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
+    from turnstate.run.strategies import drop_results, summarise
     from turnstate.runs import Runs
     from turnstate.store.summaries import ConversationSummary, RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
@@ -52,16 +63,20 @@ __all__ = [
     "Answer",
     "Applied",
     "Audit",
+    "Blocked",
     "BrokenRule",
     "Call",
     "CallFinished",
+    "CallProgress",
     "CallStarted",
     "Context",
     "Conversation",
     "ConversationBlocked",
     "ConversationSummary",
     "Conversations",
+    "Deferred",
     "Finding",
+    "HookVerdict",
     "Limits",
     "MCPServer",
     "MachineError",
@@ -77,6 +92,7 @@ __all__ = [
     "PreviewRetracted",
     "Receipt",
     "RunBusy",
+    "RunEnded",
     "RunSummary",
     "Runs",
     "ServerAction",
@@ -93,11 +109,13 @@ __all__ = [
     "UsageError",
     "audit",
     "diagram",
+    "drop_results",
     "load_machine",
     "mcp_servers",
     "read_media",
     "receipt",
     "report",
+    "summarise",
     "tool",
     "write_report",
 ]
@@ -112,10 +130,18 @@ _MODULES = {
     "protocols.history.message": ("Message", "MessageCall"),
     "journal.receipts": ("Receipt",),
     "journal.records": ("Transition",),
+    "journal.verdicts": ("HookVerdict",),
+    "run.strategies": ("drop_results", "summarise"),
     "media_files": ("read_media",),
     "model": ("Model",),
     "observe.report": ("report", "write_report"),
-    "observe.viewer": ("CallFinished", "CallStarted", "Preview", "PreviewRetracted"),
+    "observe.viewer": (
+        "CallFinished",
+        "CallProgress",
+        "CallStarted",
+        "Preview",
+        "PreviewRetracted",
+    ),
     "outcome.diagrams": ("diagram",),
     "outcome.outcome": ("Outcome",),
     "outcome.states": ("State",),

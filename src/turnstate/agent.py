@@ -8,21 +8,24 @@ from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, overload
 
 from turnstate.conversation.names import checked_run_id
+from turnstate.conversation.opening import checked_opening
 from turnstate.conversations import Conversations, conversations_of
-from turnstate.driver import watching
+from turnstate.driver import sending, watching
 from turnstate.driver.arguments import (
     Denials,
+    Edits,
     Given,
     History,
     Labels,
     Prompt,
+    Results,
     Settlements,
     Work,
     request_for,
     resuming,
     starting,
 )
-from turnstate.driver.calls.agent_tool import AgentTool
+from turnstate.driver.calls.agent_tool import AgentTool, Approval, HandoffTool
 from turnstate.driver.request import After
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
@@ -30,13 +33,16 @@ from turnstate.journal.records import IfBusy
 from turnstate.model import Model
 from turnstate.observe.viewer import Progress
 from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.media import Parts
 from turnstate.run.state import Run
 from turnstate.runs import Runs
-from turnstate.settings import Settings, build_runtime
+from turnstate.settings import OF_THE_MODEL, Settings, build_runtime, completed
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.support.blocking import run_blocking
+from turnstate.tools.toolbox import legal_name
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Agent(Generic[T]):
@@ -64,19 +70,72 @@ class Agent(Generic[T]):
     def __init__(
         self, model: str | Model, *, output: Any = None, **settings: Unpack[Settings]
     ) -> None:
-        self._runtime = build_runtime(model, output, settings)
+        self._given_model = model
+        self._model, self._settings = completed(model, {**settings, "output": output})
+        self._runtime = build_runtime(self._model, self._settings)
+
+    @overload
+    def with_(
+        self, *, model: str | Model | None = None, output: type[U], **settings: Unpack[Settings]
+    ) -> "Agent[U]": ...
+
+    @overload
+    def with_(
+        self, *, model: str | Model | None = None, output: object, **settings: Unpack[Settings]
+    ) -> "Agent[Any]": ...
+
+    @overload
+    def with_(
+        self, *, model: str | Model | None = None, **settings: Unpack[Settings]
+    ) -> "Agent[T]": ...
+
+    def with_(self, *, model: str | Model | None = None, **settings: Any) -> "Agent[Any]":
+        """The same agent with other settings, each of which replaces the one that it had.
+
+        It shares the store and the connections. Another `model` gets none of this one's address,
+        key and `params`.
+        """
+        other, kept = copy.copy(self), self._settings
+        if model is not None:
+            other._given_model = model
+            kept = {key: value for key, value in kept.items() if key not in OF_THE_MODEL}
+        if model is not None or not settings.keys().isdisjoint(OF_THE_MODEL):
+            other._model, other._settings = completed(other._given_model, kept | settings)
+        else:
+            other._settings = kept | completed(self._model, settings)[1]
+        other._runtime = build_runtime(other._model, other._settings, self._runtime, settings)
+        return other
 
     def as_tool(
-        self, name: str | None = None, description: str = "", *, approval: bool = False
+        self,
+        name: str | None = None,
+        description: str = "",
+        *,
+        approval: Approval = False,
+        arguments: type | None = None,
     ) -> AgentTool:
         """This agent as a tool for another one. It needs a `name`, unless the agent has one.
 
         The tool takes a prompt, and its result is this agent's output once its run is `completed`.
-        Its effect is `idempotent`, because a new try continues the same inner run.
+        With `arguments`, a class, it takes that class's fields, and the prompt is their JSON. Its
+        effect is `idempotent`, because a new try continues the same inner run.
         """
         if not (name := name or self._runtime.plan.agent):
             raise UsageError("as_tool needs a name, unless the agent has one.")
-        return AgentTool(self._runtime, name, description, approval)
+        return AgentTool(self._runtime, name, description, approval, arguments)
+
+    def as_handoff(
+        self, name: str | None = None, description: str = "", *, approval: Approval = False
+    ) -> HandoffTool:
+        """A tool that gives the conversation to this agent, which needs a `name`.
+
+        The tool is called `transfer_to_NAME`, unless you name it.
+        """
+        if not (agent := self._runtime.plan.agent):
+            raise UsageError("as_handoff needs an agent with a name, by which a run remembers it.")
+        description = description or f"Hand the conversation over to the agent {agent!r}."
+        name = name or legal_name(f"transfer_to_{agent}")
+        return HandoffTool(self._runtime, name, description, approval)
 
     @property
     def runs(self) -> Runs:
@@ -169,6 +228,8 @@ class Agent(Generic[T]):
         *,
         approve: Iterable[str] = (),
         deny: Denials = (),
+        edit: Edits = None,
+        results: Results = None,
         settle: Settlements | None = None,
         deps: Any = None,
         take_over: bool = False,
@@ -176,10 +237,12 @@ class Agent(Generic[T]):
         """Continue a run that waits, or whose process was lost.
 
         `approve` and `deny` list ids from `outcome.waiting`; `deny` may also map each to a reason.
-        `settle` maps the id of a call in doubt to `Applied(result)` or `NotApplied()`. To continue
-        the run of an agent with another `name`, pass `take_over=True`.
+        `edit` approves a call with other arguments. `results` maps the id of a deferred call to its
+        result, or to a `ToolError`. `settle` maps the id of a call in doubt to `Applied(result)` or
+        `NotApplied()`. To continue the run of an agent with another `name`, pass `take_over=True`.
         """
-        return await self._perform(resuming(run_id, approve, deny, settle, take_over), deps)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
+        return await self._perform(work, deps)
 
     def resume_sync(
         self,
@@ -187,12 +250,14 @@ class Agent(Generic[T]):
         *,
         approve: Iterable[str] = (),
         deny: Denials = (),
+        edit: Edits = None,
+        results: Results = None,
         settle: Settlements | None = None,
         deps: Any = None,
         take_over: bool = False,
     ) -> Outcome[T]:
         """`resume`, for code that is not async."""
-        work = resuming(run_id, approve, deny, settle, take_over)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
         return run_blocking(partial(self._perform, work, deps))
 
     def resume_stream(
@@ -201,18 +266,38 @@ class Agent(Generic[T]):
         *,
         approve: Iterable[str] = (),
         deny: Denials = (),
+        edit: Edits = None,
+        results: Results = None,
         settle: Settlements | None = None,
         deps: Any = None,
         take_over: bool = False,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`resume` as a stream of events. See `stream`."""
-        work = resuming(run_id, approve, deny, settle, take_over)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
         return self._events(watching.stream(self._runtime, work, deps, detach=detach))
 
     def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:
         """A run's events from its start, until nobody drives it. Looking changes nothing."""
         return self._events(watching.attach(self._runtime, checked_run_id(run_id)))
+
+    async def send(
+        self, run_id: str, text: str | Parts, *, message_id: str | None = None, deps: Any = None
+    ) -> str:
+        """Leave a message with a run that has not ended. Its model gets it with the next request.
+
+        Returns the message's id once it is stored, and raises `RunEnded` if it comes too late. With
+        a `message_id` it is safe to repeat. `deps` is for `on_prompt`.
+        """
+        opening = checked_opening(self._runtime.plan.protocol, "" if text is None else text, None)
+        message_id = None if message_id is None else checked_run_id(message_id)
+        return await sending.send(self._runtime, checked_run_id(run_id), opening, message_id, deps)
+
+    def send_sync(
+        self, run_id: str, text: str | Parts, *, message_id: str | None = None, deps: Any = None
+    ) -> str:
+        """`send`, for code that is not async."""
+        return run_blocking(partial(self.send, run_id, text, message_id=message_id, deps=deps))
 
     async def cancel(self, run_id: str) -> Outcome[T]:
         """Stop a run, in whichever process it is, and return once it has wound down."""

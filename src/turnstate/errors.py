@@ -55,6 +55,10 @@ class ConversationBlocked(RunBusy):
         return str(self.args[0])
 
 
+class RunEnded(TurnstateError):
+    """The run ended before the message reached it, so the message is its sender's again."""
+
+
 class StoreError(TurnstateError):
     """The store failed, or is not one that this release can use. Nothing unrecorded has started."""
 
@@ -69,6 +73,23 @@ class NotCompleted(TurnstateError):
 
 class ToolError(Exception):
     """Raised by a tool to say "nothing happened, and here is why". The model sees the message."""
+
+
+class Deferred(Exception):
+    """Raised by a tool to say that its result will come from outside, by `resume(results=...)`.
+
+    `seconds` is how long that may take. Without it, the run waits for ever.
+    """
+
+    def __init__(self, seconds: float | None = None) -> None:
+        if seconds is not None and not (type(seconds) in (int, float) and 0 < seconds < 1e10):
+            raise UsageError(f"Deferred takes a number of seconds above zero; got {seconds!r}.")
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+class Blocked(Exception):
+    """Raised by a hook to stop a prompt, a call, a result or an answer. The reason is stored."""
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Fit an agent's task files to all that it and its inner agents can do."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from turnstate.driver.calls.agent_tool import AgentTool
@@ -10,6 +10,7 @@ from turnstate.run.plan import Plan
 from turnstate.task.fitting import ToolTypes, check_fit, ungoverned_writes
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
+from turnstate.tools.toolbox import Toolbox
 
 
 def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator[ToolTypes]:
@@ -18,14 +19,8 @@ def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator
         effect = "read" if isinstance(tool, AgentTool) else tool.effect
         yield ToolTypes(name, effect, tool.schema.parameters, tool.result_schema, is_inner)
         if isinstance(tool, AgentTool):
-            yield from tool_types(tool.runtime.toolbox.local, is_inner=True)
-
-
-def _inner_agents(tools: Mapping[str, Tool]) -> Iterator[AgentTool]:
-    for tool in tools.values():
-        if isinstance(tool, AgentTool):
-            yield tool
-            yield from _inner_agents(tool.runtime.toolbox.local)
+            for agent in [tool.runtime, *tool.runtime.team.values()]:
+                yield from tool_types(agent.toolbox.local, is_inner=True)
 
 
 async def survey(runtime: Runtime, other: Policy | None) -> tuple[Policy | None, list[str]]:
@@ -33,19 +28,21 @@ async def survey(runtime: Runtime, other: Policy | None) -> tuple[Policy | None,
 
     Returns that policy, and the write tools that nothing governs.
     """
-    plan = replace(runtime.plan, policy=other or runtime.plan.policy)
-    require_no_way_round(plan, runtime.toolbox.local)
-    _, writes = await _survey(runtime, plan.policy)
-    return plan.policy, writes
+    require_no_way_round(runtime, policy := other or runtime.plan.policy)
+    _, writes = await _survey(runtime, policy)
+    return policy, writes
 
 
 async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:
     """An inner agent's own files govern its tools too."""
-    own = await runtime.toolbox.all_tools()
-    require_needed_tools(replace(runtime.plan, policy=policy), own)
-    tools = [x for x in tool_types(own) if not x.is_inner]
+    tools, agents = list[ToolTypes](), [runtime, *runtime.team.values()]
+    for agent in agents:
+        own = await agent.toolbox.all_tools()
+        require_needed_tools(replace(agent.plan, policy=policy), own)
+        types = (x for x in tool_types(own) if not x.is_inner)
+        tools += (replace(x, is_inner=agent is not runtime) for x in types)
     unguarded = [x for x in tools if x.effect != "read"]
-    for inner in runtime.inner.values():
+    for inner in (inner for agent in agents for inner in agent.inner.values()):
         theirs, writes = await _survey(inner, inner.plan.policy)
         tools += (theirs := [replace(x, is_inner=True) for x in theirs])
         unguarded += (x for x in theirs if x.name in writes)
@@ -54,20 +51,24 @@ async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTyp
     return tools, ungoverned_writes(policy, unguarded)
 
 
-def require_fit(plan: Plan, tools: Mapping[str, Tool]) -> None:
+def require_fit(plan: Plan, tools: Mapping[str, Tool], others: Sequence[Toolbox]) -> None:
+    """`others` are those of the other agents that can have the conversation."""
     if plan.policy:
-        are_all_known = not any(x.runtime.toolbox.sources for x in _inner_agents(tools))
-        check_fit(plan.policy, list(tool_types(tools)), are_all_known=are_all_known)
+        all_tools = [tools, *(other.local for other in others)]
+        inner = (x.runtime for each in all_tools for x in each.values() if isinstance(x, AgentTool))
+        boxes = [*others, *(each.toolbox for agent in inner for each in agent.everyone())]
+        types = [x for each in all_tools for x in tool_types(each)]
+        check_fit(plan.policy, types, are_all_known=not any(box.sources for box in boxes))
 
 
-def require_no_way_round(plan: Plan, tools: Mapping[str, Tool]) -> None:
+def require_no_way_round(runtime: Runtime, policy: Policy | None) -> None:
     """A server runs its own tools without asking, so no rule can stop one."""
-    if plan.policy is None:
+    if policy is None:
         return
-    tasks = plan.policy.tasks
+    tasks = policy.tasks
     ungoverned = {name for task in tasks for name, _ in task.spec.business.ungoverned}
-    for model in [plan.model, *(inner.runtime.plan.model for inner in _inner_agents(tools))]:
-        for names in writing_tools(model.params):
+    for each in runtime.everyone():
+        for names in writing_tools(each.plan.model.params):
             if ungoverned.isdisjoint(names):
                 raise tasks[0].spec.place.error(
                     f"the server tool {names[0]!r} may write, and no rule can stop it. Take it "

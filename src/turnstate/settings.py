@@ -1,8 +1,7 @@
 """Check an agent's settings, and turn them into what its runs share."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypedDict
 
 import tenacity
@@ -11,22 +10,27 @@ from turnstate.driver.backoff import WaitStrategy
 from turnstate.driver.calls.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
-from turnstate.governance import require_fit, require_no_way_round
 from turnstate.machine.document import suggest
+from turnstate.machine.firing import Machine
 from turnstate.model import Model, parts_of
 from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.server_state import ServerState
 from turnstate.protocols.values import clean_text
 from turnstate.run import machines
-from turnstate.run.answer.acceptance import Check, ReceiptCheck
+from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.output import output_type
+from turnstate.run.hooks import hooks_of
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
+from turnstate.run.strategies import Strategy, Summarise, drop_results
 from turnstate.store.locate import StoreSource, open_store
-from turnstate.tools.base import Tool
+from turnstate.task.policy import Policy
+from turnstate.teams import assembled, own_tasks
 from turnstate.tools.toolbox import AnyTool, Toolbox
+from turnstate.transport.endpoint import Endpoint
 
-_OF_THE_MODEL = (
+OF_THE_MODEL = (
     "base_url",
     "api_key",
     "client",
@@ -53,8 +57,14 @@ class Settings(TypedDict, total=False):
     """A wait strategy of tenacity, for the time between retries."""
     store: StoreSource
     """Where runs are kept: None for memory, a SQLite file's path, or a `postgresql://` URL."""
-    machine: machines.MachineSource | None
-    """The YAML file of a machine that extends the protocol's own."""
+    fallback: Sequence[str | Model]
+    """The models that take over, in this order, when one is down, limited or out of credit."""
+    compact: Strategy | Sequence[Strategy] | None
+    """What is done when the conversation is too long. The default is `drop_results()`."""
+    hooks: Iterable[object]
+    """Objects with any of `on_prompt`, `before_call`, `after_call` and `on_answer`."""
+    machine: machines.TaskSources | None
+    """The YAML file of a machine that extends the protocol's own, or one for each protocol."""
     guards: machines.OwnGuards
     """The functions that your machine files name as guards. In a task machine, each gets a
     `Receipt`. In a protocol's machine, it gets the `Outcome` so far.
@@ -83,59 +93,159 @@ class Settings(TypedDict, total=False):
     """Put prompts, arguments and results into OpenTelemetry spans."""
 
 
-def build_runtime(model: str | Model, output: Any, settings: Settings) -> Runtime:
-    for key in settings.keys() - Settings.__annotations__.keys():
+def completed(model: str | Model, settings: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """The model, and settings that can be used more than once."""
+    for key in settings.keys() - {*Settings.__annotations__, "output"}:
         raise TypeError(
             f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, 'output'])}"
         )
-    spec, endpoint = parts_of(_model(model, settings))
+    kept = {key: list(x) if isinstance(x, Iterator) else x for key, x in settings.items()}
+    given: dict[str, Any] = {key: x for key in OF_THE_MODEL if (x := kept.get(key)) is not None}
+    if not isinstance(model, Model):
+        return Model(model, **given), kept
+    if given:
+        raise UsageError(f"With a Model, pass {'=, '.join(given)}= to Model(...) and not to Agent.")
+    return model, kept
+
+
+def build_runtime(
+    model: Model,
+    settings: Mapping[str, Any],
+    like: Runtime | None = None,
+    changed: Collection[str] = (),
+) -> Runtime:
+    """What is slow to make is taken from `like`, unless a setting behind it has changed."""
+
+    def unless_changed(*names: str) -> Runtime | None:
+        return None if any(name in changed for name in names) else like
+
+    spec, endpoint = parts_of(model)
     protocol = spec.protocol
-    toolbox = Toolbox(settings.get("tools") or (), protocol)
+    alike = like if like and like.plan.protocol is protocol else None
+    if alike and "tools" not in changed:
+        toolbox = alike.toolbox
+    else:
+        toolbox = Toolbox(settings.get("tools") or (), protocol, alike.toolbox if alike else None)
     guards = machines.guards_by_name(settings.get("guards") or ())
     instructions = settings.get("instructions") or ""
     if not (isinstance(instructions, str) or callable(instructions)):
         raise UsageError("instructions must be a string, or a function of deps.")
-    task = settings.get("task")
     if not isinstance(settings.get("limits"), Limits | None):
         raise UsageError("limits takes a Limits, as in Limits(turns=12).")
+
+    def machine_for(other: ModelSpec) -> Machine:
+        same = unless_changed("machine", "guards")
+        made = (x.plan for x in ([same, *same.fallbacks] if same else ()))
+        found = next((x.machine for x in made if x.protocol is other.protocol), None)
+        name = other.protocol.name
+        return found or machines.machine_for(name, settings.get("machine"), guards, Outcome)
+
+    if same := unless_changed("task", "guards"):
+        tasks, policy = own_tasks(same), same.plan.policy
+        policy = policy if not same.plan.team.others_tasks else Policy(tasks) if tasks else None
+    else:
+        policy = (
+            None if (task := settings.get("task")) is None else machines.policy_for(task, guards)
+        )
+    same = unless_changed("output")
+    strategies = _strategies(settings.get("compact", drop_results()), model)
     plan = Plan(
         spec.with_server_tools(toolbox.declarations),
-        machines.machine_for(protocol.name, settings.get("machine"), guards, Outcome),
+        machine_for(spec),
         machines.load_machine("call"),
         instructions=clean_text(instructions) if isinstance(instructions, str) else "",
-        tools=toolbox.local,
-        output=output_type(output),
+        output=same.plan.output if same else output_type(settings.get("output")),
         done_when=_checks(settings.get("done_when") or ()),
         limits=settings.get("limits") or Limits(),
         early_reads=settings.get("early_reads", False),
-        policy=None if task is None else machines.policy_for(task, guards),
+        policy=policy,
         agent=_name(settings.get("name")),
+        hooks=hooks_of(settings.get("hooks") or ()),
+        compaction=[_named(strategy) for strategy in strategies],
     )
-    require_no_way_round(plan, toolbox.local)
-    if spec.cap_is_in_params and plan.limits.output_tokens:
-        raise UsageError("The token cap is set in both params and Limits. Keep one of them.")
-    return Runtime(
-        partial(_with_tools, plan),
-        _with_own_names(plan, toolbox.local)
-        if toolbox.sources
-        else _with_tools(plan, toolbox.local),
+    agent = Runtime(
+        lambda plan, _: plan,
+        plan,
         toolbox,
         instructions if callable(instructions) else None,
         endpoint,
-        open_store(settings.get("store")),
+        same.store if (same := unless_changed("store")) else open_store(settings.get("store")),
         settings.get("trace_content", False),
         _backoff(settings.get("backoff")),
         {name: x.runtime for name, x in toolbox.local.items() if isinstance(x, AgentTool)},
     )
+    if like:
+        agent = replace(agent, tools=like.tools, label=like.label)
+    fallbacks = [
+        agent.variant(plan=replace(plan, model=x, machine=machine_for(x)), endpoint=its_endpoint)
+        for x, its_endpoint in _fallbacks(settings.get("fallback") or (), toolbox, spec)
+    ]
+    summarisers = {
+        place: _summariser(agent, x)
+        for place, x in enumerate(strategies)
+        if isinstance(x, Summarise)
+    }
+    return assembled(replace(agent, fallbacks=fallbacks, summarisers=summarisers), like)
 
 
-def _model(model: str | Model, settings: Mapping[str, Any]) -> Model:
-    given = {key: settings[key] for key in _OF_THE_MODEL if settings.get(key) is not None}
-    if not isinstance(model, Model):
-        return Model(model, **given)
-    if given:
-        raise UsageError(f"With a Model, pass {'=, '.join(given)}= to Model(...) and not to Agent.")
-    return model
+def _fallbacks(
+    given: object, toolbox: Toolbox, first: ModelSpec
+) -> Iterator[tuple[ModelSpec, Endpoint]]:
+    if not isinstance(given, list | tuple) or not all(isinstance(x, str | Model) for x in given):
+        raise UsageError("fallback must be a list of models: each a Model, or its name.")
+    own = [name for name, tool in toolbox.local.items() if tool.schema.vendor]
+    own += (str(declared.get("type")) for declared in toolbox.declarations)
+    for spec, endpoint in (parts_of(x if isinstance(x, Model) else Model(x)) for x in given):
+        if own and spec.protocol is not first.protocol:
+            raise UsageError(
+                f"The tool {own[0]!r} is declared in the words of {first.protocol.name!r}, and a "
+                f"fallback speaks {spec.protocol.name!r}. Take it away, or give a server's own "
+                "tool to that one Model, in params={'tools': [...]}."
+            )
+        yield spec.with_server_tools(toolbox.declarations), endpoint
+
+
+def _strategies(given: Any, own: Model) -> list[Strategy]:
+    strategies = (
+        list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    )
+    if not all(isinstance(strategy, Strategy) for strategy in strategies):
+        raise UsageError("compact takes drop_results(), summarise(model), a list of them, or None.")
+    return [
+        replace(x, model=_model_named(x.model, own)) if isinstance(x, Summarise) else x
+        for x in strategies
+    ]
+
+
+def _model_named(given: str | Model, own: Model) -> Model:
+    """The agent's own name means its own server too, so that nothing goes elsewhere by mistake."""
+    if isinstance(given, Model):
+        return given
+    named = Model(given)
+    return own if (named.protocol, named.name) == (own.protocol, own.name) else named
+
+
+def _named(strategy: Strategy) -> Strategy:
+    if not isinstance(strategy, Summarise):
+        return strategy
+    return replace(strategy, model=f"{strategy.model.protocol}:{strategy.model.name}")
+
+
+def _summariser(agent: Runtime, strategy: Summarise) -> Runtime:
+    """An agent with no tools, whose runs leave nothing in any store or on any server."""
+    spec, endpoint = parts_of(strategy.model)
+    unbounded: dict[str, Any] = dict.fromkeys(["total_tokens", "cost", "seconds", "output_tokens"])
+    plan = Plan(
+        spec.for_plain_text(),
+        machines.load_machine(spec.protocol.name),
+        agent.plan.call_machine,
+        instructions=clean_text(strategy.instructions),
+        limits=replace(agent.plan.limits, turns=1, repairs=0, **unbounded),
+    )
+    toolbox, store = Toolbox((), spec.protocol), open_store(None)
+    return Runtime(
+        agent.with_tools, plan, toolbox, None, endpoint, store, agent.trace_content, agent.backoff
+    )
 
 
 def _backoff(strategy: WaitStrategy | None) -> WaitStrategy | None:
@@ -157,32 +267,3 @@ def _checks(done_when: Iterable[Check]) -> Sequence[Check]:
     if callable(done_when) or not all(map(callable, checks)):
         raise UsageError("done_when must be a list of receipt(...) checks and functions.")
     return checks
-
-
-def _with_own_names(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
-    """A check that was given a function means the tool that was made of it, under its name."""
-
-    def renamed(check: Check) -> Check:
-        if not (isinstance(check, ReceiptCheck) and check.function):
-            return check
-        names = [name for name, tool in tools.items() if tool.is_for(check.function)]
-        return replace(check, tool=names[0]) if names and check.tool not in names else check
-
-    return replace(plan, done_when=list(map(renamed, plan.done_when)))
-
-
-def _with_tools(plan: Plan, tools: Mapping[str, Tool]) -> Plan:
-    """Once all tools are known, the names that checks and the task use can be checked."""
-
-    def resolved(check: Check) -> Check:
-        if not isinstance(check, ReceiptCheck):
-            return check
-        if check.tool in tools:
-            return check
-        if check.function or not plan.model.server_tool_types:
-            raise UsageError(f"done_when wants a receipt of {check.tool!r}, which is not in tools.")
-        return replace(check, on_server=True)
-
-    require_fit(plan, tools)
-    checks = _with_own_names(plan, tools).done_when
-    return replace(plan, tools=tools, done_when=list(map(resolved, checks)))

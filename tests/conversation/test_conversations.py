@@ -70,11 +70,6 @@ async def test_after_cannot_get_round_an_unknown_effect(chat):
         await agent.run("Again.", after=await agent.run("Pay."))
 
 
-async def test_a_history_is_never_translated(chat, messages):
-    with pytest.raises(UsageError, match="'chat' protocol"):
-        await messages.agent().run("More.", after=await play(chat, [say("Hi")]))
-
-
 async def test_a_run_id_never_starts_a_second_run(chat, shop):
     chat.play([PAY, say("Paid.")])
     agent = chat.agent(tools=shop.tools)

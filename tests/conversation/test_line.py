@@ -301,12 +301,11 @@ async def test_a_conversation_that_was_forgotten_is_not_begun_afresh(chat):
         await agent.run("b", conversation=(await agent.run("a")).conversation_id)
 
 
-async def test_what_does_not_fit_a_conversation_is_refused(desk, messages, store):
+async def test_what_does_not_fit_a_conversation_is_refused(desk):
     history = [{"role": "user", "content": "old"}, {"role": "assistant", "content": "older"}]
     first = await desk.send("a", history=history)
     for attempt, complaint in [
         (desk.send("b", history=history), "has begun"),
-        (messages.agent(store=store).run("b", conversation="c", if_busy="replace"), "protocol"),
         (desk.agent.run("b", after=first, conversation="d"), "part of the conversation 'c'"),
         (desk.agent.run("b", if_busy="reject"), "goes with conversation"),
         (desk.send("b", if_busy="queue"), "steer"),

@@ -11,6 +11,7 @@ from itertools import count
 
 import pytest
 
+from tests.support import marathon
 from tests.support.teller import PROCESSES, Teller, exit_code, script
 from turnstate import Agent, Applied, NotApplied, StoreError
 from turnstate.store import database
@@ -47,6 +48,30 @@ def test_a_kill_at_every_point_never_pays_twice(teller, reconciles):
         assert (outcome.state, teller.rows(run_id)) == ("completed", 1), run_id
     # After the intent is stored, twice inside the tool, and before the result is stored.
     assert in_doubt == (0 if reconciles else 4)
+
+
+def test_a_kill_at_every_point_of_every_detour(ollama, durable, tmp_path):
+    ollama.play(marathon.script)
+    teller = marathon.Marathon(ollama.base_url, durable, tmp_path / "ledger", reconciles=True)
+    killed_in = set()
+    for point in count():
+        victim = replace(teller, signal_at=point, lease_seconds=0.3).spawn(str(point))
+        if exit_code(victim) == 0:
+            break
+        assert victim.exitcode == -signal.SIGKILL
+        for outcome in [teller.agent().runs.get_sync(str(point))] if point else ():
+            killed_in |= {outcome.state, *(made.state for made in outcome.calls)}
+    assert killed_in >= {
+        *("falling_back", "compacting", "summarising"),
+        *("screening", "handing_off", "awaiting_result"),
+    }
+    for run_id in map(str, range(point)):
+        outcome = teller.take_over(run_id)
+        assert (outcome.reply, teller.rows(run_id)) == ("Paid with [card].", 1), run_id
+        said = [x.text for x in outcome.transcript if x.role == "user"]
+        assert (said, outcome.handed_to) == (["Pay with [card].", "Hurry."], "billing")
+        assert outcome.receipts[-1].arguments == {"cents": 5}
+        assert marathon.CARD not in repr(outcome.transcript)
 
 
 def test_eight_processes_approve_one_run(teller):

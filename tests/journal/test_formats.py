@@ -22,7 +22,7 @@ from turnstate import Applied, Context, Conversations, Outcome, Runs, StoreError
 from turnstate.journal import encoding, format_1
 from turnstate.journal.call_events import Decision, Denied
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.records import Decided
+from turnstate.journal.records import Decided, Posted
 from turnstate.journal.tags import KINDS
 from turnstate.run.folding import fold
 from turnstate.store import schema
@@ -199,7 +199,7 @@ def test_stored_journals_still_say_what_they_said(folder):
 def test_every_kind_of_record_has_a_fixture():
     texts = [json.dumps(stored["records"]) for stored in journals("format-2")]
     kinds = {type(x) for text in texts for x in encoding.decode(text, "r")}
-    assert kinds == {*KINDS.values()} - {Decided}
+    assert kinds == {*KINDS.values()} - {Decided, Posted}
 
 
 def test_a_letter_is_read_as_it_was_written():

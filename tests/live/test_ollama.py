@@ -13,9 +13,9 @@ from tests.support.command_line import COMMAND, invoke
 from tests.support.paths import ROOT
 from tests.support.prompts import LONG_TEXT
 from tests.support.shop import states
-from turnstate import Agent, Conversations, Limits, tool
+from turnstate import Agent, Conversations, Limits, Model, tool
 from turnstate.protocols.ollama.translation import as_native
-from turnstate.testing import ScriptedModel, say
+from turnstate.testing import ScriptedModel, call, say, think
 from turnstate.transport.connection import Connection
 
 pytestmark = pytest.mark.live
@@ -175,7 +175,7 @@ async def test_the_users_window_fills_during_output(connect):
     settings = connect("ollama") | {"params": {"options": {"num_ctx": 512}}}
     outcome = await Agent(**settings).run(f"{LONG_TEXT[: 27 * 78]}\nWrite a long story about it.")
     assert (outcome.state, outcome.turns[0].generation.reason) == ("incomplete", "length")
-    assert "filled the context window" in outcome.explanation
+    assert "does not fit the model's context window" in outcome.explanation
 
 
 async def test_the_native_api_widens_a_window_that_is_too_small(connect, narrow_model):
@@ -246,3 +246,62 @@ async def test_a_union_and_a_literal_reach_the_prompt_whole(real_ollama, protoco
     prompt = answer.json()["_debug_info"]["rendered_template"]
     for word in ('"card"', '"voucher"', '"express"', "last_digits", "code", "maxLength"):
         assert word in prompt
+
+
+def failing_after(protocol, *steps):
+    """A server that makes the first calls of a tool loop, and is gone before the next request."""
+    server = ScriptedModel(protocol, steps)
+
+    class Kill:
+        def after_call(self, call, result):
+            if len(server.requests) == len(steps):
+                server.close()
+
+    return server, {"hooks": [Kill()], "limits": Limits(backoff_seconds=0, turns=6)}
+
+
+@pytest.mark.parametrize(
+    ("dead", "alive"),
+    [("messages", "ollama"), ("responses", "chat"), ("chat", "messages"), ("ollama", "responses")],
+)
+async def test_it_takes_over_from_a_dead_server_in_the_middle_of_a_loop(connect, dead, alive):
+    server, settings = failing_after(
+        dead, think("Look it up.") + call("find_order", order_id="A-1042")
+    )
+    real = connect(alive)
+    agent = order_agent(model=server.name, base_url=server.base_url).with_(
+        fallback=[Model(real.pop("model"), **real)], **settings
+    )
+    outcome = await agent.run(QUESTION)
+    assert outcome.ok, outcome.explanation
+    assert (outcome.turns[1].transport in ("not_sent", "lost"), outcome.model) == (
+        True,
+        f"{alive}:{MODEL}",
+    )
+    assert "shipped" in outcome.output.lower()
+
+
+@pytest.mark.parametrize("protocol", ["ollama", "chat"])
+async def test_a_tool_loop_that_outgrows_a_small_window(connect, real_ollama, protocol):
+    real_ollama.create(small := f"{MODEL}-small", f"FROM {MODEL}\nPARAMETER num_ctx 1024\n")
+    settings = connect(protocol, small)
+    settings["params"] |= {"options": {"num_ctx": 1024}} if protocol == "ollama" else {}
+    orders = ["B-2", "C-3"]
+
+    @tool(effect="read")
+    def find_order(order_id: str) -> str:
+        """Look up an order by its id."""
+        return f"Order {order_id} has been shipped. Its log: {LONG_TEXT[: 27 * 55]}"
+
+    class NextQuestion:
+        """So small a model makes one call for each question."""
+
+        async def on_answer(self, text, ctx):
+            if orders:
+                await agent.send(ctx.run_id, f"Call find_order for order {orders.pop(0)}.")
+
+    agent = Agent(**settings, tools=[find_order], hooks=[NextQuestion()])
+    outcome = await agent.run("Where is order A-1?")
+    assert (outcome.ok, "compacting" in states(outcome)) == (True, True), outcome.explanation
+    assert len(outcome.receipts) > 1
+    assert max(turn.usage.total_tokens for turn in outcome.turns if turn.in_history) <= 1024

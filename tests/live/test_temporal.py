@@ -7,6 +7,7 @@ import subprocess
 import threading
 import uuid
 from collections import Counter
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -19,7 +20,7 @@ from tests.support.command_line import COMMAND
 from tests.support.doc_pages import run_page
 from tests.support.paths import ROOT
 from tests.support.stores import query
-from turnstate import Agent, Applied, Limits, NotApplied, RunBusy, UsageError, tool
+from turnstate import Agent, Applied, Deferred, Limits, NotApplied, RunBusy, UsageError, tool
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
 
@@ -270,3 +271,30 @@ def test_the_example_in_the_docs(address, postgres_server, models, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", address)
     monkeypatch.setenv("DATABASE_URL", postgres_server.new_database())
     assert run_page(ROOT / "docs" / "temporal.md", models)["outcome"].ok
+
+
+async def test_outside_results_edits_messages_and_deadlines(site):
+    @tool(effect="read", approval=lambda seconds: seconds > 100)
+    def job(seconds: int):
+        raise Deferred(seconds)
+
+    def script(request):
+        asked = call(job, seconds=int(request.history[0]["content"]))
+        return say(f"{request.results[0]} {len(request.history)}") if request.results else asked
+
+    site.model.play(script)
+    mask = SimpleNamespace(after_call=lambda call, result: result.replace("private", "masked"))
+    agent = site.model.agent(tools=[job], store=site.store, hooks=[mask])
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+    async with worker(site.client, agent, task_queue=site.queue):
+        patient, hasty = await remote.start("500"), await remote.start("1")
+        (asked,) = (await within(60, remote.outcome(patient))).waiting
+        waiting = await within(60, remote.resume(patient, edit={asked.id: {"seconds": 900}}))
+        assert waiting.state == "awaiting_result"
+        await remote.send(patient, "Hurry.")
+        for _ in range(2):
+            outcome = await within(60, remote.resume(patient, results={asked.id: "private"}))
+        assert outcome.output.endswith("masked 4")
+        assert (await within(60, remote.handle(hasty).result())).state == "completed"
+        assert "did not arrive in time" in (await remote.outcome(hasty)).output
+    assert "private" not in str(query(site.store, "SELECT records FROM turnstate_journal"))

@@ -151,7 +151,34 @@ def test_the_order_of_writes_is_proved_from_the_row_that_keeps_it(write):
     assert any("every call before it has ended" in x for x in load_machine("call").proved)
     text = load.shipped_machines()["call"].read_text()
     loosened = text.replace(
-        "unless: [only_reads, earlier_calls_ended]",
-        "unless: [only_reads, earlier_calls_ended, is_idempotent]",
+        "unless: [only_reads, earlier_calls_ended,",
+        "unless: [only_reads, is_idempotent, earlier_calls_ended,",
     )
     assert "every call before it has ended" in failure(write(loosened))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "loosened", "promise"),
+    [
+        ("call", "conditions: awaits_hooks,", "conditions: [awaits_hooks, has_key],", "the hooks"),
+        ("call", "[approve, edit], dest: queued", "[approve, edit], dest: claiming", "the hooks"),
+        ("call", "[passed, recover], dest: queued", "[passed, recover], dest: claiming", "hooks"),
+        ("loop", "[summary_is_whole, summary_is_shorter]", "summary_is_shorter", "summary is used"),
+        ("loop", "[has_handoff, handoffs_left]", "[has_handoff, turns_left]", "Limits.handoffs"),
+        ("loop", "[error_is_transient, may_fall_back]", "error_is_transient", "takes over"),
+        ("loop", "compacted, dest: ready, after", "compacted, dest: answered, after", "response"),
+        ("loop", "switched, dest: ready", "switched, dest: pending_tool", "response"),
+        ("loop", "switched, dest: ready", "switched, dest: completed", "through `answered`"),
+        ("loop", "trigger: blocked, dest: blocked", "trigger: blocked, dest: completed", "entered"),
+        (
+            "loop",
+            "[context_overflowed, safe_to_regenerate, may_compact]",
+            "[context_overflowed, may_compact]",
+            "Every regeneration",
+        ),
+    ],
+)
+def test_no_detour_gets_round_the_evidence(write, name, row, loosened, promise):
+    text = load.shipped_machines()[name].read_text()
+    assert text.count(row) == 1
+    assert promise in failure(write(text.replace(row, loosened)))[0]

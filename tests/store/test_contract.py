@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from turnstate import RunBusy, UnknownRun, UsageError
+from turnstate.journal.beginnings import Duty
 from turnstate.journal.call_events import Returned
-from turnstate.journal.records import Duty, Started, Transition, TurnKept
+from turnstate.journal.records import Started, Transition, TurnKept
 from turnstate.store.base import Lease
 from turnstate.store.summaries import Query
 

@@ -35,7 +35,7 @@ def trouble(trigger, response_id=None, **fault):
 
 class Hand:
     def __init__(self, protocol="chat", **settings):
-        self.plan = Agent(f"{protocol}:m", **settings)._runtime.plan
+        self.plan = Agent(f"{protocol}:m", **{"compact": None, **settings})._runtime.plan
         opening = Opening(["Go."])
         start = start_record(self.plan, opening, None, run_id="r", nonce="n", at=0, has_deps=False)
         self.run = fold([start])

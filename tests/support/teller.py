@@ -89,9 +89,12 @@ class Teller:
                 if approve:
                     assert agent.resume_sync(run_id, approve=approve).ok
                 else:
-                    assert agent.run_sync("Pay.", run_id=run_id).ok
+                    assert self.work(agent, run_id).ok
         except RunBusy:
             raise SystemExit(3) from None
+
+    def work(self, agent, run_id):
+        return agent.run_sync("Pay.", run_id=run_id)
 
     def spawn(self, *run_ids, **options):
         process = PROCESSES.Process(target=self.run, args=run_ids, kwargs=options, daemon=True)
@@ -102,7 +105,7 @@ class Teller:
         agent, deadline = self.agent(), time.monotonic() + 60
         while True:
             try:
-                return agent.run_sync("Pay.", run_id=run_id)
+                return self.work(agent, run_id)
             except RunBusy:
                 assert time.monotonic() < deadline
                 time.sleep(0.05)

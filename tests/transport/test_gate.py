@@ -55,10 +55,10 @@ async def test_a_turn_that_comes_with_a_cancellation_is_passed_on():
     gate, passed = Gate(1), []
 
     async def enter(name):
-        async with gate.passage(None):
+        async with gate.passage(None, 120):
             passed.append(name)
 
-    async with gate.passage(None):
+    async with gate.passage(None, 120):
         tasks = [asyncio.create_task(enter(name)) for name in "abcd"]
         await asyncio.sleep(0)
         tasks[1].cancel()

@@ -13,12 +13,13 @@ import typer.core
 
 from turnstate.cli import exit_status
 from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver, lose_output
-from turnstate.errors import MachineError, NotErased, RunBusy, StoreError, TurnstateError
+from turnstate.errors import MachineError, NotErased, RunBusy, RunEnded, StoreError, TurnstateError
 
 SUMMARIES = {
     "run": "Run an agent. Only a checked answer, or a question for you, goes to stdout.",
     "chat": "Talk with an agent in the terminal.",
     "resume": "Continue a waiting or interrupted run.",
+    "send": "Leave a message with a run that has not ended.",
     "cancel": "Stop a run, in whichever process it is.",
     "worker": "Drive runs for Temporal.",
     "runs": "List runs, the newest first.",
@@ -76,6 +77,7 @@ app = _App(
 
 _STATUS_BY_ERROR = {
     RunBusy: exit_status.BUSY,
+    RunEnded: exit_status.ENDED,
     StoreError: exit_status.STORE,
     OutputLost: exit_status.OTHER,
     NotErased: exit_status.OTHER,

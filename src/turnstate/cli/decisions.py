@@ -2,13 +2,14 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from turnstate.cli.progress import describe_call
 from turnstate.cli.streams import complain
-from turnstate.errors import UsageError
+from turnstate.errors import ToolError, UsageError
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.wording import broken_rule_text
 from turnstate.tools.declare import Applied, NotApplied
@@ -19,19 +20,36 @@ class Decisions:
     approve: list[str] = field(default_factory=list)
     deny: dict[str, str] = field(default_factory=dict)
     settle: dict[str, Applied | NotApplied] = field(default_factory=dict)
+    results: dict[str, Any] = field(default_factory=dict)
+    edit: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, approve: list[str], deny: list[str], reason: str, settle: list[str]) -> Self:
+    def parse(
+        cls,
+        approve: list[str],
+        deny: list[str],
+        reason: str,
+        settle: list[str],
+        results: list[str],
+        errors: list[str],
+        edits: list[str],
+    ) -> Self:
         if reason and not deny:
             raise UsageError("--reason goes with --deny.")
         settlements = dict(map(_settlement, settle))
-        if len(settlements) < len(set(settle)):
+        delivered = {call: _json_or_text(text) for call, text in _pairs("--result", results)}
+        delivered |= {call: ToolError(text) for call, text in _pairs("--error", errors)}
+        edited = {call: _json_or_text(text) for call, text in _pairs("--edit", edits)}
+        if not all(isinstance(arguments, dict) for arguments in edited.values()):
+            raise UsageError("--edit takes CALL=ARGUMENTS, with all of them as one JSON object.")
+        given = sum(len(set(options)) for options in (settle, results, errors, edits))
+        if len(settlements) + len(delivered) + len(edited) < given:
             raise UsageError("A call was given two different decisions.")
-        return cls(approve, dict.fromkeys(deny, reason), settlements)
+        return cls(approve, dict.fromkeys(deny, reason), settlements, delivered, edited)
 
     def spell_out_all(self, outcome: Outcome[Any]) -> None:
         """`all` stands for the calls that wait for approval and are not named."""
-        named = {*self.approve, *self.deny}
+        named = {*self.approve, *self.deny, *self.edit}
         waits = (wait for call in outcome.calls for wait in call.waits)
         asked = (str(wait.ref) for wait in waits if wait.state == "awaiting_approval")
         rest = [call_id for call_id in asked if call_id not in named]
@@ -42,6 +60,19 @@ class Decisions:
             del self.deny["all"]
 
 
+def _pairs(name: str, options: list[str]) -> Iterator[tuple[str, str]]:
+    for call_id, equals, text in (option.partition("=") for option in options):
+        if not equals:
+            raise UsageError(f"{name} takes a call's id, then =, and then the value.")
+        yield call_id, text
+
+
+def _json_or_text(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
+
+
 def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
     call_id, _, what = option.partition("=")
     verdict, has_result, text = what.partition(":")
@@ -49,9 +80,8 @@ def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
         return call_id, NotApplied()
     if verdict != "applied":
         raise UsageError("--settle takes CALL=applied, CALL=applied:RESULT or CALL=not-applied.")
-    with suppress(ValueError, RecursionError):
-        return call_id, Applied(json.loads(text))
-    return call_id, Applied(text if has_result else "A person confirmed that this call succeeded.")
+    confirmed = "A person confirmed that this call succeeded."
+    return call_id, Applied(_json_or_text(text) if has_result else confirmed)
 
 
 def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:

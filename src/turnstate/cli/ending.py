@@ -17,6 +17,11 @@ from turnstate.outcome.wording import as_json_text, broken_rule_text
 from turnstate.support.escaping import harmless
 
 _PACKAGE = str(Path(turnstate.__file__).parent)
+_CHOICES = {
+    "awaiting_approval": ["--approve {}", "--deny {}"],
+    "awaiting_result": ["--result {}=RESULT", "--error {}=MESSAGE"],
+    "unknown": ["--settle {}=applied", "--settle {}=not-applied"],
+}
 
 
 def print_tracebacks(outcome: Outcome[Any]) -> None:
@@ -55,11 +60,7 @@ def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
     """`where` stands for the options that find the run. A store's URL may hold a password."""
     command, lines = f"    turnstate resume {shlex.quote(outcome.run_id)}{where}", []
     for call in outcome.waiting:
-        choices = (
-            [f"--settle {call.id}=applied", f"--settle {call.id}=not-applied"]
-            if call.state == "unknown"
-            else [f"--approve {call.id}", f"--deny {call.id}"]
-        )
+        choices = [choice.format(call.id) for choice in _CHOICES[call.state]]
         lines += [
             f"  {describe_call(call, None)}",
             *(f"  {one_line(broken_rule_text(x))}" for x in call.broken_rules),

@@ -4,11 +4,13 @@ OTHER = 1
 USAGE = 2
 BUSY = 3
 STORE = 4
+ENDED = 5
 BY_STATE = {
     "completed": 0,
     "awaiting_approval": 10,
     "unknown_effect": 11,
     "awaiting_user": 12,
+    "awaiting_result": 13,
     "rejected": 20,
     "refused": 21,
     "incomplete": 22,
@@ -16,5 +18,6 @@ BY_STATE = {
     "unrecognized": 24,
     "failed": 25,
     "exhausted": 26,
+    "blocked": 27,
     "cancelled": 130,
 }

@@ -37,6 +37,7 @@ class Launch:
     deps: str | None = None
     task: list[str] = field(default_factory=list)
     text_calls: bool = False
+    fallback: list[str] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -51,6 +52,7 @@ class Launch:
         deps: str | None,
         task: list[Path] | None,
         text_calls: bool,
+        fallback: list[str] | None,
     ) -> Self:
         files, configs, tasks = (
             [str(path.absolute()) for path in paths or []] for paths in (tools, mcp, task)
@@ -66,7 +68,12 @@ class Launch:
             _absolute(deps),
             tasks,
             text_calls,
+            fallback or [],
         )
+
+    @classmethod
+    def of_agent(cls, agent: str | None, deps: str | None) -> Self:
+        return cls(agent=_absolute(agent), deps=_absolute(deps))
 
     @classmethod
     def recall(cls, label: str | None) -> Self | None:
@@ -124,6 +131,7 @@ class Launch:
             ],
             task=self.task or None,
             text_calls=self.text_calls,
+            fallback=self.fallback,
             base_url=self.base_url,
             api_key=os.environ[self.api_key_env] if self.api_key_env else None,
         )

@@ -40,6 +40,9 @@ AgentName = Annotated[
 TextCalls = Annotated[
     bool, Option("--text-calls", help="Take calls that the server leaves as text.")
 ]
+Fallback = Annotated[
+    list[str] | None, Option(help="A model that takes over in an outage.", metavar="PROTOCOL:NAME")
+]
 Task = Annotated[list[Path] | None, Option(help="A task machine or rules.", metavar="FILE.yaml")]
 Given = Annotated[str | None, Option(help="Data for the rules, as an object.", metavar="JSON")]
 Deps = Annotated[str | None, Option(help="What tools get as ctx.deps.", metavar="FILE.py:NAME")]

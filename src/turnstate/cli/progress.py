@@ -12,7 +12,7 @@ from rich.text import Text
 from turnstate.cli.streams import complain, one_line
 from turnstate.journal.records import Transition
 from turnstate.journal.rulings import TaskMoved
-from turnstate.observe.viewer import CallFinished, Preview, PreviewRetracted, Progress
+from turnstate.observe.viewer import CallFinished, CallProgress, Preview, PreviewRetracted, Progress
 from turnstate.outcome.wording import call_text
 from turnstate.run.call import Call
 from turnstate.support.escaping import harmless
@@ -59,6 +59,9 @@ class _LiveView:
             case Transition(dest=state):
                 note = _NOTES.get(state, "")
                 self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
+            case CallProgress(message=message, share=share):
+                done = "" if share is None else f" ({share:.0%})"
+                self._spinner.update(text=Text(one_line(message, _CALL_WIDTH) + done, "cyan"))
             case TaskMoved(machine=name, key=key, dest=dest):
                 line = f"{f'{name} {key}'.strip()}: {dest or 'not known'}"
                 self._console.print(Text(one_line(line), "magenta"))

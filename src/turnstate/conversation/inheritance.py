@@ -6,12 +6,13 @@ from dataclasses import replace
 from turnstate.conversation.phrases import CARRY_ON, repair_request
 from turnstate.conversation.view import View, items_before
 from turnstate.errors import RunBusy, UsageError
-from turnstate.journal.records import Duty, Inheritance, Started
-from turnstate.protocols.learnt import Tuning
+from turnstate.journal.beginnings import Duty, Inheritance
+from turnstate.journal.records import Started
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import require_same_protocol, require_same_task_machine
+from turnstate.run.resuming.compatibility import require_same_task_machine
 from turnstate.run.standing import final_states
 from turnstate.run.state import Run
 
@@ -33,14 +34,23 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
         is_same_task,
         dict(_carried_states(plan, latest, is_same_task)),
         latest.container,
-        latest.tuning if latest.start.model == plan.model.name else Tuning(),
+        latest.tuning,
         anchor,
         is_ahead_of_anchor=bool(anchor) and earlier.is_ahead_of_anchor,
+        origin=None if latest.origin == Origin(start.protocol, start.model) else latest.origin,
+        holder=holder_after(plan, earlier),
         earlier=earlier,
     )
     has_deps = bool(start.duty and start.duty.has_deps)
     duty = duty_of(plan, latest.duty if is_same_task else start.duty, has_deps=has_deps)
     return inherited, replace(duty, has_deps=has_deps) if is_asked_anew else duty
+
+
+def holder_after(plan: Plan, earlier: Run | None) -> str | None:
+    """An agent that was handed the conversation keeps it, for as long as the same one is asked."""
+    if earlier is None or (latest := _latest_at_work(earlier)).holder not in plan.team.names:
+        return None
+    return latest.holder if latest.duty and latest.duty.agent == plan.agent else None
 
 
 def with_own_copy(start: Started) -> Started:
@@ -61,7 +71,8 @@ def with_own_copy(start: Started) -> Started:
         ],
         earlier=None,
     )
-    history = items_before(earlier, has_prompt=bool(start.parts))
+    origin = _latest_at_work(earlier).origin
+    history = items_before(earlier, origin, has_prompt=bool(start.parts))
     return replace(start, history=history, inherited=inherited)
 
 
@@ -97,7 +108,10 @@ def _is_open(plan: Plan, run: Run) -> bool:
         return False
     owed = {owed.tool for owed in run.duty.owed} if run.duty else set()
     lacks_receipt = not owed <= {receipt.name for receipt in run.receipts()}
-    return lacks_receipt or bool(plan.policy and plan.policy.shortfalls(run.task_states))
+    unowed = plan.team.unowed_tasks
+    return lacks_receipt or bool(
+        plan.policy and plan.policy.shortfalls(run.task_states, (), unowed)
+    )
 
 
 def _can_go_on(plan: Plan, run: Run) -> bool:
@@ -119,7 +133,7 @@ def _reusable_anchor(run: Run, has_prompt: bool) -> Anchor | None:
     if not (run.anchor and run.anchor.can_branch):
         return None
     view = View(run)
-    is_unaltered = items_before(run, has_prompt=has_prompt) == view.items()
+    is_unaltered = items_before(run, run.origin, has_prompt=has_prompt) == view.items()
     return view.located(run.anchor) if is_unaltered else None
 
 
@@ -132,10 +146,13 @@ def _nudge(earlier: Run) -> str | None:
 
 def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
     """Everything that can refuse an `after=`, asked before the earlier run is touched."""
-    require_same_protocol(plan, earlier)
+    if earlier.start.is_blocked and not has_prompt:
+        raise UsageError(f"The prompt of run {earlier.id!r} was blocked. Give another one.")
     if not (has_prompt or earlier.awaits_turn):
         _require_same_task(plan, earlier)
-    if earlier.state != "awaiting_approval":
+    if earlier.state != "awaiting_approval" or any(
+        x.state == "awaiting_result" for x in earlier.waits
+    ):
         require_final(earlier)
     elif earlier.start.parent:
         raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")
@@ -150,5 +167,7 @@ def require_final(run: Run) -> None:
             f"Run {run.id!r} has a call whose effect is not known, so its conversation cannot go "
             "on. Settle the call first, with resume(settle=...)."
         )
+    if any(wait.state == "awaiting_result" for wait in run.waits):
+        raise RunBusy(f"Run {run.id!r} waits for a result. Pass it with resume(results=...).")
     if run.kind != "final":
         raise RunBusy(f"Run {run.id!r} has not ended. Wait for it, or resume it if it crashed.")

@@ -51,9 +51,8 @@ def _said_in(run: Run) -> Iterator[Message]:
                 )
             case ModelTurn():
                 calls = list(map(_shown, entry.due))
-                yield Message(
-                    "assistant", entry.text, [], calls, entry.is_rejected, run.id, entry.at
-                )
+                text = "" if entry.is_held_back else entry.text
+                yield Message("assistant", text, [], calls, entry.is_rejected, run.id, entry.at)
             case CallResults():
                 for call, told in zip(entry.calls, entry.results, strict=True):
                     at = call.path[-1].at

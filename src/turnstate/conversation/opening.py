@@ -8,7 +8,9 @@ from pydantic_core import to_jsonable_python
 
 from turnstate.conversation.inheritance import inheritance
 from turnstate.errors import UsageError
+from turnstate.journal.beginnings import Inheritance
 from turnstate.journal.records import IfBusy, Started
+from turnstate.journal.verdicts import HookVerdict, have_changed
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.history.formats import foreign_mark
 from turnstate.protocols.media import Media, Parts
@@ -31,6 +33,7 @@ class Opening:
     given: Object | None = None
     if_busy: IfBusy | None = None
     """None for a run that does not wait in a conversation's line."""
+    verdicts: list[HookVerdict] = field(default_factory=list)
 
     @property
     def prompt(self) -> str | None:
@@ -117,9 +120,14 @@ def start_record(
         conversation=opening.conversation,
         is_chat=opening.conversation is not None,
         if_busy=opening.if_busy,
+        verdicts=opening.verdicts,
     )
     if earlier is None:
         return start
+    if start.is_blocked:
+        kept = Inheritance(earlier.id, earlier=earlier if earlier.kind == "final" else None)
+        is_chat = start.is_chat or earlier.start.is_chat
+        return part_of(replace(start, inherited=kept, is_chat=is_chat), earlier.start)
     inherited, duty = inheritance(plan, start, earlier)
     start = replace(start, inherited=inherited, duty=duty)
     if opening.given is None and not opening.parts:
@@ -142,7 +150,9 @@ def require_same_conversation(earlier: Run, opening: Opening) -> None:
 
 def require_same_request(start: Started, opening: Opening, after: str | None) -> None:
     given, was_after = opening.history, start.inherited and start.inherited.after
-    if (start.prompt, was_after, start.history[: len(given)]) != (opening.prompt, after, given):
+    # What a hook was given is not stored, and so cannot be compared.
+    prompt = start.prompt if have_changed(start.verdicts) else opening.prompt
+    if (start.prompt, was_after, start.history[: len(given)]) != (prompt, after, given):
         raise UsageError(
             f"Run {start.run_id!r} exists with another prompt or another after=. Choose a new "
             "run_id, and pass after= to continue its conversation."

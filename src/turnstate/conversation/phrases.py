@@ -6,6 +6,7 @@ so takes a new kind of record for the new ones.
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.values import JSON
@@ -21,39 +22,71 @@ _WITHOUT_RESULT = {
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
     "errored": "Error, possibly after it had some effect: {error}",
     "forbidden": "Not run: {error}",
+    "blocked": "Not run: {error}",
     "duplicate": "Not run: an earlier call of the same response is identical, and stands for both. "
     "If it is really meant to happen twice, call it again.",
     "contested": "Not run: the same thing was already started elsewhere in this conversation, and "
     "whether it happened is not known yet.",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
+_DROPPED = "[Left out to save room. Call the tool again if you need this result.]"
+_SUMMARY = (
+    "[The beginning of this conversation is left out to save room. This summary of it was written "
+    "by a model, and is not the user's words.]"
+)
+_MOST_WRITES_NAMED, _WRITE_LENGTH = 30, 300
 
 
 def result_for_model(call: Call, limit: int | None) -> ToolResult:
+    told = _result(call, limit)
+    if not call.changed_by:
+        return told
+    arguments = _as_text(call.wire.arguments)
+    note = f"A {call.changed_by} changed the arguments of this call to {arguments}."
+    return replace(told, text=f"{note}\n{told.text}")
+
+
+def compacted(told: ToolResult, characters: int) -> ToolResult:
+    text = shortened(told.text, characters) if characters else _DROPPED
+    return replace(told, text=text, data=None, media=())
+
+
+def summary_for_model(summary: str, writes: Sequence[Call]) -> str:
+    """The writes come from the journal, since a summary that forgot one would invite a second."""
+    lines = [
+        shortened(f"{call.name}({call.wire.text}): {_result(call, None).text}", _WRITE_LENGTH)
+        for call in writes[-_MOST_WRITES_NAMED:]
+    ]
+    which = "The calls" if len(lines) == len(writes) else f"The latest of {len(writes)} calls"
+    named = [f"{which} in that part that may have changed something:", *lines] * bool(lines)
+    return "\n".join([_SUMMARY, summary, *named])
+
+
+def _result(call: Call, limit: int | None) -> ToolResult:
     if first := call.repeats:
         arguments = json.dumps(first.arguments, ensure_ascii=False)
         told = (
             f"Not run again: this was done before, with the arguments {arguments}. "
             f"The result then: {_as_text(first.result)}"
         )
-        return ToolResult(call.wire, _shortened(told, limit), False)
+        return ToolResult(call.wire, shortened(told, limit), False)
     was_approved = call.took("approve")
     if call.state == "handed_over":
         return ToolResult(call.wire, "Approved.", False)
     if call.state != "succeeded":
-        error = "" if call.state == "skipped" else _shortened(call.error or "", limit)
+        error = "" if call.state == "skipped" else shortened(call.error or "", limit)
         text = _WITHOUT_RESULT[call.state].format(error=error).strip()
         return ToolResult(call.wire, text, True, was_approved=was_approved)
     text = call.note_for_model or _as_text(call.recorded_result)
     data = call.recorded_result if limit is None or len(text) <= limit else None
-    return ToolResult(call.wire, _shortened(text, limit), False, data, call.media, was_approved)
+    return ToolResult(call.wire, shortened(text, limit), False, data, call.media, was_approved)
 
 
 def _as_text(result: JSON) -> str:
     return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 
-def _shortened(text: str, limit: int | None) -> str:
+def shortened(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
     start, end = text[: limit - limit // 2], text[len(text) - limit // 2 :]

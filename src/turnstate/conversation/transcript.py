@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from turnstate.conversation.phrases import repair_request, result_for_model
 from turnstate.journal import records as r
 from turnstate.protocols.base import ToolResult
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.media import Parts
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import JSON
@@ -18,6 +19,7 @@ class Earlier:
     """What was said before the run began and is in no other journal, in the vendor's own JSON."""
 
     items: list[JSON]
+    origin: Origin
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +37,18 @@ class ModelTurn:
     """A response that was kept. Lost, cut and refused ones are only in the journal."""
 
     text: str
-    as_sent: list[JSON]
-    """The vendor's own JSON, with its reasoning and signatures."""
+    reply: Reply
+    """With the vendor's own JSON, its reasoning and its signatures."""
+    origin: Origin
     at: float
     is_rejected: bool
     """Whether it is an answer that failed the checks."""
     due: list[Call] = field(default_factory=list)
+    is_replaced: bool = False
+    """Whether `text` is a hook's."""
+    is_held_back: bool = False
+    """Whether `text` is no answer that the hooks have passed."""
+    is_paused: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +57,7 @@ class CallResults:
 
     results: list[ToolResult]
     calls: list[Call]
+    turn: ModelTurn
     as_sent: list[JSON] | None = None
 
 
@@ -65,7 +74,8 @@ class Transcript:
         self._replied = r.Replied(0, Reply(), "")
         self._due: list[Call] = []
         self._verdict = r.Checked([])
-        self._is_rejected = False
+        self._attempts_read = 0
+        self._checked: r.Checked | None = None
 
     def entries(self) -> list[Entry]:
         journal = self._run.journal
@@ -77,33 +87,46 @@ class Transcript:
     def _read(self, record: r.Record) -> None:
         match record:
             case r.Started():
-                self._entries += _opening_of(record)
+                self._entries += _opening_of(record, self._run.first_origin)
+            case r.Requested():
+                self._attempts_read += 1
             case r.Replied():
-                self._replied, self._is_rejected = record, False
+                self._replied, self._checked = record, None
             case r.TurnKept():
-                at, reply, self._due = self._replied.at, self._replied.reply, []
-                self._entries.append(
-                    ModelTurn(reply.text, reply.history, at, self._is_rejected, self._due)
-                )
+                self._due = []
+                self._turn = self._kept_turn()
+                self._entries.append(self._turn)
             case r.CallsDue():
                 self._due += (self._run.calls[call_id] for call_id in record.call_ids)
             case r.ResultsReturned():
                 results = [result_for_model(call, record.limit) for call in self._due]
-                self._entries.append(CallResults(results, self._due, record.as_sent))
+                self._entries.append(CallResults(results, self._due, self._turn, record.as_sent))
                 self._due = []
             case r.Checked():
-                self._verdict = record
-                self._is_rejected = bool(record.problems) and not record.lacks_only_evidence
+                self._verdict = self._checked = record
             case r.RepairAsked():
                 request = repair_request(self._verdict.problems)
                 self._entries.append(UserMessage([request], is_ours=True, at=self._replied.at))
             case r.Heard():
                 self._entries.append(UserMessage(record.parts, at=record.at, id=record.id))
 
+    def _kept_turn(self) -> ModelTurn:
+        attempt, replied = self._run.attempts[self._attempts_read - 1], self._replied
+        checked = self._checked
+        replacement = checked.replacement if checked else None
+        return ModelTurn(
+            *(replied.reply.saying(replacement).text, replied.reply, attempt.origin, replied.at),
+            is_rejected=bool(checked and checked.problems and not checked.lacks_only_evidence),
+            due=self._due,
+            is_replaced=replacement is not None,
+            is_held_back=attempt.request.is_held_back and checked is None,
+            is_paused=replied.establishes == "paused_server_turn",
+        )
 
-def _opening_of(start: r.Started) -> Iterator[Entry]:
+
+def _opening_of(start: r.Started, origin: Origin) -> Iterator[Entry]:
     if start.history:
-        yield Earlier(start.history)
+        yield Earlier(start.history, origin)
     if start.parts:
         yield UserMessage(start.parts, as_sent=start.prompt_as_sent, at=start.at, id=start.run_id)
     if start.inherited and start.inherited.nudge:

@@ -2,19 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
 
-from turnstate.conversation.transcript import (
-    CallResults,
-    Earlier,
-    Entry,
-    ModelTurn,
-    Transcript,
-    UserMessage,
-)
-from turnstate.protocols import PROTOCOLS
-from turnstate.protocols.base import Protocol
+from turnstate.conversation.lens import Lens
+from turnstate.conversation.transcript import ModelTurn, Transcript
 from turnstate.protocols.history.mending import Mender
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, elements_as_json
 from turnstate.run.state import Run
@@ -24,6 +16,8 @@ from turnstate.run.state import Run
 class _Rendered:
     """What a run adds to the history. A protocol may alter the latest items when it goes on."""
 
+    key: object
+    """That of the lens."""
     settled: list[JSON]
     """The items before the run's prompt that no earlier run has settled."""
     open: list[JSON]
@@ -37,22 +31,28 @@ class _Rendered:
 
 
 class View:
-    """A pure function of the journals. It only grows, which prompt caches rely on."""
+    """A pure function of the journals.
+
+    It only grows, which prompt caches rely on, until a compaction or another model makes it stale.
+    """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._protocol = run, PROTOCOLS[run.start.protocol]
+        self._run, self._lens = run, (lens := Lens(run, run.origin))
+        self._made_for = run.origin, len(run.compactions)
         self._transcript = Transcript(run)
-        self._items: list[JSON] = []
-        self._entries_read = 0
-        self._up_to_latest_turn = 0
+        self._past = _rendered(lens, lens.runs[:-1])
+        self._items = _joined(lens, self._past, has_prompt=bool(run.start.parts))
+        self._entries_read: int | None = None
+        self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
+
+    @property
+    def is_stale(self) -> bool:
+        return self._made_for != (self._run.origin, len(self._run.compactions))
 
     def items(self) -> list[JSON]:
-        run, entries = self._run, self._transcript.entries()
-        if not self._entries_read:
-            self._items = items_before(run.earlier, has_prompt=bool(run.start.parts))
-            self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
-        for entry in entries[self._entries_read :]:
-            self._items += _items_of(entry, self._protocol)
+        entries, lens, read = self._transcript.entries(), self._lens, self._entries_read
+        for entry in lens.shown(self._run, entries) if read is None else entries[read:]:
+            self._items += lens.items(entry)
             if isinstance(entry, ModelTurn):
                 self._up_to_latest_turn = len(self._items)
         self._entries_read = len(entries)
@@ -65,21 +65,20 @@ class View:
 
     @cached_property
     def _mender(self) -> Mender:
-        mender = Mender(self._protocol)
-        if (earlier := self._run.earlier) is None:
+        mender = Mender(self._lens.protocol)
+        if not self._past:
             return mender
-        for run in earlier.lineage():
-            if kept := run.rendered.mender:
-                mender, run.rendered.mender = kept.copy(), None
+        for rendered in reversed(self._past):
+            if kept := rendered.mender:
+                mender, rendered.mender = kept.copy(), None
                 break
-        mender.mended(self._items[: sum(len(x.rendered.settled) for x in earlier.lineage())])
-        earlier.rendered.mender = mender
+        mender.mended(self._items[: sum(len(x.settled) for x in self._past)])
+        self._past[-1].mender = mender
         return mender.copy()
 
     def encoded_past(self) -> tuple[list[JSON], list[bytes]]:
         """The items that earlier runs have settled, and each run's as JSON."""
-        self.items()
-        parts = [run.rendered for run in self._run.lineage() if run is not self._run][::-1]
+        parts = self._past
         return [item for part in parts for item in part.settled], [part.encoded for part in parts]
 
     def located(self, anchor: Anchor | None) -> Anchor | None:
@@ -90,35 +89,28 @@ class View:
         return replace(anchor, length=self._up_to_latest_turn)
 
 
-def items_before(earlier: Run | None, *, has_prompt: bool) -> list[JSON]:
+def items_before(earlier: Run, origin: Origin, *, has_prompt: bool) -> list[JSON]:
     """The history with which a run begins that follows `earlier`."""
-    if earlier is None:
-        return []
-    for run in reversed(list(takewhile(lambda run: run.rendered is None, earlier.lineage()))):
-        run.rendered = _render(run)
-    settled = reversed([run.rendered.settled for run in earlier.lineage()])
-    return [item for items in settled for item in items] + _carried_over(earlier, has_prompt)
+    lens = Lens(earlier, origin)
+    return _joined(lens, _rendered(lens, lens.runs), has_prompt=has_prompt)
 
 
-def _carried_over(earlier: Run, has_prompt: bool) -> list[JSON]:
-    protocol = PROTOCOLS[earlier.start.protocol]
-    return protocol.carried_over(earlier.rendered.open, has_prompt=has_prompt)
+def _joined(lens: Lens, past: list[_Rendered], *, has_prompt: bool) -> list[JSON]:
+    latest = lens.protocol.carried_over(past[-1].open, has_prompt=has_prompt) if past else []
+    return [item for part in past for item in part.settled] + latest
 
 
-def _render(run: Run) -> _Rendered:
-    protocol, has_prompt = PROTOCOLS[run.start.protocol], bool(run.start.parts)
-    before = _carried_over(run.earlier, has_prompt) if run.earlier else []
-    own = [item for entry in Transcript(run).entries() for item in _items_of(entry, protocol)]
-    return _Rendered(before, own) if has_prompt else _Rendered([], before + own)
+def _rendered(lens: Lens, runs: list[Run]) -> list[_Rendered]:
+    past: list[_Rendered] = []
+    for run in runs:
+        if (rendered := run.rendered) is None or rendered.key != lens.key:
+            run.rendered = rendered = _render(lens, run, past[-1].open if past else [])
+        past.append(rendered)
+    return past
 
 
-def _items_of(entry: Entry, protocol: Protocol) -> list[JSON]:
-    match entry:
-        case Earlier():
-            return entry.items
-        case UserMessage():
-            return [entry.as_sent or protocol.user_message(*entry.parts)]
-        case ModelTurn():
-            return entry.as_sent
-        case CallResults():
-            return entry.as_sent or protocol.results(entry.results)
+def _render(lens: Lens, run: Run, open_items: list[JSON]) -> _Rendered:
+    has_prompt = bool(run.start.parts)
+    before = lens.protocol.carried_over(open_items, has_prompt=has_prompt)
+    own = [item for x in lens.shown(run, Transcript(run).entries()) for item in lens.items(x)]
+    return _Rendered(lens.key, before, own) if has_prompt else _Rendered(lens.key, [], before + own)

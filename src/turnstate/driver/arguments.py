@@ -9,7 +9,7 @@ from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.conversation.opening import checked_given, checked_opening
 from turnstate.driver.request import After, RunRequest
 from turnstate.driver.session import Session
-from turnstate.errors import UsageError
+from turnstate.errors import USER_FAILURES, ToolError, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.records import IfBusy
@@ -17,6 +17,7 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
 from turnstate.protocols.values import clean_text
+from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
 from turnstate.tools.endings import with_result
@@ -28,6 +29,8 @@ Labels = Mapping[str, str] | None
 Given = Mapping[str, Any] | None
 Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
+Results = Mapping[str, Any] | None
+Edits = Mapping[str, Mapping[str, Any]] | None
 Work = Callable[[Session], Awaitable[Run]]
 
 
@@ -41,8 +44,10 @@ def resuming(
     deny: Denials,
     settle: Settlements | None,
     take_over: bool = False,
+    results: Results = None,
+    edit: Edits = None,
 ) -> Work:
-    decisions = decisions_of(approve, deny, settle)
+    decisions = decisions_of(approve, deny, settle, results, edit)
     if not isinstance(take_over, bool):
         raise UsageError("take_over= is True or False.")
     return partial(
@@ -87,7 +92,11 @@ def request_for(
 
 
 def decisions_of(
-    approve: Iterable[str], deny: Denials, settle: Settlements | None
+    approve: Iterable[str],
+    deny: Denials,
+    settle: Settlements | None,
+    results: Results,
+    edit: Edits,
 ) -> list[c.Decision]:
     """Whatever could be read in two ways is refused, since one of them would run a write."""
     if _is_keyed(approve):
@@ -106,9 +115,19 @@ def decisions_of(
         isinstance(verdict, Applied | NotApplied) for verdict in settle.values()
     ):
         raise UsageError("settle= maps each call id to Applied(result) or NotApplied().")
-    if lazy_parts(settle):
-        raise UsageError("A result in settle= is an awaitable or an iterator. Finish it first.")
+    results, edit = ({} if given is None else given for given in (results, edit))
+    if not isinstance(results, Mapping):
+        raise UsageError("results= maps each call id to its result, or to a ToolError.")
+    if lazy_parts(settle) or lazy_parts(results):
+        raise UsageError("A result is an awaitable or an iterator. Finish it first.")
+    if not (isinstance(edit, Mapping) and all(isinstance(x, Mapping) for x in edit.values())):
+        raise UsageError('edit= maps each call id to all its arguments: {id: {"cents": 500}}.')
     decisions = [
+        *(
+            _decision(ref, partial(_delivery, results[ref]))
+            for ref in _call_ids("results", results)
+        ),
+        *(_decision(ref, partial(_edit, edit[ref])) for ref in _call_ids("edit", edit)),
         *(_decision(ref, c.Approved) for ref in approved),
         *(_decision(ref, partial(_denial, why)) for ref, why in reasons.items()),
         *(_decision(ref, partial(_settlement, settle[ref])) for ref in _call_ids("settle", settle)),
@@ -131,6 +150,25 @@ def _settlement(found: Applied | NotApplied, call_id: str) -> c.Verdict:
     if isinstance(found, Applied):
         return with_result(c.FoundApplied, call_id, found.result)
     return c.FoundNotApplied(call_id)
+
+
+def _delivery(result: object, call_id: str) -> c.Verdict:
+    if isinstance(result, ToolError):
+        return c.FailedOutside(call_id, clean_text(str(result)))
+    # Taken for a value, it would earn a receipt.
+    if isinstance(result, BaseException | Applied | NotApplied) or result is ToolError:
+        raise UsageError(
+            f"results= takes a value, or ToolError(message) if nothing happened; got a "
+            f"{type(result).__name__}."
+        )
+    return with_result(c.Delivered, call_id, result)
+
+
+def _edit(arguments: Mapping[str, Any], call_id: str) -> c.Verdict:
+    try:
+        return c.Edited(call_id, to_json_data(dict(arguments)))
+    except USER_FAILURES:
+        raise UsageError("The arguments in edit= must be JSON data.") from None
 
 
 def _is_keyed(given: object) -> bool:

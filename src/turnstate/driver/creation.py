@@ -24,6 +24,8 @@ from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store
 from turnstate.store.summaries import Query
+from turnstate.tools.declare import Context
+from turnstate.tools.hooks import on_prompt
 
 
 async def is_repeat(store: Store, request: RunRequest) -> bool:
@@ -42,8 +44,9 @@ async def _stored_start(store: Store, run_id: str) -> Started:
         return fold((await store.read(run_id))[:1]).start
     except HandedOver as message:
         receiver = fold(await store.read(message.receiver))
-        parts = next(x.parts for x in receiver.journal if isinstance(x, Heard) and x.id == run_id)
-        return replace(receiver.start, run_id=run_id, parts=parts, inherited=None, if_busy="steer")
+        heard = next(x for x in receiver.journal if isinstance(x, Heard) and x.id == run_id)
+        start = replace(receiver.start, run_id=run_id, inherited=None, if_busy="steer")
+        return replace(start, parts=heard.parts, verdicts=heard.verdicts)
 
 
 async def create(
@@ -52,6 +55,7 @@ async def create(
     request: RunRequest,
     lease: Lease,
     *,
+    deps: Any,
     has_deps: bool | None,
     outer: Outer | None,
     supersede: Callable[[str], Awaitable[Run]],
@@ -61,14 +65,22 @@ async def create(
     `has_deps` is None for a run that someone else will drive.
     """
     store, opening, after = runtime.store, request.opening, request.after
-    if earlier := None if after is None else await _read(store, after):
+    earlier = None if after is None else await _read(store, after)
+    conversation = earlier.start.conversation_id if earlier else opening.conversation or ""
+    passage = await on_prompt(
+        plan, opening.parts, Context(deps, lease.run_id, "", "", conversation)
+    )
+    if earlier:
         require_same_conversation(earlier, opening)
         require_continuable(plan, earlier, has_prompt=bool(opening.parts))
         if has_deps is False and not opening.parts:
             runtime.require_deps(earlier)
-        if earlier.state == "awaiting_approval":
+        if earlier.state == "awaiting_approval" and not passage.block:
             await _require_nothing_queued(store, earlier)
             require_final(earlier := await supersede(earlier.id))
+    # A blocked message must not steer, nor take anything's place.
+    if_busy = opening.if_busy and ("wait" if passage.block else opening.if_busy)
+    opening = replace(opening, parts=passage.value, verdicts=passage.verdicts, if_busy=if_busy)
     start = start_record(
         *(plan, opening, earlier),
         run_id=lease.run_id,
@@ -115,6 +127,8 @@ async def _read(store: Store, after: Outcome[Any] | str) -> Run:
         nonce, run = run.start.nonce, fold(await store.read(run.id))
         if run.start.nonce != nonce:
             raise UnknownRun(f"The run {run.id!r} in this agent's store is not that of after=.")
-    if run.awaits_turn and run.kind == "final":
+    if run.start.is_blocked and run.inherited.after and run.earlier is None:
+        return await _read(store, run.inherited.after)  # That one was waiting at the time.
+    if run.awaits_turn and run.kind == "final" and run.start.if_busy:
         return fold(run.journal, await store.earlier(run.id))
     return run

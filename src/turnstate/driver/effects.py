@@ -1,27 +1,34 @@
 """Perform what `decide` asks for. Effects run side by side and report to one queue."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from turnstate.conversation.compaction import next_step
 from turnstate.conversation.view import View
 from turnstate.driver.backoff import Backoff, WaitStrategy
 from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer
+from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.tracing import RunTrace
+from turnstate.observe.viewer import CallProgress, Viewer
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.values import clean_text
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
-from turnstate.run.standing import Knowledge
 from turnstate.run.state import Run
+from turnstate.tools import hooks
 from turnstate.tools.checks import check_answer
-from turnstate.tools.declare import Context
+from turnstate.tools.declare import Context, context_of
 from turnstate.tools.runner import ToolRunner
 
 if TYPE_CHECKING:
@@ -49,17 +56,19 @@ class Effects:
         backoff: WaitStrategy | None,
         claim_key: Callable[[Call], Coroutine[Any, Any, c.CallEvent]],
         delegate: Callable[[fx.Delegate], Coroutine[Any, Any, c.CallEvent]],
+        summarise: Callable[[SummaryAsked], Coroutine[Any, Any, Summarised]],
+        viewer: Viewer | None,
     ) -> None:
-        self.events = events
+        self.events, self.deps, self._summarise, self._viewer = events, deps, summarise, viewer
         self._trace, self._claim_key, self._delegate = trace, claim_key, delegate
-        self._plan, self._run, self._model, self._tools, self._deps = plan, run, model, tools, deps
+        self._plan, self._run, self._model, self._tools = plan, run, model, tools
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._farewells: list[asyncio.Task[None]] = []
         self._timers: list[asyncio.TimerHandle] = []
         self._response: asyncio.Task[None] | None = None
         self._first_tuning: Tuning | None = None
-        self._view = View(run)
+        self._view: View | None = None
         self._strategy = backoff
         self._backoffs: dict[str | None, Backoff] = {}
         """By call id. None stands for the requests to the model."""
@@ -77,6 +86,13 @@ class Effects:
         match effect:
             case fx.Generate():
                 self._start_response(self._generation(effect))
+            case fx.Compact():
+                self.events.put_nowait(next_step(self._run, self._plan.compaction, time.time()))
+            case fx.Summarise(asked=asked):
+                self._spawn(partial(self._summarise, asked))
+            case fx.AskHooks(call=call):
+                ask = partial(hooks.before_call, self._plan, call, self._context(call))
+                self._spawn(ask, call.id, if_cut_off=c.Withheld)
             case fx.FillOnServer():
                 self._may_fill.set()
             case fx.Retrieve():
@@ -99,7 +115,30 @@ class Effects:
             case fx.Interrupt(call=call, grace_seconds=grace):
                 self._timers.append(self._loop.call_later(grace, self._interrupt, call.id))
             case fx.CheckAnswer():
-                self._spawn(partial(check_answer, self._plan, self._run, self._deps))
+                self._spawn(partial(check_answer, self._plan, self._run, self.deps))
+
+    async def screened(self, event: e.Event) -> e.Event:
+        """With each result in it as `after_call` leaves it, by whichever way the result came."""
+        if not self._plan.hooks.at("after_call"):
+            return event
+        match event:
+            case c.CallEvent():
+                return await self._screened(event)
+            case e.LateResult():
+                return replace(event, result=await self._screened(event.result))
+            case e.Resume() | e.Cancel():
+                news = {key: await self._screened(x) for key, x in event.late_news.items()}
+                return replace(event, late_news=news)
+        return event
+
+    async def _screened(self, event: hooks.E) -> hooks.E:
+        if (call := self._run.calls[event.call_id]).has_ended or not hooks.brings_content(event):
+            return event
+        asked = self._plan.hooks.at("after_call")
+        return await hooks.after_call(asked, call, event, self._context(call))
+
+    def forget_view(self) -> None:
+        self._view = None
 
     def abandon_response(self) -> Reply | None:
         """Stop reading, and return what had arrived."""
@@ -121,6 +160,8 @@ class Effects:
         self._response = self._spawn(work)
 
     def _generation(self, effect: fx.Generate) -> _Work:
+        if self._view is None or self._view.is_stale:
+            self._view = View(self._run)
         plan, view = self._plan, self._view
         self._first_tuning = since = self._first_tuning or effect.draft.tuning
         body = plan.requests.body(effect.draft, view.mended_items(), view.located(effect.anchor))
@@ -129,6 +170,7 @@ class Effects:
             body,
             effect.id_prefix,
             is_whole=effect.anchor is None,
+            longest_wait=effect.longest_wait,
             past=view.encoded_past,
             on_closed_call=self._note_closed_call if plan.early_reads else None,
             on_response_id=self._note_job if plan.model.runs_in_background else None,
@@ -191,9 +233,16 @@ class Effects:
         return self._plan.tools[call.name]
 
     def _context(self, call: Call) -> Context[Any]:
-        run = self._run
-        ids = run.id, call.id, call.idempotency_key, run.start.conversation_id
-        return Context(self._deps, *ids, Knowledge(self._plan, run))
+        context = context_of(self._plan, self._run, call, self.deps)
+        if (viewer := self._viewer) is None:
+            return context
+
+        def show(message: str, share: float | None) -> None:
+            progress = CallProgress(call.id, clean_text(message), share)
+            with suppress(RuntimeError):  # The event loop has closed.
+                self._loop.call_soon_threadsafe(viewer.show_progress, self._run, progress)
+
+        return replace(context, on_progress=show)
 
     def _later(self, seconds: float, event: e.Event) -> None:
         self._timers.append(self._loop.call_later(seconds, self.events.put_nowait, event))

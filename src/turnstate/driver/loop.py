@@ -8,15 +8,14 @@ from dataclasses import replace
 from turnstate.driver.effects import Effects
 from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import StoreError
-from turnstate.journal.call_events import CallEvent
-from turnstate.journal.records import Checked, Heard, Letter, Record
-from turnstate.protocols.reply import Reply
+from turnstate.journal.records import Heard, Letter, Record
 from turnstate.run.decide import decide
 from turnstate.run.duty import may_take_in
-from turnstate.run.events import Admit, Event, LateResult, Resume, Stop, Waited
+from turnstate.run.events import Event, LateResult, Stop
+from turnstate.run.folding import rewind
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-from turnstate.store.base import Lease, Store
+from turnstate.store.base import Lease, NewMessages, Store
 
 
 async def drive(
@@ -29,21 +28,30 @@ async def drive(
     effects: Effects,
     observe: Callable[[Run, Sequence[Record]], None],
 ) -> None:
-    """Move the run on until it is in a final or a waiting state, or stands in line."""
+    """Move the run on until it ends, waits, stands in line, or needs another plan."""
     try:
         while True:
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
-            may_hear = run.start.is_chat and _may_lead_to_a_request(event)
-            messages = _messages_for(run, await store.inbox(run.id)) if may_hear else ()
-            sequence = len(run.journal)
-            records, requested = decide(plan, run, event, time.time(), messages)
-            if records:
-                await store.append(lease, sequence, records)
-                observe(run, records)
+            event, sequence = await effects.screened(event), len(run.journal)
+            # To look in the inbox costs a read, so that waits until the store says that it pays.
+            inbox: Mapping[str, Letter] = {}
+            while True:
+                lease.messages_seen, messages = inbox.keys(), _messages_for(run, inbox)
+                records, requested = decide(plan, run, event, time.time(), messages, effects.deps)
+                try:
+                    if records:
+                        await store.append(lease, sequence, records)
+                    break
+                except NewMessages:
+                    rewind(run, sequence)
+                    effects.forget_view()
+                    inbox = await store.inbox(run.id)
+            observe(run, records)
             for effect in requested:
                 effects.start(effect)
-            if not run.is_busy or run.awaits_turn or isinstance(event, LateResult):
+            is_let_go = not run.is_busy or isinstance(event, LateResult)
+            if is_let_go or run.awaits_turn or run.awaits_switch:
                 return
             event = await _next_event(effects.events, is_inner=run.start.parent is not None)
     except StoreError as error:
@@ -55,19 +63,10 @@ async def drive(
         await effects.close()
 
 
-def _may_lead_to_a_request(event: Event) -> bool:
-    """To look in the inbox costs a read, and a plain answer has no use for it."""
-    if isinstance(event, Reply):
-        return event.transport != "complete" or bool(event.calls or event.server_items)
-    if isinstance(event, Checked):
-        return bool(event.problems)
-    return isinstance(event, Admit | Resume | Waited | CallEvent)
-
-
 def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[Heard]:
     sent = (x for x in inbox.values() if isinstance(x, Heard))
     return sorted(
-        (x for x in sent if x.sent_as and may_take_in(run, x.sent_as)), key=lambda x: x.at
+        (x for x in sent if x.sent_as is None or may_take_in(run, x.sent_as)), key=lambda x: x.at
     )
 
 

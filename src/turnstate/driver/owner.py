@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,6 +19,7 @@ from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import RunBusy
 from turnstate.journal.call_events import CallEvent
 from turnstate.journal.records import Record
+from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
@@ -65,6 +67,10 @@ class Owner(ABC):
     @abstractmethod
     async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
         """Drive the inner run of a call to another agent."""
+
+    @abstractmethod
+    async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
+        """Have a summary written, by a run that is in no store."""
 
     async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
         """Turn the caller's cancellation into an event, so that the run ends on a true record."""
@@ -145,7 +151,7 @@ class Owner(ABC):
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
             if run.kind != "final" and (event := news(run)):
-                await self._drive(await self._runtime.for_stopping(), run, lease, event)
+                await self._drive_bare(run, lease, event)
         return run
 
     @asynccontextmanager
@@ -169,7 +175,9 @@ class Owner(ABC):
             await self._store.release(lease, is_tool_at_work=bool(overdue))
             for call in overdue:
                 on_shared_loop(
-                    record_late(runtime, lease, call, partial(self._record_apart, runtime))
+                    record_late(
+                        runtime, lease, call, partial(self._record_apart, runtime, self._deps)
+                    )
                 )
             await self._stop_helping()
 
@@ -179,22 +187,29 @@ class Owner(ABC):
         stopped = self._events.stopped
         trigger = stopped.result() if stopped.done() else "cancel"
         event = e.Cancel(self._runtime.tools.late_news(run), trigger)
-        await self._drive(await self._runtime.for_stopping(), run, lease, event)
+        await self._drive_bare(run, lease, event)
+
+    async def _drive_bare(self, run: Run, lease: Lease, event: e.Event) -> None:
+        await self._drive(await self._runtime.serving(run).for_stopping(), run, lease, event)
 
     async def _drive(self, prepared: Prepared, run: Run, lease: Lease, event: e.Event) -> None:
         from turnstate.transport.client import ModelClient
 
         plan, events = prepared.plan, self._events
-        gate = endpoint.gate.get() if (endpoint := self._runtime.endpoint) else Gate(None)
+        if outer_hooks := self._runtime.outer_hooks:
+            plan = replace(plan, hooks=plan.hooks.then(outer_hooks))
+        gate = endpoint.gate.get() if (endpoint := prepared.runtime.endpoint) else Gate(None)
         self.model = model = ModelClient(plan, prepared.connection, prepared.price, gate)
         model.on_chunk = self._viewer.show_chunk if self._viewer else None
         effects = Effects(
             *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),
-            backoff=self._runtime.backoff,
+            backoff=prepared.runtime.backoff,
             claim_key=lambda call: claim_key(self._store, lease, call, events),
             delegate=partial(self._delegate, run),
+            summarise=partial(self._summarise, run),
+            viewer=self._viewer,
         )
-        if isinstance(event, e.Begin | e.Admit | e.Resume):
+        if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch):
             effects.start_clock(self._seconds_left(run))
         await drive(
             plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe
@@ -208,9 +223,9 @@ class Owner(ABC):
 
     @classmethod
     async def _record_apart(
-        cls, runtime: Runtime, run_id: str, news: Callable[[Run], e.Event | None]
+        cls, runtime: Runtime, deps: Any, run_id: str, news: Callable[[Run], e.Event | None]
     ) -> None:
         """Hold a run for a moment, from another event loop than its last owner's."""
-        owner = cls(runtime)
+        owner = cls(runtime, deps)
         run = fold(await runtime.store.claim(lease := owner._lease(run_id)))
         await owner._take_up(lease, run, news)

@@ -1,6 +1,6 @@
 """What all runs of one agent share, and what has to be found out before each of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import NoneType
@@ -13,6 +13,7 @@ from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.acceptance import ReceiptCheck
+from turnstate.run.hooks import Hook
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Prepared:
+    runtime: "Runtime"
     plan: Plan
     connection: "Connection | CannotSend"
     price: Price | None = None
@@ -40,7 +42,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Runtime:
-    make_plan: Callable[[Mapping[str, Tool]], Plan]
+    with_tools: Callable[[Plan, Mapping[str, Tool]], Plan]
     plan: Plan
     """With the local tools alone, and nothing known of the server."""
     toolbox: Toolbox
@@ -51,26 +53,65 @@ class Runtime:
     backoff: WaitStrategy | None = None
     inner: "Mapping[str, Runtime]" = field(default_factory=dict)
     """The agents among its tools, by the tool's name."""
+    summarisers: "Mapping[int, Runtime]" = field(default_factory=dict)
+    """By their place in `compact=`."""
+    fallbacks: "Sequence[Runtime]" = ()
+    """The same agent on each of its other models."""
+    team: "Mapping[str, Runtime]" = field(default_factory=dict)
+    """The agents to which it can hand a conversation, by name, under its limits and checks."""
+    outer_hooks: Sequence[Hook] = ()
+    """Those of the runs around this one."""
     label: str | None = None
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
 
+    def variant(self, **changes: Any) -> "Runtime":
+        """With another plan, and so without what was found out for this one."""
+        return replace(self, **changes, _found={}, _prices={})
+
+    def everyone(self) -> "Iterator[Runtime]":
+        """Each agent that may work on one of its runs, once for each model."""
+        for agent in [self, *self.team.values()]:
+            yield from [agent, *agent.fallbacks, *agent.summarisers.values()]
+            for inner in agent.inner.values():
+                yield from inner.everyone()
+
+    def serving(self, run: Run) -> "Runtime":
+        """The agent and the model whose turn it is. A deployment may have changed the models."""
+        holder, rank = run.next_server
+        agent = self.team.get(holder or "", self)
+        models = [agent, *agent.fallbacks]
+        chosen = models[min(rank, len(models) - 1)]
+        if run.is_bound_to_protocol:
+            fitting = (x for x in [chosen, *models] if x.plan.protocol.name == run.origin.protocol)
+            chosen = next(fitting, chosen)
+        return self._sharing_with(chosen)
+
+    def held_by(self, holder: str | None) -> "Runtime":
+        return self._sharing_with(self.team.get(holder or "", self))
+
+    def _sharing_with(self, other: "Runtime") -> "Runtime":
+        return self if other is self else replace(other, store=self.store, tools=self.tools)
+
     def standing_in_for(self, run: Run) -> "Runtime":
         """Enough to cancel a run whose own agent is not at hand."""
-        protocol = PROTOCOLS[run.start.protocol]
+        protocol = PROTOCOLS[run.origin.protocol]
         plan = Plan(
-            ModelSpec(protocol, run.start.model),
+            ModelSpec(protocol, run.origin.model),
             load_machine(protocol.name),
             self.plan.call_machine,
         )
         toolbox = Toolbox((), protocol)
-        return Runtime(lambda _: plan, plan, toolbox, None, None, self.store, self.trace_content)
+        return Runtime(
+            lambda plan, _: plan, plan, toolbox, None, None, self.store, self.trace_content
+        )
 
     def require_deps(self, run: Run) -> None:
         """Going on without the `deps` that a run had would spend its approvals on failures."""
         # A journal of format 1 does not say, so there the tools' types have to.
-        if self._reads_deps() and run.duty.has_deps if run.duty else self._needs_deps():
+        needs_them = Runtime._reads_deps if run.duty else Runtime._needs_deps
+        if (not run.duty or run.duty.has_deps) and any(map(needs_them, self.everyone())):
             raise UsageError(
                 f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
                 "(--deps on the command line). Nothing was changed."
@@ -84,18 +125,17 @@ class Runtime:
             self.instructions is not None
             or any(kind is not NoneType for kind in self._deps_types())
             or any(not isinstance(check, ReceiptCheck) for check in self.plan.done_when)
-            or any(inner._reads_deps() for inner in self.inner.values())
+            or any(not isinstance(check, ReceiptCheck) for check in self.plan.team.holders_checks)
+            or any(hook.takes_context and hook.point != "on_prompt" for hook in self.plan.hooks.all)
         )
 
     def _needs_deps(self) -> bool:
-        return not all(map(admits_none, self._deps_types())) or any(
-            inner._needs_deps() for inner in self.inner.values()
-        )
+        return not all(map(admits_none, self._deps_types()))
 
     async def for_stopping(self) -> Prepared:
         """Enough to record and to cancel. No tool server is started for that."""
         connection = await self._connect()
-        return Prepared(self._found.get(connection.public_url, self.plan), connection)
+        return Prepared(self, self._found.get(connection.public_url, self.plan), connection)
 
     async def connected(self) -> Prepared:
         """The part of a run's preparation that is turnstate's own, and so cannot hang."""
@@ -105,7 +145,9 @@ class Runtime:
         url = connection.public_url
         if url not in self._found and not self.toolbox.sources:
             self._found[url] = self.plan.on_route(connection.route)
-        return Prepared(self._found.get(url, self.plan), connection, await self._price_at(url))
+        return Prepared(
+            self, self._found.get(url, self.plan), connection, await self._price_at(url)
+        )
 
     def is_complete(self, prepared: Prepared) -> bool:
         is_fixed = self.instructions is None and not self.toolbox.sources
@@ -118,7 +160,8 @@ class Runtime:
         url, tools = prepared.connection.public_url, await self.toolbox.all_tools()
         if (plan := self._found.get(url)) is None or plan.tools is not tools:
             require_needed_tools(self.plan, tools)
-            self._found[url] = plan = self.make_plan(tools).on_route(prepared.connection.route)
+            plan = self.with_tools(self.plan, tools)
+            self._found[url] = plan = plan.on_route(prepared.connection.route)
         return replace(prepared, plan=plan)
 
     async def completed(self, prepared: Prepared, deps: Any, run: Run | None) -> Prepared:
@@ -130,7 +173,9 @@ class Runtime:
         except SourceUnavailable as error:
             if run:
                 raise
-            return Prepared(self.plan, CannotSend(str(error), "Check its command or its URL."))
+            return Prepared(
+                self, self.plan, CannotSend(str(error), "Check its command or its URL.")
+            )
         # A run that is being stopped sends no more requests.
         if self.instructions is None or (run and run.stopping):
             return prepared
@@ -138,25 +183,22 @@ class Runtime:
         return replace(prepared, plan=replace(prepared.plan, instructions=instructions))
 
     async def require_prices(self) -> None:
-        if await self._price_at((await self._connect()).public_url) is None:
-            raise UsageError(
-                f"Limits.cost cannot be enforced: no price is known for {self.plan.model.name!r}. "
-                "Use Limits.total_tokens, or upgrade genai-prices."
-            )
-        for inner in self.inner.values():
-            await inner.require_prices()
+        for each in self.everyone():
+            if await each._price_at((await each._connect()).public_url) is None:
+                raise UsageError(
+                    "Limits.cost cannot be enforced: no price is known for "
+                    f"{each.plan.model.name!r}. Use Limits.total_tokens, or upgrade genai-prices."
+                )
 
     async def erase_on_server(self, opened: OpenedOnServer) -> bool:
-        """False unless this agent, or one among its tools, uses that server."""
+        """False unless this agent, or one that works with it, uses that server."""
         from turnstate.transport.connection import Connection
         from turnstate.transport.erasure import erase
 
-        connection = await self._connect() if self.plan.protocol.name == "responses" else None
-        if isinstance(connection, Connection) and opened.server in ("", connection.public_url):
-            await erase(connection, opened.id)
-            return True
-        for inner in self.inner.values():
-            if await inner.erase_on_server(opened):
+        for each in (x for x in self.everyone() if x.plan.protocol.name == "responses"):
+            connection = await each._connect()
+            if isinstance(connection, Connection) and opened.server in ("", connection.public_url):
+                await erase(connection, opened.id)
                 return True
         return False
 

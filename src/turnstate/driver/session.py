@@ -1,19 +1,24 @@
 """What a caller can do with a run: start it, resume it or cancel it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from turnstate.conversation.inheritance import inheritance
-from turnstate.driver.calls.delegation import Outer, delegate, require_resumable
+from turnstate.conversation.compaction import text_to_summarise
+from turnstate.conversation.inheritance import holder_after, inheritance
+from turnstate.conversation.opening import Opening
+from turnstate.driver.calls import outside
+from turnstate.driver.calls.delegation import Outer, delegate
 from turnstate.driver.creation import create, is_repeat
 from turnstate.driver.line import Help, Line, require_not_held_up
-from turnstate.driver.owner import POLL_SECONDS, Owner
+from turnstate.driver.owner import POLL_SECONDS
+from turnstate.driver.preparation import PreparingOwner
 from turnstate.driver.request import RunRequest
-from turnstate.driver.runtime import Prepared, Runtime
+from turnstate.driver.runtime import Runtime
 from turnstate.errors import (
     ConversationBlocked,
     HandedOver,
@@ -24,6 +29,7 @@ from turnstate.errors import (
 )
 from turnstate.journal.call_events import CallEvent, Decision
 from turnstate.journal.records import Started
+from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAttempt
 from turnstate.observe.viewer import Viewer
 from turnstate.run import effects as fx
 from turnstate.run import events as e
@@ -46,7 +52,7 @@ class Neighbours:
     on_superseded: Callable[[str], Awaitable[None]] | None = None
 
 
-class Session(Owner):
+class Session(PreparingOwner):
     def __init__(
         self,
         runtime: Runtime,
@@ -57,28 +63,27 @@ class Session(Owner):
         neighbours: Neighbours | None = None,
         is_detached: bool = False,
     ) -> None:
-        super().__init__(runtime, deps, viewer)
-        self._outer, self._take_over = outer, False
+        super().__init__(runtime, deps, viewer, outer)
         self._neighbours, self._is_detached = neighbours or Neighbours(), is_detached
-        if outer and outer.stopped.done():
-            self.stop()
-        elif outer:
-            outer.stopped.add_done_callback(self._stop_once)
 
     async def start(self, request: RunRequest) -> Run:
-        if request.opening.if_busy:
-            return await self._send(request)
+        begin = self._send if request.opening.if_busy else self._start
+        return await self._with_early_results(await begin(request))
+
+    async def _start(self, request: RunRequest) -> Run:
         start, lease = None, self._lease(request.run_id)
         with self._presence.announcing(self, request.run_id):
             if not await is_repeat(self._store, request):
-                prepared = await self._prepared(None, lease)
+                prepared = await self._prepared(self._runtime, None, lease)
                 start = await self._create(prepared.plan, request, lease, self._deps is not None)
         if start is None:
             return await self.resume(lease.run_id, ())
         async with self._holding(run := fold([start]), lease):
+            if run.holder:
+                prepared = await self._prepared(self._runtime.serving(run), None, lease)
             stopped = self._events.stopped
             event = e.Stop(stopped.result()) if stopped.done() else e.Begin()
-            await self._drive(prepared, run, lease, event)
+            await self._drive_on(prepared, run, lease, event)
         return run
 
     async def enqueue(self, request: RunRequest) -> str:
@@ -102,8 +107,13 @@ class Session(Owner):
         """A message that takes its place in a conversation's line."""
         while True:
             lease = self._lease(request.run_id)
-            with self._presence.announcing(self, request.run_id):
-                start = await self._accept(request, lease, self._deps is not None)
+            try:
+                with self._presence.announcing(self, request.run_id):
+                    start = await self._accept(request, lease, self._deps is not None)
+            except ConversationBlocked as blocked:
+                if await self._end_overdue_wait(blocked.run_id):
+                    continue
+                raise
             if start is None:
                 # If the first sender is turned away, the id is free again.
                 with suppress(UnknownRun):
@@ -116,12 +126,25 @@ class Session(Owner):
                 return await self._follow(message.receiver)
             return run
 
+    async def _end_overdue_wait(self, run_id: str) -> bool:
+        """Nobody drives a run that waits, so a deadline is noticed by whoever comes next."""
+        with suppress(UsageError, RunBusy):
+            waits = fold(await self._store.read(run_id)).blocking_waits
+            if any(wait.is_overdue(time.time()) for wait in waits):
+                run = await self._help(run_id, "resume")
+                return run is not None and run.blocking_waits != waits
+        await self._stop_helping()
+        return False
+
     async def _drive_in_turn(self, run: Run, lease: Lease, *, may_withdraw: bool) -> None:
         """A sender who gets an error will send again, so then the message must not stay."""
 
         async def enqueue() -> None:
-            await self._drive(await self._runtime.for_stopping(), run, lease, e.Begin())
+            await self._drive_bare(run, lease, e.Begin())
 
+        if run.start.is_blocked:
+            await enqueue()
+            return
         line = Line(
             *(self._runtime, run, self._events.stopped),
             pause=self._pause,
@@ -131,11 +154,13 @@ class Session(Owner):
         )
         try:
             await line.wait_for_turn()
-            prepared = await self._prepared(None, lease)
-            if self._events.stopped.done():
+            stopped, runtime = self._events.stopped, self._runtime
+            earlier = None if stopped.done() else await self._store.earlier(run.id)
+            serving = runtime.held_by(holder_after(runtime.plan, earlier))
+            prepared = await self._prepared(serving, None, lease)
+            if stopped.done():
                 await self._drive_stop(run, lease)
                 return
-            earlier = await self._store.earlier(run.id)
         except HandedOver:
             raise
         except Exception:
@@ -145,7 +170,7 @@ class Session(Owner):
                 if may_withdraw:
                     await self._store.withdraw(lease)
             raise
-        await self._drive(
+        await self._drive_on(
             prepared, run, lease, e.Admit(*inheritance(prepared.plan, run.start, earlier))
         )
 
@@ -187,16 +212,44 @@ class Session(Owner):
     async def resume(
         self, run_id: str, decisions: Sequence[Decision], take_over: bool = False
     ) -> Run:
+        # An inner run was put to these checks before its outer run recorded anything.
+        self._take_over = take_over or self._outer is not None
+        if not self._outer:
+            run_id, decisions = await outside.received(self._runtime, run_id, decisions, self._deps)
         try:
-            return await self._resume(run_id, decisions, take_over)
+            run = await self._resume(run_id, decisions)
         except HandedOver as message:
             if decisions:
                 raise
             return await self._follow(message.receiver)
+        except RunBusy:
+            if self._outer or not outside.are_deliveries(decisions):
+                raise
+            run = await self._leave_results(run_id, decisions)
+        return await self._with_early_results(run)
 
-    async def _resume(self, run_id: str, decisions: Sequence[Decision], take_over: bool) -> Run:
-        # An inner run was put to these checks before its outer run recorded anything.
-        runtime, self._take_over = self._runtime, take_over or self._outer is not None
+    async def _leave_results(self, run_id: str, deliveries: Sequence[Decision]) -> Run:
+        """An owner at work may be waiting for this very caller, who so must not wait for it."""
+        await outside.post(self._runtime, run_id, deliveries)
+        while True:
+            with suppress(RunBusy):
+                return await self._resume(run_id, ())
+            run = fold(await self._store.read(run_id))
+            if run.kind != "waiting" or self._events.stopped.done():
+                return run
+            await self._pause(POLL_SECONDS)
+
+    async def _with_early_results(self, run: Run) -> Run:
+        """Looked for after the run is let go, so that their sender or we are sure to go on."""
+        with suppress(RunBusy):
+            while run.kind == "waiting" and not (self._outer or self._events.stopped.done()):
+                if not await outside.posted(self._runtime, run):
+                    break
+                run = await self._resume(run.id, ())
+        return run
+
+    async def _resume(self, run_id: str, decisions: Sequence[Decision]) -> Run:
+        runtime = self._runtime
         if (await self._store.summary(run_id)).kind == "final":
             # No claim, so that any number of callers can ask for an outcome at once.
             run = fold(await self._store.read(run_id))
@@ -216,13 +269,17 @@ class Session(Owner):
                 require_same_task_machine(runtime.plan, run)
                 await self._drive_in_turn(run, lease, may_withdraw=False)
                 return run
-            prepared = await self._prepared(run, lease, decisions)
+            posted = await outside.posted(runtime, run) if run.unended else []
+            decisions = [*decisions, *posted]
+            prepared = await self._prepared(runtime.serving(run), run, lease, decisions)
             if self._events.stopped.done():
                 await self._drive_stop(run, lease)
             if not run.is_over:
                 duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
                 event = replace(self._resume_event(run, lease, decisions), duty=duty)
-                await self._drive(prepared, run, lease, event)
+                await self._drive_on(prepared, run, lease, event)
+            if posted:
+                await outside.posted(runtime, run)
         return run
 
     async def cancel(self, run_id: str) -> Run:
@@ -239,7 +296,8 @@ class Session(Owner):
             return fold(await self._store.read(run_id))
         if summary.parent and not self._outer and not await self._has_ended(summary.parent):
             raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
-        require_same_protocol(self._runtime.plan, fold((await self._store.read(run_id))[:1]))
+        run = fold(await self._store.read(run_id))
+        require_same_protocol(self._runtime.serving(run).plan, run)
         await self._store.ask_to_stop(run_id)
         while True:
             with suppress(RunBusy):
@@ -260,52 +318,15 @@ class Session(Owner):
         if not self._take_over:
             require_same_duty(plan, run)
         if run.kind != "final":
-            require_same_protocol(plan, run)
+            require_same_protocol(self._runtime.serving(run).plan, run)
         events_for(run, decisions)
-
-    def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> e.Resume:
-        return e.Resume(decisions, self._runtime.tools.late_news(run), lease.finds_tool_at_work)
-
-    async def _prepared(
-        self, run: Run | None, lease: Lease, decisions: Sequence[Decision] = ()
-    ) -> Prepared:
-        """If a stop or the deadline comes first, the event queue shows it, and this is a part."""
-        runtime, events = self._runtime, self._events
-        prepared = await runtime.connected()
-
-        async def complete() -> Prepared:
-            whole = await runtime.completed(prepared, self._deps, run)
-            if run:
-                if any(x.may_have_written and not whole.plan.delegates(x) for x in run.due):
-                    await self._store.listen_for_tool(lease)
-                event = self._resume_event(run, lease, decisions)
-                await require_resumable(runtime, whole.plan, run, event, take_over=self._take_over)
-            return whole
-
-        if (run or not runtime.is_complete(prepared)) and not events.stopped.done():
-            began, task = self.loop.time(), self.loop.create_task(complete())
-            patience = self._seconds_left(None if run and run.stopping else run)
-            try:
-                await self._pause(patience, task)
-            finally:
-                is_unfinished = task.cancel()
-            self._preparing_seconds += self.loop.time() - began
-            if not is_unfinished:
-                prepared = task.result()
-            elif not events.stopped.done():
-                events.stop("deadline")
-        if self._leaving.done():
-            raise self._leaving.result()
-        if (outer := self._outer) is None:
-            return prepared
-        limits = prepared.plan.limits.within(outer.budget.total_tokens, outer.budget.cost)
-        return replace(prepared, plan=replace(prepared.plan, limits=limits, outside=outer.outside))
 
     async def _create(
         self, plan: Plan, request: RunRequest, lease: Lease, has_deps: bool | None
     ) -> Started | None:
         return await create(
             *(self._runtime, plan, request, lease),
+            deps=self._deps,
             has_deps=has_deps,
             outer=self._outer,
             supersede=lambda run_id: Session(self._runtime).supersede(run_id),
@@ -319,10 +340,19 @@ class Session(Owner):
 
     async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
         outer = Outer(run.start, order.call, order.budget, order.outside, self._events.stopped)
-        return await delegate(
-            order, self._runtime, outer, partial(Session, deps=self._deps, outer=outer)
+        open_session = partial(Session, deps=self._deps, outer=outer)
+        return await delegate(order, self._runtime.serving(run), outer, open_session)
+
+    async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
+        runtime = self._runtime.serving(run).summarisers[asked.strategy]
+        request = RunRequest(Opening([text_to_summarise(run, asked)]))
+        written = await Session(runtime).start(request)
+        attempts = ((x.request.at, x.fullest) for x in written.attempts)
+        return Summarised(
+            written.state,
+            [SummaryAttempt(at, x.at, x.reply, x.establishes) for at, x in attempts if x],
         )
 
 
 def _superseding(run: Run) -> e.Event | None:
-    return e.Supersede() if run.state == "awaiting_approval" else None
+    return e.Supersede() if run.state in ("awaiting_approval", "awaiting_result") else None

@@ -1,5 +1,6 @@
 """The records of what happens to a tool call. Each is a trigger of `call.yaml`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
@@ -9,6 +10,7 @@ from turnstate.journal.call_refs import CallRef
 from turnstate.journal.receipts import Effect, Evidence, Receipt
 from turnstate.journal.rulings import BrokenRule
 from turnstate.journal.tags import from_data, tagged
+from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON, Object
@@ -36,7 +38,9 @@ class Terms:
     ends_run: bool = False
     polls: bool = False
     read_as: WireCall | None = None
-    """The call as it was meant, if its name or its arguments were encoded."""
+    """The call as it was meant, if its name or its arguments were encoded, or as it was changed."""
+    hands_to: str | None = None
+    """The agent that gets the conversation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +49,16 @@ class Wait:
 
     ref: CallRef
     state: str
-    """`awaiting_approval` or `unknown`."""
+    """`awaiting_approval`, `awaiting_result` or `unknown`."""
     wire: WireCall
     terms: Terms
     error: str | None
     tries: int
     broken_rules: list[BrokenRule] = field(default_factory=list)
+    deadline: float | None = None
+
+    def is_overdue(self, now: float) -> bool:
+        return self.state == "awaiting_result" and now >= (self.deadline or math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +77,8 @@ class WithResult(CallEvent):
     """All that an inner run has used so far."""
     evidence: list[Evidence] = field(default_factory=list)
     """The receipts of an inner run, for the task files."""
+    usage_by_model: dict[str, Usage] = field(default_factory=dict)
+    verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
 
 
@@ -78,6 +88,8 @@ class WithoutResult(CallEvent):
     """Why there is none, in words that are safe to show to the model."""
     usage: Usage | None = None
     evidence: list[Evidence] = field(default_factory=list)
+    usage_by_model: dict[str, Usage] = field(default_factory=dict)
+    verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
 
 
@@ -154,6 +166,70 @@ class Approved(CallEvent):
     """A person allowed the call."""
 
     trigger = "approve"
+
+
+@tagged("edited")
+@dataclass(frozen=True, slots=True)
+class Edited(CallEvent):
+    """A person allowed the call with other arguments."""
+
+    trigger = "edit"
+    arguments: Object
+    terms: Terms | None = None
+    """Filled in by the run whose call it is."""
+
+
+@tagged("screened")
+@dataclass(frozen=True, slots=True)
+class Screened(CallEvent):
+    """The hooks let the call go ahead."""
+
+    trigger = "passed"
+    verdicts: list[HookVerdict]
+    terms: Terms | None = None
+    """Set if they have changed its arguments."""
+
+
+@tagged("call_blocked")
+@dataclass(frozen=True, slots=True)
+class CallBlocked(WithoutResult):
+    """A hook stopped the call."""
+
+    trigger = "blocked"
+
+
+@tagged("deferred")
+@dataclass(frozen=True, slots=True)
+class WasDeferred(CallEvent):
+    """The tool said that its result will come from outside."""
+
+    trigger = "deferred"
+    deadline: float | None = None
+
+
+@tagged("delivered")
+@dataclass(frozen=True, slots=True)
+class Delivered(WithResult):
+    """The result came from outside."""
+
+    trigger = "delivered"
+
+
+@tagged("failed_outside")
+@dataclass(frozen=True, slots=True)
+class FailedOutside(WithoutResult):
+    """Word came from outside that the call had no effect."""
+
+    trigger = "failed_outside"
+
+
+@tagged("expired")
+@dataclass(frozen=True, slots=True)
+class Expired(WithoutResult):
+    """The deadline for a result from outside has passed."""
+
+    trigger = "expired"
+    message: str | None = "Its result did not arrive in time."
 
 
 @tagged("denied")
@@ -236,7 +312,8 @@ def says_still_running(event: CallEvent) -> bool:
     return isinstance(event, Interrupted | Finding) and event.is_still_running
 
 
-Verdict = Approved | Denied | FoundApplied | FoundNotApplied
+Delivery = Delivered | FailedOutside
+Verdict = Approved | Edited | Denied | FoundApplied | FoundNotApplied | Delivery
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,7 +326,9 @@ class Decision:
     @property
     def answers(self) -> str:
         """The state in which a call waits for it."""
-        return "awaiting_approval" if isinstance(self.verdict, Approved | Denied) else "unknown"
+        if isinstance(self.verdict, Approved | Edited | Denied):
+            return "awaiting_approval"
+        return "awaiting_result" if isinstance(self.verdict, Delivery) else "unknown"
 
 
 @tagged("forwarded")

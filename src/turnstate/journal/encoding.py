@@ -14,6 +14,7 @@ from turnstate.journal import format_1
 from turnstate.journal.records import CallOpened, Letter, Record, Replied
 from turnstate.journal.sharing import shared, unshared
 from turnstate.journal.tags import from_data, required_fields, to_data
+from turnstate.journal.view_changes import Summarised
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object
 
@@ -41,7 +42,7 @@ def _without_repeats(record: Record) -> Object | None:
     match record:
         case Replied(reply=reply):
             return shared(record, reply.text, reply.items)
-        case CallOpened(asked=WireCall()):
+        case CallOpened(asked=WireCall()) | Summarised():
             return shared(record)
     return None
 

@@ -3,73 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
 from turnstate.journal.call_events import CallEvent, Decision, Terms
-from turnstate.journal.receipts import Evidence, Receipt
+from turnstate.journal.receipts import Receipt
 from turnstate.journal.rulings import NotFollowed, Ruled, TaskDrawn, TaskMoved
 from turnstate.journal.tags import tagged
+from turnstate.journal.verdicts import HookVerdict, block_in
+from turnstate.journal.view_changes import ViewChange
 from turnstate.machine.spec import Kind
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, Object
 
 StopTrigger = Literal["cancel", "deadline"]
-States = dict[str, dict[str, str | None]]
-"""By machine and key. One without `per` has the empty key, and None is an unknown state."""
 IfBusy = Literal["wait", "reject", "replace", "steer"]
-
-
-@dataclass(frozen=True, slots=True)
-class TaskStart:
-    name: str
-    state: str | None
-    """The first state. It is empty for a file of rules alone."""
-    per: str | None = None
-    graph: Object = field(default_factory=dict)
-    """Format 1 kept it here, and not in `TaskDrawn`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Owed:
-    """A receipt without which the run cannot be `completed`."""
-
-    tool: str
-    on_server: bool = False
-    conditions: int = 0
-    """How many of the checks for this tool have a `where`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Duty:
-    """Whose run this is, and what it needs."""
-
-    agent: str | None = None
-    owed: list[Owed] = field(default_factory=list)
-    has_deps: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Inheritance:
-    """What a run takes over from the one before it. What was said stays in that run's journal."""
-
-    after: str | None = None
-    nudge: str | None = None
-    """What turnstate says in place of a prompt, to carry on a task after an answer."""
-    is_same_task: bool = False
-    states: States = field(default_factory=dict)
-    """Of the task machines that carry on."""
-    container: str | None = None
-    tuning: Tuning = field(default_factory=Tuning)
-    anchor: Anchor | None = None
-    is_ahead_of_anchor: bool = False
-    receipts: list[Receipt] = field(default_factory=list)
-    """These four are copies, made only where the earlier run is not in the same store."""
-    done_once: list[Receipt] = field(default_factory=list)
-    errored: list[str] = field(default_factory=list)
-    evidence: list[Evidence] = field(default_factory=list)
-    earlier: Any = field(default=None, compare=False, repr=False)
-    """The earlier run itself, folded. The store puts it here when it reads this one."""
 
 
 @tagged("started")
@@ -107,6 +55,8 @@ class Started:
     """Whether a user is there to answer a question."""
     if_busy: IfBusy | None = None
     """Set if the run takes a place in its conversation's line, and waits to be `Admitted`."""
+    verdicts: list[HookVerdict] = field(default_factory=list)
+    """Those of the hooks on the prompt. One that they blocked is not here."""
     keys: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """For the memory store: the conversation's business keys, for as long as it can go on."""
 
@@ -114,6 +64,10 @@ class Started:
     def prompt(self) -> str | None:
         """As text, in which a short note stands for each image or PDF."""
         return "\n\n".join(map(str, self.parts)) or None
+
+    @property
+    def is_blocked(self) -> bool:
+        return block_in(self.verdicts) is not None
 
     @property
     def conversation_id(self) -> str:
@@ -131,13 +85,14 @@ class Admitted:
 @tagged("heard")
 @dataclass(frozen=True, slots=True)
 class Heard:
-    """A user's message joins the run at work. `id` is the `run_id` that it was sent with."""
+    """A user's message joins the run at work. One that steers has its `run_id` as `id`."""
 
     id: str
     at: float
     parts: list[str | Media]
+    verdicts: list[HookVerdict] = field(default_factory=list)
     sent_as: Started | None = field(default=None, compare=False, repr=False)
-    """In the inbox: the first record of the run that it would be otherwise."""
+    """In the inbox: the first record of the run that it would be otherwise. `send` makes none."""
 
 
 @tagged("decided")
@@ -148,7 +103,15 @@ class Decided:
     decisions: list[Decision]
 
 
-Letter = Heard | Decided
+@tagged("posted")
+@dataclass(frozen=True, slots=True)
+class Posted:
+    """A call's result from outside, which came while someone was driving the run."""
+
+    decision: Decision
+
+
+Letter = Heard | Decided | Posted
 """What anyone may put in a run's inbox in the store."""
 
 
@@ -213,6 +176,8 @@ class Requested:
     model: str | None = None
     fixed_size: int | None = None
     """How many characters the request held besides its history: instructions, tools and so on."""
+    is_held_back: bool = False
+    """Whether the response's text is shown only as an answer that the hooks have passed."""
 
 
 @tagged("acknowledged")
@@ -322,6 +287,9 @@ class Checked:
     """Where the output stands with the names of such members, if they lie deeper inside it."""
     undone: list[str] = field(default_factory=list)
     """What stood around the output's JSON, in words."""
+    verdicts: list[HookVerdict] = field(default_factory=list)
+    replacement: str | None = None
+    """What a hook made of the answer. That is what was checked."""
     value: tuple[object] | None = field(default=None, compare=False, repr=False)
     """The very object that passed the checks."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
@@ -366,4 +334,5 @@ Record = (
     | Checked
     | RepairAsked
     | Stopping
+    | ViewChange
 )

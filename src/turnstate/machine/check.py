@@ -68,6 +68,7 @@ def _unknown(what: str, names: Iterable[str], known: Collection[str], place: Pla
 
 def _names(machine: MachineSpec, vocabulary: Vocabulary) -> Faults:
     words = {*machine.states, *vocabulary.guards, *vocabulary.actions}
+    words |= {f"not {guard}" for guard in vocabulary.guards}
     for state in machine.states.values():
         yield from _unknown("action", state.on_enter, vocabulary.actions, state.place)
         words |= {*state.triggers}
@@ -147,8 +148,13 @@ def _meets(machine: MachineSpec, row: Row, needs: set[str]) -> bool:
     if not needs.isdisjoint([row.dest, row.trigger, *row.conditions, *machine.actions_of(row)]):
         return True
     # To get past an earlier row that has only `unless` guards, one of those must hold.
-    earlier = takewhile(lambda other: other is not row, machine.groups[row.source, row.trigger])
-    return any(x.unless and not x.conditions and needs.issuperset(x.unless) for x in earlier)
+    group = machine.groups[row.source, row.trigger]
+    earlier = list(takewhile(lambda other: other is not row, group))
+    if any(x.unless and not x.conditions and needs.issuperset(x.unless) for x in earlier):
+        return True
+    # And past one that has a single condition, that does not hold.
+    passed = (x.conditions[0] for x in earlier if len(x.conditions) == 1 and not x.unless)
+    return not needs.isdisjoint(f"not {guard}" for guard in [*row.unless, *passed])
 
 
 def _promise(machine: MachineSpec, promise: Promise) -> Faults:

@@ -20,6 +20,7 @@ _WENT_WELL = (
     "completed",
     "awaiting_user",
     "awaiting_approval",
+    "awaiting_result",
     "queued",
     "answered",
     "pending_tool",
@@ -43,6 +44,14 @@ def _present(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if value is not None}
 
 
+def _model_of(run: Run) -> dict[str, str]:
+    origin = run.origin
+    return {
+        "gen_ai.provider.name": _PROVIDERS[origin.protocol],
+        "gen_ai.request.model": origin.model,
+    }
+
+
 def _messages(role: str, text: str, **more: object) -> str:
     return json.dumps([{"role": role, "parts": [{"type": "text", "content": text}], **more}])
 
@@ -52,12 +61,8 @@ class RunTrace:
 
     def __init__(self, tracer: "Tracer", run: Run, name: str | None, with_content: bool) -> None:
         self._tracer, self._with_content, start = tracer, with_content, run.start
-        self._model = {
-            "gen_ai.provider.name": _PROVIDERS[start.protocol],
-            "gen_ai.request.model": start.model,
-        }
         attributes: dict[str, str | None] = {
-            **self._model,
+            **_model_of(run),
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": name,
             "turnstate.run_id": run.id,
@@ -67,6 +72,7 @@ class RunTrace:
         title = f"invoke_agent {name}" if name else "invoke_agent"
         self._span = tracer.start_span(title, attributes=_present(attributes))
         self._reply_error: str | None = None
+        self._is_held_back = False
         self._open: dict[str | None, Span] = {}
         """The calls' spans by call id, and the attempt's under None."""
 
@@ -84,6 +90,7 @@ class RunTrace:
         for record in records:
             match record:
                 case r.Requested(cap=cap):
+                    self._is_held_back = record.is_held_back
                     self._start_attempt(run, cap)
                 case r.Replied():
                     self._note_reply(record)
@@ -136,7 +143,7 @@ class RunTrace:
 
     def _start_attempt(self, run: Run, cap: int | None) -> None:
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.max_tokens": cap}
-        self._start(None, f"chat {run.start.model}", "CLIENT", {**self._model, **attributes})
+        self._start(None, f"chat {run.origin.model}", "CLIENT", {**_model_of(run), **attributes})
 
     def _note_reply(self, replied: r.Replied) -> None:
         if (span := self._open.get(None)) is None:
@@ -152,7 +159,7 @@ class RunTrace:
             "gen_ai.usage.cache_creation.input_tokens": usage and usage.cache_write_tokens,
             "turnstate.transport": reply.transport,
         }
-        if self._with_content and reply.text:
+        if self._with_content and reply.text and not self._is_held_back:
             output = _messages("assistant", reply.text, finish_reason=reason or "unknown")
             attributes["gen_ai.output.messages"] = output
         span.set_attributes(_present(attributes))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from turnstate.journal.records import Record, Replied, Requested, Transition
+from turnstate.journal.records import Checked, Record, Replied, Requested, Transition
 from turnstate.journal.rulings import TaskMoved
 from turnstate.protocols.base import Reader
 from turnstate.protocols.values import clean_text
@@ -36,13 +36,24 @@ class CallStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class CallProgress:
+    """What a tool has told `ctx.progress`."""
+
+    call_id: str
+    message: str
+    share: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class CallFinished:
     """The call has reached a final state, with or without having started."""
 
     call: Call
 
 
-Progress = Preview | PreviewRetracted | Transition | TaskMoved | CallStarted | CallFinished
+Progress = (
+    Preview | PreviewRetracted | Transition | TaskMoved | CallStarted | CallProgress | CallFinished
+)
 
 
 class Viewer:
@@ -51,8 +62,12 @@ class Viewer:
         self._shown: list[str] = []
         self._reader: Reader | None = None
         self._pieces_seen = 0
+        self._is_held_back = self._has_passed = False
+        self._text = ""
 
     def show_chunk(self, reader: Reader) -> None:
+        if self._is_held_back:
+            return
         if reader is not self._reader:
             # A resumed stream starts out with the text that was shown before it broke.
             self._reader, self._pieces_seen = reader, len(reader.texts)
@@ -65,19 +80,34 @@ class Viewer:
         for record in records:
             match record:
                 case Requested():
-                    self._shown = []
+                    self._shown, self._is_held_back = [], record.is_held_back
+                    self._has_passed = False
                 case Replied(reply=reply) if reply.transport in ("complete", "retrieved"):
-                    self._catch_up(reply.text, is_whole=True)
+                    self._text = reply.text
+                    if not self._is_held_back:
+                        self._catch_up(reply.text, is_whole=True)
+                case Checked() if not record.problems or record.lacks_only_evidence:
+                    self._has_passed = True
+                    if self._is_held_back and not run.ending_call:
+                        self._preview(record.replacement or self._text)
                 case TaskMoved():
                     self.emit(record)
                 case Transition(call_id=None):
-                    if record.source in _TEXT_IS_OPEN and record.dest not in _TEXT_STANDS:
+                    # After a sound answer, `ready` means that another message has come.
+                    stands = record.dest in _TEXT_STANDS or (
+                        self._has_passed and record.dest == "ready"
+                    )
+                    if record.source in _TEXT_IS_OPEN and not stands:
                         self._retract()
                     self.emit(record)
                 case Transition(call_id=str(call_id), dest="running"):
                     self.emit(CallStarted(_as_of(run.calls[call_id], record)))
                 case Transition(call_id=str(call_id), kind="final"):
                     self.emit(CallFinished(_as_of(run.calls[call_id], record)))
+
+    def show_progress(self, run: Run, progress: CallProgress) -> None:
+        if not run.calls[progress.call_id].has_ended:
+            self.emit(progress)
 
     def _preview(self, text: str) -> None:
         if text:

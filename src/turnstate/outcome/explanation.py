@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
+from turnstate.journal.verdicts import block_in
+from turnstate.journal.view_changes import ModelChanged
 from turnstate.machine.spec import ANY_WIRE_WORD
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_tools import may_have_effects
@@ -18,8 +20,12 @@ _UNPARSED_CALLS = (
     "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
 )
 _OVERFLOW = (
-    "Use a model with a larger window, or begin a new conversation. A lower Limits.result_chars "
-    "keeps later results shorter."
+    "Nothing more could be left out. The conversation can go on with a model that has a larger "
+    "window, or with summarise(...) in compact=."
+)
+_CUT_BY_OLLAMA = (
+    "The context window overflowed, and Ollama dropped part of the conversation. Raise "
+    "OLLAMA_CONTEXT_LENGTH, or use the ollama: protocol, which widens the window."
 )
 _NEXT_STEPS = {
     "incomplete": "Its text is only a preview, and none of its calls was made due. "
@@ -39,13 +45,17 @@ def explain_run(run: Run, *, for_model: bool = False) -> str:
         sentences = _unknown_effect(run)
     elif run.state == "awaiting_approval":
         sentences = _awaiting_approval(run)
+    elif run.state == "awaiting_result":
+        sentences = _awaiting_result(run)
     elif run.kind == "working":
         sentences = _unfinished(run)
     else:
         sentences = _ending(run)
     failed_rows = [] if for_model else [move.why for move in run.task_path if move.dest is None]
     return " ".join(
-        " ".join([*sentences, *_calls(run), *failed_rows, *_lost_attempts(run)]).split()
+        " ".join(
+            [*sentences, *_calls(run), *failed_rows, *_lost_attempts(run), *_detours(run)]
+        ).split()
     )
 
 
@@ -96,6 +106,29 @@ def _awaiting_approval(run: Run) -> Iterator[str]:
     yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
 
 
+def _awaiting_result(run: Run) -> Iterator[str]:
+    yield f"Waiting for a result from outside: {_names(run.waiting)}."
+    results = ", ".join(f"{call.id!r}: ..." for call in run.waiting)
+    yield f"Resume run {run.id!r} with results={{{results}}}."
+
+
+def _detours(run: Run) -> Iterator[str]:
+    changes = [x for x in run.journal if isinstance(x, ModelChanged)]
+    for change in (change for change in changes if change.to.rank):
+        yield f"The fallback {change.to} took over."
+    if left_out := sorted({kind for change in changes for kind in change.left_out}):
+        yield f"What another model left was not passed on: {_quote(', '.join(left_out))}."
+    if run.holder:
+        yield f"The agent {run.holder!r} has the conversation."
+    if count := len(run.compactions):
+        yield f"The conversation was compacted {'once' if count == 1 else f'{count} times'}."
+    for summary in [x for x in run.summaries if x.ended and not x.is_used][-1:]:
+        why = "was no shorter" if summary.text else f"ended {summary.ended and summary.ended.state}"
+        yield f"A summary was not used: it {why}."
+    if run.kind == "final" and run.unanswered:
+        yield f"Messages that were not answered: {len(run.unanswered)}."
+
+
 def _ending(run: Run) -> Iterator[str]:
     last = run.path[-1]
     yield _sentence(last.why or f"The run ended {run.state}")
@@ -103,9 +136,13 @@ def _ending(run: Run) -> Iterator[str]:
         yield from (_sentence(_quote(problem)) for problem in run.verdict.problems)
         if any(problem.startswith(WRITTEN_CALL) for problem in run.verdict.problems):
             yield _UNPARSED_CALLS
+    verdicts = run.verdict.verdicts if run.verdict else run.start.verdicts
+    if run.state == "blocked" and (block := block_in(verdicts)):
+        yield _sentence(_quote(block.reason))
     if run.state in ("exhausted", "rejected"):
         yield from _invalid_calls(run)
     is_about_reply = last.source in ("generating", "retrieving") or last.trigger == "dispatch"
+    is_about_reply |= (last.source, last.dest) == ("compacting", "incomplete")
     if is_about_reply and (fullest := run.attempt.fullest):
         if fullest.reply.transport == "abandoned":
             yield "A response was under way; what became of it is not known."
@@ -115,7 +152,7 @@ def _ending(run: Run) -> Iterator[str]:
         yield f"To give it a meaning, add a row for {_quote(last.trigger)!r} to your own machine."
     if run.state == "unknown_disconnect" and _server_may_have_acted(run):
         yield "A tool that the server runs may have had effects; check before you go on."
-    if run.state == "incomplete" and last.trigger == "http_error":
+    if run.state == "incomplete" and (last.trigger == "http_error" or last.source == "compacting"):
         yield _OVERFLOW
     elif step := _NEXT_STEPS.get(run.state):
         go_on = "send another message" if run.start.is_chat else "run again with after="
@@ -138,6 +175,8 @@ def _server_may_have_acted(run: Run) -> bool:
 def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
     if reason := "/".join(filter(None, [reply.stop_reason, reply.detail])):
         yield f"The provider's word: {_quote(reason)!r}."
+    if reply.prompt_fit == "cut" and run.path[-1].source == "compacting":
+        yield _CUT_BY_OLLAMA
     if reply.refusal:
         yield f"It said: {_quote(reply.refusal)!r}."
     unhandled = [call.type if call.type != "function" else call.name for call in reply.calls]

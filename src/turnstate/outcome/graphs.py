@@ -19,7 +19,7 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
     start = run.start
     if isinstance(machine, str) and machine.partition(":")[0] == "task":
         return _with_task_path(_as_it_was(run, machine.partition(":")[2]), run)
-    if (spec := _loaded(machine or start.protocol).spec).is_task:
+    if (spec := _loaded(machine or run.origin.protocol).spec).is_task:
         if not start.tasks:
             raise UsageError(f"Run {run.id!r} has no task machine.")
         return _with_task_path(Graph.of(spec), run)

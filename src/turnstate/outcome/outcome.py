@@ -1,20 +1,22 @@
 """What a run comes to."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
-from turnstate.conversation.messages import messages_up_to
+from turnstate.conversation.messages import messages_of, messages_up_to
 from turnstate.conversation.view import View
 from turnstate.errors import NotCompleted, UsageError
 from turnstate.journal.receipts import Receipt
 from turnstate.journal.records import Record, Transition
 from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.verdicts import HookVerdict, block_in
 from turnstate.machine.draw import for_notebook
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
-from turnstate.outcome.turns import Turn, turn_of
+from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
 from turnstate.protocols.history.message import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_actions import ServerAction
@@ -46,12 +48,14 @@ class Outcome(Generic[T]):
         """As given in `labels=`."""
         self.state = State.named(run.state)
         """Where the run stands."""
-        self.model = f"{run.start.protocol}:{run.start.model}"
-        """As `PROTOCOL:NAME`."""
+        self.model = str(run.origin)
+        """The latest one, as `PROTOCOL:NAME`."""
         self.prompt = run.start.prompt
         """The user's prompt as text. None if the run carries on an earlier task."""
         self.agent = run.duty.agent if run.duty else None
         """The `name` of the agent whose run it is."""
+        self.handed_to = run.holder
+        """The `name` of the agent that has the conversation, if that is another one."""
         self.label = run.start.label
         """As given to `Agent.with_store`."""
         self.started_at = run.start.at
@@ -95,9 +99,9 @@ class Outcome(Generic[T]):
         if kind := self._output_type:
             parse = kind.parse if self._run.duty else kind.parse_as_first_released
             try:
-                if self._run.ending_call:
+                if self._run.ending_call and verdict.replacement is None:
                     return cast(T, kind.parse_result(self._output_data))
-                return cast(T, parse(self._run.reply.last_text))
+                return cast(T, parse(self._run.answering.last_text))
             except Invalid as error:
                 raise UsageError(
                     f"The answer of run {self.run_id!r} does not fit this agent's output type: "
@@ -112,7 +116,8 @@ class Outcome(Generic[T]):
             return None
         if verdict.member:
             return {"kind": verdict.member, "data": self._output_data}
-        return read_at(self._run.reply, verdict.named_at) if verdict.named_at else self._output_data
+        reply = self._run.answering
+        return read_at(reply, verdict.named_at) if verdict.named_at else self._output_data
 
     @property
     def _output_data(self) -> JSON:
@@ -120,7 +125,8 @@ class Outcome(Generic[T]):
             return None
         if verdict.output_at == RESULT and self._run.ending_call:
             return copied(self._run.ending_call.receipt and self._run.ending_call.receipt.result)
-        return read_at(self._run.reply, verdict.output_at) if verdict.output_at else verdict.output
+        reply = self._run.answering
+        return read_at(reply, verdict.output_at) if verdict.output_at else verdict.output
 
     @property
     def reply(self) -> str | None:
@@ -130,7 +136,9 @@ class Outcome(Generic[T]):
 
     @property
     def preview(self) -> str:
-        """The latest text of the model, unconfirmed."""
+        """The latest text of the model, unconfirmed. With `on_answer`, only what has passed."""
+        if self._run.attempt.request.is_held_back:
+            return self.reply or ""
         return next((t.content.text for t in reversed(self.turns) if t.content.text), "")
 
     @cached_property
@@ -142,6 +150,22 @@ class Outcome(Generic[T]):
     def turns(self) -> list[Turn]:
         """Every attempt, including those that were lost or regenerated."""
         return [turn_of(attempt) for attempt in self._run.attempts]
+
+    @cached_property
+    def summaries(self) -> list[Turn]:
+        """Every attempt at a summary. One that was used is `in_history`."""
+        return [turn for summary in self._run.summaries for turn in turns_of_summary(summary)]
+
+    @property
+    def verdicts(self) -> list[HookVerdict]:
+        """All that the hooks have said in this run, in order."""
+        return [x for record in self._run.journal for x in getattr(record, "verdicts", ())]
+
+    @property
+    def unanswered(self) -> list[Message]:
+        """The messages that reached the run, but that the model has not replied to."""
+        ids = {message.id for message in self._run.unanswered}
+        return [x for x in messages_of(self._run) if x.id in ids] if ids else []
 
     @property
     def calls(self) -> list[Call]:
@@ -160,15 +184,28 @@ class Outcome(Generic[T]):
 
     @property
     def usage(self) -> Usage:
-        """The tokens of all attempts, and of inner runs."""
-        started = (turn for turn in self.turns if turn.generation.status != "not_started")
-        own = (turn.usage or Usage(unknown_attempts=1) for turn in started)
+        """The tokens of all attempts, of summaries, and of inner runs."""
+        own = (usage for _, usage in self._own_usage())
         return sum([*own, *(call.usage for call in self.calls if call.usage)], Usage())
+
+    @property
+    def usage_by_model(self) -> dict[str, Usage]:
+        """The same, with its cost, by each model's `PROTOCOL:NAME`."""
+        totals: dict[str, Usage] = {}
+        inner = (pair for call in self.calls for pair in call.usage_by_model.items())
+        for model, usage in [*self._own_usage(), *inner]:
+            totals[model] = totals.get(model, Usage()) + usage
+        return totals
+
+    def _own_usage(self) -> Iterator[tuple[str, Usage]]:
+        for turn in [*self.turns, *self.summaries]:
+            if turn.generation.status != "not_started":
+                yield turn.model, turn.usage or Usage(unknown_attempts=1)
 
     @property
     def cost(self) -> float | None:
         """US dollars at list prices. None if any part is unknown; `usage.cost` has the rest."""
-        parts = [*(turn.usage for turn in self.turns), *(call.usage for call in self.calls)]
+        parts = [*(usage for _, usage in self._own_usage()), *(call.usage for call in self.calls)]
         is_priced = all(part.cost is not None for part in parts if part)
         return self.usage.cost if is_priced and not self.usage.unknown_attempts else None
 
@@ -204,8 +241,9 @@ class Outcome(Generic[T]):
 
     @property
     def exception(self) -> BaseException | None:
-        """What a `done_when` check raised, if one did."""
-        return self._run.verdict.exception if self._run.verdict else None
+        """What a `done_when` check, `on_prompt` or `on_answer` raised, if one failed."""
+        ended_by = self._run.verdict or block_in(self._run.start.verdicts)
+        return ended_by.exception if ended_by else None
 
     def to_dict(self) -> Object:
         """Plain JSON data, under the names of the attributes. `output` is None unless `ok`.
@@ -216,12 +254,16 @@ class Outcome(Generic[T]):
             "run_id": self.run_id,
             "state": self.state.value,
             **_fields(self, "ok agent model prompt started_at task_state cost"),
-            **_fields(self, "conversation_id labels reply given task_states"),
+            **_fields(self, "conversation_id labels reply given task_states handed_to"),
             "output": self._output_data,
             "output_kind": self._run.verdict.member if self.ok and self._run.verdict else None,
             "preview": self.preview,
             "explanation": self.explanation,
             "turns": [_turn_to_dict(turn) for turn in self.turns],
+            "summaries": [_turn_to_dict(turn) for turn in self.summaries],
+            "verdicts": [_fields(x, "hook point verdict reason") for x in self.verdicts],
+            "unanswered": [message.to_dict() for message in self.unanswered],
+            "usage_by_model": {name: asdict(x) for name, x in self.usage_by_model.items()},
             "receipts": [
                 _fields(x, "id name arguments result effect key on_server") for x in self.receipts
             ],
@@ -242,7 +284,9 @@ def _fields(source: object, names: str) -> Object:
 def _call_to_dict(call: Call) -> Object:
     broken = {"broken_rules": list(map(asdict, call.broken_rules))}
     return (
-        _fields(call, "id provider_id name arguments effect state result error tries undone")
+        _fields(
+            call, "id provider_id name arguments effect state result error tries undone deadline"
+        )
         | broken
     )
 
@@ -256,7 +300,7 @@ def _turn_to_dict(turn: Turn) -> Object:
         "actions": [_call_to_dict(call) for call in turn.actions],
         "usage": asdict(turn.usage) if turn.usage else None,
         "error": _fields(turn.error, "message status type code") if turn.error else None,
-    } | _fields(turn, "in_history response_id request_id started_at seconds")
+    } | _fields(turn, "in_history response_id request_id started_at seconds model")
 
 
 def run_of(outcome: Outcome[Any]) -> Run:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from turnstate.journal.records import Replied
+from turnstate.journal.records import Replied, Requested
 from turnstate.protocols.faults import Fault
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.reply import Reply, Transport, Usage, WireCall
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
-from turnstate.run.state import Attempt
+from turnstate.run.state import Attempt, Summary
 
 GenerationStatus = Literal[
     "finished",
@@ -79,6 +80,8 @@ class Turn:
     """What went wrong, with a `message`, and the server's `status`, `type` and `code`."""
     started_at: float
     seconds: float | None
+    model: str
+    """As `PROTOCOL:NAME`."""
 
 
 def _status(replied: Replied) -> GenerationStatus:
@@ -107,4 +110,25 @@ def turn_of(attempt: Attempt) -> Turn:
         reply.error,
         attempt.request.at,
         attempt.replies[-1].at - attempt.request.at if attempt.replies else None,
+        str(attempt.origin),
     )
+
+
+def turns_of_summary(summary: Summary) -> list[Turn]:
+    """One that was under way when the run stopped is a lost attempt."""
+    asked = summary.asked
+    protocol, _, name = asked.model.partition(":")
+    origin = Origin(protocol, name)
+    if summary.ended is None:
+        return [turn_of(Attempt(Requested(asked.at, None, None, False), origin=origin))]
+    return [
+        turn_of(
+            Attempt(
+                Requested(x.started_at, None, None, False),
+                [Replied(x.at, x.reply, x.establishes)],
+                is_kept=summary.is_used and x is summary.ended.attempts[-1],
+                origin=origin,
+            )
+        )
+        for x in summary.ended.attempts
+    ]

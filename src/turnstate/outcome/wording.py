@@ -39,6 +39,8 @@ _CALL = {
     "invalid": "did not run: the call was invalid",
     "forbidden": "did not run: a task file does not allow it",
     "skipped": "had no effect: the run was stopped first",
+    "blocked": "did not run: a hook blocked it",
+    "awaiting_result": "was started; it waits for its result from outside",
     "awaiting_approval": "has not started: it waits for approval",
 }
 
@@ -57,7 +59,8 @@ def call_text(call: Call) -> str:
 
 def call_fate(call: Call) -> str:
     tries = f" ({call.tries} tries)" if call.tries > 1 else ""
-    return _CALL.get(call.state, "has not started") + tries
+    changed = f", with arguments that a {call.changed_by} changed" if call.changed_by else ""
+    return _CALL.get(call.state, "has not started") + tries + changed
 
 
 def broken_rule_text(broken: BrokenRule) -> str:
@@ -123,7 +126,7 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [as_call(wait) for call in outcome.calls for wait in call.waits if wait.ref.is_inner]
     for call in [*outcome.calls, *inner]:
-        if call.may_have_written:
+        if call.may_have_written or (call.state == "awaiting_result" and call.effect != "read"):
             yield f"Whether {call_text(call)} had its effect."
     for move in (move for move in outcome.task_path if move.dest is None):
         yield f"The state of {move.machine}{f' for {move.key}' if move.key else ''}. {move.why}"

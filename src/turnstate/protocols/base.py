@@ -141,6 +141,10 @@ class Protocol(ABC):
             return {"role": "user", "content": "\n\n".join(map(str, parts))}
         return {"role": "user", **self.user_content(parts)}
 
+    def model_turn(self, text: str) -> list[Object]:
+        """Without reasoning. The text may be empty, if calls are to follow."""
+        return [{"role": "assistant", "content": text}]
+
     def carried_over(self, history: Sequence[JSON], *, has_prompt: bool) -> list[JSON]:
         """An ended run's conversation, in the form that a new run may send."""
         return list(history)

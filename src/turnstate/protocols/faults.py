@@ -19,6 +19,7 @@ _TRANSIENT_WORDS = {
     *("serviceUnavailableException", "modelTimeoutException"),
 }
 _NO_CREDIT_WORDS = {"insufficient_quota", "credit_balance_exhausted", "billing_not_active"}
+_NO_CREDIT_TEXT = "credit balance is too low"
 _POLICY_WORDS = {
     *("bio_policy", "misalignment_policy_violation", "image_content_policy_violation"),
     *("content_filter", "content_policy_violation"),
@@ -65,9 +66,9 @@ class Fault:
 
     @property
     def is_out_of_credit(self) -> bool:
-        return self.status == 402 or any(
-            word in _NO_CREDIT_WORDS or "spend_limit" in word for word in self._words
-        )
+        if self.status == 402 or _NO_CREDIT_TEXT in self.message:
+            return True
+        return any(word in _NO_CREDIT_WORDS or "spend_limit" in word for word in self._words)
 
     @property
     def is_transient(self) -> bool:

@@ -16,6 +16,7 @@ from turnstate.protocols.values import JSON, Object
 
 CacheMark = Literal["request", "block", None]
 
+_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls", "mcp_servers", "prompt")
 _SDK_KEYWORDS = {"extra_headers": "headers=", "extra_body": "params itself"}
 
 
@@ -76,6 +77,11 @@ class ModelSpec:
     def edits_context(self) -> bool:
         """Whether the server was told to compact or clear parts of the conversation by itself."""
         return bool(self.params.get("context_management"))
+
+    def for_plain_text(self) -> "ModelSpec":
+        """Without tools, and without leaving a conversation on the server."""
+        params = {key: value for key, value in self.params.items() if key not in _ABOUT_TOOLS}
+        return replace(self, params=params, server_state=None, text_calls=False)
 
     def with_server_tools(self, declarations: Sequence[Object]) -> "ModelSpec":
         if not declarations:

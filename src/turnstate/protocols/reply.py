@@ -1,7 +1,7 @@
 """What one HTTP exchange with a model yielded, in the same shape for every protocol."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from turnstate.protocols.faults import Fault
@@ -151,3 +151,12 @@ class Reply:
     prompt_fit: PromptFit | None = None
     """Whether the model saw all of the prompt, on a server that may cut it and can be asked."""
     error: Fault | None = None
+
+    @property
+    def was_compacted(self) -> bool:
+        """Whether the server has put a summary of its own in place of all before this turn."""
+        return "compaction" in self.server_items
+
+    def saying(self, text: str | None) -> "Reply":
+        """With this as its answer, unless that is None."""
+        return self if text is None else replace(self, text=text, answer=text, last_text=text)

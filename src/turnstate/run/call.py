@@ -10,12 +10,13 @@ from turnstate.journal import records as r
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.receipts import Effect, Evidence, Receipt
 from turnstate.journal.rulings import BrokenRule
+from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON, Object, copied
 
 STARTED = ("running", "backing_off", "reconciling")
-IN_FLIGHT = (*STARTED, "claiming")
+IN_FLIGHT = (*STARTED, "claiming", "screening")
 
 
 @dataclass(slots=True)
@@ -40,6 +41,18 @@ class Call:
     """Why the task files forbade it or wanted it approved, when they were last asked."""
     passed_rules: list[str] = field(default_factory=list, repr=False)
     """The names of the rules that held then."""
+    verdicts: list[HookVerdict] = field(default_factory=list, repr=False)
+    """What the hooks said of the call and of its result."""
+    deadline: float | None = field(default=None, repr=False)
+    """For a result from outside, as a Unix time."""
+    changed_by: str | None = field(default=None, repr=False)
+    """`person` or `hook`, if its arguments are not those that the model wrote."""
+    first_signature: str | None = field(default=None, repr=False)
+    is_screened: bool = field(default=False, repr=False)
+    is_approved: bool = field(default=False, repr=False)
+    """Each holds only for the arguments that the call has now."""
+    edits: list[Object] = field(default_factory=list, repr=False)
+    usage_by_model: dict[str, Usage] = field(default_factory=dict, repr=False)
     approved_rules: set[tuple[str, str | None]] = field(default_factory=set, repr=False)
     """By file and name, the broken rules that a person has seen and allowed."""
     evidence: list[Evidence] = field(default_factory=list, repr=False)
@@ -104,6 +117,11 @@ class Call:
         return self.effect != "read" and self.state in (*STARTED, "unknown")
 
     @property
+    def may_take_result(self) -> bool:
+        """A result from outside can be quicker than the tool that waits for it."""
+        return self.state in (*STARTED, "unknown", "awaiting_result") and not self.terms.delegates
+
+    @property
     def inner_run_id(self) -> str:
         """For a call to another agent, the id of that agent's run."""
         return f"inner-{self.idempotency_key}"
@@ -128,6 +146,7 @@ class Call:
                 self.error,
                 self.tries,
                 self.broken_rules,
+                self.deadline,
             )
         ]
 
@@ -145,6 +164,17 @@ class Call:
                 self.error = event.message
             case c.Forwarded():
                 self.forwarded += event.decisions
+            case c.WasDeferred():
+                self.deadline, self.error = event.deadline, None
+            case c.Edited(terms=c.Terms() as terms):
+                self._change(terms, "person")
+                self.is_screened = False
+                self.edits.append(event.arguments)
+            case c.Screened():
+                self.verdicts, self.is_screened = self.verdicts + event.verdicts, True
+                if event.terms:
+                    self._change(event.terms, "hook")
+                    self.is_approved = False
         if isinstance(event, c.InnerWaits):
             self.inner_waits = event.waits
         if isinstance(event, c.WithResult | c.WithoutResult):
@@ -153,15 +183,24 @@ class Call:
                 event.usage or self.usage,
             )
             self.evidence = list(event.evidence or self.evidence)
+            self.usage_by_model = event.usage_by_model or self.usage_by_model
+            self.verdicts = self.verdicts + event.verdicts
         elif isinstance(event, c.Finding):
             self.exception = self.exception or event.exception
         self.is_still_running = c.says_still_running(event)
+
+    def _change(self, terms: c.Terms, by: str) -> None:
+        assert terms.read_as
+        self.first_signature, self.changed_by = self.first_signature or self.signature, by
+        self.terms, self.wire = terms, terms.read_as
+        self.arguments = copied(self.wire.arguments)
 
     def move(self, step: r.Transition) -> None:
         self.path.append(step)
         self.state = step.dest
         self.tries += step.dest == "running"
-        if step.trigger == "approve":
+        if step.trigger in ("approve", "edit"):
+            self.is_approved = True
             self.approved_rules |= {(broken.task, broken.rule) for broken in self.broken_rules}
         self.tries -= (step.source, step.trigger) == ("running", "withheld")
         if step.trigger == "not_applied" and step.dest != "unknown":
@@ -176,6 +215,7 @@ def as_call(wait: c.Wait) -> Call:
         error=wait.error,
         tries=wait.tries,
         broken_rules=wait.broken_rules,
+        deadline=wait.deadline,
         wire=wire,
         terms=terms,
     )

@@ -4,37 +4,58 @@ from collections.abc import Sequence
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal import view_changes as v
 from turnstate.journal.rulings import TaskDrawn
+from turnstate.journal.verdicts import block_in
 from turnstate.protocols.reply import Reply
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.calls.vetting import terms_of
+from turnstate.run.loop.switching import switch
 from turnstate.run.plan import Plan
 from turnstate.run.resuming.resumption import give_up_calls, resume
 from turnstate.run.state import Run
 from turnstate.run.step import Step
 
+_COMPACTION_TRIGGERS = {
+    v.Compacted: "compacted",
+    v.NotCompacted: "not_compacted",
+    v.SummaryAsked: "summary_due",
+    v.Summarised: "summarised",
+}
+
 
 def decide(
-    plan: Plan, run: Run, event: e.Event, at: float, messages: Sequence[r.Heard] = ()
+    plan: Plan,
+    run: Run,
+    event: e.Event,
+    at: float,
+    messages: Sequence[r.Heard] = (),
+    deps: object = None,
 ) -> tuple[list[r.Record], list[fx.Effect]]:
     """The records come back already applied to `run`. Store them before any effect starts.
 
     `messages` are those in the run's inbox.
     """
-    step, known = Step(plan, run, messages=messages, at=at), len(run.journal)
+    step, known = Step(plan, run, messages=messages, deps=deps, at=at), len(run.journal)
     match event:
         case Reply():
             step.take_reply(event)
         case c.CallEvent():
             step.take_call_event(event)
         case e.Begin():
+            if not run.awaits_turn:
+                switch(step)
             step.fire(plan.machine.spec.states[run.state].next)
         case e.Admit(inherited=inherited, duty=duty):
             if duty != run.duty:
                 step.record(r.DutyChanged(duty))
             step.admission = r.Admitted(inherited)
             step.fire("admit")
+        case e.Switch():
+            step.fire("switched")
+        case v.Compacted() | v.NotCompacted() | v.SummaryAsked() | v.Summarised():
+            _take(step, event, _COMPACTION_TRIGGERS[type(event)])
         case r.Acknowledged():
             step.record(event)
         case r.OpenedOnServer():
@@ -49,9 +70,7 @@ def decide(
             step.fire_call(run.calls[call_id], "waited")
         case r.Checked():
             trigger = "checks_failed" if event.problems else "checks_passed"
-            if not step.is_too_late(trigger):
-                step.record(event)
-                step.fire(trigger)
+            _take(step, event, "blocked" if block_in(event.verdicts) else trigger)
         case e.Stop():
             _stop(step, event)
         case e.Resume():
@@ -70,7 +89,17 @@ def decide(
         _draw_tasks(step)
     if "calls_settled" in plan.machine.spec.states[run.state].triggers:
         _offer_turns(step)
+    # They have no run of their own, and so stay in the conversation unanswered.
+    for message in step.messages if run.kind == "final" else ():
+        if message.sent_as is None:
+            step.record(message)
     return run.journal[known:], step.effects
+
+
+def _take(step: Step, record: r.Record, trigger: str) -> None:
+    if not step.is_too_late(trigger):
+        step.record(record)
+        step.fire(trigger)
 
 
 def _draw_tasks(step: Step) -> None:

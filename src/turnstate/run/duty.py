@@ -3,9 +3,11 @@
 from collections import Counter
 
 from turnstate.errors import UsageError
-from turnstate.journal.records import Duty, Owed, Started
+from turnstate.journal.beginnings import Duty, Owed
+from turnstate.journal.records import Started
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan
+from turnstate.run.resuming.compatibility import require_holder
 from turnstate.run.state import Run
 
 
@@ -26,7 +28,7 @@ def checks_for(plan: Plan, run: Run) -> list[Check]:
     """The agent's own checks, and one for each receipt that the run owes besides."""
     own, owed = _owed_by(plan), run.duty.owed if run.duty else ()
     inherited = (ReceiptCheck(x.tool, None, None, x.on_server) for x in owed if x.tool not in own)
-    return [*plan.done_when, *inherited]
+    return [*plan.done_when, *inherited, *plan.team.holders_checks]
 
 
 def may_take_in(run: Run, message: Started) -> bool:
@@ -65,4 +67,5 @@ def require_same_duty(plan: Plan, run: Run) -> None:
     """What only `take_over=True` lets pass."""
     require_same_agent(plan, run)
     if run.kind != "final":
+        require_holder(plan, run)
         require_same_conditions(plan, run, "pass take_over=True, and any receipt will do")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from turnstate.journal.view_changes import SummaryAsked
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.requests import Draft
 from turnstate.protocols.server_state import Anchor
@@ -15,6 +16,18 @@ class Generate:
     id_prefix: str
     anchor: Anchor | None
     """Set if the part of the history that the server holds is to be left out."""
+    longest_wait: float
+    """For a pause that the server has asked of another run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Compact:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Summarise:
+    asked: SummaryAsked
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +83,11 @@ class ClaimKey:
 
 
 @dataclass(frozen=True, slots=True)
+class AskHooks:
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
 class Reconcile:
     call: Call
 
@@ -87,6 +105,9 @@ class CheckAnswer:
 
 Effect = (
     Generate
+    | Compact
+    | Summarise
+    | AskHooks
     | FillOnServer
     | Retrieve
     | CancelRemoteJob

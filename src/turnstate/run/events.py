@@ -3,15 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from turnstate.journal.beginnings import Duty, Inheritance
 from turnstate.journal.call_events import CallEvent, Decision, Returned
-from turnstate.journal.records import (
-    Acknowledged,
-    Checked,
-    Duty,
-    Inheritance,
-    OpenedOnServer,
-    StopTrigger,
-)
+from turnstate.journal.records import Acknowledged, Checked, OpenedOnServer, StopTrigger
+from turnstate.journal.view_changes import Compacted, NotCompacted, Summarised, SummaryAsked
 from turnstate.protocols.reply import Reply, WireCall
 
 
@@ -26,6 +21,11 @@ class Admit:
 
     inherited: Inheritance | None
     duty: Duty
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """The plan is now that of the model or the agent whose turn it is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ LateNews = Mapping[str, CallEvent]
 @dataclass(frozen=True, slots=True)
 class Resume:
     decisions: Sequence[Decision]
-    """Approvals, denials and settlements."""
+    """Approvals, denials, settlements and results."""
     late_news: LateNews
     finds_tool_at_work: bool
     duty: Duty | None = None
@@ -81,6 +81,11 @@ class Supersede:
 Event = (
     Begin
     | Admit
+    | Switch
+    | Compacted
+    | NotCompacted
+    | SummaryAsked
+    | Summarised
     | Reply
     | OpenedOnServer
     | Acknowledged

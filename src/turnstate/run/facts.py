@@ -46,6 +46,7 @@ class Facts:
     """Whether a resume has recorded anything about a call."""
     messages: Sequence[Heard] = ()
     """Those in the run's inbox."""
+    deps: object = None
 
     @property
     def fault(self) -> Fault:
@@ -84,6 +85,7 @@ class CallFacts:
     call: Call
     takeover: Takeover
     at: float
+    deps: object
     _ruling: Ruled | None = field(default=None, init=False)
 
     @property

@@ -2,18 +2,22 @@
 
 import copyreg
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal import view_changes as v
+from turnstate.journal.beginnings import Inheritance
 from turnstate.journal.receipts import Evidence, Receipt, as_given
 from turnstate.journal.rulings import NotFollowed, Ruled, TaskDrawn, TaskMoved
+from turnstate.protocols.history.translation import Origin
+from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_state import anchor_after
 from turnstate.protocols.values import copied
 from turnstate.run.call import IN_FLIGHT, Call
-from turnstate.run.state import Attempt, Run
+from turnstate.run.state import Attempt, Run, Summary
 from turnstate.task.policy import moved
 
 
@@ -23,8 +27,10 @@ def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
     assert isinstance(start, r.Started)
     run = Run(
         start,
+        Origin(start.protocol, start.model),
         start.duty,
-        awaits_turn=start.if_busy is not None,
+        # A blocked prompt never gets its turn, and so leaves the conversation as it was.
+        awaits_turn=start.if_busy is not None or start.is_blocked,
         earlier=earlier,
         journal=[start],
         last_seen=start.at,
@@ -36,6 +42,13 @@ def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
     for record in records[1:]:
         apply(run, record)
     return run
+
+
+def rewind(run: Run, length: int) -> None:
+    """Take back the records from there on, which were not stored."""
+    then = fold(run.journal[:length], run.earlier)
+    for each in fields(run):
+        setattr(run, each.name, getattr(then, each.name))
 
 
 def with_earlier(records: Sequence[r.Record], earlier: Run | None) -> list[r.Record]:
@@ -55,12 +68,13 @@ def _unfolded(journals: Sequence[Sequence[r.Record]]) -> Run | None:
     return run
 
 
-def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
+def _inherit(run: Run, inherited: Inheritance | None) -> None:
     if inherited is None:
         return
     run.inherited, run.earlier = inherited, inherited.earlier or run.earlier
     run.tuning, run.container, run.anchor = inherited.tuning, inherited.container, inherited.anchor
     run.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
+    run.origin, run.holder = run.first_origin, inherited.holder
     run.errored = set(inherited.errored)
     run.done_once = {(receipt.name, receipt.key): receipt for receipt in inherited.done_once}
     run.task_states = run.task_states | inherited.states
@@ -82,7 +96,7 @@ def apply(run: Run, record: r.Record) -> None:
         case r.Transition(call_id=str(call_id)):
             _move_call(run, run.calls[call_id], record)
         case r.Requested():
-            run.attempts.append(Attempt(record))
+            run.attempts.append(Attempt(record, origin=run.origin))
         case r.Replied(reply=reply):
             run.attempts[-1].replies.append(record)
             _count(run, reply.usage, 1)
@@ -103,7 +117,7 @@ def apply(run: Run, record: r.Record) -> None:
                 run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
                 run.rounds_seen.add(fingerprint)
         case r.Checked():
-            run.verdict = record
+            run.verdict, run.attempt.replacement = record, record.replacement
         case r.Forbidden(call_id=call_id, message=message):
             run.calls[call_id].error = message
         case r.RepairAsked():
@@ -115,6 +129,7 @@ def apply(run: Run, record: r.Record) -> None:
             _inherit(run, inherited)
         case r.Heard():
             run.is_ahead_of_anchor, run.wants_format = True, False
+            run.unanswered.append(record)
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
         case TaskMoved():
@@ -136,6 +151,33 @@ def apply(run: Run, record: r.Record) -> None:
             run.tuning = tuning
         case r.Stopping(trigger=trigger):
             run.stopping = trigger
+        case v.ModelChanged() | v.HandedOff() | v.Compacted():
+            _edit_view(run, record)
+        case v.NotCompacted():
+            run.is_compact = True
+        case v.SummaryAsked():
+            run.summaries.append(Summary(record, run.turns))
+        case v.Summarised():
+            run.summaries[-1].ended = record
+            for attempt in record.attempts:
+                _count(run, attempt.reply.usage, 1)
+
+
+def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted) -> None:
+    run.anchor, run.edited_at = None, len(run.attempts)
+    match record:
+        case v.ModelChanged():
+            is_same_server = record.to.is_like(run.origin)
+            run.origin, run.tuning, run.retries = record.to, Tuning(), 0
+            run.container = run.container if is_same_server else None
+        case v.HandedOff():
+            run.holder, run.handoff, run.handoffs = record.agent, None, run.handoffs + 1
+        case v.Compacted():
+            run.compactions.append((record, run.summaries[-1].text if record.summarised else None))
+            if record.summarised:
+                run.summaries[-1].is_used = True
+            # To read again what was left out is no lack of progress.
+            run.rounds_seen.clear()
 
 
 def _count(run: Run, usage: Usage | None, sign: int) -> None:
@@ -149,11 +191,14 @@ def _keep_turn(run: Run) -> None:
     attempt.is_kept = True
     run.container = reply.container or run.container
     run.turns += 1
+    run.compaction_steps, run.is_compact, run.unanswered = 0, False, []
     run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
     run.has_uncounted_turn |= reply.usage is None
     run.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
     basis, run.is_ahead_of_anchor = attempt.request.basis, False
-    run.anchor = anchor_after(basis, attempt.replies[0].reply, reply) if basis else None
+    run.anchor = None
+    if basis and attempt.replacement is None:
+        run.anchor = anchor_after(basis, attempt.replies[0].reply, reply)
 
 
 def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
@@ -177,6 +222,10 @@ def _move_run(run: Run, step: r.Transition) -> None:
     run.path.append(step)
     run.state, run.kind = step.dest, step.kind
     run.retries += step.dest == "backing_off"
+    if step.dest == "compacting":
+        run.compaction_steps += 1
+        if step.source != "summarising":
+            run.has_overflowed = step.trigger != "send"
 
 
 def _move_call(run: Run, call: Call, step: r.Transition) -> None:
@@ -218,6 +267,8 @@ def _take_evidence(run: Run, call: Call, at: float) -> None:
     run.evidence += call.evidence
     if call.terms.ends_run and call.state in ("succeeded", "repeated"):
         run.ending_call = run.ending_call or call
+    if call.terms.hands_to and call.state == "succeeded":
+        run.handoff = call
 
 
 def has_evidence(runs: Iterator[Run], receipt: Receipt) -> bool:

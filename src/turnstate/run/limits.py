@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from turnstate.errors import UsageError
 
-_MAY_BE_NONE = {"output_tokens", "total_tokens", "cost", "seconds"}
+_MAY_BE_NONE = {"output_tokens", "total_tokens", "context_tokens", "cost", "seconds"}
 _MAY_BE_ZERO = {"tool_calls", "retries", "repairs", "backoff_seconds", "grace_seconds"}
 
 
@@ -24,6 +24,10 @@ class Limits:
     """Times that the model is told what its answer lacks."""
     repeats: int = 3
     """Rounds in a row whose calls and results have all been seen before."""
+    handoffs: int = 5
+    """Times that the conversation goes to another agent."""
+    context_tokens: int | None = None
+    """A conversation that is larger is compacted before the next request."""
     output_tokens: int | None = None
     """For each response. When set, it is never raised."""
     total_tokens: int | None = None

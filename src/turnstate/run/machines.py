@@ -153,9 +153,14 @@ def _runnable(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> 
 
 
 def machine_for(
-    protocol: str, source: MachineSource | None, guards: OwnGuards, shown: Shown
+    protocol: str, sources: TaskSources | None, guards: OwnGuards, shown: Shown
 ) -> Machine:
-    spec = (machine := _runnable(protocol if source is None else source, guards, shown)).spec
+    """Of several files, the one that extends this protocol's machine."""
+    if not isinstance(sources, Iterable) or isinstance(sources, str):
+        sources = [protocol if sources is None else sources]
+    loaded = [_runnable(source, guards, shown) for source in sources] or [_shipped(protocol)]
+    fitting = (x for x in loaded if x is _shipped(protocol) or x.spec.shipped_parent == protocol)
+    spec = (machine := next(fitting, loaded[0])).spec
     if spec.is_task or (machine is not _shipped(protocol) and spec.shipped_parent != protocol):
         raise MachineError(
             f"{spec.place}: a machine for a {protocol!r} model must say 'extends: {protocol}'."

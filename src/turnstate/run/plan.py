@@ -1,9 +1,10 @@
 """Everything about an agent that is the same for all its runs: its policy, and its model."""
 
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from turnstate.journal.call_events import Terms
 from turnstate.journal.receipts import Effect, Receipt
@@ -12,6 +13,7 @@ from turnstate.protocols.base import (
     Protocol,
     ToolSchema,
 )
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.model_spec import ModelSpec, Route
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.requests import RequestBuilder
@@ -20,7 +22,9 @@ from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.markup import describes_a_call
 from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
+from turnstate.run.hooks import Hook, Hooks
 from turnstate.run.limits import Limits
+from turnstate.run.strategies import Strategy
 from turnstate.task.policy import Policy, Standing
 
 
@@ -48,6 +52,15 @@ class ToolPlan(typing.Protocol):
     @property
     def ends_run(self) -> bool: ...
 
+    @property
+    def hands_to(self) -> str | None: ...
+
+    @property
+    def asks_with_context(self) -> bool: ...
+
+    def needs_approval_now(self, call: Call, run: Any, plan: "Plan", deps: object) -> bool:
+        """For a tool whose `approval` function takes a `Context`."""
+
     def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
         """What the arguments imply, such as a problem or the need for approval."""
 
@@ -58,6 +71,22 @@ class Outside:
 
     standings: Sequence[Standing] = ()
     receipts: Callable[[], list[Receipt]] = list
+    hooks: Sequence[Hook] = ()
+
+
+@dataclass(frozen=True)
+class Team:
+    """The agents to which the conversation can be handed, and which of them has it."""
+
+    names: Collection[str] = ()
+    tools: Collection[str] = ()
+    holder: str | None = None
+    """None for the agent whose run it is."""
+    holders_checks: Sequence[Check] = ()
+    others_tasks: Collection[str] = ()
+    """The task files that are not the holder's. They govern only the tools that they name."""
+    unowed_tasks: Collection[str] = ()
+    """Those of them that need not be done."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +104,20 @@ class Plan:
     agent: str | None = None
     """The agent's name."""
     outside: Outside = Outside()
+    hooks: Hooks = field(default_factory=Hooks)
+    compaction: Sequence[Strategy] = ()
+    rank: int = 0
+    """0 if `model` is the agent's own, 1 for its first fallback, and so on."""
+    has_fallback: bool = False
+    team: Team = Team()
+
+    @cached_property
+    def origin(self) -> Origin:
+        return Origin(self.protocol.name, self.model.name, self.rank)
+
+    @property
+    def holder(self) -> str | None:
+        return self.team.holder
 
     @cached_property
     def policies(self) -> list[Policy]:
@@ -84,7 +127,7 @@ class Plan:
     @cached_property
     def informing_tools(self) -> set[str]:
         """Those whose receipts can change what may run after them."""
-        ending = {name for name, tool in self.tools.items() if tool.ends_run}
+        ending = {name for name, tool in self.tools.items() if tool.ends_run or tool.hands_to}
         return ending.union(*(policy.informing_tools for policy in self.policies))
 
     @cached_property
@@ -116,6 +159,9 @@ class Plan:
     def handler(self, call: WireCall) -> ToolPlan | None:
         tool = self.tools.get(call.name)
         return tool if tool and tool.call_type == call.type else None
+
+    def asks_with_context(self, name: str) -> bool:
+        return name in self.tools and self.tools[name].asks_with_context
 
     def delegates(self, call: Call) -> bool:
         """Whether an agent is behind the call. To cancel its run, the journal's word is enough."""

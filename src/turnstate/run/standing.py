@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from turnstate.journal.beginnings import States
 from turnstate.journal.receipts import Evidence, Receipt, as_given
-from turnstate.journal.records import States
 from turnstate.journal.rulings import Ruled, TaskMoved
 from turnstate.protocols.values import copied
 from turnstate.run.call import Call
@@ -65,7 +65,9 @@ def standings(plan: Plan, run: Run, count: int | None = None) -> list[Standing]:
     """Those of the outer runs, the outermost first, and then its own."""
     count = len(run.evidence) if count is None else count
     outer = [_outer(each, run, count) for each in plan.outside.standings]
-    return [*outer, _own(plan.policy, run, count)] if plan.policy else outer
+    if plan.policy is None:
+        return outer
+    return [*outer, replace(_own(plan.policy, run, count), others=plan.team.others_tasks)]
 
 
 def judge(plan: Plan, run: Run, call: Call, at: float) -> Ruled:
@@ -124,4 +126,4 @@ class Knowledge:
             receipts = (x.receipt for run in self._run.lineage() for x in run.evidence)
             counted = frozenset(receipt.id for receipt in receipts if receipt.key is not None)
             found[-1] = replace(found[-1], counted=counted)
-        return Outside(found, self.receipts)
+        return Outside(found, self.receipts, self._plan.hooks.at("before_call", "after_call"))

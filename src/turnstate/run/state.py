@@ -3,15 +3,19 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal.beginnings import Duty, Inheritance, States
 from turnstate.journal.receipts import Effect, Evidence, Receipt
 from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.view_changes import Compacted, Summarised, SummaryAsked
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_actions import ServerAction
@@ -19,6 +23,8 @@ from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import Object
 from turnstate.run.call import Call, as_call
+
+_CALLS_BY_STATE = {"unknown_effect": "unknown", "awaiting_result": "awaiting_result"}
 
 
 @dataclass(slots=True)
@@ -30,6 +36,9 @@ class Attempt:
     calls: list[Call] = field(default_factory=list)
     is_kept: bool = False
     job_id: str | None = None
+    origin: Origin = field(kw_only=True)
+    replacement: str | None = None
+    """What a hook made of its answer."""
 
     @property
     def fullest(self) -> r.Replied | None:
@@ -39,10 +48,27 @@ class Attempt:
 
 
 @dataclass(slots=True)
+class Summary:
+    asked: SummaryAsked
+    turn: int
+    """How many turns the run had when it asked."""
+    ended: Summarised | None = None
+    is_used: bool = False
+
+    @property
+    def text(self) -> str | None:
+        """None unless it is whole."""
+        is_whole = self.ended and self.ended.state == "completed"
+        return self.ended.attempts[-1].reply.answer if self.ended and is_whole else None
+
+
+@dataclass(slots=True)
 class Run:
     start: r.Started
-    duty: r.Duty | None = None
-    inherited: r.Inheritance = field(default=r.Inheritance())
+    origin: Origin
+    """The model that reads the conversation."""
+    duty: Duty | None = None
+    inherited: Inheritance = field(default=Inheritance())
     awaits_turn: bool = False
     """Whether it is in a conversation's line and has not been admitted. It may have ended there."""
     earlier: "Run | None" = field(default=None, compare=False, repr=False)
@@ -83,7 +109,7 @@ class Run:
     wants_format: bool = False
     worked_seconds: float = 0
     last_seen: float = 0
-    task_states: r.States = field(default_factory=dict)
+    task_states: States = field(default_factory=dict)
     task_graphs: dict[str, Object] = field(default_factory=dict)
     """Those that differ from an earlier run's."""
     evidence: list[Evidence] = field(default_factory=list)
@@ -96,10 +122,48 @@ class Run:
     task_path: list[TaskMoved] = field(default_factory=list)
     done_once: dict[tuple[str, str | None], Receipt] = field(default_factory=dict)
     """Receipts by tool and business key."""
+    holder: str | None = None
+    """The agent to which the conversation has been handed."""
+    handoff: Call | None = None
+    """The call that is about to hand it on."""
+    handoffs: int = 0
+    compactions: list[tuple[Compacted, str | None]] = field(default_factory=list)
+    """Each with the text of its summary."""
+    summaries: list[Summary] = field(default_factory=list)
+    compaction_steps: int = 0
+    """In this turn."""
+    has_overflowed: bool = False
+    """Whether the latest compaction was begun because the server found the request too long."""
+    is_compact: bool = False
+    """Whether nothing more could be left out in this turn."""
+    edited_at: int = -1
+    """How many attempts there were when the view was last changed in any way but by growing."""
+    unanswered: list[r.Heard] = field(default_factory=list)
 
     @property
     def id(self) -> str:
         return self.start.run_id
+
+    @property
+    def first_origin(self) -> Origin:
+        """That in whose words `start.history` is."""
+        return self.inherited.origin or Origin(self.start.protocol, self.start.model)
+
+    @property
+    def awaits_switch(self) -> bool:
+        return self.state in ("falling_back", "handing_off") and not self.in_flight
+
+    @property
+    def next_server(self) -> tuple[str | None, int]:
+        """The agent that is to carry it on, and the rank of that agent's model."""
+        if self.state == "handing_off" and self.handoff:
+            return self.handoff.terms.hands_to, 0
+        rank = self.origin.rank if self.attempts else 0
+        return self.holder, rank + (self.state == "falling_back")
+
+    @property
+    def is_bound_to_protocol(self) -> bool:
+        return bool(self.attempts) and self.state not in ("falling_back", "handing_off")
 
     @property
     def id_prefix(self) -> str:
@@ -115,7 +179,14 @@ class Run:
     @property
     def attempt(self) -> Attempt:
         """The latest, or a blank before the first request."""
-        return self.attempts[-1] if self.attempts else Attempt(r.Requested(0, None, None, False))
+        if self.attempts:
+            return self.attempts[-1]
+        return Attempt(r.Requested(0, None, None, False), origin=self.origin)
+
+    @property
+    def answering(self) -> Reply:
+        """The latest reply, with the answer that the hooks have let stand."""
+        return self.reply.saying(self.attempt.replacement)
 
     @property
     def task_state(self) -> str | None:
@@ -125,8 +196,8 @@ class Run:
 
     @property
     def answer(self) -> str:
-        if self.ending_call is None:
-            return self.reply.answer
+        if self.ending_call is None or self.attempt.replacement is not None:
+            return self.answering.answer
         result = self.ending_call.receipt and self.ending_call.receipt.result
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
@@ -193,10 +264,12 @@ class Run:
         return found
 
     def server_actions(self) -> list[ServerAction]:
-        replies = [x.reply for attempt in self.attempts if (x := attempt.fullest)]
-        if not any(reply.server_items for reply in replies):
-            return []
-        return PROTOCOLS[self.start.protocol].server_actions(replies)
+        found = []
+        for protocol, attempts in groupby(self.attempts, lambda x: x.origin.protocol):
+            replies = [x.reply for attempt in attempts if (x := attempt.fullest)]
+            if any(reply.server_items for reply in replies):
+                found += PROTOCOLS[protocol].server_actions(replies)
+        return found
 
     @property
     def waits(self) -> list[c.Wait]:
@@ -205,7 +278,7 @@ class Run:
     @property
     def blocking_waits(self) -> list[c.Wait]:
         """Those that hold the run up. An approval is not asked for while an effect is in doubt."""
-        state = "unknown" if self.state == "unknown_effect" else "awaiting_approval"
+        state = _CALLS_BY_STATE.get(self.state, "awaiting_approval")
         return [wait for wait in self.waits if wait.state == state]
 
     @property

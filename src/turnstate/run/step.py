@@ -56,7 +56,7 @@ class Step(Facts):
 
     def fire_call(self, call: Call, trigger: str | None) -> None:
         machine = self.plan.call_machine
-        subject = CallStep(self.plan, self.run, call, self.takeover, self.at, self)
+        subject = CallStep(self.plan, self.run, call, self.takeover, self.at, self.deps, self)
         while trigger and not self.is_too_late(trigger, call):
             enter = partial(self._enter, machine, trigger, call.id, "", None)
             trigger = _next_trigger(machine, machine.fire(call.state, trigger, subject, enter))

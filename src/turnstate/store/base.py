@@ -3,17 +3,18 @@
 import math
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from turnstate.journal.beginnings import Duty
 from turnstate.journal.receipts import Receipt
 from turnstate.journal.records import (
-    Duty,
     DutyChanged,
     Heard,
     Letter,
     OpenedOnServer,
     Record,
+    Requested,
     Started,
     Transition,
 )
@@ -37,11 +38,17 @@ class Lease:
     follows_silence: bool = False
     """Whether an earlier owner went quiet without letting go. It may only have lost the store."""
     is_given_up: bool = False
+    messages_seen: Collection[str] = ()
+    """The ids of the messages in the run's inbox that the next `append` was decided with."""
 
     def note_stop(self) -> None:
         if not self.is_stop_asked:
             self.is_stop_asked = True
             self.on_stop()
+
+
+class NewMessages(Exception):
+    """Nothing was appended, since the run's inbox holds a message that its owner has not seen."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,10 @@ class Store(ABC):
 
     @abstractmethod
     async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
-        """Add all or nothing. Raises `RunBusy` unless the lease holds and `sequence` is next."""
+        """Add all or nothing. Raises `RunBusy` unless the lease holds and `sequence` is next.
+
+        Before a request and at an ending it may raise `NewMessages`, so that none is passed by.
+        """
 
     @abstractmethod
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
@@ -116,7 +126,11 @@ class Store(ABC):
 
     @abstractmethod
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
-        """Put a letter in the run's inbox. A message must be in the line as a run, under its id."""
+        """Put a letter in the run's inbox, unless its id has been there.
+
+        A message that steers must be in the line as a run, under its id. Any other raises
+        `RunEnded` if it comes too late.
+        """
 
     @abstractmethod
     async def inbox(self, run_id: str) -> dict[str, Letter]:
@@ -168,12 +182,22 @@ def latest_step(records: Sequence[Record]) -> Transition | None:
     return None
 
 
+def require_messages_seen(
+    lease: Lease, records: Sequence[Record], inbox: Callable[[], Mapping[str, Letter]]
+) -> None:
+    step = latest_step(records)
+    if (step and step.kind == "final") or any(isinstance(x, Requested) for x in records):
+        for letter_id, letter in inbox().items():
+            if isinstance(letter, Heard) and letter_id not in lease.messages_seen:
+                raise NewMessages
+
+
 def latest_duty(records: Sequence[Record]) -> Duty | None:
     return next((x.duty for x in reversed(records) if isinstance(x, DutyChanged)), None)
 
 
 def as_letter(start: Started) -> Heard:
-    return Heard(start.run_id, start.at, start.parts, start)
+    return Heard(start.run_id, start.at, start.parts, start.verdicts, start)
 
 
 def later_than(start: Started, latest: RunSummary | None) -> Started:

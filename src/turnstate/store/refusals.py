@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from turnstate.errors import (
     ConversationBlocked,
     RunBusy,
+    RunEnded,
     UnknownConversation,
     UnknownRun,
     UsageError,
@@ -27,6 +28,10 @@ def busy(run_id: str) -> RunBusy:
         f"Run {run_id!r} is being driven by another caller. Try again once it stops, or "
         "Limits.lease_seconds after its process has died."
     )
+
+
+def ended(run_id: str) -> RunEnded:
+    return RunEnded(f"Run {run_id!r} has ended, so the message was not delivered.")
 
 
 def unended_before(run_id: str) -> RunBusy:
@@ -56,19 +61,12 @@ def check_beginnable(start: Started) -> None:
         )
 
 
-def check_joinable(
-    start: Started, lease_seconds: float, latest: RunSummary, unended: Sequence[RunSummary]
-) -> None:
-    """Whether the run may join a line that ends with `latest`."""
+def check_joinable(start: Started, lease_seconds: float, unended: Sequence[RunSummary]) -> None:
+    """Whether the run may join a line that has begun."""
     name = start.conversation
     if start.history:
         raise UsageError(f"history= begins a conversation, and {name!r} has begun already.")
-    if (protocol := latest.model.partition(":")[0]) != start.protocol:
-        raise UsageError(
-            f"Conversation {name!r} speaks the {protocol!r} protocol, and this agent speaks "
-            f"{start.protocol!r}. A history is the vendor's own JSON and is never translated."
-        )
-    for run in unended:
+    for run in () if start.is_blocked else unended:
         check_not_blocking(start, run)
         is_abandoned = run.is_interrupted and start.at - run.updated_at > lease_seconds
         if start.if_busy == "reject" and not is_abandoned:
@@ -85,6 +83,8 @@ def check_not_blocking(start: Started, ahead: RunSummary) -> None:
         remedy = "a call whose effect is not known. Settle it with resume(settle=...)"
     elif start.if_busy == "replace":
         return
+    elif ahead.state == "awaiting_result":
+        remedy = 'a result. Pass that with resume(results=...), stop waiting with if_busy="replace"'
     else:
         remedy = 'a decision. Approve or deny its calls, deny them with if_busy="replace"'
     raise ConversationBlocked(

@@ -91,8 +91,10 @@ class SqlStore(Store):
         await self._run(runs.withdraw, lease)
 
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
-        if isinstance(letter, Heard):
+        if isinstance(letter, Heard) and letter.sent_as:
             await self._run(lines.readdress, letter_id, run_id)
+        elif isinstance(letter, Heard):
+            await self._run(inboxes.post_message, run_id, letter)
         elif not await self._run(inboxes.post, run_id, letter_id, letter):
             raise unknown_run(run_id)
 

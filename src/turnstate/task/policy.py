@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from turnstate.journal.beginnings import States
 from turnstate.journal.receipts import Evidence
-from turnstate.journal.records import States
 from turnstate.journal.rulings import BrokenRule, TaskMoved
 from turnstate.machine.firing import Machine
 from turnstate.protocols.values import Object
@@ -57,8 +57,11 @@ class Policy:
     def learns(self) -> bool:
         return bool(self.facts or self._tables)
 
-    def shortfalls(self, states: States, denied: Collection[str] = ()) -> list[tuple[str, bool]]:
-        return [found for task in self.tasks for found in task.shortfalls(states, denied)]
+    def shortfalls(
+        self, states: States, denied: Collection[str] = (), unowed: Collection[str] = ()
+    ) -> list[tuple[str, bool]]:
+        tasks = (task for task in self.tasks if task.name not in unowed)
+        return [found for task in tasks for found in task.shortfalls(states, denied)]
 
     def learn(self, known: Known, evidence: Evidence, given: Object) -> Known:
         receipt = evidence.receipt
@@ -85,12 +88,18 @@ class Standing:
     """The ids of the receipts with a business key, which a repeated call brings again."""
     ended_by: str | None = None
     """The machine that has reached a state with `ends`."""
+    others: Collection[str] = ()
+    """The files of other agents than the one that has the conversation."""
 
     def judge(
         self, tool: str, arguments: Object, at: float, *, is_inner: bool
     ) -> tuple[list[str], list[BrokenRule]]:
         """The names of the rules that hold, and all that speaks against the call."""
-        tasks = (task for task in self.policy.tasks if task.governs(tool, is_inner=is_inner))
+        tasks = (
+            task
+            for task in self.policy.tasks
+            if task.governs(tool, is_inner=is_inner or task.name in self.others)
+        )
         broken = list(filter(None, (self._illegal(task, tool, arguments) for task in tasks)))
         if is_inner and self.ended_by:
             broken.append(BrokenRule(self.ended_by, None, "The task has ended. Call nothing more."))

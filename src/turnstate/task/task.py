@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from turnstate.journal.beginnings import States, TaskStart
 from turnstate.journal.receipts import Receipt
-from turnstate.journal.records import States, TaskStart
 from turnstate.machine import paths
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph

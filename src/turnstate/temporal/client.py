@@ -12,11 +12,13 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
 from turnstate.driver import arguments
+from turnstate.driver.calls import outside
 from turnstate.driver.request import After
 from turnstate.driver.session import Session
 from turnstate.errors import HandedOver, UnknownRun, UsageError
 from turnstate.journal.records import Decided, IfBusy
 from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.media import Parts
 from turnstate.run.folding import fold
 from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
 from turnstate.temporal.worker import handle_of, runtime_of, tell_of_ending
@@ -31,7 +33,8 @@ _NONCE = "turnstate_nonce"
 class TemporalAgent(Generic[T]):
     """Start and steer an agent's runs, which Temporal's workers drive.
 
-    Nothing here calls a model or a tool.
+    Nothing here calls a model or a tool. `deps` is for the hooks that must be asked before a prompt
+    or a result is stored, and so are asked here.
     """
 
     def __init__(
@@ -41,7 +44,9 @@ class TemporalAgent(Generic[T]):
         *,
         task_queue: str = TASK_QUEUE,
         approval_seconds: float | None = None,
+        deps: Any = None,
     ) -> None:
+        self._deps = deps
         if approval_seconds is not None and not approval_seconds > 0:
             raise UsageError("approval_seconds must be above zero, or None to wait for ever.")
         self._agent, self._runtime, self._client = agent, runtime_of(agent), client
@@ -73,7 +78,7 @@ class TemporalAgent(Generic[T]):
         )
         if run_id is not None:
             await self._require_own_workflow(run_id)
-        run_id = await Session(self._runtime).enqueue(request)
+        run_id = await Session(self._runtime, self._deps).enqueue(request)
         lease_seconds = self._runtime.plan.limits.lease_seconds
         try:
             await self._client.start_workflow(
@@ -153,10 +158,14 @@ class TemporalAgent(Generic[T]):
         *,
         approve: Iterable[str] = (),
         deny: arguments.Denials = (),
+        edit: arguments.Edits = None,
+        results: arguments.Results = None,
         settle: arguments.Settlements | None = None,
     ) -> Outcome[T]:
         """As `Agent.resume`, on a worker."""
-        decided, store = Decided(arguments.decisions_of(approve, deny, settle)), self._runtime.store
+        given = arguments.decisions_of(approve, deny, settle, results, edit)
+        run_id, decisions = await outside.received(self._runtime, run_id, given, self._deps)
+        decided, store = Decided([*decisions]), self._runtime.store
         await self._require_own_workflow(run_id)
         await store.post(run_id, letter := f"decisions-{uuid.uuid4().hex}", decided)
         # After any other failure, a worker may still be about to read the letter.
@@ -170,6 +179,10 @@ class TemporalAgent(Generic[T]):
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
             await Session(self._runtime).resume(run_id, decided.decisions)
         return await self._agent.runs.get(run_id)
+
+    async def send(self, run_id: str, text: str | Parts, *, message_id: str | None = None) -> str:
+        """As `Agent.send`."""
+        return await self._agent.send(run_id, text, message_id=message_id, deps=self._deps)
 
     async def cancel(self, run_id: str) -> Outcome[T]:
         """As `Agent.cancel`, through the run's workflow."""

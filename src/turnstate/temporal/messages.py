@@ -39,3 +39,5 @@ class Status:
     """How many records its journal had, which tells the later of two reports."""
     is_tool_at_work: bool = False
     """A tool's thread goes on in some worker, so the run may be able to carry on by itself."""
+    deadline: float | None = None
+    """The earliest for a result from outside, as a Unix time."""

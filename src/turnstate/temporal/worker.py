@@ -119,6 +119,8 @@ async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bo
         return await _status_of_steering(runtime, step.run_id, run)
     waiting = [call.id for call in Outcome(run).waiting]
     status = Status(run.state, run.kind == "final", False, waiting, len(run.journal))
+    deadlines = (wait.deadline for wait in run.waits if wait.state == "awaiting_result")
+    status.deadline = min(filter(None, deadlines), default=None)
     status.is_tool_at_work = await _may_hear_from_tool(runtime, run)
     return status
 

@@ -41,7 +41,7 @@ class RunWorkflow:
         return self.status()
 
     async def _wait(self) -> None:
-        """Until the run has moved, its oldest approval has timed out, or a tool may have ended."""
+        """Until the run has moved, a wait has timed out, or a tool may have ended."""
         seen, patience, left = self._status.length, self._assignment.approval_seconds, None
         oldest = None
         if patience and self._waiting_since:
@@ -49,6 +49,11 @@ class RunWorkflow:
             left = max(oldest + patience - workflow.time(), 0.001)
         elif self._status.is_tool_at_work:
             left = self._pause = min(self._pause * 2 or _FIRST_PAUSE, _LONGEST_PAUSE)
+        if deadline := self._status.deadline:
+            # A worker's clock may be behind this one.
+            until_then = max(deadline - workflow.time(), _FIRST_PAUSE)
+            if left is None or until_then < left:
+                left, oldest = until_then, None
         try:
             await workflow.wait_condition(lambda: self._status.length > seen, timeout=left)
         except TimeoutError:

@@ -13,8 +13,11 @@ from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import Object
 from turnstate.run.answer.validation import Invalid
+from turnstate.run.call import Call
+from turnstate.run.plan import Plan
+from turnstate.run.state import Run
 from turnstate.support.logs import warn
-from turnstate.tools.declare import Context, ToolOptions, name_of
+from turnstate.tools.declare import Context, ToolOptions, context_of, name_of
 from turnstate.tools.sameness import business_key, changed_by_validation, fingerprint_of
 from turnstate.tools.signature import deps_type, result_schema_of, takes_context
 
@@ -23,6 +26,7 @@ LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 class Tool(ABC):
     delegates = False
+    hands_to: str | None = None
     call_type = "function"
     made_of: object = None
     """The user's function, if there is one."""
@@ -44,6 +48,8 @@ class Tool(ABC):
         for helper in (options.approval, options.reconcile, options.once):
             if callable(helper):
                 self._wanted_by(helper)
+        approval = options.approval
+        self.asks_with_context = callable(approval) and bool(self._wanted_by(approval)[1])
         once = options.once
         self._key_names = [once] if isinstance(once, str) else [] if callable(once) else once or []
         for name in self._key_names:
@@ -88,7 +94,7 @@ class Tool(ABC):
         }
         return Terms(
             self.effect,
-            needs_approval=self._needs_approval(arguments),
+            needs_approval=not self.asks_with_context and self._needs_approval(arguments, None),
             key=key,
             defaults=defaults,
             delegates=self.delegates,
@@ -98,7 +104,16 @@ class Tool(ABC):
             validated=changed_by_validation(defaults | wire.arguments, self.typed(arguments)),
             ends_run=self.ends_run,
             polls=self.options.polls,
+            hands_to=self.hands_to,
         )
+
+    def needs_approval_now(self, call: Call, run: Run, plan: Plan, deps: object) -> bool:
+        """What it sees can change with each call before this one, so it is no part of the terms."""
+        try:
+            arguments = self.validated(call.wire.text)
+        except Invalid:
+            return True
+        return self._needs_approval(arguments, context_of(plan, run, call, deps))
 
     def helper(
         self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context[Any] | None
@@ -116,7 +131,7 @@ class Tool(ABC):
                 takes_all = True
             elif p.name in self._properties:
                 arguments.append(p.name)
-            elif helper is self.options.reconcile and takes_context(helper, p):
+            elif helper is not self.options.once and takes_context(helper, p):
                 contexts.append(p.name)
                 self.deps_types.append(deps_type(helper, p))
             elif p.default is p.empty and p.kind is not p.VAR_POSITIONAL:
@@ -126,11 +141,11 @@ class Tool(ABC):
                 )
         return None if takes_all else arguments, contexts
 
-    def _needs_approval(self, arguments: dict[str, Any]) -> bool:
+    def _needs_approval(self, arguments: dict[str, Any], context: Context[Any] | None) -> bool:
         if not callable(approval := self.options.approval):
             return approval
         try:
-            return bool(self.helper(approval, arguments, None)())
+            return bool(self.helper(approval, arguments, context)())
         except USER_FAILURES as error:
             # A rule that cannot decide leaves the decision to a person.
             warn("approval_rule_failed", error, tool=self.name)

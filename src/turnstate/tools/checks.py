@@ -1,11 +1,13 @@
 """Put an answer to the agent's checks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from turnstate.errors import USER_FAILURES
+from turnstate.journal.receipts import Receipt
 from turnstate.journal.records import Checked
+from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.acceptance import Answer, ReceiptCheck, complaint
 from turnstate.run.answer.markup import (
@@ -22,6 +24,8 @@ from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
+from turnstate.tools.declare import context_of
+from turnstate.tools.hooks import on_answer
 from turnstate.tools.lazy import Collected
 
 
@@ -38,10 +42,10 @@ class _Findings:
         self.missing.append(problem)
         self.dead_end = self.dead_end or (None if can_be_supplied else problem)
 
-    def verdict(self, run: Run, is_format_flaw: bool) -> Checked:
+    def verdict(self, run: Run, reply: Reply, is_format_flaw: bool) -> Checked:
         if run.start.is_chat and self.missing:
             # The output's type is owed once the task is done. Until then, plain words will do.
-            if self.flaws and not (is_format_flaw and is_prose(run.reply.last_text)):
+            if self.flaws and not (is_format_flaw and is_prose(reply.last_text)):
                 # Told of the rest too, the model would act without the answer that it asks for.
                 return Checked(self.flaws)
             return Checked(self.missing, not self.dead_end, lacks_only_evidence=True)
@@ -52,9 +56,27 @@ class _Findings:
 
 
 async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
-    output, flaw, is_format_flaw = _read_answer(plan, run)
+    """The hooks come first, so that what they put in its place is checked too."""
+    if not plan.hooks.at("on_answer"):
+        return await _checked(plan, run, None, deps)
+    # Commentary beside the answer is shown too.
+    text = run.answer if run.ending_call else run.reply.text
+    passage = await on_answer(plan, text, context_of(plan, run, None, deps))
+    if block := passage.block:
+        return Checked([block.reason], False, verdicts=passage.verdicts, exception=block.exception)
+    replacement = passage.value if passage.is_changed else None
+    checked = await _checked(plan, run, replacement, deps)
+    return replace(checked, verdicts=passage.verdicts, replacement=replacement)
+
+
+async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> Checked:
+    reply = run.reply.saying(replacement)
+    result = run.ending_call.receipt if run.ending_call and replacement is None else None
+    output, flaw, is_format_flaw = _read_answer(plan, run.id, reply, result)
     findings = _Findings([flaw] if flaw else [])
-    answer = Answer(output, run.answer, run.receipts(seen_by_model=True), deps)
+    answer = Answer(
+        output, run.answer if result else reply.answer, run.receipts(seen_by_model=True), deps
+    )
     denied = {call.name for call in run.calls.values() if call.state == "denied"}
     for check in checks_for(plan, run):
         # A predicate expects an output of the right type; a receipt does not depend on one.
@@ -71,34 +93,35 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
             findings.flaws.append(clean_text(problem))
         elif check.tool in denied:
             findings.lack(f"The task needs {check.tool}, and a person denied that call.", False)
-        elif check.on_server or check.tool in plan.tools:
+        elif check.on_server or check.tool in plan.tools or check.tool in plan.team.tools:
             findings.lack(clean_text(problem), True)
         else:
             problem = f"The task needs {check.tool}, and this agent has no such tool."
             return Checked([problem], can_be_repaired=False)
         if findings.dead_end and not run.start.is_chat:
             break
-    for shortfall in plan.policy.shortfalls(run.task_states, denied) if plan.policy else ():
+    policy, unowed = plan.policy, plan.team.unowed_tasks
+    for shortfall in policy.shortfalls(run.task_states, denied, unowed) if policy else ():
         findings.lack(*shortfall)
     if findings.flaws or findings.missing:
-        return findings.verdict(run, is_format_flaw)
+        return findings.verdict(run, reply, is_format_flaw)
     if plan.output is None:
-        return Checked([], output_at=RESULT if run.ending_call else TEXT, value=(output,))
+        return Checked([], output_at=RESULT if result else TEXT, value=(output,))
     try:
         data = plan.output.to_json_data(output)
     except USER_FAILURES as error:
         return _broken(run, "Serialising the output", error)
-    if run.ending_call:
+    if result:
         return Checked([], output=data, value=(output,))
-    member, named = plan.output.member_names_in(run.reply.last_text)
-    place = place_of(data, run.reply)
+    member, named = plan.output.member_names_in(reply.last_text)
+    place = place_of(data, reply)
     return Checked(
         [],
         output_at=place,
         output=None if place else data,
         member=member,
-        named_at=None if named is None else place_of(named, run.reply),
-        undone=unwrapped(run.reply.last_text)[1],
+        named_at=None if named is None else place_of(named, reply),
+        undone=unwrapped(reply.last_text)[1],
         value=(output,),
     )
 
@@ -109,9 +132,11 @@ def _broken(run: Run, what: str, exception: BaseException) -> Checked:
     return Checked([problem], can_be_repaired=False, exception=exception)
 
 
-def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
+def _read_answer(
+    plan: Plan, run_id: str, reply: Reply, receipt: Receipt | None
+) -> tuple[Any, str | None, bool]:
     """The output, or what is wrong with the answer, and whether that is only its form."""
-    if run.ending_call and (receipt := run.ending_call.receipt):
+    if receipt:
         try:
             return (
                 plan.output.parse_result(receipt.result) if plan.output else receipt.result,
@@ -120,7 +145,7 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
             )
         except Invalid as error:
             return None, f"The result of {receipt.name} does not fit the output: {error}.", False
-    reply, mismatch = run.reply, None
+    mismatch = None
     if not reply.answer.strip():
         return None, "It was empty. Call a tool or give your answer.", False
     if is_only_thinking(reply.answer):
@@ -131,7 +156,7 @@ def _read_answer(plan: Plan, run: Run) -> tuple[Any, str | None, bool]:
             output = plan.output.parse(reply.last_text)
         except Invalid as error:
             if error.__cause__:
-                warn("output_validator_failed", error.__cause__, run_id=run.id)
+                warn("output_validator_failed", error.__cause__, run_id=run_id)
             mismatch = f"It does not fit the schema: {error}. {plan.output.hint}"
         else:
             if not written or describes_a_call(plan.output.schema.get("properties", {})):

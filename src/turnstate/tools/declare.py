@@ -9,7 +9,10 @@ from typing import Any, Generic, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
 from turnstate.journal.receipts import Effect, Receipt
+from turnstate.run.call import Call
+from turnstate.run.plan import Plan
 from turnstate.run.standing import Knowledge
+from turnstate.run.state import Run
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +31,17 @@ class Context(Generic[D]):
     """The same for every try at this call, and for no other call."""
     conversation_id: str = ""
     knowledge: Knowledge | None = field(default=None, repr=False, compare=False)
+    on_progress: Callable[[str, float | None], None] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    def progress(self, message: str, share: float | None = None) -> None:
+        """Tell whoever streams the run how the call is getting on. `share` is from 0 to 1.
+
+        It can be called from any thread, and nothing is stored.
+        """
+        if self.on_progress:
+            self.on_progress(str(message), share)
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
@@ -38,6 +52,11 @@ class Context(Generic[D]):
     def receipts(self) -> list[Receipt]:
         """Those of the conversation's earlier calls, the oldest first. Facts are made of them."""
         return self.knowledge.receipts() if self.knowledge else []
+
+
+def context_of(plan: Plan, run: Run, call: Call | None, deps: Any) -> Context[Any]:
+    ids = (call.id, call.idempotency_key) if call else ("", "")
+    return Context(deps, run.id, *ids, run.start.conversation_id, Knowledge(plan, run))
 
 
 @dataclass(frozen=True)

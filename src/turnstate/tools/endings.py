@@ -1,6 +1,7 @@
 """Turn the way in which a tool ended into an event of its call."""
 
 import dataclasses
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 from pydantic_core import to_jsonable_python
 
-from turnstate.errors import USER_FAILURES, ReportedError, ToolError
+from turnstate.errors import USER_FAILURES, Deferred, ReportedError, ToolError
 from turnstate.journal import call_events as c
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import JSON, clean_text, wellformed
@@ -90,6 +91,8 @@ def event_of(call_id: str, ending: Ending, why_stopped: str | None = None) -> c.
         return with_result(c.Returned, call_id, ending.value)
     if isinstance(error, ToolError):
         return c.Declined(call_id, clean_text(str(error)), exception=error)
+    if isinstance(error, Deferred):
+        return c.WasDeferred(call_id, error.seconds and time.time() + error.seconds)
     if isinstance(error, ReportedError):
         return c.Errored(call_id, clean_text(str(error)))
     if isinstance(error, Unsettled):

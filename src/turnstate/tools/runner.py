@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 from weakref import WeakSet
 
-from turnstate.errors import ToolError
+from turnstate.errors import Deferred, ToolError
 from turnstate.journal import call_events as c
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
@@ -62,7 +62,7 @@ class ToolRunner:
             if is_late:
                 _warn("tool_timed_out", None, call, context.run_id)
             await running.stop()
-        elif (error := running.ending.exception) and not isinstance(error, ToolError):
+        elif (error := running.ending.exception) and not isinstance(error, ToolError | Deferred):
             _warn("tool_failed", error, call, context.run_id)
         if call.effect != "read" and not (running.ending and running.ending.exception):
             # A result is kept too, in case the store fails before it is recorded.
@@ -116,7 +116,7 @@ class ToolRunner:
         if running := self._overdue.get(call.idempotency_key):
             await running.wait(None, None)
             error = running.ending.exception if running.ending else None
-            if error and not isinstance(error, ToolError):
+            if error and not isinstance(error, ToolError | Deferred):
                 _warn("tool_failed", error, call, run_id)
         late = self._late_news(call)
         return late is not None and not isinstance(late, c.Interrupted)

@@ -56,7 +56,11 @@ AnyTool = Callable[..., Any] | Tool | ToolSource | Mapping[str, Any]
 
 
 class Toolbox:
-    def __init__(self, given: Iterable[AnyTool], protocol: Protocol) -> None:
+    def __init__(
+        self, given: Iterable[AnyTool], protocol: Protocol, like: "Toolbox | None" = None
+    ) -> None:
+        """Tools that `like` has made of the same functions are used again."""
+        made = {id(x.made_of): x for x in like.local.values()} if like else {}
         if callable(given) or isinstance(given, Mapping | Tool | ToolSource):
             raise UsageError("tools must be a list.")
         self.local: dict[str, Tool] = {}
@@ -70,7 +74,8 @@ class Toolbox:
             elif isinstance(entry, Mapping):
                 self.declarations.append(dict(entry))
             else:
-                tool = entry if isinstance(entry, Tool) else _from_function(entry, protocol)
+                tool = entry if isinstance(entry, Tool) else made.pop(id(entry), None)
+                tool = tool or _from_function(entry, protocol)  # type: ignore[arg-type]
                 if self.local.setdefault(tool.name, tool) is not tool:
                     raise UsageError(
                         f"Two tools are named {tool.name!r}. Rename one with tool(name=...)."

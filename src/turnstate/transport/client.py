@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from turnstate.journal.records import OpenedOnServer
 from turnstate.protocols.base import Reader
+from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import Object
 from turnstate.run.effects import Retrieve
@@ -28,6 +29,7 @@ class ModelClient:
     ) -> None:
         self._gate = gate
         self._own_pause: float | None = None
+        self._longest_wait: float = MAX_RETRY_AFTER
         self._price = price
         self._encoder = BodyEncoder(plan.protocol.history_field)
         self._plan = plan
@@ -43,6 +45,7 @@ class ModelClient:
         id_prefix: str,
         *,
         is_whole: bool,
+        longest_wait: float,
         past: Callable[[], Encoded],
         on_closed_call: Callable[[WireCall], None] | None,
         on_response_id: Callable[[str], None] | None,
@@ -51,7 +54,7 @@ class ModelClient:
         """`is_whole` says that the body holds all of the history."""
         reader = self._plan.protocol.reader(id_prefix)
         reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
-        self._is_retrieval = False
+        self._is_retrieval, self._longest_wait = False, longest_wait
         way = self._plan.requests.way
         if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
             await on_opened(OpenedOnServer(opened, self._connection.public_url))
@@ -132,7 +135,12 @@ class ModelClient:
         if isinstance(self._connection, CannotSend):
             return not_sent(str(self._connection), self._connection.remedy)
         plan = self._plan
-        async with self._gate.passage(self._own_pause):
+        async with self._gate.passage(self._own_pause, self._longest_wait) as pause:
+            if pause:
+                limited = Fault(
+                    "the server has asked for a pause", retry_after=pause, should_retry=True
+                )
+                return Reply("not_sent", "not_sent", error=limited)
             self._exchange = Exchange(self._connection, reader, plan, plan.limits, self.on_chunk)
             reply = await self._exchange.run(method, path, body)
             if (error := reply.error) and error.status == 429 and error.is_transient:

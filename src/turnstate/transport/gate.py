@@ -26,15 +26,25 @@ class Gate:
         return end
 
     @asynccontextmanager
-    async def passage(self, own_pause: float | None) -> AsyncIterator[None]:
-        """A run that began a pause does its own waiting, by its own strategy."""
+    async def passage(self, own_pause: float | None, longest_wait: float) -> AsyncIterator[float]:
+        """Yields what is left of a pause that is too long to sit out, or else 0.
+
+        A run that began a pause does its own waiting, by its own strategy.
+        """
+        if (left := self._left(own_pause)) > longest_wait:
+            yield left
+            return
         await self._enter()
         try:
-            while (end := self._closed_until) != own_pause and end > (now := time.monotonic()):
-                await asyncio.sleep(end - now)
-            yield
+            while 0 < (left := self._left(own_pause)) <= longest_wait:
+                await asyncio.sleep(left)
+            yield left
         finally:
             self._leave()
+
+    def _left(self, own_pause: float | None) -> float:
+        end = self._closed_until
+        return 0 if end == own_pause else max(0, end - time.monotonic())
 
     async def _enter(self) -> None:
         with self._lock:

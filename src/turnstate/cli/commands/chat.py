@@ -42,12 +42,14 @@ def chat(
     deps: o.Deps = None,
     task: o.Task = None,
     text_calls: o.TextCalls = False,
+    fallback: o.Fallback = None,
     given: o.Given = None,
     store: o.Store = None,
 ) -> int:
     """Ctrl-C stops a turn, and Ctrl-D ends the chat. From a pipe, each line is a message."""
     launch = Launch.of(
-        model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task, text_calls
+        *(model, base_url, api_key_env, tools, mcp, instructions),
+        *(agent, deps, task, text_calls, fallback),
     )
     name = f"chat-{uuid.uuid4().hex[:8]}" if conversation is None else conversation
     options = {"labels": checked_labels(labels_in(labels)), "given": given_in(given)}

@@ -27,6 +27,7 @@ def run(
     deps: o.Deps = None,
     task: o.Task = None,
     text_calls: o.TextCalls = False,
+    fallback: o.Fallback = None,
     given: o.Given = None,
     store: o.Store = None,
     run_id: Annotated[str | None, Option(help="A name for this run.", metavar="ID")] = None,
@@ -39,7 +40,8 @@ def run(
     as_json: o.AsJson = False,
 ) -> int:
     launch = Launch.of(
-        model, base_url, api_key_env, tools, mcp, instructions, agent, deps, task, text_calls
+        *(model, base_url, api_key_env, tools, mcp, instructions),
+        *(agent, deps, task, text_calls, fallback),
     )
     with closing(Runner(launch, store, earlier_run=after, conversation=conversation)) as runner:
         outcome = runner.start(

@@ -102,9 +102,15 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
         )
     if outcome.agent:
         yield _row("agent", outcome.agent)
+    if outcome.handed_to:
+        yield _row("handed to", outcome.handed_to)
     yield _row("model", outcome.model)
+    for verdict in (x for x in outcome.verdicts if x.verdict != "passed"):
+        yield _row("hook", f"{verdict.hook}.{verdict.point} {verdict.verdict}. {verdict.reason}")
     yield _row("started", f"{datetime.fromtimestamp(outcome.started_at):%Y-%m-%d %H:%M:%S}")
     yield _row("tokens", wording.usage_text(outcome.usage))
+    if len(by_model := outcome.usage_by_model) > 1:
+        yield from (_row("", f"{name}: {wording.usage_text(x)}") for name, x in by_model.items())
 
 
 def _calls(outcome: Outcome[Any]) -> Iterator[str]:
@@ -124,10 +130,16 @@ def _calls(outcome: Outcome[Any]) -> Iterator[str]:
 
 def _attempts(outcome: Outcome[Any]) -> Iterator[str]:
     for number, turn in enumerate(outcome.turns, 1):
-        notes = [f"request {turn.request_id}"] if turn.request_id else []
+        notes = [turn.model] * (turn.model != outcome.model)
+        notes += [f"request {turn.request_id}"] if turn.request_id else []
         notes += [f"{turn.seconds:.1f} s"] if turn.seconds is not None else []
         yield ""
         yield one_line(", ".join([f"Attempt {number}", *notes]))
         yield from (_row(name, fact) for name, fact in wording.four_facts(turn).items())
         if turn.content.text and not wording.is_answer(outcome, turn):
             yield _row("unconfirmed", turn.content.text)
+    for turn in outcome.summaries:
+        yield ""
+        yield one_line(f"Summary by {turn.model}, {'used' if turn.in_history else 'not used'}")
+        yield _row("generation", wording.four_facts(turn)["generation"])
+        yield _row("text", turn.content.text or "none")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.conversation.opening import Opening
+from turnstate.driver.calls.agent_tool import AgentTool
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
@@ -75,11 +76,12 @@ async def require_resumable(
                 inner.tools.late_news(inner_run),
                 summary.is_tool_at_work,
             )
-            prepared = await inner.with_all_tools(await inner.connected())
+            serving = inner.serving(inner_run)
+            prepared = await serving.with_all_tools(await serving.connected())
             if not take_over:
                 require_same_duty(prepared.plan, inner_run)
             await require_resumable(
-                inner, prepared.plan, inner_run, inner_event, take_over=take_over
+                serving, prepared.plan, inner_run, inner_event, take_over=take_over
             )
 
 
@@ -95,7 +97,8 @@ async def delegate(
             inner = _inner_runtime(runtime, call) or runtime.standing_in_for(
                 fold(await runtime.store.read(call.inner_run_id))
             )
-            run = await _advance(open_session(inner), order)
+            session = open_session(replace(inner, outer_hooks=order.outside.hooks))
+            run = await _advance(session, order, runtime.toolbox.local.get(call.name))
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
                 return _event_of(call.id, run, _evidence_for(order.outside, run))
@@ -106,7 +109,8 @@ async def delegate(
             if outer.stopped.done():
                 order = replace(order, is_stopping=True)
         except UnknownRun:
-            if order.is_stopping and all(x.state != "unknown" for x in call.inner_waits or ()):
+            waits = call.inner_waits or ()
+            if order.is_stopping and all(x.state == "awaiting_approval" for x in waits):
                 return c.Errored(call.id, "It was stopped, and has no run.")
             return c.Interrupted(call.id, "Its run is not in the store, and may have been deleted.")
         except UsageError as error:
@@ -117,18 +121,18 @@ async def delegate(
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _advance(session: InnerSession, order: fx.Delegate) -> Run:
+async def _advance(session: InnerSession, order: fx.Delegate, tool: object) -> Run:
     call = order.call
     if order.is_stopping:
         run = await session.cancel(call.inner_run_id)
-        verdicts = [x for x in call.forwarded if x.answers == "unknown"]
+        verdicts = [x for x in call.forwarded if x.answers != "awaiting_approval"]
         is_news = run.kind != "final" and not all(has_taken(run, x) for x in verdicts)
         return await session.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
     if call.inner_waits is None or call.path[-1].trigger == "start":
-        return await session.start(
-            RunRequest(Opening([call.wire.arguments["prompt"]]), call.inner_run_id)
-        )
+        if not isinstance(tool, AgentTool):
+            raise UsageError(f"{call.name} was an agent and no longer is.")
+        return await session.start(RunRequest(Opening([tool.prompt_for(call)]), call.inner_run_id))
     return await session.resume(call.inner_run_id, call.forwarded)
 
 
@@ -146,14 +150,15 @@ def _evidence_for(outside: Outside, run: Run) -> list[Evidence]:
 
 def _event_of(call_id: str, run: Run, evidence: list[Evidence]) -> c.CallEvent:
     outcome: Outcome[Any] = Outcome(run)
+    used: dict[str, Any] = {"usage": outcome.usage, "usage_by_model": outcome.usage_by_model}
     if outcome.ok:
-        return c.Returned(call_id, outcome.output_json, usage=outcome.usage, evidence=evidence)
+        return c.Returned(call_id, outcome.output_json, evidence=evidence, **used)
     if run.state == "cancelled" and not _may_have_had_effects(run):
         message = "The agent was stopped before it had changed anything."
-        return c.Declined(call_id, message, outcome.usage, evidence)
+        return c.Declined(call_id, message, evidence=evidence, **used)
     if run.kind == "final":
         message = (
             f"The agent did not complete its task ({run.state}). {explain_run(run, for_model=True)}"
         )
-        return c.Errored(call_id, message, outcome.usage, evidence)
-    return c.InnerWaits(call_id, usage=outcome.usage, waits=run.blocking_waits)
+        return c.Errored(call_id, message, evidence=evidence, **used)
+    return c.InnerWaits(call_id, waits=run.blocking_waits, **used)

@@ -71,6 +71,9 @@ class Messages(Protocol):
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return MessagesReader(id_prefix)
 
+    def model_turn(self, text: str) -> list[Object]:
+        return [{"role": "assistant", "content": [_block(text)] if text else []}]
+
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
         blocks = list(turn[0]["content"])
         blocks += (

@@ -57,6 +57,9 @@ class Responses(Protocol):
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
         return result_items(list(results))
 
+    def model_turn(self, text: str) -> list[Object]:
+        return super().model_turn(text) if text else []
+
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
         return [*turn] + [
             {"type": "function_call", "call_id": x.id, "name": x.name, "arguments": x.text}

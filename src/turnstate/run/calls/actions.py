@@ -23,6 +23,10 @@ def _delegation(on: CallStep) -> fx.Delegate:
     return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, outside)
 
 
+def ask_hooks(on: CallStep) -> None:
+    on.step.effects.append(fx.AskHooks(on.call))
+
+
 def claim_key(on: CallStep) -> None:
     on.step.effects.append(fx.ClaimKey(on.call))
 
@@ -76,8 +80,8 @@ CALL_VOCABULARY = Vocabulary(
         action.__name__: action
         for action in (
             *(run_tool, claim_key, settle_key, reconcile),
-            *(wait, interrupt, move_task, note_ruling),
+            *(wait, interrupt, move_task, note_ruling, ask_hooks),
         )
     },
-    draws_on={"run_tool": "retries"},
+    draws_on={"run_tool": "retries", "ask_hooks": "verdict"},
 )

@@ -19,10 +19,19 @@ def is_invalid(facts: CallFacts) -> bool:
 @guard
 def needs_approval(facts: CallFacts) -> bool:
     """By its tool's declaration, or by a rule."""
-    if facts.call.terms.needs_approval:
+    call, plan = facts.call, facts.plan
+    if call.terms.needs_approval:
+        return True
+    tool = plan.tools[call.name] if plan.asks_with_context(call.name) else None
+    if tool and tool.needs_approval_now(call, facts.run, plan, facts.deps):
         return True
     may_ask = any(policy.may_ask_approval(facts.call.name) for policy in facts.plan.policies)
     return may_ask and any(broken.asks_approval for broken in facts.ruling.broken)
+
+
+@spends("verdict")
+def awaits_hooks(facts: CallFacts) -> bool:
+    return not facts.call.is_screened and bool(facts.plan.hooks.at("before_call"))
 
 
 @guard
@@ -42,6 +51,8 @@ def is_repeat(facts: CallFacts) -> bool:
 
 
 def _get_same_values(one: Call, other: Call) -> bool:
+    if (one.first_signature or one.signature) == (other.first_signature or other.signature):
+        return True
     return one.terms.fingerprint is not None and one.terms.fingerprint == other.terms.fingerprint
 
 
@@ -65,14 +76,14 @@ def has_twin(facts: CallFacts) -> bool:
 @guard
 def is_duplicate(facts: CallFacts) -> bool:
     """Its twin has had its chance. One that merely came too early for the task has not."""
-    return any(twin.state != "forbidden" for twin in _twins(facts))
+    return any(twin.state not in ("forbidden", "blocked") for twin in _twins(facts))
 
 
 @guard
 def was_approved(facts: CallFacts) -> bool:
     """An approval covers only the rules that were broken when it was given."""
     call = facts.call
-    return call.took("approve") and all(
+    return call.is_approved and all(
         (broken.task, broken.rule) in call.approved_rules for broken in facts.ruling.broken
     )
 
@@ -162,6 +173,17 @@ def is_stopping(facts: CallFacts) -> bool:
 def earlier_calls_ended(facts: CallFacts) -> bool:
     """Every call that the model put before this one has reached a final state."""
     return next(iter(facts.run.unended.values()), facts.call) is facts.call
+
+
+@guard
+def joins_deferred_calls(facts: CallFacts) -> bool:
+    """Every call before it that has not ended is to the same tool, and waits for its result."""
+    call = facts.call
+    ahead = takewhile(lambda other: other is not call, facts.run.unended.values())
+    is_judged_alone = not (facts.plan.asks_with_context(call.name) or moves_task(facts))
+    return is_judged_alone and all(
+        (x.name, x.state) == (call.name, "awaiting_result") for x in ahead
+    )
 
 
 @guard

@@ -5,7 +5,8 @@ from difflib import get_close_matches
 
 from turnstate.journal.call_events import Terms
 from turnstate.protocols.history.mending import CHANNEL_MARK
-from turnstate.protocols.reply import WireCall
+from turnstate.protocols.reply import WireCall, function_call
+from turnstate.protocols.values import Object
 from turnstate.run.calls.encodings import decoded
 from turnstate.run.plan import Plan
 
@@ -33,3 +34,12 @@ def terms_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> Term
         terms = tool.vet(meant, may_have_twin=may_have_twin)
         terms = terms if terms.problem else replace(terms, read_as=meant)
     return replace(terms, needs_approval=True) if plan.protocol.needs_confirmation(wire) else terms
+
+
+def terms_with(plan: Plan, wire: WireCall, arguments: Object) -> Terms:
+    """Those of the same call with other arguments."""
+    if wire.type != "function":
+        return Terms(None, "The arguments of a provider's own kind of call cannot be changed.")
+    other = function_call(wire.id, wire.name, arguments, echo=wire.echo)
+    terms = terms_of(plan, other, may_have_twin=True)
+    return replace(terms, read_as=terms.read_as or other)

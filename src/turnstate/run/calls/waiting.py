@@ -9,7 +9,10 @@ from turnstate.run.state import Run
 
 _VERBS = {
     c.Approved: "approved",
+    c.Edited: "edited",
     c.Denied: "denied",
+    c.Delivered: "given a result",
+    c.FailedOutside: "given an error",
     c.FoundApplied: "settled",
     c.FoundNotApplied: "settled",
 }
@@ -25,19 +28,34 @@ def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEve
     for call in (call for call in run.unended.values() if call.state == "held"):
         inner = [replace(x, ref=x.ref.inner()) for x in new if x.ref.path[0] == call.id]
         # An inner run with an unknown effect is resumed even without news, for its reconciler.
-        if inner or not any(wait.state == "awaiting_approval" for wait in call.waits):
+        if inner or all(wait.state == "unknown" for wait in call.waits):
             events[call.id] = c.Forwarded(call.id, inner)
     return events
+
+
+def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
+    """By call id, what it means that a deadline for a result has passed."""
+    return {
+        call.id: c.Forwarded(call.id) if call.state == "held" else c.Expired(call.id)
+        for call in run.unended.values()
+        if any(wait.is_overdue(now) for wait in call.waits)
+    }
+
+
+def _gist(verdict: c.Verdict) -> object:
+    return type(verdict), isinstance(verdict, c.Edited) and verdict.arguments
 
 
 def has_taken(run: Run, decision: c.Decision) -> bool:
     if (call := run.calls.get(decision.ref.path[0])) is None:
         return False
     if decision.ref.is_inner:
-        same = decision.ref.inner(), type(decision.verdict)
-        return any((x.ref, type(x.verdict)) == same for x in call.forwarded)
-    if isinstance(decision.verdict, c.FoundApplied):
+        same = decision.ref.inner(), _gist(decision.verdict)
+        return any((x.ref, _gist(x.verdict)) == same for x in call.forwarded)
+    if isinstance(decision.verdict, c.FoundApplied | c.Delivered):
         return call.state == "succeeded"
+    if isinstance(decision.verdict, c.Edited):
+        return decision.verdict.arguments in call.edits
     return call.took(decision.verdict.trigger) or (
         isinstance(decision.verdict, c.Denied) and call.state == "denied"
     )
@@ -50,17 +68,23 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
             return False
         if any((wait.ref, wait.state) == (ref, decision.answers) for wait in run.waits):
             return True
+        # The outer run knows only of the calls that hold the inner one up.
+        outer = run.calls.get(ref.path[0])
+        if isinstance(decision.verdict, c.Delivery) and outer and outer.state == "held":
+            return True
         raise UsageError(f"Call {ref} is not waiting to be {verb}.")
     if (call := run.calls.get(ref.path[0])) is None:
         raise UsageError(f"Run {run.id!r} has no call {str(ref)!r}. See Outcome.waiting.")
     # After a crash, a call is in doubt although the journal still has it as started.
-    is_open = (
-        call.may_have_written if decision.answers == "unknown" else call.state == decision.answers
-    )
+    is_open = {
+        "unknown": call.may_have_written,
+        "awaiting_result": call.may_take_result,
+        "awaiting_approval": call.state == "awaiting_approval",
+    }[decision.answers]
     # "It did not happen" speaks of one try, and an approval of one question. Sent twice, neither
     # may vouch for the next.
-    is_stale = isinstance(decision.verdict, c.FoundNotApplied | c.Approved) and ref != call.ref
-    if is_open and not is_stale:
+    is_for_one_round = isinstance(decision.verdict, c.FoundNotApplied | c.Approved | c.Edited)
+    if is_open and not (is_for_one_round and ref != call.ref):
         return True
     if has_taken(run, decision):
         return False

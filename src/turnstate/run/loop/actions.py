@@ -1,7 +1,6 @@
 """What the run machines' `after` and `on_enter` name. An action records, and asks for effects."""
 
 from collections.abc import Callable
-from functools import partial
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
@@ -13,12 +12,15 @@ from turnstate.protocols.tuning import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
 from turnstate.run.calls.vetting import terms_of
-from turnstate.run.loop.guards import GUARDS, early_reads_of, runs_in_background
+from turnstate.run.loop.compaction import ask_for_summary, compact, keep_compaction, keep_summary
+from turnstate.run.loop.guards import GUARDS, early_reads_of, longest_wait, runs_in_background
+from turnstate.run.loop.switching import switch
 from turnstate.run.step import Step
 
 
 def request_response(step: Step) -> None:
     run, builder = step.run, step.plan.requests
+    switch(step)
     if (tuning := step.plan.model.memory.added_to(run.tuning)) != run.tuning:
         step.record(r.Tuned(tuning))
     draft = builder.draft(
@@ -33,9 +35,10 @@ def request_response(step: Step) -> None:
         r.Requested(
             *(step.at, draft.cap, draft.cap_field, draft.has_format, builder.basis),
             *(anchor is not None, step.plan.model.name, draft.size),
+            is_held_back=bool(step.plan.hooks.at("on_answer")),
         )
     )
-    step.effects.append(fx.Generate(draft, run.id_prefix, anchor))
+    step.effects.append(fx.Generate(draft, run.id_prefix, anchor, longest_wait(step)))
 
 
 def send_now(step: Step) -> None:
@@ -45,11 +48,13 @@ def send_now(step: Step) -> None:
 def take_turn(step: Step) -> None:
     if step.admission:
         step.record(step.admission)
+        switch(step)
 
 
 def hear_messages(step: Step) -> None:
     for message in step.messages:
         step.record(message)
+    step.messages = ()
 
 
 def retrieve_response(step: Step) -> None:
@@ -102,7 +107,13 @@ def _open(step: Step, asked: int | WireCall, terms: Terms) -> Call:
 
 def open_calls(step: Step) -> None:
     run, asked = step.run, step.run.reply.calls
-    vetted = partial(terms_of, step.plan, may_have_twin=len(asked) > 1)
+
+    def vetted(wire: WireCall) -> Terms:
+        terms = terms_of(step.plan, wire, may_have_twin=len(asked) > 1)
+        if terms.hands_to and any(call.terms.hands_to for call in run.attempt.calls):
+            return Terms(terms.effect, "A response can hand the conversation to one agent only.")
+        return terms
+
     calls = [
         early or _open(step, place, vetted(asked[place]))
         for place, early in enumerate(early_reads_of(run))
@@ -140,6 +151,7 @@ ACTIONS: dict[str, Action] = {
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
             *(return_results, lose_response, send_now, supersede_calls, take_turn, hear_messages),
+            *(compact, keep_compaction, ask_for_summary, keep_summary, switch),
         )
     },
     "raise_cap": _tune(Tuner.raised_cap),
@@ -157,11 +169,17 @@ DRAWS_ON = {
     "adjust_cap": "objections",
     "concede": "objections",
     "widen_window": "window",
+    "compact": "compactions",
+    "switch": "models",
     "request_response": "shortening",  # Only a turn's first request is shortened.
 }
 # Limits that hold for one turn or one request, and so start afresh with the next.
 REFILLS = {
-    "keep_turn": ("retries", "objections", "shortening"),
+    "keep_turn": ("retries", "objections", "shortening", "compactions"),
+    "keep_compaction": ("cap",),
+    "keep_summary": ("cap",),
+    "switch": ("retries", "objections", "cap", "window"),
+    "return_results": ("models",),  # An agent that is handed the conversation has its own.
     "request_response": ("retrievals",),
 }
 RUN_VOCABULARY = Vocabulary(GUARDS, ACTIONS, DRAWS_ON, REFILLS)

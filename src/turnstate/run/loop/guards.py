@@ -11,6 +11,7 @@ from turnstate.run.state import Run
 
 # A server that asks for a longer wait is not coming back soon enough for an agent's caller.
 MAX_RETRY_AFTER = 120
+_MAX_RETRY_AFTER_WITH_FALLBACK = 5
 
 
 GUARDS = Guards()
@@ -23,6 +24,16 @@ def awaits_turn(facts: Facts) -> bool:
 
 
 @guard
+def prompt_was_blocked(facts: Facts) -> bool:
+    return facts.run.start.is_blocked
+
+
+@guard
+def has_sent_messages(facts: Facts) -> bool:
+    return any(message.sent_as is None for message in facts.messages)
+
+
+@guard
 def has_messages(facts: Facts) -> bool:
     """Where a server's own call is still open, a user's words have to wait for its result."""
     if not facts.messages:
@@ -30,8 +41,9 @@ def has_messages(facts: Facts) -> bool:
     run, protocol = facts.run, facts.plan.protocol
     if not run.turns:
         return bool(run.start.parts)
-    latest = run.attempts[run.turn_start - 1].replies[-1].reply.history
-    return protocol.carried_over(latest, has_prompt=True) == latest
+    kept = run.attempts[run.turn_start - 1]
+    latest = kept.replies[-1].reply.history
+    return kept.origin != run.origin or protocol.carried_over(latest, has_prompt=True) == latest
 
 
 @spends("turns")
@@ -79,8 +91,23 @@ def tool_calls_left(facts: Facts) -> bool:
 
 @spends("retries")
 def retries_left(facts: Facts) -> bool:
-    can_wait = (facts.fault.retry_after or 0) <= MAX_RETRY_AFTER
+    can_wait = (facts.fault.retry_after or 0) <= longest_wait(facts)
     return can_wait and facts.run.retries < facts.plan.limits.retries
+
+
+def longest_wait(facts: Facts) -> float:
+    return _MAX_RETRY_AFTER_WITH_FALLBACK if has_fallback(facts) else MAX_RETRY_AFTER
+
+
+def has_fallback(facts: Facts) -> bool:
+    """Another model is not shown what a server's own tools have done, and could do it again."""
+    if not facts.plan.has_fallback:
+        return False
+    runs = list(facts.run.at_this_task())
+    replies = (x.reply for run in runs for attempt in run.attempts for x in attempt.replies)
+    seen = (name for reply in replies for name in reply.server_items)
+    was_approved = any(call.state == "handed_over" for run in runs for call in run.calls.values())
+    return not (was_approved or any(map(server_tools.may_have_effects, seen)))
 
 
 @spends("repairs")
@@ -163,9 +190,14 @@ def used_whole_cap(facts: Facts) -> bool:
 
 
 @guard
+def server_cut_prompt(facts: Facts) -> bool:
+    return facts.run.reply.prompt_fit == "cut"
+
+
+@guard
 def prompt_was_cut(facts: Facts) -> bool:
     run = facts.run
-    return run.reply.prompt_fit == "cut" or (not run.reply.prompt_fit and _input_fell(facts))
+    return server_cut_prompt(facts) or (not run.reply.prompt_fit and _input_fell(facts))
 
 
 @guard
@@ -176,7 +208,7 @@ def prompt_may_be_cut(facts: Facts) -> bool:
 def _input_fell(facts: Facts) -> bool:
     """Within a tool loop the history only grows. If the rest did not shrink, nor can the count."""
     run = facts.run
-    if not run.turn_start:
+    if not run.turn_start or run.edited_at >= run.turn_start:
         return False
     then, now = run.attempts[run.turn_start - 1], run.attempt.request
     before, usage = then.replies[-1].reply, run.reply.usage
@@ -278,6 +310,8 @@ def may_read_early(facts: Facts) -> bool:
     (wire, terms), plan = facts.closed_call, facts.plan
     if terms.problem or terms.read_as or terms.needs_approval or wire.type != "function":
         return False
+    if plan.hooks.at("before_call") or plan.asks_with_context(wire.name):
+        return False
     if wire.name in plan.informing_tools or any(
         not policy.always_allows(wire.name) for policy in plan.policies
     ):
@@ -309,6 +343,11 @@ def has_unknown_effect(facts: Facts) -> bool:
 @guard
 def awaits_approval(facts: Facts) -> bool:
     return any(wait.state == "awaiting_approval" for wait in facts.run.waits)
+
+
+@guard
+def awaits_result(facts: Facts) -> bool:
+    return any(wait.state == "awaiting_result" for wait in facts.run.waits)
 
 
 @guard

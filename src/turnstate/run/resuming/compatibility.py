@@ -3,7 +3,14 @@
 from collections.abc import Collection, Mapping
 
 from turnstate.errors import UsageError
-from turnstate.journal.call_events import Approved, CallEvent, Denied, FoundApplied
+from turnstate.journal.call_events import (
+    Approved,
+    CallEvent,
+    Delivery,
+    Denied,
+    Edited,
+    FoundApplied,
+)
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
@@ -12,10 +19,18 @@ _CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
 
 
 def require_same_protocol(plan: Plan, run: Run) -> None:
-    if run.start.protocol != plan.protocol.name:
+    if run.is_bound_to_protocol and run.origin.protocol != plan.protocol.name:
         raise UsageError(
-            f"Run {run.id!r} spoke the {run.start.protocol!r} protocol, and this agent speaks "
-            f"{plan.protocol.name!r}. A history is the vendor's own JSON and is never translated."
+            f"Run {run.id!r} is in the middle of a turn on the {run.origin.protocol!r} protocol, "
+            f"and this agent speaks {plan.protocol.name!r}. Use an agent that speaks that one."
+        )
+
+
+def require_holder(plan: Plan, run: Run) -> None:
+    if (holder := run.next_server[0]) not in (None, plan.agent, *plan.team.names):
+        raise UsageError(
+            f"Run {run.id!r} was handed to the agent {holder!r}, to which this agent has no "
+            "handoff. Add that, or resume with take_over=True (--take-over on the command line)."
         )
 
 
@@ -51,7 +66,7 @@ def require_compatible_tools(plan: Plan, run: Run, events: Mapping[str, CallEven
     for call in run.unended.values():
         event = events.get(call.id)
         is_held = bool(call.waits) and not event
-        if isinstance(event, Denied | FoundApplied):
+        if isinstance(event, Denied | FoundApplied | Delivery):
             continue
         if run.stopping and call.state != "held":
             continue
@@ -62,7 +77,7 @@ def require_compatible_tools(plan: Plan, run: Run, events: Mapping[str, CallEven
         if is_held and not (call.state == "unknown" and may_go_on):
             continue
         if change := _change(
-            plan, call, is_approved=isinstance(event, Approved) or call.took("approve")
+            plan, call, is_approved=isinstance(event, Approved | Edited) or call.is_approved
         ):
             raise UsageError(
                 f"Run {run.id!r} has an open call, {call.id}, to {call.name}, which {change}. "

@@ -1,10 +1,14 @@
 """Take up a run that waits, or whose owner was lost."""
 
+from dataclasses import replace
+
 from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.run import events as e
-from turnstate.run.calls.waiting import events_for
+from turnstate.run.call import Call
+from turnstate.run.calls.vetting import terms_with
+from turnstate.run.calls.waiting import events_for, expiries
 from turnstate.run.facts import Takeover
 from turnstate.run.plan import Plan
 from turnstate.run.resuming.compatibility import require_compatible_tools, require_same_task_machine
@@ -18,6 +22,8 @@ def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEve
     if run.kind != "final":
         require_same_task_machine(plan, run)
     require_compatible_tools(plan, run, events)
+    for edit in [x for x in events.values() if isinstance(x, c.Edited)]:
+        events[edit.call_id] = _vetted(plan, run.calls[edit.call_id], edit)
     for call_id in (x.call_id for x in events.values() if isinstance(x, c.FoundNotApplied)):
         late = event.late_news.get(call_id)
         if c.says_still_running(late) if late else event.finds_tool_at_work:
@@ -28,9 +34,18 @@ def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEve
     return events
 
 
+def _vetted(plan: Plan, call: Call, edit: c.Edited) -> c.Edited:
+    terms = terms_with(plan, call.wire, edit.arguments)
+    if problem := "It was started before." if call.tries else terms.problem:
+        raise UsageError(
+            f"Call {call.ref} ({call.name}) cannot be edited so, and still waits. {problem}"
+        )
+    return replace(edit, terms=terms)
+
+
 def resume(step: Step, event: e.Resume) -> None:
     run = step.run
-    events = checked_events(step.plan, run, event)
+    events = expiries(run, step.at) | checked_events(step.plan, run, event)
     if event.duty and event.duty != run.duty and run.kind != "final":
         step.record(r.DutyChanged(event.duty))
     known, kind = len(run.journal), run.kind
@@ -39,7 +54,10 @@ def resume(step: Step, event: e.Resume) -> None:
     for call_event in events.values():
         step.take_call_event(call_event)
     step.has_news = len(run.journal) > known
-    step.fire("resume" if kind == "waiting" else "recover")
+    if run.state in ("falling_back", "handing_off"):
+        step.fire("switched")
+    else:
+        step.fire("resume" if kind == "waiting" else "recover")
 
 
 def give_up_calls(step: Step, event: e.Cancel) -> None:

@@ -6,15 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnstate.errors import RunBusy
-from turnstate.journal.records import (
-    Admitted,
-    Duty,
-    Letter,
-    OpenedOnServer,
-    Record,
-    Started,
-    Transition,
-)
+from turnstate.journal.beginnings import Duty
+from turnstate.journal.records import Admitted, Letter, OpenedOnServer, Record, Started, Transition
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.base import Lease

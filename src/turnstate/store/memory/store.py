@@ -9,7 +9,6 @@ from typing import TypeVar
 from turnstate.errors import HandedOver
 from turnstate.journal.receipts import Receipt
 from turnstate.journal.records import (
-    Decided,
     Heard,
     KeySettled,
     Letter,
@@ -26,6 +25,7 @@ from turnstate.store.refusals import (
     check_beginnable,
     check_deletable,
     check_joinable,
+    ended,
     unknown_conversation,
     unknown_run,
 )
@@ -63,7 +63,7 @@ class MemoryStore(Store):
             latest = kept.line[-1] if kept.line else None
             unended = kept.unended() if start.if_busy else []
             if latest and start.if_busy:
-                check_joinable(start, lease.seconds, latest.summary, [x.summary for x in unended])
+                check_joinable(start, lease.seconds, [x.summary for x in unended])
             if latest is None:
                 check_beginnable(start)
             else:
@@ -96,6 +96,8 @@ class MemoryStore(Store):
         with _LOCK.get():
             if len((entry := self._owned(lease)).records) != sequence:
                 raise busy(lease.run_id)
+            if entry.inbox:
+                base.require_messages_seen(lease, records, lambda: self._inbox(entry))
             entry.records += records
             entry.duty = base.latest_duty(records) or entry.duty
             if step := base.latest_step(records):
@@ -111,6 +113,7 @@ class MemoryStore(Store):
         elif isinstance(record, Heard):
             if sent := self._kept(entry).entries.get(record.id):
                 self._forget(sent, is_in_histories=False)
+            entry.inbox.pop(record.id, None)
             entry.heard.append(record.id)
             self._receivers[record.id] = entry.start.run_id
         elif name := entry.keys.pop(record.call_id, ""):
@@ -135,18 +138,28 @@ class MemoryStore(Store):
 
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
         with _LOCK.get():
-            if isinstance(letter, Decided) or letter_id in self._entries:
-                self._entry(run_id).inbox.setdefault(letter_id, letter)
+            steers = isinstance(letter, Heard) and letter.sent_as
+            if letter_id in self._receivers or (steers and letter_id not in self._entries):
+                return
+            if (
+                (entry := self._entry(run_id)).has_ended
+                and isinstance(letter, Heard)
+                and not steers
+            ):
+                raise ended(run_id)
+            entry.inbox.setdefault(letter_id, letter)
 
     async def inbox(self, run_id: str) -> dict[str, Letter]:
         with _LOCK.get():
-            entry = self._entries.get(run_id)
-            return {
-                letter_id: letter
-                for letter_id, letter in (entry.inbox.items() if entry else ())
-                if not (sent := self._entries.get(letter_id))
-                or not (sent.is_stop_asked or sent.has_ended)
-            }
+            return self._inbox(entry) if (entry := self._entries.get(run_id)) else {}
+
+    def _inbox(self, entry: Entry) -> dict[str, Letter]:
+        return {
+            letter_id: letter
+            for letter_id, letter in entry.inbox.items()
+            if not (sent := self._entries.get(letter_id))
+            or not (sent.is_stop_asked or sent.has_ended)
+        }
 
     async def discard(self, letter_id: str) -> None:
         with _LOCK.get():

@@ -63,6 +63,7 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
 def remove_heard(execute: Execute, conversation: str, message_id: str, receiver: str) -> None:
     """The message is in its receiver's journal now."""
     _erase(execute, conversation, message_id)
+    inboxes.discard(execute, message_id)
     inboxes.post(execute, receiver, message_id, None)
 
 

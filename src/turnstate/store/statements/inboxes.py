@@ -1,13 +1,14 @@
 """Each run's inbox.
 
 A message that steers is a queued run of its own until it is heard, so that it is answered either
-way. Its letter is only its id, which stays afterwards to say where it went.
+way. Its letter is only its id. The id of any message stays afterwards, to say where it went.
 """
 
 from turnstate.journal import encoding
-from turnstate.journal.records import Letter, Started
+from turnstate.journal.records import Heard, Letter, Started
 from turnstate.store.base import as_letter
 from turnstate.store.database import Execute
+from turnstate.store.refusals import ended, unknown_run
 
 
 def post(execute: Execute, run_id: str, letter_id: str, letter: Letter | None) -> bool:
@@ -22,6 +23,15 @@ def post(execute: Execute, run_id: str, letter_id: str, letter: Letter | None) -
             *(letter_id, run_id, letter and encoding.encode_letter(letter)),
         )
     return bool(found)
+
+
+def post_message(execute: Execute, run_id: str, message: Heard) -> None:
+    sql = "UPDATE turnstate_runs SET length = length WHERE id = ? RETURNING kind"
+    if not (rows := execute(sql, run_id)):
+        raise unknown_run(run_id)
+    if rows[0][0] == "final" and receiver_of(execute, message.id) is None:
+        raise ended(run_id)
+    post(execute, run_id, message.id, message)
 
 
 def read(execute: Execute, run_id: str) -> dict[str, Letter]:

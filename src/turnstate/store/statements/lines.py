@@ -62,7 +62,7 @@ def place_for(execute: Execute, start: Started, lease_seconds: float) -> tuple[S
     latest = listing.summary(execute, latest_id)
     if start.if_busy:
         unended = _unended(execute, start.conversation, number + 1)
-        check_joinable(start, lease_seconds, latest, unended)
+        check_joinable(start, lease_seconds, unended)
         place = Place(number + 1, latest_id, unended[0].run_id if unended else None)
     else:
         place = Place(number + 1 if follows == latest_id else None, follows)

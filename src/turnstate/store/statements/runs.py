@@ -86,6 +86,7 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
         *(sequence + len(records), step and step.dest, step and step.kind),
         *(lease.run_id, lease.epoch, sequence),
     ):
+        base.require_messages_seen(lease, records, lambda: inboxes.read(execute, lease.run_id))
         execute(_ADD_ENTRY, lease.run_id, sequence, text)
         if duty := base.latest_duty(records):
             execute("UPDATE turnstate_runs SET agent = ? WHERE id = ?", duty.agent, lease.run_id)

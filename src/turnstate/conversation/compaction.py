@@ -1,0 +1,188 @@
+"""Choose what a compaction leaves out. Each step is large, since it empties the prompt cache."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from turnstate.conversation.lens import Lens
+from turnstate.conversation.phrases import compacted, shortened
+from turnstate.conversation.transcript import (
+    CallResults,
+    Earlier,
+    Entry,
+    ModelTurn,
+    Transcript,
+    UserMessage,
+)
+from turnstate.journal.view_changes import Compacted, NotCompacted, Span, SummaryAsked
+from turnstate.protocols.base import ToolResult
+from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.media import Media, Parts
+from turnstate.run.state import Run
+from turnstate.run.strategies import DropResults, Strategy, Summarise
+
+# In characters, as are all sizes here. An image costs about a thousand tokens.
+_MEDIA_SIZE = 4000
+_WORTH_DROPPING, _SHORTEST_CUT, _WORTH_A_SUMMARY = 150, 400, 400
+_SHARE_WORTH_A_CACHE = 0.2
+
+
+@dataclass(frozen=True)
+class _Shown:
+    """An entry that the model still reads."""
+
+    entry: Entry
+    end: Span
+    size: int
+    is_own: bool
+    """Whether it is of the run that compacts."""
+
+
+def next_step(
+    run: Run, strategies: Sequence[Strategy], at: float
+) -> Compacted | SummaryAsked | NotCompacted:
+    """That of the first strategy which can still do something."""
+    view = _Sized(run)
+    for place, strategy in enumerate(strategies):
+        if isinstance(strategy, DropResults):
+            if step := view.dropping(strategy.keep):
+                return step
+        elif asked := view.summarising(place, strategy, at):
+            return asked
+    if run.has_overflowed and DropResults(None) in strategies and (step := view.cutting()):
+        return step
+    return NotCompacted()
+
+
+def text_to_summarise(run: Run, asked: SummaryAsked) -> str:
+    lens, lines = Lens(run, run.origin), list[str]()
+    for shown in _entries(lens):
+        lines += _lines(lens, shown.entry)
+        if shown.end == asked.span:
+            break
+    earlier = f"Summary of what came before: {lens.summary}\n\n" if lens.summary else ""
+    return shortened(earlier + "\n\n".join(lines), asked.most_read)
+
+
+class _Sized:
+    def __init__(self, run: Run) -> None:
+        self._run, self._lens = run, (lens := Lens(run, run.origin))
+        entries = list(_entries(lens))
+        # The model reads nothing from before a summary that its server has made.
+        turns = ((place, x.entry) for place, x in enumerate(entries))
+        start = max(
+            (n for n, x in turns if isinstance(x, ModelTurn) and x.reply.was_compacted), default=0
+        )
+        self._entries = entries[start:]
+        self._size = max(1, sum(x.size for x in self._entries) + len(lens.summary or ""))
+        self._seen = max(
+            (n for n, x in enumerate(self._entries) if isinstance(x.entry, ModelTurn)), default=0
+        )
+        """The place of the model's latest turn. It has seen nothing after that."""
+        if not run.turns and run.start.parts:
+            self._seen = len(self._entries)
+        self._least = 1 if run.has_overflowed else self._size * _SHARE_WORTH_A_CACHE
+
+    def _reads(self, entries: Sequence[_Shown]) -> list[tuple[str, ToolResult]]:
+        results = (x.entry for x in entries if isinstance(x.entry, CallResults))
+        told = (pair for entry in results for pair in self._lens.told(entry))
+        return [(call.id, result) for call, result in told if call.effect == "read"]
+
+    def dropping(self, keep: int | None) -> Compacted | None:
+        seen, unseen = (
+            self._reads(self._entries[: self._seen]),
+            self._reads(self._entries[self._seen :]),
+        )
+        if keep is not None:
+            seen = seen[: max(0, len(seen) + len(unseen) - keep)]
+        dropped, freed = {}, 0
+        for call_id, told in seen:
+            if keep is None and freed >= self._size / 2:
+                break
+            if (size := _size(told.parts)) >= _WORTH_DROPPING:
+                dropped[call_id], freed = 0, freed + size - _size(compacted(told, 0).parts)
+        return self._step(dropped, freed)
+
+    def cutting(self) -> Compacted | None:
+        cut, freed = {}, 0
+        for call_id, told in self._reads(self._entries[self._seen :]):
+            half = self._lens.shown_of.get(call_id, len(told.text)) // 2
+            if half >= _SHORTEST_CUT or told.media:
+                cut[call_id] = half if half >= _SHORTEST_CUT else _SHORTEST_CUT
+                freed += _size(told.parts) - min(cut[call_id], len(told.text))
+        return self._step(cut, freed)
+
+    def _step(self, results: dict[str, int], freed: int) -> Compacted | None:
+        return (
+            Compacted(round(1 - freed / self._size, 3), results) if freed >= self._least else None
+        )
+
+    def summarising(self, place: int, strategy: Summarise, at: float) -> SummaryAsked | None:
+        if (most := self._most_for(place)) < _WORTH_A_SUMMARY:
+            return None
+        earlier = size = len(self._lens.summary or "")
+        span = None
+        for shown in self._entries[: self._seen]:
+            is_task_at_hand = shown.is_own and isinstance(shown.entry, UserMessage)
+            if is_task_at_hand and span is None:
+                continue
+            size += 0 if is_task_at_hand else shown.size
+            if is_task_at_hand or (isinstance(shown.entry, ModelTurn) and shown.entry.due):
+                continue
+            span, summarised = shown.end, size
+            if size >= most:
+                break
+        if span is None or summarised - earlier < max(self._least, _WORTH_A_SUMMARY):
+            return None
+        # Half the view ends in the middle of some entry.
+        most_read = int(most * 1.5)
+        return SummaryAsked(at, place, strategy.model, span, summarised, most_read, self._size)
+
+    def _most_for(self, place: int) -> int:
+        """How much one summary may stand for. Nothing, once its model has failed."""
+        run, most = self._run, self._size // 2
+        for summary in (x for x in run.summaries if x.asked.strategy == place and x.ended):
+            assert summary.ended
+            last = summary.ended.attempts[-1].reply if summary.ended.attempts else None
+            if last and last.error and last.error.is_context_overflow:
+                most = min(most, summary.asked.most_read // 3)
+            elif not summary.is_used and (summary.turn == run.turns or not run.has_overflowed):
+                return 0
+        return most
+
+
+def _entries(lens: Lens) -> Iterator[_Shown]:
+    for run in lens.runs:
+        entries = Transcript(run).entries()
+        for place in range(lens.summarised_in(run, entries), len(entries)):
+            entry, end = entries[place], Span(run.start.nonce, place + 1)
+            yield _Shown(entry, end, _size_of(lens, entry), run is lens.runs[-1])
+
+
+def _size(parts: Parts) -> int:
+    return sum(_MEDIA_SIZE if isinstance(part, Media) else len(part) for part in parts)
+
+
+def _size_of(lens: Lens, entry: Entry) -> int:
+    match entry:
+        case UserMessage():
+            return _size(entry.parts)
+        case CallResults():
+            return sum(_size(told.parts) for _, told in lens.told(entry))
+    return _size(list(_lines(lens, entry)))
+
+
+def _lines(lens: Lens, entry: Entry) -> Iterator[str]:
+    match entry:
+        case Earlier():
+            for message in read_history(entry.items):
+                calls = message.calls if message.role == "assistant" else ()
+                yield f"{message.role.capitalize()}: {message.text}"
+                yield from (f"Assistant calls {x.name}({json.dumps(x.arguments)})" for x in calls)
+        case UserMessage():
+            yield f"{'System' if entry.is_ours else 'User'}: {' '.join(map(str, entry.parts))}"
+        case ModelTurn():
+            yield from [f"Assistant: {entry.text}"] * bool(entry.text)
+            yield from (f"Assistant calls {x.name}({x.text})" for x in entry.reply.calls)
+        case CallResults():
+            yield from (f"Result of {call.name}: {told.text}" for call, told in lens.told(entry))

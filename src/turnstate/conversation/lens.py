@@ -1,0 +1,119 @@
+"""How a conversation's entries are put before one model, after all its compactions."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from turnstate.conversation.phrases import CARRY_ON, compacted, summary_for_model
+from turnstate.conversation.transcript import (
+    CallResults,
+    Earlier,
+    Entry,
+    ModelTurn,
+    Transcript,
+    UserMessage,
+)
+from turnstate.journal.view_changes import Span
+from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.base import ToolResult
+from turnstate.protocols.history.translation import Origin, as_plain_call, plain_turn, translated
+from turnstate.protocols.reply import WireCall
+from turnstate.protocols.values import JSON
+from turnstate.run.call import Call
+from turnstate.run.state import Run
+
+
+class Lens:
+    """That of a run at this moment."""
+
+    def __init__(self, run: Run, origin: Origin) -> None:
+        self.origin, self.protocol = origin, PROTOCOLS[origin.protocol]
+        self.runs = list(run.lineage())[::-1]
+        self.shown_of: dict[str, int] = {}
+        """By call id, how many characters of a result are left."""
+        self.summary: str | None = None
+        self._span: Span | None = None
+        self._summarised_in = ""
+        self.key: object = self.origin
+        """The same for two lenses that show the same."""
+        for each in self.runs:
+            for number, (record, summary) in enumerate(each.compactions):
+                self.key = self.origin, each.start.nonce, number
+                self.shown_of |= record.results
+                if record.summarised:
+                    self.summary, self._span = summary, record.summarised
+                    self._summarised_in = each.start.nonce
+
+    @cached_property
+    def _wholly_summarised(self) -> dict[str, Run]:
+        nonces = [run.start.nonce for run in self.runs]
+        end = nonces.index(self._span.nonce) if self._span else 0
+        return dict(zip(nonces[:end], self.runs, strict=False))
+
+    def summarised_in(self, run: Run, entries: list[Entry]) -> int:
+        """For how many of the run's entries the summary stands."""
+        if self._span and self._span.nonce == run.start.nonce:
+            return self._span.entries
+        return len(entries) if run.start.nonce in self._wholly_summarised else 0
+
+    def shown(self, run: Run, entries: list[Entry]) -> list[Entry]:
+        """The words of the user whose task is at hand outlast a summary."""
+        count = self.summarised_in(run, entries)
+        if not (self._span and self._span.nonce == run.start.nonce):
+            return entries[count:]
+        gone, is_at_hand = entries[:count], run.start.nonce == self._summarised_in
+        words = [x for x in gone if isinstance(x, UserMessage) and is_at_hand and not x.is_ours]
+        earlier = (
+            x for each in self._wholly_summarised.values() for x in Transcript(each).entries()
+        )
+        calls = (call for x in [*earlier, *gone] if isinstance(x, CallResults) for call in x.calls)
+        writes = [call for call in calls if call.effect != "read" and call.tries]
+        summary = UserMessage([summary_for_model(self.summary or "", writes)], is_ours=True)
+        return [*words, summary, *entries[count:]]
+
+    def told(self, entry: CallResults) -> Iterator[tuple[Call, ToolResult]]:
+        for call, told in zip(entry.calls, entry.results, strict=True):
+            characters = self.shown_of.get(call.id)
+            yield call, told if characters is None else compacted(told, characters)
+
+    def items(self, entry: Entry) -> list[JSON]:
+        protocol = self.protocol
+        match entry:
+            case Earlier():
+                is_native = self.origin.is_like(entry.origin)
+                return entry.items if is_native else list(translated(entry.items, protocol))
+            case UserMessage(as_sent=as_sent) if as_sent:
+                # Only format 1 kept this, and there the run names its protocol.
+                return self._as_first_sent(as_sent)
+            case UserMessage():
+                return [protocol.user_message(*entry.parts)]
+            case ModelTurn() if self._is_native(entry):
+                return entry.reply.history
+            case ModelTurn():
+                turn = plain_turn(
+                    protocol, entry.text, list(map(_as_asked, entry.due, entry.reply.calls))
+                )
+                # Only its own server takes a history that ends in the middle of a turn.
+                return turn + [protocol.user_message(CARRY_ON)] * bool(turn and entry.is_paused)
+            case CallResults():
+                return self._results(entry)
+
+    def _as_first_sent(self, message: JSON) -> list[JSON]:
+        if self.origin.protocol == self.runs[0].start.protocol:
+            return [message]
+        return list(translated([message], self.protocol))
+
+    def _is_native(self, turn: ModelTurn) -> bool:
+        return not turn.is_replaced and self.origin.takes_as_it_is(turn.reply, turn.origin)
+
+    def _results(self, entry: CallResults) -> list[JSON]:
+        if not self._is_native(entry.turn):
+            told = (replace(x, call=_as_asked(call, x.call)) for call, x in self.told(entry))
+            return self.protocol.results(list(told))
+        if entry.as_sent and self.shown_of.keys().isdisjoint(call.id for call in entry.calls):
+            return entry.as_sent
+        return self.protocol.results([told for _, told in self.told(entry)])
+
+
+def _as_asked(call: Call, wire: WireCall) -> WireCall:
+    return as_plain_call(call.id, wire.name, wire.arguments)

@@ -1,0 +1,88 @@
+"""Put a turn into the words of a model that did not write it."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from turnstate.protocols.base import Protocol, ToolResult
+from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.reply import Reply, WireCall, function_call
+from turnstate.protocols.values import JSON, Object
+
+_CARRIED = {None, "message", "text", "output_text", "input_text", "image", "image_url"} | {
+    *("input_image", "input_file", "file", "document", "tool_use", "tool_result"),
+    *("function_call", "function_call_output"),
+}
+_REASONING = {"reasoning", "reasoning_content", "reasoning_details", "thinking"} | {
+    "redacted_thinking"
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The model that wrote a turn, or that is to read it."""
+
+    protocol: str
+    model: str
+    rank: int = 0
+    """0 for an agent's own model, 1 for its first fallback, and so on."""
+
+    def __str__(self) -> str:
+        return f"{self.protocol}:{self.model}"
+
+    def is_like(self, other: "Origin") -> bool:
+        """Whether the two are taken to be on one server."""
+        return (self.protocol, self.rank) == (other.protocol, other.rank)
+
+    def takes_as_it_is(self, reply: Reply, writer: "Origin") -> bool:
+        """Another model's reasoning can get a request rejected, but its server's work is of use."""
+        has_own_parts = reply.server_items or any(x.type != "function" for x in reply.calls)
+        return self == writer or (self.is_like(writer) and bool(has_own_parts))
+
+
+def as_plain_call(call_id: str, name: str, arguments: JSON) -> WireCall:
+    """With an id that every server takes: Mistral wants nine letters and digits."""
+    digest = hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    return function_call(digest, name, arguments if isinstance(arguments, dict) else {})
+
+
+def plain_turn(protocol: Protocol, text: str, calls: Sequence[WireCall]) -> list[JSON]:
+    turn = protocol.model_turn(text := text if text.strip() else "")
+    return protocol.turn_with_calls(turn, calls) if calls else list(turn) * bool(text)
+
+
+def translated(history: Sequence[Object], protocol: Protocol) -> Iterator[JSON]:
+    """From any protocol's JSON."""
+    unanswered: list[tuple[str, WireCall]] = []
+    for place, (role, run) in enumerate(groupby(read_history(history), lambda x: x.role)):
+        messages = list(run)
+        if role == "assistant":
+            (turn,) = messages
+            unanswered = [
+                (x.id, as_plain_call(f"{place} {number}", x.name, x.arguments))
+                for number, x in enumerate(turn.calls)
+            ]
+            yield from plain_turn(protocol, turn.text, [call for _, call in unanswered])
+        elif role == "tool":
+            results = []
+            for told in messages[: len(unanswered)]:
+                # Ollama's results may lack ids, and then follow the order of their calls.
+                pair = next((x for x in unanswered if x[0] == told.calls[0].id), unanswered[0])
+                unanswered.remove(pair)
+                result = ToolResult(pair[1], told.text, told.calls[0].state == "failed")
+                results.append(replace(result, media=told.media))
+            yield from protocol.results(results) if results else ()
+        else:
+            for said in messages:
+                yield protocol.user_message(*[said.text] * bool(said.text), *said.media)
+
+
+def not_carried(history: Sequence[Object]) -> set[str]:
+    """The kinds of thing in it that a translation leaves out."""
+    kinds = set()
+    for item in history:
+        blocks = item["content"] if isinstance(item.get("content"), list) else ()
+        kinds |= {part.get("type") for part in [item, *blocks] if isinstance(part, dict)}
+        kinds |= {name for name in _REASONING if item.get(name)}
+    return {"reasoning" if kind in _REASONING else str(kind) for kind in kinds - _CARRIED}

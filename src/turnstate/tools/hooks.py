@@ -1,0 +1,178 @@
+"""Ask the hooks. What one replaces or blocks goes no further than this module."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from turnstate.errors import USER_FAILURES, Blocked
+from turnstate.journal import call_events as c
+from turnstate.journal.verdicts import HookVerdict, block_in, have_changed
+from turnstate.protocols.media import Media, Parts
+from turnstate.protocols.values import JSON, clean_text, copied
+from turnstate.run.answer.validation import to_json_data
+from turnstate.run.call import Call
+from turnstate.run.calls.vetting import terms_with
+from turnstate.run.hooks import Hook
+from turnstate.run.plan import Plan
+from turnstate.support.logs import warn
+from turnstate.tools import invocation
+from turnstate.tools.declare import Context
+
+E = TypeVar("E", bound=c.CallEvent)
+
+_SECONDS = 60
+_LONGEST_REASON = 2000
+
+
+@dataclass
+class Passage:
+    """A value on its way through the hooks."""
+
+    value: Any
+    verdicts: list[HookVerdict] = field(default_factory=list)
+
+    @property
+    def block(self) -> HookVerdict | None:
+        return block_in(self.verdicts)
+
+    @property
+    def is_changed(self) -> bool:
+        return have_changed(self.verdicts)
+
+
+async def _through(
+    hooks: Sequence[Hook],
+    value: JSON,
+    arguments_for: Callable[[Any], Sequence[object]],
+    checked: Callable[[object], JSON],
+    context: Context[Any],
+) -> Passage:
+    """Each hook gets what the one before it left. `checked` raises for what it may not return."""
+    passage = Passage(value)
+    for hook in hooks:
+        handed = copied(passage.value)
+        arguments = [*arguments_for(handed), *[context] * hook.takes_context]
+        ending = await invocation.call(partial(hook.function, *arguments), _SECONDS)
+        verdict = partial(HookVerdict, hook.name, hook.point)
+        if (error := ending.exception) is None:
+            try:
+                # A hook that edits what it was handed, and returns nothing, means that edit.
+                new = checked(handed if ending.value is None else ending.value)
+            except USER_FAILURES as flaw:
+                error = flaw
+            else:
+                passage.verdicts.append(verdict("passed" if new == passage.value else "replaced"))
+                passage.value = new
+                continue
+        if isinstance(error, Blocked):
+            reason = clean_text(str(error))[:_LONGEST_REASON] or "It is not allowed."
+            return Passage(None, [*passage.verdicts, verdict("blocked", reason)])
+        warn("hook_failed", error, hook=hook.name, point=hook.point, run_id=context.run_id)
+        what = (
+            f"returned {error}"
+            if isinstance(error, _Unusable)
+            else f"raised {type(error).__name__}"
+        )
+        reason = f"The hook {hook.name}.{hook.point} {what}."
+        return Passage(None, [*passage.verdicts, verdict("blocked", reason, error)])
+    return passage
+
+
+class _Unusable(Exception):
+    """Its message says what a hook has returned, without quoting that."""
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise _Unusable(f"a {type(value).__name__}, where it may return a text or None")
+    return clean_text(value)
+
+
+async def on_prompt(plan: Plan, parts: Parts, context: Context[Any]) -> Passage:
+    """Its value is the parts that may be stored."""
+    if not (parts and (hooks := plan.hooks.at("on_prompt"))):
+        return Passage(list(parts))
+    media = [part for part in parts if isinstance(part, Media)]
+
+    def checked(value: object) -> str:
+        if not ((text := _text(value)).strip() or media):
+            raise _Unusable("an empty prompt")
+        return text
+
+    text = "\n\n".join(part for part in parts if isinstance(part, str))
+    passage = await _through(hooks, text, lambda x: [x], checked, context)
+    if passage.block:
+        return replace(passage, value=[])
+    changed = [passage.value] * bool(passage.value.strip()) + media
+    return replace(passage, value=changed if passage.is_changed else list(parts))
+
+
+async def on_answer(plan: Plan, text: str, context: Context[Any]) -> Passage:
+    return await _through(plan.hooks.at("on_answer"), text, lambda x: [x], _text, context)
+
+
+async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEvent:
+    def checked(value: object) -> JSON:
+        if not isinstance(value, dict):
+            raise _Unusable(f"a {type(value).__name__}, where it may return arguments or None")
+        arguments = to_json_data(value)
+        if arguments != call.wire.arguments and terms_with(plan, call.wire, arguments).problem:
+            raise _Unusable("arguments that the tool does not take")
+        return arguments
+
+    def arguments_for(arguments: JSON) -> list[Call]:
+        return [replace(call, arguments=arguments)]
+
+    hooks = plan.hooks.at("before_call")
+    passage = await _through(hooks, call.wire.arguments, arguments_for, checked, context)
+    if block := passage.block:
+        return c.CallBlocked(
+            call.id, block.reason, verdicts=passage.verdicts, exception=block.exception
+        )
+    is_changed = passage.value != call.wire.arguments
+    terms = terms_with(plan, call.wire, passage.value) if is_changed else None
+    return c.Screened(call.id, passage.verdicts, terms)
+
+
+def brings_content(event: object) -> bool:
+    """Whether it holds a tool's own words, and the hooks have yet to see them."""
+    kinds = c.WithResult | c.Declined | c.Errored | c.FailedOutside
+    return isinstance(event, kinds) and not event.verdicts
+
+
+async def after_call(hooks: Sequence[Hook], call: Call, event: E, context: Context[Any]) -> E:
+    """A block withholds the result. It cannot undo the call, which keeps its state."""
+    shown = replace(call, arguments=copied(call.arguments))
+    if isinstance(event, c.WithResult):
+        return cast(E, await _with_result(hooks, shown, event, context))
+    assert isinstance(event, c.WithoutResult)
+    return cast(E, await _with_error(hooks, shown, event, context))
+
+
+async def _with_result(
+    hooks: Sequence[Hook], call: Call, event: c.WithResult, context: Context[Any]
+) -> c.WithResult:
+    def arguments_for(result: JSON) -> list[object]:
+        return [replace(call, state="succeeded", result=result, error=None), result]
+
+    passage = await _through(hooks, event.result, arguments_for, to_json_data, context)
+    event = replace(event, verdicts=passage.verdicts)
+    if block := passage.block:
+        note = f"The call succeeded, but its result is withheld: {block.reason}"
+        return replace(event, result=None, media=[], note=note, exception=block.exception)
+    return (
+        replace(event, result=passage.value, media=[], note=None) if passage.is_changed else event
+    )
+
+
+async def _with_error(
+    hooks: Sequence[Hook], call: Call, event: c.WithoutResult, context: Context[Any]
+) -> c.WithoutResult:
+    def arguments_for(text: str) -> list[object]:
+        return [replace(call, state="failed", error=text), text]
+
+    passage = await _through(hooks, event.message or "", arguments_for, _text, context)
+    message = f"The message is withheld: {passage.block.reason}" if passage.block else passage.value
+    exception = None if passage.is_changed else event.exception
+    return replace(event, message=message, verdicts=passage.verdicts, exception=exception)

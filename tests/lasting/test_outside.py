@@ -1,0 +1,287 @@
+"""Results that come from outside, edited approvals, and what a `Context` brings."""
+
+import asyncio
+import time
+
+import pytest
+
+from tests.support.by_hand import Hand, declared
+from tests.support.faulty_store import FaultyStore, entering
+from tests.support.shop import PAY, play
+from turnstate import (
+    Applied,
+    CallProgress,
+    Context,
+    ConversationBlocked,
+    Deferred,
+    RunBusy,
+    StoreError,
+    ToolError,
+    UsageError,
+    receipt,
+    tool,
+)
+from turnstate.journal import call_events as c
+from turnstate.run import events as e
+from turnstate.testing import call, say
+
+SCRIPT = [call("job", number=1), say("Done.")]
+
+
+class Jobs:
+    def __init__(self, seconds=None, **options):
+        self.started, self.before_deferring = [], None
+
+        @tool(**options)
+        async def job(ctx: Context[None], number: int):
+            self.started.append(ctx)
+            if self.before_deferring:
+                await self.before_deferring(ctx)
+            raise Deferred(seconds)
+
+        self.tools = [job]
+
+
+def ids(outcome):
+    return [made.id for made in outcome.waiting]
+
+
+@pytest.fixture
+def later(monkeypatch):
+    now = time.time
+    return lambda seconds: monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+
+async def test_several_at_once_with_a_result_and_an_error(model, store):
+    model.play([call("job", number=1) + call("job", number=2), say("Done.")])
+    jobs = Jobs()
+    agent = model.agent(tools=jobs.tools, store=store, done_when=[receipt("job")])
+    waiting = await agent.run("Go.", run_id="r")
+    first, second = ids(waiting)
+    assert (waiting.state, [ctx.call_id for ctx in jobs.started]) == (
+        "awaiting_result",
+        ids(waiting),
+    )
+    assert (await agent.resume("r")).journal == waiting.journal
+    assert ids(await agent.resume("r", results={second: ToolError("No room.")})) == [first]
+    outcome = await agent.resume("r", results={first: {"rows": 3}})
+    assert (outcome.ok, model.requests[1].results) == (True, ['{"rows": 3}', "Error: No room."])
+    again = await agent.resume("r", results={first: {"rows": 4}, second: ToolError("No room.")})
+    assert (again.journal, len(jobs.started)) == (outcome.journal, 2)
+    with pytest.raises(UsageError, match="its state is failed"):
+        await agent.resume("r", results={second: "fine"})
+
+
+async def test_another_write_waits_for_the_result(chat, shop):
+    chat.play([call("job", number=1) + PAY, say("Done.")])
+    agent = chat.agent(tools=[*Jobs().tools, shop.pay])
+    waiting = await agent.run("Go.")
+    assert shop.paid == []
+    with pytest.raises(UsageError, match="cannot be given a result"):
+        await agent.resume(waiting.run_id, results={waiting.calls[1].id: "paid"})
+    assert (await agent.resume(waiting.run_id, results={ids(waiting)[0]: 1})).ok
+    assert shop.paid == [1000]
+
+
+async def test_a_result_that_comes_before_the_run_waits(chat, store):
+    async def webhook(ctx):
+        for result in ("first", "second"):
+            outcome = await agent.resume(ctx.run_id, results={ctx.call_id: result})
+            assert outcome.state == "pending_tool"
+
+    chat.play(SCRIPT)
+    (jobs := Jobs()).before_deferring = webhook
+    outcome = await (agent := chat.agent(tools=jobs.tools, store=store)).run("Go.", run_id="r")
+    assert (outcome.ok, outcome.receipts[0].result, await store.inbox("r")) == (True, "first", {})
+
+
+async def test_results_that_race_their_runs(chat, store):
+    async def deliver(ctx, turns):
+        for _ in range(turns):
+            await asyncio.sleep(0 if turns < 10 else 0.001)
+        await agent.resume(ctx.run_id, results={ctx.call_id: "fine"})
+
+    async def webhook(ctx):
+        senders.extend(asyncio.create_task(deliver(ctx, int(ctx.run_id) + n)) for n in range(2))
+
+    chat.play(lambda request: SCRIPT[len(request.results)])
+    (jobs := Jobs()).before_deferring, senders = webhook, []
+    agent = chat.agent(tools=jobs.tools, store=store)
+    await asyncio.gather(*(agent.run("Go.", run_id=str(n)) for n in range(20)))
+    await asyncio.gather(*senders)
+    assert [run.state for run in await agent.runs.find()] == ["completed"] * 20
+    assert (len(jobs.started), len(chat.requests)) == (20, 40)
+
+
+@pytest.mark.parametrize("effect", ["read", "write"])
+@pytest.mark.parametrize("result", ["fine", ToolError("No.")])
+async def test_a_result_for_a_run_that_crashed_before_it_waited(chat, durable, effect, result):
+    chat.play(SCRIPT)
+    jobs = Jobs(effect=effect)
+    agent = chat.agent(tools=jobs.tools, store=FaultyStore(durable, entering("awaiting_result")))
+    with pytest.raises(StoreError):
+        await agent.run("Go.", run_id="r")
+    outcome = await agent.resume("r", results={jobs.started[0].call_id: result})
+    assert (outcome.ok, len(jobs.started), len(outcome.receipts)) == (True, 1, result == "fine")
+
+
+@pytest.mark.parametrize(
+    ("options", "state", "fate"),
+    [
+        ({"effect": "read"}, "completed", "failed"),
+        ({}, "unknown_effect", "unknown"),
+        ({"reconcile": lambda: Applied("found")}, "completed", "succeeded"),
+    ],
+)
+async def test_a_deadline_says_nothing_of_a_write(chat, later, options, state, fate):
+    chat.play(SCRIPT)
+    agent = chat.agent(tools=Jobs(60, **options).tools)
+    (made,) = (await agent.run("Go.", run_id="r")).waiting
+    assert made.deadline == pytest.approx(time.time() + 60, abs=30)
+    assert (await agent.resume("r")).state == "awaiting_result"
+    later(61)
+    outcome = await agent.resume("r")
+    assert (outcome.state, outcome.calls[0].state) == (state, fate)
+    if fate == "unknown":
+        assert (await agent.resume("r", results={made.id: "late"})).ok
+
+
+async def test_a_conversation_waits_for_the_result_until_its_deadline(chat, later):
+    chat.play(SCRIPT)
+    agent = chat.agent(tools=Jobs(60, effect="read").tools)
+    waiting = await agent.run("Go.", conversation="c")
+    with pytest.raises(ConversationBlocked, match="results="):
+        await agent.run("Any news?", conversation="c")
+    with pytest.raises(RunBusy, match="results="):
+        await agent.run("Any news?", after=waiting)
+    later(61)
+    assert (await agent.run("Any news?", conversation="c")).ok
+    assert "did not arrive in time" in chat.requests[-1].results[0]
+
+
+@pytest.mark.parametrize(("effect", "state"), [("read", "cancelled"), ("write", "unknown_effect")])
+@pytest.mark.parametrize("also_asks", [False, True])
+@pytest.mark.parametrize("event", [e.Cancel({}), e.Cancel({}, "deadline"), e.Supersede()])
+def test_to_stop_waiting_does_not_stop_a_write(effect, state, also_asks, event):
+    tools = [declared("job", effect), declared("ask", approval=True)]
+    hand = Hand(tools=tools).ask_for("job", *["ask"] * also_asks).tell(c.WasDeferred("n-1"))
+    assert hand.run.state == ("awaiting_approval" if also_asks else "awaiting_result")
+    is_late = state == "cancelled" and event == e.Cancel({}, "deadline")
+    assert hand.tell(event).run.state == ("exhausted" if is_late else state)
+
+
+@pytest.mark.parametrize(("effect", "state"), [("read", "cancelled"), ("write", "unknown_effect")])
+def test_a_run_that_is_being_stopped_does_not_begin_to_wait(effect, state):
+    hand = Hand(tools=[declared("job", effect)]).ask_for("job")
+    assert hand.tell(e.Stop("cancel"), c.WasDeferred("n-1")).run.state == state
+
+
+@pytest.mark.parametrize("way", ["outer", "inner", "early", "expired"])
+async def test_an_inner_agents_call(chat, ollama, store, later, way):
+    async def webhook(ctx):
+        await agent.resume(ctx.run_id, results={ctx.call_id: "fine"})
+
+    ollama.play(SCRIPT)
+    chat.play([call("ask", prompt="Go."), say("Done.")])
+    (jobs := Jobs(60, effect="read")).before_deferring = webhook if way == "early" else None
+    agent = chat.agent(tools=[ollama.agent(tools=jobs.tools).as_tool("ask")], store=store)
+    outcome = await agent.run("Go.", run_id="r")
+    assert outcome.state == ("completed" if way == "early" else "awaiting_result")
+    if way == "outer":
+        await agent.resume("r", results={ids(outcome)[0]: "fine"})
+    elif way == "expired":
+        later(61)
+    else:
+        for _ in range(2):
+            await webhook(jobs.started[0])
+    assert (await agent.resume("r")).ok
+    assert (ollama.requests[1].results == ["fine"]) == (way != "expired")
+
+
+@pytest.mark.parametrize("result", [OSError("No."), Applied(1), ToolError, iter([1])])
+async def test_what_is_no_result_earns_no_receipt(chat, result):
+    with pytest.raises(UsageError):
+        await chat.agent().resume("r", results={"c": result})
+
+
+@pytest.fixture
+async def asking(chat, shop, store, task_file):
+    task = task_file(
+        """
+        rules:
+          most: {tools: [pay], require: args.cents <= 5000, says: Too much.}
+          usual: {tools: [pay], require: args.cents <= 2000, else: approval}
+        """
+    )
+    chat.play([PAY, say("Done.")])
+    agent = chat.agent(tools=[tool(approval=True, once="cents")(shop.pay)], store=store, task=task)
+    agent.waiting = await agent.run("Pay.", run_id="r")
+    agent.edit = lambda **new: agent.resume("r", edit={ids(agent.waiting)[0]: new})
+    return agent
+
+
+async def test_an_edit_runs_with_its_arguments_and_the_model_is_told(asking, chat, shop):
+    for _ in range(2):
+        outcome = await asking.edit(cents=500)
+    (paid,) = outcome.receipts
+    assert (shop.paid, paid.arguments, paid.key) == ([500], {"cents": 500}, "[500]")
+    assert chat.requests[1].results == [
+        'A person changed the arguments of this call to {"cents": 500}.\npaid 500'
+    ]
+    with pytest.raises(UsageError, match="cannot be edited"):
+        await asking.edit(cents=600)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"cents": "many"}, {"cents": 5, "to": "me"}])
+async def test_an_edit_that_does_not_fit_changes_nothing(asking, arguments):
+    with pytest.raises(UsageError, match="Invalid arguments"):
+        await asking.edit(**arguments)
+    assert (await asking.runs.get("r")).journal == asking.waiting.journal
+
+
+async def test_an_edit_cannot_break_a_rule(asking, shop):
+    assert ((await asking.edit(cents=9000)).calls[0].state, shop.paid) == ("forbidden", [])
+
+
+async def test_an_edit_that_breaks_another_rule_is_asked_about_again(asking, shop):
+    for _ in range(2):
+        (again,) = (await asking.edit(cents=3000)).waiting
+    assert (again.arguments, again.broken_rules[0].rule, shop.paid) == (
+        {"cents": 3000},
+        "usual",
+        [],
+    )
+    assert (await asking.resume("r", approve=[again.id])).ok
+    assert shop.paid == [3000]
+
+
+async def test_an_inner_agents_call_can_be_edited(chat, ollama, shop):
+    ollama.play([PAY, say("Paid.")])
+    chat.play([call("ask", prompt="Pay."), say("Done.")])
+    agent = chat.agent(tools=[ollama.agent(tools=[tool(approval=True)(shop.pay)]).as_tool("ask")])
+    (asked,) = ids(await agent.run("Go.", run_id="r"))
+    with pytest.raises(UsageError, match="Invalid arguments"):
+        await agent.resume("r", edit={asked: {"cents": "many"}})
+    assert (await agent.resume("r", edit={asked: {"cents": 5}})).ok
+    assert shop.paid == [5]
+
+
+async def test_an_approval_function_sees_the_calls_before_it(chat, shop):
+    def over_budget(ctx: Context[int], cents):
+        return cents + sum(x.arguments["cents"] for x in ctx.receipts) > ctx.deps
+
+    chat.play([PAY + call("pay", cents=600), say("Done.")])
+    agent = chat.agent(tools=[tool(approval=over_budget)(shop.pay)])
+    waiting = await agent.run("Go.", deps=1500)
+    assert (shop.paid, waiting.waiting[0].arguments) == ([1000], {"cents": 600})
+    assert (await agent.resume(waiting.run_id, approve=ids(waiting), deps=1500)).ok
+
+
+async def test_progress_reaches_the_stream_from_a_thread(chat):
+    def job(ctx: Context[None], number: int):
+        ctx.progress("half way", 0.5)
+
+    assert (await play(chat, SCRIPT, tools=[job])).ok
+    chat.play(SCRIPT)
+    *events, outcome = [event async for event in chat.agent(tools=[job]).stream("Go.")]
+    assert CallProgress(outcome.calls[0].id, "half way", 0.5) in events
