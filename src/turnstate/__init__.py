@@ -30,14 +30,18 @@ if TYPE_CHECKING:
     from turnstate.journal.verdicts import HookVerdict
     from turnstate.media_files import read_media
     from turnstate.model import Model
-    from turnstate.observe.report import report, write_report
-    from turnstate.observe.viewer import (
+    from turnstate.observe.events import (
         CallFinished,
+        CallPreview,
         CallProgress,
         CallStarted,
+        CallWaiting,
+        InnerEvent,
         Preview,
         PreviewRetracted,
+        Reasoning,
     )
+    from turnstate.observe.report import report, write_report
     from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
     from turnstate.outcome.outcome import Outcome
@@ -67,8 +71,10 @@ __all__ = [
     "BrokenRule",
     "Call",
     "CallFinished",
+    "CallPreview",
     "CallProgress",
     "CallStarted",
+    "CallWaiting",
     "Context",
     "Conversation",
     "ConversationBlocked",
@@ -77,6 +83,7 @@ __all__ = [
     "Deferred",
     "Finding",
     "HookVerdict",
+    "InnerEvent",
     "Limits",
     "MCPServer",
     "MachineError",
@@ -90,6 +97,7 @@ __all__ = [
     "Outcome",
     "Preview",
     "PreviewRetracted",
+    "Reasoning",
     "Receipt",
     "RunBusy",
     "RunEnded",
@@ -135,12 +143,16 @@ _MODULES = {
     "media_files": ("read_media",),
     "model": ("Model",),
     "observe.report": ("report", "write_report"),
-    "observe.viewer": (
+    "observe.events": (
         "CallFinished",
+        "CallPreview",
         "CallProgress",
         "CallStarted",
+        "CallWaiting",
+        "InnerEvent",
         "Preview",
         "PreviewRetracted",
+        "Reasoning",
     ),
     "outcome.diagrams": ("diagram",),
     "outcome.outcome": ("Outcome",),

@@ -31,7 +31,7 @@ from turnstate.driver.session import Session
 from turnstate.errors import UsageError
 from turnstate.journal.records import IfBusy
 from turnstate.model import Model
-from turnstate.observe.viewer import Progress
+from turnstate.observe.events import Progress
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.media import Parts
 from turnstate.run.state import Run

@@ -1,7 +1,15 @@
 import pytest
 
 from tests.support.shop import PAY, on_screen, quick
-from turnstate import CallFinished, CallStarted, Outcome, Preview, PreviewRetracted, Transition
+from turnstate import (
+    CallFinished,
+    CallPreview,
+    CallStarted,
+    Outcome,
+    Preview,
+    PreviewRetracted,
+    Transition,
+)
 from turnstate.testing import cut, http_error, say, stream_error, truncate
 
 
@@ -12,6 +20,7 @@ async def watch(model, script, **settings):
 
 async def test_the_events_of_a_tool_loop(model, shop):
     events = await watch(model, [PAY, say("Paid.")], tools=shop.tools)
+    events = [event for event in events if not isinstance(event, CallPreview)]
     assert [e.dest if isinstance(e, Transition) else type(e) for e in events] == [
         *("generating", "pending_tool", CallStarted, CallFinished, "ready"),
         *("generating", Preview, Preview, "answered", "completed", Outcome),

@@ -12,7 +12,16 @@ from rich.text import Text
 from turnstate.cli.streams import complain, one_line
 from turnstate.journal.records import Transition
 from turnstate.journal.rulings import TaskMoved
-from turnstate.observe.viewer import CallFinished, CallProgress, Preview, PreviewRetracted, Progress
+from turnstate.observe.events import (
+    CallFinished,
+    CallProgress,
+    CallStarted,
+    InnerEvent,
+    Preview,
+    PreviewRetracted,
+    Progress,
+    Reasoning,
+)
 from turnstate.outcome.wording import call_text
 from turnstate.run.call import Call
 from turnstate.support.escaping import harmless
@@ -59,6 +68,10 @@ class _LiveView:
             case Transition(dest=state):
                 note = _NOTES.get(state, "")
                 self._spinner.update(text=Text.assemble((harmless(state), "cyan"), (note, "dim")))
+            case Reasoning():
+                self._spinner.update(text=Text("reasoning", "cyan"))
+            case CallStarted(call=call) | InnerEvent(event=CallStarted(call=call)):
+                self._spinner.update(text=Text(describe_call(call), "cyan"))
             case CallProgress(message=message, share=share):
                 done = "" if share is None else f" ({share:.0%})"
                 self._spinner.update(text=Text(one_line(message, _CALL_WIDTH) + done, "cyan"))

@@ -22,7 +22,7 @@ from turnstate.cli.launch import Launch
 from turnstate.cli.progress import progress_display
 from turnstate.cli.streams import complain
 from turnstate.errors import UnknownRun, UsageError
-from turnstate.observe.viewer import Progress
+from turnstate.observe.events import Progress
 from turnstate.outcome.outcome import Outcome
 
 Events = AsyncGenerator[Progress | Outcome[Any], None]

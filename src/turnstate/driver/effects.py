@@ -17,10 +17,9 @@ from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer
 from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.tracing import RunTrace
-from turnstate.observe.viewer import CallProgress, Viewer
+from turnstate.observe.viewer import Viewer
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.values import clean_text
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
@@ -238,11 +237,14 @@ class Effects:
             return context
 
         def show(message: str, share: float | None) -> None:
-            progress = CallProgress(call.id, clean_text(message), share)
-            with suppress(RuntimeError):  # The event loop has closed.
-                self._loop.call_soon_threadsafe(viewer.show_progress, self._run, progress)
+            if not self._run.calls[call.id].has_ended:
+                viewer.show_progress(call, message, share)
 
-        return replace(context, on_progress=show)
+        def from_any_thread(message: str, share: float | None) -> None:
+            with suppress(RuntimeError):  # The event loop has closed.
+                self._loop.call_soon_threadsafe(show, message, share)
+
+        return replace(context, on_progress=from_any_thread)
 
     def _later(self, seconds: float, event: e.Event) -> None:
         self._timers.append(self._loop.call_later(seconds, self.events.put_nowait, event))

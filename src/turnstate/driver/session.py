@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from turnstate.conversation.compaction import text_to_summarise
@@ -340,7 +339,12 @@ class Session(PreparingOwner):
 
     async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
         outer = Outer(run.start, order.call, order.budget, order.outside, self._events.stopped)
-        open_session = partial(Session, deps=self._deps, outer=outer)
+
+        def open_session(inner: Runtime) -> Session:
+            own = self._viewer
+            viewer = own.for_inner_run(order.call.id, inner.plan.output) if own else None
+            return Session(inner, self._deps, viewer, outer=outer)
+
         return await delegate(order, self._runtime.serving(run), outer, open_session)
 
     async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:

@@ -2,16 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from turnstate.driver.owner import keep_alive
-from turnstate.driver.presence import presence_in
+from turnstate.driver.presence import Driver, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Session
-from turnstate.errors import HandedOver
-from turnstate.observe.viewer import Progress, Viewer
+from turnstate.errors import HandedOver, UnknownRun
+from turnstate.journal.call_events import CallEvent
+from turnstate.journal.records import Record
+from turnstate.observe.events import Progress
+from turnstate.observe.viewer import Viewer
+from turnstate.run.call import Call
 from turnstate.run.folding import apply, fold
 from turnstate.run.state import Run
+from turnstate.store.base import Store
 
 _LOCAL_POLL_SECONDS = 0.03
 _STORE_POLL_SECONDS = 0.25
@@ -21,7 +27,7 @@ async def stream(
     runtime: Runtime, work: Callable[[Session], Awaitable[Run]], deps: Any, *, detach: bool
 ) -> AsyncGenerator[Progress | Run, None]:
     events: asyncio.Queue[Progress | None] = asyncio.Queue()
-    viewer = Viewer(events.put_nowait)
+    viewer = Viewer(events.put_nowait, runtime.plan.output)
     session = Session(runtime, deps, viewer, is_detached=detach)
     task = keep_alive(session.guarded(lambda: work(session)))
     task.add_done_callback(lambda _: events.put_nowait(None))
@@ -49,29 +55,63 @@ async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run
 async def _replayed(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run, None]:
     """Replay the journal, then follow it. It polls, so the run pays nothing for its viewers."""
     events: list[Progress] = []
-    viewer, store = Viewer(events.append), runtime.store
-    start, *records = await store.read(run_id)
-    run, session, has_no_owner = fold([start]), None, False
+    follower = _Follower(runtime.store, run_id, Viewer(events.append, runtime.plan.output))
     while True:
-        for record in records:
-            apply(run, record)
-            viewer.show_records(run, [record])
-        model = session.model if session and run.state in ("generating", "retrieving") else None
-        if model and (reader := model.reader_at(len(run.journal))):
-            viewer.show_chunk(reader)
-        while events:
-            batch, events[:] = events[:], []
-            for event in batch:
-                yield event
-        if has_no_owner or run.is_over:
+        run = await follower.catch_up()
+        batch, events[:] = events[:], []
+        for event in batch:
+            yield event
+        if follower.has_no_owner or run.is_over:
             yield run
             return
-        if not records:
-            await asyncio.sleep(_LOCAL_POLL_SECONDS if session else _STORE_POLL_SECONDS)
-        if session and (records := session.recorded[len(run.journal) :]):
-            continue
-        if session := presence_in(store).live.get(run_id):
-            records = session.recorded[len(run.journal) :]
+        if not batch:
+            await asyncio.sleep(_LOCAL_POLL_SECONDS if follower.driver else _STORE_POLL_SECONDS)
+
+
+class _Follower:
+    """Shows a run, and its inner runs, to a viewer who does not drive them."""
+
+    def __init__(self, store: Store, run_id: str, viewer: Viewer) -> None:
+        self._store, self._run_id, self._viewer = store, run_id, viewer
+        self._run: Run | None = None
+        self._inner: dict[str, _Follower] = {}
+        self.driver: Driver | None = None
+        self.has_no_owner = False
+
+    async def catch_up(self) -> Run:
+        if self._run is None:
+            start, *records = await self._store.read(self._run_id)
+            self._run = fold([start])
         else:
-            has_no_owner = not (await store.summary(run_id)).has_owner
-            records = await store.read(run_id, len(run.journal))
+            records = await self._new_records(len(self._run.journal))
+        run = self._run
+        for record in records:
+            if isinstance(record, CallEvent):
+                await self._show_inner(run.calls[record.call_id])
+            apply(run, record)
+            self._viewer.show_records(run, [record])
+        for call in run.in_flight.values():
+            await self._show_inner(call)
+        is_reading = self.driver and run.state in ("generating", "retrieving")
+        model = self.driver.model if self.driver and is_reading else None
+        if model and (reader := model.reader_at(len(run.journal))):
+            self._viewer.show_chunk(reader)
+        return run
+
+    async def _new_records(self, known: int) -> list[Record]:
+        if self.driver and (records := self.driver.recorded[known:]):
+            return records
+        self.driver = presence_in(self._store).live.get(self._run_id)
+        if self.driver:
+            return self.driver.recorded[known:]
+        self.has_no_owner = not (await self._store.summary(self._run_id)).has_owner
+        return await self._store.read(self._run_id, known)
+
+    async def _show_inner(self, call: Call) -> None:
+        if not (call.terms.delegates and call.tries):
+            return
+        if call.id not in self._inner:
+            viewer = self._viewer.for_inner_run(call.id, None)
+            self._inner[call.id] = _Follower(self._store, call.inner_run_id, viewer)
+        with suppress(UnknownRun):  # It has not begun yet.
+            await self._inner[call.id].catch_up()

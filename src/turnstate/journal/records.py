@@ -151,6 +151,9 @@ class Transition:
     call_id: str | None = None
     pattern: str | None = None
     """The row's trigger, such as `wire.*`, if the row does not name this trigger itself."""
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
+    attempt: int = field(default=0, compare=False, repr=False, kw_only=True)
+    """These two are set in a stream's events, and not in `Outcome.path`."""
 
 
 @tagged("ignored")

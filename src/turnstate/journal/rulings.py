@@ -54,6 +54,9 @@ class TaskMoved:
     key: str = ""
     """Which copy of a machine with `per` it is."""
     ends_run: bool = False
+    run_id: str = field(default="", compare=False, repr=False, kw_only=True)
+    attempt: int = field(default=0, compare=False, repr=False, kw_only=True)
+    """These two are set in a stream's events, and not in `Outcome.task_path`."""
 
 
 @tagged("task_drawn")

@@ -1,12 +1,18 @@
-"""A run as the events of `Agent.stream`."""
+"""Turn a run's records, and the response under way, into events."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from turnstate.journal.records import Checked, Record, Replied, Requested, Transition
 from turnstate.journal.rulings import TaskMoved
-from turnstate.protocols.base import Reader
-from turnstate.protocols.values import clean_text
+from turnstate.observe import events as v
+from turnstate.protocols.base import Aside, Reader
+from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.reply import Reply
+from turnstate.protocols.values import JSON, clean_text
+from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 
@@ -14,109 +20,117 @@ _TEXT_IS_OPEN = ("generating", "retrieving", "answered")
 _TEXT_STANDS = (*_TEXT_IS_OPEN, "pending_tool", "paused_server_turn", "completed", "awaiting_user")
 
 
-@dataclass(frozen=True, slots=True)
-class Preview:
-    """More text of the response under way. It is not an answer until the run is `completed`."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class PreviewRetracted:
-    """Take `text` back: the response that it came from was lost, cut or turned down."""
-
-    text: str
-
-
-@dataclass(frozen=True, slots=True)
-class CallStarted:
-    """A tool was started. It comes again for each new try."""
-
-    call: Call
-
-
-@dataclass(frozen=True, slots=True)
-class CallProgress:
-    """What a tool has told `ctx.progress`."""
-
-    call_id: str
-    message: str
-    share: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class CallFinished:
-    """The call has reached a final state, with or without having started."""
-
-    call: Call
-
-
-Progress = (
-    Preview | PreviewRetracted | Transition | TaskMoved | CallStarted | CallProgress | CallFinished
-)
-
-
 class Viewer:
-    def __init__(self, emit: Callable[[Progress], None]) -> None:
-        self.emit = emit
-        self._shown: list[str] = []
+    def __init__(self, emit: Callable[[v.Progress], None], output: OutputType | None) -> None:
+        self.emit, self._output = emit, output
+        self._ids: dict[str, Any] = {"run_id": "", "attempt": 0}
         self._reader: Reader | None = None
-        self._pieces_seen = 0
-        self._is_held_back = self._has_passed = False
+        self._pieces_seen = self._asides_seen = 0
+        self._begin_attempt(is_held_back=False)
+
+    def _begin_attempt(self, *, is_held_back: bool) -> None:
+        self._is_held_back, self._has_passed, self._has_reasoned = is_held_back, False, False
+        self._shown: list[str] = []
+        self._calls: dict[object, tuple[int, str]] = {}
         self._text = ""
 
+    def for_inner_run(self, call_id: str, output: OutputType | None) -> "Viewer":
+        """An inner agent's words have not passed the outer one's `on_answer`."""
+        unscreened = v.Preview | v.PreviewRetracted | v.Reasoning
+
+        def emit(event: v.Progress) -> None:
+            innermost = event
+            while isinstance(innermost, v.InnerEvent):
+                innermost = innermost.event
+            if not (self._is_held_back and isinstance(innermost, unscreened)):
+                self.emit(v.InnerEvent(call_id, event, **self._ids))
+
+        return Viewer(emit, output)
+
     def show_chunk(self, reader: Reader) -> None:
+        is_new = reader is not self._reader
+        if is_new:
+            self._reader, self._pieces_seen, self._asides_seen = reader, len(reader.texts), 0
+        if len(reader.asides) > self._asides_seen:
+            for aside in reader.asides[self._asides_seen :]:
+                self._show_aside(aside)
+            self._asides_seen = len(reader.asides)
         if self._is_held_back:
             return
-        if reader is not self._reader:
+        if is_new:
             # A resumed stream starts out with the text that was shown before it broke.
-            self._reader, self._pieces_seen = reader, len(reader.texts)
-            self._catch_up("".join(reader.texts[: self._pieces_seen]), is_whole=False)
+            self._catch_up("".join(reader.texts), is_whole=False)
         for piece in reader.texts[self._pieces_seen :]:
             self._pieces_seen += 1
             self._preview(piece)
 
     def show_records(self, run: Run, records: Sequence[Record]) -> None:
+        """`run` has them applied already."""
+        attempt = len(run.attempts) - sum(isinstance(record, Requested) for record in records)
+        if not self._ids["run_id"] and attempt:
+            self._is_held_back = run.attempts[attempt - 1].request.is_held_back
+            self._text = run.reply.text
+        self._ids = {"run_id": run.id, "attempt": attempt}
         for record in records:
             match record:
                 case Requested():
-                    self._shown, self._is_held_back = [], record.is_held_back
-                    self._has_passed = False
+                    self._ids["attempt"] = attempt = attempt + 1
+                    self._begin_attempt(is_held_back=record.is_held_back)
                 case Replied(reply=reply) if reply.transport in ("complete", "retrieved"):
-                    self._text = reply.text
-                    if not self._is_held_back:
-                        self._catch_up(reply.text, is_whole=True)
+                    self._show_whole(reply)
                 case Checked() if not record.problems or record.lacks_only_evidence:
                     self._has_passed = True
                     if self._is_held_back and not run.ending_call:
                         self._preview(record.replacement or self._text)
                 case TaskMoved():
-                    self.emit(record)
+                    self.emit(replace(record, **self._ids))
                 case Transition(call_id=None):
-                    # After a sound answer, `ready` means that another message has come.
-                    stands = record.dest in _TEXT_STANDS or (
-                        self._has_passed and record.dest == "ready"
-                    )
-                    if record.source in _TEXT_IS_OPEN and not stands:
-                        self._retract()
-                    self.emit(record)
+                    self._show_step(run, record)
                 case Transition(call_id=str(call_id), dest="running"):
-                    self.emit(CallStarted(_as_of(run.calls[call_id], record)))
+                    self.emit(v.CallStarted(_as_of(run.calls[call_id], record), **self._ids))
                 case Transition(call_id=str(call_id), kind="final"):
-                    self.emit(CallFinished(_as_of(run.calls[call_id], record)))
+                    self.emit(v.CallFinished(_as_of(run.calls[call_id], record), **self._ids))
 
-    def show_progress(self, run: Run, progress: CallProgress) -> None:
-        if not run.calls[progress.call_id].has_ended:
-            self.emit(progress)
+    def show_progress(self, call: Call, message: str, share: float | None) -> None:
+        self.emit(v.CallProgress(call.id, clean_text(message), share, **self._ids))
+
+    def _show_step(self, run: Run, step: Transition) -> None:
+        # After a sound answer, `ready` means that another message has come.
+        stands = step.dest in _TEXT_STANDS or (self._has_passed and step.dest == "ready")
+        if step.source in _TEXT_IS_OPEN and not stands:
+            self._retract()
+        if step.dest == "generating":
+            self._ids["attempt"] += 1  # Its request is the next record.
+        self.emit(replace(step, **self._ids))
+        for call in run.waiting if step.kind == "waiting" else ():
+            self.emit(v.CallWaiting(call, **self._ids))
+
+    def _show_whole(self, reply: Reply) -> None:
+        self._text = reply.text
+        if not self._has_reasoned:
+            self._show_aside(Aside(reasoning_in(reply.items)))
+        if not self._is_held_back:
+            self._catch_up(reply.text, is_whole=True)
+
+    def _show_aside(self, aside: Aside) -> None:
+        text = clean_text(aside.text)
+        if aside.call is not None:
+            index, name = self._calls.get(aside.call, (len(self._calls), ""))
+            self._calls[aside.call] = index, (name := name or clean_text(aside.name))
+            self.emit(v.CallPreview(index, name, text, **self._ids))
+        elif text and not self._is_held_back:
+            self._has_reasoned = True
+            self.emit(v.Reasoning(text, **self._ids))
 
     def _preview(self, text: str) -> None:
         if text:
-            self._shown.append(text := clean_text(text))
-            self.emit(Preview(text))
+            (shown := self._shown).append(text := clean_text(text))
+            parse = partial(_so_far, self._output, shown, len(shown)) if self._output else None
+            self.emit(v.Preview(text, parse, **self._ids))
 
     def _retract(self) -> None:
         if self._shown:
-            self.emit(PreviewRetracted("".join(self._shown)))
+            self.emit(v.PreviewRetracted("".join(self._shown), **self._ids))
             self._shown = []
 
     def _catch_up(self, text: str, *, is_whole: bool) -> None:
@@ -127,6 +141,11 @@ class Viewer:
         elif is_whole:
             self._retract()
             self._preview(text)
+
+
+def _so_far(output: OutputType, pieces: list[str], count: int) -> JSON:
+    """Only if asked, since to parse after every piece takes quadratic time."""
+    return output.so_far("".join(pieces[:count]))
 
 
 def _as_of(call: Call, step: Transition) -> Call:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.media import ImageLimit, Media, Parts
@@ -50,6 +50,15 @@ class Request:
     wants_usage: bool = True
 
 
+class Aside(NamedTuple):
+    """A piece of a response under way that is not its text."""
+
+    text: str
+    call: object = None
+    """What tells one call of the response from the others. None for reasoning."""
+    name: str = ""
+
+
 class Reader(ABC):
     """Folds the frames of one response."""
 
@@ -57,6 +66,7 @@ class Reader(ABC):
         self._id_prefix = id_prefix
         self.texts: list[str] = []
         """The text deltas so far."""
+        self.asides: list[Aside] = []
         self.progress = 0
         """Counts the frames that were more than a keep-alive."""
         self.trigger: str | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from turnstate.protocols.base import Aside
 from turnstate.protocols.reply import WireCall, function_call
 from turnstate.protocols.values import JSON, Object, object_in, objects_in, text_in
 from turnstate.protocols.wire.snapshots import Sighting, joined_arguments, superseded
@@ -50,7 +51,7 @@ class CallDeltas:
 
     def add(
         self, delta: Object, *, is_whole: bool, on_closed: Callable[[WireCall], None] | None
-    ) -> None:
+    ) -> Aside:
         kind = text_in(delta.get("type")) or "function"
         body = object_in(delta.get(kind))
         call_id, name = text_in(delta.get("id")), text_in(body.get("name"))
@@ -75,6 +76,7 @@ class CallDeltas:
             if not (call := parts.call(parts.id)).problem:
                 parts.close_checks_left = 0
                 on_closed(call)
+        return Aside(piece, id(parts), parts.name)
 
     def distinct(self) -> list[CallParts]:
         """The calls without those that were only another sighting of one of them."""

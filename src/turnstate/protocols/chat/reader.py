@@ -1,6 +1,6 @@
 """Fold the chunks of a Chat Completions response into a reply."""
 
-from turnstate.protocols.base import Reader, present
+from turnstate.protocols.base import Aside, Reader, present
 from turnstate.protocols.chat.deltas import CallDeltas, content_for_history, merge_details
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.reply import Reply, Usage
@@ -58,9 +58,13 @@ class ChatReader(Reader):
                 self._take_content(value)
             elif key == "tool_calls":
                 for delta in objects_in(value):
-                    self._calls.add(delta, is_whole=is_whole, on_closed=self.on_closed_call)
+                    piece = self._calls.add(delta, is_whole=is_whole, on_closed=self.on_closed_call)
+                    self.asides.append(piece)
             elif key in _JOINED_FIELDS:
                 self._joined.setdefault(key, []).append(text_in(value))
+                # Some servers send the same reasoning under both names.
+                if key == next((x for x in self._joined if x != "refusal"), None):
+                    self.asides.append(Aside(text_in(value)))
             elif key == "reasoning_details":
                 self._details += objects_in(value)
             elif value != self._other_fields.get(key):

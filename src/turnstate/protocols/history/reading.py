@@ -110,3 +110,18 @@ def _images(item: Object) -> list[Media]:
         with suppress(ValueError, TypeError):
             found.append(Media(_IMAGE_TYPES.get(base64.b64decode(data[:4]), "image/png"), data))
     return found
+
+
+def reasoning_in(items: Sequence[Object]) -> str:
+    """What can be read of the reasoning in a response's items."""
+    found: list[JSON] = []
+    for item in items:
+        if item.get("type") == "reasoning":
+            found.append(_text(item.get("summary")) or _text(item.get("content")))
+        else:
+            own = (item.get(name) for name in ("thinking", "reasoning_content", "reasoning"))
+            found.append(next(filter(None, own), None) or _text(item.get("reasoning_details"), ""))
+            found += (
+                _text(x.get("thinking"), "") for x in _blocks(item.get("content"), "thinking")
+            )
+    return "\n\n".join(text for text in found if text and isinstance(text, str))

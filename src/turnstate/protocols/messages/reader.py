@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from turnstate.protocols.base import Reader
+from turnstate.protocols.base import Aside, Reader
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.values import (
     JSON,
@@ -109,6 +109,8 @@ class MessagesReader(Reader):
         self._by_index[index] = block
         if fields.get("type") == "text" and fields.get("text"):
             self.texts.append(text_in(fields["text"]))
+        elif fields.get("type") == "tool_use":
+            self.asides.append(Aside("", id(block), text_in(fields.get("name"))))
 
     def _add(self, block: _Block, delta: Object) -> None:
         kind = delta["type"]
@@ -116,8 +118,12 @@ class MessagesReader(Reader):
             block.pieces.setdefault(key, []).append(piece := text_in(delta[key]))
             if key == "text":
                 self.texts.append(piece)
+            else:
+                self.asides.append(Aside(piece))
         elif kind == "input_json_delta":
-            block.json_pieces.append(text_in(delta["partial_json"]))
+            block.json_pieces.append(piece := text_in(delta["partial_json"]))
+            if block.fields.get("type") == "tool_use":
+                self.asides.append(Aside(piece, id(block)))
         elif kind == "citations_delta":
             block.fields["citations"] = [
                 *objects_in(block.fields.get("citations")),

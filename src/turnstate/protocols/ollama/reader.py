@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from turnstate.protocols.base import Reader, present
+from turnstate.protocols.base import Aside, Reader, present
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.values import Object, count_in, object_in, objects_in, text_in
@@ -27,6 +27,7 @@ class OllamaReader(Reader):
             self.texts.append(content)
         if thinking := text_in(message.get("thinking")):
             self._thinking.append(thinking)
+            self.asides.append(Aside(thinking))
         for entry in objects_in(message.get("tool_calls")):
             self._take_call(entry)
         if "done" in frame:
@@ -39,6 +40,7 @@ class OllamaReader(Reader):
         function = object_in(entry["function"])
         call_id = text_in(entry.get("id"))
         call = function_call(call_id, text_in(function.get("name")), function.get("arguments"))
+        self.asides.append(Aside(call.text, len(self._entries), call.name))
         self._entries.append(entry)
         self._sightings.append(Sighting(call, function.get("index") if call_id else None))
         if self.on_closed_call:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from turnstate.protocols.base import Reader, present
+from turnstate.protocols.base import Aside, Reader, present
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.values import (
@@ -23,6 +23,7 @@ PASSIVE_ITEMS = {
     *("message", "reasoning", "reasoning_deadline", "current_time_reminder"),
     *("configuration_update", "additional_tools", "mcp_approval_response"),
 }
+_REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 SERVER_ITEMS = {
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
     *("mcp_call", "mcp_list_tools", "clock_call", "x_search_call", "program", "compaction"),
@@ -62,6 +63,16 @@ class ResponsesReader(Reader):
             self._cursor = frame.get("sequence_number", self._cursor)
         if kind == "response.output_text.delta":
             self.texts.append(text_in(frame.get("delta")))
+        elif kind in _REASONING_DELTAS:
+            self.asides.append(Aside(text_in(frame.get("delta"))))
+        elif kind == "response.reasoning_summary_part.added" and frame.get("summary_index"):
+            self.asides.append(Aside("\n\n"))
+        elif kind == "response.function_call_arguments.delta":
+            self.asides.append(Aside(text_in(frame.get("delta")), str(frame.get("output_index"))))
+        elif kind == "response.output_item.added":
+            if (item := object_in(frame.get("item"))).get("type") == "function_call":
+                place, name = str(frame.get("output_index")), text_in(item.get("name"))
+                self.asides.append(Aside("", place, name))
         elif kind == "response.output_item.done":
             self._close_item(object_in(frame.get("item")))
         elif kind in TERMINAL_EVENTS:

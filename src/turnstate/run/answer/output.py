@@ -5,10 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import from_json
 
 from turnstate.errors import UsageError
 from turnstate.protocols.schemas.references import simplify
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
+from turnstate.run.answer.markup import after_reasoning
 from turnstate.run.answer.places import unwrapped
 from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.unions import has_lookalikes, with_named_members
@@ -48,6 +50,15 @@ class OutputType:
             if isinstance(result, str) and result.lstrip().startswith(("{", "[")):
                 return validate(self._plain, result)
         return validate(self._plain, json.dumps(result))
+
+    def so_far(self, text: str) -> JSON:
+        """What an answer that is still being written holds. It is not validated."""
+        try:
+            start = after_reasoning(text).lstrip().removeprefix("```").removeprefix("json")
+            value = from_json(start.rstrip("` \n"), allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        return value.get("value") if self._is_wrapped and isinstance(value, dict) else value
 
     def member_names_in(self, text: str) -> tuple[str | None, JSON]:
         """The member that the whole answer is or, if members lie deeper, the answer as written."""

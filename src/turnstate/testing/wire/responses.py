@@ -19,7 +19,11 @@ from turnstate.testing.wire.base import (
 )
 from turnstate.testing.wire.declarations import check_for_openai
 
-_DELTAS = {"text": "response.output_text.delta", "call": "response.function_call_arguments.delta"}
+_DELTAS = {
+    "text": "response.output_text.delta",
+    "call": "response.function_call_arguments.delta",
+    "thinking": "response.reasoning_summary_text.delta",
+}
 
 
 def _message(content: Object) -> Object:
@@ -31,7 +35,12 @@ def _item(part: Part, suffix: str) -> Object:
         case "text":
             return _message({"type": "output_text", "text": part.text})
         case "thinking":
-            return {"type": "reasoning", "summary": [], "encrypted_content": f"sealed:{part.text}"}
+            summary = [{"type": "summary_text", "text": part.text}]
+            return {
+                "type": "reasoning",
+                "summary": summary,
+                "encrypted_content": f"sealed:{part.text}",
+            }
         case "call":
             call_id = f"call_{suffix}"
             return {"type": "function_call", "call_id": call_id, "name": part.name} | {
