@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-live diagrams reference bench
+.PHONY: demo console test test-live diagrams reference bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -10,6 +10,9 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/python -m devtools.demo
+
+console: .venv/installed
+	$(BIN)/python -m devtools.console
 
 test: .venv/installed
 	$(BIN)/ruff check .

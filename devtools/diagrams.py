@@ -1,21 +1,29 @@
-"""`make diagrams`: draw the machines, and a run's report, for the docs."""
+"""`make diagrams`: draw the machines, a run's report and the console, for the docs."""
 
 import re
+import subprocess
+import sys
 import tempfile
-from contextlib import chdir, redirect_stdout
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from devtools.browser import chromium_page
 from examples import verified_refund as example
-from turnstate import Limits, Outcome, diagram, report
-from turnstate.testing import ScriptedModel, cut, say
+from turnstate import Agent, Limits, Outcome, diagram, report, tool
+from turnstate.testing import ScriptedModel, call, cut, say
 
 FOLDER = Path(__file__).parents[1] / "docs" / "diagrams"
 MACHINES: dict[str, str | Path] = {
     **{name: name for name in ("responses", "messages", "chat", "ollama", "call")},
     "refund": example.TASK,
 }
+CLERK = Agent(
+    "ollama:scripted",
+    tools=[example.find_order, example.verify_customer, tool(approval=True)(example.issue_refund)],
+    task=example.TASK,
+)
 
 
 def lost_run() -> Outcome[Any]:
@@ -36,6 +44,30 @@ def readme_picture() -> str:
     return diagram("task", "svg", run=names["outcome"])
 
 
+@contextmanager
+def _helpdesk(folder: Path) -> Iterator[str]:
+    """A console whose conversation has met a rule, and now waits for an approval."""
+    (folder / "desk.py").write_text("from devtools.diagrams import CLERK")
+    script = [
+        call("find_order") + call("issue_refund", cents=4900),
+        say("Before I can refund you, what is your postcode?"),
+        call("verify_customer", postcode=example.POSTCODE) + call("issue_refund", cents=4900),
+    ]
+    with ScriptedModel("ollama", script) as model:
+        agent = CLERK.with_(base_url=model.base_url, store=folder / "runs.db")
+        for text in ("My parcel never came. Please refund it.", "It is 0150."):
+            agent.run_sync(text, conversation="ticket-7")
+    command = [sys.executable, "-m", "turnstate", "console", "--agent", f"{folder}/desk.py:CLERK"]
+    with subprocess.Popen(
+        [*command, "--store", folder / "runs.db"], stdout=subprocess.PIPE
+    ) as child:
+        try:
+            assert child.stdout
+            yield child.stdout.readline().decode().strip()
+        finally:
+            child.terminate()
+
+
 if __name__ == "__main__":
     (FOLDER / "orders.svg").write_text(readme_picture(), encoding="utf-8")
     for name, source in MACHINES.items():
@@ -44,3 +76,7 @@ if __name__ == "__main__":
         (file := Path(folder) / "run.html").write_text(report(lost_run()), encoding="utf-8")
         page.goto(file.as_uri())
         page.screenshot(path=FOLDER / "report.png")
+        page.context.set_offline(False)
+        with _helpdesk(Path(folder)) as address:
+            page.goto(f"{address}chat?id=ticket-7")
+            page.screenshot(path=FOLDER / "console.png", full_page=True)

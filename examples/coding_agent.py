@@ -19,14 +19,22 @@ COMMAND_SECONDS = 300
 
 
 def _inside(ctx: Context[Path], path: str) -> Path:
-    """Hidden files are left out, since that is where keys are kept."""
-    root = ctx.deps.resolve()
-    target = (root / path).resolve()
-    if not target.is_relative_to(root):
-        raise ToolError(f"{path} is outside the project.")
+    """Hidden files are left out, since that is where keys are kept.
+
+    Paths are whole, so that an approval means the same in whichever folder the run is resumed.
+    """
+    root, target = ctx.deps.resolve(), Path(path).resolve()
+    if not (Path(path).is_absolute() and target.is_relative_to(root)):
+        raise ToolError(f"Give a whole path inside the project, which is {root}.")
     if any(part.startswith(".") for part in target.relative_to(root).parts):
         raise ToolError(f"{path} is hidden.")
     return target
+
+
+def _folder(ctx: Context[Path], path: str) -> Path:
+    if not (folder := _inside(ctx, path)).is_dir():
+        raise ToolError(f"{path} is no folder.")
+    return folder
 
 
 def _text_of(file: Path) -> str:
@@ -37,11 +45,10 @@ def _text_of(file: Path) -> str:
 
 
 @tool(effect="read")
-def list_files(ctx: Context[Path], folder: str = ".") -> list[str]:
+def list_files(ctx: Context[Path], folder: str) -> list[str]:
     """List a folder of the project. The names of folders end with a slash."""
-    if not (target := _inside(ctx, folder)).is_dir():
-        raise ToolError(f"{folder} is no folder.")
-    return sorted(x.name + "/" * x.is_dir() for x in target.iterdir() if x.name[0] != ".")
+    entries = _folder(ctx, folder).iterdir()
+    return sorted(x.name + "/" * x.is_dir() for x in entries if not x.name.startswith("."))
 
 
 @tool(effect="read")
@@ -63,13 +70,13 @@ def edit_file(ctx: Context[Path], path: str, old: str, new: str) -> str:
 
 
 @tool(approval=True)
-def run_command(ctx: Context[Path], command: str) -> dict[str, object]:
-    """Run a shell command in the project's folder."""
+def run_command(ctx: Context[Path], folder: str, command: str) -> dict[str, object]:
+    """Run a shell command in a folder of the project."""
     # One that times out may have done half its work, so the run then waits for a person's word.
     done = subprocess.run(
         command,
         shell=True,
-        cwd=ctx.deps,
+        cwd=_folder(ctx, folder),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -84,10 +91,10 @@ def coding_agent(model: Model) -> Agent[str]:
     return Agent(
         model,
         name="coder",
-        instructions=INSTRUCTIONS,
+        instructions=lambda root: f"{INSTRUCTIONS} The project is in {root}. Use whole paths.",
         tools=[list_files, read_file, edit_file, run_command],
         # Files can be read again, so they go first. What commands printed needs a summary.
-        compact=[drop_results(), summarise(model)],
+        compact=[drop_results(), summarise()],
         limits=Limits(turns=200, tool_calls=500, context_tokens=24_000, result_chars=20_000),
     )
 

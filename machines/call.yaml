@@ -27,19 +27,20 @@ states:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
-    triggers: [returned, declined, errored, interrupted, deferred, held, withheld, stop, recover]
+    triggers: [returned, declined, errored, interrupted, deferred, delivered, held, withheld,
+               stop, recover]
     entered_by: [start, claimed, waited, forward, stop]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
     on_enter: wait
-    triggers: [waited, returned, stop, recover]
+    triggers: [waited, returned, delivered, stop, recover]
     ignores: [declined, errored, deferred]
   reconciling:
     kind: working
     doc: The tool's reconciler is being asked what happened.
     on_enter: reconcile
-    triggers: [applied, not_applied, cannot_tell, returned, stop, recover]
+    triggers: [applied, not_applied, cannot_tell, returned, delivered, stop, recover]
     ignores: [declined, errored, deferred]
   awaiting_approval:
     kind: waiting
@@ -182,7 +183,11 @@ transitions:
   - {source: running, trigger: deferred, unless: is_stopping, dest: awaiting_result}
   - {source: running, trigger: deferred, conditions: only_reads, dest: skipped}
   - {source: running, trigger: deferred, dest: unknown}
-  - {source: [awaiting_result, unknown], trigger: delivered, dest: succeeded}
+  - {source: [running, backing_off, reconciling, awaiting_result, unknown], trigger: delivered,
+     dest: succeeded}
+  # An error speaks for one try only, and one from outside does not say for which.
+  - {source: [awaiting_result, unknown], trigger: failed_outside, conditions: was_started_again,
+     unless: only_reads, dest: unknown}
   - {source: [awaiting_result, unknown], trigger: failed_outside, dest: failed}
   - {source: awaiting_result, trigger: stop, conditions: only_reads, dest: skipped}
   - {source: awaiting_result, trigger: expired, conditions: only_reads, dest: failed}

@@ -122,6 +122,7 @@ class Agent(Generic[T]):
         """
         if not (name := name or self._runtime.plan.agent):
             raise UsageError("as_tool needs a name, unless the agent has one.")
+        self._runtime.require_sound()
         return AgentTool(self._runtime, name, description, approval, arguments)
 
     def as_handoff(
@@ -312,11 +313,14 @@ class Agent(Generic[T]):
 
     async def _perform(self, work: Work, deps: Any) -> Outcome[T]:
         session = Session(self._runtime, deps)
-        return Outcome(await session.guarded(partial(work, session)), self._runtime.plan.output)
+        return await self._outcome(await session.guarded(partial(work, session)))
+
+    async def _outcome(self, run: Run) -> Outcome[T]:
+        return Outcome(await self._runtime.store.surround(run), self._runtime.plan.output)
 
     async def _events(
         self, events: AsyncGenerator[Progress | Run, None]
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         async with aclosing(events):
             async for event in events:
-                yield Outcome(event, self._runtime.plan.output) if isinstance(event, Run) else event
+                yield await self._outcome(event) if isinstance(event, Run) else event

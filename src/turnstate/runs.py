@@ -7,6 +7,7 @@ from typing import Any
 
 from turnstate.conversation.names import checked_run_id
 from turnstate.errors import HandedOver
+from turnstate.machine.graph import StepCounts
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.answer.output import OutputType, output_type
 from turnstate.run.folding import fold
@@ -62,7 +63,8 @@ class Runs:
         For a message that steered a run, it is that run.
         """
         try:
-            return Outcome(fold(await self._store.read(checked_run_id(run_id))), self._output)
+            run = fold(await self._store.read(checked_run_id(run_id)))
+            return Outcome(await self._store.surround(run), self._output)
         except HandedOver as message:
             return await self.get(message.receiver)
 
@@ -75,6 +77,17 @@ class Runs:
         What it said stays in the history of later runs. To erase that, delete the conversation.
         """
         return await self._store.delete(checked_run_id(run_id), force=force)
+
+    async def count_steps(self) -> StepCounts:
+        """How often the runs went from one state to another, for `diagram(counts=)`.
+
+        It is a `Counter` by the machine's name and the two states. It reads every journal.
+        """
+        return await self._store.count_steps()
+
+    def count_steps_sync(self) -> StepCounts:
+        """`count_steps`, for code that is not async."""
+        return run_blocking(self.count_steps)
 
     def find_sync(
         self,

@@ -23,7 +23,7 @@ from turnstate.run.answer.output import output_type
 from turnstate.run.hooks import hooks_of
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
-from turnstate.run.strategies import Strategy, Summarise, drop_results
+from turnstate.run.strategies import DEFAULT, Strategy, Summarise
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.task.policy import Policy
 from turnstate.teams import assembled, own_tasks
@@ -148,7 +148,6 @@ def build_runtime(
             None if (task := settings.get("task")) is None else machines.policy_for(task, guards)
         )
     same = unless_changed("output")
-    strategies = _strategies(settings.get("compact", drop_results()), model)
     plan = Plan(
         spec.with_server_tools(toolbox.declarations),
         machine_for(spec),
@@ -161,7 +160,7 @@ def build_runtime(
         policy=policy,
         agent=_name(settings.get("name")),
         hooks=hooks_of(settings.get("hooks") or ()),
-        compaction=[_named(strategy) for strategy in strategies],
+        compaction=_strategies(settings["compact"], model) if "compact" in settings else DEFAULT,
     )
     agent = Runtime(
         lambda plan, _: plan,
@@ -180,12 +179,7 @@ def build_runtime(
         agent.variant(plan=replace(plan, model=x, machine=machine_for(x)), endpoint=its_endpoint)
         for x, its_endpoint in _fallbacks(settings.get("fallback") or (), toolbox, spec)
     ]
-    summarisers = {
-        place: _summariser(agent, x)
-        for place, x in enumerate(strategies)
-        if isinstance(x, Summarise)
-    }
-    return assembled(replace(agent, fallbacks=fallbacks, summarisers=summarisers), like)
+    return assembled(replace(agent, fallbacks=fallbacks), like)
 
 
 def _fallbacks(
@@ -206,46 +200,20 @@ def _fallbacks(
 
 
 def _strategies(given: Any, own: Model) -> list[Strategy]:
-    strategies = (
-        list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-    )
+    strategies = [*given] if isinstance(given, list | tuple) else [] if given is None else [given]
     if not all(isinstance(strategy, Strategy) for strategy in strategies):
         raise UsageError("compact takes drop_results(), summarise(model), a list of them, or None.")
-    return [
-        replace(x, model=_model_named(x.model, own)) if isinstance(x, Summarise) else x
-        for x in strategies
-    ]
+    return [_resolved(x, own) if isinstance(x, Summarise) else x for x in strategies]
 
 
-def _model_named(given: str | Model, own: Model) -> Model:
+def _resolved(strategy: Summarise, own: Model) -> Summarise:
     """The agent's own name means its own server too, so that nothing goes elsewhere by mistake."""
-    if isinstance(given, Model):
-        return given
-    named = Model(given)
-    return own if (named.protocol, named.name) == (own.protocol, own.name) else named
-
-
-def _named(strategy: Strategy) -> Strategy:
-    if not isinstance(strategy, Summarise):
-        return strategy
-    return replace(strategy, model=f"{strategy.model.protocol}:{strategy.model.name}")
-
-
-def _summariser(agent: Runtime, strategy: Summarise) -> Runtime:
-    """An agent with no tools, whose runs leave nothing in any store or on any server."""
-    spec, endpoint = parts_of(strategy.model)
-    unbounded: dict[str, Any] = dict.fromkeys(["total_tokens", "cost", "seconds", "output_tokens"])
-    plan = Plan(
-        spec.for_plain_text(),
-        machines.load_machine(spec.protocol.name),
-        agent.plan.call_machine,
-        instructions=clean_text(strategy.instructions),
-        limits=replace(agent.plan.limits, turns=1, repairs=0, **unbounded),
-    )
-    toolbox, store = Toolbox((), spec.protocol), open_store(None)
-    return Runtime(
-        agent.with_tools, plan, toolbox, None, endpoint, store, agent.trace_content, agent.backoff
-    )
+    given = strategy.model
+    model = own if given is None else given if isinstance(given, Model) else Model(given)
+    is_named_alike = (model.protocol, model.name) == (own.protocol, own.name)
+    if model is own or (is_named_alike and model is not given):
+        return replace(strategy, model=None)
+    return replace(strategy, model=f"{model.protocol}:{model.name}", parts=parts_of(model))
 
 
 def _backoff(strategy: WaitStrategy | None) -> WaitStrategy | None:

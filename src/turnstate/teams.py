@@ -11,6 +11,7 @@ from turnstate.governance import require_fit, require_no_way_round
 from turnstate.machine.firing import Machine
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan, Team
+from turnstate.run.strategies import DEFAULT
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import Toolbox
@@ -27,7 +28,9 @@ def assembled(first: Runtime, like: Runtime | None) -> Runtime:
         and like.plan.policy is policy
         and boxes == [agent.toolbox for agent in [like, *like.team.values()]]
     )
-    team = Team({*others}, {name for box in boxes for name in box.local})
+    team = Team(
+        {*others}, {name for box in boxes for name in box.local}, hook_names=first.plan.hooks.names
+    )
 
     def member(agent: Runtime, plan: Plan) -> Runtime:
         own = {x.spec.name for x in own_tasks(agent)}
@@ -43,7 +46,8 @@ def assembled(first: Runtime, like: Runtime | None) -> Runtime:
 
     root = member(first, replace(first.plan, team=team))
     held = {name: member(x, _under(root.plan, x.plan, team)) for name, x in others.items()}
-    require_no_way_round(root := replace(root, team=held), policy)
+    root = replace(root, team=held, flaw=next(_flaws(root.plan, others), None))
+    require_no_way_round(root, policy)
     return root
 
 
@@ -78,26 +82,32 @@ def _joint_policy(agents: Sequence[Runtime], like: Runtime | None) -> Policy | N
     return Policy([*machines.values()]) if machines else None
 
 
+def _flaws(first: Plan, others: Mapping[str, Runtime]) -> Iterator[str]:
+    for name, other in ((name, agent.plan) for name, agent in others.items()):
+        if other.output and not (first.output and first.output.schema == other.output.schema):
+            yield (
+                f"The agent {name!r} has another output= than the one that hands off to it. "
+                "A run has one type of output: give it to the first agent."
+            )
+        for hook in (x for x in other.hooks.at("on_prompt") if x not in first.hooks.all):
+            yield (
+                f"{hook.name}.on_prompt is asked before it is known which agent gets the message. "
+                "Give that same hook to the first agent too."
+            )
+
+
 def _under(first: Plan, other: Plan, team: Team) -> Plan:
     """The run stays the first agent's, with all that its caller relies on."""
-    if other.output and not (first.output and first.output.schema == other.output.schema):
-        raise UsageError(
-            f"The agent {other.agent!r} has another output= than the one that hands off to it. "
-            "A run has one type of output: give it to the first agent."
-        )
-    for hook in (x for x in other.hooks.at("on_prompt") if x not in first.hooks.all):
-        raise UsageError(
-            f"{hook.name}.on_prompt is asked before it is known which agent gets the message. "
-            "Give that same hook to the first agent too."
-        )
+    team = replace(team, holders_checks=other.done_when, holders_hook_names=other.hooks.names)
     return replace(
         other,
+        compaction=first.compaction if other.compaction is DEFAULT else other.compaction,
         agent=first.agent,
         limits=first.limits,
         output=first.output,
         done_when=first.done_when,
         hooks=other.hooks.then(first.hooks.all),
-        team=replace(team, holder=other.agent, holders_checks=other.done_when),
+        team=replace(team, holder=other.agent),
     )
 
 

@@ -26,7 +26,11 @@ def call_id(chat, tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "value", "told"),
-    [("--result", '{"a":1}', '{"a": 1}'), ("--error", "No.", "Error: No.")],
+    [
+        ("--result", '{"a":1}', '{"a": 1}'),
+        ("--result", "1.10", "1.10"),
+        ("--error", "No.", "Error: No."),
+    ],
 )
 def test_an_edit_a_message_and_a_result(chat, call_id, option, value, told):
     assert invoke("resume", "r", "--edit", f"{call_id}=5").exit_code == 2

@@ -192,7 +192,12 @@ def test_stored_journals_still_say_what_they_said(folder):
     for stored in journals(folder):
         records = encoding.decode(json.dumps(stored["records"]), "r")
         outcome = Outcome(fold(records))
-        assert holds(outcome.to_dict() | {"history": outcome.history}, stored["outcome"])
+        # The first release did not tell a call that a person settled from one that succeeded.
+        said = outcome.explanation.replace(
+            "Had their effect, on a person's word", "Tools that succeeded"
+        )
+        now = outcome.to_dict() | {"history": outcome.history, "explanation": said}
+        assert holds(now, stored["outcome"])
         assert encoding.decode(encoding.encode(records), "r") == records
 
 

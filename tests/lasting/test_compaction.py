@@ -19,6 +19,7 @@ from turnstate.testing import (
     call,
     cut,
     end_with,
+    http_error,
     item,
     refuse,
     say,
@@ -234,6 +235,31 @@ async def test_the_agents_own_name_means_its_own_server(chat):
     chat.play(lambda request: script(request) if "tools" in request.body else say("Pages."))
     outcome = await agent_on(chat, compact=summarise(chat.name)).run("Go.")
     assert (outcome.ok, outcome.summaries[0].content.text) == (True, "Pages.")
+
+
+async def test_a_fallback_writes_the_summary_in_an_outage(chat, ollama):
+    script = reading(6)
+    chat.play(lambda request: script(request) if "tools" in request.body else say("Pages."))
+    ollama.play([http_error(402)])
+    spare = Model(chat.name, base_url=chat.base_url)
+    outcome = await agent_on(ollama, fallback=[spare], compact=summarise(ollama.name)).run("Go.")
+    assert (outcome.ok, outcome.summaries[0].model) == (True, chat.name)
+
+
+async def test_why_a_summary_failed_is_told(chat, writer):
+    chat.play(reading(6))
+    writer.play([http_error(401, "Wrong key.")])
+    outcome = await agent_on(chat, compact=writer.strategy).run("Go.")
+    assert "HTTP 401: Wrong key." in outcome.explanation
+
+
+async def test_a_result_that_a_failed_run_never_showed_is_not_dropped(chat):
+    chat.play(
+        [call(read, page=0), call(read, page=1), http_error(400), OVERFLOW, OVERFLOW, say("Ok")]
+    )
+    first = await (agent := agent_on(chat)).run("Go.")
+    assert (await agent.run("Again.", after=first)).ok
+    assert [NOTE in result for result in chat.requests[-1].results] == [True, False]
 
 
 async def test_a_branch_from_before_a_compaction_has_everything(chat):

@@ -10,7 +10,8 @@ import pytest
 from tests.support.by_hand import Hand
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import LOOK, PAY, play, quick, states
-from turnstate import Agent, Blocked, StoreError, UsageError, receipt, tool
+from tests.support.windows import within
+from turnstate import Agent, Blocked, StoreError, UsageError, receipt, summarise, tool
 from turnstate.journal import call_events as c
 from turnstate.protocols.reply import Reply, function_call
 from turnstate.run import events as e
@@ -171,9 +172,39 @@ def test_a_stop_between_two_agents(trigger, state):
         ({"hooks": [hook(on_prompt=str.upper)]}, "first agent too"),
     ],
 )
-def test_what_a_handoff_would_get_round_is_refused(settings, complaint):
+def test_what_a_handoff_would_get_round_is_refused(chat, settings, complaint):
     with pytest.raises(UsageError, match=complaint):
-        Agent("chat:m", tools=[Agent("chat:m", **{"name": "b", **settings}).as_handoff()])
+        other = Agent("chat:m", **{"name": "b", **settings})
+        chat.agent(tools=[other.as_handoff()]).run_sync("Hi")
+
+
+async def test_an_agent_with_hooks_and_an_output_can_be_handed_back_to(chat):
+    triage = chat.agent(name="triage", output=int, hooks=[hook(on_prompt=str.upper)])
+    billing = chat.agent(name="billing", tools=[triage.as_handoff()])
+    chat.play([TO_BILLING, TO_TRIAGE, say("7")])
+    assert (await triage.with_(tools=[billing.as_handoff()]).run("hi")).output == 7
+
+
+async def test_what_the_other_agent_owes_outlasts_a_deployment(team, messages, chat, shop, store):
+    messages.play([TO_BILLING])
+    chat.play([LOOK, say("Done.")])
+    tools = [shop.pay, tool(approval=True)(shop.balance)]
+    hooks = [hook(before_call=lambda call: None)]
+    old = team({"store": store}, {"tools": tools, "done_when": [receipt("pay")], "hooks": hooks})
+    ids = [made.id for made in (await old.run("Pay.", run_id="r")).waiting]
+    with pytest.raises(UsageError, match="before_call"):
+        await team({"store": store}, {"tools": tools}).resume("r", approve=ids)
+    new = team({"store": store}, {"tools": tools, "hooks": hooks})
+    assert (await new.resume("r", approve=ids)).state == "rejected"
+
+
+async def test_the_first_agents_compaction_serves_one_that_names_none(team, messages, chat):
+    messages.play([TO_BILLING])
+    chat.play(within(3000, lambda x: say("a" * 1500 if "tools" in x.body else "Short.")))
+    agent = team({"compact": summarise()})
+    for _ in range(4):
+        assert (outcome := await agent.run("More.", conversation="c")).ok, outcome.explanation
+    assert any("tools" not in request.body for request in chat.requests)
 
 
 @dataclass

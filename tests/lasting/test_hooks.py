@@ -32,6 +32,7 @@ from turnstate import (
 from turnstate.journal import call_events as c
 from turnstate.run import events as e
 from turnstate.testing import call, say
+from turnstate.tools.endings import Noted, Unsettled
 
 CARD = "4111111111111111"
 
@@ -113,10 +114,13 @@ async def test_after_a_blocked_prompt_comes_what_was_before_it(chat, store):
 
 async def test_a_message_that_is_sent_is_screened_too(chat, kept):
     desk = Desk(chat, kept, hooks=[Masker()])
+    stricter = desk.agent.with_(hooks=[NO_CARDS, Masker()])
     held = await desk.held(run_id="r")
     await desk.agent.send("r", f"also {CARD}")
     with pytest.raises(Blocked, match="Not here"):
-        await desk.agent.with_(hooks=[NO_CARDS]).send("r", CARD)
+        await stricter.send("r", CARD)
+    with pytest.raises(UsageError, match="lacks it"):
+        await desk.agent.with_(hooks=[]).send("r", CARD)
     desk.may_go_on.set()
     assert (await held).reply == "Re: also [card]"
 
@@ -166,6 +170,38 @@ async def test_whichever_way_the_result_comes(chat, kept, way):
     }
     assert (await agent.resume("r", **word.get(way, {}))).ok
     assert "[card]" in chat.requests[-1].results[0]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("lack", ["hooks", "name", "deps"])
+async def test_a_result_from_a_caller_who_cannot_screen_it_is_refused(chat, kept, is_early, lack):
+    async def deliver(call_id):
+        other = agent.with_(**{"hooks": {"hooks": []}, "name": {"name": "b"}, "deps": {}}[lack])
+        with pytest.raises(UsageError) as refusal:
+            await other.resume(
+                "r", results={call_id: CARD}, deps=None if lack == "deps" else masked
+            )
+        refusals.append(refusal)
+
+    async def charge(ctx: Context[object]):
+        if is_early:
+            await deliver(ctx.call_id)
+        raise Deferred
+
+    chat.play([call(charge), say("Ok.")])
+    hooks, refusals = [hook(after_call=lambda call, result, ctx: ctx.deps(result))], []
+    agent = chat.agent(tools=[charge], hooks=hooks, store=kept)
+    (waiting,) = (await agent.run("Go.", run_id="r", deps=masked)).waiting
+    if not is_early:
+        await deliver(waiting.id)
+    outcome = await agent.resume("r", results={waiting.id: CARD}, deps=masked)
+    assert (len(refusals), outcome.receipts[0].result) == (1, "[card]")
+
+
+@pytest.mark.parametrize("function", [lambda: Noted({"id": 7}, CARD), raising(Unsettled(CARD))])
+async def test_what_an_mcp_server_says_beside_a_result(chat, kept, function):
+    tools = [tool(name="find", effect="read")(function)]
+    assert await play(chat, [call("find"), say("Ok.")], tools=tools, hooks=[Masker()], store=kept)
 
 
 async def test_the_hooks_bind_the_calls_of_inner_agents(chat, ollama, kept, shop):

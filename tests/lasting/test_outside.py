@@ -14,6 +14,7 @@ from turnstate import (
     Context,
     ConversationBlocked,
     Deferred,
+    NotApplied,
     RunBusy,
     StoreError,
     ToolError,
@@ -23,7 +24,7 @@ from turnstate import (
 )
 from turnstate.journal import call_events as c
 from turnstate.run import events as e
-from turnstate.testing import call, say
+from turnstate.testing import call, cut, say
 
 SCRIPT = [call("job", number=1), say("Done.")]
 
@@ -93,6 +94,85 @@ async def test_a_result_that_comes_before_the_run_waits(chat, store):
     (jobs := Jobs()).before_deferring = webhook
     outcome = await (agent := chat.agent(tools=jobs.tools, store=store)).run("Go.", run_id="r")
     assert (outcome.ok, outcome.receipts[0].result, await store.inbox("r")) == (True, "first", {})
+
+
+async def test_an_early_result_that_contradicts_an_earlier_one_is_refused(chat, store):
+    async def webhook(ctx):
+        await agent.resume("r", results={ctx.call_id: ToolError("No.")})
+        with pytest.raises(UsageError, match="both a result and an error"):
+            await agent.resume("r", results={ctx.call_id: "paid"})
+
+    chat.play(SCRIPT)
+    (jobs := Jobs()).before_deferring = webhook
+    outcome = await (agent := chat.agent(tools=jobs.tools, store=store)).run("Go.", run_id="r")
+    assert outcome.calls[0].state == "failed"
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("options", [{"effect": "idempotent"}, {"reconcile": NotApplied}, {}])
+async def test_an_early_result_makes_a_new_try_needless(chat, ollama, store, options, is_inner):
+    async def webhook(ctx):
+        await agent.resume(ctx.run_id, results={ctx.call_id: "paid"})
+        raise TimeoutError
+
+    ollama.play(SCRIPT)
+    chat.play([call("ask", prompt="Go."), say("Done.")])
+    (jobs := Jobs(**options)).before_deferring = webhook
+    agent = ollama.agent(tools=jobs.tools, store=store)
+    agent = chat.agent(tools=[agent.as_tool("ask")], store=store) if is_inner else agent
+    assert (await agent.run("Go.", run_id="r")).ok
+    assert (len(jobs.started), ollama.requests[1].results) == (1, ["paid"])
+
+
+@pytest.mark.parametrize(
+    ("options", "state"),
+    [({"effect": "idempotent"}, "backing_off"), ({"reconcile": NotApplied}, "reconciling")],
+)
+def test_a_result_between_two_tries(options, state):
+    hand = Hand(tools=[declared("job", **options)]).ask_for("job").tell(c.Interrupted("n-1"))
+    assert hand.states == [state]
+    assert hand.tell(c.Delivered("n-1", "paid")).states == ["succeeded"]
+
+
+async def test_an_early_result_settles_a_run_that_is_cancelled(chat, durable):
+    async def webhook(ctx):
+        await agent.resume("r", results={ctx.call_id: "paid"})
+
+    chat.play(SCRIPT)
+    (jobs := Jobs()).before_deferring = webhook
+    agent = chat.agent(tools=jobs.tools, store=FaultyStore(durable, entering("succeeded")))
+    with pytest.raises(StoreError):
+        await agent.run("Go.", run_id="r")
+    outcome = await agent.cancel("r")
+    assert (outcome.state, outcome.receipts[0].result) == ("cancelled", "paid")
+
+
+async def test_an_error_does_not_speak_for_a_second_try(chat, later):
+    chat.play(SCRIPT)
+    agent = chat.agent(tools=(jobs := Jobs(60, once="number")).tools)
+    (call_id,) = ids(await agent.run("Go.", run_id="r"))
+    later(61)
+    await agent.resume("r", settle=dict.fromkeys(ids(await agent.resume("r")), NotApplied()))
+    for _ in range(2):
+        outcome = await agent.resume("r", results={call_id: ToolError("The first job failed.")})
+        assert outcome.state == "unknown_effect"
+    assert (await agent.resume("r", results={call_id: "The second is done."})).ok
+    assert len(jobs.started) == 2
+
+
+async def test_a_message_cannot_replace_a_write_that_waits(chat, store):
+    chat.play(SCRIPT)
+    agent = chat.agent(tools=Jobs().tools, store=store)
+    waiting = await agent.run("Go.", conversation="c", run_id="r")
+    with pytest.raises(ConversationBlocked, match="may have changed"):
+        await agent.run("Never mind.", conversation="c", if_busy="replace")
+    assert (await agent.resume("r", results={ids(waiting)[0]: 1})).reply == "Done."
+
+
+async def test_an_early_read_whose_response_is_lost_stops_waiting(chat):
+    script = [cut(call("job", number=1)), say("Done.")]
+    outcome = await play(chat, script, tools=Jobs(effect="read").tools, early_reads=True)
+    assert (outcome.ok, outcome.calls[0].state) == (True, "skipped")
 
 
 async def test_results_that_race_their_runs(chat, store):

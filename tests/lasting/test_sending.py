@@ -20,6 +20,8 @@ async def test_the_model_gets_it_after_the_results(model, store):
     assert said(outcome.transcript) == ["hold", "one", "two", "Re: two"]
     assert ([x.id for x in outcome.transcript[3:5]], outcome.unanswered) == (ids[1:], [])
     assert await desk.agent.send("r", "one", message_id="one") == ids[0]
+    with pytest.raises(UsageError, match="another text"):
+        await desk.agent.send("r", "other", message_id="one")
     with pytest.raises(RunEnded):
         await desk.agent.send("r", "three")
 
@@ -100,3 +102,12 @@ async def test_what_cannot_be_delivered_is_refused(chat, store):
             await attempt
     desk.may_go_on.set()
     assert [outcome.reply for outcome in await asyncio.gather(*tasks)] == ["Re: hold", "Re: next"]
+
+
+async def test_an_inner_run_takes_none(chat, ollama, store, shop):
+    ollama.play([PAY])
+    chat.play([call("ask", prompt="Pay.")])
+    inner = ollama.agent(tools=[tool(approval=True)(shop.pay)]).as_tool("ask")
+    outcome = await (agent := chat.agent(tools=[inner], store=store)).run("Go.", run_id="r")
+    with pytest.raises(UsageError, match="part of 'r'"):
+        await agent.send(outcome.calls[0].inner_run_id, "Hi")

@@ -1,17 +1,21 @@
 """The report and the Mermaid output, in a real Chromium."""
 
 import os
+import shlex
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from playwright.sync_api import expect
 
 from devtools import browser
 from devtools.diagrams import MACHINES, lost_run
 from devtools.programs import CACHE, install
+from tests.support import helpdesk
+from tests.support.command_line import COMMAND
 from tests.support.nasty import NASTY, nasty_machine
-from turnstate import diagram, report, tool
+from turnstate import Limits, diagram, report, tool
 from turnstate.testing import call, cut, end_with, say
 
 pytestmark = [
@@ -27,7 +31,9 @@ def page():
         page.problems = []
         page.on("pageerror", lambda error: page.problems.append(error))
         page.on("console", lambda message: page.problems.append(message.text))
-        page.on("request", lambda r: r.url.startswith("file:") or page.problems.append(r.url))
+        page.on(
+            "request", lambda r: r.url.startswith(("file:", "data:")) or page.problems.append(r.url)
+        )
         yield page
         assert not page.problems
 
@@ -41,22 +47,72 @@ def lit(page):
     return [text.split()[0] for text in page.locator("svg .node.lit").all_text_contents()]
 
 
+def in_thread(function, *arguments, **options):
+    """Playwright has an event loop running in this one."""
+    with ThreadPoolExecutor() as thread:
+        return thread.submit(function, *arguments, **options).result()
+
+
 def test_stepping_through_a_lost_run(page, tmp_path):
     show(page, lost_run(), tmp_path)
-    summary = page.inner_text(".summary")
-    assert "Whether the model finished in attempts 3, 4" in summary
-    assert "issue_refund ran and succeeded" in summary
+    assert "Whether the model finished in attempts 3, 4" in page.inner_text(".summary")
+    assert page.locator("#troubles .badge").all_text_contents() == ["forbidden", "lost", "lost"]
     assert "Unconfirmed" in page.inner_text("#attempt-3")
     assert "req_3" in page.inner_text("#attempt-3")
     assert lit(page) == ["unknown_disconnect", "refunded"]
+    page.keyboard.press("End")
+    page.wait_for_function("() => scrollY > 500")
+    page.focus("#timeline")
     page.keyboard.press("Home")
     assert lit(page) == ["generating", "unverified"]
     page.keyboard.press("ArrowRight")
     assert lit(page) == ["pending_tool", "unverified"]
     page.click("#back")
     assert lit(page)[0] == "generating"
-    page.click("#timeline li:has-text('stream_lost') >> nth=0")
+    page.click("#timeline li:has-text('stream_lost') a >> nth=0")
     assert lit(page)[0] == "backing_off"
+    expect(page.locator("#attempt-3")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_long_run_is_short_and_its_one_failure_comes_first(page, chat, tmp_path, width):
+    looks = [call(helpdesk.find_order, order_id="none" if n == 37 else str(n)) for n in range(60)]
+    chat.play([*looks, call(helpdesk.photo), say("Done.")])
+    agent = chat.agent(tools=helpdesk.TOOLS, limits=Limits(turns=99))
+    page.set_viewport_size({"width": width, "height": 880})
+    show(page, in_thread(agent.run_sync, "Look."), tmp_path)
+    assert page.evaluate("document.documentElement.scrollHeight") < 2500
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    expect(page.locator("#troubles li", has_text="no such order")).to_be_in_viewport()
+    page.click("#timeline li:has-text('photo: running') a")
+    assert page.locator("img").evaluate("image => image.naturalWidth") == 1
+    expect(page.locator("img")).to_be_visible()
+    page.click("#timeline li:has-text('find_order: running') a >> nth=0")
+    assert "door.\n  Nobody" in page.inner_text(".call[open] >> nth=0")
+
+
+def test_a_wide_diagram_can_be_read(page, tmp_path):
+    def smallest_text(within):
+        heights = "all => Math.min(...all.map(x => x.getBoundingClientRect().height))"
+        return page.locator(f"{within} text").evaluate_all(heights)
+
+    page.set_viewport_size({"width": 390, "height": 880})
+    show(page, lost_run(), tmp_path)
+    page.click("#whole summary")
+    assert smallest_text("#whole") >= 9
+    page.click("#whole .enlarge")
+    assert smallest_text("dialog") >= 15
+
+
+def test_the_commands_of_a_run_from_python_are_completed_and_copied(page, ollama, tmp_path):
+    ollama.play(helpdesk.Obedient())
+    agent = helpdesk.make(ollama.base_url, store=tmp_path / "runs.db")
+    show(page, in_thread(agent.run_sync, "refund 5", run_id="r"), tmp_path)
+    page.click("[data-choice=deny] .shell .copy")
+    page.keyboard.type(helpdesk.agent_file(tmp_path, ollama.base_url))
+    page.click("[data-choice=deny] .shell .copy")
+    copied = shlex.split(page.evaluate("getSelection().toString()"))
+    assert subprocess.check_output([COMMAND, *copied[1:]]).startswith(b"Denied")
 
 
 def test_light_and_dark(page, tmp_path):
@@ -78,8 +134,7 @@ def test_text_stays_text(page, chat, tmp_path):
 
     chat.play([call(go, text=ATTACK) + call(ATTACK), cut(say(ATTACK)), end_with(ATTACK)])
     agent = chat.agent(tools=[go], task=nasty_machine(tmp_path))
-    with ThreadPoolExecutor() as thread:
-        show(page, thread.submit(agent.run_sync, ATTACK, run_id=ATTACK[:-1]).result(), tmp_path)
+    show(page, in_thread(agent.run_sync, ATTACK, run_id=ATTACK[:-1]), tmp_path)
     assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
     assert ATTACK[:-1] + r"\u202e" in page.inner_text(".preview")
     assert NASTY in page.text_content("#task-s0")

@@ -8,6 +8,7 @@ from devtools.diagrams import FOLDER, MACHINES, lost_run, readme_picture
 from tests.support.command_line import invoke, run
 from tests.support.nasty import NASTY, nasty_machine
 from turnstate import UsageError, diagram, load_machine
+from turnstate.machine import draw
 from turnstate.machine.load import shipped_machines
 from turnstate.testing import say
 
@@ -60,6 +61,7 @@ def test_the_command(chat, tmp_path):
 
 
 def test_a_picture_without_the_extra_names_its_install_command(monkeypatch):
+    draw._picture.cache_clear()
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(UsageError, match=r"pip install '\.\[pygraphviz\]'"):
         diagram("chat", "svg")

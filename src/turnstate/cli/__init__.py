@@ -25,6 +25,7 @@ SUMMARIES = {
     "runs": "List runs, the newest first.",
     "conversations": "List conversations, the one with the newest message first.",
     "show": "Say what is known of a run and which tools ran, or show a conversation.",
+    "console": "Look at a store in your browser, and chat with an agent there.",
     "report": "Write a run as one HTML page.",
     "delete": "Delete runs, or erase conversations, for good.",
     "diagram": "Draw a state machine, or the path that a run took through it.",

@@ -1,6 +1,5 @@
 """Approvals, denials and settlements: from options, or from the person at the terminal."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 from turnstate.cli.progress import describe_call
 from turnstate.cli.streams import complain
+from turnstate.driver.arguments import CONFIRMED, typed_result
 from turnstate.errors import ToolError, UsageError
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.wording import broken_rule_text
@@ -37,9 +37,9 @@ class Decisions:
         if reason and not deny:
             raise UsageError("--reason goes with --deny.")
         settlements = dict(map(_settlement, settle))
-        delivered = {call: _json_or_text(text) for call, text in _pairs("--result", results)}
+        delivered = {call: typed_result(text) for call, text in _pairs("--result", results)}
         delivered |= {call: ToolError(text) for call, text in _pairs("--error", errors)}
-        edited = {call: _json_or_text(text) for call, text in _pairs("--edit", edits)}
+        edited = {call: typed_result(text) for call, text in _pairs("--edit", edits)}
         if not all(isinstance(arguments, dict) for arguments in edited.values()):
             raise UsageError("--edit takes CALL=ARGUMENTS, with all of them as one JSON object.")
         given = sum(len(set(options)) for options in (settle, results, errors, edits))
@@ -67,12 +67,6 @@ def _pairs(name: str, options: list[str]) -> Iterator[tuple[str, str]]:
         yield call_id, text
 
 
-def _json_or_text(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return text
-
-
 def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
     call_id, _, what = option.partition("=")
     verdict, has_result, text = what.partition(":")
@@ -80,8 +74,7 @@ def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
         return call_id, NotApplied()
     if verdict != "applied":
         raise UsageError("--settle takes CALL=applied, CALL=applied:RESULT or CALL=not-applied.")
-    confirmed = "A person confirmed that this call succeeded."
-    return call_id, Applied(_json_or_text(text) if has_result else confirmed)
+    return call_id, Applied(typed_result(text) if has_result else CONFIRMED)
 
 
 def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:

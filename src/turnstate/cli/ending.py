@@ -45,7 +45,8 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
     if not outcome.ok:
         complain(f"{outcome.state}: {outcome.explanation} ({outcome.run_id})")
     elif not as_json:
-        complain(f"completed ({outcome.run_id})")
+        models = {turn.model for turn in outcome.turns}
+        complain(f"completed{f' by {outcome.model}' * (len(models) > 1)} ({outcome.run_id})")
     for line in next_commands(outcome, where):
         complain_in_lines(line)
     return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)

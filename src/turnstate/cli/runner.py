@@ -46,7 +46,7 @@ class Runner:
             launch = launch if latest is None else _continuing(launch, latest)
         launch = launch.with_default_model()
         agent = launch.build()
-        self._deps = inputs.object_in(launch.deps, "--deps") if launch.deps else None
+        self.deps = inputs.object_in(launch.deps, "--deps") if launch.deps else None
         own = agent.runs.durable_store
         self.agent = agent.with_store(store or own or default_store(), label=launch.remember())
         self.where = store_option(store) or " --agent ..." * bool(own)
@@ -58,7 +58,7 @@ class Runner:
 
     def start(self, prompt: str | None, run_id: str | None, **options: Any) -> Outcome[Any]:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
-        events = self.agent.stream(prompt, deps=self._deps, run_id=run_id, **options)
+        events = self.agent.stream(prompt, deps=self.deps, run_id=run_id, **options)
         if (outcome := self._watched(run_id, events)).run_id != run_id:
             complain(f"The message was left with run {outcome.run_id}.")
         return self.with_approvals(outcome)
@@ -68,7 +68,7 @@ class Runner:
         return self.with_approvals(self._resumed(run_id, decisions, take_over))
 
     def send(self, run_id: str, text: str) -> None:
-        self.agent.send_sync(run_id, text, deps=self._deps)
+        self.agent.send_sync(run_id, text, deps=self.deps)
 
     def with_approvals(self, outcome: Outcome[Any]) -> Outcome[Any]:
         """Ask the person at the terminal, if there is one, for as long as they decide."""
@@ -85,7 +85,7 @@ class Runner:
 
     def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Outcome[Any]:
         events = self.agent.resume_stream(
-            run_id, deps=self._deps, take_over=take_over, **vars(decisions)
+            run_id, deps=self.deps, take_over=take_over, **vars(decisions)
         )
         return self._watched(run_id, events)
 

@@ -79,8 +79,8 @@ class _Sized:
             (n for n, x in enumerate(self._entries) if isinstance(x.entry, ModelTurn)), default=0
         )
         """The place of the model's latest turn. It has seen nothing after that."""
-        if not run.turns and run.start.parts:
-            self._seen = len(self._entries)
+        self._past = self._seen if run.turns or not run.start.parts else len(self._entries)
+        """Where the work at hand begins, which no summary may stand for."""
         self._least = 1 if run.has_overflowed else self._size * _SHARE_WORTH_A_CACHE
 
     def _reads(self, entries: Sequence[_Shown]) -> list[tuple[str, ToolResult]]:
@@ -118,11 +118,12 @@ class _Sized:
         )
 
     def summarising(self, place: int, strategy: Summarise, at: float) -> SummaryAsked | None:
-        if (most := self._most_for(place)) < _WORTH_A_SUMMARY:
+        model = strategy.model or str(self._run.origin)
+        if (most := self._most_for(place, model)) < _WORTH_A_SUMMARY:
             return None
         earlier = size = len(self._lens.summary or "")
         span = None
-        for shown in self._entries[: self._seen]:
+        for shown in self._entries[: self._past]:
             is_task_at_hand = shown.is_own and isinstance(shown.entry, UserMessage)
             if is_task_at_hand and span is None:
                 continue
@@ -136,13 +137,16 @@ class _Sized:
             return None
         # Half the view ends in the middle of some entry.
         most_read = int(most * 1.5)
-        return SummaryAsked(at, place, strategy.model, span, summarised, most_read, self._size)
+        return SummaryAsked(at, place, model, span, summarised, most_read, self._size)
 
-    def _most_for(self, place: int) -> int:
+    def _most_for(self, place: int, model: str) -> int:
         """How much one summary may stand for. Nothing, once its model has failed."""
         run, most = self._run, self._size // 2
-        for summary in (x for x in run.summaries if x.asked.strategy == place and x.ended):
-            assert summary.ended
+        for summary in (
+            x for x in run.summaries if x.asked.strategy == place and x.asked.model == model
+        ):
+            if summary.ended is None:
+                continue
             last = summary.ended.attempts[-1].reply if summary.ended.attempts else None
             if last and last.error and last.error.is_context_overflow:
                 most = min(most, summary.asked.most_read // 3)

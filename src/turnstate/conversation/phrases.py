@@ -42,7 +42,7 @@ def result_for_model(call: Call, limit: int | None) -> ToolResult:
     if not call.changed_by:
         return told
     arguments = _as_text(call.wire.arguments)
-    note = f"A {call.changed_by} changed the arguments of this call to {arguments}."
+    note = f"A {call.changed_by[-1]} changed the arguments of this call to {arguments}."
     return replace(told, text=f"{note}\n{told.text}")
 
 

@@ -1,6 +1,8 @@
 """A caller's arguments, checked, as work for a session."""
 
+import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -16,12 +18,14 @@ from turnstate.journal.records import IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
-from turnstate.protocols.values import clean_text
+from turnstate.protocols.values import JSON, clean_text
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
 from turnstate.tools.endings import with_result
 from turnstate.tools.lazy import lazy_parts
+
+CONFIRMED = "A person confirmed that this call succeeded."
 
 Prompt = str | Parts | None
 History = Sequence[Any] | None
@@ -169,6 +173,15 @@ def _edit(arguments: Mapping[str, Any], call_id: str) -> c.Verdict:
         return c.Edited(call_id, to_json_data(dict(arguments)))
     except USER_FAILURES:
         raise UsageError("The arguments in edit= must be JSON data.") from None
+
+
+def typed_result(text: str) -> JSON:
+    """What a person has typed as a result. It is JSON only if that loses nothing, as 1.10 would."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        if isinstance(value, dict | list | str) or json.dumps(value, allow_nan=False) == text:
+            return value
+    return text
 
 
 def _is_keyed(given: object) -> bool:

@@ -64,6 +64,7 @@ async def create(
 
     `has_deps` is None for a run that someone else will drive.
     """
+    runtime.require_sound()
     store, opening, after = runtime.store, request.opening, request.after
     earlier = None if after is None else await _read(store, after)
     conversation = earlier.start.conversation_id if earlier else opening.conversation or ""

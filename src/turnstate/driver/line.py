@@ -97,6 +97,7 @@ class Line:
             if ahead[0].kind == "waiting":
                 front = fold(await self._store.read(ahead[0].run_id))
                 require_same_agent(self._runtime.plan, front)
+                _require_no_deferred_write(front)
         for run in reversed(ahead):
             if run.kind == "working" and run.run_id not in self._told:
                 with suppress(UnknownRun):
@@ -117,6 +118,17 @@ class Line:
                 'if_busy="replace".',
                 front.run_id,
             ) from None
+
+
+def _require_no_deferred_write(front: Run) -> None:
+    """To cancel would leave it in doubt, and so block the message all the same."""
+    for wait in front.waits:
+        if wait.state == "awaiting_result" and wait.terms.effect != "read":
+            raise ConversationBlocked(
+                f"Run {front.id!r} waits for the result of {wait.wire.name}, which may have "
+                "changed something. Pass that result first, with resume(results=...).",
+                front.id,
+            )
 
 
 def require_not_held_up(runtime: Runtime, run_id: str) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from turnstate.driver.calls.outside import result_in_place_of
 from turnstate.driver.effects import Effects
 from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import StoreError
@@ -33,7 +34,8 @@ async def drive(
         while True:
             if isinstance(event, Stop):
                 event = replace(event, reply=effects.abandon_response())
-            event, sequence = await effects.screened(event), len(run.journal)
+            event = await effects.screened(await result_in_place_of(store, run, event))
+            sequence = len(run.journal)
             # To look in the inbox costs a read, so that waits until the store says that it pays.
             inbox: Mapping[str, Letter] = {}
             while True:

@@ -163,6 +163,8 @@ class Owner(ABC):
         try:
             yield
             runtime.tools.forget_recorded(run)
+            if run.start.parent is None:
+                await self._store.surround(run)  # The memory store may be about to forget them.
         except BaseException as error:
             failure = error
             raise

@@ -17,7 +17,9 @@ from turnstate.run.hooks import Hook
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+from turnstate.run.strategies import Summarise
 from turnstate.store.base import Store
+from turnstate.store.memory.store import MemoryStore
 from turnstate.support.threads import in_thread
 from turnstate.task.fitting import named_tools
 from turnstate.tools import invocation
@@ -53,8 +55,8 @@ class Runtime:
     backoff: WaitStrategy | None = None
     inner: "Mapping[str, Runtime]" = field(default_factory=dict)
     """The agents among its tools, by the tool's name."""
-    summarisers: "Mapping[int, Runtime]" = field(default_factory=dict)
-    """By their place in `compact=`."""
+    flaw: str | None = None
+    """Why it cannot be a run's first agent. It may still be handed a conversation."""
     fallbacks: "Sequence[Runtime]" = ()
     """The same agent on each of its other models."""
     team: "Mapping[str, Runtime]" = field(default_factory=dict)
@@ -65,17 +67,44 @@ class Runtime:
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
+    _summarisers: "dict[int, Runtime]" = field(default_factory=dict)
 
     def variant(self, **changes: Any) -> "Runtime":
         """With another plan, and so without what was found out for this one."""
-        return replace(self, **changes, _found={}, _prices={})
+        return replace(self, **changes, _found={}, _prices={}, _summarisers={})
 
     def everyone(self) -> "Iterator[Runtime]":
         """Each agent that may work on one of its runs, once for each model."""
         for agent in [self, *self.team.values()]:
-            yield from [agent, *agent.fallbacks, *agent.summarisers.values()]
+            yield from [agent, *agent.fallbacks]
+            for place, strategy in enumerate(agent.plan.compaction):
+                if isinstance(strategy, Summarise) and strategy.parts:
+                    yield agent.summariser(place)
             for inner in agent.inner.values():
                 yield from inner.everyone()
+
+    def summariser(self, place: int) -> "Runtime":
+        """An agent with no tools, whose runs leave nothing in any store, trace or server."""
+        if place not in self._summarisers:
+            strategy = self.plan.compaction[place]
+            assert isinstance(strategy, Summarise)
+            model, endpoint = strategy.parts or (self.plan.model, self.endpoint)
+            plan = Plan(
+                model.for_plain_text(),
+                load_machine(model.protocol.name),
+                self.plan.call_machine,
+                instructions=clean_text(strategy.instructions),
+                limits=self.plan.limits.for_one_answer(),
+            )
+            toolbox = Toolbox((), model.protocol)
+            self._summarisers[place] = Runtime(
+                self.with_tools, plan, toolbox, None, endpoint, MemoryStore(), False, self.backoff
+            )
+        return self._summarisers[place]
+
+    def require_sound(self) -> None:
+        if self.flaw:
+            raise UsageError(self.flaw)
 
     def serving(self, run: Run) -> "Runtime":
         """The agent and the model whose turn it is. A deployment may have changed the models."""

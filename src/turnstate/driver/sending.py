@@ -3,16 +3,21 @@
 import asyncio
 import time
 import uuid
+from contextlib import suppress
 from typing import Any
 
 from turnstate.conversation.opening import Opening
 from turnstate.driver.owner import POLL_SECONDS
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import Blocked, HandedOver, RunBusy, UsageError
+from turnstate.errors import Blocked, HandedOver, RunBusy, UnknownRun, UsageError
 from turnstate.journal.records import Heard
-from turnstate.store.summaries import RunSummary
-from turnstate.tools.declare import Context
+from turnstate.journal.verdicts import have_changed
+from turnstate.run.duty import require_same_agent, require_same_hooks
+from turnstate.run.folding import fold
+from turnstate.run.state import Run
+from turnstate.store.base import Store
+from turnstate.tools.declare import context_of
 from turnstate.tools.hooks import on_prompt
 
 
@@ -21,27 +26,43 @@ async def send(
 ) -> str:
     """Returns the id that the message has in transcripts."""
     run = await _receiver(runtime, run_id)
-    if run.agent != runtime.plan.agent:
-        raise UsageError(f"Run {run.run_id!r} belongs to another agent, {run.agent!r}. Use that.")
+    if run.start.parent:
+        raise UsageError(f"Run {run.id!r} is part of {run.start.parent!r}. Send it to that one.")
+    require_same_agent(runtime.plan, run)
+    require_same_hooks(runtime.plan, run)
     if run.state == "queued":
         raise RunBusy(
-            f"Run {run.run_id!r} has not begun. Send the text as the conversation's next message."
+            f"Run {run.id!r} has not begun. Send the text as the conversation's next message."
         )
-    context = Context(deps, run.run_id, "", "", run.conversation_id)
-    passage = await on_prompt(runtime.plan, opening.parts, context)
+    passage = await on_prompt(
+        runtime.plan, opening.parts, context_of(runtime.plan, run, None, deps)
+    )
     if block := passage.block:
         raise Blocked(block.reason) from block.exception
-    name = f"{run.run_id}+{message_id or uuid.uuid4().hex[:12]}"
+    name = f"{run.id}+{message_id or uuid.uuid4().hex[:12]}"
     message = Heard(name, time.time(), passage.value, passage.verdicts)
-    await runtime.store.post(run.run_id, name, message)
+    await runtime.store.post(run.id, name, message)
+    if message_id:
+        await _require_same_text(runtime.store, run, message)
     return name
 
 
-async def _receiver(runtime: Runtime, run_id: str) -> RunSummary:
+async def _require_same_text(store: Store, run: Run, message: Heard) -> None:
+    # The inbox first, since a message moves from there into the journal.
+    waiting = (await store.inbox(run.id)).values()
+    stored = [*waiting, *run.journal]
+    with suppress(UnknownRun):  # The memory store has forgotten the run since.
+        stored += await store.read(run.id, len(run.journal))
+    for first in (x for x in stored if isinstance(x, Heard) and x.id == message.id):
+        if first.parts != message.parts and not have_changed(first.verdicts):
+            raise UsageError("That message_id was sent with another text. Choose a new one.")
+
+
+async def _receiver(runtime: Runtime, run_id: str) -> Run:
     presence = presence_in(runtime.store)
     while presence.preparing(run_id) and not presence.is_held_up(run_id):
         await asyncio.sleep(POLL_SECONDS)
     try:
-        return await runtime.store.summary(run_id)
+        return fold(await runtime.store.read(run_id))
     except HandedOver as message:
-        return await runtime.store.summary(message.receiver)
+        return fold(await runtime.store.read(message.receiver))

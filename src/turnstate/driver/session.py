@@ -213,8 +213,11 @@ class Session(PreparingOwner):
     ) -> Run:
         # An inner run was put to these checks before its outer run recorded anything.
         self._take_over = take_over or self._outer is not None
+        may_leave = not self._outer and outside.are_deliveries(decisions)
         if not self._outer:
-            run_id, decisions = await outside.received(self._runtime, run_id, decisions, self._deps)
+            run_id, decisions = await outside.received(
+                self._runtime, run_id, decisions, self._deps, take_over=take_over
+            )
         try:
             run = await self._resume(run_id, decisions)
         except HandedOver as message:
@@ -222,7 +225,7 @@ class Session(PreparingOwner):
                 raise
             return await self._follow(message.receiver)
         except RunBusy:
-            if self._outer or not outside.are_deliveries(decisions):
+            if not may_leave:
                 raise
             run = await self._leave_results(run_id, decisions)
         return await self._with_early_results(run)
@@ -240,8 +243,10 @@ class Session(PreparingOwner):
 
     async def _with_early_results(self, run: Run) -> Run:
         """Looked for after the run is let go, so that their sender or we are sure to go on."""
+        if run.kind == "final" and any(call.took("delivered") for call in run.calls.values()):
+            await outside.posted(self._runtime, run)
         with suppress(RunBusy):
-            while run.kind == "waiting" and not (self._outer or self._events.stopped.done()):
+            while run.kind == "waiting" and not self._outer:
                 if not await outside.posted(self._runtime, run):
                     break
                 run = await self._resume(run.id, ())
@@ -277,8 +282,6 @@ class Session(PreparingOwner):
                 duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
                 event = replace(self._resume_event(run, lease, decisions), duty=duty)
                 await self._drive_on(prepared, run, lease, event)
-            if posted:
-                await outside.posted(runtime, run)
         return run
 
     async def cancel(self, run_id: str) -> Run:
@@ -300,7 +303,10 @@ class Session(PreparingOwner):
         await self._store.ask_to_stop(run_id)
         while True:
             with suppress(RunBusy):
-                return await self._take_up(*await self._claim(run_id), lambda _: None)
+                run = await self._take_up(*await self._claim(run_id), lambda _: None)
+                with suppress(UsageError):  # To cancel takes less of the run's agent than this.
+                    run = await self._with_early_results(run)
+                return run
             await asyncio.sleep(POLL_SECONDS)
 
     async def supersede(self, run_id: str) -> Run:
@@ -311,13 +317,13 @@ class Session(PreparingOwner):
         return run
 
     def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
-        plan, parent = self._runtime.plan, run.start.parent
+        plan, parent = self._runtime.serving(run).plan, run.start.parent
         if run.kind != "final" and parent and not self._outer:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
         if not self._take_over:
             require_same_duty(plan, run)
         if run.kind != "final":
-            require_same_protocol(self._runtime.serving(run).plan, run)
+            require_same_protocol(plan, run)
         events_for(run, decisions)
 
     async def _create(
@@ -348,9 +354,8 @@ class Session(PreparingOwner):
         return await delegate(order, self._runtime.serving(run), outer, open_session)
 
     async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
-        runtime = self._runtime.serving(run).summarisers[asked.strategy]
-        request = RunRequest(Opening([text_to_summarise(run, asked)]))
-        written = await Session(runtime).start(request)
+        runtime = self._runtime.serving(run).summariser(asked.strategy)
+        written = await Session(runtime).start(RunRequest(Opening([text_to_summarise(run, asked)])))
         attempts = ((x.request.at, x.fullest) for x in written.attempts)
         return Summarised(
             written.state,

@@ -40,6 +40,10 @@ class Duty:
     agent: str | None = None
     owed: list[Owed] = field(default_factory=list)
     has_deps: bool = False
+    hooks: list[str] = field(default_factory=list)
+    """Each as `CLASS.METHOD`."""
+    holders: "Duty | None" = None
+    """That of the agent to which the conversation has been handed, for as long as it has it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ would take more room than the words.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from turnstate.errors import StoreError
@@ -21,6 +21,7 @@ from turnstate.protocols.values import JSON, Object
 FORMAT = 2
 
 _SHARED = "shared"
+_STEP_TAGS = ("transition", "task_moved", "Transition", "TaskMoved")
 _to_text = json.JSONEncoder(separators=(",", ":"), default=to_data, check_circular=False).encode
 
 
@@ -60,6 +61,15 @@ def decode(text: str, run_id: str) -> list[Record]:
             "wrote it, upgrade; otherwise the journal is damaged. Nothing was changed."
         ) from None
     return records
+
+
+def steps_in(text: str) -> Iterator[tuple[str, str, str]]:
+    """The machine, source and destination of each change of state. It is quicker than `decode`."""
+    for row in json.loads(text):
+        if isinstance(row, list) and row[0] in _STEP_TAGS:
+            step = _in_current_format(row)
+            if step["dest"] and not (step["tag"] == "task_moved" and step.get("why")):
+                yield step["machine"], step["source"], step["dest"]
 
 
 def _in_current_format(row: JSON) -> Object:

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from importlib.util import find_spec
 
 from turnstate.errors import needs_extra
@@ -47,6 +48,8 @@ def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     ]
     if more := len(labels) - len(shown):
         lines.append(f"and {more} more")
+    if edge.count:
+        return [f"{edge.count:,} time{'s' * (edge.count > 1)}", *lines]
     if graph.per or not edge.steps:
         return lines
     numbers = ", ".join(map(str, edge.steps[:_NUMBERS_PER_EDGE]))
@@ -88,6 +91,8 @@ def _direction(graph: Graph) -> str:
 def _stroke(graph: Graph, edge: Edge) -> tuple[str, int]:
     if edge.steps:
         return _TAKEN, 3
+    if edge.count is not None:
+        return (_TAKEN, 1 + len(str(edge.count))) if edge.count else (_OTHER, 1)
     return (_NORMAL, 3) if edge.is_normal and not graph.has_path else (_OTHER, 1)
 
 
@@ -211,20 +216,21 @@ def to_json(graph: Graph) -> str:
     return json.dumps(graph.to_dict(), indent=1) + "\n"
 
 
-def _picture(graph: Graph, format: str) -> bytes:
+@lru_cache(maxsize=64)
+def _picture(dot: str, format: str) -> bytes:
     with needs_extra("pygraphviz", "A picture"):
         import pygraphviz
-    picture: bytes = pygraphviz.AGraph(string=to_dot(graph)).draw(format=format, prog="dot")
+    picture: bytes = pygraphviz.AGraph(string=dot).draw(format=format, prog="dot")
     return picture
 
 
 def to_svg(graph: Graph) -> str:
-    svg = _picture(graph, "svg").decode()
+    svg = _picture(to_dot(graph), "svg").decode()
     return svg[svg.index("<svg") :]
 
 
 def to_png(graph: Graph) -> bytes:
-    return _picture(graph, "png")
+    return _picture(to_dot(graph), "png")
 
 
 FORMATS: dict[str, Callable[[Graph], str | bytes]] = {

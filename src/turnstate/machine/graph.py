@@ -1,6 +1,7 @@
 """What a diagram shows: states, and one edge for each pair of them."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
@@ -10,6 +11,8 @@ from turnstate.machine.spec import MachineSpec
 
 Step = tuple[str, str, str]
 """Source, trigger and destination."""
+StepCounts = Counter[tuple[str, str, str]]
+"""By machine, source and destination."""
 
 
 @dataclass
@@ -37,6 +40,8 @@ class Edge:
     steps: list[int] = field(default_factory=list)
     """At which points of its path a run took this edge, counting from 1."""
     taken_by: list[str] = field(default_factory=list)
+    count: int | None = None
+    """How often a store's runs took it, if that is shown."""
 
 
 @dataclass
@@ -112,7 +117,10 @@ class Graph:
         return cls(data["name"], data["initial"], nodes, edges, False, guarded, data.get("per"))
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(self)
+        for edge in (edge for edge in data["edges"] if edge["count"] is None):
+            del edge["count"]
+        return data
 
     @property
     def has_path(self) -> bool:
@@ -137,6 +145,23 @@ class Graph:
         if current:
             nodes[current].is_current = True
             nodes[current].keys += [key] * bool(key)
+        self.states, self.edges = list(nodes.values()), list(edges.values())
+        return self
+
+    def mark_counts(self, counts: StepCounts) -> Self:
+        """A step that is drawn as another state's, or as that of many, counts there."""
+        edges = {(edge.source, edge.dest): edge for edge in self.edges}
+        nodes = {node.name: node for node in self.states}
+        for edge in self.edges:
+            edge.count = 0
+        for (machine, source, dest), count in sorted(counts.items()):
+            if machine != self.name:
+                continue
+            like = nodes.setdefault(source, Node(source, "working")).ends_like
+            nodes.setdefault(dest, Node(dest, "final"))
+            drawn = (edges.get((each, dest)) for each in (source, like or source, None))
+            edge = next(filter(None, drawn), None) or Edge(source, dest)
+            edge.count, edges[edge.source, dest] = (edge.count or 0) + count, edge
         self.states, self.edges = list(nodes.values()), list(edges.values())
         return self
 

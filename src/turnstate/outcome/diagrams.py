@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.machine.draw import FORMATS
+from turnstate.machine.graph import StepCounts
 from turnstate.outcome.graphs import Drawable, graph_of
 from turnstate.outcome.outcome import Outcome, run_of
 
@@ -16,6 +17,7 @@ def diagram(
     *,
     run: Outcome[Any] | None = None,
     detail: bool = False,
+    counts: StepCounts | None = None,
 ) -> str: ...
 
 
@@ -26,12 +28,18 @@ def diagram(
     format: Literal["png"],
     run: Outcome[Any] | None = None,
     detail: bool = False,
+    counts: StepCounts | None = None,
 ) -> bytes: ...
 
 
 @overload
 def diagram(
-    machine: Drawable, format: str, *, run: Outcome[Any] | None = None, detail: bool = False
+    machine: Drawable,
+    format: str,
+    *,
+    run: Outcome[Any] | None = None,
+    detail: bool = False,
+    counts: StepCounts | None = None,
 ) -> str | bytes: ...
 
 
@@ -41,6 +49,7 @@ def diagram(
     *,
     run: Outcome[Any] | None = None,
     detail: bool = False,
+    counts: StepCounts | None = None,
 ) -> str | bytes:
     """Draw a machine: a shipped one by name, a file by path, or the one that `run` used.
 
@@ -48,11 +57,12 @@ def diagram(
 
     `format` is `mermaid`, `dot`, `svg`, `png` (which gives bytes) or `json`.
     Edges are labelled with their triggers. With `detail`, and in JSON, all their rows are named
-    with their guards.
+    with their guards. `counts`, from `Runs.count_steps`, shows how often each edge was taken.
     """
     if format not in FORMATS:
         raise UsageError(f"Unknown diagram format {format!r}. {suggest(format, FORMATS)}")
     detail = detail or format == "json"
-    return FORMATS[format](
-        graph_of(machine, run_of(run) if run is not None else None, detail=detail)
-    )
+    if counts is not None and run is not None:
+        raise UsageError("A diagram shows one run's path or a store's counts, not both.")
+    graph = graph_of(machine, run_of(run) if run is not None else None, detail=detail)
+    return FORMATS[format](graph if counts is None else graph.mark_counts(counts))

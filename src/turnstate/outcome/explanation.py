@@ -15,13 +15,14 @@ from turnstate.run.loop.guards import MAX_RETRY_AFTER
 from turnstate.run.state import Run
 
 _QUOTE_LIMIT = 300
+_SETTLED = ("unknown", "applied")
 _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
     "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
 )
 _OVERFLOW = (
     "Nothing more could be left out. The conversation can go on with a model that has a larger "
-    "window, or with summarise(...) in compact=."
+    "window, or with a summary: see summarise(...) for compact=."
 )
 _CUT_BY_OLLAMA = (
     "The context window overflowed, and Ollama dropped part of the conversation. Raise "
@@ -123,8 +124,7 @@ def _detours(run: Run) -> Iterator[str]:
     if count := len(run.compactions):
         yield f"The conversation was compacted {'once' if count == 1 else f'{count} times'}."
     for summary in [x for x in run.summaries if x.ended and not x.is_used][-1:]:
-        why = "was no shorter" if summary.text else f"ended {summary.ended and summary.ended.state}"
-        yield f"A summary was not used: it {why}."
+        yield f"A summary was not used: {summary.why_unused}."
     if run.kind == "final" and run.unanswered:
         yield f"Messages that were not answered: {len(run.unanswered)}."
 
@@ -154,6 +154,8 @@ def _ending(run: Run) -> Iterator[str]:
         yield "A tool that the server runs may have had effects; check before you go on."
     if run.state == "incomplete" and (last.trigger == "http_error" or last.source == "compacting"):
         yield _OVERFLOW
+        if run.holder:
+            yield "The model is that of the agent which has the conversation, so change it there."
     elif step := _NEXT_STEPS.get(run.state):
         go_on = "send another message" if run.start.is_chat else "run again with after="
         yield step.format(go_on=go_on, Go_on=go_on.capitalize())
@@ -200,8 +202,12 @@ def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
 
 
 def _calls(run: Run) -> Iterator[str]:
-    if done := _names(call for call in run.calls.values() if call.state == "succeeded"):
+    succeeded = [call for call in run.calls.values() if call.state == "succeeded"]
+    settled = [x for x in succeeded if (x.path[-1].source, x.path[-1].trigger) == _SETTLED]
+    if done := _names(call for call in succeeded if call not in settled):
         yield f"Tools that succeeded: {done}."
+    if settled:
+        yield f"Had their effect, on a person's word: {_names(settled)}."
     if errored := _names(call for call in run.calls.values() if call.state == "errored"):
         yield f"Reported an error, possibly after some effect: {errored}."
     forbidden = (call for call in run.calls.values() if call.state == "forbidden" and _rules(call))

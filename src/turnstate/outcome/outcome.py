@@ -172,6 +172,11 @@ class Outcome(Generic[T]):
         """Every tool call of the run, whether it ran or not."""
         return list(self._run.calls.values())
 
+    @cached_property
+    def inner_runs(self) -> "dict[str, Outcome[Any]]":
+        """By the id of each call to another agent, that agent's run. Empty in a `Conversation`."""
+        return {call_id: Outcome(run) for call_id, run in self._run.inner.items()}
+
     @property
     def receipts(self) -> list[Receipt]:
         """One for each call that succeeded in this task, on the server too."""
@@ -305,4 +310,6 @@ def _turn_to_dict(turn: Turn) -> Object:
 
 def run_of(outcome: Outcome[Any]) -> Run:
     """Afresh, since a caller may have changed what the outcome handed out."""
-    return fold(outcome.journal, outcome._run.earlier)
+    run = fold(outcome.journal, outcome._run.earlier)
+    run.inner, run.kept_in = outcome._run.inner, outcome._run.kept_in
+    return run

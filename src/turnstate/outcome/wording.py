@@ -43,6 +43,16 @@ _CALL = {
     "awaiting_result": "was started; it waits for its result from outside",
     "awaiting_approval": "has not started: it waits for approval",
 }
+_FROM_OUTSIDE = "was started, and its result came from outside"
+_FAILED_OUTSIDE = "was started, and word came from outside that it had no effect"
+_FOUND = {
+    ("unknown", "applied"): "gave no result; a person said that it had its effect",
+    ("reconciling", "applied"): "gave no result; its reconciler found that it had its effect",
+    ("awaiting_result", "delivered"): _FROM_OUTSIDE,
+    ("unknown", "delivered"): _FROM_OUTSIDE,
+    ("awaiting_result", "failed_outside"): _FAILED_OUTSIDE,
+    ("unknown", "failed_outside"): _FAILED_OUTSIDE,
+}
 
 
 def as_json_text(value: Any) -> str:
@@ -58,9 +68,12 @@ def call_text(call: Call) -> str:
 
 
 def call_fate(call: Call) -> str:
-    tries = f" ({call.tries} tries)" if call.tries > 1 else ""
-    changed = f", with arguments that a {call.changed_by} changed" if call.changed_by else ""
-    return _CALL.get(call.state, "has not started") + tries + changed
+    # An agent behind a call is started again after each wait, which repeats nothing.
+    tries = f" ({call.tries} tries)" if call.tries > 1 and not call.terms.delegates else ""
+    last = (call.path[-1].source, call.path[-1].trigger) if call.path else ("", "")
+    fate = _FOUND.get(last) or _CALL.get(call.state, "has not started")
+    who = " and then a ".join(call.changed_by)
+    return fate + tries + f", with arguments that a {who} changed" * bool(who)
 
 
 def broken_rule_text(broken: BrokenRule) -> str:
@@ -126,10 +139,20 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [as_call(wait) for call in outcome.calls for wait in call.waits if wait.ref.is_inner]
     for call in [*outcome.calls, *inner]:
-        if call.may_have_written or (call.state == "awaiting_result" and call.effect != "read"):
+        is_open = call.may_have_written or call.state == "awaiting_result"
+        if is_open and call.effect != "read":
             yield f"Whether {call_text(call)} had its effect."
-    for move in (move for move in outcome.task_path if move.dest is None):
-        yield f"The state of {move.machine}{f' for {move.key}' if move.key else ''}. {move.why}"
+    whys = {(move.machine, move.key): move.why for move in outcome.task_path if move.dest is None}
+    for name, state in outcome.task_states.items():
+        copies = state if isinstance(state, dict) else {"": state}
+        for key in (key for key in copies if copies[key] is None):
+            why = whys.get((name, key), "It was lost in an earlier run.")
+            yield f"The state of {name}{f' for {key}' if key else ''}. {why}"
+    for inner_run in outcome.inner_runs.values():
+        errored = (call for call in inner_run.calls if call.state == "errored")
+        yield from (f"Whether {call_text(x)} had some effect before its error." for x in errored)
+    if not (outcome.path and outcome.path[-1].kind != "working"):
+        yield "How the run will end."
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]
     if lost:
         attempts = f"attempt{'s' * (len(lost) > 1)} {', '.join(lost)}"

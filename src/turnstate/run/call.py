@@ -45,8 +45,8 @@ class Call:
     """What the hooks said of the call and of its result."""
     deadline: float | None = field(default=None, repr=False)
     """For a result from outside, as a Unix time."""
-    changed_by: str | None = field(default=None, repr=False)
-    """`person` or `hook`, if its arguments are not those that the model wrote."""
+    changed_by: tuple[str, ...] = field(default=(), repr=False)
+    """`person` or `hook`, for each that has changed the arguments that the model wrote."""
     first_signature: str | None = field(default=None, repr=False)
     is_screened: bool = field(default=False, repr=False)
     is_approved: bool = field(default=False, repr=False)
@@ -191,7 +191,8 @@ class Call:
 
     def _change(self, terms: c.Terms, by: str) -> None:
         assert terms.read_as
-        self.first_signature, self.changed_by = self.first_signature or self.signature, by
+        self.first_signature = self.first_signature or self.signature
+        self.changed_by = (*(other for other in self.changed_by if other != by), by)
         self.terms, self.wire = terms, terms.read_as
         self.arguments = copied(self.wire.arguments)
 

@@ -89,11 +89,17 @@ def decide(
         _draw_tasks(step)
     if "calls_settled" in plan.machine.spec.states[run.state].triggers:
         _offer_turns(step)
-    # They have no run of their own, and so stay in the conversation unanswered.
-    for message in step.messages if run.kind == "final" else ():
-        if message.sent_as is None:
-            step.record(message)
+    if run.kind == "final":
+        _tie_up(step)
     return run.journal[known:], step.effects
+
+
+def _tie_up(step: Step) -> None:
+    # They have no run of their own, and so stay in the conversation unanswered.
+    for message in (message for message in step.messages if message.sent_as is None):
+        step.record(message)
+    for early_read in [x for x in step.run.calls.values() if x.state == "awaiting_result"]:
+        step.fire_call(early_read, "stop")
 
 
 def _take(step: Step, record: r.Record, trigger: str) -> None:

@@ -117,7 +117,7 @@ def apply(run: Run, record: r.Record) -> None:
                 run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
                 run.rounds_seen.add(fingerprint)
         case r.Checked():
-            run.verdict, run.attempt.replacement = record, record.replacement
+            run.verdict = run.attempt.checked = record
         case r.Forbidden(call_id=call_id, message=message):
             run.calls[call_id].error = message
         case r.RepairAsked():

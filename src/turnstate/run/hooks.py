@@ -32,6 +32,10 @@ class Hooks:
     def at(self, *points: Point) -> list[Hook]:
         return [hook for hook in self.all if hook.point in points]
 
+    @property
+    def names(self) -> list[str]:
+        return sorted({f"{hook.name}.{hook.point}" for hook in self.all})
+
     def then(self, later: Iterable[Hook]) -> "Hooks":
         """One that is in both is asked once, in its later place."""
         later = tuple(later)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from turnstate.errors import UsageError
 
@@ -72,3 +72,8 @@ class Limits:
             bounds = [bound for bound in (getattr(self, name), left) if bound is not None]
             object.__setattr__(narrower, name, min(bounds, default=None))
         return narrower
+
+    def for_one_answer(self) -> "Limits":
+        """For a summary, which the run that asks for it pays and times."""
+        unbounded = replace(self, total_tokens=None, cost=None, seconds=None, output_tokens=None)
+        return replace(unbounded, turns=1, repairs=0)

@@ -83,6 +83,8 @@ class Team:
     holder: str | None = None
     """None for the agent whose run it is."""
     holders_checks: Sequence[Check] = ()
+    hook_names: Sequence[str] = ()
+    holders_hook_names: Sequence[str] = ()
     others_tasks: Collection[str] = ()
     """The task files that are not the holder's. They govern only the tools that they name."""
     unowed_tasks: Collection[str] = ()

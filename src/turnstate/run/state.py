@@ -37,8 +37,12 @@ class Attempt:
     is_kept: bool = False
     job_id: str | None = None
     origin: Origin = field(kw_only=True)
-    replacement: str | None = None
-    """What a hook made of its answer."""
+    checked: r.Checked | None = None
+
+    @property
+    def replacement(self) -> str | None:
+        """What a hook made of its answer."""
+        return self.checked.replacement if self.checked else None
 
     @property
     def fullest(self) -> r.Replied | None:
@@ -54,6 +58,20 @@ class Summary:
     """How many turns the run had when it asked."""
     ended: Summarised | None = None
     is_used: bool = False
+
+    @property
+    def why_unused(self) -> str:
+        if self.ended is None:
+            return "no answer was read"
+        if self.text is not None:
+            return "it was no shorter"
+        error = self.ended.attempts[-1].reply.error if self.ended.attempts else None
+        cause = (
+            f" ({f'HTTP {error.status}: ' * bool(error.status)}{error.message[:200]})"
+            if error
+            else ""
+        )
+        return f"it ended {self.ended.state}{cause}"
 
     @property
     def text(self) -> str | None:
@@ -73,6 +91,10 @@ class Run:
     """Whether it is in a conversation's line and has not been admitted. It may have ended there."""
     earlier: "Run | None" = field(default=None, compare=False, repr=False)
     """The run before it in its conversation, which has ended."""
+    inner: "dict[str, Run]" = field(default_factory=dict, compare=False, repr=False)
+    """By call id. They are read from the store once the run is to become an outcome."""
+    kept_in: str | None = field(default=None, compare=False, repr=False)
+    """As `Store.location`."""
     rendered: Any = field(default=None, compare=False, repr=False)
     """Kept by the view of a later run, so that each run is rendered once."""
     state: str = "ready"

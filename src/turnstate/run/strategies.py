@@ -1,5 +1,6 @@
 """The ways in which a conversation can be made smaller for its model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +22,14 @@ class DropResults:
 @dataclass(frozen=True)
 class Summarise:
     model: Any
-    """A `Model` or its name. In a plan it is the name."""
+    """A `Model` or its name. In a plan it is the name, or None for the model whose turn it is."""
     instructions: str
+    parts: Any = None
+    """In a plan, what `parts_of` gives for the model."""
 
 
 Strategy = DropResults | Summarise
+DEFAULT: Sequence[Strategy] = (DropResults(None),)
 
 
 def drop_results(keep: int | None = None) -> DropResults:
@@ -39,8 +43,11 @@ def drop_results(keep: int | None = None) -> DropResults:
     return DropResults(keep)
 
 
-def summarise(model: Any, *, instructions: str = _INSTRUCTIONS) -> Summarise:
-    """For `compact=`: have `model` write a summary, which stands for the older half."""
+def summarise(model: Any = None, *, instructions: str = _INSTRUCTIONS) -> Summarise:
+    """For `compact=`: have `model` write a summary, which stands for the older half.
+
+    By default it is the model that has the conversation, which may be a fallback.
+    """
     if not (isinstance(instructions, str) and instructions.strip()):
         raise UsageError("A summary's instructions must be some text.")
     return Summarise(model, instructions)

@@ -4,8 +4,10 @@ import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal.beginnings import Duty
 from turnstate.journal.receipts import Receipt
 from turnstate.journal.records import (
@@ -18,6 +20,8 @@ from turnstate.journal.records import (
     Started,
     Transition,
 )
+from turnstate.machine.graph import StepCounts
+from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 
@@ -72,6 +76,25 @@ class Store(ABC):
 
     A conversation's *line* is its runs in order, without branches and inner runs.
     """
+
+    @property
+    def location(self) -> str | None:
+        """A SQLite file's path, `postgresql` for that, or None for memory. It holds no secret."""
+        return None
+
+    async def surround(self, run: Run) -> Run:
+        """Give a run its inner runs, for those who will look at it."""
+        run.kept_in = self.location
+        for call in run.calls.values():
+            if call.terms.delegates and call.tries and call.id not in run.inner:
+                with suppress(UnknownRun, StoreError):
+                    inner = fold(await self.read(call.inner_run_id))
+                    run.inner[call.id] = await self.surround(inner)
+        return run
+
+    @abstractmethod
+    async def count_steps(self) -> StepCounts:
+        """It reads every journal."""
 
     @abstractmethod
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:

@@ -26,6 +26,7 @@ class Database(ABC):
 
     name: str
     """For messages. It holds no password."""
+    location = "postgresql"
     was_reached = False
     threads: ClassVar[int]
     errors: ClassVar[tuple[type[Exception], ...]]

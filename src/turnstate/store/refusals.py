@@ -84,7 +84,7 @@ def check_not_blocking(start: Started, ahead: RunSummary) -> None:
     elif start.if_busy == "replace":
         return
     elif ahead.state == "awaiting_result":
-        remedy = 'a result. Pass that with resume(results=...), stop waiting with if_busy="replace"'
+        remedy = "a result. Pass that with resume(results=...)"
     else:
         remedy = 'a decision. Approve or deny its calls, deny them with if_busy="replace"'
     raise ConversationBlocked(

@@ -53,6 +53,7 @@ _FORMAT_2 = (
     "ALTER TABLE turnstate_runs ADD COLUMN is_stop_wanted BOOLEAN NOT NULL DEFAULT FALSE",
     "UPDATE turnstate_runs SET is_stop_wanted = TRUE WHERE is_stop_asked",
     "CREATE INDEX turnstate_runs_by_parent ON turnstate_runs (parent) WHERE parent IS NOT NULL",
+    "CREATE INDEX turnstate_runs_unended ON turnstate_runs (started_at) WHERE kind != 'final'",
     "CREATE INDEX turnstate_runs_by_conversation ON turnstate_runs (conversation, place)",
     """CREATE TABLE turnstate_keys (
         conversation TEXT NOT NULL,

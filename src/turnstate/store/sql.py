@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from turnstate.errors import StoreError, UnknownConversation
 from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
+from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
 from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
 from turnstate.store.database import Database, Execute
@@ -45,6 +46,18 @@ class SqlStore(Store):
     @property
     def _process(self) -> _Process:
         return self._processes.get()
+
+    @property
+    def location(self) -> str:
+        return self._process.database.location
+
+    async def count_steps(self) -> StepCounts:
+        # In many short transactions, so that the store's other work goes on meanwhile.
+        counts, after = StepCounts(), ""
+        while page := await self._run(listing.count_steps, after, writes=False):
+            counts.update(page[0])
+            after = page[1]
+        return counts
 
     def _in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._process.threads, work)

@@ -63,6 +63,7 @@ class Sqlite(Database):
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
+        self.location = str(path)
         self._path = path
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None

@@ -76,6 +76,8 @@ class Query:
     labels: Mapping[str, str] = field(default_factory=dict)
     conversation: str | None = None
     before: Position | None = None
+    is_stuck: bool = False
+    """Only outer runs that have not ended, and that nobody drives."""
 
 
 def cursor_at(position: Position) -> str:

@@ -34,7 +34,7 @@ class TemporalAgent(Generic[T]):
     """Start and steer an agent's runs, which Temporal's workers drive.
 
     Nothing here calls a model or a tool. `deps` is for the hooks that must be asked before a prompt
-    or a result is stored, and so are asked here.
+    or a result is stored, and so are asked here. `take_over` is as for `worker`.
     """
 
     def __init__(
@@ -45,8 +45,9 @@ class TemporalAgent(Generic[T]):
         task_queue: str = TASK_QUEUE,
         approval_seconds: float | None = None,
         deps: Any = None,
+        take_over: bool = False,
     ) -> None:
-        self._deps = deps
+        self._deps, self._take_over = deps, take_over
         if approval_seconds is not None and not approval_seconds > 0:
             raise UsageError("approval_seconds must be above zero, or None to wait for ever.")
         self._agent, self._runtime, self._client = agent, runtime_of(agent), client
@@ -164,7 +165,9 @@ class TemporalAgent(Generic[T]):
     ) -> Outcome[T]:
         """As `Agent.resume`, on a worker."""
         given = arguments.decisions_of(approve, deny, settle, results, edit)
-        run_id, decisions = await outside.received(self._runtime, run_id, given, self._deps)
+        run_id, decisions = await outside.received(
+            self._runtime, run_id, given, self._deps, take_over=self._take_over
+        )
         decided, store = Decided([*decisions]), self._runtime.store
         await self._require_own_workflow(run_id)
         await store.post(run_id, letter := f"decisions-{uuid.uuid4().hex}", decided)

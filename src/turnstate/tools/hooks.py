@@ -18,6 +18,7 @@ from turnstate.run.plan import Plan
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.declare import Context
+from turnstate.tools.endings import Unsettled
 
 E = TypeVar("E", bound=c.CallEvent)
 
@@ -138,6 +139,8 @@ async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEv
 def brings_content(event: object) -> bool:
     """Whether it holds a tool's own words, and the hooks have yet to see them."""
     kinds = c.WithResult | c.Declined | c.Errored | c.FailedOutside
+    if isinstance(event, c.Interrupted):
+        return isinstance(event.exception, Unsettled) and not event.verdicts
     return isinstance(event, kinds) and not event.verdicts
 
 
@@ -158,6 +161,10 @@ async def _with_result(
 
     passage = await _through(hooks, event.result, arguments_for, to_json_data, context)
     event = replace(event, verdicts=passage.verdicts)
+    # An MCP tool's text beside its data is what the model reads.
+    if event.note and event.result is not None and not passage.is_changed:
+        said = await _through(hooks, event.note, arguments_for, _text, context)
+        return replace(event, note=said.value, verdicts=[*passage.verdicts, *said.verdicts])
     if block := passage.block:
         note = f"The call succeeded, but its result is withheld: {block.reason}"
         return replace(event, result=None, media=[], note=note, exception=block.exception)

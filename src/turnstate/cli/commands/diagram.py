@@ -35,6 +35,9 @@ def diagram(
         ),
     ] = None,
     detail: Annotated[bool, Option("--detail", help="Label edges with their guards too.")] = False,
+    counts: Annotated[
+        bool, Option("--counts", help="Show how often the store's runs took each edge.")
+    ] = False,
     output: o.Output = None,
     guards: o.Guards = None,
     store: o.Store = None,
@@ -43,7 +46,9 @@ def diagram(
     if format == "png" and not output and sys.stdout.isatty():
         raise UsageError("A PNG is no text. Write it to a file with -o.")
     outcome = None if run is None else existing_runs(store).get_sync(run)
-    drawn = diagrams.diagram(machine_to_draw(name, guards), format, run=outcome, detail=detail)
+    machine = machine_to_draw(name, guards)
+    steps = existing_runs(store).count_steps_sync() if counts else None
+    drawn = diagrams.diagram(machine, format, run=outcome, detail=detail, counts=steps)
     data = drawn.encode() if isinstance(drawn, str) else drawn
     if output is None:
         with writing_to_stdout() as stdout:

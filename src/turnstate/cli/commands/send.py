@@ -7,11 +7,12 @@ from typer import Argument
 
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
+from turnstate.cli.home import existing_runs
 from turnstate.cli.inputs import read_prompt
 from turnstate.cli.launch import Launch
 from turnstate.cli.runner import Runner
 from turnstate.cli.streams import complain
-from turnstate.errors import Blocked
+from turnstate.errors import Blocked, UsageError
 
 
 def send(
@@ -24,6 +25,8 @@ def send(
     store: o.Store = None,
 ) -> int:
     """The model gets it with its next request. For a run that has ended, the status is 5."""
+    if not (agent or Launch.recall(existing_runs(store).get_sync(run_id).label)):
+        raise UsageError(f"Run {run_id!r} was not started from here. Pass --agent FILE.py:NAME.")
     with closing(Runner(Launch.of_agent(agent, deps), store, earlier_run=run_id)) as runner:
         try:
             runner.send(run_id, read_prompt(text, is_needed=True) or "")

@@ -141,5 +141,6 @@ def _attempts(outcome: Outcome[Any]) -> Iterator[str]:
     for turn in outcome.summaries:
         yield ""
         yield one_line(f"Summary by {turn.model}, {'used' if turn.in_history else 'not used'}")
-        yield _row("generation", wording.four_facts(turn)["generation"])
+        facts = wording.four_facts(turn)
+        yield from (_row(name, facts[name]) for name in ("transport", "generation"))
         yield _row("text", turn.content.text or "none")

@@ -6,14 +6,18 @@ from typing import Any
 
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UnknownRun, UsageError
+from turnstate.journal import call_events as c
 from turnstate.journal.call_events import Decision, Delivery
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.records import Posted
 from turnstate.run.calls.waiting import events_for, has_taken
+from turnstate.run.duty import require_same_duty
+from turnstate.run.events import Event, Waited
 from turnstate.run.folding import fold
 from turnstate.run.hooks import Hook
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+from turnstate.store.base import Store
 from turnstate.tools.declare import context_of
 from turnstate.tools.hooks import after_call, brings_content
 
@@ -38,7 +42,7 @@ def are_deliveries(decisions: Sequence[Decision]) -> bool:
 
 
 async def received(
-    runtime: Runtime, run_id: str, decisions: Sequence[Decision], deps: Any
+    runtime: Runtime, run_id: str, decisions: Sequence[Decision], deps: Any, *, take_over: bool
 ) -> tuple[str, Sequence[Decision]]:
     """The run to resume, and the decisions as they may be stored."""
     store = runtime.store
@@ -48,20 +52,35 @@ async def received(
         outer_call = CallRef.parse(start.parent_call or "").path[0]
         run_id = str(start.parent)
         decisions = [replace(x, ref=x.ref.inside(outer_call)) for x in decisions]
-    if any(brings_content(x.verdict) for x in decisions) and any(
-        each.plan.hooks.at("after_call") for each in runtime.everyone()
-    ):
+    if any(brings_content(x.verdict) for x in decisions):
         run = fold(await store.read(run_id))
-        decisions = [await _screened(runtime, run, x, deps) for x in decisions]
+        # Another agent would lack the hooks, and its result may be stored before any other check.
+        if not take_over:
+            require_same_duty(runtime.serving(run).plan, run)
+        decisions = [
+            await _screened(runtime, run, x, deps)
+            for x in decisions
+            if not await _was_taken_inside(runtime, run, x)
+        ]
     return run_id, decisions
+
+
+async def _was_taken_inside(runtime: Runtime, run: Run, decision: Decision) -> bool:
+    """An inner run may have had it from its own inbox, of which the outer journal says nothing."""
+    if not (decision.ref.is_inner and are_deliveries([decision])):
+        return False
+    found = await _addressee(runtime, run, decision)
+    return has_taken(found.run, found.decision)
 
 
 async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -> Decision:
     if not brings_content(decision.verdict) or has_taken(run, decision):
         return decision
     found = await _addressee(runtime, run, decision)
-    if not (found.has_news and found.hooks):
+    if not (found.hooks and found.has_news):
         return decision
+    if deps is None and any(hook.takes_context for hook in found.hooks):
+        runtime.require_deps(run)
     call = found.run.calls[found.decision.ref.path[0]]
     context = context_of(found.plan, found.run, call, deps)
     return replace(decision, verdict=await after_call(found.hooks, call, decision.verdict, context))
@@ -85,10 +104,35 @@ async def _addressee(runtime: Runtime, run: Run, decision: Decision) -> _Address
 async def post(runtime: Runtime, run_id: str, deliveries: Sequence[Decision]) -> None:
     """For a run that someone is driving. Of two results for one call, the first stands."""
     run = fold(await runtime.store.read(run_id))
-    new = [x for x in deliveries if (await _addressee(runtime, run, x)).has_news]
-    for delivery in new:
-        letter_id = f"result {run.start.nonce} {'/'.join(delivery.ref.path)}"
-        await runtime.store.post(run_id, letter_id, Posted(delivery))
+    found = [(delivery, await _addressee(runtime, run, delivery)) for delivery in deliveries]
+    for delivery, addressee in [pair for pair in found if pair[1].has_news]:
+        await runtime.store.post(
+            run_id, letter_id := _letter_id(run, delivery.ref), Posted(delivery)
+        )
+        first = (await runtime.store.inbox(run_id)).get(letter_id, Posted(delivery))
+        assert isinstance(first, Posted)
+        if type(first.decision.verdict) is not type(delivery.verdict):
+            raise UsageError(f"Call {delivery.ref} was given both a result and an error.")
+        # The outer run's letter wakes it. An inner run looks in its own inbox before a new try.
+        if (inner := addressee.run) is not run:
+            own = replace(first.decision, ref=addressee.decision.ref)
+            await runtime.store.post(inner.id, _letter_id(inner, own.ref), Posted(own))
+
+
+def _letter_id(run: Run, ref: CallRef) -> str:
+    return f"result {run.start.nonce} {'/'.join(ref.path)}"
+
+
+async def result_in_place_of(store: Store, run: Run, event: Event) -> Event:
+    """A result that has come makes a new try needless, and a reconciler's denial wrong."""
+    kinds = c.Interrupted | c.Declined | c.FoundNotApplied | c.FoundNothing | c.WasDeferred | Waited
+    if not (
+        isinstance(event, kinds) and event.call_id and run.calls[event.call_id].may_take_result
+    ):
+        return event
+    letter = (await store.inbox(run.id)).get(_letter_id(run, CallRef((event.call_id,))))
+    is_result = isinstance(letter, Posted) and isinstance(letter.decision.verdict, c.Delivered)
+    return letter.decision.verdict if isinstance(letter, Posted) and is_result else event
 
 
 async def posted(runtime: Runtime, run: Run) -> list[Decision]:

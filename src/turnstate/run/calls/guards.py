@@ -160,6 +160,11 @@ def has_lost_try(facts: CallFacts) -> bool:
 
 
 @guard
+def was_started_again(facts: CallFacts) -> bool:
+    return facts.call.tries > 1
+
+
+@guard
 def is_still_running(facts: CallFacts) -> bool:
     return facts.call.is_still_running
 

@@ -88,4 +88,5 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
         return True
     if has_taken(run, decision):
         return False
-    raise UsageError(f"Call {ref} ({call.name}) cannot be {verb}: its state is {call.state}.")
+    late = " Its deadline had passed." * call.took("expired")
+    raise UsageError(f"Call {ref} ({call.name}) cannot be {verb}: its state is {call.state}.{late}")

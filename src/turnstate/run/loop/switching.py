@@ -7,6 +7,7 @@ from turnstate.journal import records as r
 from turnstate.journal.view_changes import HandedOff, ModelChanged
 from turnstate.protocols.history.translation import not_carried
 from turnstate.protocols.media import Media
+from turnstate.run.duty import duty_of
 from turnstate.run.facts import Facts
 from turnstate.run.loop.compaction import keep_compaction
 from turnstate.run.loop.guards import guard, has_fallback, has_refusal, spends
@@ -39,6 +40,10 @@ def switch(step: Step) -> None:
     is_handed_on = run.handoff is not None or plan.holder != run.holder
     if is_handed_on:
         step.record(HandedOff(plan.holder))
+    if run.duty and (plan.holder or run.duty.holders):
+        duty = duty_of(plan, run.duty, has_deps=False)
+        if duty != run.duty:
+            step.record(r.DutyChanged(duty))
     if plan.origin != run.origin:
         step.record(ModelChanged(plan.origin, sorted({*_left_out(step)})))
     if is_handed_on:

@@ -15,7 +15,10 @@ from turnstate.journal.records import (
     OpenedOnServer,
     Record,
     Started,
+    Transition,
 )
+from turnstate.journal.rulings import TaskMoved
+from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
 from turnstate.store import base
 from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
@@ -221,8 +224,19 @@ class MemoryStore(Store):
                 for run in runs
                 if query.labels.items() <= run.labels.items()
                 and query.conversation in (None, run.conversation_id)
+                and not (query.is_stuck and (run.kind == "final" or run.has_owner or run.parent))
             ),
         )
+
+    async def count_steps(self) -> StepCounts:
+        with _LOCK.get():
+            records = [record for entry in self._entries.values() for record in entry.records]
+        steps = (
+            x
+            for x in records
+            if isinstance(x, Transition) or (isinstance(x, TaskMoved) and not x.why)
+        )
+        return StepCounts((x.machine, x.source, x.dest) for x in steps if x.dest)
 
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
         with _LOCK.get():

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from turnstate.errors import HandedOver, UnknownRun
+from turnstate.journal.encoding import steps_in
 from turnstate.journal.records import Started
+from turnstate.machine.graph import StepCounts
 from turnstate.store.database import Execute
 from turnstate.store.refusals import unknown_run
 from turnstate.store.statements import inboxes
@@ -69,7 +71,8 @@ def find(execute: Execute, query: Query) -> list[RunSummary]:
         ("replace(labels, ?, '') != labels", as_text({name: value}))
         for name, value in query.labels.items()
     ]
-    return list(map(_summary, _page(execute, _RUNS, query, "state", own_labels)))
+    stuck = " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL" * query.is_stuck
+    return list(map(_summary, _page(execute, _RUNS + stuck, query, "state", own_labels)))
 
 
 def find_conversations(execute: Execute, query: Query) -> list[ConversationSummary]:
@@ -105,3 +108,12 @@ def _page(execute: Execute, sql: str, query: Query, state: str, filters: _Filter
     if query.limit is not None:
         sql += f" LIMIT {query.limit:d}"
     return list(execute(sql, *(value for _, *values in filters for value in values)))
+
+
+def count_steps(execute: Execute, after: str) -> tuple[StepCounts, str] | None:
+    """Those of the next few runs by id, and the last of those ids."""
+    sql = "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted ORDER BY id LIMIT 500"
+    if not (ids := [row[0] for row in execute(sql, after)]):
+        return None
+    sql = f"SELECT records FROM turnstate_journal WHERE run_id IN ({', '.join('?' * len(ids))})"
+    return StepCounts(x for (text,) in execute(sql, *ids) for x in steps_in(text)), ids[-1]

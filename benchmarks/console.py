@@ -1,0 +1,81 @@
+"""How long the console's pages take over a SQLite store of 100,000 runs."""
+
+import asyncio
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import httpx2
+
+from benchmarks.contenders import print_table
+from examples.orders import QUESTION, find_order
+from turnstate.store.locate import open_store
+from turnstate.testing import ScriptedModel, call, say
+from turnstate.ui.console.app import console
+from turnstate.ui.console.pages import Pages
+
+RUNS = 100_000
+_PAGES = {
+    "Inbox": "",
+    "Runs": "runs",
+    "Runs, a page half way down": f"runs?before={RUNS // 2}:x",
+    "Runs, in a state that none has": "runs?state=failed",
+    "Runs, by a label": "runs?label=user%3Du-7",
+    "Conversations": "conversations",
+    "Conversations, in a state that none has": "conversations?state=failed",
+    "One run": "run?id=r-777",
+    "One conversation": "chat?id=c-777",
+}
+
+
+def _fill(path: Path) -> None:
+    """With copies of one real run, each in a conversation of its own."""
+    with ScriptedModel("ollama", [call(find_order, order_id="A-1042"), say("Shipped.")]) as model:
+        model.agent(tools=[find_order], store=path).run_sync(QUESTION, conversation="c", run_id="r")
+    with closing(sqlite3.connect(path)) as database, database:
+        database.executescript(
+            f"""
+            CREATE TEMP TABLE numbers AS WITH RECURSIVE up (n) AS
+                (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {RUNS - 1}) SELECT n FROM up;
+            INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, state, kind,
+                length, conversation, place, labels, owned_until)
+            SELECT 'r-' || n, model, prompt, n, n, state, kind, length, 'c-' || n, 1,
+                char(10) || 'user' || char(9) || 'u-' || (n % 1000) || char(10), 0
+            FROM numbers, turnstate_runs WHERE id = 'r';
+            INSERT INTO turnstate_labels
+            SELECT 'c-' || n, 'user', 'u-' || (n % 1000), n FROM numbers;
+            INSERT INTO turnstate_journal SELECT 'r-' || n, position, records
+            FROM numbers, turnstate_journal WHERE run_id = 'r';
+            """
+        )
+
+
+async def _measure(path: Path) -> list[list[str]]:
+    app = console(Pages(open_store(path), None, lambda _: False), None, "token")
+    transport = httpx2.ASGITransport(app)
+    async with httpx2.AsyncClient(
+        transport=transport, base_url="http://localhost/token/"
+    ) as client:
+
+        async def milliseconds(page: str) -> float:
+            start = time.perf_counter()
+            (await client.get(page)).raise_for_status()
+            return (time.perf_counter() - start) * 1000
+
+        rows = [
+            [name, f"{median([await milliseconds(page) for _ in range(5)]):,.0f}"]
+            for name, page in _PAGES.items()
+        ]
+        return [
+            *rows,
+            ["Machines, which counts every journal", f"{await milliseconds('machines'):,.0f}"],
+        ]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _fill(path := Path(folder) / "runs.db")
+        print_table(f"The console, with {RUNS:,} runs", ["Page", "ms"], asyncio.run(_measure(path)))

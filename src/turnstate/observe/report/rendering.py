@@ -1,0 +1,76 @@
+"""The templates that the report and the console share, and how values are shown in them."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import jinja2
+
+from turnstate.observe.report import choices, story
+from turnstate.outcome import wording
+from turnstate.protocols.values import JSON
+from turnstate.support.escaping import harmless
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_FIRST_CHARACTERS, _FIRST_LINES = 1500, 16
+
+
+def environment(*packages: str) -> jinja2.Environment:
+    """It finds the templates of these packages too."""
+    loaders = [jinja2.PackageLoader(name) for name in (*packages, "turnstate.observe.report")]
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        # Nothing that is put into a page may reorder the text around it.
+        finalize=lambda x: harmless(x) if type(x) is str else x,
+    )
+    templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
+    templates.globals |= {"wording": wording, "story": story, "choices": choices}
+    return templates
+
+
+def assets(templates: jinja2.Environment, *names: str) -> dict[str, str]:
+    """The styles and the scripts of these names, to go inside a page."""
+    assert templates.loader
+    style, script = (
+        "".join(templates.loader.get_source(templates, f"{name}.{kind}")[0] for name in names)
+        for kind in ("css", "js")
+    )
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return {"style": style, "script": script, "policy": f"{_POLICY}; script-src 'sha256-{digest}'"}
+
+
+def when(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def beginning(text: str) -> str:
+    """As much as is shown before a reader asks for the rest."""
+    return "".join(text[:_FIRST_CHARACTERS].splitlines(keepends=True)[:_FIRST_LINES])
+
+
+def readable(value: JSON) -> str:
+    """Like JSON, except that a text keeps its line breaks."""
+    return value if isinstance(value, str) else "\n".join(_lines(value, "", ""))
+
+
+def _lines(value: JSON, indent: str, label: str) -> Iterator[str]:
+    text = json.dumps(value, ensure_ascii=False)
+    has_breaks = "\\n" in text
+    if isinstance(value, str) and "\n" in value:
+        yield f"{indent}{label}".rstrip()
+        yield from (f"{indent}  {line}" for line in value.split("\n"))
+    elif isinstance(value, dict | list) and (has_breaks or len(text) > 60):
+        yield from [f"{indent}{label}".rstrip()] * bool(label)
+        pairs = value.items() if isinstance(value, dict) else ((None, x) for x in value)
+        for key, part in pairs:
+            yield from _lines(
+                part, indent + "  " * bool(label), "- " if key is None else f"{key}: "
+            )
+    else:
+        yield f"{indent}{label}{text}"

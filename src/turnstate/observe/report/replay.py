@@ -1,0 +1,97 @@
+"""A run's diagrams, and the steps that light them up."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from turnstate.journal import records as r
+from turnstate.journal.rulings import TaskMoved
+from turnstate.machine.draw import node_ids, to_svg
+from turnstate.machine.graph import Graph
+from turnstate.outcome.graphs import Drawable, graph_of
+from turnstate.outcome.outcome import Outcome, run_of
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    number: int | None
+    """As on the diagram, for a step of the run's own machine."""
+    subject: str
+    source: str
+    trigger: str
+    dest: str
+    lights: list[str]
+    """The ids of the elements that show where the run is after this step."""
+    anchor: str | None
+    """The id of its call or its attempt on the page."""
+
+
+def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]:
+    ids = {name: node_ids(graph) for name, graph in graphs.items()}
+    names = {call.id: call.name for call in outcome.calls}
+    now = {"run": "ready"}
+    pictures = {graph.name: name for name, graph in graphs.items() if name != "run"}
+    for move in reversed(outcome.task_path):
+        now[f"{pictures.get(move.machine)} {move.key}"] = move.source
+    for name, graph in graphs.items():
+        if name != "run" and not (graph.per or f"{name} " in now):
+            now |= {f"{name} ": node.name for node in graph.states if node.is_current}
+    number = attempt = 0
+    for step in outcome.journal:
+        if isinstance(step, TaskMoved):
+            machine, copy = pictures.get(step.machine), f"{pictures.get(step.machine)} {step.key}"
+            subject = f"{step.machine} {step.key}".strip()
+        elif isinstance(step, r.Transition):
+            machine, copy = None if step.call_id else "run", "run"
+            subject = names.get(step.call_id or "", "")
+        else:
+            continue
+        lights = [f"call-{step.call_id}"] if step.call_id else []
+        if machine and step.dest:
+            now[copy] = step.dest
+            lights.append(f"{machine}-{ids[machine][step.source]}_{ids[machine][step.dest]}")
+        number += machine == "run"
+        attempt += machine == "run" and step.dest == "generating"
+        where = ((copy.partition(" ")[0], state) for copy, state in now.items())
+        lights += [
+            f"{name}-{ids[name][state]}" for name, state in where if state in ids.get(name, ())
+        ]
+        yield Step(
+            step.at - outcome.started_at,
+            number if machine == "run" else None,
+            subject,
+            step.source,
+            step.trigger,
+            step.dest or "unknown",
+            [*lights, f"attempt-{attempt}"],
+            f"call-{step.call_id}" if step.call_id else f"attempt-{attempt}" if attempt else None,
+        )
+
+
+def picture_of(name: str, graph: Graph) -> str:
+    """Graphviz has escaped the text. Two pictures on one page need ids of their own."""
+    svg = re.sub(r"<title>.*?</title>", "", to_svg(graph), flags=re.DOTALL)
+    return svg.replace('<g id="', f'<g id="{name}-')
+
+
+@dataclass(frozen=True)
+class Replay:
+    steps: list[Step]
+    pictures: list[tuple[str, str]]
+    """Each with its title."""
+    whole_machine: str
+
+
+def replay_of(outcome: Outcome[Any], machine: Drawable = None) -> Replay:
+    whole = graph_of(machine, run := run_of(outcome))
+    graphs = {"run": whole.only_path()}
+    for number, name in enumerate(filter(run.graph_of_task, outcome.task_names)):
+        if (graph := graph_of(f"task:{name}", run)).states or graph.guarded:
+            graphs[f"task{number or ''}"] = graph
+    pictures = [
+        ("Path" if name == "run" else f"Task: {graph.name}", picture_of(name, graph))
+        for name, graph in graphs.items()
+    ]
+    return Replay(list(timeline_of(outcome, graphs)), pictures, picture_of("whole", whole))

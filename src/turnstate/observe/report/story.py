@@ -1,0 +1,215 @@
+"""A run in the order in which it happened, with what went wrong marked."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+from typing import Any, Literal
+
+from turnstate.journal import records as r
+from turnstate.journal import view_changes as v
+from turnstate.outcome import wording
+from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
+from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.media import Media, Parts
+from turnstate.run.call import Call
+from turnstate.run.machines import load_machine
+from turnstate.run.state import Attempt, Run
+
+Tone = Literal["good", "waiting", "working", "bad", "plain"]
+
+_SHORTEST_FOLD = 4
+_WAITING = ("awaiting_approval", "awaiting_result", "awaiting_user", "unknown_effect", "unknown")
+_PLAIN = ("cancelled", "skipped", "repeated", "duplicate", "handed_over", "denied")
+_ATTEMPTS: dict[str, str] = {
+    "unknown": "lost",
+    "incomplete": "cut short",
+    "not_started": "not started",
+}
+
+
+def tone_of(state: str, kind: str | None = None) -> Tone:
+    """Of a run or a call."""
+    kind = kind or _kinds().get(state, "final")
+    if state in ("completed", "succeeded"):
+        return "good"
+    if state in _WAITING or kind == "waiting":
+        return "waiting"
+    return "working" if kind == "working" else "plain" if state in _PLAIN else "bad"
+
+
+@cache
+def _kinds() -> dict[str, str]:
+    states = (state for name in PROTOCOLS for state in load_machine(name).spec.states.values())
+    return {state.name: state.kind for state in states}
+
+
+def tone_of_call(call: Call) -> Tone:
+    return tone_of(call.state, call.path[-1].kind if call.path else "waiting")
+
+
+def tone_of_run(outcome: Outcome[Any]) -> Tone:
+    return tone_of(outcome.state, outcome.path[-1].kind if outcome.path else "working")
+
+
+def is_notable(call: Call) -> bool:
+    was_doubted = any(step.dest in ("unknown", "reconciling") for step in call.path)
+    was_withheld = any(verdict.verdict == "blocked" for verdict in call.verdicts)
+    return call.state != "succeeded" or was_doubted or was_withheld
+
+
+@dataclass(frozen=True)
+class Said:
+    kind = "said"
+    text: str
+    media: Sequence[Media]
+
+
+@dataclass(frozen=True)
+class Note:
+    kind = "note"
+    text: str
+    more: str = ""
+
+
+@dataclass(frozen=True)
+class Told:
+    """An attempt."""
+
+    kind = "attempt"
+    number: int
+    turn: Turn
+    label: str
+    tone: Tone
+    problems: Sequence[str]
+    """Why its answer was not accepted."""
+    reasoning: str
+    shown_text: str
+    """Its text, if that stands in the conversation for the user to read."""
+    is_notable: bool
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Attempts in a row at which nothing went wrong."""
+
+    kind = "fold"
+    attempts: list[Told]
+
+    @property
+    def calls(self) -> int:
+        return sum(len(told.turn.actions) for told in self.attempts)
+
+
+Item = Said | Note | Told | Fold
+
+
+def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
+    def is_routine(item: Item) -> bool:
+        return isinstance(item, Told) and bool(item.turn.actions) and not item.is_notable
+
+    for is_folded, group in groupby(_items(run_of(outcome)), is_routine):
+        items = list(group)
+        if is_folded and len(items) >= _SHORTEST_FOLD:
+            yield Fold([item for item in items if isinstance(item, Told)])
+        else:
+            yield from items
+
+
+def troubles_of(outcome: Outcome[Any], within: str = "") -> Iterator[tuple[str, Tone, str, str]]:
+    """For each thing that went wrong: where on the page it is, its tone, a label and a line."""
+    for told in (x for x in _items(run_of(outcome)) if isinstance(x, Told)):
+        if told.tone == "bad":
+            error = told.turn.error.message if told.turn.error else told.turn.generation.reason
+            line = (
+                f"Attempt {told.number}: {' '.join(told.problems) or error or 'no ending was read'}"
+            )
+            yield attempt_anchor(outcome, told.number), "bad", told.label, within + line
+        for call in told.turn.actions:
+            if inner := outcome.inner_runs.get(call.id):
+                yield from troubles_of(inner, f"{within}{call.name} > ")
+            if is_notable(call) and call.has_ended:
+                line = f"{within}{call.name} {wording.call_fate(call)}. {call.error or ''}"
+                tone = "plain" if call.state == "succeeded" else tone_of_call(call)
+                yield f"call-{call.id}", tone, label_of_call(call), line
+
+
+def label_of_call(call: Call) -> str:
+    is_settled = call.state == "succeeded" and call.path[-1].trigger == "applied"
+    return "settled" if is_settled else call.state
+
+
+def attempt_anchor(outcome: Outcome[Any], number: int) -> str:
+    start = outcome.journal[0]
+    assert isinstance(start, r.Started)
+    return f"attempt-{start.nonce[:8]}-{number}" if start.parent else f"attempt-{number}"
+
+
+def _said(parts: Parts) -> Said:
+    text = "\n\n".join(part for part in parts if isinstance(part, str))
+    return Said(text, [part for part in parts if isinstance(part, Media)])
+
+
+def _items(run: Run) -> Iterator[Item]:
+    attempts, summaries = enumerate(run.attempts, 1), iter(run.summaries)
+    for record in run.journal:
+        match record:
+            case r.Started() if record.is_blocked:
+                yield Note("A hook blocked the prompt, which was not stored.")
+            case r.Started(parts=[]):
+                yield Note("This run has no prompt. It carries on an earlier task.")
+            case r.Started() | r.Heard():
+                yield _said(record.parts)
+            case r.Requested():
+                yield _told(run, *next(attempts))
+            case v.ModelChanged(to=model, left_out=left_out):
+                without = f" Not passed on: {', '.join(left_out)}." * bool(left_out)
+                yield Note(f"{model} takes over.{without}")
+            case v.HandedOff(agent=agent):
+                yield Note(f"The conversation goes to {agent or 'the first agent'}.")
+            case v.Compacted(summarised=None):
+                yield Note(f"Compacted. Results left out or cut: {len(record.results)}.")
+            case v.SummaryAsked():
+                summary = next(summaries)
+                last = turns_of_summary(summary)[-1:]
+                used = "It is used" if summary.is_used else f"It is not used: {summary.why_unused}"
+                text = last[0].content.text if last else ""
+                yield Note(f"{record.model} was asked for a summary. {used}.", text)
+
+
+def _told(run: Run, number: int, attempt: Attempt) -> Told:
+    turn, checked = turn_of(attempt), attempt.checked
+    is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
+    label, tone = _verdict(run, attempt, turn, is_sound)
+    stands = is_sound or (attempt.is_kept and not checked and not attempt.request.is_held_back)
+    text = turn.content.text if attempt.replacement is None else attempt.replacement
+    return Told(
+        *(number, turn, label, tone, checked.problems if checked else ()),
+        reasoning=reasoning_in(turn.content.items),
+        shown_text=text if stands else "",
+        is_notable=tone == "bad" or any(_has_trouble(run, call) for call in attempt.calls),
+    )
+
+
+def _has_trouble(run: Run, call: Call) -> bool:
+    inner = run.inner.get(call.id)
+    return is_notable(call) or bool(
+        inner and any(_has_trouble(inner, x) for x in inner.calls.values())
+    )
+
+
+def _verdict(run: Run, attempt: Attempt, turn: Turn, is_sound: bool) -> tuple[str, Tone]:
+    status = turn.generation.status
+    if attempt is run.attempts[-1] and run.state in ("generating", "retrieving"):
+        return "under way", "working"
+    if turn.transport == "abandoned":
+        return "stopped", "plain"
+    if status not in ("finished", "paused"):
+        return _ATTEMPTS.get(status, status), "bad"
+    if attempt.checked and not is_sound:
+        return "not accepted", "bad"
+    if attempt.checked:
+        return ("question", "waiting") if attempt.checked.problems else ("answer", "good")
+    return ("calls" if turn.content.calls else status), "plain"

@@ -1,0 +1,196 @@
+"""The console over HTTP. Its scripts are tested in a browser."""
+
+import html
+import json
+import re
+
+import httpx2
+import pytest
+
+from tests.support import helpdesk
+from tests.support.chatting import until
+from tests.support.command_line import invoke
+from tests.support.faulty_store import FaultyStore, entering
+from turnstate import Runs, StoreError, diagram
+from turnstate.ui.console.app import console
+from turnstate.ui.console.desk import Desk
+from turnstate.ui.console.pages import Pages
+
+
+class Site:
+    def __init__(self, agent, ledger, *, can_act=True):
+        desk, self.agent, self.ledger = Desk(agent) if can_act else None, agent, ledger
+        app = console(Pages(agent._runtime.store, desk, lambda _: False), desk, "secret")
+        transport = httpx2.ASGITransport(app)
+        self.client = httpx2.AsyncClient(transport=transport, base_url="http://localhost:1/secret/")
+
+    async def page(self, path):
+        return html.unescape((await self.client.get(path)).raise_for_status().text)
+
+    async def listed(self, path):
+        return re.findall(r'<li><a href="./\w+\?id=([^"]+)', await self.page(path))
+
+    async def post(self, path, **fields):
+        response = await self.client.post(path, data=fields)
+
+        async def is_still():
+            return not any(run.has_owner for run in await self.agent.runs.find())
+
+        await until(is_still)
+        return response
+
+
+@pytest.fixture
+def site(ollama, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HELPDESK_LEDGER", str(ledger := tmp_path / "ledger"))
+    ledger.touch()
+    ollama.play(helpdesk.Obedient())
+    return Site(helpdesk.make(ollama.base_url, store=store), ledger)
+
+
+@pytest.mark.parametrize(
+    ("text", "choices", "state", "ledger"),
+    [
+        ("refund 5", [("approve", "")], "completed", "A-1042 5"),
+        ("refund 5", [("deny", "No.")], "completed", ""),
+        ("refund 5", [("edit", '{"order_id": "A-1042", "cents": 4}')], "completed", "A-1042 4"),
+        ("refund 5", [("cancel", "")], "cancelled", ""),
+        ("refund 13", [("approve", ""), ("applied", "")], "completed", "A-1042 13"),
+        (
+            "refund 13",
+            [("approve", ""), ("cancel", ""), ("not-applied", "")],
+            "cancelled",
+            "A-1042 13",
+        ),
+        ("export", [("result", "file.csv")], "completed", ""),
+        ("export", [("error", "")], "completed", ""),
+    ],
+)
+async def test_each_choice(site, text, choices, state, ledger):
+    for _ in range(2):
+        await site.post("send", conversation="c", run="r", text=text)
+    for choice, value in choices:
+        assert await site.listed("") == ["r"]
+        form = re.search(rf'id="{choice}-([^"]+)"', await site.page("chat?id=c"))
+        response = await site.post("act", run="r", call=form[1], choice=choice, value=value)
+        assert response.status_code == 204, response.text
+    (run,) = await site.agent.runs.find()
+    assert (run.state, site.ledger.read_text().strip(), await site.listed("")) == (
+        state,
+        ledger,
+        [],
+    )
+
+
+async def test_a_refusal_names_its_cause_and_changes_nothing(site):
+    (asked,) = (await site.agent.run("refund 5", conversation="c", run_id="r")).waiting
+    for path, fields, status, cause in [
+        ("act", {"choice": "edit", "value": "{"}, 400, "not valid JSON"),
+        ("act", {"choice": "edit", "value": "{}"}, 400, "Invalid arguments"),
+        ("act", {"choice": "other"}, 400, "no choice"),
+        ("act", {"choice": "approve", "run": "nobody"}, 404, "no run"),
+        ("send", {"run": "s", "conversation": "c", "text": "Hi"}, 409, "waits"),
+        ("send", {"run": "s", "conversation": "d", "text": "x" * 2**20}, 413, "1 MiB"),
+    ]:
+        response = await site.post(path, **{"run": "r", "call": asked.id, **fields})
+        assert (response.status_code, cause in response.text) == (status, True), response.text
+    assert [run.state for run in await site.agent.runs.find()] == ["awaiting_approval"]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "headers"),
+    [
+        ("http://localhost:1/", {}),
+        ("http://localhost:1/secre/", {}),
+        ("http://localhost:1/s%C3%A9cret/", {}),
+        ("", {"host": "rebound.example:1"}),
+        ("", {"origin": "https://other.example"}),
+        ("", {"origin": "http://localhost:2"}),
+        ("", {"origin": "null"}),
+    ],
+)
+async def test_nobody_else_can_read_or_act(site, prefix, headers):
+    (asked,) = (await site.agent.run("refund 5", run_id="r")).waiting
+    fields = {"run": "r", "call": asked.id, "choice": "approve"}
+    assert (await site.client.get(f"{prefix}runs", headers=headers)).status_code == 403
+    assert (await site.client.post(f"{prefix}act", data=fields, headers=headers)).status_code == 403
+    assert site.ledger.read_text() == ""
+    policy = (await site.client.get("runs")).headers["content-security-policy"]
+    assert "frame-ancestors 'none'" in policy
+
+
+async def test_without_an_agent_it_only_looks(site):
+    await site.agent.run("refund 5", conversation="c", run_id="r")
+    looking = Site(site.agent, None, can_act=False)
+    for path in ("run?id=r", "chat?id=c"):
+        page = await looking.page(path)
+        assert ("resume_sync('r', approve=" in page, 'method="post"' in page) == (True, False)
+    assert (
+        await looking.client.post("act", data={"run": "r", "choice": "cancel"})
+    ).status_code == 404
+
+
+async def test_listings_are_filtered_and_paged(site, monkeypatch):
+    monkeypatch.setattr("turnstate.ui.console.pages._PAGE_SIZE", 2)
+    for number in range(5):
+        labels = {"user": "ab"[number % 2]}
+        await site.agent.run(
+            "refund 5", run_id=f"{number}", conversation=f"{number}", labels=labels
+        )
+    for path in ("runs?label=user%3Da", "conversations?label=user%3Da&agent=helpdesk"):
+        assert await site.listed(path) == ["4", "2"]
+        older = re.search(r'href="([^"]+)" rel="next"', await site.page(path))[1]
+        assert await site.listed(path.partition("?")[0] + older) == ["0"]
+    assert await site.listed(re.search(r'href="([^"]+)" rel="next"', await site.page(""))[1]) == [
+        "2",
+        "1",
+    ]
+    assert await site.listed("runs?state=completed") == []
+    for path in ("runs?before=x", "?before=x", "runs?label=user", "run?id=%00", "run?id=nobody"):
+        assert (await site.client.get(path)).status_code in (400, 404)
+
+
+async def test_an_interrupted_run_is_in_the_inbox_and_can_be_resumed(ollama, durable):
+    ollama.play(helpdesk.Obedient())
+    site = Site(
+        helpdesk.make(ollama.base_url, store=FaultyStore(durable, entering("answered"))), None
+    )
+    with pytest.raises(StoreError):
+        await site.agent.run("Hi", run_id="r")
+    assert "interrupted" in await site.page("")
+    await site.post("act", run="r", choice="resume")
+    assert (await site.agent.runs.get("r")).ok
+
+
+async def test_a_page_is_sent_again_only_when_it_has_changed(site):
+    async def news(version):
+        return (await site.client.get("chat?id=c", headers={"x-version": version})).json()
+
+    empty = await news("")
+    assert (await news(empty["version"]))["html"] is None
+    await site.agent.run("<b>Hi</b>", conversation="c")
+    assert "You said: &lt;b&gt;Hi" in (await news(empty["version"]))["html"]
+
+
+async def test_how_often_each_edge_was_taken(site):
+    for number, text in enumerate(["Hi", "lose", "refund 5"]):
+        await site.agent.run(text, run_id=str(number))
+    counts = await site.agent.runs.count_steps()
+    edges = json.loads(diagram("ollama", "json", counts=counts))["edges"]
+    taken = {(x["source"], x["dest"]): x["count"] for x in edges if x["count"]}
+    assert (taken["ready", "generating"], taken["generating", "backing_off"]) == (5, 1)
+    assert sum(taken.values()) == sum(n for (name, *_), n in counts.items() if name == "ollama")
+    assert counts["refunds", "unseen", "open"] == counts["call", "running", "succeeded"] == 1
+    page = await site.page("machines")
+    assert ("5 times" in page, "is reached only through" in page) == (True, True)
+    assert "1 time" in await site.page("machines?name=refunds")
+
+
+def test_the_command_listens_on_loopback_with_a_token(ollama, tmp_path):
+    ollama.play(helpdesk.Obedient())
+    helpdesk.make(ollama.base_url, store=(store := tmp_path / "runs.db")).run_sync("Hi there")
+    assert "1 time" in invoke("diagram", "ollama", "--counts", "--store", str(store)).stdout
+    assert Runs(store).count_steps_sync()["ollama", "answered", "completed"] == 1
+    with helpdesk.console_process("--store", store) as address:
+        assert re.fullmatch(r"http://127.0.0.1:\d+/[\w-]{32}/", address)
+        assert "Hi there" in httpx2.get(f"{address}runs", trust_env=False, timeout=60).text
