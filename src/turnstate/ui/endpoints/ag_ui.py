@@ -1,0 +1,213 @@
+"""The AG-UI protocol, version 1.0."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from typing import Any, Literal, Unpack
+
+from pydantic import Field
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from turnstate.errors import ToolError
+from turnstate.protocols.values import Object
+from turnstate.ui.endpoints import page, web
+from turnstate.ui.endpoints.items import CallItem, Item, Text, items_of
+from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
+from turnstate.ui.endpoints.visit import Decision, Sent, Showing, Visit
+
+_ANSWER_SCHEMA = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
+
+
+def ag_ui(
+    agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
+) -> Starlette:
+    """An ASGI app that serves the agent's conversations to AG-UI clients.
+
+    `authorize` is an async function of the request and the conversation's id, which returns the
+    `deps` or raises. `agent` may be a function of those `deps`.
+    """
+    policy = Policy(agent, authorize, **settings)
+
+    async def run(request: Request) -> Response:
+        request, body = await web.read(policy, request, _Input)
+        rights = await web.admitted(policy, request, body.thread_id)
+        showing = await Visit(rights, body.thread_id).take(_sent_in(body))
+        return web.event_stream(_Writer(body).events(showing, rights))
+
+    return web.app_of([Route("/", run, methods=["POST"])])
+
+
+class _Message(web.Shape):
+    id: str
+    role: str
+    content: Any = None
+    tool_call_id: str = ""
+    error: str | None = None
+
+    @property
+    def text(self) -> str:
+        parts = self.content if isinstance(self.content, list) else [self.content]
+        return web.text_in(
+            [(x.get("type"), x.get("text")) if isinstance(x, dict) else ("text", x) for x in parts]
+        )
+
+
+class _Answer(web.Shape):
+    approved: bool
+    reason: str | None = None
+
+
+class _Resume(web.Shape):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: _Answer | None = None
+
+    @property
+    def decision(self) -> Decision:
+        if self.status == "cancelled":
+            return Decision(self.interrupt_id, False)
+        if self.payload is None:
+            raise HTTPException(400, 'A resolved interrupt needs a payload: {"approved": true}.')
+        return Decision(self.interrupt_id, self.payload.approved, self.payload.reason or "")
+
+
+class _Input(web.Shape):
+    thread_id: str
+    run_id: str = Field(max_length=200)
+    messages: list[_Message] = Field(fail_fast=True)
+    resume: list[_Resume] = Field([], fail_fast=True)
+
+
+def _sent_in(body: _Input) -> Sent:
+    said = [x for x in body.messages if x.role in ("user", "assistant", "tool")]
+    newest = max((place for place, x in enumerate(said) if x.role == "user"), default=-1)
+    after = said[newest + 1 :]
+    return Sent(
+        Text(said[-1].id, "user", said[-1].text) if said and not after else None,
+        [entry.decision for entry in body.resume],
+        {
+            x.tool_call_id: ToolError(x.error) if x.error else x.text
+            for x in after
+            if x.role == "tool"
+        },
+    )
+
+
+class _Writer:
+    def __init__(self, body: _Input) -> None:
+        self._ids = {"threadId": body.thread_id, "runId": body.run_id}
+        self._on_page = {x.id: x.role for x in body.messages if x.role != "tool"}
+        self._earlier: list[Object] = []
+
+    async def events(
+        self, showing: Showing | None, rights: Rights
+    ) -> AsyncGenerator[Object | str, None]:
+        yield {"type": "RUN_STARTED", **self._ids, "protocolVersion": "1.0"}
+        if showing is None:
+            yield {"type": "MESSAGES_SNAPSHOT", "messages": []}
+            yield {"type": "RUN_FINISHED", **self._ids}
+            return
+        self._earlier = [x for run in showing.earlier for x in _messages(items_of(run, rights))]
+        async for change in showing.changes:
+            for event in self._write(change):
+                yield event
+
+    def _write(self, change: page.Change) -> Iterator[Object]:
+        match change:
+            case page.Redraw():
+                yield from self._snapshot([*self._earlier, *_messages(change.items)])
+            case page.Opened(text):
+                self._on_page[text.id] = text.role
+                if text.role == "reasoning":
+                    yield {"type": "REASONING_START", "messageId": text.id}
+                yield _of_text(text, "START", role=text.role)
+            case Text():
+                yield _of_text(change, "CONTENT", delta=change.text)
+            case page.Closed(text):
+                yield _of_text(text, "END")
+                if text.role == "reasoning":
+                    yield {"type": "REASONING_END", "messageId": text.id}
+            case CallItem():
+                yield from self._call(change)
+            case page.Status(value):
+                yield {"type": "STATE_SNAPSHOT", "snapshot": value}
+            case page.Finished(questions):
+                yield {"type": "RUN_FINISHED", **self._ids, "outcome": _outcome(questions)}
+            case page.Failed(state, sentence):
+                yield {"type": "RUN_ERROR", "code": state, "message": sentence}
+
+    def _snapshot(self, messages: list[Object]) -> Iterator[Object]:
+        ids = {x["id"]: x["role"] for x in messages if x["role"] != "tool"}
+        kept = [x for x in self._on_page if x in ids]
+        reasoning = [x for x, role in self._on_page.items() if role == "reasoning"]
+        # The client leaves the messages that it knows where they are, and appends the others. It
+        # also holds on to reasoning that a snapshot lacks, unless that has got another role first.
+        if kept != list(ids)[: len(kept)] or not ids.keys() >= set(reasoning):
+            blanks = [{"id": x, "role": "assistant"} for x in reasoning]
+            yield {"type": "MESSAGES_SNAPSHOT", "messages": blanks}
+            yield {"type": "MESSAGES_SNAPSHOT", "messages": []}
+        self._on_page = ids
+        yield {"type": "MESSAGES_SNAPSHOT", "messages": messages}
+
+    def _call(self, call: CallItem) -> Iterator[Object]:
+        own = {"toolCallId": call.id}
+        # A page acts on the calls that this very stream has started.
+        if call.id not in self._on_page or call.question:
+            self._on_page[call.id] = "assistant"
+            start = {"toolCallName": call.name, "parentMessageId": call.id}
+            yield {"type": "TOOL_CALL_START", **own, **start}
+            yield {"type": "TOOL_CALL_ARGS", **own, "delta": json.dumps(call.arguments)}
+            yield {"type": "TOOL_CALL_END", **own}
+        if call.has_ended:
+            result = _result(call)
+            content = {"messageId": result["id"], "content": result["content"]}
+            yield {"type": "TOOL_CALL_RESULT", **own, **content}
+
+
+def _of_text(text: Text, step: str, **fields: str) -> Object:
+    kind = "REASONING" if text.role == "reasoning" else "TEXT"
+    return {"type": f"{kind}_MESSAGE_{step}", "messageId": text.id, **fields}
+
+
+def _messages(items: Iterable[Item]) -> Iterator[Object]:
+    for item in items:
+        if isinstance(item, Text):
+            yield {"id": item.id, "role": item.role, "content": item.text}
+            continue
+        function = {"name": item.name, "arguments": json.dumps(item.arguments)}
+        call = {"id": item.id, "type": "function", "function": function}
+        yield {"id": item.id, "role": "assistant", "toolCalls": [call]}
+        if item.has_ended:
+            yield _result(item)
+
+
+def _result(call: CallItem) -> Object:
+    # The event for a result has no field for an error.
+    value = {"state": call.state, "error": call.error} if call.error else call.result
+    content = value if isinstance(value, str) else json.dumps(value)
+    return {"id": f"{call.id}#result", "role": "tool", "toolCallId": call.id, "content": content}
+
+
+def _outcome(questions: list[CallItem]) -> Object:
+    interrupts = [
+        {
+            "id": call.question,
+            "reason": "tool_call",
+            "toolCallId": call.id,
+            "message": f"Allow {call.name}?",
+            "responseSchema": _ANSWER_SCHEMA,
+        }
+        for call in questions
+        if call.state == "approval"
+    ]
+    if interrupts:
+        return {"type": "interrupt", "interrupts": interrupts}
+    pending = {"pendingToolCallIds": [call.id for call in questions]} if questions else {}
+    return {"type": "success", **pending}

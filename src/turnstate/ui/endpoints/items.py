@@ -1,0 +1,129 @@
+"""What a page may show of a run, in terms that are neither protocol's."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from turnstate.conversation.messages import messages_of
+from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.values import JSON, Object
+from turnstate.run.call import Call, as_call
+from turnstate.ui.endpoints import wording
+from turnstate.ui.endpoints.policy import Rights
+
+Role = Literal["user", "assistant", "reasoning"]
+
+
+@dataclass(frozen=True)
+class Text:
+    id: str
+    role: Role
+    text: str
+
+
+@dataclass(frozen=True)
+class CallItem:
+    id: str
+    name: str
+    arguments: JSON
+    state: str = "open"
+    """Or the call's final state, or `approval` or `result` if the page is asked for that."""
+    result: JSON = None
+    question: str = ""
+    """The id under which the page answers. Each new request for an approval has another."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("open", "approval", "result")
+
+    @property
+    def error(self) -> str | None:
+        return wording.of_call(self.state) if self.has_ended and self.state != "succeeded" else None
+
+
+Item = Text | CallItem
+
+
+def run_prefix(conversation: str) -> str:
+    """With the id of a page's message after it, it is a run id that no other conversation has."""
+    return f"ui-{hashlib.sha256(conversation.encode()).hexdigest()[:32]}-"
+
+
+def message_id(outcome: Outcome[Any]) -> str:
+    """The page's own id for the message that began the run."""
+    return outcome.run_id.removeprefix(run_prefix(outcome.conversation_id))
+
+
+def text_id(message: str, role: Role, attempt: int) -> str:
+    return f"{message}#{role}-{attempt}"
+
+
+def kind_of(outcome: Outcome[Any]) -> str:
+    return path[-1].kind if (path := outcome.path) else "working"
+
+
+def status_of(outcome: Outcome[Any]) -> Object:
+    return {"state": outcome.state.value, "tasks": outcome.task_states}
+
+
+def call_item(call: Call, rights: Rights) -> CallItem:
+    item = CallItem(call.id, call.name, call.arguments or {})
+    if not call.has_ended:
+        return item
+    is_shown = call.state == "succeeded" and rights.may_see_result(call)
+    return replace(item, state=call.state, result=call.result if is_shown else None)
+
+
+def waiting_calls(outcome: Outcome[Any]) -> dict[str, Call]:
+    """By the id under which each is answered. A result may come while an approval is awaited."""
+    if kind_of(outcome) != "waiting":
+        return {}
+    deferred = (as_call(x) for x in run_of(outcome).waits if x.state == "awaiting_result")
+    return {call.id: call for call in [*deferred, *outcome.waiting]}
+
+
+def _questions_of(outcome: Outcome[Any], rights: Rights) -> Iterator[CallItem]:
+    """The calls that wait for this page."""
+    for ref, call in waiting_calls(outcome).items():
+        if rights.may_answer(call):
+            call_id, state = ref.partition(".")[0], call.state.removeprefix("awaiting_")
+            yield CallItem(call_id, call.name, call.arguments or {}, state, question=ref)
+
+
+def at_rest(outcome: Outcome[Any], rights: Rights) -> tuple[dict[str, Item], list[CallItem]]:
+    """The items of a run that has stopped, by id, and its questions for this page."""
+    shown = {item.id: item for item in items_of(outcome, rights)}
+    questions = list(_questions_of(outcome, rights))
+    if any(question.state == "approval" for question in questions):
+        # Vercel's client sends no decision while another call is open, such as an inner agent's.
+        unended = {x.id for x in shown.values() if isinstance(x, CallItem) and not x.has_ended}
+        for call_id in unended - {question.id for question in questions}:
+            del shown[call_id]
+    return shown, questions
+
+
+def items_of(outcome: Outcome[Any], rights: Rights) -> Iterator[Item]:
+    """What stands of a run, without its questions."""
+    run, own_id = run_of(outcome), message_id(outcome)
+    kept = ((number, x) for number, x in enumerate(outcome.turns, 1) if x.in_history)
+    is_screened = any(attempt.request.is_held_back for attempt in run.attempts)
+    # What came in `history=` has no run id, and may be the application's own priming.
+    for message in (x for x in messages_of(run) if x.run_id):
+        if message.role == "user":
+            yield Text(own_id if message.id == run.id else message.id, "user", message.text)
+        if message.role != "assistant":
+            continue
+        number, turn = next(kept)
+        if message.is_internal:
+            continue
+        if not is_screened and (reasoning := reasoning_in(turn.content.items)):
+            yield Text(text_id(own_id, "reasoning", number), "reasoning", reasoning)
+        if message.text:
+            yield Text(text_id(own_id, "assistant", number), "assistant", message.text)
+        for call in (run.calls[x.id] for x in message.calls):
+            if call.tries or call.has_ended or call.took("approve") or call.waits:
+                yield call_item(call, rights)
+    if run.ending_call and outcome.reply:
+        yield Text(text_id(own_id, "assistant", 0), "assistant", outcome.reply)

@@ -1,0 +1,158 @@
+"""Turn a run's events into changes of a page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from turnstate.journal.records import Transition
+from turnstate.journal.rulings import TaskMoved
+from turnstate.observe import events as v
+from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.values import Object, copied
+from turnstate.run.call import Call
+from turnstate.ui.endpoints import items as i
+from turnstate.ui.endpoints import wording
+from turnstate.ui.endpoints.policy import Rights
+
+
+@dataclass(frozen=True)
+class Redraw:
+    """These replace all that the page shows of the run."""
+
+    items: list[i.Item]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A text begins. Each `Text` that follows is more of it, until it is `Closed`."""
+
+    text: i.Text
+
+
+@dataclass(frozen=True)
+class Closed:
+    text: i.Text
+
+
+@dataclass(frozen=True)
+class Status:
+    value: Object
+
+
+@dataclass(frozen=True)
+class Finished:
+    """With an answer, or else with `questions` for the page."""
+
+    questions: list[i.CallItem]
+
+
+@dataclass(frozen=True)
+class Failed:
+    state: str
+    sentence: str
+
+
+Change = Redraw | Opened | i.Text | Closed | i.CallItem | Status | Finished | Failed
+
+
+class Page:
+    """It starts from a run as that stood, and passes over the events which led up to there."""
+
+    def __init__(self, start: Outcome[Any], rights: Rights, *, is_new: bool) -> None:
+        self._rights, self._message = rights, i.message_id(start)
+        self._status = copied(i.status_of(start))
+        items = list(i.items_of(start, rights))
+        self._past: set[Transition | TaskMoved] = {*start.path, *start.task_path}
+        is_reading = start.state in ("generating", "retrieving", "answered")
+        self._settled = len(start.turns) - is_reading
+        if is_new:
+            # However quick the model was, the answer comes as events.
+            items, self._settled = [x for x in items if x.id == self._message], 0
+        self._items = {item.id: item for item in items}
+        self._open: i.Text | None = None
+        self._pieces: list[str] = []
+        self._early: dict[str, Call] = {}
+        self._has_calls = False
+
+    def begin(self) -> Iterator[Change]:
+        yield self._redraw()
+        yield Status(copied(self._status))
+
+    def take(self, event: v.Progress) -> Iterator[Change]:
+        match event:
+            case v.Preview() | v.Reasoning() if event.attempt > self._settled:
+                role: i.Role = "assistant" if isinstance(event, v.Preview) else "reasoning"
+                text_id = i.text_id(self._message, role, event.attempt)
+                yield from self._write(i.Text(text_id, role, event.text))
+            case v.PreviewRetracted() if event.attempt > self._settled:
+                yield from self.close()
+                self._items.pop(i.text_id(self._message, "assistant", event.attempt), None)
+                self._items.pop(i.text_id(self._message, "reasoning", event.attempt), None)
+                yield self._redraw()
+            case v.CallStarted() | v.CallFinished() if event.call.is_due or self._has_calls:
+                yield from self._show(i.call_item(event.call, self._rights))
+            case v.CallStarted() | v.CallFinished():
+                # A read can start before its response has ended, which may yet be lost.
+                self._early[event.call_id] = event.call
+            case Transition():
+                early, self._early = self._early, {}
+                self._has_calls = event.dest == "pending_tool"
+                for call in early.values() if self._has_calls else ():
+                    yield from self._show(i.call_item(call, self._rights))
+                if event not in self._past:
+                    self._status["state"] = event.dest
+                    yield Status(copied(self._status))
+            case TaskMoved() if event not in self._past:
+                tasks = self._status["tasks"]
+                if event.key or isinstance(tasks.get(event.machine), dict):
+                    tasks.setdefault(event.machine, {})[event.key] = event.dest
+                else:
+                    tasks[event.machine] = event.dest
+                yield Status(copied(self._status))
+
+    def end(self, outcome: Outcome[Any]) -> Iterator[Change]:
+        """Whatever the events were, the page is left with what the journal holds."""
+        yield from self.close()
+        true, questions = i.at_rest(outcome, self._rights)
+        for item in true.values():
+            if isinstance(item, i.CallItem) and item.id not in self._items:
+                yield from self._show(item)
+        if _gist(true) != _gist(self._items):
+            self._items = true
+            yield self._redraw()
+        yield from questions
+        yield Status(i.status_of(outcome))
+        if questions or outcome.state in ("completed", "awaiting_user"):
+            yield Finished(questions)
+        else:
+            yield Failed(outcome.state.value, wording.of_run(outcome.state))
+
+    def close(self) -> Iterator[Change]:
+        if text := self._open:
+            self._items[text.id] = replace(text, text="".join(self._pieces))
+            self._open = None
+            yield Closed(text)
+
+    def _write(self, more: i.Text) -> Iterator[Change]:
+        if not (self._open and self._open.id == more.id):
+            yield from self.close()
+            earlier = self._items.get(more.id)
+            self._open, self._pieces = more, [earlier.text] if isinstance(earlier, i.Text) else []
+            yield Opened(more)
+        self._pieces.append(more.text)
+        yield more
+
+    def _show(self, call: i.CallItem) -> Iterator[Change]:
+        known = self._items.get(call.id)
+        if call != known and not (isinstance(known, i.CallItem) and known.has_ended):
+            yield from self.close()
+            self._items[call.id] = call
+            yield call
+
+    def _redraw(self) -> Redraw:
+        return Redraw(list(self._items.values()))
+
+
+def _gist(items: dict[str, i.Item]) -> dict[str, i.Item]:
+    """Stored reasoning can differ from what was streamed, which is no cause to draw again."""
+    return {k: x for k, x in items.items() if not (isinstance(x, i.Text) and x.role == "reasoning")}

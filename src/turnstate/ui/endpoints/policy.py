@@ -1,0 +1,113 @@
+"""What an application lets a page see and do."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from starlette.requests import Request
+
+from turnstate.agent import Agent
+from turnstate.errors import UsageError
+from turnstate.run.call import Call
+from turnstate.support.logs import logged
+
+Authorize = Callable[[Request, str], Awaitable[Any]]
+AgentSource = Agent[Any] | Callable[[Any], Agent[Any]]
+Calls = Collection[str] | Callable[[Call, Any], bool]
+
+
+class EndpointSettings(TypedDict, total=False):
+    """The optional keywords of `ag_ui` and `vercel`."""
+
+    user_decides: Calls
+    """The calls that a user may approve or deny: tools' names, or a function of the call and the
+    `deps`. A name does not cover a call for which a rule wants the approval. None by default."""
+    browser_tools: Collection[str]
+    """The names of the tools that raise `Deferred`, and whose results the page sends."""
+    show_results: Calls
+    """The calls whose results the page gets, besides those of its own tools. None by default."""
+    given: Callable[[Any], Mapping[str, Any]]
+    """Makes a message's `given=` from the `deps`."""
+    labels: Callable[[Any], Mapping[str, str]]
+    """Makes a message's `labels=` from the `deps`."""
+    origins: Collection[str]
+    """Other sites whose pages may send requests, such as `https://app.example.com`."""
+    max_bytes: int
+    """Of a request's body. 4 MiB by default."""
+    max_characters: int
+    """Of a message, a result or the reason for a denial. 100,000 by default."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    agent: AgentSource
+    authorize: Authorize
+    user_decides: Calls = ()
+    browser_tools: Collection[str] = ()
+    show_results: Calls = ()
+    given: Callable[[Any], Mapping[str, Any]] | None = None
+    labels: Callable[[Any], Mapping[str, str]] | None = None
+    origins: Collection[str] = ()
+    max_bytes: int = 4 * 2**20
+    max_characters: int = 100_000
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.agent, Agent) or _is_plain_function(self.agent)):
+            raise UsageError("Pass an Agent, or a plain function of the deps that returns one.")
+        if not callable(self.authorize):
+            raise UsageError("authorize= is an async function of the request and an id.")
+        for name in ("user_decides", "show_results"):
+            if not (_are_names(value := getattr(self, name)) or _is_plain_function(value)):
+                raise UsageError(
+                    f"{name}= takes a list of tools' names, or a plain function of the call and "
+                    "the deps."
+                )
+        for name in ("browser_tools", "origins"):
+            if not _are_names(getattr(self, name)):
+                raise UsageError(f"{name}= takes a list of strings.")
+        for name in ("given", "labels"):
+            if not ((value := getattr(self, name)) is None or _is_plain_function(value)):
+                raise UsageError(f"{name}= takes a plain function of the deps.")
+        for name in ("max_bytes", "max_characters"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise UsageError(f"{name}= takes a whole number above zero.")
+
+
+@dataclass(frozen=True)
+class Rights:
+    """A policy as it holds for one user, whom `authorize` has let in."""
+
+    policy: Policy
+    deps: Any
+
+    def may_answer(self, call: Call) -> bool:
+        """Whether the page may give this waiting call what it waits for."""
+        if call.state == "awaiting_result":
+            return call.name in self.policy.browser_tools
+        # A rule such as "large refunds need approval" does not mean the customer's own.
+        if call.broken_rules and not callable(self.policy.user_decides):
+            return False
+        return call.state == "awaiting_approval" and self._covers(self.policy.user_decides, call)
+
+    def may_see_result(self, call: Call) -> bool:
+        policy = self.policy
+        return call.name in policy.browser_tools or self._covers(policy.show_results, call)
+
+    def _covers(self, calls: Calls, call: Call) -> bool:
+        if not callable(calls):
+            return call.name in calls
+        with logged("endpoint_setting_failed", Exception, tool=call.name):
+            return calls(call, self.deps) is True
+        return False
+
+
+def _are_names(value: object) -> bool:
+    # In a single string, `in` would find every part of a name.
+    if isinstance(value, str | Mapping) or not isinstance(value, Collection):
+        return False
+    return all(isinstance(name, str) for name in value)
+
+
+def _is_plain_function(value: object) -> bool:
+    return callable(value) and not inspect.iscoroutinefunction(value)

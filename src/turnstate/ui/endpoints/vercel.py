@@ -1,0 +1,203 @@
+"""The UI message stream of Vercel's AI SDK, version 7.
+
+A run's answer is one message with a single step. `reset-step` then empties the whole message, so
+that it can be drawn again from the journal.
+"""
+
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any, Unpack
+
+from pydantic import Field
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from turnstate.errors import ToolError
+from turnstate.outcome.outcome import Outcome
+from turnstate.protocols.values import Object
+from turnstate.ui.endpoints import items, page, web
+from turnstate.ui.endpoints.items import CallItem, Item, Text
+from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
+from turnstate.ui.endpoints.visit import Decision, Sent, Showing, Visit
+
+
+def vercel(
+    agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
+) -> Starlette:
+    """An ASGI app that serves the agent's conversations to `useChat` of Vercel's AI SDK.
+
+    `authorize` is an async function of the request and the conversation's id, which returns the
+    `deps` or raises. `agent` may be a function of those `deps`.
+    """
+    policy = Policy(agent, authorize, **settings)
+
+    async def send(request: Request) -> Response:
+        request, body = await web.read(policy, request, _Input)
+        rights = await web.admitted(policy, request, body.id)
+        if showing := await Visit(rights, body.id).take(_sent_in(body)):
+            return _response(showing)
+        raise HTTPException(400, "A conversation begins with a message of the user.")
+
+    async def stream(request: Request) -> Response:
+        rights = await web.admitted(policy, request, conversation := request.path_params["id"])
+        showing = await Visit(rights, conversation).take(Sent())
+        return _response(showing) if showing else Response(None, 204, web.PRIVATE)
+
+    async def messages(request: Request) -> Response:
+        rights = await web.admitted(policy, request, conversation := request.path_params["id"])
+        runs = await Visit(rights, conversation).runs()
+        return JSONResponse([x for run in runs for x in _messages(run, rights)], 200, web.PRIVATE)
+
+    return web.app_of(
+        [
+            Route("/", send, methods=["POST"]),
+            Route("/{id:path}/stream", stream),
+            Route("/{id:path}/messages", messages),
+        ]
+    )
+
+
+class _Approval(web.Shape):
+    id: str
+    approved: bool | None = None
+    reason: str | None = None
+
+
+class _Part(web.Shape):
+    type: str
+    text: Any = None
+    state: str = ""
+    tool_call_id: str = ""
+    approval: _Approval | None = None
+    output: Any = None
+    error_text: str | None = None
+
+
+class _Message(web.Shape):
+    id: str
+    role: str
+    parts: list[_Part] = Field(fail_fast=True)
+
+
+class _Input(web.Shape):
+    id: str
+    messages: list[_Message] = Field(fail_fast=True)
+    message_id: str | None = None
+
+
+def _sent_in(body: _Input) -> Sent:
+    said = [x for x in body.messages if x.role in ("user", "assistant")]
+    if not said:
+        return Sent()
+    # A message that was refused stays on the page, after the one whose call is being answered.
+    newest = next((x for x in said if (x.id, x.role) == (body.message_id, "assistant")), said[-1])
+    if newest.role == "user":
+        return Sent(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in newest.parts])))
+    decisions, results = [], {}
+    for part in newest.parts:
+        if part.state == "approval-responded":
+            if not (approval := part.approval) or approval.approved is None:
+                raise HTTPException(400, "An approval's response needs `approved`, true or false.")
+            decisions.append(Decision(approval.id, approval.approved, approval.reason or ""))
+        elif part.state == "output-available":
+            results[part.tool_call_id] = part.output
+        elif part.state == "output-error":
+            results[part.tool_call_id] = ToolError(part.error_text or "The page gave no reason.")
+    return Sent(None, decisions, results)
+
+
+def _answer_id(run: Outcome[Any]) -> str:
+    return f"{items.message_id(run)}#answer"
+
+
+def _messages(run: Outcome[Any], rights: Rights) -> Iterator[Object]:
+    shown, questions = items.at_rest(run, rights)
+    shown |= {question.id: question for question in questions}
+    if isinstance(prompt := shown.pop(items.message_id(run), None), Text):
+        yield {"id": prompt.id, "role": "user", "parts": [{"type": "text", "text": prompt.text}]}
+    parts, status = [_part(item) for item in shown.values()], items.status_of(run)
+    yield {"id": _answer_id(run), "role": "assistant", "parts": parts, "metadata": status}
+
+
+def _part(item: Item) -> Object:
+    if isinstance(item, Text):
+        if item.role == "user":
+            said = [{"type": "text", "text": item.text}]
+            return {"type": "steering-message", "id": item.id, "parts": said}
+        return {"type": _kind(item), "text": item.text, "state": "done"}
+    part: Object = {"type": f"tool-{item.name}", **_call_fields(item), "input": item.arguments}
+    if item.state == "approval":
+        return part | {"state": "approval-requested", "approval": {"id": item.question}}
+    if item.state == "denied":
+        return part | {"state": "output-denied", "approval": {"id": item.id, "approved": False}}
+    if item.error:
+        return part | {"state": "output-error", "errorText": item.error}
+    if item.has_ended:
+        return part | {"state": "output-available", "output": item.result}
+    return part | {"state": "input-available"}
+
+
+def _kind(text: Text) -> str:
+    return "reasoning" if text.role == "reasoning" else "text"
+
+
+def _call_fields(call: CallItem) -> Object:
+    # The client runs each call without this mark, and sends a request once those have results.
+    return {"toolCallId": call.id, "providerExecuted": call.state != "result"}
+
+
+def _response(showing: Showing) -> Response:
+    return web.event_stream(_chunks(showing), **{"x-vercel-ai-ui-message-stream": "v1"})
+
+
+async def _chunks(showing: Showing) -> AsyncGenerator[Object | str, None]:
+    yield {"type": "start", "messageId": _answer_id(showing.run)}
+    async for change in showing.changes:
+        for chunk in _write(change, items.message_id(showing.run)):
+            yield chunk
+    yield "[DONE]"
+
+
+def _write(change: page.Change, prompt_id: str) -> Iterator[Object]:
+    match change:
+        case page.Redraw():
+            yield {"type": "reset-step"}
+            for item in (x for x in change.items if x.id != prompt_id):
+                if isinstance(item, CallItem):
+                    yield from _call(item)
+                elif item.role == "user":
+                    yield _part(item)
+                else:
+                    for step in (page.Opened(item), item, page.Closed(item)):
+                        yield from _write(step, prompt_id)
+        case page.Opened(text):
+            yield {"type": f"{_kind(text)}-start", "id": text.id}
+        case Text():
+            yield {"type": f"{_kind(change)}-delta", "id": change.id, "delta": change.text}
+        case page.Closed(text):
+            yield {"type": f"{_kind(text)}-end", "id": text.id}
+        case CallItem():
+            yield from _call(change)
+        case page.Status(value):
+            yield {"type": "message-metadata", "messageMetadata": value}
+        case page.Finished(questions):
+            yield {"type": "finish", "finishReason": "tool-calls" if questions else "stop"}
+        case page.Failed(_, sentence):
+            yield {"type": "error", "errorText": sentence}
+
+
+def _call(call: CallItem) -> Iterator[Object]:
+    own = _call_fields(call)
+    yield {"type": "tool-input-available", **own, "toolName": call.name, "input": call.arguments}
+    approval = {"approvalId": call.question or call.id}
+    if call.state in ("approval", "denied"):
+        yield {"type": "tool-approval-request", "toolCallId": call.id, **approval}
+    if call.state == "denied":
+        yield {"type": "tool-approval-response", **approval, "approved": False}
+        yield {"type": "tool-output-denied", "toolCallId": call.id}
+    elif call.error:
+        yield {"type": "tool-output-error", **own, "errorText": call.error}
+    elif call.has_ended:
+        yield {"type": "tool-output-available", **own, "output": call.result}

@@ -1,0 +1,221 @@
+"""One request's dealings with a conversation, whichever protocol it came by."""
+
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from turnstate.agent import Agent
+from turnstate.errors import (
+    ConversationBlocked,
+    RunBusy,
+    ToolError,
+    UnknownConversation,
+    UnknownRun,
+    UsageError,
+)
+from turnstate.journal.records import Heard
+from turnstate.journal.verdicts import have_changed
+from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.support.logs import warn
+from turnstate.ui.endpoints import items, wording
+from turnstate.ui.endpoints.page import Change, Failed, Page
+from turnstate.ui.endpoints.policy import Rights
+
+_MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+
+
+@dataclass(frozen=True)
+class Decision:
+    id: str
+    is_approved: bool
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Sent:
+    """All that can count of a request. With nothing in it, the page only looks."""
+
+    message: items.Text | None = None
+    decisions: Sequence[Decision] = ()
+    results: Mapping[str, Any] = field(default_factory=dict)
+    """By call id, a value or a `ToolError`. Clients send every old result again as well."""
+
+
+@dataclass(frozen=True)
+class Showing:
+    """The run that a request comes to, and those before it."""
+
+    earlier: list[Outcome[Any]]
+    run: Outcome[Any]
+    changes: AsyncGenerator[Change, None]
+
+
+class Visit:
+    def __init__(self, rights: Rights, conversation: str) -> None:
+        self._rights, self._conversation = rights, conversation
+        self._policy, self._deps = rights.policy, rights.deps
+        source = rights.policy.agent
+        self._agent = source if isinstance(source, Agent) else source(rights.deps)
+
+    async def runs(self) -> list[Outcome[Any]]:
+        try:
+            return (await self._agent.conversations.get(self._conversation)).runs
+        except UnknownConversation:
+            return []
+
+    async def take(self, sent: Sent) -> Showing | None:
+        """None if there is no conversation to show. A refusal raises, and has changed nothing."""
+        runs, message = await self.runs(), sent.message
+        steering = (x.id for run in runs for x in run.journal if isinstance(x, Heard))
+        if message and message.id in steering:
+            message = None  # The application sent it, and the page has only shown it.
+        if message and not any(items.message_id(x) == message.id for x in runs):
+            run = await self._send(message)
+            earlier = [x for x in runs if x.run_id != run.run_id]
+            return Showing(earlier, run, self._follow(run, is_new=True))
+        if not runs:
+            if sent.decisions or sent.results:
+                raise HTTPException(404, "There is no such conversation.")
+            return None
+        if message:
+            run = next(x for x in runs if items.message_id(x) == message.id)
+            _require_same_text(run, message.text)
+        else:
+            run = next((x for x in runs if items.kind_of(x) != "final"), runs[-1])
+        await self._answer(run, sent)
+        return Showing(runs[: runs.index(run)], run, self._follow(run, is_new=False))
+
+    async def _send(self, message: items.Text) -> Outcome[Any]:
+        if not _MESSAGE_ID.fullmatch(message.id):
+            raise HTTPException(400, "A message's id has 1 to 128 letters, digits or any of _.:-")
+        if not message.text.strip():
+            raise HTTPException(400, "The message is empty.")
+        self._require_short("A message", message.text)
+        policy, deps = self._policy, self._deps
+        run_id = items.run_prefix(self._conversation) + message.id
+        events = self._agent.stream(
+            message.text,
+            deps=deps,
+            run_id=run_id,
+            conversation=self._conversation,
+            labels=policy.labels(deps) if policy.labels else None,
+            given=policy.given(deps) if policy.given else None,
+            # Queued, it could be stuck behind a question that its page is never shown.
+            if_busy="reject",
+            detach=True,
+        )
+        try:
+            await _set_going(events)
+        except ConversationBlocked:
+            raise HTTPException(
+                409, "A call is waiting. Send a new message only after it has been answered."
+            ) from None
+        except RunBusy:
+            raise HTTPException(409, "The previous message is still being answered.") from None
+        except UnknownConversation:
+            raise HTTPException(404, "There is no such conversation.") from None
+        except UsageError:
+            # Another request may have taken the id just now.
+            with suppress(UnknownRun):
+                _require_same_text(await self._agent.runs.get(run_id), message.text)
+            raise
+        return await self._agent.runs.get(run_id)
+
+    async def _answer(self, run: Outcome[Any], sent: Sent) -> None:
+        """What answers no waiting call is a repeat, stale or made up, and is passed over."""
+        waiting = items.waiting_calls(run)
+        decisions = [x for x in sent.decisions if x.id in waiting]
+        refs = {ref.partition(".")[0]: ref for ref in waiting}
+        results = {refs[key]: value for key, value in sent.results.items() if key in refs}
+        for ref, state in [
+            *((x.id, "awaiting_approval") for x in decisions),
+            *((ref, "awaiting_result") for ref in results),
+        ]:
+            if waiting[ref].state != state or not self._rights.may_answer(waiting[ref]):
+                what = "decide on" if state == "awaiting_approval" else "give the result of"
+                raise HTTPException(403, f"You may not {what} the call {ref}.")
+        approve = {x.id for x in decisions if x.is_approved}
+        deny = {x.id: x.reason for x in decisions if not x.is_approved}
+        if approve & deny.keys():
+            raise HTTPException(400, "A call is both approved and denied.")
+        for value in [*deny.values(), *results.values()]:
+            self._require_short("A result or a reason", _as_text(value))
+        if decisions or results:
+            await self._resume(run, approve=sorted(approve), deny=deny, results=results)
+
+    async def _resume(self, run: Outcome[Any], **answers: Any) -> None:
+        """If another request was quicker, as after a double click, this one only looks on."""
+        events = self._agent.resume_stream(run.run_id, deps=self._deps, detach=True, **answers)
+        try:
+            with suppress(RunBusy):
+                await _set_going(events)
+        except UsageError:
+            if len((await self._agent.runs.get(run.run_id)).journal) == len(run.journal):
+                raise
+
+    async def _follow(self, run: Outcome[Any], *, is_new: bool) -> AsyncGenerator[Change, None]:
+        page = None
+        try:
+            for may_resume in (True, False):
+                page = Page(run, self._rights, is_new=is_new and may_resume)
+                for change in page.begin():
+                    yield change
+                async with aclosing(self._agent.attach(run.run_id)) as events:
+                    async for event in events:
+                        if isinstance(event, Outcome):
+                            run = event
+                            continue
+                        for change in page.take(event):
+                            yield change
+                if not (may_resume and self._needs_resuming(run)):
+                    break
+                for change in page.close():
+                    yield change
+                await self._resume(run)
+            assert page
+            for change in page.end(run):
+                yield change
+        except Exception as error:
+            # The status line has gone out, so the failure has to be an event.
+            warn("endpoint_failed", error, run_id=run.run_id)
+            for change in page.close() if page else ():
+                yield change
+            yield Failed("server_error", wording.BROKEN)
+
+    def _needs_resuming(self, run: Outcome[Any]) -> bool:
+        """Its process was lost, or a deadline has passed. Runs begun elsewhere have other deps."""
+        deadlines = (x.deadline for x in run.waiting if x.state == "awaiting_result")
+        is_overdue = any(deadline and deadline <= time.time() for deadline in deadlines)
+        is_own = run.run_id.startswith(items.run_prefix(self._conversation))
+        return is_own and (is_overdue or items.kind_of(run) == "working")
+
+    def _require_short(self, what: str, text: str) -> None:
+        if len(text) > (most := self._policy.max_characters):
+            raise HTTPException(413, f"{what} may have {most:,} characters at most.")
+
+
+async def _set_going(events: AsyncGenerator[Any, None]) -> None:
+    """By the first event of a detached run, what was sent has been stored or refused."""
+    async with aclosing(events):
+        await anext(events)
+
+
+def _require_same_text(run: Outcome[Any], text: str) -> None:
+    # The original of what a hook has changed is not stored.
+    if run.prompt != text and not have_changed(run_of(run).start.verdicts):
+        raise HTTPException(409, "A message with this id has another text. It cannot be edited.")
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str | ToolError):
+        return str(value)
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        raise HTTPException(400, "A result holds a number that JSON does not have.") from None

@@ -1,0 +1,124 @@
+"""The HTTP of an endpoint: who gets in, how much is read, and how events go out."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Message
+
+from turnstate.conversation.names import checked_conversation_id
+from turnstate.errors import UsageError
+from turnstate.protocols.values import Object
+from turnstate.ui.endpoints.policy import Policy, Rights
+
+PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+KEEP_ALIVE_SECONDS = 15.0
+
+
+class Shape(BaseModel):
+    """A part of a request. Fields that it does not name are dropped."""
+
+    model_config = ConfigDict(alias_generator=to_camel, strict=True)
+
+
+S = TypeVar("S", bound=Shape)
+
+
+def app_of(routes: Sequence[Route]) -> Starlette:
+    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    # FastAPI's subclass, which `authorize` may raise, takes any data as its detail.
+    kind = PlainTextResponse if isinstance(error.detail, str) else JSONResponse
+    return kind(error.detail, error.status_code, {**PRIVATE, **(error.headers or {})})
+
+
+async def admitted(policy: Policy, request: Request, conversation: str) -> Rights:
+    """Raises `HTTPException` unless this request may use the conversation."""
+    if not _is_own_site(request) and request.headers.get("origin") not in policy.origins:
+        raise HTTPException(403, "The request comes from a site that is not among the origins.")
+    try:
+        checked_conversation_id(conversation)
+    except UsageError as error:
+        raise HTTPException(400, str(error)) from None
+    try:
+        deps = await policy.authorize(request, conversation)
+    except PermissionError:
+        deps = False
+    # Whoever writes `return user == owner` means no.
+    if deps is False:
+        raise HTTPException(403, "You may not use this conversation.")
+    return Rights(policy, deps)
+
+
+def _is_own_site(request: Request) -> bool:
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        return site in ("same-origin", "none")
+    origin = headers.get("origin")
+    return origin is None or origin.partition("://")[2] == headers.get("host")
+
+
+async def read(policy: Policy, request: Request, shape: type[S]) -> tuple[Request, S]:
+    """The body, and a request from which `authorize` can read that again."""
+    # A form cannot send this type, and another site's script needs the server's leave for it.
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "The Content-Type must be application/json.")
+    too_large = HTTPException(413, f"A request may have {policy.max_bytes:,} bytes at most.")
+    declared, received = request.headers.get("content-length", ""), 0
+    if declared.isdecimal() and float(declared) > policy.max_bytes:
+        raise too_large
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        if (received := received + len(message.get("body", b""))) > policy.max_bytes:
+            raise too_large
+        return message
+
+    bounded = Request(request.scope, receive)
+    try:
+        return bounded, shape.model_validate_json(await bounded.body())
+    except ClientDisconnect:
+        raise HTTPException(400, "The request broke off.") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = ".".join(map(str, first["loc"])) or "The body"
+        raise HTTPException(400, f"{place}: {first['msg']}.") from None
+
+
+def text_in(parts: Sequence[tuple[object, Any]]) -> str:
+    """Of parts that are each a type and a text."""
+    if not all(kind == "text" and isinstance(text, str) for kind, text in parts):
+        raise HTTPException(400, "A message or a result may hold only text, and no files.")
+    return "\n\n".join(text for _, text in parts)
+
+
+def event_stream(events: AsyncGenerator[Object | str, None], **headers: str) -> Response:
+    """Server-sent events. A string is sent as it is, and anything else as JSON."""
+    all_headers: Mapping[str, str] = {**PRIVATE, "x-accel-buffering": "no", **headers}
+    return StreamingResponse(_frames(events), 200, all_headers, "text/event-stream")
+
+
+async def _frames(events: AsyncGenerator[Object | str, None]) -> AsyncIterator[str]:
+    while True:
+        coming = asyncio.ensure_future(anext(events, None))
+        try:
+            # Proxies close a connection that is silent, as it is during a slow tool.
+            while not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield ": waiting\n\n"
+        finally:
+            coming.cancel()
+        if (event := coming.result()) is None:
+            return
+        yield f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
