@@ -1,0 +1,176 @@
+// A chat page without a screen, on either protocol's own client. Each line of input is a command
+// as JSON, and is answered with a line that says what the page then shows.
+import { createInterface } from "node:readline";
+import { HttpAgent } from "@ag-ui/client";
+import * as ai from "ai";
+
+const [protocol, url] = process.argv.slice(2);
+const PLACE = "Oslo";
+console.warn = (...words) => {
+  throw new Error(`The client warned: ${words.join(" ")}`);
+};
+
+class AgUiPage {
+  constructor(id, headers, changed) {
+    this.agent = new HttpAgent({ url, threadId: id, headers });
+    this.agent.subscribe({
+      onMessagesChanged: changed,
+      onRunFinishedEvent: ({ outcome, pendingToolCallIds = [] }) => {
+        this.pending = pendingToolCallIds;
+        this.ending = outcome === "success" && !this.pending.length ? "normal" : "asks";
+      },
+      onRunErrorEvent: ({ event }) => {
+        this.ending = `error: ${event.message}`;
+        this.agent.pendingInterrupts = [];
+      },
+    });
+  }
+
+  async run(parameters) {
+    this.pending = [];
+    await this.agent.runAgent(parameters).catch((error) => {
+      this.ending = `error: ${error.payload ?? error.message}`;
+    });
+    for (const toolCallId of this.pending) {
+      this.agent.addMessage({ id: crypto.randomUUID(), role: "tool", toolCallId, content: PLACE });
+    }
+    if (this.pending.length) await this.run();
+  }
+
+  load() {
+    return this.run();
+  }
+
+  send(content) {
+    this.agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
+    return this.run();
+  }
+
+  decide(payload) {
+    const answer = ({ id }) => ({ interruptId: id, status: "resolved", payload });
+    return this.run({ resume: this.agent.pendingInterrupts.map(answer) });
+  }
+
+  close() {
+    this.agent.abortRun();
+  }
+
+  get status() {
+    return this.agent.state;
+  }
+
+  get lines() {
+    const { messages, pendingInterrupts } = this.agent;
+    const fate = (id) => {
+      const result = messages.find((x) => x.toolCallId === id)?.content;
+      if (result?.startsWith('{"state"')) return JSON.parse(result).error;
+      return result ?? (pendingInterrupts.some((x) => x.toolCallId === id) ? "asks" : "open");
+    };
+    return messages
+      .filter((x) => x.role !== "tool")
+      .flatMap(
+        (x) =>
+          x.toolCalls?.map((call) => `${call.function.name}: ${fate(call.id)}`) ??
+          `${x.role}: ${x.content}`,
+      );
+  }
+}
+
+class Chat extends ai.AbstractChat {}
+
+class VercelPage {
+  constructor(id, headers, changed) {
+    this.history = () => fetch(`${url}${id}/messages`, { headers });
+    const state = {
+      status: "ready",
+      messages: [],
+      snapshot: structuredClone,
+      pushMessage: (message) => state.replaceMessage(state.messages.length, message),
+      replaceMessage(index, message) {
+        state.messages[index] = structuredClone(message);
+        changed();
+      },
+    };
+    this.chat = new Chat({
+      id,
+      state,
+      transport: new ai.DefaultChatTransport({ api: url, headers }),
+      sendAutomaticallyWhen: (chat) =>
+        ai.lastAssistantMessageIsCompleteWithToolCalls(chat) ||
+        ai.lastAssistantMessageIsCompleteWithApprovalResponses(chat),
+      onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
+        this.chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
+      },
+      onFinish: ({ finishReason }) => {
+        const words = { stop: "normal", "tool-calls": "asks" };
+        this.ending = words[finishReason] ?? `error: ${this.chat.error?.message}`;
+        this.finished?.();
+      },
+    });
+  }
+
+  async load() {
+    const response = await this.history();
+    if (response.ok) {
+      const messages = (this.chat.messages = await response.json());
+      if (messages.length) await ai.validateUIMessages({ messages });
+    }
+    await this.chat.resumeStream();
+    if (this.chat.error) this.ending = `error: ${this.chat.error.message}`;
+  }
+
+  send(text) {
+    return this.chat.sendMessage({ text });
+  }
+
+  async decide(answer) {
+    const finished = new Promise((resolve) => (this.finished = resolve));
+    for (const { state, approval } of this.chat.lastMessage.parts) {
+      if (state !== "approval-requested") continue;
+      await this.chat.addToolApprovalResponse({ id: approval.id, ...answer });
+    }
+    await finished;
+  }
+
+  close() {
+    this.chat.stop();
+  }
+
+  get status() {
+    return this.chat.lastMessage?.metadata;
+  }
+
+  get lines() {
+    const fates = {
+      "input-available": "open",
+      "approval-requested": "asks",
+      "output-denied": "The call was denied.",
+    };
+    return this.chat.messages.flatMap(({ role, parts }) =>
+      parts.map((part) => {
+        if (part.type === "steering-message") return `user: ${part.parts[0].text}`;
+        if (!ai.isToolUIPart(part)) return `${part.type === "text" ? role : part.type}: ${part.text}`;
+        return `${ai.getToolName(part)}: ${fates[part.state] ?? part.errorText ?? part.output}`;
+      }),
+    );
+  }
+}
+
+let page, seen, work, check;
+const changed = () => {
+  for (const line of page.lines) seen.add(line);
+  check?.();
+};
+for await (const line of createInterface({ input: process.stdin })) {
+  const { command, argument, until } = JSON.parse(line);
+  const appeared = new Promise((resolve) => (check = () => seen.has(until) && resolve()));
+  if (command === "open") {
+    const Page = protocol === "ag_ui" ? AgUiPage : VercelPage;
+    [page, seen] = [new Page("chat-7", { "x-user": argument }, changed), new Set()];
+  } else if (command !== "wait") {
+    work = page[command](argument);
+  }
+  await Promise.race([work, appeared]);
+  const { lines, status, ending } = page;
+  console.log(JSON.stringify({ lines, status, ending, seen: [...seen] }));
+}

@@ -1,0 +1,249 @@
+"""The endpoints behind a real server, used by the protocols' own clients from npm."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import AsyncExitStack
+from pathlib import Path
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import pytest
+import uvicorn
+from fastapi import FastAPI
+
+from devtools.programs import CACHE, install
+from tests.support.orders import VERIFY, find, refund
+from turnstate import Deferred, Limits, tool, ui
+from turnstate.testing import call, cut, http_error, say, stall, think, truncate
+from turnstate.ui.endpoints import web
+
+pytestmark = [pytest.mark.live, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    folder, programs = tmp_path_factory.mktemp("clients"), install("nodejs 22.*", CACHE / "nodejs")
+    environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    command = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", str(folder)]
+    subprocess.run([*command, "@ag-ui/client@1", "ai@7"], env=environment, check=True)
+    return programs / "node", shutil.copy(Path(__file__).parent / "front_ends/page.mjs", folder)
+
+
+async def only_ann(request, conversation):
+    if request.headers["x-user"] != "ann":
+        raise PermissionError
+
+
+@pytest.fixture(params=["ag_ui", "vercel"])
+async def serve(request, node, monkeypatch):
+    """Serves an agent, and returns a function that gives commands to Ann's open page."""
+    monkeypatch.setattr(web, "KEEP_ALIVE_SECONDS", 0.01)
+
+    async def serve(agent, **settings):
+        app = FastAPI()
+        app.mount("/chat", getattr(ui, request.param)(agent, authorize=only_ann, **settings))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
+        stack.push_async_callback(asyncio.wait, [asyncio.create_task(server.serve([listener]))])
+        stack.callback(setattr, server, "should_exit", True)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat/"
+        process = await asyncio.create_subprocess_exec(
+            *node, request.param, url, stdin=PIPE, stdout=PIPE
+        )
+        stack.push_async_callback(process.wait)
+        stack.callback(lambda: process.returncode is None and process.kill())
+
+        async def page(command, argument=None, until=None):
+            line = json.dumps({"command": command, "argument": argument, "until": until})
+            process.stdin.write(f"{line}\n".encode())
+            return SimpleNamespace(
+                **json.loads(await asyncio.wait_for(process.stdout.readline(), 30))
+            )
+
+        await page("open", "ann")
+        return page
+
+    async with AsyncExitStack() as stack:
+        yield serve
+
+
+async def reloaded(page, until=None):
+    await page("open", "ann")
+    return await page("load", until=until)
+
+
+@tool(effect="read")
+def look(order: str) -> str:
+    return "paid"
+
+
+@tool(effect="read")
+def locate() -> str:
+    raise Deferred
+
+
+@pytest.fixture
+def pay():
+    @tool(effect="write", approval=True)
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        return "sent"
+
+    paid = []
+    return SimpleNamespace(tool=pay, paid=paid)
+
+
+async def test_text_reasoning_and_calls_over_two_messages_and_a_reload(serve, messages):
+    first = think("Hm.") + say("Looking.") + call(look, order="A") + call("nothing")
+    messages.play([first, say("It is paid."), say("Bye.")])
+    page = await serve(messages.agent(tools=[look]), show_results=["look"])
+    assert (await page("load")).lines == []
+    await page("send", "Paid?")
+    shown = await page("send", "Thanks.")
+    assert shown.lines[:3] == ["user: Paid?", "reasoning: Hm.", "assistant: Looking."]
+    assert sorted(shown.lines[3:5]) == ["look: paid", "nothing: The call was not run."]
+    assert shown.lines[5:] == ["assistant: It is paid.", "user: Thanks.", "assistant: Bye."]
+    assert (shown.ending, shown.status["state"]) == ("normal", "completed")
+    assert sorted((await reloaded(page)).lines) == sorted(shown.lines)
+    assert len(messages.requests) == 3
+
+
+async def test_a_retracted_preview_disappears_and_the_rest_stays(serve, chat):
+    chat.play([say("Looking.") + call(look, order="A"), cut(say("It is lost")), say("It is paid.")])
+    shown = await (await serve(chat.agent(tools=[look])))("send", "Paid?")
+    assert shown.lines == [
+        *("user: Paid?", "assistant: Looking.", "look: null", "assistant: It is paid.")
+    ]
+
+
+async def test_a_preview_outlasts_a_reload_but_not_a_cancel(serve, chat):
+    chat.play([stall(say("It is"))])
+    page = await serve(agent := chat.agent())
+    assert "assistant: It is" in (await page("send", "Paid?", until="assistant: It is")).lines
+    await page("close")
+    assert (await reloaded(page, until="assistant: It is")).lines[1:] == ["assistant: It is"]
+    await agent.cancel((await agent.runs.find())[0].run_id)
+    shown = await page("wait")
+    assert (shown.lines, shown.ending) == (["user: Paid?"], "error: This was cancelled.")
+
+
+async def test_a_cut_answer_is_an_error_and_the_chat_goes_on(serve, chat):
+    chat.play([truncate(think("Hm.") + say("It is"))])
+    page = await serve(chat.agent())
+    shown = await page("send", "Paid?")
+    assert (shown.lines, shown.ending) == (["user: Paid?"], "error: The answer was cut off.")
+    assert shown.status["state"] == "incomplete"
+    chat.play([say("Paid.")])
+    assert (await page("send", "Well?")).lines[1:] == ["user: Well?", "assistant: Paid."]
+
+
+@pytest.mark.parametrize("is_approved", [True, False])
+async def test_an_approval_outlasts_a_reload(serve, chat, pay, is_approved):
+    chat.play([say("Paying.") + call(look, order="A") + call("pay", cents=5), say("Done.")])
+    page = await serve(chat.agent(tools=[pay.tool, look]), user_decides=["pay"])
+    for shown in (await page("send", "Pay."), await reloaded(page)):
+        assert "pay: asks" in shown.lines and len(shown.lines) == 4
+        assert (shown.ending, shown.status["state"], pay.paid) == ("asks", "awaiting_approval", [])
+    shown = await page("decide", {"approved": is_approved, "reason": "Too dear."})
+    fate = "pay: null" if is_approved else "pay: The call was denied."
+    for each in (shown, await reloaded(page)):
+        assert each.lines[1:] == ["assistant: Paying.", "look: null", fate, "assistant: Done."]
+        assert (each.ending, pay.paid) == ("normal", [5] * is_approved)
+    assert ("Too dear." in chat.requests[-1].results[1]) != is_approved
+
+
+async def test_a_failure_after_an_approval_leaves_the_page_usable(serve, chat, pay):
+    chat.play([call("pay", cents=5), http_error(400), say("It was paid.")])
+    page = await serve(chat.agent(tools=[pay.tool]), user_decides=["pay"])
+    await page("send", "Pay.")
+    assert (await page("decide", {"approved": True})).ending.startswith("error: The assistant")
+    assert (await page("send", "Well?")).lines[-1] == "assistant: It was paid."
+
+
+async def test_someone_elses_approval_is_no_normal_finish(serve, chat, pay):
+    chat.play([call("pay", cents=5), say("Done.")])
+    page = await serve(agent := chat.agent(tools=[pay.tool]))
+    shown = await page("send", "Pay.")
+    assert (shown.lines[1], shown.ending) == (
+        "pay: open",
+        "error: This is waiting for an approval.",
+    )
+    assert "A call is waiting" in (await page("send", "Hurry.")).ending
+    (run,) = (await agent.conversations.get("chat-7")).runs
+    await agent.resume(run.run_id, approve=[run.waiting[0].id])
+    assert (await reloaded(page)).lines == ["user: Pay.", "pay: null", "assistant: Done."]
+
+
+async def test_the_browser_runs_its_own_tools_and_no_others(serve, chat):
+    chat.play([call(locate) + call(look, order="A"), say("You are in Oslo.")])
+    page = await serve(chat.agent(tools=[locate, look]), browser_tools=["locate"])
+    shown = await page("send", "Where am I?")
+    assert shown.lines[1:] == ["locate: Oslo", "look: null", "assistant: You are in Oslo."]
+    assert (shown.ending, [x.results for x in chat.requests]) == ("normal", [[], ["Oslo", "paid"]])
+
+
+async def test_a_browsers_tool_beside_an_approval(serve, chat, pay):
+    chat.play([call(locate) + call("pay", cents=5), say("Done.")])
+    agent = chat.agent(tools=[locate, pay.tool])
+    page = await serve(agent, browser_tools=["locate"], user_decides=["pay"])
+    assert "pay: asks" in (await page("send", "Pay here.")).lines
+    shown = await page("decide", {"approved": True})
+    assert shown.lines[1:] == ["locate: Oslo", "pay: null", "assistant: Done."]
+
+
+async def test_an_inner_agents_approval(serve, chat, ollama, pay):
+    ollama.play([call("pay", cents=5), say("Inner words.")])
+    chat.play([call("teller", prompt="Pay."), say("Done.")])
+    teller = ollama.agent(tools=[pay.tool], name="teller").as_tool()
+    page = await serve(chat.agent(tools=[teller]), user_decides=["pay"])
+    assert "pay: asks" in (await page("send", "Pay.")).lines
+    shown = await page("decide", {"approved": True})
+    assert (shown.lines[1:], pay.paid) == (["teller: null", "assistant: Done."], [5])
+
+
+async def test_the_tasks_state(serve, clerk):
+    page = await serve(clerk([VERIFY, find("A1"), refund("A1")]))
+    shown = await page("send", "Refund A1.")
+    assert shown.status == {"state": "completed", "tasks": {"orders": {"A1": "refunded"}}}
+
+
+async def test_a_closed_tab_cancels_nothing_and_a_reload_picks_the_run_up(serve, chat):
+    may_return = asyncio.Event()
+
+    @tool(effect="write")
+    async def slow() -> str:
+        await may_return.wait()
+        return "ok"
+
+    chat.play([say("Wait.") + call(slow), say("Done.")])
+    page = await serve(chat.agent(tools=[slow], limits=Limits(grace_seconds=0)))
+    await page("send", "Go.", until="slow: open")
+    await page("close")
+    shown = await reloaded(page, until="slow: open")
+    assert shown.lines == ["user: Go.", "assistant: Wait.", "slow: open"]
+    may_return.set()
+    shown = await page("wait")
+    assert shown.lines == ["user: Go.", "assistant: Wait.", "slow: null", "assistant: Done."]
+    assert (shown.ending, len(chat.requests)) == ("normal", 2)
+
+
+async def test_a_message_that_the_application_sent_is_shown_in_its_place(serve, chat, pay):
+    chat.play([call("pay", cents=5), say("Done.")])
+    page = await serve(agent := chat.agent(tools=[pay.tool]), user_decides=["pay"])
+    await page("send", "Pay.")
+    await agent.send((await agent.runs.find())[0].run_id, "Be brief.")
+    for shown in (await page("decide", {"approved": True}), await reloaded(page)):
+        assert shown.lines == ["user: Pay.", "pay: null", "user: Be brief.", "assistant: Done."]
+
+
+async def test_another_user_gets_nothing(serve, chat):
+    chat.play([say("Secret.")])
+    page = await serve(chat.agent())
+    await page("send", "Hi.")
+    await page("open", "bob")
+    shown = await page("load")
+    assert (shown.lines, shown.ending) == ([], "error: You may not use this conversation.")
