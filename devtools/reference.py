@@ -14,7 +14,7 @@ from pathlib import Path
 from turnstate.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal")
+MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal", "turnstate.ui")
 # Members that other modules of the package need, and users do not.
 INTERNAL = {
     "Call": "path wire terms recorded_result repeats media inner_waits forwarded is_still_running "

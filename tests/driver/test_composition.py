@@ -126,3 +126,8 @@ async def test_cancelling_closes_an_inner_approval(team, tmp_path, shop):
     await agent.run("Go.", run_id="r")
     await agent.cancel("r")
     assert [run.state for run in await agent.runs.find()] == ["cancelled"] * 2
+
+
+def test_a_tool_in_place_of_its_receipt_is_refused(chat, shop):
+    with pytest.raises(UsageError, match=r"Write receipt\('\w+'\)"):
+        chat.agent(tools=shop.tools, done_when=shop.tools)

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
+from tests.support.front_ends import AgUi, Site, Vercel, by_name
 from tests.support.orders import VERIFY, find, refund
-from tests.ui import AgUi, Site, Vercel, by_name
 from turnstate import Blocked, Context, Deferred, ToolError, UsageError, receipt, tool
 from turnstate.testing import call, cut, http_error, refuse, say, think, truncate
 from turnstate.ui.endpoints.items import run_prefix
@@ -104,7 +104,12 @@ async def test_another_user_can_neither_read_nor_decide(wire, bank):
 
 @pytest.mark.parametrize(
     ("verdict", "status"),
-    [(False, 403), (HTTPException(401, {"why": "log in"}), 401), (KeyError("internal"), 500)],
+    [
+        (False, 403),
+        (None, 403),
+        (HTTPException(401, {"why": "log in"}), 401),
+        (KeyError("internal"), 500),
+    ],
 )
 async def test_the_ways_in_which_authorize_refuses(wire, chat, verdict, status):
     async def authorize(request, conversation):

@@ -54,9 +54,9 @@ async def admitted(policy: Policy, request: Request, conversation: str) -> Right
     try:
         deps = await policy.authorize(request, conversation)
     except PermissionError:
-        deps = False
-    # Whoever writes `return user == owner` means no.
-    if deps is False:
+        deps = None
+    # Whoever writes `return user == owner`, or `return sessions.get(cookie)`, means no.
+    if deps is None or deps is False:
         raise HTTPException(403, "You may not use this conversation.")
     return Rights(policy, deps)
 
