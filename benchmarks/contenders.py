@@ -11,12 +11,12 @@ from typing import Any
 
 from devtools.programs import CACHE, say
 
-PROTOCOLS = ("responses", "messages")
+PROTOCOLS = ("responses", "messages", "chat")
 FRAMEWORKS = ("openai_agents", "pydantic_ai", "langchain")
 TITLES = {
     "ours": "turnstate",
     "ours_on_sqlite": "turnstate on SQLite",
-    "floor": "Floor: `httpx2` and `json.loads`",
+    "floor": "Floor: `aiohttp` and `json.loads`",
     "by_hand": "Hand-written loop",
     "openai_agents": "openai-agents",
     "pydantic_ai": "pydantic-ai",
@@ -39,7 +39,7 @@ def _frameworks_python() -> Path:
 class Contender:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.protocols = PROTOCOLS[:1] if name == "openai_agents" else PROTOCOLS
+        self.protocols = [x for x in PROTOCOLS if (name, x) != ("openai_agents", "messages")]
         python = _frameworks_python() if name in FRAMEWORKS else sys.executable
         self.process = subprocess.Popen(
             [python, "-W", "ignore", "-m", "benchmarks.worker", name],

@@ -1,10 +1,12 @@
-"""A model that answers at once, in a process of its own. The prompt says what it is to do."""
+"""A model in a process of its own. The prompt says what it is to do."""
 
 import asyncio
+import random
 import re
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,7 +17,11 @@ from turnstate.testing import call, say
 from turnstate.testing.wire.base import Turn
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-_RESULT = {"responses": b'"function_call_output"', "messages": b'"tool_result"'}
+_RESULT = {
+    "responses": b'"function_call_output"',
+    "messages": b'"tool_result"',
+    "chat": b'"tool_call_id"',
+}
 
 
 @cache
@@ -33,6 +39,14 @@ def _chunks(protocol: str, job: Job, results: int, earlier_turns: int) -> list[b
     return [b"%x\r\n%s\r\n" % (len(frame), frame) for frame in [*frames, b""]]
 
 
+async def _pace(writer: asyncio.StreamWriter, chunks: list[bytes], seconds: float) -> None:
+    # Real streams are not in step, and a client handles deltas that come together more cheaply.
+    due = time.monotonic() + random.random() * seconds
+    for chunk in chunks:
+        await asyncio.sleep((due := due + seconds) - time.monotonic())
+        writer.write(chunk)
+
+
 async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with suppress(asyncio.IncompleteReadError, OSError):
         while True:
@@ -42,11 +56,14 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             if head.startswith(b"GET"):  # turnstate asks once whether this is Ollama.
                 writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
                 continue
-            protocol = "responses" if b"/responses" in head else "messages"
+            protocol = next(name for name in _RESULT if f"/v1/{name}".encode() in head)
             job = Job.in_request(body)
             earlier, _, latest = body.rpartition(job.prompt.encode())
             earlier_turns = earlier.count(job.prompt.encode()) * job.turns
             chunks = _chunks(protocol, job, latest.count(_RESULT[protocol]), earlier_turns)
+            if job.pace_ms:
+                await _pace(writer, [_HEAD, *chunks], job.pace_ms / 1000)
+                continue
             if job.pause_ms:
                 writer.write(_HEAD + b"".join(chunks[:-3]))
                 await asyncio.sleep(job.pause_ms / 1000)

@@ -7,9 +7,12 @@ from dataclasses import replace
 from turnstate.protocols.values import Object
 from turnstate.testing.script import Step
 from turnstate.testing.wire.base import Rendered, Turn, sse
+from turnstate.testing.wire.chat import ChatWire
 from turnstate.testing.wire.messages import MessagesWire
 from turnstate.testing.wire.responses import ResponsesWire
 
+_DONE = b"data: [DONE]\n\n"
+_TEXT_KEYS = ("text", "partial_json", "delta", "content", "arguments")
 _RESPONSE = {"created_at": 1, "model": "m", "parallel_tool_calls": True, "tool_choice": "auto"}
 _DETAILS = {
     "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -67,18 +70,41 @@ class FullMessages(MessagesWire):
         return replace(rendered, content=content, whole=rendered.whole | {"model": "m"})
 
 
-FULL_WIRES = {"responses": FullResponses(), "messages": FullMessages()}
+class FullChat(ChatWire):
+    def render(self, step: Step, turn: Turn) -> Rendered:
+        def filled(frame: bytes) -> bytes:
+            if frame == _DONE:
+                return frame
+            event = _event(frame) | {"object": "chat.completion.chunk", "created": 1, "model": "m"}
+            if usage := event.get("usage"):
+                usage["total_tokens"] = sum(usage.values())
+            return sse(event)
+
+        rendered = super().render(step, turn)
+        content, ending = (list(map(filled, x)) for x in (rendered.content, rendered.ending))
+        return Rendered(content, ending, rendered.whole)
+
+
+FULL_WIRES = {"responses": FullResponses(), "messages": FullMessages(), "chat": FullChat()}
+
+
+def _holder_of_text(event: Object) -> Object:
+    if choices := event.get("choices"):
+        delta: Object = choices[0]["delta"]
+        call = delta.get("tool_calls", [{}])[0]
+        return delta if "id" in call else call.get("function", delta)
+    if event.get("type") == "content_block_delta":
+        return event["delta"]  # type: ignore[no-any-return]
+    return event if event.get("type", "").endswith(".delta") else {}
 
 
 def in_small_deltas(frames: list[bytes], size: int) -> list[bytes]:
     """The same stream, with its text and arguments in pieces of `size` characters."""
     small = []
     for frame in frames:
-        event = _event(frame)
-        holder = event["delta"] if event["type"] == "content_block_delta" else event
-        key = next(
-            (k for k in ("text", "partial_json", "delta") if isinstance(holder.get(k), str)), None
-        )
+        event = {} if frame == _DONE else _event(frame)
+        holder = _holder_of_text(event)
+        key = next((key for key in _TEXT_KEYS if isinstance(holder.get(key), str)), None)
         if key is None:
             small.append(frame)
             continue

@@ -54,7 +54,7 @@ async def _face_fault(run: Run) -> dict[str, Any]:
 def main(name: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     runner = importlib.import_module(f"benchmarks.runners.{name}")
-    make = cache(runner.make)
+    make, make_live = cache(runner.make), cache(getattr(runner, "make_live", runner.make))
     with asyncio.Runner() as loop:
         for line in sys.stdin:
             result: object
@@ -62,7 +62,9 @@ def main(name: str) -> None:
                 case ["version"]:
                     result = version(runner.PACKAGE)
                 case ["measure", protocol, url, workload]:
-                    run = make(protocol, url, workloads.lookup)
+                    run = (make_live if workload == "live" else make)(
+                        protocol, url, workloads.lookup
+                    )
                     result = loop.run(_measure(run, workloads.WORKLOADS[workload]))
                 case ["chat", url, path, count]:
                     chat = loop.run(runner.make_chat(url, workloads.lookup, path))

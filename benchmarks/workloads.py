@@ -13,6 +13,8 @@ class Job(NamedTuple):
     argument_size: int = 0
     pause_ms: int = 0
     """Between a response's content and its ending."""
+    pace_ms: int = 0
+    """Between one event and the next."""
 
     @property
     def prompt(self) -> str:
@@ -38,7 +40,9 @@ class Workload(NamedTuple):
     """From the seconds of one round to the title's unit."""
 
 
+PACE_MS = 20
 WORKLOADS = {
+    "live": Workload("µs per paced delta", Job(deltas=250, pace_ms=PACE_MS), 100, 1, 1e6 / 25_000),
     "turn": Workload("ms per turn", Job(turns=20), 1, 5, 1000 / 100),
     "delta": Workload("µs per delta", Job(deltas=5000), 1, 2, 1e6 / 10_000),
     "long": Workload("s for 200 turns", Job(turns=200, result_size=2000), 1, 1, 1),

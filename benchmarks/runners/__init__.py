@@ -1,4 +1,7 @@
-"""Each module's `make` returns a function from a prompt to the answer, or None for no answer."""
+"""Each module's `make` returns a function from a prompt to the answer, or None for no answer.
+
+Where that does not hand over each delta as it comes, `make_live` does.
+"""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -19,4 +22,5 @@ def declaration(protocol: str, tool: Function) -> Any:
     head = {"name": tool.__name__, "description": tool.__doc__}
     if protocol == "messages":
         return head | {"input_schema": schema_of(tool)}
-    return head | {"type": "function", "parameters": schema_of(tool), "strict": False}
+    function = head | {"parameters": schema_of(tool), "strict": False}
+    return {"type": "function"} | ({"function": function} if protocol == "chat" else function)

@@ -49,4 +49,28 @@ def make(protocol: str, url: str, tool: Function) -> Run:
                 {"role": "user", "content": results},
             ]
 
-    return responses if protocol == "responses" else messages
+    async def chat(prompt: str) -> str:
+        history: list[Any] = [{"role": "user", "content": prompt}]
+        while True:
+            # This SDK's helper for Chat takes only strict tools, so people add the deltas up.
+            stream = await gpt.chat.completions.create(
+                model="m", messages=history, tools=tools, stream=True
+            )
+            text, calls = [], dict[int, Any]()
+            async for chunk in stream:
+                for delta in (choice.delta for choice in chunk.choices):
+                    text.append(delta.content or "")
+                    for piece in delta.tool_calls or ():
+                        assert piece.function
+                        function = {"name": piece.function.name, "arguments": ""}
+                        new = {"id": piece.id, "type": "function", "function": function}
+                        call = calls.setdefault(piece.index, new)
+                        call["function"]["arguments"] += piece.function.arguments
+            if not calls:
+                return "".join(text)
+            history.append({"role": "assistant", "tool_calls": list(calls.values())})
+            for call in calls.values():
+                result = tool(**json.loads(call["function"]["arguments"]))
+                history.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+
+    return {"responses": responses, "messages": messages, "chat": chat}[protocol]

@@ -1,25 +1,32 @@
-"""`httpx2` and `json.loads`, with no check of any kind."""
+"""`aiohttp` and `json.loads`, with no check of any kind."""
 
 import json
+from functools import cache
 from typing import Any
 
-import httpx2
+import aiohttp
 
 from benchmarks.runners import Function, Run, declaration
 
-PACKAGE = "httpx2"
+PACKAGE = "aiohttp"
+
+
+@cache
+def _client(url: str) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0))
 
 
 def make(protocol: str, url: str, tool: Function) -> Run:
-    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
-    client = httpx2.AsyncClient(base_url=url, limits=limits, timeout=None, trust_env=False)
+    path = "/v1/" + protocol + "/completions" * (protocol == "chat")
     fixed = {"model": "m", "stream": True, "tools": [declaration(protocol, tool)]}
 
     async def events(**body: Any) -> list[Any]:
-        async with client.stream("POST", f"/v1/{protocol}", json=fixed | body) as response:
-            return [
-                json.loads(x[6:]) async for x in response.aiter_lines() if x.startswith("data:")
-            ]
+        parsed, rest = [], b""
+        async with _client(url).post(path, json=fixed | body) as response:
+            while chunk := await response.content.readany():
+                *lines, rest = (rest + chunk).split(b"\n")
+                parsed += [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        return parsed
 
     async def responses(prompt: str) -> str:
         history: list[Any] = [{"role": "user", "content": prompt}]
@@ -41,4 +48,17 @@ def make(protocol: str, url: str, tool: Function) -> Run:
             history.append({"role": "assistant", "content": [block]})
             history.append({"role": "user", "content": [{"type": "tool_result", **result}]})
 
-    return responses if protocol == "responses" else messages
+    async def chat(prompt: str) -> str:
+        history: list[Any] = [{"role": "user", "content": prompt}]
+        while True:
+            _, *chunks, _, _ = await events(messages=history)
+            deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+            if "content" in deltas[0]:
+                return "".join(delta["content"] for delta in deltas)
+            call, *pieces = (delta["tool_calls"][0] for delta in deltas)
+            arguments = "".join(piece["function"]["arguments"] for piece in pieces)
+            call["function"]["arguments"] = arguments
+            result = {"tool_call_id": call["id"], "content": tool(**json.loads(arguments))}
+            history += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", **result}]
+
+    return {"responses": responses, "messages": messages, "chat": chat}[protocol]

@@ -14,8 +14,8 @@ PACKAGE = "langchain"
 def make(protocol: str, url: str, tool: Function, saver: AsyncSqliteSaver | None = None) -> Run:
     common = {"model": "m", "api_key": "k", "streaming": True}
     model = (
-        ChatOpenAI(base_url=f"{url}/v1", use_responses_api=True, **common)
-        if protocol == "responses"
+        ChatOpenAI(base_url=f"{url}/v1", use_responses_api=protocol == "responses", **common)
+        if protocol != "messages"
         else ChatAnthropic(base_url=url, **common)
     )
     agent = create_agent(model, [tool], checkpointer=saver)

@@ -1,4 +1,4 @@
-"""It speaks Responses only."""
+"""It does not speak Messages."""
 
 import agents
 import openai
@@ -10,7 +10,8 @@ agents.set_tracing_disabled(True)
 
 
 def make(protocol: str, url: str, tool: Function, session: agents.Session | None = None) -> Run:
-    model = agents.OpenAIResponsesModel("m", openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="k"))
+    kind = agents.OpenAIChatCompletionsModel if protocol == "chat" else agents.OpenAIResponsesModel
+    model = kind("m", openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="k"))
     agent = agents.Agent(name="agent", model=model, tools=[agents.function_tool(tool)])
 
     async def run(prompt: str) -> str | None:

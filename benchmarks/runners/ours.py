@@ -3,14 +3,14 @@
 from typing import Any
 
 from benchmarks.runners import MAX_TURNS, Function, Run
-from turnstate import Agent, Limits
+from turnstate import Agent, Limits, Outcome, Preview
 
 PACKAGE = "turnstate"
 
 
 def agent_for(protocol: str, url: str, tool: Function, **settings: Any) -> Agent[str]:
     limits = Limits(turns=MAX_TURNS, tool_calls=MAX_TURNS)
-    base_url = url + "/v1" * (protocol == "responses")
+    base_url = url + "/v1" * (protocol != "messages")
     return Agent(f"{protocol}:m", base_url=base_url, tools=[tool], limits=limits, **settings)
 
 
@@ -20,6 +20,19 @@ def make(protocol: str, url: str, tool: Function, **settings: Any) -> Run:
     async def run(prompt: str) -> str | None:
         outcome = await agent.run(prompt)
         return outcome.output if outcome.ok else None
+
+    return run
+
+
+def make_live(protocol: str, url: str, tool: Function, **settings: Any) -> Run:
+    agent = agent_for(protocol, url, tool, **settings)
+
+    async def run(prompt: str) -> str | None:
+        shown = []
+        async for event in agent.stream(prompt):
+            if isinstance(event, Preview):
+                shown.append(event.text)
+        return "".join(shown) if isinstance(event, Outcome) and event.ok else None
 
     return run
 

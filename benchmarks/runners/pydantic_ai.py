@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -19,9 +19,10 @@ async def _drain(context: Any, events: Any) -> None:
 
 
 def make(protocol: str, url: str, tool: Function) -> Run:
+    kind = OpenAIChatModel if protocol == "chat" else OpenAIResponsesModel
     model = (
-        OpenAIResponsesModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="k"))
-        if protocol == "responses"
+        kind("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="k"))
+        if protocol != "messages"
         else AnthropicModel("m", provider=AnthropicProvider(base_url=url, api_key="k"))
     )
     agent, limits = Agent(model, tools=[tool]), UsageLimits(request_limit=MAX_TURNS)

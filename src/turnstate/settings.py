@@ -27,7 +27,7 @@ from turnstate.run.strategies import DEFAULT, Strategy, Summarise
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.task.policy import Policy
 from turnstate.teams import assembled, own_tasks
-from turnstate.tools.base import Tool
+from turnstate.tools.declare import name_of
 from turnstate.tools.toolbox import AnyTool, Toolbox
 from turnstate.transport.endpoint import Endpoint
 
@@ -236,7 +236,7 @@ def _checks(done_when: Iterable[Check]) -> Sequence[Check]:
     if callable(done_when) or not all(map(callable, checks)):
         raise UsageError("done_when must be a list of receipt(...) checks and functions.")
     for check in checks:
-        if isinstance(check, Tool):
-            name = check.name
+        if hasattr(check, "tool_options"):
+            name = name_of(check)
             raise UsageError(f"done_when holds the tool {name!r}. Write receipt({name!r}).")
     return checks

@@ -1,7 +1,5 @@
 """Keys, base URLs and clients."""
 
-import asyncio
-import itertools
 import json
 import subprocess
 import sys
@@ -13,8 +11,7 @@ import pytest
 
 from tests.support.shop import play, quick
 from turnstate import Agent, UsageError
-from turnstate.support.http_pools import ManyPools
-from turnstate.testing import ScriptedModel, cut, http_error, say
+from turnstate.testing import ScriptedModel, http_error, say
 from turnstate.transport.ollama import url_from_host
 
 ENVIRONMENT = {
@@ -100,23 +97,6 @@ async def test_later_requests_carry_the_headers_that_the_sdk_made(model):
     assert model.requests[1].headers["x-team"] == "blue"
 
 
-async def test_a_burst_of_runs_leaves_no_pool_in_use(chat):
-    chat.play(lambda request: next(steps))
-    steps = itertools.cycle([say("Hi"), http_error(400), cut(), say("Hi").as_json()])
-    agent = chat.agent(limits=quick(retries=0))
-    await asyncio.gather(*(agent.run("Hi") for _ in range(300)))
-    loads = (await agent._runtime.endpoint.connection())._http._loads
-    assert (set(loads.values()), len(loads) <= 32) == ({0}, True)
-
-
-async def test_a_response_that_is_closed_twice_frees_its_place_once(chat):
-    async with ManyPools(chat.base_url) as client:
-        response = await client.send(client.build_request("GET", chat.base_url), stream=True)
-        for _ in range(2):
-            await response.stream.aclose()
-        assert list(client._loads.values()) == [0]
-
-
 async def test_params_pass_through_and_merge(ollama, shop):
     params = {"options": {"temperature": 0}, "think": False}
     await play(ollama, [say("Hi")], params=params, instructions="Be brief.")
@@ -150,6 +130,6 @@ def test_the_forms_of_ollama_host(host, url):
 def test_no_sdk_is_imported_before_it_is_needed():
     code = (
         "import sys, turnstate, turnstate.cli; turnstate.Agent('openai:m');"
-        "print(sorted({'openai', 'anthropic', 'httpx2'} & sys.modules.keys()))"
+        "print(sorted({'openai', 'anthropic', 'httpx2', 'aiohttp'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

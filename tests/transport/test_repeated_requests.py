@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.support.shop import PAY, play
-from turnstate.support.http_pools import ManyPools
 from turnstate.testing import say
+from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.encoding import BodyEncoder
 
 
@@ -20,14 +20,14 @@ def test_a_history_is_encoded_as_it_is_whatever_came_before(later):
 
 @pytest.mark.parametrize("name", ["cookie", "traceparent", "tracestate", "baggage"])
 async def test_a_header_of_one_request_is_not_sent_again(chat, shop, monkeypatch, name):
-    send = ManyPools.send
+    send = AiohttpClient.send
 
     def marking_the_first(client, request, **options):
         if not chat.requests:
             request.headers[name] = "first=only"
         return send(client, request, **options)
 
-    monkeypatch.setattr(ManyPools, "send", marking_the_first)
+    monkeypatch.setattr(AiohttpClient, "send", marking_the_first)
     await play(chat, [PAY, say("Paid.")], tools=shop.tools)
     assert [request.headers.get(name) for request in chat.requests] == ["first=only", None]
 

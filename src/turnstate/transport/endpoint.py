@@ -56,7 +56,8 @@ class Endpoint:
         loop, library = asyncio.get_running_loop(), _LIBRARIES[self._protocol]
         if library not in _imported:
             # This takes seconds, in which the application's other tasks should go on.
-            await in_thread(importlib.import_module, library)
+            for name in (library, "aiohttp"):
+                await in_thread(importlib.import_module, name)
             _imported.add(library)
         # Other threads use it too. Each adds only its own loop, and removes only closed ones.
         if loop not in (by_loop := self._by_loop.get()):

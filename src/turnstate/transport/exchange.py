@@ -15,6 +15,7 @@ from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
 from turnstate.support.credentials import in_fields, in_request
+from turnstate.transport.aiohttp_client import chunks_of
 from turnstate.transport.connection import Connection
 from turnstate.transport.failures import failure_before_response, http_failure
 
@@ -94,7 +95,7 @@ class Exchange:
 
     async def _read(self, response: httpx2.Response) -> None:
         receiver, reader, seen = self._receiver, self._receiver.reader, 0
-        async for chunk in response.aiter_bytes():
+        async for chunk in chunks_of(response):
             receiver.feed(chunk)
             if reader.progress != seen:
                 seen, self._last_progress = reader.progress, self._loop.time()

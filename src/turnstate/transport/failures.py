@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from email.utils import parsedate_to_datetime
 
+import aiohttp
 import httpx2
 
 from turnstate.protocols.faults import Fault, read_fault
@@ -19,6 +20,8 @@ _NEVER_CONNECTED = (
     httpx2.ConnectTimeout,
     httpx2.PoolTimeout,
     httpx2.ProxyError,
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
 )
 _NEVER_BUILT = (httpx2.LocalProtocolError, httpx2.UnsupportedProtocol, httpx2.TooManyRedirects)
 _NO_TOOL_SUPPORT = re.compile(
@@ -36,6 +39,9 @@ def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Rep
 def failure_before_response(error: Exception, connection: Connection) -> Reply:
     # The SDKs wrap the error that says whether any byte left this machine.
     cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
+    # The SDKs' clients on aiohttp call every broken connection a failure to connect.
+    if isinstance(cause.__cause__, aiohttp.ClientConnectionError):
+        cause = cause.__cause__
     name = type(cause).__name__
     if isinstance(cause, _NEVER_CONNECTED):
         message = f"cannot connect to {connection.public_url} ({str(cause) or name})"
@@ -49,7 +55,7 @@ def failure_before_response(error: Exception, connection: Connection) -> Reply:
         return not_sent(
             f"the request is not valid HTTP ({name})", "Check the base URL and the key."
         )
-    if isinstance(cause, httpx2.HTTPError | OSError):
+    if isinstance(cause, httpx2.HTTPError | aiohttp.ClientError | OSError):
         return Reply(error=Fault(f"the connection broke ({name})", should_retry=True))
     return not_sent(f"the client raised {name}", "Check the client's credentials and settings.")
 

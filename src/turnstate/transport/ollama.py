@@ -9,8 +9,9 @@ from turnstate.protocols.model_spec import Route
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.values import Object
 from turnstate.support.credentials import in_request
-from turnstate.support.http_pools import TIMEOUT, ManyPools
+from turnstate.support.http import TIMEOUT
 from turnstate.support.logs import logged
+from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.connection import Connection
 from turnstate.transport.ollama_window import loaded_window
 
@@ -50,7 +51,7 @@ class OllamaConnection(Connection):
         url = url or url_from_host(os.environ.get("OLLAMA_HOST", ""))
         self.url = httpx2.URL(url)
         self._is_ours = client is None
-        self._client = client or ManyPools(url)
+        self._client = client or AiohttpClient(url)
         self._headers = ({"authorization": f"Bearer {api_key}"} if api_key else {}) | headers
         self._headers["content-type"] = "application/json"
         self.secrets = in_request(self.url, {**self._client.headers, **self._headers}.items())

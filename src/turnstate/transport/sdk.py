@@ -14,7 +14,8 @@ import httpx2
 from turnstate.protocols.model_spec import CacheMark, Route
 from turnstate.protocols.values import Object
 from turnstate.support.credentials import in_fields, in_request
-from turnstate.support.http_pools import TIMEOUT, ManyPools
+from turnstate.support.http import TIMEOUT
+from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.connection import CannotSend, Connection
 
 
@@ -86,7 +87,7 @@ class SdkConnection(Connection):
         self._status_error = module.APIStatusError
         self._is_ours = self.takes_bytes = client is None
         if client is None:
-            self._http = ManyPools(base_url or os.environ.get(sdk.url_variable))
+            self._http = AiohttpClient(base_url or os.environ.get(sdk.url_variable))
             client = _make_client(
                 sdk,
                 partial(getattr(module, sdk.client_class), http_client=self._http),

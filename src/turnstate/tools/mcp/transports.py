@@ -14,7 +14,7 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from turnstate.support.http_pools import plain_client
+from turnstate.support.http import client_settings
 from turnstate.tools.mcp.tokens import SecretsAndTokens
 
 _NOT_SIGNED_IN = (401, 403)
@@ -75,7 +75,7 @@ class _Remote(Transport):
     """That of the last response. The `mcp` package does not pass it on."""
 
     def _http_client(self) -> httpx2.AsyncClient:
-        client = plain_client(self.url)
+        client = httpx2.AsyncClient(**client_settings(self.url))
         client.headers.update(self.headers)
         # A redirect must not carry the user's headers to another host.
         client.follow_redirects = False

@@ -1,0 +1,145 @@
+"""The default HTTP client: httpx2's interface, which the SDKs take, over aiohttp's connections.
+
+The SDKs have such a client too. It reports a request that was lost as one that never connected,
+drops the bytes that came just before a cut, and stops at 100 connections.
+"""
+
+import io
+import ssl
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
+
+import aiohttp
+import httpx2
+from aiohttp.connector import Connection
+from aiohttp.payload import TOO_LARGE_BYTES_BODY
+from yarl import URL
+
+from turnstate.support.http import TIMEOUT, client_settings
+
+_IDLE_SECONDS = 5  # Servers such as uvicorn close an idle connection then.
+_HEADER_BYTES = 2**16
+_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_TIMEOUT = aiohttp.ClientTimeout(total=None, connect=TIMEOUT.connect)
+_BODY = "turnstate.body"
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        """What fails here has sent no byte of the request. What fails later may have."""
+        try:
+            return await super().connect(*args, **kwargs)
+        except aiohttp.ClientHttpProxyError as error:
+            raise httpx2.ProxyError(f"the proxy answered {error.status}") from None
+        except _BROKEN as error:
+            cause = error.__cause__ or error
+            raise httpx2.ConnectError(str(cause) or type(cause).__name__) from None
+
+    def __del__(self, *_: object) -> None:
+        """aiohttp's would, in a forked child, take the sockets out of the parent's event loop."""
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        content = self._response.content
+        try:
+            while chunk := await content.readany():
+                yield chunk
+        except _BROKEN as error:
+            # aiohttp raises before it has handed over what had arrived, which may be the ending.
+            content.set_exception(None)  # type: ignore[arg-type]
+            if rest := content.read_nowait():
+                yield rest
+            raise httpx2.ReadError(type(error).__name__) from None
+
+    async def aclose(self) -> None:
+        self._response.release()
+
+
+def _with_login(proxy: httpx2.Proxy) -> URL:
+    url = URL(str(proxy.url))
+    return url.with_user(proxy.auth[0]).with_password(proxy.auth[1]) if proxy.auth else url
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    def __init__(self, verify: ssl.SSLContext, proxy: httpx2.Proxy | None = None) -> None:
+        self._connector = _Connector(
+            ssl=verify,
+            limit=0,
+            keepalive_timeout=_IDLE_SECONDS,
+            resolver=aiohttp.ThreadedResolver(),
+        )
+        self._session = partial(
+            aiohttp.ClientSession,
+            connector=self._connector,
+            connector_owner=False,
+            proxy=_with_login(proxy) if proxy else None,
+            cookie_jar=aiohttp.DummyCookieJar(),  # httpx2 keeps the cookies.
+            timeout=_TIMEOUT,
+            max_line_size=_HEADER_BYTES,
+            max_field_size=_HEADER_BYTES,
+        )
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        content = await request.aread()
+        body = io.BytesIO(content) if len(content) > TOO_LARGE_BYTES_BODY else content or None
+        try:
+            # One that outlived the request would complain at exit, if its loop had just stopped.
+            async with self._session() as session:
+                response = await session.request(
+                    request.method,
+                    # httpx2 has put the URL's login into a header.
+                    URL(str(request.url), encoded=True).with_user(None),
+                    headers=[(key.decode(), value.decode()) for key, value in request.headers.raw],
+                    data=body,
+                    allow_redirects=False,
+                )
+        # Their messages can hold the URL, and with it a key.
+        except aiohttp.NonHttpUrlClientError:
+            raise httpx2.UnsupportedProtocol("the URL's scheme is not http or https") from None
+        except ValueError:
+            raise httpx2.LocalProtocolError("the URL or a header is not valid") from None
+        except _BROKEN as error:
+            raise httpx2.ReadError(type(error).__name__) from None
+        stream = _Body(response)
+        return httpx2.Response(
+            response.status,
+            # aiohttp has undone the compression.
+            headers=[x for x in response.raw_headers if x[0].lower() != b"content-encoding"],
+            stream=stream,
+            extensions={
+                "reason_phrase": (response.reason or "").encode(errors="replace"),
+                _BODY: stream,
+            },
+        )
+
+    async def aclose(self) -> None:
+        # The public close() waits in a task, which an event loop that is ending would complain of.
+        self._connector._close(abort_ssl=True)
+
+
+class AiohttpClient(httpx2.AsyncClient):
+    """Belongs to the running event loop. httpx2 chooses the proxy, and follows redirects."""
+
+    def __init__(self, url: str | None) -> None:
+        super().__init__(**client_settings(url), headers={"Accept-Encoding": "gzip, deflate"})
+
+    def _init_transport(self, *_: Any, **settings: Any) -> httpx2.AsyncBaseTransport:
+        return _Transport(settings["verify"])
+
+    def _init_proxy_transport(
+        self, proxy: httpx2.Proxy, *_: Any, **settings: Any
+    ) -> httpx2.AsyncBaseTransport:
+        if proxy.url.scheme.startswith("socks"):  # aiohttp does not speak it.
+            return super()._init_proxy_transport(proxy, **settings)
+        return _Transport(settings["verify"], proxy)
+
+
+def chunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
+    """A body's bytes. Our own need none of the layers that httpx2 puts round each chunk."""
+    body = response.extensions.get(_BODY)
+    return aiter(body) if body else response.aiter_bytes()

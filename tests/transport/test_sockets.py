@@ -1,0 +1,259 @@
+"""What the HTTP client must get right: sent or not, cuts, proxies, certificates and forks."""
+
+import asyncio
+import base64
+import datetime
+import gzip
+import socket
+import ssl
+import subprocess
+import sys
+from contextlib import asynccontextmanager, suppress
+
+import anthropic
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.support.shop import quick
+from turnstate import Agent
+from turnstate.support import http
+from turnstate.testing import say
+from turnstate.testing.wire.base import Turn
+from turnstate.testing.wire.messages import MessagesWire
+from turnstate.transport.aiohttp_client import AiohttpClient, chunks_of
+
+ANSWER = b"".join(MessagesWire().render(say("Hello there."), Turn(1, 1, 1)).frames)
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+CHUNKED = HEAD + b"transfer-encoding: chunked\r\n\r\n%x\r\n" % len(ANSWER)
+WHOLE = CHUNKED + ANSWER + b"\r\n0\r\n\r\n"
+# Only the proxy is ever asked for it, and that answers from loopback.
+FAR_HOST = "model.invalid"
+
+
+async def read_request(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = head.lower().partition(b"content-length: ")[2].partition(b"\r")[0]
+    return head + await reader.readexactly(int(length or 0))
+
+
+@asynccontextmanager
+async def serving(handle, tls=None):
+    async def guarded(reader, writer):
+        with suppress(OSError, asyncio.IncompleteReadError):
+            await handle(reader, writer)
+        writer.close()
+
+    async with await asyncio.start_server(guarded, "127.0.0.1", 0, ssl=tls, backlog=500) as server:
+        yield server.sockets[0].getsockname()[1]
+
+
+def answering(response, seen=None):
+    async def handle(reader, writer):
+        request = await read_request(reader)
+        if seen is not None:
+            seen.append(request)
+        writer.write(response)
+
+    return handle
+
+
+def agent_at(url=None, **settings):
+    return Agent("messages:m", base_url=url, limits=quick(retries=0), **settings)
+
+
+def client_of(kind, url):
+    if kind == "default":
+        return {"url": url}
+    own = anthropic.DefaultAioHttpClient() if kind == "aiohttp" else None
+    return {"client": anthropic.AsyncAnthropic(base_url=url, api_key="k", http_client=own)}
+
+
+async def transport_of(kind, port):
+    settings = client_of(kind, f"http://127.0.0.1:{port}")
+    outcome = await agent_at(**settings).run("Hi")
+    if kind != "default":
+        await settings["client"].close()
+    return outcome.turns[0].transport
+
+
+@pytest.mark.parametrize("kind", ["default", "httpx2", "aiohttp"])
+@pytest.mark.parametrize("response", [b"", HEAD, b"SSH-2.0\r\n\r\n"])
+async def test_a_request_that_arrived_is_lost_and_not_unsent(kind, response):
+    async with serving(answering(response, seen := [])) as port:
+        assert (await transport_of(kind, port), len(seen)) == ("lost", 1)
+
+
+@pytest.mark.parametrize("kind", ["default", "httpx2", "aiohttp"])
+async def test_a_refused_connection_sent_nothing(kind):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert await transport_of(kind, unheard.getsockname()[1]) == "not_sent"
+
+
+async def test_a_cut_at_any_byte_completes_only_once_the_ending_has_come():
+    async def handle(reader, writer):
+        request = await read_request(reader)
+        writer.write(WHOLE[:size] if request.startswith(b"POST") else b"HTTP/1.1 404 X\r\n\r\n")
+
+    async with serving(handle) as port:
+        agent = agent_at(f"http://127.0.0.1:{port}")
+        outcomes = []
+        for size in range(len(WHOLE) + 1):  # noqa: B007
+            outcomes.append(await agent.run("Hi"))
+    ending = len(CHUNKED) + ANSWER.index(b"\n\n", ANSWER.index(b"end_turn")) + 2
+    assert {outcome.turns[0].transport for outcome in outcomes[:ending]} == {"lost"}
+    assert {outcome.output for outcome in outcomes[len(CHUNKED + ANSWER) :]} == {"Hello there."}
+
+
+async def test_bytes_that_came_before_a_cut_are_read_also_by_a_late_reader():
+    async with serving(answering(CHUNKED + ANSWER)) as port, AiohttpClient(None) as client:
+        request = client.build_request("GET", f"http://127.0.0.1:{port}")
+        response, received = await client.send(request, stream=True), []
+        await asyncio.sleep(0.05)
+        with pytest.raises(Exception, match="ClientPayloadError"):
+            async for chunk in chunks_of(response):
+                received.append(chunk)
+    assert b"".join(received) == ANSWER
+
+
+async def test_a_compressed_answer_with_a_long_header_is_read():
+    extra = b"content-encoding: gzip\r\nx-policy: %s\r\n\r\n" % (b"x" * 20_000)
+    async with serving(answering(HEAD + extra + gzip.compress(ANSWER))) as port:
+        assert (await agent_at(f"http://127.0.0.1:{port}").run("Hi")).output == "Hello there."
+
+
+async def test_a_large_request_and_the_urls_login_arrive(recwarn):
+    async with serving(answering(WHOLE, seen := [])) as port:
+        assert (await agent_at(f"http://ann:p%40ss@127.0.0.1:{port}").run("x" * 2**21)).ok
+    assert b"x" * 2**21 in seen[0]
+    assert b"Basic " + base64.b64encode(b"ann:p@ss") in seen[0]
+    assert not [warning for warning in recwarn if "large body" in str(warning.message)]
+
+
+async def test_more_than_a_hundred_requests_are_open_at_once():
+    everyone = asyncio.Barrier(150)
+
+    async def handle(reader, writer):
+        if (await read_request(reader)).startswith(b"POST"):
+            await everyone.wait()
+            writer.write(WHOLE)
+
+    async with serving(handle) as port, asyncio.timeout(60):
+        agent = agent_at(f"http://127.0.0.1:{port}")
+        assert all(x.ok for x in await asyncio.gather(*(agent.run("Hi") for _ in range(150))))
+
+
+@pytest.fixture
+def certificate(tmp_path, monkeypatch):
+    """A server's TLS context, and the file that a client needs in order to trust it."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.DNSName(FAR_HOST)])
+    made = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    (path := tmp_path / "server.pem").write_bytes(
+        made.add_extension(hosts, critical=False).sign(key, hashes.SHA256()).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    monkeypatch.setattr(http, "_ssl_context", http._ssl_context.__wrapped__)
+    return context, str(path)
+
+
+@pytest.mark.parametrize(
+    ("is_trusted", "host"), [(True, "localhost"), (False, "localhost"), (True, "127.0.0.1")]
+)
+async def test_a_certificate_must_be_trusted_and_name_the_host(
+    certificate, monkeypatch, is_trusted, host
+):
+    if is_trusted:
+        monkeypatch.setenv("SSL_CERT_FILE", certificate[1])
+    async with serving(answering(WHOLE, seen := []), certificate[0]) as port:
+        outcome = await agent_at(f"https://{host}:{port}").run("Hi")
+    if is_trusted and host == "localhost":
+        assert outcome.ok
+    else:
+        assert (outcome.state, outcome.turns[0].transport, seen) == ("failed", "not_sent", [])
+        assert "the server's certificate" in outcome.explanation
+
+
+def use_proxy(monkeypatch, port):
+    monkeypatch.setenv("no_proxy", "")
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, f"http://ann:p%40ss@127.0.0.1:{port}")
+    return b"Proxy-Authorization: Basic " + base64.b64encode(b"ann:p@ss")
+
+
+async def test_plain_http_goes_through_the_environments_proxy(monkeypatch):
+    async with serving(answering(WHOLE, seen := [])) as port:
+        login = use_proxy(monkeypatch, port)
+        assert (await agent_at(f"http://{FAR_HOST}").run("Hi")).ok
+    assert seen[0].startswith(f"POST http://{FAR_HOST}/v1/messages".encode())
+    assert login in seen[0]
+
+
+async def test_https_is_tunnelled_and_neither_end_sees_the_others_login(certificate, monkeypatch):
+    async def tunnel(reader, writer):
+        await answering(b"HTTP/1.1 200 OK\r\n\r\n", outside)(reader, writer)
+        await writer.start_tls(certificate[0])
+        await answering(WHOLE, inside)(reader, writer)
+
+    outside, inside = [], []
+    monkeypatch.setenv("SSL_CERT_FILE", certificate[1])
+    async with serving(tunnel) as port:
+        login = use_proxy(monkeypatch, port)
+        assert (await agent_at(f"https://{FAR_HOST}", api_key="my-key").run("Hi")).ok
+    assert [login in outside[0], b"my-key" in outside[0]] == [True, False]
+    assert [login in inside[0], b"my-key" in inside[0]] == [False, True]
+
+
+@pytest.mark.parametrize("response", [b"HTTP/1.1 407 No\r\ncontent-length: 0\r\n\r\n", b""])
+async def test_a_tunnel_that_was_not_made_sent_nothing(monkeypatch, response):
+    async with serving(answering(response)) as port:
+        use_proxy(monkeypatch, port)
+        outcome = await agent_at(f"https://{FAR_HOST}").run("Hi")
+    assert outcome.turns[0].transport == "not_sent"
+    assert "ann" not in repr(outcome.journal).replace("cannot", "")
+
+
+ENDINGS = {
+    "a child that exits": """
+agent.run_sync("Hi")
+if not (child := os.fork()):
+    del agent
+    gc.collect()
+    sys.exit()
+os.waitpid(child, 0)
+outcome = agent.run_sync("Hi")
+""",
+    "a loop that is only closed": """
+loop = asyncio.new_event_loop()
+outcome = loop.run_until_complete(agent.run("Hi"))
+loop.close()
+""",
+    "an agent dropped as its loop ends": """
+async def main():
+    outcome = await agent.with_(model=Model(name, base_url=url)).run("Hi")
+    gc.collect()
+    return outcome
+outcome = asyncio.run(main())
+""",
+}
+
+
+@pytest.mark.parametrize("code", ENDINGS.values(), ids=ENDINGS)
+def test_connections_end_quietly_and_harm_no_other_process(chat, code):
+    chat.play([say("Hi")])
+    program = f"""
+import asyncio, gc, os, sys
+from turnstate import Agent, Limits, Model
+name, url = {chat.name!r}, {chat.base_url!r}
+agent = Agent(name, base_url=url, limits=Limits(stall_seconds=20, retries=0))
+{code}
+print(outcome.state)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("completed\n", "")
