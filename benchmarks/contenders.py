@@ -22,6 +22,9 @@ TITLES = {
     "pydantic_ai": "pydantic-ai",
     "langchain": "LangChain",
 }
+# Otherwise, in a process with a small heap, glibc maps 256 kB anew for each read of a socket. That
+# would make the floor look dearer than it is.
+_STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 _QUIET = {"LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true", "PYDANTIC_AI_NO_BANNER": "1"}
 
 
@@ -46,7 +49,7 @@ class Contender:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | _QUIET | {"no_proxy": "127.0.0.1"},
+            env=os.environ | _QUIET | _STEADY_HEAP | {"no_proxy": "127.0.0.1"},
         )
         self.title = f"{TITLES[name]} {self.ask('version') * (name in FRAMEWORKS)}".strip()
 

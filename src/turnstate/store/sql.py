@@ -1,7 +1,7 @@
 """A store on a SQL database. Its I/O runs in threads, and so serves any event loop."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Sta
 from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
 from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
+from turnstate.store.commits import Commits
 from turnstate.store.database import Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
 from turnstate.store.refusals import unknown_run
@@ -35,6 +36,7 @@ class _Process:
         self.keeper = Keeper(database)
         self.cache = RunCache()
         self.threads = Threads("turnstate-store", database.threads)
+        self.commits = Commits(database, self.threads)
 
 
 class SqlStore(Store):
@@ -65,13 +67,19 @@ class SqlStore(Store):
     def _run(self, work: Callable[..., T], *arguments: Any, **options: Any) -> "asyncio.Future[T]":
         return self._in_thread(partial(self._process.database.run, work, *arguments, **options))
 
-    async def _acquire(self, work: Callable[..., T], lease: Lease, *arguments: Any) -> T:
+    async def _acquire(
+        self,
+        run: Callable[..., Awaitable[Any]],
+        work: Callable[..., T],
+        lease: Lease,
+        *arguments: Any,
+    ) -> T:
         keeper = self._process.keeper
         if keeper.unreleased:
             with logged("run_not_released", StoreError):
                 await self._in_thread(keeper.release_overdue)
         try:
-            acquired = await self._run(work, lease, *arguments)
+            acquired: T = await run(work, lease, *arguments)
         except StoreError:
             # The commit may have landed all the same, and would block the run for a whole lease.
             if self._process.database.was_reached:
@@ -82,13 +90,14 @@ class SqlStore(Store):
         return acquired
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
-        return await self._acquire(runs.create, lease, start)
+        return await self._acquire(self._process.commits.write, runs.create, lease, start)
 
     async def claim(self, lease: Lease) -> list[Record]:
-        return await self._acquire(runs.claim, lease, self._process.cache)
+        # Alone, since it fills the cache with what it reads, which a group might yet roll back.
+        return await self._acquire(self._run, runs.claim, lease, self._process.cache)
 
     async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
-        if await self._run(runs.append, lease, sequence, records):
+        if await self._process.commits.write(runs.append, lease, sequence, records):
             lease.note_stop()
 
     async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
@@ -124,7 +133,9 @@ class SqlStore(Store):
         if is_tool_at_work:
             keeper.keep(lease, keeper.at_work)
         try:
-            await self._run(runs.release, lease, is_tool_at_work, patience=_RELEASE_SECONDS)
+            await self._process.commits.write(
+                runs.release, lease, is_tool_at_work, patience=_RELEASE_SECONDS
+            )
         except StoreError as error:
             warn("run_not_released", error, run_id=lease.run_id)
             keeper.keep(lease, keeper.unreleased)

@@ -42,7 +42,8 @@ class Framer:
     def __init__(self, on_frame: Callable[[Object | None], None], event_bytes: int) -> None:
         self._on_frame = on_frame
         self._event_bytes = event_bytes
-        self._take_line = self._first_line
+        # Unbound, so that no cycle keeps a response in memory.
+        self._take_line = Framer._first_line
         self._partial_line: list[bytes] = []
         self._after_carriage_return = False
         self._event = b""
@@ -59,7 +60,7 @@ class Framer:
                 self._dispatch(name, data)
                 return
         self._feed_lines(chunk)
-        self._is_between_events = self._take_line == self._event_line and not (
+        self._is_between_events = self._take_line is Framer._event_line and not (
             self._partial_line or self._data or self._event or self._after_carriage_return
         )
 
@@ -78,7 +79,7 @@ class Framer:
             self._partial_line.clear()
             lines[0] = start + lines[0]
         for line in lines:
-            self._take_line(line)
+            self._take_line(self, line)
         if rest:
             self._hold(rest, self._partial_line)
 
@@ -87,10 +88,10 @@ class Framer:
         self._held -= len(rest := b"".join(self._partial_line))
         try:
             if rest:
-                self._take_line(rest)
-            if self._take_line == self._document_line:
+                self._take_line(self, rest)
+            if self._take_line is Framer._document_line:
                 self._emit(_parse(self._release()))
-            elif self._take_line == self._event_line and (self._data or rest[:1] not in b":"):
+            elif self._take_line is Framer._event_line and (self._data or rest[:1] not in b":"):
                 self._close_event()
         except Malformed:
             raise Malformed("the body ended inside a frame") from None
@@ -103,7 +104,7 @@ class Framer:
 
     @property
     def is_json(self) -> bool:
-        return self._take_line in (self._json_line, self._document_line)
+        return self._take_line in (Framer._json_line, Framer._document_line)
 
     def _hold(self, data: bytes, among: list[bytes]) -> None:
         among.append(data)
@@ -126,13 +127,13 @@ class Framer:
             try:
                 frame = _parse(line)
             except Malformed:
-                self._take_line = self._document_line
+                self._take_line = Framer._document_line
                 return
             self._release()
-            self._take_line = self._json_line
+            self._take_line = Framer._json_line
             self._emit(frame)
         elif line.startswith(_FIELDS) or any(field.startswith(line) for field in _FIELDS):
-            self._take_line = self._event_line
+            self._take_line = Framer._event_line
             self._event_line(line)
         else:
             start = line[:60].decode(errors="replace")

@@ -22,19 +22,42 @@ _FREE_FORM = (
 )
 
 
+class _Frames:
+    """Hands frames to a reader. It is apart from the receiver so that no cycle keeps a response."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.saw_done = False
+
+    def take(self, frame: Object | None) -> None:
+        if self.saw_done or self._reader.is_closed:
+            return
+        if frame is None:
+            self.saw_done = True
+            self._reader.end()
+            return
+        if (frame.get("error") and "status" not in frame) or frame.get("type") == "error":
+            self._reader.error = self._reader.error or read_fault(frame)
+        self._reader.feed(frame)
+
+
 class Receiver:
     def __init__(self, reader: Reader, *, event_bytes: int, response_bytes: int) -> None:
         self.reader = reader
-        self._framer = Framer(self._take, event_bytes)
+        self._frames = _Frames(reader)
+        self._framer = Framer(self._frames.take, event_bytes)
         self._response_bytes = response_bytes
         self._received = 0
-        self._saw_done = False
         self._trouble: Exception | None = None
 
     @property
     def has_ending(self) -> bool:
         """Whether the response is settled, so that the rest of the body is not worth a wait."""
-        return self._saw_done or self.reader.trigger is not None or self.reader.error is not None
+        return (
+            self._frames.saw_done
+            or self.reader.trigger is not None
+            or self.reader.error is not None
+        )
 
     @property
     def has_given_up(self) -> bool:
@@ -53,17 +76,6 @@ class Receiver:
                 )
         except (Unreadable, *_WRONG_SHAPE) as trouble:
             self._trouble = trouble
-
-    def _take(self, frame: Object | None) -> None:
-        if self._saw_done or self.reader.is_closed:
-            return
-        if frame is None:
-            self._saw_done = True
-            self.reader.end()
-            return
-        if (frame.get("error") and "status" not in frame) or frame.get("type") == "error":
-            self.reader.error = self.reader.error or read_fault(frame)
-        self.reader.feed(frame)
 
     @property
     def is_past_limit(self) -> bool:
@@ -85,7 +97,7 @@ class Receiver:
         """What is known now. `cause` says why reading stopped, in case there is no ending."""
         reader = self.reader
         # Noise after the last frame that matters changes nothing.
-        trouble = None if self._saw_done or reader.is_closed else self._trouble
+        trouble = None if self._frames.saw_done or reader.is_closed else self._trouble
         try:
             reply = reader.reply()
             if is_deeper_than(reply.items, MAX_ITEM_DEPTH):
