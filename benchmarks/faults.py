@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.contenders import FRAMEWORKS, Contender, contenders, print_table
+from benchmarks.contenders import FRAMEWORKS, PROTOCOLS, Contender, contenders, print_table
 from benchmarks.wire import FULL_WIRES
 from turnstate.testing import ScriptedModel, Step, call, cut, end_with, refuse, say, truncate
 
@@ -31,7 +31,10 @@ def _face(runner: Contender, protocol: str, step: Step) -> tuple[str | None, lis
 
 
 def _verdicts(runner: Contender, step: Step) -> Iterator[str]:
-    for protocol in runner.protocols:
+    for protocol in PROTOCOLS:
+        if protocol not in runner.protocols:
+            yield "-"
+            continue
         answer, paid = _face(runner, protocol, step)
         yield f"**paid {paid[0]}**" if paid else "**answered**" if answer else "safe"
 
@@ -46,4 +49,6 @@ def main() -> None:
             [title, *(" / ".join(_verdicts(runner, step)) for runner in runners)]
             for title, step in FAULTS.items()
         ]
-    print_table("Faults (Responses / Messages)", ["Fault", *(r.title for r in runners)], rows)
+    print_table(
+        "Faults (Responses / Messages / Chat)", ["Fault", *(r.title for r in runners)], rows
+    )

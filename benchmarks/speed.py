@@ -1,21 +1,22 @@
-"""The four workloads side by side, and the targets."""
+"""The workloads side by side, and the targets."""
 
 import os
 import resource
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import FRAMEWORKS, PROTOCOLS, TITLES, contenders, print_table
+from benchmarks.contenders import FRAMEWORKS, PROTOCOLS, TITLES, Contender, contenders, print_table
 from benchmarks.server import instant_model
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import PACE_MS, WORKLOADS
 from devtools.programs import say
 
-ROUNDS = int(os.environ.get("BENCH_ROUNDS", 5))
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 RUNNERS = os.environ.get("BENCH_RUNNERS", ",".join(TITLES)).split(",")
+OF_HAND = {"live": 1 / 3, "many": 0.6}
 
 Figures = dict[tuple[str, str, str], float]
 """By runner, workload and protocol."""
@@ -35,15 +36,23 @@ def _measure() -> Figures:
     figures = {key: median(values) for key, values in samples.items()}
     rows = (
         [runner.title]
-        + [
-            " / ".join(f"{figures[runner.name, w, p]:.3g}" for p in runner.protocols)
-            for w in WORKLOADS
-        ]
+        + [_cell(runner, "live", figures, lambda cost: f"{PACE_MS * 1000 / cost:.0f}")]
+        + [_cell(runner, workload, figures, "{:.3g}".format) for workload in WORKLOADS]
         for runner in runners
     )
-    head = ["Runner", *(workload.title for workload in WORKLOADS.values())]
-    print_table("CPU time (Responses / Messages)", head, rows)
+    head = [
+        "Runner",
+        "Live streams for each core",
+        *(workload.title for workload in WORKLOADS.values()),
+    ]
+    print_table("CPU time (Responses / Messages / Chat)", head, rows)
     return figures
+
+
+def _cell(runner: Contender, workload: str, figures: Figures, show: Callable[[float], str]) -> str:
+    return " / ".join(
+        show(figures[runner.name, workload, p]) if p in runner.protocols else "-" for p in PROTOCOLS
+    )
 
 
 def _target(title: str, ratios: list[float], bound: float) -> list[str]:
@@ -53,10 +62,11 @@ def _target(title: str, ratios: list[float], bound: float) -> list[str]:
 
 def _targets(figures: Figures) -> Iterator[list[str]]:
     comparisons = [
-        *(("ours", w, ["by_hand"], "the hand-written loop", 1) for w in WORKLOADS),
+        ("ours", "live", ["floor"], "the floor", 1.5),
+        *(("ours", w, ["by_hand"], "the hand-written loop", OF_HAND.get(w, 1)) for w in WORKLOADS),
         *(("ours", w, FRAMEWORKS, "the cheapest framework", 1 / 3) for w in WORKLOADS),
-        ("ours", "delta", ["floor"], "the floor", 1.5),
         ("ours_on_sqlite", "turn", ["ours"], "memory, for SQLite", 1.5),
+        ("ours_on_sqlite", "many", ["ours"], "memory, for SQLite", 1.5),
     ]
     for name, workload, others, title, bound in comparisons:
         if {name, *others} <= {*RUNNERS}:

@@ -54,6 +54,9 @@ def test_a_rules_refusal_an_approval_and_a_reload(page):
     page.fill("[data-choice=edit] textarea", '{"order_id": "A-1042"}')
     page.click("text=Edit and approve")
     expect(page.locator("[data-choice=edit] .problem")).to_contain_text("cents: Field required")
+    page.click("[data-choice=approve] button")
+    expect(page.locator("[data-choice=approve] .problem")).to_contain_text("changed the arguments")
+    page.reload()
     page.dblclick("[data-choice=approve] button")
     expect(answers(page).last).to_have_text("Refunded 500 cents.")
     expect(page.locator(".matter")).to_have_count(0)
@@ -99,3 +102,20 @@ def test_another_sites_page_cannot_read_it_or_act_even_with_the_address(page, ch
     assert other.evaluate(attempts, page.address) == "unreadable"
     page.click("nav >> text=Runs")
     expect(page.locator("main")).to_contain_text("No run fits.")
+
+
+def test_a_button_that_has_just_come_under_the_pointer_takes_no_click(page):
+    send(page, "refund 5")
+    expect(approve := page.locator("[data-choice=approve] button")).to_be_enabled()
+    page.evaluate(
+        """() => {
+          const content = live.innerHTML;
+          replaceContent("");
+          replaceContent(content);
+          document.querySelector("[data-choice=approve] button").click();
+        }"""
+    )
+    expect(approve).to_be_enabled()
+    assert page.ledger.read_text() == ""
+    approve.click()
+    expect(answers(page).last).to_have_text("Refunded 5 cents.")

@@ -36,6 +36,7 @@ def node(tmp_path_factory):
 async def only_ann(request, conversation):
     if request.headers["x-user"] != "ann":
         raise PermissionError
+    return True
 
 
 @pytest.fixture(params=["ag_ui", "vercel"])

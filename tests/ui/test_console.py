@@ -1,5 +1,6 @@
 """The console over HTTP. Its scripts are tested in a browser."""
 
+import asyncio
 import html
 import json
 import re
@@ -11,15 +12,16 @@ from tests.support import helpdesk
 from tests.support.chatting import until
 from tests.support.command_line import invoke
 from tests.support.faulty_store import FaultyStore, entering
-from turnstate import Runs, StoreError, diagram
+from turnstate import Context, Limits, Runs, StoreError, diagram, tool
+from turnstate.testing import call, say
 from turnstate.ui.console.app import console
 from turnstate.ui.console.desk import Desk
 from turnstate.ui.console.pages import Pages
 
 
 class Site:
-    def __init__(self, agent, ledger, *, can_act=True):
-        desk, self.agent, self.ledger = Desk(agent) if can_act else None, agent, ledger
+    def __init__(self, agent, ledger, *, can_act=True, **settings):
+        desk, self.agent, self.ledger = Desk(agent, **settings) if can_act else None, agent, ledger
         app = console(Pages(agent._runtime.store, desk, lambda _: False), desk, "secret")
         transport = httpx2.ASGITransport(app)
         self.client = httpx2.AsyncClient(transport=transport, base_url="http://localhost:1/secret/")
@@ -194,3 +196,93 @@ def test_the_command_listens_on_loopback_with_a_token(ollama, tmp_path):
     with helpdesk.console_process("--store", store) as address:
         assert re.fullmatch(r"http://127.0.0.1:\d+/[\w-]{32}/", address)
         assert "Hi there" in httpx2.get(f"{address}runs", trust_env=False, timeout=60).text
+
+
+async def test_many_inner_runs_do_not_make_a_run_at_work_look_interrupted(chat, ollama):
+    started, may_end = asyncio.Event(), asyncio.Event()
+
+    async def ship() -> str:
+        started.set()
+        return str(await may_end.wait())
+
+    asks = [call("desk", prompt=str(number)) for number in range(51)]
+    chat.play([sum(asks[1:], asks[0]), call(ship), say("Done.")])
+    ollama.play([say("Fine.")])
+    site = Site(
+        chat.agent(
+            tools=[ollama.agent().as_tool("desk"), ship], limits=Limits(turns=99, tool_calls=99)
+        ),
+        None,
+    )
+    running = asyncio.create_task(site.agent.run("Go.", conversation="c"))
+    await started.wait()
+    page = await site.page("chat?id=c")
+    may_end.set()
+    assert (await running).ok
+    assert re.findall(r'name="choice" value="([\w-]+)"', page) == ["cancel"]
+
+
+async def test_a_chat_shows_no_text_that_on_answer_has_not_seen(chat):
+    class Passing:
+        def on_answer(self, text):
+            return None
+
+    @tool(effect="read", ends=True)
+    def final() -> str:
+        return "Screened."
+
+    chat.play([say("Beside the call.") + call(final)])
+    site = Site(chat.agent(tools=[final], hooks=[Passing()]), None)
+    await site.agent.run("Go.", conversation="c")
+    page = await site.page("chat?id=c")
+    assert ("Screened." in page, "Beside the call." in page) == (True, False)
+
+
+async def test_arguments_can_be_told_apart_and_edited_as_they_are(chat):
+    @tool(approval=True)
+    def note(text: str, flag: str, is_set: bool) -> str:
+        return ""
+
+    chat.play(
+        [call(note, **(arguments := {"text": "a\x85\x7f", "flag": "false", "is_set": False}))]
+    )
+    site = Site(chat.agent(tools=[note]), None)
+    await site.agent.run("Go.", conversation="c")
+    page = await site.page("chat?id=c")
+    assert json.loads(re.search(r">({.*})</textarea>", page)[1]) == arguments
+    assert ('>"false"<' in page, ">false<" in page) == (True, True)
+
+
+async def test_nobody_elses_run_gets_the_consoles_deps_or_given(chat):
+    paid_as = []
+
+    @tool(effect="write", approval=True)
+    def pay(ctx: Context[str]) -> str:
+        paid_as.append(ctx.deps)
+        return "paid"
+
+    async def deps_of(conversation):
+        return conversation.partition(":")[0]
+
+    chat.play([call(pay), say("Done.")])
+    agent = chat.agent(tools=[pay])
+    waiting = await agent.run("Pay.", conversation="bob:1", deps="bob")
+    approval = {"run": waiting.run_id, "call": waiting.waiting[0].id, "choice": "approve"}
+    fixed, given = Site(agent, None, deps="ann"), Site(agent, None, options={"given": {"a": 1}})
+    assert "--deps-for" in (await fixed.post("act", **approval)).text
+    assert "--given" in (await given.post("send", run="r", conversation="bob:1", text="Hi")).text
+    await Site(agent, None, deps_for=deps_of).post("act", **approval)
+    chat.play([call(pay), say("Done.")])
+    await fixed.post("send", run="own", conversation="new", text="Pay.")
+    own = (await agent.runs.get("own")).waiting[0].id
+    await fixed.post("act", run="own", call=own, choice="approve")
+    assert paid_as == ["bob", "ann"]
+
+
+async def test_terminating_the_console_cancels_the_runs_that_it_drives(ollama, tmp_path):
+    ollama.play(helpdesk.Obedient())
+    options = "--agent", helpdesk.agent_file(tmp_path, ollama.base_url), "--store", tmp_path / "db"
+    with helpdesk.console_process(*options) as address:
+        fields = {"run": "r", "conversation": "c", "text": "stall"}
+        httpx2.post(f"{address}send", data=fields, timeout=60, trust_env=False).raise_for_status()
+    assert (await Runs(tmp_path / "db").get("r")).state == "cancelled"

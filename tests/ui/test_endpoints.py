@@ -9,16 +9,11 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
-from tests.support.front_ends import AgUi, Site, Vercel, by_name
+from tests.support.front_ends import Site, Vercel, by_name
 from tests.support.orders import VERIFY, find, refund
 from turnstate import Blocked, Context, Deferred, ToolError, UsageError, receipt, tool
 from turnstate.testing import call, cut, http_error, refuse, say, think, truncate
 from turnstate.ui.endpoints.items import run_prefix
-
-
-@pytest.fixture(params=[AgUi(), Vercel()], ids=["ag_ui", "vercel"])
-def wire(request):
-    return request.param
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     if more := len(labels) - len(shown):
         lines.append(f"and {more} more")
     if edge.count:
-        return [f"{edge.count:,} time{'s' * (edge.count > 1)}", *lines]
+        times = f"{edge.count:,} time{'s' * (edge.count > 1)}"
+        return [times + ", by any of:" * (len(labels) > 1), *lines]
     if graph.per or not edge.steps:
         return lines
     numbers = ", ".join(map(str, edge.steps[:_NUMBERS_PER_EDGE]))

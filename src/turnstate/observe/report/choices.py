@@ -10,6 +10,7 @@ from turnstate.journal.call_refs import CallRef
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.call import Call
 from turnstate.run.state import Run
+from turnstate.support.escaping import harmless
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def _innermost(run: Run, waiting: Call) -> tuple[Call, list[str]]:
 
 def _for_approval(call: Call) -> list[Choice]:
     ref, arguments = call.id, json.dumps(call.arguments, ensure_ascii=False)
+    if harmless(arguments) != arguments:  # The page's own escapes are not JSON.
+        arguments = json.dumps(call.arguments)
     return [
         Choice(
             *("approve", "Approve", "The call runs with these arguments, and the run goes on."),

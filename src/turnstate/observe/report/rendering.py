@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -14,6 +15,7 @@ from turnstate.protocols.values import JSON
 from turnstate.support.escaping import harmless
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_NOT_PLAIN_TEXT = re.compile(r'|true|false|null|-?\d+(\.\d+)?([eE][-+]?\d+)?|\[.*]|{.*}|".*"')
 _FIRST_CHARACTERS, _FIRST_LINES = 1500, 16
 
 
@@ -30,6 +32,7 @@ def environment(*packages: str) -> jinja2.Environment:
         finalize=lambda x: harmless(x) if type(x) is str else x,
     )
     templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
+    templates.filters["unmistakable"] = unmistakable
     templates.globals |= {"wording": wording, "story": story, "choices": choices}
     return templates
 
@@ -52,6 +55,13 @@ def when(at: float) -> str:
 def beginning(text: str) -> str:
     """As much as is shown before a reader asks for the rest."""
     return "".join(text[:_FIRST_CHARACTERS].splitlines(keepends=True)[:_FIRST_LINES])
+
+
+def unmistakable(value: JSON) -> JSON:
+    """Quotes a text that is blank, or that looks like another kind of value."""
+    if isinstance(value, str) and _NOT_PLAIN_TEXT.fullmatch(value.strip()):
+        return json.dumps(value, ensure_ascii=False)
+    return value
 
 
 def readable(value: JSON) -> str:

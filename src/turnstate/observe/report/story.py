@@ -183,7 +183,8 @@ def _told(run: Run, number: int, attempt: Attempt) -> Told:
     turn, checked = turn_of(attempt), attempt.checked
     is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
     label, tone = _verdict(run, attempt, turn, is_sound)
-    stands = is_sound or (attempt.is_kept and not checked and not attempt.request.is_held_back)
+    is_unscreened = attempt.request.is_held_back and bool(turn.content.calls or not checked)
+    stands = (is_sound or (attempt.is_kept and not checked)) and not is_unscreened
     text = turn.content.text if attempt.replacement is None else attempt.replacement
     return Told(
         *(number, turn, label, tone, checked.problems if checked else ()),

@@ -7,14 +7,12 @@ import codecs
 import json
 import re
 from collections.abc import Callable
-from functools import lru_cache
 
 from turnstate.protocols.values import JSON, Malformed, Object, TooLarge, Unreadable
 
 _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b"error:", b":")
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _KEEP_ALIVE_DATA = re.compile(rb'(?i)\s*(:.*|"?\[?(ping|keep.?alive|heartbeat)\]?"?)\s*')
-_LONGEST_HEAD = 80
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -30,12 +28,6 @@ def _parse(data: bytes) -> JSON:
         raise Malformed(f"a frame is not JSON ({error})") from None
 
 
-@lru_cache(maxsize=128)
-def _event_name(head: bytes) -> bytes | None:
-    found = re.fullmatch(rb"(?:event: ([\w.]+)\n)?", head)
-    return (found[1] or b"") if found else None
-
-
 class Framer:
     """Calls `on_frame` with each whole frame, and with None for `[DONE]`."""
 
@@ -49,22 +41,8 @@ class Framer:
         self._event = b""
         self._data: list[bytes] = []
         self._held = 0
-        self._is_between_events = False
 
     def feed(self, chunk: bytes) -> None:
-        # Nearly every chunk is one whole event, which needs no splitting into lines.
-        if self._is_between_events and chunk.endswith(b"}\n\n") and len(chunk) < self._event_bytes:
-            head, _, data = chunk[:-2].partition(b"data: ")
-            name = _event_name(head) if len(head) < _LONGEST_HEAD else None
-            if name is not None and b"\n" not in data and b"\r" not in data:
-                self._dispatch(name, data)
-                return
-        self._feed_lines(chunk)
-        self._is_between_events = self._take_line is Framer._event_line and not (
-            self._partial_line or self._data or self._event or self._after_carriage_return
-        )
-
-    def _feed_lines(self, chunk: bytes) -> None:
         if self._after_carriage_return and chunk:
             self._after_carriage_return = False
             chunk = chunk.removeprefix(b"\n")

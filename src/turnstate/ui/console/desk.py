@@ -1,6 +1,6 @@
 """What a person does through the console, and the runs that this sets going."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +39,8 @@ class Draft:
                 self.reasoning += event.text
             case v.CallPreview():
                 self.doing = (self.doing or f"{event.name} ") + event.text
+            case v.InnerEvent(event=v.CallProgress(message=message)):
+                self.doing = message
             case v.CallProgress():
                 self.doing = event.message
             case Transition() if event.dest not in _TEXT_IS_OPEN:
@@ -51,17 +53,25 @@ class Desk:
     deps: Any = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """For each new message, as for `Agent.run`."""
+    deps_for: Callable[[str], Awaitable[Any]] | None = None
+    """A function of a conversation's id, in place of `deps`."""
     drafts: dict[str, Draft] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
     """By run id, what was raised after the request that set it going had been answered."""
+    _begun_here: set[str] = field(default_factory=set)
 
     async def send(self, form: Mapping[str, str]) -> None:
         run_id, text = form.get("run", ""), form.get("text", "").replace("\r\n", "\n")
+        conversation = form.get("conversation", "")
+        if self.options.get("given") and not await self._is_own(conversation):
+            raise UsageError(
+                "This conversation was begun elsewhere, so --given may describe another user."
+            )
         events = self.agent.stream(
             text,
-            deps=self.deps,
+            deps=await self._deps_in(conversation),
             run_id=run_id,
-            conversation=form.get("conversation", ""),
+            conversation=conversation,
             detach=True,
             **self.options,
         )
@@ -73,9 +83,30 @@ class Desk:
             await self.agent.cancel(run_id)
             return
         decisions = _decisions(choice, form.get("call", ""), form.get("value", ""))
+        deps = await self._deps_in((await self.agent.runs.get(run_id)).conversation_id)
         await self._set_going(
-            run_id, self.agent.resume_stream(run_id, deps=self.deps, detach=True, **decisions)
+            run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **decisions)
         )
+
+    async def _deps_in(self, conversation: str) -> Any:
+        if self.deps_for:
+            return await self.deps_for(conversation)
+        if self.deps is not None and not await self._is_own(conversation):
+            raise UsageError(
+                "This conversation was begun elsewhere, so --deps may be another user's. Start the "
+                "console with --deps-for, an async function of a conversation's id."
+            )
+        return self.deps
+
+    async def _is_own(self, conversation: str) -> bool:
+        """Whether it is new, or was last spoken in with the options that this console has."""
+        latest = await self.agent.runs.find(conversation=conversation, limit=1)
+        if not latest:
+            self._begun_here.add(conversation)
+        if conversation in self._begun_here:
+            return True
+        run = await self.agent.runs.get(latest[0].parent or latest[0].run_id)
+        return run.label is not None and run.label == self.agent._runtime.label
 
     async def _set_going(self, run_id: str, events: Events) -> None:
         """What refuses it comes before the first event, and so reaches the person who asked."""
@@ -114,6 +145,8 @@ def _decisions(choice: str, call: str, value: str) -> dict[str, Any]:
             return {"settle": {call: Applied(typed_result(value) if value else CONFIRMED)}}
         case "not-applied":
             return {"settle": {call: NotApplied()}}
+        case "result" if not value.strip():
+            raise UsageError('Type the result first. For an empty text, type "".')
         case "result":
             return {"results": {call: typed_result(value)}}
         case "error":

@@ -71,7 +71,9 @@ class Pages:
         return await self._live(request, "inbox", found, content)
 
     async def runs(self, request: Request) -> Response:
-        conversation = request.query_params.get("conversation") or None
+        if request.query_params.get("state") == "interrupted":  # A badge, and not a state.
+            return RedirectResponse("./")
+        conversation = request.query_params.get("conversation", "").strip() or None
         found = await self._runs.find(**_filters(request), conversation=conversation)
         return self._listing(request, "runs", found)
 
@@ -102,6 +104,9 @@ class Pages:
             return RedirectResponse(_link("chat", id=f"chat-{secrets.token_hex(4)}"))
         most = None if "all" in request.query_params else _RUNS_IN_A_CHAT
         latest = await self._runs.find(conversation=name, limit=_PAGE_SIZE)
+        # Its inner runs can crowd out the run that is at work.
+        while outer := {run.parent for run in latest if run.parent} - {x.run_id for x in latest}:
+            latest += [await self._store.summary(run_id) for run_id in sorted(outer)]
 
         async def content() -> Mapping[str, Any]:
             try:
@@ -214,7 +219,7 @@ def _link(page: str, **query: str | None) -> str:
 
 
 def _filters(request: Request) -> dict[str, Any]:
-    given = request.query_params
+    given = {name: value.strip() for name, value in request.query_params.items()}
     label, equals, value = given.get("label", "").partition("=")
     if label and not equals:
         raise UsageError("A label is written as NAME=VALUE.")

@@ -16,7 +16,7 @@ from turnstate.protocols.values import Object
 from turnstate.ui.endpoints import page, web
 from turnstate.ui.endpoints.items import CallItem, Item, Text, items_of
 from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
-from turnstate.ui.endpoints.visit import Decision, Sent, Showing, Visit
+from turnstate.ui.endpoints.visit import Decision, Sent, Showing
 
 _ANSWER_SCHEMA = {
     "type": "object",
@@ -38,7 +38,7 @@ def ag_ui(
     async def run(request: Request) -> Response:
         request, body = await web.read(policy, request, _Input)
         rights = await web.admitted(policy, request, body.thread_id)
-        showing = await Visit(rights, body.thread_id).take(_sent_in(body))
+        showing = await web.visit(request, rights, body.thread_id).take(_sent_in(body))
         return web.event_stream(_Writer(body).events(showing, rights))
 
     return web.app_of([Route("/", run, methods=["POST"])])
@@ -81,8 +81,8 @@ class _Resume(web.Shape):
 class _Input(web.Shape):
     thread_id: str
     run_id: str = Field(max_length=200)
-    messages: list[_Message] = Field(fail_fast=True)
-    resume: list[_Resume] = Field([], fail_fast=True)
+    messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
+    resume: list[_Resume] = Field([], fail_fast=True, max_length=web.MOST_ITEMS)
 
 
 def _sent_in(body: _Input) -> Sent:

@@ -1,11 +1,12 @@
 """What a page may show of a run, in terms that are neither protocol's."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from turnstate.conversation.messages import messages_of
+from turnstate.journal.verdicts import block_in
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.reading import reasoning_in
 from turnstate.protocols.values import JSON, Object
@@ -64,15 +65,33 @@ def kind_of(outcome: Outcome[Any]) -> str:
     return path[-1].kind if (path := outcome.path) else "working"
 
 
+def front_of(runs: Sequence[Outcome[Any]]) -> Outcome[Any] | None:
+    """The first that has not ended."""
+    return next((run for run in runs if kind_of(run) != "final"), None)
+
+
 def status_of(outcome: Outcome[Any]) -> Object:
     return {"state": outcome.state.value, "tasks": outcome.task_states}
 
 
+def _arguments_of(call: Call) -> JSON:
+    """With the defaults, since whoever approves a call approves those too."""
+    return call.terms.defaults | call.arguments
+
+
+def _has_passed_hooks(call: Call) -> bool:
+    """Whether its arguments have. Those of a call that ends the run have `on_answer` to come."""
+    if block_in([verdict for verdict in call.verdicts if verdict.point == "before_call"]):
+        return False
+    was_asked_about = any(step.dest == "awaiting_approval" for step in call.path)
+    return was_asked_about or (call.tries > 0 and not call.terms.ends_run)
+
+
 def call_item(call: Call, rights: Rights) -> CallItem:
-    item = CallItem(call.id, call.name, call.arguments or {})
+    item = CallItem(call.id, call.name, _arguments_of(call) if _has_passed_hooks(call) else {})
     if not call.has_ended:
         return item
-    is_shown = call.state == "succeeded" and rights.may_see_result(call)
+    is_shown = call.state == "succeeded" and not call.terms.ends_run and rights.may_see_result(call)
     return replace(item, state=call.state, result=call.result if is_shown else None)
 
 
@@ -89,7 +108,7 @@ def _questions_of(outcome: Outcome[Any], rights: Rights) -> Iterator[CallItem]:
     for ref, call in waiting_calls(outcome).items():
         if rights.may_answer(call):
             call_id, state = ref.partition(".")[0], call.state.removeprefix("awaiting_")
-            yield CallItem(call_id, call.name, call.arguments or {}, state, question=ref)
+            yield CallItem(call_id, call.name, _arguments_of(call), state, question=ref)
 
 
 def at_rest(outcome: Outcome[Any], rights: Rights) -> tuple[dict[str, Item], list[CallItem]]:

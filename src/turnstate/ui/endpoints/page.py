@@ -153,6 +153,8 @@ class Page:
         return Redraw(list(self._items.values()))
 
 
-def _gist(items: dict[str, i.Item]) -> dict[str, i.Item]:
-    """Stored reasoning can differ from what was streamed, which is no cause to draw again."""
-    return {k: x for k, x in items.items() if not (isinstance(x, i.Text) and x.role == "reasoning")}
+def _gist(items: dict[str, i.Item]) -> dict[str, i.Item | None]:
+    """Stored reasoning can be worded unlike what was streamed, which is no cause to draw again."""
+    return {
+        k: None if isinstance(x, i.Text) and x.role == "reasoning" else x for k, x in items.items()
+    }

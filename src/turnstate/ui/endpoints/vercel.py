@@ -22,6 +22,8 @@ from turnstate.ui.endpoints.items import CallItem, Item, Text
 from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
 from turnstate.ui.endpoints.visit import Decision, Sent, Showing, Visit
 
+_ANSWER = "#answer"
+
 
 def vercel(
     agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
@@ -36,18 +38,21 @@ def vercel(
     async def send(request: Request) -> Response:
         request, body = await web.read(policy, request, _Input)
         rights = await web.admitted(policy, request, body.id)
-        if showing := await Visit(rights, body.id).take(_sent_in(body)):
+        if showing := await web.visit(request, rights, body.id).take(_sent_in(body)):
             return _response(showing)
         raise HTTPException(400, "A conversation begins with a message of the user.")
 
     async def stream(request: Request) -> Response:
         rights = await web.admitted(policy, request, conversation := request.path_params["id"])
-        showing = await Visit(rights, conversation).take(Sent())
+        showing = await web.visit(request, rights, conversation).take(Sent())
         return _response(showing) if showing else Response(None, 204, web.PRIVATE)
 
     async def messages(request: Request) -> Response:
         rights = await web.admitted(policy, request, conversation := request.path_params["id"])
         runs = await Visit(rights, conversation).runs()
+        # The client answers only its last message's calls.
+        if (front := items.front_of(runs)) is not None:
+            runs = runs[: runs.index(front) + 1]
         return JSONResponse([x for run in runs for x in _messages(run, rights)], 200, web.PRIVATE)
 
     return web.app_of(
@@ -78,12 +83,17 @@ class _Part(web.Shape):
 class _Message(web.Shape):
     id: str
     role: str
-    parts: list[_Part] = Field(fail_fast=True)
+    parts: Any
+    """Checked only for the one message that counts, as thousands would take seconds."""
+
+
+class _Parts(web.Shape):
+    parts: list[_Part] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
 
 
 class _Input(web.Shape):
     id: str
-    messages: list[_Message] = Field(fail_fast=True)
+    messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
     message_id: str | None = None
 
 
@@ -93,10 +103,12 @@ def _sent_in(body: _Input) -> Sent:
         return Sent()
     # A message that was refused stays on the page, after the one whose call is being answered.
     newest = next((x for x in said if (x.id, x.role) == (body.message_id, "assistant")), said[-1])
+    with web.refusing_bad_shapes():
+        parts = _Parts.model_validate({"parts": newest.parts}).parts
     if newest.role == "user":
-        return Sent(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in newest.parts])))
+        return Sent(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in parts])))
     decisions, results = [], {}
-    for part in newest.parts:
+    for part in parts:
         if part.state == "approval-responded":
             if not (approval := part.approval) or approval.approved is None:
                 raise HTTPException(400, "An approval's response needs `approved`, true or false.")
@@ -105,11 +117,11 @@ def _sent_in(body: _Input) -> Sent:
             results[part.tool_call_id] = part.output
         elif part.state == "output-error":
             results[part.tool_call_id] = ToolError(part.error_text or "The page gave no reason.")
-    return Sent(None, decisions, results)
+    return Sent(None, decisions, results, newest.id.removesuffix(_ANSWER))
 
 
 def _answer_id(run: Outcome[Any]) -> str:
-    return f"{items.message_id(run)}#answer"
+    return items.message_id(run) + _ANSWER
 
 
 def _messages(run: Outcome[Any], rights: Rights) -> Iterator[Object]:

@@ -1,5 +1,6 @@
 """One request's dealings with a conversation, whichever protocol it came by."""
 
+import asyncio
 import json
 import re
 import time
@@ -11,6 +12,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from turnstate.agent import Agent
+from turnstate.driver.owner import keep_alive
 from turnstate.errors import (
     ConversationBlocked,
     RunBusy,
@@ -22,12 +24,14 @@ from turnstate.errors import (
 from turnstate.journal.records import Heard
 from turnstate.journal.verdicts import have_changed
 from turnstate.outcome.outcome import Outcome, run_of
-from turnstate.support.logs import warn
+from turnstate.support.logs import logged, warn
 from turnstate.ui.endpoints import items, wording
 from turnstate.ui.endpoints.page import Change, Failed, Page
 from turnstate.ui.endpoints.policy import Rights
 
 _MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_CALL_WAITS = "A call is waiting. Send a new message only after it has been answered."
+_STILL_AT_WORK = "The previous message is still being answered."
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Sent:
     decisions: Sequence[Decision] = ()
     results: Mapping[str, Any] = field(default_factory=dict)
     """By call id, a value or a `ToolError`. Clients send every old result again as well."""
+    about: str | None = None
+    """The id of the message whose answer the page has open, where the protocol tells."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,12 @@ class Visit:
         self._policy, self._deps = rights.policy, rights.deps
         source = rights.policy.agent
         self._agent = source if isinstance(source, Agent) else source(rights.deps)
+        self._driven: list[asyncio.Future[None]] = []
+
+    async def outlast_runs(self) -> None:
+        """A server that is told to stop waits for its requests, and so then for these runs."""
+        while driven := [task for task in self._driven if not task.done()]:
+            await asyncio.wait(driven)
 
     async def runs(self) -> list[Outcome[Any]]:
         try:
@@ -75,8 +87,12 @@ class Visit:
         steering = (x.id for run in runs for x in run.journal if isinstance(x, Heard))
         if message and message.id in steering:
             message = None  # The application sent it, and the page has only shown it.
+        front = items.front_of(runs)
+        if front is not None and any(x.id in items.waiting_calls(front) for x in sent.decisions):
+            await self._answer(front, sent)  # A message after it is one that was refused before.
+            return self._showing(runs, front)
         if message and not any(items.message_id(x) == message.id for x in runs):
-            run = await self._send(message)
+            run = await self._send(message, front)
             earlier = [x for x in runs if x.run_id != run.run_id]
             return Showing(earlier, run, self._follow(run, is_new=True))
         if not runs:
@@ -87,16 +103,22 @@ class Visit:
             run = next(x for x in runs if items.message_id(x) == message.id)
             _require_same_text(run, message.text)
         else:
-            run = next((x for x in runs if items.kind_of(x) != "final"), runs[-1])
+            current = runs[-1] if front is None else front
+            run = next((x for x in runs if items.message_id(x) == sent.about), current)
         await self._answer(run, sent)
+        return self._showing(runs, run)
+
+    def _showing(self, runs: list[Outcome[Any]], run: Outcome[Any]) -> Showing:
         return Showing(runs[: runs.index(run)], run, self._follow(run, is_new=False))
 
-    async def _send(self, message: items.Text) -> Outcome[Any]:
+    async def _send(self, message: items.Text, front: Outcome[Any] | None) -> Outcome[Any]:
         if not _MESSAGE_ID.fullmatch(message.id):
             raise HTTPException(400, "A message's id has 1 to 128 letters, digits or any of _.:-")
         if not message.text.strip():
             raise HTTPException(400, "The message is empty.")
         self._require_short("A message", message.text)
+        if front is not None:
+            await self._require_room_behind(front)
         policy, deps = self._policy, self._deps
         run_id = items.run_prefix(self._conversation) + message.id
         events = self._agent.stream(
@@ -111,13 +133,11 @@ class Visit:
             detach=True,
         )
         try:
-            await _set_going(events)
+            await self._set_going(events)
         except ConversationBlocked:
-            raise HTTPException(
-                409, "A call is waiting. Send a new message only after it has been answered."
-            ) from None
+            raise HTTPException(409, _CALL_WAITS) from None
         except RunBusy:
-            raise HTTPException(409, "The previous message is still being answered.") from None
+            raise HTTPException(409, _STILL_AT_WORK) from None
         except UnknownConversation:
             raise HTTPException(404, "There is no such conversation.") from None
         except UsageError:
@@ -126,6 +146,18 @@ class Visit:
                 _require_same_text(await self._agent.runs.get(run_id), message.text)
             raise
         return await self._agent.runs.get(run_id)
+
+    async def _require_room_behind(self, front: Outcome[Any]) -> None:
+        """The agent would store a blocked message, or one behind a lost run.
+
+        The page would then have that as its last, and could not answer a question before it.
+        """
+        if items.kind_of(front) == "waiting":
+            if not _is_overdue(front):
+                raise HTTPException(409, _CALL_WAITS)
+        elif self._needs_resuming(front):
+            await self._resume(front)
+            raise HTTPException(409, _STILL_AT_WORK)
 
     async def _answer(self, run: Outcome[Any], sent: Sent) -> None:
         """What answers no waiting call is a repeat, stale or made up, and is passed over."""
@@ -154,7 +186,7 @@ class Visit:
         events = self._agent.resume_stream(run.run_id, deps=self._deps, detach=True, **answers)
         try:
             with suppress(RunBusy):
-                await _set_going(events)
+                await self._set_going(events)
         except UsageError:
             if len((await self._agent.runs.get(run.run_id)).journal) == len(run.journal):
                 raise
@@ -188,22 +220,30 @@ class Visit:
                 yield change
             yield Failed("server_error", wording.BROKEN)
 
+    async def _set_going(self, events: AsyncGenerator[Any, None]) -> None:
+        """By the first event of a detached run, what was sent has been stored or refused."""
+        await anext(events)
+        self._driven.append(keep_alive(_exhaust(events)))
+
     def _needs_resuming(self, run: Outcome[Any]) -> bool:
         """Its process was lost, or a deadline has passed. Runs begun elsewhere have other deps."""
-        deadlines = (x.deadline for x in run.waiting if x.state == "awaiting_result")
-        is_overdue = any(deadline and deadline <= time.time() for deadline in deadlines)
         is_own = run.run_id.startswith(items.run_prefix(self._conversation))
-        return is_own and (is_overdue or items.kind_of(run) == "working")
+        return is_own and (_is_overdue(run) or items.kind_of(run) == "working")
 
     def _require_short(self, what: str, text: str) -> None:
         if len(text) > (most := self._policy.max_characters):
             raise HTTPException(413, f"{what} may have {most:,} characters at most.")
 
 
-async def _set_going(events: AsyncGenerator[Any, None]) -> None:
-    """By the first event of a detached run, what was sent has been stored or refused."""
-    async with aclosing(events):
-        await anext(events)
+def _is_overdue(run: Outcome[Any]) -> bool:
+    deadlines = (x.deadline for x in run.waiting if x.state == "awaiting_result")
+    return any(deadline and deadline <= time.time() for deadline in deadlines)
+
+
+async def _exhaust(events: AsyncGenerator[Any, None]) -> None:
+    with logged("endpoint_run_failed", Exception):
+        async for _ in events:
+            pass
 
 
 def _require_same_text(run: Outcome[Any], text: str) -> None:

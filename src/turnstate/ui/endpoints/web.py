@@ -2,24 +2,29 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
-from starlette.types import Message
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from turnstate.conversation.names import checked_conversation_id
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
 from turnstate.ui.endpoints.policy import Policy, Rights
+from turnstate.ui.endpoints.visit import Visit
 
 PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_VISITS = "turnstate.visits"
+MOST_ITEMS = 10_000
 KEEP_ALIVE_SECONDS = 15.0
 
 
@@ -33,7 +38,28 @@ S = TypeVar("S", bound=Shape)
 
 
 def app_of(routes: Sequence[Route]) -> Starlette:
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(_outlasting_runs)],
+        exception_handlers={HTTPException: _refusal},
+    )
+
+
+def visit(request: Request, rights: Rights, conversation: str) -> Visit:
+    """The request lasts as long as any run that this sets going, even if its page has left."""
+    request.scope[_VISITS].append(made := Visit(rights, conversation))
+    return made
+
+
+def _outlasting_runs(app: ASGIApp) -> ASGIApp:
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        visits = scope[_VISITS] = list[Visit]()
+        with suppress(ClientDisconnect):
+            await app(scope, receive, send)
+        for each in visits:
+            await each.outlast_runs()
+
+    return serve
 
 
 async def _refusal(_: Request, error: Exception) -> Response:
@@ -88,9 +114,16 @@ async def read(policy: Policy, request: Request, shape: type[S]) -> tuple[Reques
 
     bounded = Request(request.scope, receive)
     try:
-        return bounded, shape.model_validate_json(await bounded.body())
+        with refusing_bad_shapes():
+            return bounded, shape.model_validate_json(await bounded.body())
     except ClientDisconnect:
         raise HTTPException(400, "The request broke off.") from None
+
+
+@contextmanager
+def refusing_bad_shapes() -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = ".".join(map(str, first["loc"])) or "The body"

@@ -1,12 +1,25 @@
 const live = byId("live");
 const BUSY_MILLISECONDS = 120;
 const IDLE_MILLISECONDS = 1500;
+const CALM_MILLISECONDS = 700;
+let calmAt = 0;
 let timer;
 let isAsking = false;
 let isDue = false;
 
 const isAtBottom = () => innerHeight + scrollY > document.body.scrollHeight - 80;
 const keyOf = (element) => element.id || `${element.parentElement.closest("[id]").id} ${element.firstElementChild?.textContent}`;
+
+const choicesOnPage = () => all("form.act", live).map((form) => form.id).join();
+
+// Otherwise the second half of a double click would decide on the call that has moved under it.
+function holdChoicesUntilCalm() {
+  const wait = calmAt - performance.now();
+  for (const button of wait > 0 ? all("form.act button", live) : []) {
+    button.disabled = true;
+    setTimeout(() => (button.disabled = false), wait);
+  }
+}
 
 // What the reader has opened, typed or scrolled to outlasts the new content.
 function replaceContent(html) {
@@ -15,7 +28,10 @@ function replaceContent(html) {
   const focused = document.activeElement;
   const scrolls = all(".drawing", live).map((x) => x.scrollLeft);
   const step = current < all("#timeline li").length - 1 ? current : Infinity;
+  const choices = choicesOnPage();
   live.innerHTML = html;
+  if (choicesOnPage() !== choices) calmAt = performance.now() + CALM_MILLISECONDS;
+  holdChoicesUntilCalm();
   for (const details of all("details", live).filter((x) => toggled.has(keyOf(x)))) {
     details.open = toggled.get(keyOf(details));
     details.dataset.toggled = "";
@@ -64,6 +80,11 @@ async function refresh() {
 async function submit(form) {
   const [button, problem] = [form.querySelector("button"), form.querySelector(".problem")];
   if (button.disabled) return;
+  const edited = form.dataset.choice === "approve" && form.parentElement.querySelector("[data-choice=edit] textarea");
+  if (edited && edited.value !== edited.defaultValue) {
+    [problem.textContent, problem.hidden] = ["You have changed the arguments below. Use Edit and approve, or undo the change.", false];
+    return;
+  }
   const fields = new URLSearchParams(new FormData(form));
   if (form.id === "composer") {
     // The same text keeps its id until it is accepted, so sending it again starts nothing twice.
