@@ -50,15 +50,16 @@ class Viewer:
     def show_chunk(self, reader: Reader) -> None:
         is_new = reader is not self._reader
         if is_new:
-            self._reader, self._pieces_seen, self._asides_seen = reader, len(reader.texts), 0
+            self._reader, self._pieces_seen, self._asides_seen = reader, 0, 0
         if len(reader.asides) > self._asides_seen:
             for aside in reader.asides[self._asides_seen :]:
                 self._show_aside(aside)
             self._asides_seen = len(reader.asides)
         if self._is_held_back:
             return
-        if is_new:
+        if is_new and self._shown:
             # A resumed stream starts out with the text that was shown before it broke.
+            self._pieces_seen = len(reader.texts)
             self._catch_up("".join(reader.texts), is_whole=False)
         for piece in reader.texts[self._pieces_seen :]:
             self._pieces_seen += 1
