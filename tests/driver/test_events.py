@@ -111,3 +111,22 @@ async def test_with_on_answer_nothing_unscreened_is_shown(chat, ollama):
     events, _ = await streamed(agent.stream("Go."))
     unwrapped = [getattr(event, "event", event) for event in events]
     assert [event.text for event in of_kind(Reasoning | Preview, unwrapped)] == ["Fine."]
+
+
+async def test_what_comes_in_one_chunk_is_shown_in_order(model, shop):
+    model.play([say("Wait.") + call("balance"), say("Done.")])
+    events = [x async for x in model.agent(tools=shop.tools).stream("Hi")]
+    kinds = [type(x) for x in events if isinstance(x, Preview | CallPreview) and x.attempt == 1]
+    assert kinds == sorted(kinds, key=[Preview, CallPreview].index)
+    assert {*kinds} == {Preview, CallPreview}
+
+
+async def test_with_on_answer_no_arguments_are_previewed(chat, shop):
+    class Passing:
+        def on_answer(self, text):
+            return None
+
+    chat.play([call("balance"), say("Done.")])
+    events = [x async for x in chat.agent(tools=shop.tools, hooks=[Passing()]).stream("Hi")]
+    assert events[-1].ok
+    assert not [x for x in events if isinstance(x, CallPreview)]

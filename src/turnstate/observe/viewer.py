@@ -36,7 +36,7 @@ class Viewer:
 
     def for_inner_run(self, call_id: str, output: OutputType | None) -> "Viewer":
         """An inner agent's words have not passed the outer one's `on_answer`."""
-        unscreened = v.Preview | v.PreviewRetracted | v.Reasoning
+        unscreened = v.Preview | v.PreviewRetracted | v.Reasoning | v.CallPreview
 
         def emit(event: v.Progress) -> None:
             innermost = event
@@ -51,10 +51,11 @@ class Viewer:
         is_new = reader is not self._reader
         if is_new:
             self._reader, self._pieces_seen, self._asides_seen = reader, 0, 0
-        if len(reader.asides) > self._asides_seen:
-            for aside in reader.asides[self._asides_seen :]:
+        asides, self._asides_seen = reader.asides[self._asides_seen :], len(reader.asides)
+        # One chunk can hold all three, and models write reasoning, text and calls in that order.
+        for aside in asides:
+            if aside.call is None:
                 self._show_aside(aside)
-            self._asides_seen = len(reader.asides)
         if self._is_held_back:
             return
         if is_new and self._shown:
@@ -64,6 +65,9 @@ class Viewer:
         for piece in reader.texts[self._pieces_seen :]:
             self._pieces_seen += 1
             self._preview(piece)
+        for aside in asides:
+            if aside.call is not None:
+                self._show_aside(aside)
 
     def show_records(self, run: Run, records: Sequence[Record]) -> None:
         """`run` has them applied already."""
