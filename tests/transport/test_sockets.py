@@ -11,6 +11,7 @@ import sys
 from contextlib import asynccontextmanager, suppress
 
 import anthropic
+import psutil
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -118,6 +119,47 @@ async def test_bytes_that_came_before_a_cut_are_read_also_by_a_late_reader():
     assert b"".join(received) == ANSWER
 
 
+async def test_a_wrong_byte_in_the_body_ends_the_response_at_once():
+    async def handle(reader, writer):
+        await answering(HEAD + b"transfer-encoding: chunked\r\n\r\n")(reader, writer)
+        await asyncio.sleep(0.05)
+        writer.write(b"ZZ\r\n")
+        await reader.read()
+
+    async with serving(handle) as port, asyncio.timeout(60):
+        outcome = await agent_at(f"http://127.0.0.1:{port}").run("Hi")
+    assert "the connection broke" in outcome.turns[0].error.message
+
+
+@pytest.mark.parametrize("response", [WHOLE + b"junk\r\n", CHUNKED + ANSWER + b"\r\nZZ\r\n"])
+async def test_wrong_bytes_after_the_ending_change_nothing(response):
+    async with serving(answering(response)) as port:
+        assert (await agent_at(f"http://127.0.0.1:{port}").run("Hi")).output == "Hello there."
+
+
+async def test_cancelling_closes_the_socket_although_the_server_reads_nothing():
+    async def handle(reader, writer):
+        arrived.set()
+        await may_end.wait()
+
+    def open_to(port):
+        return [x for x in psutil.Process().net_connections() if x.raddr and x.raddr.port == port]
+
+    arrived, may_end = asyncio.Event(), asyncio.Event()
+    async with serving(handle) as port:
+        agent = agent_at(f"http://127.0.0.1:{port}")
+        running = asyncio.create_task(agent.run("x" * 2**23, run_id="r"))
+        await arrived.wait()
+        await asyncio.sleep(0.1)
+        before = open_to(port)
+        await agent.cancel("r")
+        await running
+        await asyncio.sleep(0.01)
+        after = open_to(port)
+        may_end.set()
+    assert (len(before), after) == (1, [])
+
+
 async def test_a_compressed_answer_with_a_long_header_is_read():
     extra = b"content-encoding: gzip\r\nx-policy: %s\r\n\r\n" % (b"x" * 20_000)
     async with serving(answering(HEAD + extra + gzip.compress(ANSWER))) as port:
@@ -183,8 +225,8 @@ async def test_a_certificate_must_be_trusted_and_name_the_host(
 def use_proxy(monkeypatch, port):
     monkeypatch.setenv("no_proxy", "")
     for name in ("http_proxy", "https_proxy"):
-        monkeypatch.setenv(name, f"http://ann:p%40ss@127.0.0.1:{port}")
-    return b"Proxy-Authorization: Basic " + base64.b64encode(b"ann:p@ss")
+        monkeypatch.setenv(name, f"http://ann:p%40ss%E2%82%AC@127.0.0.1:{port}")
+    return b"Proxy-Authorization: Basic " + base64.b64encode("ann:p@ss€".encode())
 
 
 async def test_plain_http_goes_through_the_environments_proxy(monkeypatch):
@@ -193,6 +235,7 @@ async def test_plain_http_goes_through_the_environments_proxy(monkeypatch):
         assert (await agent_at(f"http://{FAR_HOST}").run("Hi")).ok
     assert seen[0].startswith(f"POST http://{FAR_HOST}/v1/messages".encode())
     assert login in seen[0]
+    assert b"\nAuthorization" not in seen[0]
 
 
 async def test_https_is_tunnelled_and_neither_end_sees_the_others_login(certificate, monkeypatch):

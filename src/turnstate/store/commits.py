@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,15 +16,18 @@ T = TypeVar("T")
 _MOST_WRITES = 32
 
 
-class _Write(NamedTuple):
+@dataclass(slots=True)
+class _Write:
     work: Callable[..., Any]
     arguments: tuple[Any, ...]
     alone: Callable[[], Any]
+    is_wanted: bool = True
+    result: Any = None
 
 
 class _Group(NamedTuple):
     writes: list[_Write]
-    results: "asyncio.Future[list[Any] | None]"
+    is_committed: "asyncio.Future[bool]"
 
 
 class Commits:
@@ -39,36 +43,41 @@ class Commits:
         loop = asyncio.get_running_loop()
         alone = partial(self._database.run, work, *arguments, **options)
         if self._database.threads == 1:
-            group, place = self._join(loop, _Write(work, arguments, alone))
-            if results := await asyncio.shield(group.results):
-                return results[place]  # type: ignore[no-any-return]
+            write = _Write(work, arguments, alone)
+            try:
+                if await asyncio.shield(self._join(loop, write).is_committed):
+                    return write.result  # type: ignore[no-any-return]
+            finally:
+                write.is_wanted = False  # Its caller may have been cancelled before its turn.
         return await loop.run_in_executor(self._threads, alone)
 
-    def _join(self, loop: asyncio.AbstractEventLoop, write: _Write) -> tuple[_Group, int]:
+    def _join(self, loop: asyncio.AbstractEventLoop, write: _Write) -> _Group:
         with self._joining:
             group = self._open
-            if group and group.results.get_loop() is loop and len(group.writes) < _MOST_WRITES:
+            if group and group.is_committed.get_loop() is loop and len(group.writes) < _MOST_WRITES:
                 group.writes.append(write)
-                return group, len(group.writes) - 1
+                return group
             writes = [write]
-            results = loop.run_in_executor(self._threads, self._commit, writes)
-            group = _Group(writes, results)
+            group = _Group(writes, loop.run_in_executor(self._threads, self._commit, writes))
             self._open = group if writes else None  # An executor may have done it already.
-            return group, 0
+            return group
 
-    def _commit(self, waiting: list[_Write]) -> list[Any] | None:
-        """None if nothing was written. Each then goes alone, and so gets its own error or none."""
+    def _commit(self, waiting: list[_Write]) -> bool:
+        """False if that failed. Each then goes alone, and so gets its own error or none."""
         with self._joining:
-            writes, waiting[:] = waiting[:], []
+            writes, waiting[:] = [write for write in waiting if write.is_wanted], []
             if self._open and self._open.writes is waiting:
                 self._open = None
         if len(writes) == 1:
-            return [writes[0].alone()]
-        try:
-            return self._database.run(_do_all, writes, patience=0)
-        except Exception:
-            return None
+            writes[0].result = writes[0].alone()
+        elif writes:
+            try:
+                self._database.run(_do_all, writes, patience=0)
+            except Exception:
+                return False
+        return True
 
 
-def _do_all(execute: Execute, writes: list[_Write]) -> list[Any]:
-    return [write.work(execute, *write.arguments) for write in writes]
+def _do_all(execute: Execute, writes: list[_Write]) -> None:
+    for write in writes:
+        write.result = write.work(execute, *write.arguments)

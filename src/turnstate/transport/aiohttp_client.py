@@ -6,38 +6,23 @@ drops the bytes that came just before a cut, and stops at 100 connections.
 
 import io
 import ssl
+from base64 import b64encode
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 import aiohttp
 import httpx2
-from aiohttp.connector import Connection
 from aiohttp.payload import TOO_LARGE_BYTES_BODY
 from yarl import URL
 
 from turnstate.support.http import TIMEOUT, client_settings
+from turnstate.transport.aiohttp_sockets import BROKEN, Connector
 
 _IDLE_SECONDS = 5  # Servers such as uvicorn close an idle connection then.
-_HEADER_BYTES = 2**16
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_HEADER_BYTES, _MOST_HEADERS = 2**16, 1000
 _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=TIMEOUT.connect)
 _BODY = "turnstate.body"
-
-
-class _Connector(aiohttp.TCPConnector):
-    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        """What fails here has sent no byte of the request. What fails later may have."""
-        try:
-            return await super().connect(*args, **kwargs)
-        except aiohttp.ClientHttpProxyError as error:
-            raise httpx2.ProxyError(f"the proxy answered {error.status}") from None
-        except _BROKEN as error:
-            cause = error.__cause__ or error
-            raise httpx2.ConnectError(str(cause) or type(cause).__name__) from None
-
-    def __del__(self, *_: object) -> None:
-        """aiohttp's would, in a forked child, take the sockets out of the parent's event loop."""
 
 
 class _Body(httpx2.AsyncByteStream):
@@ -49,7 +34,7 @@ class _Body(httpx2.AsyncByteStream):
         try:
             while chunk := await content.readany():
                 yield chunk
-        except _BROKEN as error:
+        except BROKEN as error:
             # aiohttp raises before it has handed over what had arrived, which may be the ending.
             content.set_exception(None)  # type: ignore[arg-type]
             if rest := content.read_nowait():
@@ -60,28 +45,27 @@ class _Body(httpx2.AsyncByteStream):
         self._response.release()
 
 
-def _with_login(proxy: httpx2.Proxy) -> URL:
-    url = URL(str(proxy.url))
-    return url.with_user(proxy.auth[0]).with_password(proxy.auth[1]) if proxy.auth else url
-
-
 class _Transport(httpx2.AsyncBaseTransport):
     def __init__(self, verify: ssl.SSLContext, proxy: httpx2.Proxy | None = None) -> None:
-        self._connector = _Connector(
+        self._connector = Connector(
             ssl=verify,
             limit=0,
             keepalive_timeout=_IDLE_SECONDS,
             resolver=aiohttp.ThreadedResolver(),
         )
+        login = b":".join(proxy.raw_auth) if proxy and proxy.raw_auth else None
+        # aiohttp renames it, and puts it on the tunnel or on the request. Its own is not UTF-8.
+        self._for_proxy = {"Authorization": f"Basic {b64encode(login).decode()}"} if login else None
         self._session = partial(
             aiohttp.ClientSession,
             connector=self._connector,
             connector_owner=False,
-            proxy=_with_login(proxy) if proxy else None,
+            proxy=str(proxy.url) if proxy else None,
             cookie_jar=aiohttp.DummyCookieJar(),  # httpx2 keeps the cookies.
             timeout=_TIMEOUT,
             max_line_size=_HEADER_BYTES,
             max_field_size=_HEADER_BYTES,
+            max_headers=_MOST_HEADERS,
         )
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -97,13 +81,14 @@ class _Transport(httpx2.AsyncBaseTransport):
                     headers=[(key.decode(), value.decode()) for key, value in request.headers.raw],
                     data=body,
                     allow_redirects=False,
+                    proxy_headers=self._for_proxy,
                 )
         # Their messages can hold the URL, and with it a key.
         except aiohttp.NonHttpUrlClientError:
             raise httpx2.UnsupportedProtocol("the URL's scheme is not http or https") from None
         except ValueError:
             raise httpx2.LocalProtocolError("the URL or a header is not valid") from None
-        except _BROKEN as error:
+        except BROKEN as error:
             raise httpx2.ReadError(type(error).__name__) from None
         stream = _Body(response)
         return httpx2.Response(
@@ -118,8 +103,7 @@ class _Transport(httpx2.AsyncBaseTransport):
         )
 
     async def aclose(self) -> None:
-        # The public close() waits in a task, which an event loop that is ending would complain of.
-        self._connector._close(abort_ssl=True)
+        self._connector.close_now()
 
 
 class AiohttpClient(httpx2.AsyncClient):

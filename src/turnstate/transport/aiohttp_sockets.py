@@ -1,0 +1,58 @@
+"""aiohttp's connections, changed where they would mislead a run. This reaches inside aiohttp."""
+
+from functools import partial
+from typing import Any
+
+import aiohttp
+import httpx2
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
+
+BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
+_END_OF_HEAD = b"\r\n\r\n"
+
+
+class _Handler(ResponseHandler):
+    def data_received(self, data: bytes) -> None:
+        # A parser that meets a wrong byte drops all that it was given with it, even a whole answer.
+        if self._payload is None or self._payload.is_eof():
+            head, end, body = data.partition(_END_OF_HEAD)
+            if body:
+                super().data_received(head + end)
+                data = body
+        super().data_received(data)
+
+    def set_exception(self, exc: BaseException, *cause: Any) -> None:
+        # After a wrong byte, whoever reads the body would be left waiting.
+        if isinstance(exc, HttpProcessingError) and self._payload and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError())
+        super().set_exception(exc, *cause)
+
+    def close(self) -> None:
+        """At once, as a server that has stalled would never answer a polite farewell."""
+        self.abort()
+
+
+class Connector(aiohttp.TCPConnector):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._factory = partial[ResponseHandler](_Handler, loop=self._loop)
+
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        """What fails here has sent no byte of the request. What fails later may have."""
+        try:
+            return await super().connect(*args, **kwargs)
+        except aiohttp.ClientHttpProxyError as error:
+            raise httpx2.ProxyError(f"the proxy answered {error.status}") from None
+        except BROKEN as error:
+            cause = error.__cause__ or error
+            words = str(cause) if isinstance(cause, OSError) else ""
+            raise httpx2.ConnectError(words or type(cause).__name__) from None
+
+    def close_now(self) -> None:
+        """`close` waits in a task, which an event loop that is ending would complain of."""
+        self._close()
+
+    def __del__(self, *_: object) -> None:
+        """aiohttp's would, in a forked child, take the sockets out of the parent's event loop."""
