@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import PAY
-from turnstate import Agent, NotApplied, Outcome, StoreError, UsageError, tool
+from tests.support.stores import change
+from turnstate import Agent, NotApplied, Outcome, RunBusy, StoreError, UsageError, tool
 from turnstate.testing import call, say
 
 DONE = say("Done.")
@@ -122,3 +123,40 @@ async def test_cancelled_while_it_waits_it_is_known_to_have_done_nothing(team, s
     await (agent := team(store, approval=True)).run("Go.", run_id="r")
     outcome = await agent.cancel("r")
     assert (outcome.state, outcome.calls[0].state) == ("cancelled", "failed")
+
+
+@pytest.mark.parametrize("meanwhile", ["cancel", "delete"])
+async def test_an_owner_that_was_replaced_begins_no_inner_run(chat, durable, meanwhile):
+    paid, is_paused, may_wake = [], asyncio.Event(), asyncio.Event()
+
+    class Pausing(FaultyStore):
+        async def create(self, lease, start, **options):
+            if start.parent:
+                is_paused.set()
+                await may_wake.wait()
+            return await super().create(lease, start, **options)
+
+    chat.play([call("clerk", prompt="Pay."), call("pay"), say("Done.")])
+    clerk = chat.agent(tools=[tool(name="pay")(lambda: paid.append(1))]).as_tool("clerk")
+    agent = chat.agent(tools=[clerk], store=durable)
+    paused = asyncio.create_task(agent.with_store(Pausing(durable, None)).run("Go.", run_id="r"))
+    await is_paused.wait()
+    change(durable, "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0")
+    await (agent.cancel("r") if meanwhile == "cancel" else agent.runs.delete("r", force=True))
+    may_wake.set()
+    with pytest.raises(RunBusy):
+        await paused
+    assert (paid, [run for run in await agent.runs.find() if run.parent]) == ([], [])
+
+
+async def test_a_second_settlement_reaches_the_inner_run_of_a_cancelled_run(chat, store):
+    @tool
+    async def pay():
+        raise OSError
+
+    chat.play([call("clerk", prompt="Pay."), call(pay), say("Done.")])
+    agent = chat.agent(tools=[chat.agent(tools=[pay]).as_tool("clerk")], store=store)
+    (first,) = (await agent.run("Go.", run_id="r")).waiting
+    await agent.resume("r", settle={first.id: NotApplied()})
+    (second,) = (await agent.cancel("r")).waiting
+    assert (await agent.resume("r", settle={second.id: NotApplied()})).state == "cancelled"

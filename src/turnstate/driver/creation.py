@@ -91,6 +91,7 @@ async def create(
     )
     start = replace(start, label=runtime.label)
     if outer:
+        lease.outer = outer.lease
         start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
         is_under_rules = bool(outer.start.tasks) or outer.start.is_under_rules
         start = replace(

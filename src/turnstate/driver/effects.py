@@ -107,7 +107,11 @@ class Effects:
                 self._spawn(partial(self._claim_key, call), call.id, if_cut_off=c.Withheld)
             case fx.Delegate(call=call):
                 self._spawn(partial(self._delegate, effect), call.id)
-            case fx.Reconcile(call=call) if not self.events.stopped.done():
+            case fx.Reconcile(call=call) if self.events.stopped.done():
+                # The stop may have been dealt with already, and then nothing else would report.
+                unasked = c.FoundNothing(call.id, is_still_running=call.is_still_running)
+                self.events.put_nowait(unasked)
+            case fx.Reconcile(call=call):
                 self._spawn(
                     partial(self._tools.reconcile, self._tool(call), call, self._context(call))
                 )

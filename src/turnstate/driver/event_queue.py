@@ -13,6 +13,11 @@ class EventQueue(asyncio.Queue[Event | BaseException]):
         super().__init__()
         self.stopped: asyncio.Future[StopTrigger] = asyncio.get_running_loop().create_future()
 
+    def clear(self) -> None:
+        """Drop what the effects of a lost run have reported. A stop still shows in `stopped`."""
+        while not self.empty():
+            self.get_nowait()
+
     def stop(self, trigger: StopTrigger) -> None:
         self.put_nowait(Stop(trigger))
         if not self.stopped.done():

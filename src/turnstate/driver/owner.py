@@ -65,7 +65,7 @@ class Owner(ABC):
         """The journal as far as it is stored."""
 
     @abstractmethod
-    async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
+    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
         """Drive the inner run of a call to another agent."""
 
     @abstractmethod
@@ -207,7 +207,7 @@ class Owner(ABC):
             *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),
             backoff=prepared.runtime.backoff,
             claim_key=lambda call: claim_key(self._store, lease, call, events),
-            delegate=partial(self._delegate, run),
+            delegate=partial(self._delegate, run, lease),
             summarise=partial(self._summarise, run),
             viewer=self._viewer,
         )

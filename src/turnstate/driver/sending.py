@@ -30,7 +30,7 @@ async def send(
         raise UsageError(f"Run {run.id!r} is part of {run.start.parent!r}. Send it to that one.")
     require_same_agent(runtime.plan, run)
     require_same_hooks(runtime.plan, run)
-    if run.state == "queued":
+    if run.awaits_turn and run.kind != "final":
         raise RunBusy(
             f"Run {run.id!r} has not begun. Send the text as the conversation's next message."
         )
@@ -63,6 +63,15 @@ async def _receiver(runtime: Runtime, run_id: str) -> Run:
     while presence.preparing(run_id) and not presence.is_held_up(run_id):
         await asyncio.sleep(POLL_SECONDS)
     try:
-        return fold(await runtime.store.read(run_id))
+        return await _once_admitted(runtime.store, run_id)
     except HandedOver as message:
         return fold(await runtime.store.read(message.receiver))
+
+
+async def _once_admitted(store: Store, run_id: str) -> Run:
+    """Or once it is queued. Until its turn, a run may yet be withdrawn, and its inbox with it."""
+    while (run := fold(await store.read(run_id))).awaits_turn and run.state == "ready":
+        if presence_in(store).is_held_up(run_id) or not (await store.summary(run_id)).has_owner:
+            return fold(await store.read(run_id))
+        await asyncio.sleep(POLL_SECONDS)
+    return run

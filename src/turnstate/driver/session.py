@@ -64,6 +64,8 @@ class Session(PreparingOwner):
     ) -> None:
         super().__init__(runtime, deps, viewer, outer)
         self._neighbours, self._is_detached = neighbours or Neighbours(), is_detached
+        self._may_withdraw = False
+        """Whether this caller has stored the message, and will hear if it is turned away."""
 
     async def start(self, request: RunRequest) -> Run:
         begin = self._send if request.opening.if_busy else self._start
@@ -118,11 +120,18 @@ class Session(PreparingOwner):
                 with suppress(UnknownRun):
                     return await self._follow(lease.run_id, is_own=True)
                 continue
+            self._may_withdraw = not self._is_detached
             try:
                 async with self._holding(run := fold([start]), lease):
-                    await self._drive_in_turn(run, lease, may_withdraw=not self._is_detached)
+                    await self._drive_in_turn(run, lease)
             except HandedOver as message:
                 return await self._follow(message.receiver)
+            except RunBusy as error:
+                if isinstance(error, ConversationBlocked) or self._leaving.done():
+                    raise
+                # Another owner has taken it over. An error would say that it was not accepted.
+                self._events.clear()
+                return await self._follow(run.id, is_own=True)
             return run
 
     async def _end_overdue_wait(self, run_id: str) -> bool:
@@ -135,7 +144,7 @@ class Session(PreparingOwner):
         await self._stop_helping()
         return False
 
-    async def _drive_in_turn(self, run: Run, lease: Lease, *, may_withdraw: bool) -> None:
+    async def _drive_in_turn(self, run: Run, lease: Lease) -> None:
         """A sender who gets an error will send again, so then the message must not stay."""
 
         async def enqueue() -> None:
@@ -163,11 +172,12 @@ class Session(PreparingOwner):
         except HandedOver:
             raise
         except Exception:
-            with suppress(StoreError):
-                # This raises `HandedOver` if the run at the front has heard it meanwhile.
-                await self._store.summary(run.id)
-                if may_withdraw:
-                    await self._store.withdraw(lease)
+            # Each raises `HandedOver` if the run at the front has heard it meanwhile.
+            if self._may_withdraw:
+                await self._store.withdraw(lease)
+            else:
+                with suppress(StoreError):
+                    await self._store.summary(run.id)
             raise
         await self._drive_on(
             prepared, run, lease, e.Admit(*inheritance(prepared.plan, run.start, earlier))
@@ -262,6 +272,8 @@ class Session(PreparingOwner):
                 return run
         lease, run = await self._claim(run_id)
         async with self._holding(run, lease):
+            early = [] if self._outer else outside.early_for_inner_runs(run, decisions)
+            decisions = [x for x in decisions if x not in early]
             self._require_resumable(run, decisions)
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
@@ -271,8 +283,10 @@ class Session(PreparingOwner):
                 runtime.require_deps(run)
             if run.awaits_turn:
                 require_same_task_machine(runtime.plan, run)
-                await self._drive_in_turn(run, lease, may_withdraw=False)
+                await self._drive_in_turn(run, lease)
                 return run
+            if early:
+                await outside.post(runtime, run_id, early)
             posted = await outside.posted(runtime, run) if run.unended else []
             decisions = [*decisions, *posted]
             prepared = await self._prepared(runtime.serving(run), run, lease, decisions)
@@ -343,8 +357,9 @@ class Session(PreparingOwner):
         except UnknownRun:
             return True
 
-    async def _delegate(self, run: Run, order: fx.Delegate) -> CallEvent:
-        outer = Outer(run.start, order.call, order.budget, order.outside, self._events.stopped)
+    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
+        stopped = self._events.stopped
+        outer = Outer(run.start, lease, order.call, order.budget, order.outside, stopped)
 
         def open_session(inner: Runtime) -> Session:
             own = self._viewer

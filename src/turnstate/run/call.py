@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
@@ -107,7 +108,9 @@ class Call:
 
     @property
     def ref(self) -> CallRef:
-        retried = sum((x.source, x.trigger) == ("unknown", "not_applied") for x in self.path)
+        # Once a person may have seen it in doubt, a reconciler's finding begins a new round too.
+        since_doubt = dropwhile(lambda step: step.source != "unknown", self.path)
+        retried = sum((x.trigger, x.dest) == ("not_applied", "queued") for x in since_doubt)
         asked = sum(step.dest == "awaiting_approval" for step in self.path)
         return CallRef((self.id,), retried + max(asked, 1))
 

@@ -42,6 +42,8 @@ class Lease:
     follows_silence: bool = False
     """Whether an earlier owner went quiet without letting go. It may only have lost the store."""
     is_given_up: bool = False
+    outer: "Lease | None" = None
+    """For an inner run that is to be created, the lease on its outer run."""
     messages_seen: Collection[str] = ()
     """The ids of the messages in the run's inbox that the next `append` was decided with."""
 
@@ -52,7 +54,7 @@ class Lease:
 
 
 class NewMessages(Exception):
-    """Nothing was appended, since the run's inbox holds a message that its owner has not seen."""
+    """Nothing was appended, since the run's inbox is no longer as its owner has seen it."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Store(ABC):
         letter for the run at the front. Any other joins it only if it follows the latest.
 
         `UnknownRun` says that the run which it follows is not here, or that it is an inner run
-        that was begun before and is gone.
+        that was begun before and is gone, or whose outer run is no longer this owner's.
         """
 
     @abstractmethod
@@ -145,7 +147,11 @@ class Store(ABC):
 
     @abstractmethod
     async def withdraw(self, lease: Lease) -> None:
-        """Take a run that was never admitted out of the store."""
+        """Take a run that was never admitted out of the store.
+
+        One that has ended stays, since later histories may have it. Raises `HandedOver` if another
+        run has heard it, and `RunBusy` if it has another owner.
+        """
 
     @abstractmethod
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
@@ -208,6 +214,9 @@ def latest_step(records: Sequence[Record]) -> Transition | None:
 def require_messages_seen(
     lease: Lease, records: Sequence[Record], inbox: Callable[[], Mapping[str, Letter]]
 ) -> None:
+    heard = {x.id for x in records if isinstance(x, Heard) and x.id in lease.messages_seen}
+    if heard and not heard <= inbox().keys():
+        raise NewMessages  # One has been cancelled or withdrawn since.
     step = latest_step(records)
     if (step and step.kind == "final") or any(isinstance(x, Requested) for x in records):
         for letter_id, letter in inbox().items():

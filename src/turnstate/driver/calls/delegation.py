@@ -25,6 +25,7 @@ from turnstate.run.folding import fold
 from turnstate.run.plan import Outside, Plan
 from turnstate.run.resuming.resumption import checked_events
 from turnstate.run.state import Run
+from turnstate.store.base import Lease
 from turnstate.support.logs import warn
 
 _RETRY_SECONDS = 0.2
@@ -35,6 +36,7 @@ class Outer:
     """What an inner run has of the run that started it."""
 
     start: Started
+    lease: Lease
     call: Call
     budget: fx.Budget
     outside: Outside

@@ -1,6 +1,7 @@
 """Results that come from outside: find their call, screen them, and keep those that come early."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,14 @@ class _Addressee:
 
 def are_deliveries(decisions: Sequence[Decision]) -> bool:
     return bool(decisions) and all(isinstance(x.verdict, Delivery) for x in decisions)
+
+
+def early_for_inner_runs(run: Run, decisions: Sequence[Decision]) -> list[Decision]:
+    """The results for inner runs that the run does not know to be waiting, as after a crash."""
+    at_work = [call.id for call in run.unended.values() if call.state != "held"]
+    return [
+        x for x in decisions if x.ref.is_inner and are_deliveries([x]) and x.ref.path[0] in at_work
+    ]
 
 
 async def received(
@@ -143,7 +152,10 @@ async def posted(runtime: Runtime, run: Run) -> list[Decision]:
             continue
         delivery = letter.decision
         if not await _is_of_use(runtime, run, delivery):
-            await runtime.store.discard(letter_id)
+            # Once it has been let go, the run may have gone on to the call that this is for.
+            with suppress(UnknownRun):
+                if not await _is_of_use(runtime, fold(await runtime.store.read(run.id)), delivery):
+                    await runtime.store.discard(letter_id)
         elif not delivery.ref.is_inner or run.calls[delivery.ref.path[0]].state == "held":
             usable.append(delivery)
     return usable

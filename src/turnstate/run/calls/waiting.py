@@ -54,6 +54,8 @@ def has_taken(run: Run, decision: c.Decision) -> bool:
         return any((x.ref, _gist(x.verdict)) == same for x in call.forwarded)
     if isinstance(decision.verdict, c.FoundApplied | c.Delivered):
         return call.state == "succeeded"
+    if isinstance(decision.verdict, c.FoundNotApplied) and decision.ref == call.ref:
+        return call.took("not_applied") and not call.may_have_written
     if isinstance(decision.verdict, c.Edited):
         return decision.verdict.arguments in call.edits
     return call.took(decision.verdict.trigger) or (

@@ -99,7 +99,7 @@ class MemoryStore(Store):
         with _LOCK.get():
             if len((entry := self._owned(lease)).records) != sequence:
                 raise busy(lease.run_id)
-            if entry.inbox:
+            if entry.inbox or lease.messages_seen:
                 base.require_messages_seen(lease, records, lambda: self._inbox(entry))
             entry.records += records
             entry.duty = base.latest_duty(records) or entry.duty
@@ -136,7 +136,9 @@ class MemoryStore(Store):
 
     async def withdraw(self, lease: Lease) -> None:
         with _LOCK.get():
-            if (entry := self._entries.get(lease.run_id)) and entry.owner is lease:
+            if receiver := self._receivers.get(lease.run_id):
+                raise HandedOver(lease.run_id, receiver)
+            if lease.run_id in self._entries and not (entry := self._owned(lease)).has_ended:
                 self._forget(entry)
 
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:

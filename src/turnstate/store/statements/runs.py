@@ -1,10 +1,9 @@
 """Own a run, and add to its journal."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import cast
 
-from turnstate.errors import UnknownRun
+from turnstate.errors import HandedOver, UnknownRun
 from turnstate.journal import encoding
 from turnstate.journal.records import Heard, KeySettled, OpenedOnServer, Record, Started
 from turnstate.store import base
@@ -28,6 +27,8 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         return cast(Started, journals.read(execute, start.run_id)[0])
     if inboxes.receiver_of(execute, start.run_id) or lines.conversation_of(execute, start.run_id):
         return None
+    if lease.outer and not _locked_conversation(execute, lease.outer):
+        raise unknown_run(start.run_id)
     start, place = lines.place_for(execute, start, lease.seconds)
     if not execute(
         "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, agent, parent, "
@@ -111,23 +112,35 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
 def claim_key(
     execute: Execute, lease: Lease, call_id: str, tool: str, key: str
 ) -> KeyHolder | None:
-    # The update locks the row, so that no other owner can give the key back meanwhile.
+    # Locked, so that no other owner can give the key back meanwhile.
+    if not (conversation := _locked_conversation(execute, lease)):
+        raise busy(lease.run_id)
+    return keys.claim(execute, conversation, lease.run_id, call_id, tool, key)
+
+
+def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
+    """Lock the run's row, and return its conversation. None unless the lease holds."""
     rows = execute(
         "UPDATE turnstate_runs SET length = length "
         "WHERE id = ? AND epoch = ? RETURNING conversation",
         *(lease.run_id, lease.epoch),
     )
-    if not rows:
-        raise busy(lease.run_id)
-    return keys.claim(execute, rows[0][0], lease.run_id, call_id, tool, key)
+    return rows[0][0] if rows else None
 
 
 def withdraw(execute: Execute, lease: Lease) -> None:
-    with suppress(UnknownRun):
+    try:
         conversation = lines.lock_for(execute, lease.run_id)
         lines.change_family(execute, lease.run_id, "length = length")
-        if _holds(execute, lease):
-            deletion.remove(execute, conversation, [lease.run_id])
+        run = listing.summary(execute, lease.run_id)
+    except HandedOver:
+        raise
+    except UnknownRun:
+        return
+    if not _holds(execute, lease):
+        raise busy(lease.run_id)
+    if run.kind != "final":
+        deletion.remove(execute, conversation, [lease.run_id])
 
 
 def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> list[Lease]:

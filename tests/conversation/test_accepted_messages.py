@@ -1,0 +1,102 @@
+"""What a sender is told agrees with what became of the message, when the store or a lease fails."""
+
+import asyncio
+
+import pytest
+
+from tests.support.chatting import Desk
+from tests.support.faulty_store import FaultyStore, entering
+from tests.support.stores import change
+from turnstate import StoreError, UnknownRun
+from turnstate.errors import HandedOver
+from turnstate.store.base import Lease
+
+
+async def test_a_sender_who_lost_the_lease_still_gets_the_outcome(chat, durable):
+    desk = Desk(chat, durable)
+    sender = await desk.held(run_id="r")
+    change(durable, "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0")
+    desk.may_go_on.set()
+    assert (await sender).reply == "Re: hold"
+    assert await desk.said() == ["hold", "Re: hold"]
+
+
+async def test_a_message_that_cannot_be_withdrawn_is_not_said_to_be_refused(chat, durable):
+    class Keeping(FaultyStore):
+        async def withdraw(self, lease):
+            raise StoreError("The store is away.")
+
+    desk = Desk(chat, Keeping(durable, None))
+    first = await desk.held()
+    paying, last = await desk.queued("pay"), await desk.queued("last")
+    desk.may_go_on.set()
+    await asyncio.gather(first, paying)
+    with pytest.raises(StoreError):
+        await last
+    assert "last" in await desk.said()
+
+
+async def test_a_message_whose_cancelling_landed_unheard_is_there_once(chat, durable):
+    desk = Desk(chat, FaultyStore(durable, entering("cancelled"), lands=True))
+    first = await desk.held()
+    second, third = await desk.queued("two", run_id="two"), await desk.queued("three")
+    await desk.agent.cancel("two")
+    with pytest.raises(StoreError):
+        await second
+    desk.may_go_on.set()
+    await asyncio.gather(first, third)
+    assert (await desk.send("two", run_id="two")).state == "cancelled"
+    assert (await desk.said()).count("two") == 1
+
+
+async def test_withdrawing_a_message_that_was_just_heard_says_where_it_went(chat, store):
+    desk = Desk(chat, store)
+    first = await desk.held()
+    steering = await desk.queued("two", run_id="two", if_busy="steer")
+    desk.may_go_on.set()
+    await asyncio.gather(first, steering)
+    with pytest.raises(HandedOver):
+        await store.withdraw(Lease("two", 1))
+
+
+@pytest.mark.parametrize("is_withdrawn", [True, False])
+async def test_send_waits_until_a_run_can_no_longer_be_withdrawn(chat, store, is_withdrawn):
+    is_asked, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def instructions(_):
+        is_asked.set()
+        await may_answer.wait()
+        if is_withdrawn:
+            raise LookupError
+        return "Be brief."
+
+    desk = Desk(chat, store, instructions=instructions)
+    first = desk.send("hold", run_id="r")
+    await is_asked.wait()
+    sending = asyncio.create_task(desk.agent.send("r", "more"))
+    await asyncio.wait([sending], timeout=0.1)
+    may_answer.set()
+    if is_withdrawn:
+        errors = await asyncio.gather(first, sending, return_exceptions=True)
+        assert [type(error) for error in errors] == [LookupError, UnknownRun]
+    else:
+        await sending
+        desk.may_go_on.set()
+        assert (await first).reply == "Re: more"
+
+
+async def test_a_message_that_is_cancelled_as_it_is_being_heard_is_not_heard(
+    chat, store, monkeypatch
+):
+    desk, read_inbox = Desk(chat, store), store.inbox
+
+    async def inbox(run_id):
+        if "two" in (letters := await read_inbox(run_id)):
+            await desk.agent.cancel("two")
+        return letters
+
+    monkeypatch.setattr(store, "inbox", inbox)
+    first = await desk.held()
+    steering = await desk.queued("two", run_id="two", if_busy="steer")
+    desk.may_go_on.set()
+    assert ((await first).reply, (await steering).state) == ("Re: hold", "cancelled")
