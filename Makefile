@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+COUNT ?= 100000
+FIRST ?= 0
+PROCESSES ?= 1
 
-.PHONY: demo console test test-live diagrams reference bench
+.PHONY: demo console test test-live simulate diagrams reference bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +26,9 @@ test: .venv/installed
 
 test-live: .venv/installed
 	$(BIN)/pytest --verbose -m live
+
+simulate: .venv/installed
+	$(BIN)/python -m devtools.simulation --count $(COUNT) --first $(FIRST) --processes $(PROCESSES)
 
 diagrams: .venv/installed
 	$(BIN)/python -m devtools.diagrams

@@ -5,15 +5,10 @@ A row with several sources or triggers counts once for each pair. A veto counts 
 
 import pytest
 
+from devtools.machine_rows import row_name, shipped_rows
 from turnstate.machine.firing import Machine
-from turnstate.machine.load import shipped_machines
-from turnstate.run.machines import load_machine
 
 _taken = set()
-
-
-def _name(row):
-    return f"{row.place}: " + (row.label if row.is_veto else f"{row.source} --{row.label}-->")
 
 
 def pytest_addoption(parser):
@@ -24,7 +19,7 @@ def pytest_configure(config):
     fire = Machine.fire
 
     def noting(*arguments):
-        _taken.add(_name(row := fire(*arguments)))
+        _taken.add(row_name(row := fire(*arguments)))
         return row
 
     if config.getoption("every_row"):
@@ -37,8 +32,7 @@ def pytest_testnodedown(node):
 
 
 def _untaken():
-    rows = (row for name in shipped_machines() for row in load_machine(name).spec.rows)
-    return sorted({_name(row) for row in rows} - _taken)
+    return sorted(shipped_rows() - _taken)
 
 
 def pytest_sessionfinish(session):

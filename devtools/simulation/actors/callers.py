@@ -1,0 +1,281 @@
+"""The people and services that use the agent. They know only its public API."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+from devtools.simulation.actors.shop import NoInstructions, finding
+from devtools.simulation.ledger import RUDE, SECRET, USER, Deletion, Message, Told, Try
+from devtools.simulation.world import World
+from turnstate import (
+    Agent,
+    Blocked,
+    Outcome,
+    RunBusy,
+    RunEnded,
+    StoreError,
+    ToolError,
+    UnknownRun,
+    UsageError,
+)
+
+T = TypeVar("T")
+Refusals = tuple[type[Exception], ...]
+
+_TRIES = 3
+
+
+class Refused(Exception):
+    """The call raised an error that says that it did nothing."""
+
+
+class Unheard(Exception):
+    """The caller cannot know what its call did."""
+
+
+class Callers:
+    def __init__(self, world: World, agent: Agent[Any]) -> None:
+        self._world, self._ledger, self._agent = world, world.ledger, agent
+        self._conversations: dict[str, str] = {}
+        """By the id of each run that was asked for."""
+        self.tasks: list[asyncio.Task[None]] = []
+
+    def start(self, work: Coroutine[Any, Any, None], longest_wait: float) -> None:
+        async def later() -> None:
+            try:
+                await asyncio.sleep(self._world.seconds(longest_wait))
+                with suppress(Refused, Unheard):
+                    await work
+            finally:
+                work.close()
+
+        self.tasks.append(asyncio.create_task(later()))
+
+    async def ask(
+        self,
+        action: str,
+        about: object,
+        work: Coroutine[Any, Any, T],
+        refusals: Refusals = (),
+        patience: float | None = None,
+    ) -> T:
+        """Make a call in some process. After `patience`, its task is cancelled."""
+        world = self._world
+        process = world.random.choice(world.processes)
+        asked = world.note(action, about, process.name)
+        task = world.start_in(process, work)
+        racers: list[asyncio.Future[Any]] = [task, process.death]
+        done, _ = await asyncio.wait(racers, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        if not done:
+            world.note("hang up", about)
+            task.cancel()
+            await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        if not task.done() or task.cancelled():
+            raise Unheard
+        if error := task.exception():
+            world.note(f"raised: {type(error).__name__}", action, about, str(error))
+            if isinstance(error, (NoInstructions, *refusals)):
+                raise Refused from error
+            if not (isinstance(error, StoreError) and "simulated cannot be used" in str(error)):
+                self._ledger.surprises.append(f"{action} of {about} raised {error!r}")
+            raise Unheard from error
+        if isinstance(result := task.result(), Outcome):
+            at = world.note(f"told: {result.state}", action, about, result.run_id)
+            self._ledger.told.append(Told(action, result, asked, at))
+        return result
+
+    async def act(self, run_id: str | None = None) -> None:
+        """Do any of the things that this schedule has, to that run or to any."""
+        world = self._world
+        action = world.random.choice(world.setup.actions)
+        if action == "message" or not self._conversations:
+            await self.message()
+            return
+        run_id = run_id or world.random.choice(list(self._conversations))
+        acts: dict[str, Callable[[str], Coroutine[Any, Any, object]]] = {
+            "send": self._send,
+            "cancel": self._cancel,
+            "resume": self.resume,
+            "decide": self.decide,
+            "erase": self._erase,
+            "delete": self._delete,
+        }
+        await acts[action](run_id)
+
+    def _new_message(self, conversation: str) -> tuple[Message, str]:
+        world = self._world
+        text = f"<m{next(world.numbers)}>"
+        message = Message(text, conversation, world.note("write", text))
+        self._ledger.messages.append(message)
+        extra = world.random.choice(("",) * 8 + (SECRET, SECRET, RUDE))
+        return message, f"{text} {extra}".strip()
+
+    async def message(self) -> None:
+        world = self._world
+        conversation = world.random.choice(world.setup.conversations)
+        message, text = self._new_message(conversation)
+        self._conversations[run_id := f"r{next(world.numbers)}"] = conversation
+        if_busy = world.random.choice(("wait", "wait", "steer", "steer", "replace", "reject"))
+        options = {"run_id": run_id, "conversation": conversation, "if_busy": if_busy}
+        if world.chance(0.5):
+            self.start(self.act(run_id), 1)
+        is_in_doubt = False
+        for _ in range(_TRIES):
+            message.tries += 1
+            patience = world.seconds(3) if world.chance(0.08) else None
+            work = self._run(text, options | {"given": {"user": USER}}, world.chance(0.15))
+            try:
+                refusals = (RunBusy, UnknownRun)
+                outcome = await self.ask(f"message: {if_busy}", run_id, work, refusals, patience)
+            except Unheard:
+                is_in_doubt = True
+                await asyncio.sleep(world.seconds(5))
+                continue
+            except Refused as refusal:
+                is_in_doubt |= self._may_have_begun(message, refusal.__cause__)
+                message.fate = "unknown" if is_in_doubt else "refused"
+                return
+            is_blocked = world.setup.build.has_hooks and RUDE in text
+            message.fate = "refused" if is_blocked else "accepted"
+            message.was_answered = outcome.reply is not None and not any(
+                message.text in x.text for x in outcome.unanswered
+            )
+            self._follow_up(outcome)
+            return
+
+    def _may_have_begun(self, message: Message, error: BaseException | None) -> bool:
+        if not isinstance(error, UnknownRun):
+            # The instructions are asked for again after a fallback or a handoff.
+            return isinstance(error, NoInstructions)
+        if not self._ledger.may_have_deleted(message.conversation, message.sent):
+            self._ledger.surprises.append(f"{message.text} raised {error!r}")
+        return True
+
+    async def _run(self, text: str, options: dict[str, Any], is_streamed: bool) -> Outcome[Any]:
+        if not is_streamed:
+            return await self._agent.run(text, **options)
+        stream = self._agent.stream(text, **options, detach=self._world.chance(0.5))
+        async with aclosing(stream):
+            *_, outcome = [event async for event in stream]
+        assert isinstance(outcome, Outcome)
+        return outcome
+
+    def _follow_up(self, outcome: Outcome[Any]) -> None:
+        world = self._world
+        if not outcome.waiting or world.is_calm:
+            return
+        needs_person = any(call.state != "awaiting_result" for call in outcome.waiting)
+        for share in (0.65, 0.1) if needs_person else (0.15,):
+            if world.chance(share):
+                self.start(self._decide_on(outcome), 3)
+        if world.chance(0.2):
+            self.start(self.act(outcome.run_id), 3)
+
+    async def _send(self, run_id: str) -> None:
+        message, text = self._new_message(self._conversations[run_id])
+        refusals, is_in_doubt = (RunEnded, RunBusy, UnknownRun, Blocked), False
+        for _ in range(_TRIES):
+            message.tries += 1
+            work = self._agent.send(run_id, text, message_id=message.text.strip("<>"))
+            try:
+                await self.ask("send", (run_id, message.text), work, refusals)
+            except Unheard:
+                is_in_doubt = True
+                await asyncio.sleep(self._world.seconds(5))
+                continue
+            except Refused:
+                message.fate = "unknown" if is_in_doubt else "refused"
+                return
+            message.fate = "accepted"
+            return
+
+    async def _cancel(self, run_id: str) -> None:
+        self._follow_up(await self.ask("cancel", run_id, self._agent.cancel(run_id), (UnknownRun,)))
+
+    async def resume(self, run_id: str) -> None:
+        work = self._agent.resume(run_id)
+        self._follow_up(await self.ask("resume", run_id, work, (RunBusy, UnknownRun)))
+
+    async def decide(self, run_id: str) -> None:
+        work = self._agent.runs.get(run_id)
+        await self._decide_on(await self.ask("look", run_id, work, (UnknownRun,)))
+
+    async def _decide_on(self, outcome: Outcome[Any]) -> None:
+        world, ledger = self._world, self._ledger
+        approve, deny, edit, settle = [], {}, {}, {}
+        for call in outcome.waiting:
+            if call.state == "awaiting_approval":
+                choice = world.random.choice(("approve", "approve", "deny", "edit"))
+                moment = world.note(f"person: {choice}", call.id, call.arguments)
+                arguments = call.arguments
+                if choice == "deny":
+                    deny[call.id] = arguments["ticket"]
+                    continue
+                if choice == "edit":
+                    edit[call.id] = arguments = arguments | {"order": world.random.choice("ABC")}
+                else:
+                    approve.append(call.id)
+                ledger.approvals.append((arguments, moment))
+            elif call.state == "unknown" and (found := self._finding_for(call.arguments)):
+                world.note("person: settle", call.id, found)
+                settle[call.id] = found
+        if world.goes_wrong(0.3):  # The page was left open for a while.
+            await asyncio.sleep(world.random.uniform(0, 3))
+        work = self._agent.resume(
+            outcome.run_id, approve=approve, deny=list(deny), edit=edit, settle=settle
+        )
+        # Someone else may have decided otherwise meanwhile.
+        after = await self.ask("decide", outcome.run_id, work, (RunBusy, UsageError))
+        ledger.denied.update(deny.values())
+        self._follow_up(after)
+
+    def _finding_for(self, arguments: dict[str, Any]) -> Any:
+        return finding(self._world, arguments["ticket"]) if "ticket" in arguments else None
+
+    async def _erase(self, run_id: str) -> None:
+        name = self._conversations[run_id]
+        work = self._agent.conversations.delete(name, force=self._world.chance(0.6))
+        await self._deleting("erase", name, name, work)
+
+    async def _delete(self, run_id: str) -> None:
+        work = self._agent.runs.delete(run_id, force=self._world.chance(0.6))
+        await self._deleting("delete", run_id, self._conversations[run_id], work)
+
+    async def _deleting(
+        self, action: str, about: str, conversation: str, work: Coroutine[Any, Any, object]
+    ) -> None:
+        deletions = self._ledger.deletions
+        deletions.append(deletion := Deletion(conversation, len(self._world.trace)))
+        try:
+            await self.ask(action, about, work, (RunBusy, UsageError))
+        except Refused:
+            deletions.remove(deletion)
+        else:
+            deletion.ended = self._world.note("deleted", about)
+
+    async def serve_jobs(self) -> None:
+        """The service behind the tools that defer."""
+        while True:
+            self.start(self._finish_job(*await self._world.jobs.get()), 5)
+
+    async def _finish_job(self, attempt: Try | None, run_id: str, call_id: str) -> None:
+        world = self._world
+        has_failed = world.chance(0.25)
+        if attempt:
+            attempt.has_landed = not has_failed
+            del world.at_work[attempt]
+        world.note("job ends", run_id, call_id, has_failed)
+        result = ToolError("It failed.") if has_failed else {"ticket": attempt and attempt.ticket}
+        deliveries_left = world.random.choice((1, 1, 1, 2))
+        while deliveries_left:
+            work = self._agent.resume(run_id, results={call_id: result})
+            try:
+                outcome = await self.ask("deliver", (run_id, call_id), work, (RunBusy, UsageError))
+            except (Refused, Unheard) as error:
+                if isinstance(error.__cause__, UsageError):
+                    return
+                await asyncio.sleep(1)
+            else:
+                deliveries_left -= 1
+                self._follow_up(outcome)

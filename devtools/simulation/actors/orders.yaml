@@ -1,0 +1,22 @@
+name: orders
+lasts: conversation
+per: order
+initial: unseen
+tools: [look_up]
+states:
+  unseen: {accepting: true}
+  open: {accepting: true, tools: [refund]}
+  refunded: {accepting: true}
+transitions:
+  - {source: unseen, trigger: look_up, dest: open}
+  - {source: open, trigger: refund, dest: refunded}
+facts:
+  orders: {from: look_up, key: args.order}
+rules:
+  own_order:
+    tools: [refund]
+    require: orders[args.order].customer == given.user
+  small:
+    tools: [refund]
+    require: args.cents <= 100
+    else: approval

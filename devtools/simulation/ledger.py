@@ -1,0 +1,99 @@
+"""What happened outside turnstate, and what it told its callers. It is all that the judge reads."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Literal
+
+from turnstate import Outcome
+
+USER = "ann"
+CUSTOMERS = {"A": USER, "B": "bob", "C": USER}
+MOST_CENTS_UNASKED = 100
+BLOCKED_CENTS = 13
+SECRET = "4111111111111111"
+"""No model and no caller may see it, if the agent has hooks."""
+RUDE = "Go away"
+
+Moment = float
+"""A number that grows with each thing that happens."""
+
+
+@dataclass(eq=False)
+class Try:
+    """One start of a tool that may change something. The model gives each call its own `ticket`."""
+
+    tool: str
+    ticket: int
+    arguments: dict[str, Any]
+    run_id: str
+    conversation: str
+    idempotency_key: str
+    started: Moment
+    follows_pause: bool
+    """Its process was stopped a moment ago, and may have lost the run without knowing."""
+    has_landed: bool = False
+
+
+@dataclass
+class Message:
+    text: str
+    conversation: str
+    sent: Moment
+    fate: Literal["accepted", "refused", "unknown"] = "unknown"
+    tries: int = 0
+    was_answered: bool = False
+
+
+@dataclass(frozen=True)
+class Told:
+    """An outcome that a caller was given, for a call that began at `asked`."""
+
+    action: str
+    outcome: Outcome[Any]
+    asked: Moment
+    at: Moment
+
+
+@dataclass
+class Deletion:
+    """One that was not refused. If its caller never heard, it has no end."""
+
+    conversation: str
+    began: Moment
+    ended: Moment = inf
+
+
+@dataclass
+class Ledger:
+    tries: list[Try] = field(default_factory=list)
+    look_ups: list[tuple[str, str, Moment]] = field(default_factory=list)
+    """Each with its conversation and its order."""
+    not_applied: defaultdict[int, list[Moment]] = field(default_factory=lambda: defaultdict(list))
+    """By ticket, each time that a reconciler or a person rightly said that nothing happened."""
+    approvals: list[tuple[dict[str, Any], Moment]] = field(default_factory=list)
+    denied: set[int] = field(default_factory=set)
+    whole_tickets: set[int] = field(default_factory=set)
+    whole_answers: set[str] = field(default_factory=set)
+    """Those of responses that the server ended normally."""
+    requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """Each with its protocol."""
+    messages: list[Message] = field(default_factory=list)
+    told: list[Told] = field(default_factory=list)
+    deletions: list[Deletion] = field(default_factory=list)
+    surprises: list[str] = field(default_factory=list)
+    """Exceptions that the docs do not announce."""
+    unanswered_callers: int = 0
+    last_runs: dict[str, Outcome[Any]] = field(default_factory=dict)
+    parents: dict[str, str] = field(default_factory=dict)
+    transcripts: dict[str, list[str]] = field(default_factory=dict)
+    """These four are read at the very end. A transcript is the texts of its user's messages."""
+
+    def may_have_deleted(self, conversation: str, since: Moment, until: Moment = inf) -> bool:
+        return any(
+            x.conversation == conversation and x.began < until and x.ended > since
+            for x in self.deletions
+        )
+
+    def has_landed(self, ticket: int) -> bool:
+        return any(x.has_landed for x in self.tries if x.ticket == ticket)

@@ -1,0 +1,192 @@
+"""The judge notices a fault that is planted in each feature, and its seed replays the failure."""
+
+from dataclasses import replace
+from itertools import count, islice
+from random import Random
+
+import pytest
+
+from devtools.simulation.choices import setup_from
+from devtools.simulation.schedule import play
+from turnstate.conversation.lens import Lens
+from turnstate.conversation.transcript import CallResults
+from turnstate.driver import arguments, effects, loop
+from turnstate.driver.calls import outside
+from turnstate.driver.session import Session
+from turnstate.journal import call_events as c
+from turnstate.protocols.wire.receiver import Receiver
+from turnstate.run import standing
+from turnstate.run.folding import fold
+from turnstate.run.resuming import resumption
+from turnstate.store.memory.store import MemoryStore
+from turnstate.store.statements import runs
+from turnstate.task.policy import Standing
+from turnstate.tools import hooks
+from turnstate.tools.runner import ToolRunner
+
+MOST_SCHEDULES = 400
+PLANTED = []
+
+
+def planted(promise, *tools, where=lambda setup: True):
+    """It is looked for among the schedules that have those tools, and few others."""
+
+    def suits(setup):
+        return {*tools} <= {*setup.tools} and len(setup.tools) <= len(tools) + 1 and where(setup)
+
+    def add(plant):
+        PLANTED.append(pytest.param(plant, promise, suits, id=plant.__name__))
+
+    return add
+
+
+@pytest.fixture
+def wrap(monkeypatch):
+    """Replace a function by one that is given the real one first."""
+
+    def wrap(owner, name, wrapper):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, **named: wrapper(real, *given, **named))
+
+    return wrap
+
+
+async def giving(value):
+    return value
+
+
+@planted("rule", "refund")
+def rules_are_not_asked(wrap):
+    wrap(Standing, "judge", lambda real, *_, **__: ([], []))
+
+
+@planted("rule", "refund", "clerk")
+def inner_agents_are_free_of_the_outer_rules(wrap):
+    wrap(standing.Knowledge, "for_inner_run", lambda real, x: replace(real(x), standings=[]))
+
+
+@planted("rule", "refund", "transfer_to_billing")
+def a_handoff_sheds_the_rules(wrap):
+    def standings(real, plan, *rest):
+        return [] if plan.holder else real(plan, *rest)
+
+    wrap(standing, "standings", standings)
+
+
+@planted("denial", "ship")
+def a_denial_approves(wrap):
+    wrap(arguments, "_denial", lambda real, why, call_id: c.Approved(call_id))
+
+
+@planted("approval", "ship")
+def an_edit_approves_the_old_arguments(wrap):
+    wrap(arguments, "_edit", lambda real, edited, call_id: c.Approved(call_id))
+
+
+@planted("once", "ship", where=lambda x: x.is_durable and "clerk" in x.tools)
+def every_claim_on_a_business_key_succeeds(wrap):
+    wrap(runs, "claim_key", lambda real, *_: None)
+
+
+@planted("receipt", "export")
+def an_error_from_outside_earns_a_receipt(wrap):
+    wrap(arguments, "_delivery", lambda real, result, call_id: real("done", call_id))
+
+
+@planted("stuck", "export")
+def an_early_result_is_dropped(wrap):
+    wrap(outside, "post", lambda real, *_: giving(None))
+
+
+@planted("receipt", where=lambda x: x.build.owes_refund)
+def checks_are_not_asked(wrap):
+    async def check_answer(real, *given):
+        return replace(await real(*given), problems=[])
+
+    wrap(effects, "check_answer", check_answer)
+
+
+@planted("message", where=lambda x: "send" in x.actions)
+def the_inbox_is_not_read(wrap):
+    wrap(loop, "_messages_for", lambda real, run, inbox: [])
+
+
+@planted("request", "refund", where=lambda x: x.build.compacts)
+def compaction_drops_results_and_keeps_their_calls(wrap):
+    def told(real, lens, entry):
+        return (pair for pair in real(lens, entry) if pair[0].id not in lens.shown_of)
+
+    wrap(Lens, "told", told)
+
+
+@planted("request", "note", where=lambda x: x.model_trouble > 0.1)
+def a_fallback_is_not_shown_the_results(wrap):
+    def items(real, lens, entry):
+        return [] if lens.origin.rank and isinstance(entry, CallResults) else real(lens, entry)
+
+    wrap(Lens, "items", items)
+
+
+@planted("hook", "refund", where=lambda x: x.build.has_hooks)
+def results_are_not_screened(wrap):
+    wrap(hooks, "brings_content", lambda real, event: False)
+
+
+@planted("stop", "note", where=lambda x: "cancel" in x.actions)
+def a_cancel_only_looks(wrap):
+    async def cancel(real, session, run_id):
+        return fold(await session._store.read(run_id))
+
+    wrap(Session, "cancel", cancel)
+
+
+@planted(
+    "message",
+    where=lambda x: "erase" in x.actions and not x.is_durable and len(x.conversations) > 1,
+)
+def erasing_takes_other_conversations_along(wrap):
+    async def delete_conversation(real, store, name, **options):
+        left = await real(store, name, **options)
+        store._conversations.clear()
+        store._entries.clear()
+        return left
+
+    wrap(MemoryStore, "delete_conversation", delete_conversation)
+
+
+@planted("twice", "refund", where=lambda x: x.tool_trouble > 0.2)
+def a_lost_write_is_taken_for_one_that_did_not_happen(wrap):
+    wrap(
+        ToolRunner, "reconcile", lambda real, _, tool, call, ctx: giving(c.FoundNotApplied(call.id))
+    )
+
+
+@planted("twice", "close", where=lambda x: x.faults == ["crash"] and x.fault_rate > 0.03)
+def a_new_owner_starts_a_write_again(wrap):
+    def catch_up(real, step, news):
+        real(step, news)
+        for call in [x for x in step.run.unended.values() if x.state == "unknown"]:
+            step.take_call_event(c.FoundNotApplied(call.id))
+
+    wrap(resumption, "_catch_up", catch_up)
+
+
+@planted("cut", "note", where=lambda x: x.model_trouble > 0.1 and x.build.protocol == "ollama")
+def a_lost_stream_passes_for_a_whole_one(wrap):
+    def reply(real, receiver, *cause):
+        receiver.feed(b'{"message": {"content": ""}, "done": true, "done_reason": "stop"}\n')
+        return real(receiver, *cause)
+
+    wrap(Receiver, "reply", reply)
+
+
+@pytest.mark.parametrize(("plant", "promise", "suits"), PLANTED)
+def test_the_judge_notices_that(wrap, monkeypatch, plant, promise, suits):
+    plant(wrap)
+    seeds = islice((x for x in count() if suits(setup_from(Random(x)))), MOST_SCHEDULES)
+    failures = (x for x in map(play, seeds) if any(y.startswith(promise) for y in x.complaints))
+    assert (failure := next(failures, None)), "No schedule showed it."
+    assert f"--replay {failure.seed}" in failure.verdict
+    assert play(failure.seed).trace == failure.trace
+    monkeypatch.undo()
+    assert not play(failure.seed).complaints
