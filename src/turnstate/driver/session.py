@@ -288,11 +288,13 @@ class Session(PreparingOwner):
             if early:
                 await outside.post(runtime, run_id, early)
             posted = await outside.posted(runtime, run) if run.unended else []
-            decisions = [*decisions, *posted]
-            prepared = await self._prepared(runtime.serving(run), run, lease, decisions)
+            prepared = await self._prepared(runtime.serving(run), run, lease, [*decisions, *posted])
             if self._events.stopped.done():
                 await self._drive_stop(run, lease)
+                # The stop may have ended a call that one of them was for.
+                posted = await outside.posted(runtime, run) if posted else []
             if not run.is_over:
+                decisions = [*decisions, *posted]
                 duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
                 event = replace(self._resume_event(run, lease, decisions), duty=duty)
                 await self._drive_on(prepared, run, lease, event)
