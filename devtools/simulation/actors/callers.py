@@ -11,6 +11,7 @@ from devtools.simulation.world import World
 from turnstate import (
     Agent,
     Blocked,
+    NotApplied,
     Outcome,
     RunBusy,
     RunEnded,
@@ -231,7 +232,8 @@ class Callers:
         self._follow_up(after)
 
     def _finding_for(self, arguments: dict[str, Any]) -> Any:
-        return finding(self._world, arguments["ticket"]) if "ticket" in arguments else None
+        # A new try at a call to the inner agent only continues that agent's run.
+        return finding(self._world, arguments["ticket"]) if "ticket" in arguments else NotApplied()
 
     async def _erase(self, run_id: str) -> None:
         name = self._conversations[run_id]
