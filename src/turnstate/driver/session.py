@@ -64,8 +64,7 @@ class Session(PreparingOwner):
     ) -> None:
         super().__init__(runtime, deps, viewer, outer)
         self._neighbours, self._is_detached = neighbours or Neighbours(), is_detached
-        self._may_withdraw = False
-        """Whether this caller has stored the message, and will hear if it is turned away."""
+        self._has_stored_message = False
 
     async def start(self, request: RunRequest) -> Run:
         begin = self._send if request.opening.if_busy else self._start
@@ -120,7 +119,7 @@ class Session(PreparingOwner):
                 with suppress(UnknownRun):
                     return await self._follow(lease.run_id, is_own=True)
                 continue
-            self._may_withdraw = not self._is_detached
+            self._has_stored_message = True
             try:
                 async with self._holding(run := fold([start]), lease):
                     await self._drive_in_turn(run, lease)
@@ -172,8 +171,10 @@ class Session(PreparingOwner):
         except HandedOver:
             raise
         except Exception:
+            # A detached sender may leave after its first event, and would then never hear of this.
+            may_have_left = self._is_detached and run.state == "queued"
             # Each raises `HandedOver` if the run at the front has heard it meanwhile.
-            if self._may_withdraw:
+            if self._has_stored_message and not may_have_left:
                 await self._store.withdraw(lease)
             else:
                 with suppress(StoreError):
