@@ -84,3 +84,29 @@ async def test_an_earlier_owner_does_not_throw_a_later_calls_result_away(chat, d
     earlier = asyncio.create_task(agent.with_store(Slow(durable, None)).run("Go.", run_id="r"))
     await has_let_go.wait()
     assert (await agent.resume("r", results={started[0]: "first"})).reply == "Done."
+
+
+async def test_a_stop_that_overtakes_an_early_result_raises_nothing(messages, store):
+    posted = []
+
+    @tool(effect="read")
+    async def look(ctx: Context[None]):
+        await agent.resume(ctx.run_id, results={ctx.call_id: ToolError("No.")})
+        posted.append(ctx.call_id)
+        raise Deferred
+
+    async def pay():
+        raise OSError
+
+    async def instructions(_):
+        if posted:
+            await store.ask_to_stop("r")
+            await asyncio.Event().wait()
+        return "Be brief."
+
+    messages.play([call(pay) + call(look)])
+    agent = messages.agent(
+        tools=[look, pay], store=store, instructions=instructions, early_reads=True
+    )
+    outcome = await agent.run("Go.", run_id="r")
+    assert {x.name: x.state for x in outcome.calls} == {"pay": "unknown", "look": "skipped"}
