@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.faulty_store import FaultyStore, entering
+from tests.support.stores import change
 from turnstate import Context, Deferred, NotApplied, StoreError, ToolError, tool
 from turnstate.testing import call, say
 
@@ -110,3 +111,25 @@ async def test_a_stop_that_overtakes_an_early_result_raises_nothing(messages, st
     )
     outcome = await agent.run("Go.", run_id="r")
     assert {x.name: x.state for x in outcome.calls} == {"pay": "unknown", "look": "skipped"}
+
+
+async def test_an_owner_that_claims_a_run_again_drops_what_it_heard_before(chat, durable):
+    tries, are_both_running = [], asyncio.Event()
+
+    async def job():
+        raise Deferred
+
+    @tool(effect="read")
+    async def look(place: int):
+        tries.append(place)
+        if len(tries) == 2:
+            change(durable, "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0")
+            are_both_running.set()
+        await are_both_running.wait()
+        return "stale" if len(tries) == 2 else "fresh"
+
+    chat.play([call(job), call(look, place=1) + call(look, place=2), say("Done.")])
+    agent = chat.agent(tools=[job, look], store=durable)
+    (waiting,) = (await agent.run("Go.", run_id="r")).waiting
+    outcome = await agent.resume("r", results={waiting.id: "ready"})
+    assert [made.result for made in outcome.calls] == ["ready", "fresh", "fresh"]

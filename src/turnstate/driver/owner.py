@@ -167,6 +167,7 @@ class Owner(ABC):
                 await self._store.surround(run)  # The memory store may be about to forget them.
         except BaseException as error:
             failure = error
+            self._events.clear()  # This owner may claim the run again.
             raise
         finally:
             if trace:

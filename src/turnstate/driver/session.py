@@ -129,7 +129,6 @@ class Session(PreparingOwner):
                 if isinstance(error, ConversationBlocked) or self._leaving.done():
                     raise
                 # Another owner has taken it over. An error would say that it was not accepted.
-                self._events.clear()
                 return await self._follow(run.id, is_own=True)
             return run
 
