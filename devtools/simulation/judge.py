@@ -116,7 +116,11 @@ def _writes_after_a_stop(ledger: Ledger) -> Complaints:
             if outcome.run_id not in (attempt.run_id, ledger.parents.get(attempt.run_id)):
                 continue
             # The docs: a process may only be paused, and its call may still arrive.
-            if attempt.follows_pause and attempt.ticket in in_doubt:
+            # An idempotent one is not left in doubt: the next owner makes it with the same key.
+            is_repeat = attempt.tool == "note" and any(
+                x.ticket == attempt.ticket and x.started < told.at for x in ledger.tries
+            )
+            if attempt.follows_pause and (attempt.ticket in in_doubt or is_repeat):
                 continue
             # A deleted run's id is free for a sender who tries again.
             if not ledger.may_have_deleted(attempt.conversation, told.asked, attempt.started):
