@@ -32,7 +32,7 @@ class HandedOver(UnknownRun):
 
     def __init__(self, run_id: str, receiver: str) -> None:
         super().__init__(run_id, receiver)
-        self.receiver = receiver
+        self.run_id, self.receiver = run_id, receiver
 
     def __str__(self) -> str:
         return "The message {!r} was handed to run {!r}, and has no run of its own.".format(

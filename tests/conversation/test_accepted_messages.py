@@ -7,9 +7,10 @@ import pytest
 from tests.support.chatting import Desk
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change
-from turnstate import StoreError, UnknownRun
+from turnstate import StoreError, UnknownRun, tool
 from turnstate.errors import HandedOver
 from turnstate.store.base import Lease
+from turnstate.testing import call, say
 
 
 async def test_a_sender_who_lost_the_lease_still_gets_the_outcome(chat, durable):
@@ -100,3 +101,22 @@ async def test_a_message_that_is_cancelled_as_it_is_being_heard_is_not_heard(
     steering = await desk.queued("two", run_id="two", if_busy="steer")
     desk.may_go_on.set()
     assert ((await first).reply, (await steering).state) == ("Re: hold", "cancelled")
+
+
+async def test_a_steering_message_that_a_run_ends_without_gets_its_own_answer(
+    chat, store, monkeypatch
+):
+    @tool(approval=True, ends=True)
+    def pay() -> str:
+        return "paid"
+
+    async def too_late(*arguments):
+        await agent.resume("r", approve=[waiting.waiting[0].id])
+        await post(*arguments)
+
+    chat.play([call(pay), say("No news.")])
+    agent = chat.agent(tools=[pay], store=store)
+    waiting = await agent.run("Pay.", run_id="r", conversation="c")
+    post = agent._runtime.store.post
+    monkeypatch.setattr(agent._runtime.store, "post", too_late)
+    assert (await agent.run("Any news?", conversation="c", if_busy="steer")).reply == "No news."

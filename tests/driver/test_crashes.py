@@ -11,6 +11,7 @@ from itertools import count
 
 import pytest
 
+from devtools.local_postgres import local_postgres
 from tests.support import marathon
 from tests.support.teller import PROCESSES, Teller, exit_code, script
 from turnstate import Agent, Applied, NotApplied, StoreError
@@ -121,20 +122,27 @@ def test_a_paused_owner_can_record_nothing(teller, ollama):
     assert teller.agent().runs.get_sync("r").journal == taken.journal
 
 
+@pytest.fixture(scope="module")
+def own_server():
+    """The shared one, with hundreds of databases, can take minutes to recover from a crash."""
+    with local_postgres() as server:
+        yield server
+
+
 @pytest.mark.live
 @pytest.mark.parametrize("outlasts_patience", [False, True])
-def test_a_postgres_restart_loses_nothing(postgres_server, ollama, monkeypatch, outlasts_patience):
-    paid, restart = [], threading.Timer(1, postgres_server.start)
+def test_a_postgres_restart_loses_nothing(own_server, ollama, monkeypatch, outlasts_patience):
+    paid, restart = [], threading.Timer(1, own_server.start)
 
     def pay(cents: int):
         paid.append(cents)
-        postgres_server.stop()
+        own_server.stop()
         if not outlasts_patience:
             restart.start()
         return "paid"
 
     ollama.play([call(pay, cents=5), say("Paid.")])
-    agent = ollama.agent(tools=[pay], store=postgres_server.new_database())
+    agent = ollama.agent(tools=[pay], store=own_server.new_database())
     if outlasts_patience:
         with monkeypatch.context() as patch, pytest.raises(StoreError, match="Resume it"):
             patch.setattr(database, "PATIENCE_SECONDS", 0.1)

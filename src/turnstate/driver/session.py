@@ -124,7 +124,7 @@ class Session(PreparingOwner):
                 async with self._holding(run := fold([start]), lease):
                     await self._drive_in_turn(run, lease)
             except HandedOver as message:
-                return await self._follow(message.receiver)
+                return await self._follow_receiver(message)
             except RunBusy as error:
                 if isinstance(error, ConversationBlocked) or self._leaving.done():
                     raise
@@ -191,6 +191,17 @@ class Session(PreparingOwner):
         work = helper.resume(run_id, ()) if how == "resume" else getattr(helper, how)(run_id)
         return await self._with_helper(helper, work)
 
+    async def _follow_receiver(self, message: HandedOver) -> Run:
+        """A run can end without taking the message in, which then has its own turn after all."""
+        run = await self._follow(message.receiver)
+        if run.kind != "final":
+            return run
+        try:
+            await self._store.summary(message.run_id)
+        except UnknownRun:
+            return run
+        return await self._follow(message.run_id, is_own=True)
+
     async def _follow(self, run_id: str, *, is_own: bool = False) -> Run:
         """The run as it next stops, whoever drives it. If nobody does, we do."""
         seconds = POLL_SECONDS / 8
@@ -233,7 +244,7 @@ class Session(PreparingOwner):
         except HandedOver as message:
             if decisions:
                 raise
-            return await self._follow(message.receiver)
+            return await self._follow_receiver(message)
         except RunBusy:
             if not may_leave:
                 raise
