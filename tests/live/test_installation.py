@@ -47,4 +47,4 @@ def test_an_installation(source, chat, tmp_path, monkeypatch):
         assert f"pip install '.[{extra}]'" in run(turnstate, *command, cwd=tmp_path, status=2)
     data = "import turnstate, pathlib; print(*pathlib.Path(turnstate.__file__).parent.rglob('*'))"
     files = run(python, "-c", data, cwd=tmp_path)
-    assert all(name in files for name in ("py.typed", "page.html", "style.css", "script.js"))
+    assert all(name in files for name in ("py.typed", "page.html", "report.css", "console.js"))
