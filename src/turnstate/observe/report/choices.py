@@ -8,6 +8,7 @@ from typing import Any
 
 from turnstate.journal.call_refs import CallRef
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.wording import as_json_text
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 from turnstate.support.escaping import harmless
@@ -62,7 +63,7 @@ def _innermost(run: Run, waiting: Call) -> tuple[Call, list[str]]:
 
 
 def _for_approval(call: Call) -> list[Choice]:
-    ref, arguments = call.id, json.dumps(call.arguments, ensure_ascii=False)
+    ref, arguments = call.id, as_json_text(call.arguments)
     if harmless(arguments) != arguments:  # The page's own escapes are not JSON.
         arguments = json.dumps(call.arguments)
     return [

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -60,7 +59,7 @@ def beginning(text: str) -> str:
 def unmistakable(value: JSON) -> JSON:
     """Quotes a text that is blank, or that looks like another kind of value."""
     if isinstance(value, str) and _NOT_PLAIN_TEXT.fullmatch(value.strip()):
-        return json.dumps(value, ensure_ascii=False)
+        return wording.as_json_text(value)
     return value
 
 
@@ -70,7 +69,7 @@ def readable(value: JSON) -> str:
 
 
 def _lines(value: JSON, indent: str, label: str) -> Iterator[str]:
-    text = json.dumps(value, ensure_ascii=False)
+    text = wording.as_json_text(value)
     has_breaks = "\\n" in text
     if isinstance(value, str) and "\n" in value:
         yield f"{indent}{label}".rstrip()
