@@ -136,8 +136,8 @@ transitions:
   # became of it, if its thread lives in another process, or if it only came to cancel the run.
   - {source: &started [running, backing_off, reconciling], trigger: recover,
      conditions: has_verdict, dest: unknown}
-  - {source: running, trigger: recover, conditions: [delegates, is_stopping], dest: null,
-     after: run_tool}
+  # An inner run has a journal of its own, which keeps its writes from starting twice.
+  - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
   - {source: *started, trigger: recover, conditions: is_at_work_elsewhere, dest: unknown}
   - {source: *started, trigger: recover, conditions: came_to_stop, unless: only_reads,
      dest: unknown}
@@ -145,11 +145,9 @@ transitions:
   - {source: unknown, trigger: recover, conditions: has_verdict, dest: null}
   - {source: unknown, trigger: recover, conditions: is_at_work_elsewhere, dest: null}
   - {source: unknown, trigger: recover, conditions: came_to_stop, dest: null}
-  # Otherwise it carries on what is safe to carry on. An inner run has a journal of its own, which
-  # keeps its writes from starting twice.
+  # Otherwise it carries on what is safe to carry on.
   - {source: claiming, trigger: recover, dest: null, after: claim_key}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
-  - {source: running, trigger: recover, conditions: delegates, dest: null, after: run_tool}
   - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left],
      unless: came_to_stop, dest: queued}
   - {source: running, trigger: recover, conditions: only_reads, dest: failed}

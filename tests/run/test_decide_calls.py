@@ -187,6 +187,11 @@ def test_an_inner_run_speaks_for_all_its_tries(event, state):
     assert delegating().tell(INTERRUPTED, e.Waited(FIRST), event).states == [state]
 
 
+def test_an_inner_run_is_taken_up_although_another_calls_thread_lives_elsewhere():
+    hand = delegating().resume(finds_tool_at_work=True)
+    assert (hand.states, hand.asked) == (["running"], ["Delegate"])
+
+
 def test_an_inner_run_that_comes_to_wait_during_a_stop_is_stopped():
     inner = asking("pay_if_allowed").run
     hand = delegating().tell(CANCEL, c.InnerWaits(FIRST, waits=inner.waits))
