@@ -85,7 +85,8 @@ class _Loop:
         return self._loop
 
     def close_if_idle(self) -> None:
-        if not (self._thread or self._loop.is_running()):
+        # Some libraries leave a loop of their own running, and then no other can run.
+        if not (self._thread or self._loop.is_running() or _is_loop_running()):
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
 
