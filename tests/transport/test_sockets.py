@@ -23,7 +23,8 @@ from turnstate.support import http
 from turnstate.testing import say
 from turnstate.testing.wire.base import Turn
 from turnstate.testing.wire.messages import MessagesWire
-from turnstate.transport.aiohttp_client import AiohttpClient, chunks_of
+from turnstate.transport.sockets.body import pour
+from turnstate.transport.sockets.client import AiohttpClient
 
 ANSWER = b"".join(MessagesWire().render(say("Hello there."), Turn(1, 1, 1)).frames)
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
@@ -114,8 +115,7 @@ async def test_bytes_that_came_before_a_cut_are_read_also_by_a_late_reader():
         response, received = await client.send(request, stream=True), []
         await asyncio.sleep(0.05)
         with pytest.raises(Exception, match="ClientPayloadError"):
-            async for chunk in chunks_of(response):
-                received.append(chunk)
+            await pour(response, lambda chunk: not received.append(chunk))
     assert b"".join(received) == ANSWER
 
 
@@ -158,6 +158,46 @@ async def test_cancelling_closes_the_socket_although_the_server_reads_nothing():
         after = open_to(port)
         may_end.set()
     assert (len(before), after) == (1, [])
+
+
+async def test_nothing_is_taken_once_the_reader_is_cancelled():
+    async def handle(reader, writer):
+        await answering(HEAD + b"\r\n")(reader, writer)
+        writers.append(writer)
+        await reader.read()
+
+    writers, received = [], []
+    async with serving(handle) as port, AiohttpClient(None) as client:
+        request = client.build_request("GET", f"http://127.0.0.1:{port}")
+        response = await client.send(request, stream=True)
+        reading = asyncio.create_task(pour(response, lambda chunk: not received.append(chunk)))
+        await asyncio.sleep(0)
+        writers[0].write(b"late")
+        await asyncio.sleep(0)
+        # The socket's callback is next, and the task hears of this only after it.
+        reading.cancel()
+        await asyncio.wait([reading])
+        await response.aclose()
+    assert received == []
+
+
+@pytest.mark.parametrize("is_chunked", [True, False])
+async def test_a_large_compressed_body_that_comes_late_is_read_whole_and_in_order(is_chunked):
+    text = b"".join(b"%d" % number + b" " * 1000 for number in range(5000))
+    packed = gzip.compress(text)
+
+    async def handle(reader, writer):
+        head = HEAD + b"content-encoding: gzip\r\n" + b"transfer-encoding: chunked\r\n" * is_chunked
+        await answering(head + b"\r\n")(reader, writer)
+        await asyncio.sleep(0.05)
+        writer.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(packed), packed) if is_chunked else packed)
+
+    received = []
+    async with serving(handle) as port, AiohttpClient(None) as client, asyncio.timeout(60):
+        request = client.build_request("GET", f"http://127.0.0.1:{port}")
+        response = await client.send(request, stream=True)
+        assert await pour(response, lambda chunk: not received.append(chunk))
+    assert b"".join(received) == text
 
 
 async def test_a_compressed_answer_with_a_long_header_is_read():
@@ -276,6 +316,10 @@ outcome = agent.run_sync("Hi")
 loop = asyncio.new_event_loop()
 outcome = loop.run_until_complete(agent.run("Hi"))
 loop.close()
+""",
+    "another loop left running": """
+outcome = agent.run_sync("Hi")
+asyncio._set_running_loop(asyncio.new_event_loop())
 """,
     "an agent dropped as its loop ends": """
 async def main():

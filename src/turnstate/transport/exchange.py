@@ -15,9 +15,9 @@ from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
 from turnstate.support.credentials import in_fields, in_request
-from turnstate.transport.aiohttp_client import chunks_of
 from turnstate.transport.connection import Connection
 from turnstate.transport.failures import failure_before_response, http_failure
+from turnstate.transport.sockets.body import pour
 
 # After the ending, the rest of the body is read only so that the socket can be used again.
 _LINGER_SECONDS = 1.0
@@ -41,7 +41,7 @@ class Exchange:
             reader, event_bytes=limits.event_bytes, response_bytes=limits.response_bytes
         )
         self._loop = asyncio.get_running_loop()
-        self._last_progress = self._loop.time()
+        self._progress, self._last_progress = 0, self._loop.time()
         self._timeout = asyncio.timeout(None)
         self._watchdog: asyncio.TimerHandle | None = None
         self._response: httpx2.Response | None = None
@@ -55,10 +55,10 @@ class Exchange:
                 self._watch()
                 with self._connection.secrets.hidden_in_logs():
                     self._response = await self._connection.open(method, path, body)
-                if self._response.is_success:
-                    await self._read(self._response)
-                else:
+                if not self._response.is_success:
                     await self._response.aread()
+                elif await pour(self._response, self._take):
+                    self._receiver.close()
         except Exception as error:
             if self._timeout.expired():
                 cause = f"nothing new arrived for {self._patience:g} seconds (Limits.stall_seconds)"
@@ -93,19 +93,16 @@ class Exchange:
             reply.transport, reply.error = "abandoned", None
         return reply
 
-    async def _read(self, response: httpx2.Response) -> None:
-        receiver, reader, seen = self._receiver, self._receiver.reader, 0
-        async for chunk in chunks_of(response):
-            receiver.feed(chunk)
-            if reader.progress != seen:
-                seen, self._last_progress = reader.progress, self._loop.time()
-                if self._on_chunk:
-                    self._on_chunk(reader)
-            if receiver.has_given_up:
-                return
-            if receiver.has_ending and self._timeout.when() is None:
-                self._timeout.reschedule(self._loop.time() + _LINGER_SECONDS)
-        receiver.close()
+    def _take(self, chunk: bytes) -> bool:
+        receiver, reader = self._receiver, self.reader
+        receiver.feed(chunk)
+        if reader.progress != self._progress:
+            self._progress, self._last_progress = reader.progress, self._loop.time()
+            if self._on_chunk:
+                self._on_chunk(reader)
+        if receiver.has_ending and self._timeout.when() is None:
+            self._timeout.reschedule(self._loop.time() + _LINGER_SECONDS)
+        return not receiver.has_given_up
 
     def _watch(self) -> None:
         """One timer that looks again when it fires costs less than a new one for each chunk."""

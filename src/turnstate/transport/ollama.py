@@ -11,9 +11,9 @@ from turnstate.protocols.values import Object
 from turnstate.support.credentials import in_request
 from turnstate.support.http import TIMEOUT
 from turnstate.support.logs import logged
-from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.connection import Connection
 from turnstate.transport.ollama_window import loaded_window
+from turnstate.transport.sockets.client import AiohttpClient
 
 _DEFAULT_PORT = 11434
 _LOOKUP_ERRORS = (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError)

@@ -15,8 +15,8 @@ from turnstate.protocols.model_spec import CacheMark, Route
 from turnstate.protocols.values import Object
 from turnstate.support.credentials import in_fields, in_request
 from turnstate.support.http import TIMEOUT
-from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.connection import CannotSend, Connection
+from turnstate.transport.sockets.client import AiohttpClient
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class SdkConnection(Connection):
         # With a fixed key, the SDK would work out the same URL and headers for every turn, and
         # that is a quarter of a turn's CPU time. So it is asked once.
         self._may_repeat = self._is_ours and isinstance(key, str)
-        self._first_request: tuple[httpx2.URL, list[tuple[bytes, bytes]], Object] | None = None
+        self._first_request: tuple[httpx2.URL, httpx2.Headers, Object] | None = None
         is_cloud = any(_CLOUD_CLIENT.search(kind.__name__) for kind in type(self._client).__mro__)
         on_blocks: CacheMark = "block" if is_cloud and sdk.module == "anthropic" else None
         self.route = Route(
@@ -127,18 +127,18 @@ class SdkConnection(Connection):
         if not (isinstance(body, bytes) and self._may_repeat):
             return await self._through_sdk(method, path, body)
         if first := self._first_request:
-            headers = [*first[1], (b"content-length", b"%d" % len(body))]
             stream = httpx2.ByteStream(body)
             request = httpx2.Request(
-                "POST", first[0], headers=headers, stream=stream, extensions=first[2]
+                "POST", first[0], headers=first[1], stream=stream, extensions=first[2]
             )
+            request.headers["content-length"] = str(len(body))
             return await self._http.send(request, stream=True)
         response = await self._through_sdk(method, path, body)
         if response.is_success and not response.history:
             sent = response.request
             passing = {*_PER_REQUEST} - {name.encode() for name in self._options["headers"]}
             fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in passing]
-            self._first_request = sent.url, fixed, dict(sent.extensions)
+            self._first_request = sent.url, httpx2.Headers(fixed), dict(sent.extensions)
         return response
 
     async def _through_sdk(

@@ -7,7 +7,6 @@ drops the bytes that came just before a cut, and stops at 100 connections.
 import io
 import ssl
 from base64 import b64encode
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -17,32 +16,12 @@ from aiohttp.payload import TOO_LARGE_BYTES_BODY
 from yarl import URL
 
 from turnstate.support.http import TIMEOUT, client_settings
-from turnstate.transport.aiohttp_sockets import BROKEN, Connector
+from turnstate.transport.sockets.body import BODY, Body
+from turnstate.transport.sockets.connector import BROKEN, Connector
 
 _IDLE_SECONDS = 5  # Servers such as uvicorn close an idle connection then.
 _HEADER_BYTES, _MOST_HEADERS = 2**16, 1000
 _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=TIMEOUT.connect)
-_BODY = "turnstate.body"
-
-
-class _Body(httpx2.AsyncByteStream):
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        content = self._response.content
-        try:
-            while chunk := await content.readany():
-                yield chunk
-        except BROKEN as error:
-            # aiohttp raises before it has handed over what had arrived, which may be the ending.
-            content.set_exception(None)  # type: ignore[arg-type]
-            if rest := content.read_nowait():
-                yield rest
-            raise httpx2.ReadError(type(error).__name__) from None
-
-    async def aclose(self) -> None:
-        self._response.release()
 
 
 class _Transport(httpx2.AsyncBaseTransport):
@@ -78,7 +57,7 @@ class _Transport(httpx2.AsyncBaseTransport):
                     request.method,
                     # httpx2 has put the URL's login into a header.
                     URL(str(request.url), encoded=True).with_user(None),
-                    headers=[(key.decode(), value.decode()) for key, value in request.headers.raw],
+                    headers=((key.decode(), value.decode()) for key, value in request.headers.raw),
                     data=body,
                     allow_redirects=False,
                     proxy_headers=self._for_proxy,
@@ -90,7 +69,7 @@ class _Transport(httpx2.AsyncBaseTransport):
             raise httpx2.LocalProtocolError("the URL or a header is not valid") from None
         except BROKEN as error:
             raise httpx2.ReadError(type(error).__name__) from None
-        stream = _Body(response)
+        stream = Body(response)
         return httpx2.Response(
             response.status,
             # aiohttp has undone the compression.
@@ -98,7 +77,7 @@ class _Transport(httpx2.AsyncBaseTransport):
             stream=stream,
             extensions={
                 "reason_phrase": (response.reason or "").encode(errors="replace"),
-                _BODY: stream,
+                BODY: stream,
             },
         )
 
@@ -121,9 +100,3 @@ class AiohttpClient(httpx2.AsyncClient):
         if proxy.url.scheme.startswith("socks"):  # aiohttp does not speak it.
             return super()._init_proxy_transport(proxy, **settings)
         return _Transport(settings["verify"], proxy)
-
-
-def chunks_of(response: httpx2.Response) -> AsyncIterator[bytes]:
-    """A body's bytes. Our own need none of the layers that httpx2 puts round each chunk."""
-    body = response.extensions.get(_BODY)
-    return aiter(body) if body else response.aiter_bytes()

@@ -1,5 +1,6 @@
 """aiohttp's connections, changed where they would mislead a run. This reaches inside aiohttp."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,10 @@ BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
 _END_OF_HEAD = b"\r\n\r\n"
 
 
-class _Handler(ResponseHandler):
+class Handler(ResponseHandler):
+    on_news: Callable[[], None] | None = None
+    """Called when more of a body has come, or its connection has ended."""
+
     def data_received(self, data: bytes) -> None:
         # A parser that meets a wrong byte drops all that it was given with it, even a whole answer.
         if self._payload is None or self._payload.is_eof():
@@ -22,6 +26,19 @@ class _Handler(ResponseHandler):
                 super().data_received(head + end)
                 data = body
         super().data_received(data)
+        # Without data, a read has made room for what the parser had held back, and reads on.
+        if data and self.on_news:
+            self.on_news()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        if self.on_news:
+            self.on_news()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        # aiohttp asks after each read, and would run its parser on nothing.
+        if self._reading_paused:
+            super().resume_reading(resume_parser)
 
     def set_exception(self, exc: BaseException, *cause: Any) -> None:
         # After a wrong byte, whoever reads the body would be left waiting.
@@ -37,7 +54,7 @@ class _Handler(ResponseHandler):
 class Connector(aiohttp.TCPConnector):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        self._factory = partial(_Handler, loop=self._loop)  # type: ignore[assignment]
+        self._factory = partial(Handler, loop=self._loop)  # type: ignore[assignment]
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         """What fails here has sent no byte of the request. What fails later may have."""

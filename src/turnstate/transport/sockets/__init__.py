@@ -1,0 +1,1 @@
+"""The default way onto the network, which is aiohttp."""
