@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack, overload
@@ -10,7 +9,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversation.opening import checked_opening
 from turnstate.conversations import Conversations, conversations_of
-from turnstate.driver import sending, watching
+from turnstate.driver import watching
 from turnstate.driver.arguments import (
     Denials,
     Edits,
@@ -26,6 +25,7 @@ from turnstate.driver.arguments import (
     starting,
 )
 from turnstate.driver.calls.agent_tool import AgentTool, Approval, HandoffTool
+from turnstate.driver.messages import sending
 from turnstate.driver.request import After
 from turnstate.driver.session import Session
 from turnstate.errors import UsageError
@@ -221,7 +221,7 @@ class Agent(Generic[T]):
         if detach and run_id is None:
             raise UsageError("detach=True needs a run_id, by which to attach again.")
         work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
-        return self._events(watching.stream(self._runtime, work, deps, detach=detach))
+        return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
     async def resume(
         self,
@@ -276,11 +276,11 @@ class Agent(Generic[T]):
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`resume` as a stream of events. See `stream`."""
         work = resuming(run_id, approve, deny, settle, take_over, results, edit)
-        return self._events(watching.stream(self._runtime, work, deps, detach=detach))
+        return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
     def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:
         """A run's events from its start, until nobody drives it. Looking changes nothing."""
-        return self._events(watching.attach(self._runtime, checked_run_id(run_id)))
+        return watching.attach(self._runtime, checked_run_id(run_id), self._outcome)
 
     async def send(
         self, run_id: str, text: str | Parts, *, message_id: str | None = None, deps: Any = None
@@ -317,10 +317,3 @@ class Agent(Generic[T]):
 
     async def _outcome(self, run: Run) -> Outcome[T]:
         return Outcome(await self._runtime.store.surround(run), self._runtime.plan.output)
-
-    async def _events(
-        self, events: AsyncGenerator[Progress | Run, None]
-    ) -> AsyncGenerator[Progress | Outcome[T], None]:
-        async with aclosing(events):
-            async for event in events:
-                yield await self._outcome(event) if isinstance(event, Run) else event

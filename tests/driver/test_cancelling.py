@@ -1,10 +1,11 @@
 """Stopping a run, leaving it, and coming back to it."""
 
 import asyncio
+import gc
 
 import pytest
 
-from tests.support.faulty_store import FaultyStore
+from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import PAY, on_screen, quick
 from tests.support.troubled_tools import CHARGE, Gate
 from turnstate import Applied, CallStarted, Outcome, Preview, Transition, UsageError, tool
@@ -119,3 +120,18 @@ async def test_an_event_loop_that_closes_just_as_a_call_starts(chat, shop):
         task.cancel()
     assert not (await asyncio.wait(tasks, timeout=10))[1]
     assert ((await agent.runs.get("r")).state, shop.paid) == ("unknown_effect", [])
+
+
+async def test_an_error_that_a_cancelled_caller_never_sees_is_not_left_to_asyncio(
+    chat, tmp_path, caplog
+):
+    chat.play([say("Hello") + stall()])
+    agent = chat.agent(store=FaultyStore(tmp_path / "runs.db", entering("cancelled")))
+    stream = agent.stream("Hi", run_id="r")
+    while not isinstance(await anext(stream), Transition):
+        pass
+    await stream.aclose()
+    del stream
+    gc.collect()
+    assert (await agent.runs.get("r")).state == "generating"
+    assert "never retrieved" not in caplog.text

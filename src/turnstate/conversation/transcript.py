@@ -62,6 +62,7 @@ class CallResults:
 
 
 Entry = Earlier | UserMessage | ModelTurn | CallResults
+_NO_REPLY, _NO_VERDICT = r.Replied(0, Reply(), ""), r.Checked([])
 
 
 class Transcript:
@@ -71,9 +72,9 @@ class Transcript:
         self._run = run
         self._entries: list[Entry] = []
         self._records_read = 0
-        self._replied = r.Replied(0, Reply(), "")
+        self._replied = _NO_REPLY
         self._due: list[Call] = []
-        self._verdict = r.Checked([])
+        self._verdict = _NO_VERDICT
         self._attempts_read = 0
         self._checked: r.Checked | None = None
 

@@ -20,6 +20,7 @@ from turnstate.observe.tracing import RunTrace
 from turnstate.observe.viewer import Viewer
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.values import Object
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
@@ -86,7 +87,7 @@ class Effects:
             case fx.Generate():
                 self._start_response(self._generation(effect))
             case fx.Compact():
-                self.events.put_nowait(next_step(self._run, self._plan.compaction, time.time()))
+                self.events.put(next_step(self._run, self._plan.compaction, time.time()))
             case fx.Summarise(asked=asked):
                 self._spawn(partial(self._summarise, asked))
             case fx.AskHooks(call=call):
@@ -110,7 +111,7 @@ class Effects:
             case fx.Reconcile(call=call) if self.events.stopped.done():
                 # The stop may have been dealt with already, and then nothing else would report.
                 unasked = c.FoundNothing(call.id, is_still_running=call.is_still_running)
-                self.events.put_nowait(unasked)
+                self.events.put(unasked)
             case fx.Reconcile(call=call):
                 self._spawn(
                     partial(self._tools.reconcile, self._tool(call), call, self._context(call))
@@ -168,8 +169,13 @@ class Effects:
         plan, view = self._plan, self._view
         self._first_tuning = since = self._first_tuning or effect.draft.tuning
         body = plan.requests.body(effect.draft, view.mended_items(), view.located(effect.anchor))
-        generate = partial(
-            self._model.generate,
+        return partial(self._generate, effect, body, view, since)
+
+    async def _generate(
+        self, effect: fx.Generate, body: Object, view: View, since: Tuning
+    ) -> Reply:
+        plan = self._plan
+        reply = await self._model.generate(
             body,
             effect.id_prefix,
             is_whole=effect.anchor is None,
@@ -179,13 +185,9 @@ class Effects:
             on_response_id=self._note_job if plan.model.runs_in_background else None,
             on_opened=self._note_opened,
         )
-
-        async def work() -> Reply:
-            if (reply := await generate()).transport == "complete":
-                plan.model.memory.keep(effect.draft.tuning, since)
-            return reply
-
-        return work
+        if reply.transport == "complete":
+            plan.model.memory.keep(effect.draft.tuning, since)
+        return reply
 
     def _seconds_for(self, effect: fx.BackOff) -> float:
         """What the server asked for, or else what the strategy says."""
@@ -212,15 +214,15 @@ class Effects:
         return Backoff(self._plan.limits.backoff_seconds)
 
     def _note_closed_call(self, wire: WireCall) -> None:
-        self.events.put_nowait(e.CallClosed(wire))
+        self.events.put(e.CallClosed(wire))
 
     def _note_job(self, response_id: str) -> None:
-        self.events.put_nowait(Acknowledged(response_id))
+        self.events.put(Acknowledged(response_id))
 
     async def _note_opened(self, opened: OpenedOnServer) -> None:
         """Nothing goes into an object that a crash could leave us unable to erase."""
         self._may_fill.clear()
-        self.events.put_nowait(opened)
+        self.events.put(opened)
         await self._may_fill.wait()
 
     @cached_property
@@ -251,25 +253,25 @@ class Effects:
         return replace(context, on_progress=from_any_thread)
 
     def _later(self, seconds: float, event: e.Event) -> None:
-        self._timers.append(self._loop.call_later(seconds, self.events.put_nowait, event))
+        self._timers.append(self._loop.call_later(seconds, self.events.put, event))
 
     def _spawn(
         self, work: _Work, call_id: str | None = None, if_cut_off: _CutOff = _interrupted
     ) -> asyncio.Task[None]:
-        async def report() -> None:
-            try:
-                self.events.put_nowait(await work())
-            except USER_FAILURES as error:
-                # A fault of our own. The loop raises it, so that no run hangs on it.
-                self.events.put_nowait(error)
-
         context = self._trace.context_for(call_id) if self._trace else None
-        self._tasks.add(task := self._loop.create_task(report(), context=context))
+        self._tasks.add(task := self._loop.create_task(self._report(work), context=context))
         task.add_done_callback(partial(self._note_end, call_id, if_cut_off))
         return task
+
+    async def _report(self, work: _Work) -> None:
+        try:
+            self.events.put(await work())
+        except USER_FAILURES as error:
+            # A fault of our own. The loop raises it, so that no run hangs on it.
+            self.events.put(error)
 
     def _note_end(self, call_id: str | None, if_cut_off: _CutOff, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         # A closing event loop can cancel a call's task before it is able to report.
         if call_id and task.cancelled():
-            self.events.put_nowait(if_cut_off(call_id))
+            self.events.put(if_cut_off(call_id))

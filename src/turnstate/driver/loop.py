@@ -74,13 +74,13 @@ def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[Heard]:
 
 async def _next_event(events: EventQueue, *, is_inner: bool) -> Event:
     try:
-        event = await events.get()
+        if not events:
+            await events.arrival()
     except asyncio.CancelledError:
         if is_inner:
             raise  # Its outer run decides whether it is stopped or taken up again.
         # Only a closing event loop cancels this task. The run still gets a true ending.
         events.stop("cancel")
-        event = events.get_nowait()
-    if isinstance(event, BaseException):
+    if isinstance(event := events.popleft(), BaseException):
         raise event
     return event

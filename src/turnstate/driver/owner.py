@@ -18,7 +18,7 @@ from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import RunBusy
 from turnstate.journal.call_events import CallEvent
-from turnstate.journal.records import Record
+from turnstate.journal.records import Record, Transition
 from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
@@ -79,6 +79,8 @@ class Owner(ABC):
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             self._stop_once()
+            # Nobody is left to hear of an error, and the run's journal says where it stands.
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
             await asyncio.wait([task])
             raise
 
@@ -88,7 +90,7 @@ class Owner(ABC):
     def leave(self) -> None:
         """Let go of the run as it stands, as a crash would, for another owner to take it up."""
         self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
-        self._events.put_nowait(error)
+        self._events.put(error)
 
     async def _with_helper(self, helper: "Owner", work: Awaitable[Run]) -> Run | None:
         """None if a stop comes first."""
@@ -162,12 +164,13 @@ class Owner(ABC):
         failure = None
         try:
             yield
-            runtime.tools.forget_recorded(run)
+            runtime.tools.forget_recorded(run.calls.values())
             if run.start.parent is None:
                 await self._store.surround(run)  # The memory store may be about to forget them.
         except BaseException as error:
             failure = error
-            self._events.clear()  # This owner may claim the run again.
+            # This owner may claim the run again. A stop still shows in `stopped`.
+            self._events.clear()
             raise
         finally:
             if trace:
@@ -220,6 +223,8 @@ class Owner(ABC):
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
         self.recorded += records
+        moved = (run.calls[x.call_id] for x in records if isinstance(x, Transition) and x.call_id)
+        self._runtime.tools.forget_recorded(moved)
         log_transitions(run, records)
         for observer in filter(None, [self._trace, self._viewer]):
             observer.show_records(run, records)

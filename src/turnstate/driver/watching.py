@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from turnstate.driver.owner import keep_alive
 from turnstate.driver.presence import Driver, presence_in
@@ -18,35 +18,49 @@ from turnstate.run.call import Call
 from turnstate.run.folding import apply, fold
 from turnstate.run.state import Run
 from turnstate.store.base import Store
+from turnstate.support.mailbox import Mailbox
 
 _LOCAL_POLL_SECONDS = 0.03
 _STORE_POLL_SECONDS = 0.25
+T = TypeVar("T")
 
 
 async def stream(
-    runtime: Runtime, work: Callable[[Session], Awaitable[Run]], deps: Any, *, detach: bool
-) -> AsyncGenerator[Progress | Run, None]:
-    events: asyncio.Queue[Progress | None] = asyncio.Queue()
-    viewer = Viewer(events.put_nowait, runtime.plan.output)
+    runtime: Runtime,
+    work: Callable[[Session], Awaitable[Run]],
+    deps: Any,
+    last: Callable[[Run], Awaitable[T]],
+    *,
+    detach: bool,
+) -> AsyncGenerator[Progress | T, None]:
+    """`last` makes the last event."""
+    events = Mailbox[Progress | None]()
+    viewer = Viewer(events.put, runtime.plan.output)
     session = Session(runtime, deps, viewer, is_detached=detach)
     task = keep_alive(session.guarded(lambda: work(session)))
-    task.add_done_callback(lambda _: events.put_nowait(None))
+    task.add_done_callback(lambda _: events.put(None))
     try:
-        while event := await events.get():
+        while True:
+            if not events:
+                await events.arrival()
+            if (event := events.popleft()) is None:
+                break
             yield event
     finally:
         if detach:
             viewer.emit = lambda _: None
         elif task.cancel():
             await asyncio.wait([task])
-    yield task.result()
+    yield await last(task.result())
 
 
-async def attach(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run, None]:
+async def attach(
+    runtime: Runtime, run_id: str, last: Callable[[Run], Awaitable[T]]
+) -> AsyncGenerator[Progress | T, None]:
     while True:
         try:
             async for event in _replayed(runtime, run_id):
-                yield event
+                yield await last(event) if isinstance(event, Run) else event
             return
         except HandedOver as message:
             run_id = message.receiver

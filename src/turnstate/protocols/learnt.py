@@ -22,14 +22,18 @@ class Tuning:
     """A digest of the latest thinking block that is left out, with all before it."""
 
 
+_NOTHING = Tuning()
+
+
 @dataclass(eq=False)
 class Memory:
     """One for each `Model`. It holds only what a request has then succeeded with."""
 
-    _kept: Tuning = Tuning()
+    _kept: Tuning = _NOTHING
 
     def added_to(self, tuning: Tuning) -> Tuning:
-        kept = self._kept
+        if (kept := self._kept) is _NOTHING:
+            return tuning
         return replace(
             tuning,
             cap_field=tuning.cap_field or kept.cap_field,
@@ -39,6 +43,8 @@ class Memory:
 
     def keep(self, tuning: Tuning, since: Tuning) -> None:
         """Only what is new, since a run may bring along what another server has taught it."""
+        if tuning == since:
+            return
         news = Tuning(
             cap_field=None if tuning.cap_field == since.cap_field else tuning.cap_field,
             server_cap=None if tuning.server_cap == since.server_cap else tuning.server_cap,

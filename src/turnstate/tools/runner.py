@@ -1,6 +1,7 @@
 """Run tools and reconcilers, and report only what is known of them."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -93,9 +94,9 @@ class ToolRunner:
         found = (self._late_news(call) for call in run.due)
         return {news.call_id: news for news in found if news}
 
-    def forget_recorded(self, run: Run) -> None:
+    def forget_recorded(self, calls: Iterable[Call]) -> None:
         if self._overdue:
-            for call in run.calls.values():
+            for call in calls:
                 if call.has_ended:
                     self._overdue.pop(call.idempotency_key, None)
 

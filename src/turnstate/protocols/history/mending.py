@@ -25,7 +25,7 @@ class Mender:
         self._protocol = protocol
         self._items: list[JSON] = []
         self._read = 0
-        self._uses = Counter[str]()
+        self._uses: Counter[str] = Counter()
         self._sent_as: dict[str, str] = {}
         """By the id of a call, that of the latest one as it is sent, if it differs."""
 
