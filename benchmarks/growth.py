@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders import print_table
-from benchmarks.runners.ours import agent_for
+from benchmarks.runners.ours import agent_for, make_live
 from benchmarks.server import instant_model
-from benchmarks.workloads import Job, lookup
+from benchmarks.workloads import WORKLOADS, Job, lookup
 from turnstate import Agent, tool
 
 Rows = AsyncIterator[list[str]]
@@ -42,8 +42,31 @@ async def _sizes(url: str) -> Rows:
     yield ["CPU ms per turn: 200 turns, 2,000 turns", f"{small:.2f}, {large:.2f}"]
     small, large = [await _cpu_seconds(agent, Job(2, argument_size=n)) for n in (10**5, 10**6)]
     yield ["CPU s for arguments in 4-byte deltas: 100 kB, 1 MB", f"{small:.2f}, {large:.2f}"]
-    small, large = [await _cpu_seconds(agent, Job(3), n) / n * 1000 for n in (200, 2000)]
-    yield ["CPU ms per run, none retried: 200 at once, 2,000 at once", f"{small:.1f}, {large:.1f}"]
+
+
+async def _at_once(url: str) -> Rows:
+    agent, usual = agent_for("messages", url, lookup), gc.get_threshold()
+    await _cpu_seconds(agent, Job(3), 20)
+    for title, threshold in [
+        ("CPU ms per run, none retried: 200 at once, 2,000 at once", usual[0]),
+        ("The same after `gc.set_threshold(100_000)`", 100_000),
+        ("The same with the garbage collector off", 0),
+    ]:
+        gc.set_threshold(threshold)
+        small, large = [await _cpu_seconds(agent, Job(3), n) / n * 1000 for n in (200, 2000)]
+        yield [title, f"{small:.1f}, {large:.1f}"]
+    gc.set_threshold(*usual)
+
+
+async def _full_core(url: str) -> Rows:
+    run, job, streams = make_live("messages", url, lookup), WORKLOADS["live"].job, 700
+    await run(Job().prompt)
+    cpu, wall = time.process_time(), time.perf_counter()
+    answers = await asyncio.gather(*(run(job.prompt) for _ in range(streams)))
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    assert answers == [job.answer] * streams
+    title = f"{streams} paced streams of {job.deltas * job.pace_ms / 1000:g} s each: wall s, CPU s"
+    yield [title, f"{wall:.1f}, {cpu:.1f}"]
 
 
 async def _memory(url: str) -> Rows:
@@ -118,9 +141,8 @@ async def _early_reads(url: str) -> Rows:
 
 
 async def _rows(url: str) -> list[list[str]]:
-    return [
-        row for part in (_sizes, _memory, _large_store, _early_reads) async for row in part(url)
-    ]
+    parts = _sizes, _at_once, _full_core, _memory, _large_store, _early_reads
+    return [row for part in parts async for row in part(url)]
 
 
 def main() -> None:
