@@ -135,3 +135,17 @@ async def test_an_error_that_a_cancelled_caller_never_sees_is_not_left_to_asynci
     gc.collect()
     assert (await agent.runs.get("r")).state == "generating"
     assert "never retrieved" not in caplog.text
+
+
+async def test_attaching_to_a_run_that_still_waits_for_its_instructions(chat):
+    async def instructions(deps):
+        asked.set()
+        await asyncio.sleep(0.1)
+        return "Be brief."
+
+    asked = asyncio.Event()
+    chat.play([say("Hello.")])
+    agent = chat.agent(instructions=instructions)
+    running = asyncio.create_task(agent.run("Hi", run_id="r"))
+    await asked.wait()
+    assert [event async for event in agent.attach("r")][-1].output == (await running).output

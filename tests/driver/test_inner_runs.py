@@ -9,7 +9,7 @@ import pytest
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import PAY
 from tests.support.stores import change
-from turnstate import Agent, NotApplied, Outcome, RunBusy, StoreError, UsageError, tool
+from turnstate import Agent, InnerEvent, NotApplied, Outcome, RunBusy, StoreError, UsageError, tool
 from turnstate.testing import call, say
 
 DONE = say("Done.")
@@ -160,3 +160,17 @@ async def test_a_second_settlement_reaches_the_inner_run_of_a_cancelled_run(chat
     await agent.resume("r", settle={first.id: NotApplied()})
     (second,) = (await agent.cancel("r")).waiting
     assert (await agent.resume("r", settle={second.id: NotApplied()})).state == "cancelled"
+
+
+async def test_a_late_viewer_sees_its_waits_in_the_order_in_which_they_came(team, ollama, store):
+    def about_calls(events):
+        plain = (x.event if isinstance(x, InnerEvent) else x for x in events)
+        return [(type(x), x.call_id) for x in plain if hasattr(x, "call")]
+
+    ollama.play([PAY, call("pay", cents=5), DONE])
+    agent = team(store, approval=True)
+    live = [event async for event in agent.stream("Go.", run_id="r")]
+    for _ in range(2):
+        live += [x async for x in agent.resume_stream("r", approve=[live[-1].waiting[0].id])]
+    assert live[-1].ok
+    assert about_calls([event async for event in agent.attach("r")]) == about_calls(live)

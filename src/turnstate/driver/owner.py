@@ -14,7 +14,7 @@ from turnstate.driver.calls.late_results import record_late
 from turnstate.driver.effects import Effects
 from turnstate.driver.event_queue import EventQueue
 from turnstate.driver.loop import drive
-from turnstate.driver.presence import presence_in
+from turnstate.driver.presence import POLL_SECONDS, presence_in
 from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import RunBusy
 from turnstate.journal.call_events import CallEvent
@@ -34,7 +34,6 @@ from turnstate.transport.gate import Gate
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
-POLL_SECONDS = 0.05
 T = TypeVar("T")
 # asyncio holds tasks weakly, and a run may have no caller left.
 _live_tasks: set[asyncio.Future[Any]] = set()

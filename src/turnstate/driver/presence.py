@@ -16,6 +16,8 @@ from turnstate.support.forks import PerProcess
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
+POLL_SECONDS = 0.05
+
 
 class Driver(typing.Protocol):
     """Whoever drives a run in this process, as others see it."""
@@ -52,6 +54,11 @@ class Presence:
 
     def preparing(self, run_id: str) -> list[Driver]:
         return [driver for driver, name in self.starting.copy().items() if name == run_id]
+
+    async def until_prepared(self, run_id: str) -> None:
+        """A run that this process is still preparing is not in the store yet."""
+        while self.preparing(run_id) and not self.is_held_up(run_id):
+            await asyncio.sleep(POLL_SECONDS)
 
     def is_held_up(self, run_id: str) -> bool:
         """Whether the run is on an event loop that waits for the present `_sync` call."""

@@ -13,7 +13,7 @@ from turnstate.driver.calls.delegation import Outer, delegate
 from turnstate.driver.creation import create, is_repeat
 from turnstate.driver.messages.line import Help
 from turnstate.driver.messages.sender import Sender
-from turnstate.driver.owner import POLL_SECONDS
+from turnstate.driver.presence import POLL_SECONDS
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import (

@@ -10,8 +10,9 @@ from turnstate.driver.presence import Driver, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Session
 from turnstate.errors import HandedOver, UnknownRun
-from turnstate.journal.call_events import CallEvent
-from turnstate.journal.records import Record
+from turnstate.journal.call_events import InnerWaits, Wait
+from turnstate.journal.call_refs import CallRef
+from turnstate.journal.records import Record, Transition
 from turnstate.observe.events import Progress
 from turnstate.observe.viewer import Viewer
 from turnstate.run.call import Call
@@ -57,6 +58,7 @@ async def stream(
 async def attach(
     runtime: Runtime, run_id: str, last: Callable[[Run], Awaitable[T]]
 ) -> AsyncGenerator[Progress | T, None]:
+    await presence_in(runtime.store).until_prepared(run_id)
     while True:
         try:
             async for event in _replayed(runtime, run_id):
@@ -92,7 +94,8 @@ class _Follower:
         self.driver: Driver | None = None
         self.has_no_owner = False
 
-    async def catch_up(self) -> Run:
+    async def catch_up(self, until: list[Wait] | None = None) -> Run:
+        """`until` holds an inner run at the wait that its outer run is about to show."""
         if self._run is None:
             start, *records = await self._store.read(self._run_id)
             self._run = fold([start])
@@ -100,8 +103,14 @@ class _Follower:
             records = await self._new_records(len(self._run.journal))
         run = self._run
         for record in records:
-            if isinstance(record, CallEvent):
-                await self._show_inner(run.calls[record.call_id])
+            if until and run.kind == "waiting" and _named(run.blocking_waits) == _named(until):
+                return run
+            match record:
+                case InnerWaits():
+                    await self._show_inner(run.calls[record.call_id], record.waits)
+                case Transition(call_id=str(call_id)) if record.kind != "working":
+                    if record.dest != "held":
+                        await self._show_inner(run.calls[call_id])
             apply(run, record)
             self._viewer.show_records(run, [record])
         for call in run.in_flight.values():
@@ -121,11 +130,15 @@ class _Follower:
         self.has_no_owner = not (await self._store.summary(self._run_id)).has_owner
         return await self._store.read(self._run_id, known)
 
-    async def _show_inner(self, call: Call) -> None:
+    async def _show_inner(self, call: Call, until: list[Wait] | None = None) -> None:
         if not (call.terms.delegates and call.tries):
             return
         if call.id not in self._inner:
             viewer = self._viewer.for_inner_run(call.id, None)
             self._inner[call.id] = _Follower(self._store, call.inner_run_id, viewer)
         with suppress(UnknownRun):  # It has not begun yet.
-            await self._inner[call.id].catch_up()
+            await self._inner[call.id].catch_up(until)
+
+
+def _named(waits: list[Wait]) -> list[tuple[CallRef, str]]:
+    return [(wait.ref, wait.state) for wait in waits]

@@ -10,8 +10,8 @@ from turnstate.conversation.inheritance import holder_after, inheritance
 from turnstate.driver.calls.delegation import Outer
 from turnstate.driver.creation import is_repeat
 from turnstate.driver.messages.line import Help, Line, require_not_held_up
-from turnstate.driver.owner import POLL_SECONDS
 from turnstate.driver.preparation import PreparingOwner
+from turnstate.driver.presence import POLL_SECONDS
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import (

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from turnstate.conversation.opening import Opening
-from turnstate.driver.owner import POLL_SECONDS
-from turnstate.driver.presence import presence_in
+from turnstate.driver.presence import POLL_SECONDS, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import Blocked, HandedOver, RunBusy, UnknownRun, UsageError
 from turnstate.journal.records import Heard
@@ -59,9 +58,7 @@ async def _require_same_text(store: Store, run: Run, message: Heard) -> None:
 
 
 async def _receiver(runtime: Runtime, run_id: str) -> Run:
-    presence = presence_in(runtime.store)
-    while presence.preparing(run_id) and not presence.is_held_up(run_id):
-        await asyncio.sleep(POLL_SECONDS)
+    await presence_in(runtime.store).until_prepared(run_id)
     try:
         return await _once_admitted(runtime.store, run_id)
     except HandedOver as message:
