@@ -36,7 +36,7 @@ class Played:
 
     @property
     def verdict(self) -> str:
-        replay = f"Replay it with: python -m devtools.simulation --replay {self.seed}"
+        replay = f"Replay it with: .venv/bin/python -m devtools.simulation --replay {self.seed}"
         lines = "".join(f"\n  {x}" for x in dict.fromkeys([*self.complaints, replay]))
         return f"Seed {self.seed} " + (f"fails:{lines}" if self.complaints else "passes.")
 

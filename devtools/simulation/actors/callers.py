@@ -107,7 +107,7 @@ class Callers:
     def _new_message(self, conversation: str) -> tuple[Message, str]:
         world = self._world
         text = f"<m{next(world.numbers)}>"
-        message = Message(text, conversation, world.note("write", text))
+        message = Message(text, conversation, world.note("compose", text))
         self._ledger.messages.append(message)
         extra = world.random.choice(("",) * 8 + (SECRET, SECRET, RUDE))
         return message, f"{text} {extra}".strip()
