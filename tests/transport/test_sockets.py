@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
+from itertools import groupby
 
 import anthropic
 import psutil
@@ -181,8 +182,12 @@ async def test_nothing_is_taken_once_the_reader_is_cancelled():
     assert received == []
 
 
+@pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize("is_chunked", [True, False])
-async def test_a_large_compressed_body_that_comes_late_is_read_whole_and_in_order(is_chunked):
+async def test_a_large_compressed_body_is_read_in_order_and_lets_other_work_go_on(
+    certificate, monkeypatch, is_chunked, scheme
+):
+    monkeypatch.setenv("SSL_CERT_FILE", certificate[1])
     text = b"".join(b"%d" % number + b" " * 1000 for number in range(5000))
     packed = gzip.compress(text)
 
@@ -192,12 +197,18 @@ async def test_a_large_compressed_body_that_comes_late_is_read_whole_and_in_orde
         await asyncio.sleep(0.05)
         writer.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(packed), packed) if is_chunked else packed)
 
-    received = []
-    async with serving(handle) as port, AiohttpClient(None) as client, asyncio.timeout(60):
-        request = client.build_request("GET", f"http://127.0.0.1:{port}")
+    def take(chunk):
+        received.append(chunk)
+        asyncio.get_running_loop().call_soon(received.append, None)
+        return True
+
+    received, tls = [], certificate[0] if scheme == "https" else None
+    async with serving(handle, tls) as port, AiohttpClient(None) as client, asyncio.timeout(20):
+        request = client.build_request("GET", f"{scheme}://localhost:{port}")
         response = await client.send(request, stream=True)
-        assert await pour(response, lambda chunk: not received.append(chunk))
-    assert b"".join(received) == text
+        assert await pour(response, take)
+    assert b"".join(filter(None, received)) == text
+    assert max(len(list(run)) for chunks, run in groupby(received, bool) if chunks) <= 2
 
 
 async def test_a_compressed_answer_with_a_long_header_is_read():

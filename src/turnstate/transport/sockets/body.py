@@ -31,19 +31,23 @@ class Body(httpx2.AsyncByteStream):
     async def pour(self, take: Take) -> bool:
         """The socket's own callback hands each chunk over, which spares waking a task for it."""
         content, connection = self._response.content, self._response.connection
-        ended: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        loop, taken = asyncio.get_running_loop(), 0
+        ended: asyncio.Future[bool] = loop.create_future()
 
         def hand_over() -> None:
+            nonlocal taken
             # Cancelling the reader ends it at once, so that nothing is taken after that.
             if ended.done():
                 return
             try:
-                while chunk := content.read_nowait():
-                    if not take(chunk):
-                        ended.set_result(False)
-                        return
-                if content.is_eof():
+                taken += len(chunk := content.read_nowait())
+                if chunk and not take(chunk):
+                    ended.set_result(False)
+                elif content.at_eof():
                     ended.set_result(True)
+                elif chunk and taken < content.total_bytes:
+                    # A compressed body can go on and on, and other runs need their turns.
+                    loop.call_soon(hand_over)
             except Exception as error:
                 ended.set_exception(error)
 

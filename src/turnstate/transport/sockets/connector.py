@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
 _END_OF_HEAD = b"\r\n\r\n"
+_PAUSE_SECONDS = 0.01
 
 
 class Handler(ResponseHandler):
@@ -31,6 +32,11 @@ class Handler(ResponseHandler):
             self.on_news()
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        # TLS reports the end although reading is paused, and the parser would drop what it holds.
+        if self._reading_paused and self._payload is not None:
+            self.force_close()
+            self._loop.call_later(_PAUSE_SECONDS, self.connection_lost, exc)
+            return
         super().connection_lost(exc)
         if self.on_news:
             self.on_news()
