@@ -9,6 +9,7 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import PAY, on_screen, quick
 from tests.support.troubled_tools import CHARGE, Gate
 from turnstate import Applied, CallStarted, Outcome, Preview, Transition, UsageError, tool
+from turnstate.driver.effects import Effects
 from turnstate.testing import call, cut, say, stall
 
 
@@ -149,3 +150,19 @@ async def test_attaching_to_a_run_that_still_waits_for_its_instructions(chat):
     running = asyncio.create_task(agent.run("Hi", run_id="r"))
     await asked.wait()
     assert [event async for event in agent.attach("r")][-1].output == (await running).output
+
+
+async def test_a_run_can_be_deleted_as_soon_as_a_viewer_has_its_outcome(chat, store, monkeypatch):
+    async def close_slowly(effects):
+        await close(effects)
+        await asyncio.sleep(0.2)
+
+    close = Effects.close
+    monkeypatch.setattr(Effects, "close", close_slowly)
+    chat.play([say("Hello.")])
+    agent = chat.agent(store=store)
+    events = agent.stream("Hi", run_id="r", detach=True)
+    await anext(events)
+    await events.aclose()
+    assert [event async for event in agent.attach("r")][-1].ok
+    assert await agent.runs.delete("r")

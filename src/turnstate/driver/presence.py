@@ -60,6 +60,10 @@ class Presence:
         while self.preparing(run_id) and not self.is_held_up(run_id):
             await asyncio.sleep(POLL_SECONDS)
 
+    async def until_let_go(self, run_id: str) -> None:
+        while run_id in self.live and not self.is_held_up(run_id):
+            await asyncio.sleep(POLL_SECONDS)
+
     def is_held_up(self, run_id: str) -> bool:
         """Whether the run is on an event loop that waits for the present `_sync` call."""
         drivers = [*self.preparing(run_id), self.live.get(run_id)]

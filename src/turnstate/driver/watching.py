@@ -78,6 +78,9 @@ async def _replayed(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | 
         for event in batch:
             yield event
         if follower.has_no_owner or run.is_over:
+            # An owner elsewhere is not waited for, as it may have died after its last record.
+            if run.is_over:
+                await presence_in(runtime.store).until_let_go(run_id)
             yield run
             return
         if not batch:
