@@ -15,6 +15,29 @@ Take = Callable[[bytes], bool]
 """Gets a chunk, and says whether it wants more."""
 
 
+class _Pouring:
+    def __init__(self, content: aiohttp.StreamReader, take: Take) -> None:
+        self._content, self._take, self._taken = content, take, 0
+        self.ended: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+
+    def hand_over(self) -> None:
+        content, ended = self._content, self.ended
+        # Cancelling the reader ends it at once, so that nothing is taken after that.
+        if ended.done():
+            return
+        try:
+            self._taken += len(chunk := content.read_nowait())
+            if chunk and not self._take(chunk):
+                ended.set_result(False)
+            elif content.at_eof():
+                ended.set_result(True)
+            elif chunk and self._taken < content.total_bytes:
+                # A compressed body can go on and on, and other runs need their turns.
+                ended.get_loop().call_soon(self.hand_over)
+        except Exception as error:
+            ended.set_exception(error)
+
+
 class Body(httpx2.AsyncByteStream):
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response = response
@@ -30,39 +53,19 @@ class Body(httpx2.AsyncByteStream):
 
     async def pour(self, take: Take) -> bool:
         """The socket's own callback hands each chunk over, which spares waking a task for it."""
-        content, connection = self._response.content, self._response.connection
-        loop, taken = asyncio.get_running_loop(), 0
-        ended: asyncio.Future[bool] = loop.create_future()
-
-        def hand_over() -> None:
-            nonlocal taken
-            # Cancelling the reader ends it at once, so that nothing is taken after that.
-            if ended.done():
-                return
-            try:
-                taken += len(chunk := content.read_nowait())
-                if chunk and not take(chunk):
-                    ended.set_result(False)
-                elif content.at_eof():
-                    ended.set_result(True)
-                elif chunk and taken < content.total_bytes:
-                    # A compressed body can go on and on, and other runs need their turns.
-                    loop.call_soon(hand_over)
-            except Exception as error:
-                ended.set_exception(error)
-
+        connection, pouring = self._response.connection, _Pouring(self._response.content, take)
         handler = cast(Handler | None, connection and connection.protocol)
         if handler is not None:
-            handler.on_news = hand_over
+            handler.on_news = pouring.hand_over
         try:
-            hand_over()
-            return await ended
+            pouring.hand_over()
+            return await pouring.ended
         except BROKEN as error:
             take(self._before_the_break())
             raise httpx2.ReadError(type(error).__name__) from None
         finally:
             # A connection goes back to the pool with its body's last byte.
-            if handler is not None and handler.on_news is hand_over:
+            if handler is not None and handler.on_news == pouring.hand_over:
                 handler.on_news = None
 
     async def aclose(self) -> None:
