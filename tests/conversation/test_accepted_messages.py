@@ -8,6 +8,7 @@ from tests.support.chatting import Desk
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change
 from turnstate import StoreError, UnknownRun, tool
+from turnstate.driver.messages.sender import Sender
 from turnstate.errors import HandedOver
 from turnstate.store.base import Lease
 from turnstate.testing import call, say
@@ -120,3 +121,18 @@ async def test_a_steering_message_that_a_run_ends_without_gets_its_own_answer(
     post = agent._runtime.store.post
     monkeypatch.setattr(agent._runtime.store, "post", too_late)
     assert (await agent.run("Any news?", conversation="c", if_busy="steer")).reply == "No news."
+
+
+async def test_a_steering_message_that_is_deleted_does_not_pass_for_answered(
+    chat, store, monkeypatch
+):
+    async def overtaken(sender, message):
+        await agent.runs.delete("two", force=True)
+        await agent.resume("r", approve=[waiting.waiting[0].id])
+        return await follow(sender, message)
+
+    agent, follow = Desk(chat, store).agent, Sender._follow_receiver
+    waiting = await agent.run("pay", run_id="r", conversation="c")
+    monkeypatch.setattr(Sender, "_follow_receiver", overtaken)
+    with pytest.raises(UnknownRun, match="'two'"):
+        await agent.run("two", run_id="two", conversation="c", if_busy="steer")

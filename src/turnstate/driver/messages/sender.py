@@ -23,7 +23,7 @@ from turnstate.errors import (
     UsageError,
 )
 from turnstate.journal.call_events import Decision
-from turnstate.journal.records import Started
+from turnstate.journal.records import Heard, Started
 from turnstate.observe.viewer import Viewer
 from turnstate.run import events as e
 from turnstate.run.duty import require_same_agent
@@ -156,11 +156,8 @@ class Sender(PreparingOwner):
     async def _follow_receiver(self, message: HandedOver) -> Run:
         """A run can end without taking the message in, which then has its own turn after all."""
         run = await self._follow(message.receiver)
-        if run.kind != "final":
-            return run
-        try:
-            await self._store.summary(message.run_id)
-        except UnknownRun:
+        heard = (record.id for record in run.journal if isinstance(record, Heard))
+        if run.kind != "final" or message.run_id in heard:
             return run
         return await self._follow(message.run_id, is_own=True)
 
