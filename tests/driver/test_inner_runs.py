@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,19 @@ import pytest
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import PAY
 from tests.support.stores import change
-from turnstate import Agent, InnerEvent, NotApplied, Outcome, RunBusy, StoreError, UsageError, tool
+from turnstate import (
+    Agent,
+    Deferred,
+    InnerEvent,
+    NotApplied,
+    Outcome,
+    RunBusy,
+    StoreError,
+    ToolError,
+    UsageError,
+    tool,
+)
+from turnstate.journal.call_events import Forwarded
 from turnstate.testing import call, say
 
 DONE = say("Done.")
@@ -174,3 +187,41 @@ async def test_a_late_viewer_sees_its_waits_in_the_order_in_which_they_came(team
         live += [x async for x in agent.resume_stream("r", approve=[live[-1].waiting[0].id])]
     assert live[-1].ok
     assert about_calls([event async for event in agent.attach("r")]) == about_calls(live)
+
+
+async def test_an_error_that_a_result_overtook_does_not_hold_it_up_for_ever(chat, ollama, tmp_path):
+    def export() -> str:
+        raise Deferred()
+
+    def is_passed_down(records):
+        return any(isinstance(record, Forwarded) for record in records)
+
+    chat.play([call("clerk", prompt="Export."), DONE])
+    ollama.play([call(export), call(export), DONE])
+    clerk = ollama.agent(tools=[export]).as_tool("clerk")
+    agent = chat.agent(
+        tools=[clerk], store=FaultyStore(tmp_path / "db", is_passed_down, lands=True)
+    )
+    (first,) = (await agent.run("Go.", run_id="r")).waiting
+    with pytest.raises(StoreError):
+        await agent.resume("r", results={first.id: ToolError("No.")})
+    (second,) = (await agent.resume("r", results={first.id: "one"})).waiting
+    assert (await agent.resume("r", results={second.id: "two"})).ok
+
+
+async def test_a_person_may_say_what_its_tool_has_said_since(chat, ollama):
+    @tool(timeout=0.05)
+    def refund() -> str:
+        may_end.wait(30)
+        raise ToolError("Not today.")
+
+    may_end = threading.Event()
+    chat.play([call("clerk", prompt="Refund."), DONE])
+    ollama.play([call(refund), DONE])
+    agent = chat.agent(tools=[ollama.agent(tools=[refund]).as_tool("clerk")])
+    outcome = await agent.run("Go.", run_id="r")
+    may_end.set()
+    async with asyncio.timeout(30):
+        while (await agent.runs.get(outcome.calls[0].inner_run_id)).calls[0].state != "failed":
+            await asyncio.sleep(0.01)
+    assert (await agent.resume("r", settle={outcome.waiting[0].id: NotApplied()})).ok

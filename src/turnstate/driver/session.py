@@ -28,7 +28,7 @@ from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAtte
 from turnstate.observe.viewer import Viewer
 from turnstate.run import effects as fx
 from turnstate.run import events as e
-from turnstate.run.calls.waiting import events_for
+from turnstate.run.calls.waiting import events_for, still_fitting
 from turnstate.run.duty import duty_of, require_same_duty
 from turnstate.run.folding import fold
 from turnstate.run.plan import Plan
@@ -146,6 +146,9 @@ class Session(Sender):
                 return run
         lease, run = await self._claim(run_id)
         async with self._holding(run, lease):
+            if self._outer:
+                # All that was ever passed down comes again, and a result may have overtaken some.
+                decisions = still_fitting(run, decisions)
             early = [] if self._outer else outside.early_for_inner_runs(run, decisions)
             decisions = [x for x in decisions if x not in early]
             self._require_resumable(run, decisions)

@@ -1,6 +1,7 @@
 """Find the call that each word from outside is meant for: this run's own, or an inner run's."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from turnstate.errors import UsageError
@@ -33,6 +34,15 @@ def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEve
     return events
 
 
+def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]:
+    """Those that are new to the run, and that it could take."""
+    fitting = []
+    for decision in decisions:
+        with suppress(UsageError):
+            fitting += [decision] * _is_new(run, decision)
+    return fitting
+
+
 def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
     """By call id, what it means that a deadline for a result has passed."""
     return {
@@ -54,6 +64,8 @@ def has_taken(run: Run, decision: c.Decision) -> bool:
         return any((x.ref, _gist(x.verdict)) == same for x in call.forwarded)
     if isinstance(decision.verdict, c.FoundApplied | c.Delivered):
         return call.state == "succeeded"
+    if isinstance(decision.verdict, c.FoundNotApplied) and call.state == "failed":
+        return True  # The tool has said the same, perhaps after the person was asked.
     if isinstance(decision.verdict, c.FoundNotApplied) and decision.ref == call.ref:
         return call.took("not_applied") and not call.may_have_written
     if isinstance(decision.verdict, c.Edited):
