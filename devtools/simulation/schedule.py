@@ -83,12 +83,15 @@ async def _storm_and_calm(world: World, agent: Agent[Any]) -> None:
     world.note("calm")
     last_trouble = max(max(x.paused_until, x.store_is_away_until) for x in world.processes)
     await asyncio.sleep(last_trouble - world.loop.now)
+    was_settled = False
     for _ in range(_SWEEPS):
         is_idle = await _until_idle(world, callers, LEASE_SECONDS)
         runs = await callers.ask("sweep", "all", agent.runs.find(limit=None))
         unended = [x for x in runs if x.kind != "final" and not x.parent]
-        if is_idle and not unended:
+        # Twice in a row, as a detached run has no caller, and may be on its way to the store.
+        if was_settled and is_idle and not unended:
             break
+        was_settled = is_idle and not unended
         for run in unended:
             if not run.has_owner:
                 callers.start(callers.decide(run.run_id), 0.01)
