@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +23,9 @@ from turnstate import (
     UsageError,
     tool,
 )
-from turnstate.journal.call_events import Forwarded
+from turnstate.driver.session import Session
+from turnstate.journal.call_events import Decision, Delivered, Forwarded
+from turnstate.journal.call_refs import CallRef
 from turnstate.testing import call, say
 
 DONE = say("Done.")
@@ -225,3 +228,28 @@ async def test_a_person_may_say_what_its_tool_has_said_since(chat, ollama):
         while (await agent.runs.get(outcome.calls[0].inner_run_id)).calls[0].state != "failed":
             await asyncio.sleep(0.01)
     assert (await agent.resume("r", settle={outcome.waiting[0].id: NotApplied()})).ok
+
+
+async def test_the_outer_run_goes_on_if_a_replaced_owner_has_had_the_result(
+    chat, ollama, store, monkeypatch
+):
+    class Screen:
+        def after_call(self, call, result):
+            return str(result).replace("4111", "[card]")
+
+    def export() -> str:
+        raise Deferred()
+
+    chat.play([call("clerk", prompt="Export."), DONE])
+    ollama.play([call(export), DONE])
+    clerk = ollama.agent(tools=[export], store=store)
+    agent = chat.agent(tools=[clerk.as_tool("clerk")], hooks=[Screen()], store=store)
+    outcome = await agent.run("Go.", run_id="r")
+    ref = CallRef.parse(outcome.waiting[0].id).inner()
+    with monkeypatch.context() as patch:
+        patch.setattr(Session, "_require_resumable", lambda *_: None)
+        replaced = Session(replace(clerk._runtime, store=agent._runtime.store))
+        delivery = Decision(ref, Delivered(str(ref), "[card]"))
+        await replaced._resume(outcome.calls[0].inner_run_id, [delivery])
+    outcome = await agent.resume("r", results={outcome.waiting[0].id: "4111"})
+    assert (outcome.ok, "'4111'" in repr(outcome.journal)) == (True, False)

@@ -76,17 +76,22 @@ async def received(
 
 async def _was_taken_inside(runtime: Runtime, run: Run, decision: Decision) -> bool:
     """An inner run may have had it from its own inbox, of which the outer journal says nothing."""
-    if not (decision.ref.is_inner and are_deliveries([decision])):
+    if not (decision.ref.is_inner and are_deliveries([decision])) or _waits_for(run, decision):
         return False
     found = await _addressee(runtime, run, decision)
     return has_taken(found.run, found.decision)
+
+
+def _waits_for(run: Run, delivery: Decision) -> bool:
+    """Then it must be passed down even if the inner run has it, or the run would never go on."""
+    return any(wait.ref.path == delivery.ref.path for wait in run.waits)
 
 
 async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -> Decision:
     if not brings_content(decision.verdict) or has_taken(run, decision):
         return decision
     found = await _addressee(runtime, run, decision)
-    if not (found.hooks and found.has_news):
+    if not (found.hooks and (found.has_news or _waits_for(run, decision))):
         return decision
     if deps is None and any(hook.takes_context for hook in found.hooks):
         runtime.require_deps(run)
@@ -163,7 +168,8 @@ async def posted(runtime: Runtime, run: Run) -> list[Decision]:
 
 async def _is_of_use(runtime: Runtime, run: Run, delivery: Decision) -> bool:
     try:
-        is_open = run.kind != "final" and not has_taken(run, delivery)
-        return is_open and (await _addressee(runtime, run, delivery)).has_news
+        if run.kind == "final" or has_taken(run, delivery):
+            return False
+        return (await _addressee(runtime, run, delivery)).has_news or _waits_for(run, delivery)
     except UsageError:
         return False
