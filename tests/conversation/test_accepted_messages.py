@@ -7,9 +7,12 @@ import pytest
 from tests.support.chatting import Desk
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change
-from turnstate import StoreError, UnknownRun, tool
+from turnstate import Deferred, StoreError, UnknownRun, tool
+from turnstate.driver.calls import outside
 from turnstate.driver.messages.sender import Sender
 from turnstate.errors import HandedOver
+from turnstate.journal.call_events import Decision, Delivered
+from turnstate.journal.call_refs import CallRef
 from turnstate.store.base import Lease
 from turnstate.testing import call, say
 
@@ -136,3 +139,36 @@ async def test_a_steering_message_that_is_deleted_does_not_pass_for_answered(
     monkeypatch.setattr(Sender, "_follow_receiver", overtaken)
     with pytest.raises(UnknownRun, match="'two'"):
         await agent.run("two", run_id="two", conversation="c", if_busy="steer")
+
+
+async def test_a_cancelled_steering_message_gets_no_reply_that_is_anothers(
+    chat, store, monkeypatch
+):
+    def export() -> str:
+        raise Deferred()
+
+    async def overtaken(sender, message):
+        run = await follow(sender, message)
+        await agent.cancel("two")
+        delivery = Decision(CallRef.parse(call_id), Delivered(call_id, "done"))
+        await outside.post(agent._runtime, "r", [delivery])
+        return run
+
+    chat.play([call(export), say("Exported.")])
+    agent, follow = chat.agent(tools=[export], store=store), Sender._follow_receiver
+    call_id = (await agent.run("Export.", run_id="r", conversation="c")).waiting[0].id
+    monkeypatch.setattr(Sender, "_follow_receiver", overtaken)
+    assert (await agent.run("two", run_id="two", conversation="c", if_busy="steer")).reply is None
+
+
+async def test_a_cancel_reaches_a_message_that_is_sent_again_under_its_id(chat, store, monkeypatch):
+    async def reaches_the_withdrawn_one(run_id):
+        monkeypatch.setattr(store, "ask_to_stop", ask_to_stop)
+
+    desk = Desk(chat, store)
+    sender = await desk.held(run_id="r")
+    store = desk.agent._runtime.store
+    ask_to_stop = store.ask_to_stop
+    monkeypatch.setattr(store, "ask_to_stop", reaches_the_withdrawn_one)
+    async with asyncio.timeout(10):
+        assert (await desk.agent.cancel("r")).state == (await sender).state == "cancelled"

@@ -61,7 +61,10 @@ class Session(Sender):
 
     async def start(self, request: RunRequest) -> Run:
         begin = self._send if request.opening.if_busy else self._start
-        return await self._with_early_results(await begin(request))
+        run = await begin(request)
+        # The run that a steering message was left with is not its sender's to drive.
+        own_id = self._held.id if self._held else request.run_id
+        return await self._with_early_results(run) if run.id == own_id else run
 
     async def _start(self, request: RunRequest) -> Run:
         start, lease = None, self._lease(request.run_id)
@@ -193,10 +196,13 @@ class Session(Sender):
             raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
         run = fold(await self._store.read(run_id))
         require_same_protocol(self._runtime.serving(run).plan, run)
-        await self._store.ask_to_stop(run_id)
         while True:
+            # Each time, as a message may be withdrawn, and sent again under the same id.
+            await self._store.ask_to_stop(run_id)
             with suppress(RunBusy):
-                run = await self._take_up(*await self._claim(run_id), lambda _: None)
+                lease, run = await self._claim(run_id)
+                lease.is_stop_asked = True
+                run = await self._take_up(lease, run, lambda _: None)
                 with suppress(UsageError):  # To cancel takes less of the run's agent than this.
                     run = await self._with_early_results(run)
                 return run
