@@ -29,6 +29,7 @@ from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.support.blocking import on_shared_loop
+from turnstate.support.tasks import let_fail_quietly
 from turnstate.transport.gate import Gate
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class Owner(ABC):
         except asyncio.CancelledError:
             self._stop_once()
             # Nobody is left to hear of an error, and the run's journal says where it stands.
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+            let_fail_quietly(task)
             await asyncio.wait([task])
             raise
 

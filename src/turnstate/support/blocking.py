@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from turnstate.support.forks import PerProcess
+from turnstate.support.tasks import let_fail_quietly
 from turnstate.support.threads import THREADS
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class _Loop:
         try:
             self._runner.run(asyncio.wait([task]))
         except BaseException:
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+            let_fail_quietly(task)
             task.cancel()
             while not task.done():
                 with suppress(SystemExit):

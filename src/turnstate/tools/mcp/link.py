@@ -12,6 +12,7 @@ from mcp.shared import exceptions
 from turnstate.errors import ReportedError, ToolError
 from turnstate.support.credentials import Secrets
 from turnstate.support.logs import warn
+from turnstate.support.tasks import let_fail_quietly
 from turnstate.tools.endings import Unsettled
 from turnstate.tools.mcp.listing import (
     MAX_PAGES,
@@ -111,7 +112,7 @@ class Link:
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._ask_for_tools())
             # Everyone who waited for it may have gone on.
-            self._asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+            let_fail_quietly(self._asking)
         await asyncio.wait([asking := self._asking], timeout=_PING_SECONDS)
         if not asking.done() and self._listing is not None:
             return self._listing  # It may be busy with another run's call.
