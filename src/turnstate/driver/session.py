@@ -151,9 +151,10 @@ class Session(Sender):
         async with self._holding(run, lease):
             if self._outer:
                 # All that was ever passed down comes again, and a result may have overtaken some.
-                decisions = still_fitting(run, decisions)
-            early = [] if self._outer else outside.early_for_inner_runs(run, decisions)
-            decisions = [x for x in decisions if x not in early]
+                early, decisions = [], still_fitting(run, decisions)
+            else:
+                early = outside.early_for_inner_runs(run, decisions)
+                decisions = [x for x in decisions if x not in early]
             self._require_resumable(run, decisions)
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)

@@ -87,11 +87,16 @@ def _waits_for(run: Run, delivery: Decision) -> bool:
     return any(wait.ref.path == delivery.ref.path for wait in run.waits)
 
 
+def _is_needed(run: Run, delivery: Decision, addressee: _Addressee) -> bool:
+    """Whatever is needed will be recorded, and so must pass the hooks first."""
+    return addressee.has_news or _waits_for(run, delivery)
+
+
 async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -> Decision:
     if not brings_content(decision.verdict) or has_taken(run, decision):
         return decision
     found = await _addressee(runtime, run, decision)
-    if not (found.hooks and (found.has_news or _waits_for(run, decision))):
+    if not (found.hooks and _is_needed(run, decision, found)):
         return decision
     if deps is None and any(hook.takes_context for hook in found.hooks):
         runtime.require_deps(run)
@@ -170,6 +175,6 @@ async def _is_of_use(runtime: Runtime, run: Run, delivery: Decision) -> bool:
     try:
         if run.kind == "final" or has_taken(run, delivery):
             return False
-        return (await _addressee(runtime, run, delivery)).has_news or _waits_for(run, delivery)
+        return _is_needed(run, delivery, await _addressee(runtime, run, delivery))
     except UsageError:
         return False

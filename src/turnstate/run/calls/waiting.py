@@ -39,7 +39,8 @@ def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]
     fitting = []
     for decision in decisions:
         with suppress(UsageError):
-            fitting += [decision] * _is_new(run, decision)
+            if _is_new(run, decision):
+                fitting.append(decision)
     return fitting
 
 
