@@ -1,10 +1,10 @@
-"""python -m benchmarks [speed] [faults] [growth] [conversations] [rules] [console] [temporal]"""
+"""python -m benchmarks [speed|faults|growth|conversations|rules|ledger|console|temporal ...]"""
 
 import importlib
 import resource
 import sys
 
-PARTS = ("speed", "faults", "growth", "conversations", "rules", "console", "temporal")
+PARTS = ("speed", "faults", "growth", "conversations", "rules", "ledger", "console", "temporal")
 
 if not {*sys.argv[1:]} <= {*PARTS}:
     sys.exit(__doc__)

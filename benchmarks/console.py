@@ -47,8 +47,8 @@ def _fill(path: Path) -> None:
             FROM numbers, turnstate_runs WHERE id = 'r';
             INSERT INTO turnstate_labels
             SELECT 'c-' || n, 'user', 'u-' || (n % 1000), n FROM numbers;
-            INSERT INTO turnstate_journal SELECT 'r-' || n, position, records
-            FROM numbers, turnstate_journal WHERE run_id = 'r';
+            INSERT INTO turnstate_records SELECT 'r-' || n, position, records
+            FROM numbers, turnstate_records WHERE run_id = 'r';
             """
         )
 

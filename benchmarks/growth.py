@@ -91,8 +91,8 @@ def _multiply(path: Path, copies: int) -> None:
     numbers = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {copies})"
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute(
-            f"{numbers} INSERT INTO turnstate_journal SELECT 'copy-' || i, position, records "
-            "FROM n, turnstate_journal WHERE run_id = 'done'"
+            f"{numbers} INSERT INTO turnstate_records SELECT 'copy-' || i, position, records "
+            "FROM n, turnstate_records WHERE run_id = 'done'"
         )
         connection.execute(
             f"{numbers} INSERT INTO turnstate_runs (id, state, kind, model, prompt, started_at, "

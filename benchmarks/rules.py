@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.contenders import print_table
 from turnstate.auditing.audit import Auditor
-from turnstate.auditing.files import ERRORS, runs_in_file
+from turnstate.auditing.files import ERRORS, conversations_in_file
 from turnstate.run.machines import policy_for
 
 _ROOT = Path(__file__).parents[1]
@@ -22,12 +22,12 @@ def main() -> None:
         print("\nThe rules are not measured: set TURNSTATE_AIRLINE to the conversations' folder.")
         return
     writes = sum(len(json.loads(line)["writes"]) for line in path.read_bytes().splitlines())
-    runs = list(runs_in_file(path, re.compile(ERRORS), {}, None))
+    conversations = list(conversations_in_file(path, re.compile(ERRORS), {}, None))
     policy, times = policy_for((_ROOT / "examples" / "airline").glob("*.yaml"), ()), []
     for _ in range(_ROUNDS):
         auditor, start = Auditor(policy), time.process_time()
-        for run in runs:
-            auditor.read(run)
+        for conversation in conversations:
+            auditor.read(conversation)
         times.append((time.process_time() - start) * 1000 / writes)
     rows = [[f"CPU ms for each of {writes} writes", f"{median(times):.2f}", "3"]]
     print_table("Rules", ["Measure", "Figure", "At most"], rows)

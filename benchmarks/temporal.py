@@ -57,8 +57,8 @@ async def _measure(url: str, store: str, address: str, worker: psutil.Process) -
         await asyncio.gather(*(caller(RUNS // AT_ONCE) for _ in range(AT_ONCE)))
         seconds, after = time.perf_counter() - start, [_cpu_ms(*x) for x in processes.values()]
         [(size, commits)] = database.execute(
-            "SELECT pg_total_relation_size('turnstate_journal') + "
-            "pg_total_relation_size('turnstate_runs'), count(*) FROM turnstate_journal"
+            "SELECT pg_total_relation_size('turnstate_records') + "
+            "pg_total_relation_size('turnstate_runs'), count(*) FROM turnstate_records"
         )
     assert (await remote.outcome(sample)).output == JOB.answer
     events = (await remote.handle(sample).fetch_history()).events

@@ -21,7 +21,7 @@ INTERNAL = {
     "is_due has_ended ref evidence values may_have_written signature waits took note move",
     "Context": "knowledge",
     "Limits": "within",
-    "MCPServer": "listing tool",
+    "MCPServer": "listing tool require_no_slips",
     "Media": "is_image url filename",
     "Outcome": "journal",
     "ReceivedRequest": "rendered",

@@ -9,10 +9,11 @@ states:
     kind: working
     doc: The model asked for it.
     next: vet
+    triggers: [taken]
   queued:
     kind: working
     doc: Allowed to run, and waiting for its turn.
-    triggers: [start, stop]
+    triggers: [start, taken, in_doubt, stop]
   screening:
     kind: working
     doc: The hooks are being asked about it.
@@ -20,16 +21,16 @@ states:
     triggers: [passed, blocked, withheld, stop, recover]
   claiming:
     kind: working
-    doc: Its business key is being claimed for the whole conversation.
-    on_enter: claim_key
-    triggers: [claimed, taken, in_doubt, withheld, stop, recover]
+    doc: Another run is at work on its business key, and it waits for what comes of that.
+    on_enter: await_key
+    triggers: [claimed, in_doubt, withheld, stop, recover]
   running:
     kind: working
     doc: The tool was started.
     on_enter: run_tool
     triggers: [returned, declined, errored, interrupted, deferred, delivered, held, withheld,
                stop, recover]
-    entered_by: [start, claimed, waited, forward, stop]
+    entered_by: [start, waited, forward, stop]
   backing_off:
     kind: working
     doc: An idempotent call was interrupted and will be tried again with the same key.
@@ -60,28 +61,26 @@ states:
     kind: waiting
     doc: The agent behind it waits for an approval or a settlement.
     triggers: [forward, stop]
-  succeeded: {kind: final, accepting: true, doc: It has a result.,
-              on_enter: [move_task, settle_key]}
+  succeeded: {kind: final, accepting: true, doc: It has a result., on_enter: move_task}
   duplicate: {kind: final, doc: The same response holds this write already. It never started.}
-  contested: {kind: final, doc: A call with no known result has its key. It never started.}
+  contested: {kind: final,
+              doc: "Another call has its business key, or may have. It never started."}
   repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
              on_enter: move_task}
   forbidden: {kind: final, doc: A task file does not allow it now. It never started.,
-              on_enter: [note_ruling, settle_key]}
+              on_enter: note_ruling}
   errored: {kind: final, doc: "It reported an error, possibly after some effect.",
             on_enter: move_task}
   handed_over: {kind: final, doc: "It was approved, and is the server's to run."}
-  failed: {kind: final, doc: It had no effect and gave no result.,
-           on_enter: [move_task, settle_key]}
+  failed: {kind: final, doc: It had no effect and gave no result., on_enter: move_task}
   invalid: {kind: final, doc: Unknown tool or bad arguments. It never started.}
   blocked: {kind: final, doc: A hook stopped it. It never started.}
   denied: {kind: final, doc: A person said no. It never started.}
-  skipped: {kind: final, doc: The run was stopped first. It had no effect.,
-            on_enter: settle_key}
+  skipped: {kind: final, doc: The run was stopped first. It had no effect.}
 
 transitions:
   - {source: requested, trigger: vet, conditions: is_invalid, dest: invalid}
-  - {source: requested, trigger: vet, conditions: is_repeat, dest: repeated}
+  - {source: requested, trigger: vet, conditions: is_repeat, dest: null, after: take_receipt}
   - {source: requested, trigger: vet, conditions: has_twin, dest: queued}  # Nobody is asked twice.
   # An earlier call may yet supply what a rule lacks, so such a call is judged when its turn comes.
   - {source: requested, trigger: vet, conditions: needs_approval,
@@ -103,16 +102,18 @@ transitions:
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
   - {source: *unstarted, trigger: start, conditions: was_overtaken_by_ending, dest: skipped}
   - {source: queued, trigger: start, conditions: awaits_hooks, dest: screening}
-  - {source: queued, trigger: start, conditions: is_repeat, dest: repeated}
+  - {source: queued, trigger: start, conditions: is_repeat, dest: null, after: take_receipt}
   - {source: queued, trigger: start, unless: task_allows, dest: forbidden}
   - {source: awaiting_approval, trigger: start, dest: null, after: note_ruling}
   - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
+  - {source: queued, trigger: start, conditions: key_is_contested, dest: null, after: refuse_key}
+  - {source: queued, trigger: start, conditions: [key_is_busy, may_wait_for_key], dest: claiming}
+  - {source: queued, trigger: start, conditions: key_is_busy, dest: null, after: refuse_key}
   - {source: queued, trigger: start, conditions: needs_approval, unless: was_approved,
      dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
   - {source: queued, trigger: start, conditions: repeats_errored_write, unless: was_approved,
      dest: awaiting_approval}
-  - {source: queued, trigger: start, conditions: has_key, dest: claiming, after: note_ruling}
   - {source: queued, trigger: start, dest: running, after: note_ruling}
   - {source: *unstarted, trigger: stop, dest: skipped}
 
@@ -124,13 +125,11 @@ transitions:
   - {source: screening, trigger: blocked, dest: blocked}
   - {source: screening, trigger: [withheld, stop], dest: skipped}
 
-  - {source: claiming, trigger: claimed, conditions: is_stopping, dest: skipped}
-  - {source: claiming, trigger: claimed, dest: running}
-  - {source: claiming, trigger: taken, dest: repeated}
-  - {source: claiming, trigger: in_doubt, dest: contested}
-  - {source: claiming, trigger: withheld, dest: skipped}
-  # The store's answer is waited for, so that no claim can land after its key was given back.
-  - {source: claiming, trigger: stop, dest: null}
+  - {source: [requested, queued], trigger: taken, dest: repeated}
+  - {source: [queued, claiming], trigger: in_doubt, dest: contested}
+  - {source: claiming, trigger: recover, conditions: came_to_stop, dest: skipped}
+  - {source: claiming, trigger: [claimed, recover], dest: queued}
+  - {source: claiming, trigger: [withheld, stop], dest: skipped}
 
   # `recover`: the run has a new owner. It leaves a call alone if a person is about to say what
   # became of it, if its thread lives in another process, or if it only came to cancel the run.
@@ -141,12 +140,10 @@ transitions:
   - {source: *started, trigger: recover, conditions: is_at_work_elsewhere, dest: unknown}
   - {source: *started, trigger: recover, conditions: came_to_stop, unless: only_reads,
      dest: unknown}
-  - {source: claiming, trigger: recover, conditions: came_to_stop, dest: skipped}
   - {source: unknown, trigger: recover, conditions: has_verdict, dest: null}
   - {source: unknown, trigger: recover, conditions: is_at_work_elsewhere, dest: null}
   - {source: unknown, trigger: recover, conditions: came_to_stop, dest: null}
   # Otherwise it carries on what is safe to carry on.
-  - {source: claiming, trigger: recover, dest: null, after: claim_key}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
   - {source: running, trigger: recover, conditions: [only_reads, is_due, tries_left],
      unless: came_to_stop, dest: queued}
@@ -221,7 +218,7 @@ promises:
   - says: A write starts only when every call before it has ended or waits for a result from
       outside, so none follows one in doubt.
     source: queued
-    dest: [claiming, running, handed_over]
+    dest: [running, handed_over]
     needs: [only_reads, earlier_calls_ended, joins_deferred_calls]
   - says: A call that waits for approval cannot start without it.
     source: awaiting_approval
@@ -238,3 +235,9 @@ promises:
   - says: No call starts unless the task machine allows it.
     dest: running
     needs: task_allows
+  - says: No call starts while another has its business key.
+    dest: running
+    needs: not key_is_contested
+  - says: No call starts while another run is at work on its business key.
+    dest: running
+    needs: not key_is_busy

@@ -13,7 +13,7 @@ states:
     triggers: [admit, recover, cancel, deadline, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
                  waited, calls_settled, checks_passed, checks_failed, continue, admit, compacted,
-                 not_compacted, summarised, switched]
+                 not_compacted, summarised, switched, resume]
   queued:
     kind: working
     doc: An earlier message of the conversation is still being dealt with.
@@ -66,7 +66,7 @@ states:
     doc: A whole answer exists and is being checked.
     on_enter: check_answer
     triggers: [checks_passed, checks_failed, blocked, cancel, deadline, recover, guard_failed]
-    entered_by: [wire.*, calls_settled]
+    entered_by: [wire.*, calls_settled, resume]
   awaiting_approval:
     kind: waiting
     doc: A person must allow or deny a call.
@@ -81,7 +81,7 @@ states:
     kind: waiting
     doc: A call that may write was started, and its result is not known.
     triggers: [resume, cancel, deadline]
-    entered_by: calls_settled
+    entered_by: [calls_settled, checks_passed, checks_failed]
   completed: {kind: final, accepting: true, doc: The answer passed every check.,
               entered_by: checks_passed}
   awaiting_user: {kind: final, entered_by: checks_failed,
@@ -272,14 +272,28 @@ transitions:
      sealed: true}
   - {source: unknown_effect, trigger: resume, conditions: has_unknown_effect, dest: null,
      sealed: true}
+  # An answer has waited for a word on a server's write. If that did not happen, it is no answer.
+  - {source: unknown_effect, trigger: resume, conditions: [waited_for_server, was_cancelled],
+     dest: cancelled, sealed: true}
+  - {source: unknown_effect, trigger: resume,
+     conditions: [waited_for_server, server_write_did_not_happen], unless: has_ending_call,
+     dest: ready, after: send_now, sealed: true}
+  - {source: unknown_effect, trigger: resume, conditions: waited_for_server, dest: answered,
+     sealed: true}
   - {source: unknown_effect, trigger: resume, dest: pending_tool, sealed: true}
   - {source: unknown_effect, trigger: [cancel, deadline], conditions: has_unknown_effect,
      dest: null, after: stop_calls, sealed: true}
+  - {source: unknown_effect, trigger: cancel, conditions: waited_for_server, dest: cancelled,
+     sealed: true}
+  - {source: unknown_effect, trigger: deadline, conditions: waited_for_server, dest: exhausted,
+     why: *out_of_time, sealed: true}
   - {source: unknown_effect, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}
 
   - {source: answered, trigger: blocked, dest: blocked, sealed: true,
      why: A hook blocked the answer.}
+  - {source: answered, trigger: [checks_passed, checks_failed],
+     conditions: has_unknown_server_write, dest: unknown_effect, sealed: true}
   # Where a call's result is the answer, its turn is kept already, and no request follows.
   - {source: answered, trigger: checks_passed, conditions: has_ending_call, dest: completed,
      sealed: true, why: "A call ended the run, and its result passed every check."}
@@ -323,13 +337,18 @@ promises:
   - says: "`completed` is reached only through `answered`."
     dest: completed
     needs: answered
+  - says: No answer is accepted while the effect of a server's write is unknown.
+    source: answered
+    dest: [completed, awaiting_user]
+    needs: not has_unknown_server_write
   - says: "`awaiting_user` is reached only with an answer that lacks nothing but evidence."
     dest: awaiting_user
     needs: lacks_only_evidence
   - says: Every regeneration is guarded against effects on the server.
     source: generating
     dest: generating
-    needs: [safe_to_regenerate, never_started, not_sent, keep_turn, return_results]
+    needs: [safe_to_regenerate, never_started, not_sent, keep_turn, return_results,
+            server_write_did_not_happen]
   - says: No lost, cut, refused or unknown ending leads to a tool or an answer.
     source: generating
     trigger: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, cancel, deadline]
@@ -338,7 +357,7 @@ promises:
   - says: Calls and answers come only from a new response.
     source: [ready, backing_off, compacting, summarising, falling_back, handing_off, answered]
     dest: [pending_tool, answered]
-    needs: request_response
+    needs: [request_response, has_unknown_server_write]
   - says: No model takes over while a server's tool may have acted.
     source: generating
     dest: falling_back
@@ -358,4 +377,4 @@ promises:
   - says: Every call gets its result before the next request.
     source: pending_tool
     dest: generating
-    needs: return_results
+    needs: [return_results, waited_for_server]

@@ -8,6 +8,7 @@ from tests.support.doc_pages import obliging
 from tests.support.orders import clerk, orders, task_file  # noqa: F401
 from tests.support.paths import ROOT
 from tests.support.shop import Shop
+from tests.support.till import till  # noqa: F401
 from turnstate.store.locate import open_store
 from turnstate.testing import ScriptedModel
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from random import Random
 
 TOOLS = ("refund", "ship", "note", "export", "survey", "close", "clerk", "transfer_to_billing")
-ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete")
+ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch")
+POLICIES = ("machine", "renamed", "facts", "lax")
+"""Each of the files in `actors/policies` allows one refund of an order, but for the last."""
 PROCESS_FAULTS = ("crash", "pause", "outage", "failed write", "lost ack", "retried write")
 # Ollama's requests pass through no SDK, and so cost the least.
 _PROTOCOLS = ("ollama", "ollama", "ollama", "messages", "responses", "chat")
@@ -22,6 +24,7 @@ class Build:
     is_hurried: bool
     """It reads early, and has a deadline that a run can meet."""
     has_slow_instructions: bool
+    ships_once_in_store: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Setup:
     model_trouble: float
     tool_trouble: float
     conversations: list[str]
+    policies: list[str]
+    """Each call of the API is made by an agent with one of them, as during a deploy."""
+    has_server_tools: bool
 
 
 def setup_from(random: Random) -> Setup:
@@ -44,7 +50,7 @@ def setup_from(random: Random) -> Setup:
 
     protocol = random.choice(_PROTOCOLS)
     spare = "messages" if protocol == "ollama" else "ollama"
-    build = Build(protocol, spare, *(random.random() < x for x in (0.4, 0.3, 0.3, 0.2, 0.25)))
+    build = Build(protocol, spare, *(random.random() < x for x in (0.4, 0.3, 0.3, 0.2, 0.25, 0.2)))
     is_durable = random.random() < 0.65
     return Setup(
         build,
@@ -57,4 +63,6 @@ def setup_from(random: Random) -> Setup:
         model_trouble=random.choice((0, 0.1, 0.4)),
         tool_trouble=random.choice((0, 0.2, 0.5)),
         conversations=["c1", "c2"] if random.random() < 0.2 else ["c1"],
+        policies=some(POLICIES, 0.4),
+        has_server_tools=protocol in ("messages", "responses") and random.random() < 0.5,
     )

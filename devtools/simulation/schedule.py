@@ -17,6 +17,7 @@ from devtools.simulation.loop import Stuck
 from devtools.simulation.seams import seams
 from devtools.simulation.world import LEASE_SECONDS, WORLD, World
 from turnstate import Agent, UnknownConversation
+from turnstate.store.memory.store import MemoryStore
 
 _STORM_SECONDS = 20
 _SWEEPS = 20
@@ -48,19 +49,20 @@ def play(seed: int) -> Played:
 def _play(seed: int) -> Played:
     WORLD.set(world := World(seed))
     setup = world.setup
-    agent = desk(setup.build).with_store(empty_sql_store() if setup.is_durable else None)
+    store = empty_sql_store() if setup.is_durable else MemoryStore()
+    agents = {name: desk(setup.build, name).with_store(store) for name in setup.policies}
     world.exercised["store: sqlite" if setup.is_durable else "store: memory"] += 1
 
     def note_callback_error(_: object, context: dict[str, Any]) -> None:
         # The others come from the garbage collector, at a time that no seed decides.
         if "handle" in context:
-            world.ledger.surprises.append(f"a callback raised {context.get('exception')!r}")
+            world.truth.surprises.append(f"a callback raised {context.get('exception')!r}")
 
     async def main() -> Played:
-        with suppress(Unheard):  # The ledger has it among the surprises.
-            await _storm_and_calm(world, agent)
+        with suppress(Unheard):  # The truth has it among the surprises.
+            await _storm_and_calm(world, agents)
         # Now, since what is left of dead processes still has to be unwound.
-        complaints = complaints_about(world.ledger, setup.build)
+        complaints = complaints_about(world.truth, setup.build)
         world.is_calm = True
         return Played(seed, setup, complaints, list(world.trace), world.exercised.copy())
 
@@ -72,8 +74,8 @@ def _play(seed: int) -> Played:
             return Played(seed, setup, [f"stuck: {error}"], world.trace, world.exercised)
 
 
-async def _storm_and_calm(world: World, agent: Agent[Any]) -> None:
-    callers = Callers(world, agent)
+async def _storm_and_calm(world: World, agents: dict[str, Agent[Any]]) -> None:
+    callers, agent = Callers(world, agents), agents[world.setup.policies[0]]
     callers.start(callers.message(), 0.002)
     for _ in range(world.random.randint(1, 4)):
         callers.start(callers.act(), 8)
@@ -97,7 +99,7 @@ async def _storm_and_calm(world: World, agent: Agent[Any]) -> None:
                 callers.start(callers.decide(run.run_id), 0.01)
         await asyncio.sleep(LEASE_SECONDS)
     if not await _until_idle(world, callers, 0):
-        world.ledger.unanswered_callers = sum(not task.done() for task in callers.tasks)
+        world.truth.unanswered_callers = sum(not task.done() for task in callers.tasks)
     await callers.ask("read", "all", _read_everything(world, agent))
 
 
@@ -113,14 +115,14 @@ async def _until_idle(world: World, callers: Callers, seconds: float) -> bool:
 
 
 async def _read_everything(world: World, agent: Agent[Any]) -> None:
-    ledger = world.ledger
+    truth = world.truth
     for summary in await agent.runs.find(limit=None):
-        ledger.last_runs[summary.run_id] = await agent.runs.get(summary.run_id)
+        truth.last_runs[summary.run_id] = await agent.runs.get(summary.run_id)
         if summary.parent:
-            ledger.parents[summary.run_id] = summary.parent
+            truth.parents[summary.run_id] = summary.parent
     for name in world.setup.conversations:
-        ledger.transcripts[name] = []
+        truth.transcripts[name] = []
         with suppress(UnknownConversation):
             messages = (await agent.conversations.get(name)).messages
-            ledger.transcripts[name] = [x.text for x in messages if x.role == "user"]
-    world.note("transcripts", ledger.transcripts)
+            truth.transcripts[name] = [x.text for x in messages if x.role == "user"]
+    world.note("transcripts", truth.transcripts)

@@ -9,8 +9,8 @@ from random import Random
 from typing import Any, TypeVar
 
 from devtools.simulation.choices import setup_from
-from devtools.simulation.ledger import Ledger, Moment, Try
 from devtools.simulation.loop import PROCESS, Process, VirtualLoop
+from devtools.simulation.truth import Moment, Truth, Try
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class World:
         self.random = Random(seed)
         self.setup = setup_from(self.random)
         self.loop = VirtualLoop(self._store_delay)
-        self.ledger = Ledger()
+        self.truth = Truth()
         self.trace: list[tuple[object, ...]] = []
         self.exercised = Counter[str]()
         self.numbers = count(1)
@@ -95,3 +95,5 @@ class World:
 
 
 WORLD: ContextVar[World] = ContextVar("simulated_world")
+POLICY: ContextVar[str] = ContextVar("simulated_policy")
+"""That of the agent which the present call of the API was made on."""

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from turnstate.observe.report import report, write_report
     from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
+    from turnstate.outcome.doubts import Doubt
     from turnstate.outcome.outcome import Outcome
     from turnstate.outcome.states import State
     from turnstate.outcome.turns import Turn
@@ -81,6 +82,7 @@ __all__ = [
     "ConversationSummary",
     "Conversations",
     "Deferred",
+    "Doubt",
     "Finding",
     "HookVerdict",
     "InnerEvent",
@@ -155,6 +157,7 @@ _MODULES = {
         "Reasoning",
     ),
     "outcome.diagrams": ("diagram",),
+    "outcome.doubts": ("Doubt",),
     "outcome.outcome": ("Outcome",),
     "outcome.states": ("State",),
     "outcome.turns": ("Turn",),

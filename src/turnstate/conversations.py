@@ -53,12 +53,14 @@ class Conversations:
         """The conversation as it stands. Raises `UnknownConversation` if there is none."""
         stored = await self._store.read_conversation(checked_conversation_id(conversation))
         summary = stored.summary
-        return Conversation(summary.id, summary.labels, stored.line, stored.branches, self._output)
+        return Conversation(
+            summary.id, summary.labels, stored.line, stored.branches, stored.ledger, self._output
+        )
 
     async def delete(
         self, conversation: str, *, force: bool = False, leave_on_server: bool = False
     ) -> None:
-        """Erase a conversation: its runs, branches, inner runs, labels and business keys.
+        """Erase a conversation: its runs, branches, inner runs, labels and ledger.
 
         One with a run that has not ended takes `force`, and one that is being driven raises
         `RunBusy`. What `server_state="conversation"` made on a server is deleted first, unless you

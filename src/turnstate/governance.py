@@ -7,7 +7,7 @@ from turnstate.driver.calls.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime, require_needed_tools
 from turnstate.protocols.server_tools import writing_tools
 from turnstate.run.plan import Plan
-from turnstate.task.fitting import ToolTypes, check_fit, ungoverned_writes
+from turnstate.task.fitting import ToolTypes, check_fit, named_tools, ungoverned_writes
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import Toolbox
@@ -17,7 +17,9 @@ def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator
     """An agent as a tool has no effect of its own: its tools have."""
     for name, tool in tools.items():
         effect = "read" if isinstance(tool, AgentTool) else tool.effect
-        yield ToolTypes(name, effect, tool.schema.parameters, tool.result_schema, is_inner)
+        yield ToolTypes(
+            name, effect, tool.schema.parameters, tool.result_schema, is_inner, tool.aliases
+        )
         if isinstance(tool, AgentTool):
             for agent in [tool.runtime, *tool.runtime.team.values()]:
                 yield from tool_types(agent.toolbox.local, is_inner=True)
@@ -59,6 +61,13 @@ def require_fit(plan: Plan, tools: Mapping[str, Tool], others: Sequence[Toolbox]
         boxes = [*others, *(each.toolbox for agent in inner for each in agent.everyone())]
         types = [x for each in all_tools for x in tool_types(each)]
         check_fit(plan.policy, types, are_all_known=not any(box.sources for box in boxes))
+        for name, place in named_tools(plan.policy):
+            source = tools[name].source if name in tools else None
+            if source and any(name in box.local and source in box.sources for box in boxes):
+                raise place.error(
+                    f"another agent has this server's {name!r} beside a function of that name, so "
+                    "there the server's would escape this file. Rename the function."
+                )
 
 
 def require_no_way_round(runtime: Runtime, policy: Policy | None) -> None:

@@ -15,6 +15,7 @@ from turnstate.testing import call, cut, say
 TOOLS = """
 from pathlib import Path
 from turnstate import tool
+from turnstate.errors import ReportedError
 
 @tool(approval=True)
 def pay(cents: int, currency: str = "EUR"):
@@ -22,6 +23,8 @@ def pay(cents: int, currency: str = "EUR"):
         print(cents, file=ledger)
     if cents == 13:
         raise OSError
+    if cents == 14:
+        raise ReportedError("It went wrong.")
 """
 
 
@@ -51,6 +54,15 @@ def test_the_suggested_commands_approve_and_settle(chat, paying):
     settle = next(line for line in in_doubt.stderr.splitlines() if line.endswith("=applied"))
     assert invoke(*f'{settle}:{{"id":7}}'.split()[1:]).stdout == "Done.\n"
     assert (paying.rows(), chat.requests[1].results) == (["13"], ['{"id": 7}'])
+
+
+def test_the_suggested_command_settles_a_doubt_of_a_run_that_has_ended(paying):
+    ended = invoke(*suggested(paying(14), "--approve"))
+    assert (ended.exit_code, "In doubt: pay reported an error" in ended.stderr) == (0, True)
+    assert "In doubt" in invoke("show", "r").output
+    settle = next(line for line in ended.stderr.splitlines() if line.endswith("=not-applied"))
+    assert "In doubt" not in invoke(*settle.split()[1:]).stderr
+    assert Runs(default_store()).get_sync("r").doubts == []
 
 
 def test_denying_all_with_a_reason(chat, paying):

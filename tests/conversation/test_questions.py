@@ -100,14 +100,14 @@ async def test_the_task_machine_keeps_its_state_until_the_task_is_done(chat, sho
     assert "checked" in report(stored[1])
 
 
-async def test_a_changed_task_machine_begins_a_new_task(chat, shop, task, store):
+async def test_a_task_goes_on_under_a_changed_machine(chat, shop, task, store):
     chat.play([LOOK, ASK])
     await chat.agent(tools=shop.tools, task=task, store=store).run("Pay.", conversation="c")
     (other := task.with_name("b.yaml")).write_text(task.read_text().replace("checked", "seen"))
     outcome = await chat.agent(tools=shop.tools, task=other, store=store).run(
         "AB1", conversation="c"
     )
-    assert (outcome.task_state, outcome.receipts) == ("new", [])
+    assert (outcome.task_state, [x.name for x in outcome.receipts]) == ("seen", ["balance"])
 
 
 async def test_a_message_that_came_to_nothing_leaves_the_task_open(chat, shop):

@@ -61,7 +61,7 @@ async def test_an_inner_approval_surfaces_and_resumes(team, store, shop, decisio
     )
     with pytest.raises(UsageError, match="Resume that one"):
         await agent.resume(waiting.calls[0].inner_run_id)
-    with pytest.raises(UsageError, match="not waiting to be settled"):
+    with pytest.raises(UsageError, match="cannot be settled: its state is awaiting_approval"):
         await agent.resume("r", settle={held.id: Applied()})
     for _ in range(2):
         outcome = await agent.resume("r", **{decision: [held.id]})

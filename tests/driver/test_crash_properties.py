@@ -23,10 +23,11 @@ class CrashingStore(MemoryStore):
         super().__init__()
         self.points, self.writes = points, count()
 
-    async def append(self, lease, sequence, records):
+    async def append(self, lease, sequence, records, posting=None):
         point = 2 * next(self.writes)
         if point not in self.points:
-            await super().append(lease, sequence, encoding.decode(encoding.encode(records), "r"))
+            stored = encoding.decode(encoding.encode(records), "r")
+            await super().append(lease, sequence, stored, posting)
         if self.points & {point, point + 1}:
             raise StoreError("Gone.")
 

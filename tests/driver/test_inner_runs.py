@@ -70,8 +70,11 @@ async def test_deleting_completed_runs_does_not_make_it_pay_again(team, durable,
 async def test_one_that_is_missing_starts_afresh_only_on_a_persons_word(team, tmp_path, shop):
     await crash_before_the_outer_run_hears(team, path := tmp_path / "db")
     with closing(sqlite3.connect(path)) as connection, connection:
-        connection.execute("DELETE FROM turnstate_journal WHERE run_id != 'r'")
+        connection.execute("DELETE FROM turnstate_records WHERE run_id != 'r'")
         connection.execute("DELETE FROM turnstate_runs WHERE id != 'r'")
+    with pytest.raises(StoreError, match="whose journal is missing"):
+        await team(path).resume("r")
+    change(str(path), "DELETE FROM turnstate_ledger WHERE run_id != 'r'")
     outcome = await team(path).resume("r")
     assert (outcome.state, shop.paid) == ("unknown_effect", [1000])
     outcome = await team(path).resume("r", settle={outcome.waiting[0].id: NotApplied()})

@@ -62,17 +62,17 @@ class StoppedAt(MemoryStore):
         super().__init__()
         self._is_it, self._left = entering(state), times
 
-    async def append(self, lease, sequence, records):
-        await super().append(lease, sequence, records)
+    async def append(self, lease, sequence, records, posting=None):
+        await super().append(lease, sequence, records, posting)
         self._left -= self._is_it(records)
         if not self._left:
             await self.ask_to_stop("r")
 
 
-@pytest.mark.parametrize(("state", "once"), [("running", None), ("claiming", "cents")])
-async def test_a_cancel_while_the_start_is_recorded(chat, shop, state, once):
+@pytest.mark.parametrize("once", [None, "cents"])
+async def test_a_cancel_while_the_start_is_recorded(chat, shop, once):
     chat.play([PAY])
-    agent = chat.agent(tools=[tool(once=once)(shop.pay)], store=StoppedAt(state))
+    agent = chat.agent(tools=[tool(once=once)(shop.pay)], store=StoppedAt("running"))
     outcome = await agent.run("Go.", run_id="r")
     (made,) = outcome.calls
     assert (outcome.state, made.state, made.tries, shop.paid) == ("cancelled", "skipped", 0, [])

@@ -18,7 +18,18 @@ from tests.support.paths import FIXTURES
 from tests.support.shop import LOOK
 from tests.support.stores import change, query
 from tests.support.teller import PROCESSES, exit_code
-from turnstate import Applied, Context, Conversations, Outcome, Runs, StoreError, UsageError, tool
+from tests.support.till import BY_FACT, WAYS, Till, ask
+from turnstate import (
+    Applied,
+    Context,
+    Conversations,
+    NotApplied,
+    Outcome,
+    Runs,
+    StoreError,
+    UsageError,
+    tool,
+)
 from turnstate.journal import encoding, format_1
 from turnstate.journal.call_events import Decision, Denied
 from turnstate.journal.call_refs import CallRef
@@ -29,17 +40,27 @@ from turnstate.store import schema
 from turnstate.testing import call, say
 from turnstate.tools.sameness import business_key
 
-FORMAT_1 = FIXTURES / "format-1"
+FORMAT_1, FORMAT_2 = FIXTURES / "format-1", FIXTURES / "format-2"
+
+
+def restored(durable, folder):
+    script = "".join(file.read_text(encoding="utf-8") for file in sorted(folder.glob("*.sql")))
+    if not durable.startswith("postgresql:"):
+        script = f"PRAGMA application_id = {int.from_bytes(b'trns')}; {script}"
+    change(durable, script)
+    return durable
 
 
 @pytest.fixture
 def released(durable):
     """A store as the first release wrote it."""
-    script = "".join(file.read_text(encoding="utf-8") for file in sorted(FORMAT_1.glob("*.sql")))
-    if not durable.startswith("postgresql:"):
-        script = f"PRAGMA application_id = {int.from_bytes(b'trns')}; {script}"
-    change(durable, script)
-    return durable
+    return restored(durable, FORMAT_1)
+
+
+@pytest.fixture
+def old_till(durable, chat, task_file):
+    """On a store of format 2, in each of whose conversations the order A has been refunded."""
+    return Till(chat, restored(durable, FORMAT_2), task_file)
 
 
 def holds(now, then):
@@ -51,13 +72,60 @@ def holds(now, then):
     return now == then
 
 
-def test_format_1_opens_whole(released):
-    expected = ChainMap(*(json.loads(file.read_bytes()) for file in FORMAT_1.glob("*.json")))
-    runs = Runs(released)
+def assert_opens_whole(store, folder):
+    expected = ChainMap(*(json.loads(file.read_bytes()) for file in folder.glob("*.json")))
+    runs = Runs(store)
     assert {run.run_id for run in runs.find_sync()} == expected.keys()
     for run_id, then in expected.items():
         outcome = runs.get_sync(run_id)
         assert holds(outcome.to_dict() | {"history": outcome.history}, then), run_id
+
+
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format-1", "format-2"])
+def test_a_store_opens_whole(durable, folder):
+    assert_opens_whole(restored(durable, folder), folder)
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_the_writes_of_format_2_are_in_the_ledger(old_till, way):
+    agent = old_till.agent(way)
+    for name in (
+        "plain",
+        "machine",
+        "branch",
+        "deleted-key",
+        "hidden",
+        "settled",
+        "errored",
+        "inner",
+    ):
+        outcome = await ask(agent, conversation=name)
+        assert (len(outcome.calls), old_till.paid) == (1, []), name
+    assert (await ask(agent, 'refund "B"', conversation="plain")).receipts
+
+
+async def test_a_key_of_format_2_that_was_left_in_doubt_can_be_settled(old_till):
+    stopped = await ask(agent := old_till.agent("key"), conversation="lost")
+    assert stopped.calls[0].state == "contested"
+    await agent.resume(stopped.run_id, settle={stopped.doubts[0].id: NotApplied()})
+    assert (await ask(agent, conversation="lost")).calls[0].state == "succeeded"
+
+
+async def test_a_call_that_waits_in_format_2_carries_on(old_till):
+    agent = old_till.agent("machine", approval=True)
+    waiting = await agent.runs.get("waiting-write")
+    outcome = await agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])
+    assert (outcome.task_states, old_till.paid) == ({"shop": {"A": "refunded"}}, ["A"])
+
+
+async def test_a_rule_knows_the_writes_of_format_1(released, chat, task_file):
+    def pay(order: str):
+        raise AssertionError
+
+    task = task_file(BY_FACT.replace("refund,", "pay,").replace("[refund]", "[pay]"))
+    chat.play([call(pay, order="A") + call(pay, order="B"), say("Done.")])
+    outcome = await chat.agent(store=released, tools=[pay], task=task).run("Pay.", after="second")
+    assert [made.state for made in outcome.calls] == ["forbidden", "forbidden"]
 
 
 async def test_runs_of_format_1_carry_on(released, messages, shop):
@@ -101,7 +169,7 @@ async def test_a_chain_of_format_1_is_a_conversation(released, chat):
     assert (await agent.runs.get(outcome.run_id)).history == outcome.history
     await agent.conversations.delete(name)
     assert len(await agent.runs.find()) == others
-    assert not query(released, "SELECT 1 FROM turnstate_journal WHERE records LIKE '%e26a2efe%'")
+    assert not query(released, "SELECT 1 FROM turnstate_records WHERE records LIKE '%e26a2efe%'")
 
 
 async def test_a_branch_of_format_1_is_not_in_the_line(released):
@@ -128,7 +196,8 @@ async def test_every_run_of_format_1_is_erased_with_some_conversation(released):
         assert (await conversations.get(summary.id)).messages[0].role == "user"
         await conversations.delete(summary.id, force=True)
     assert (
-        query(released, "SELECT 1 FROM turnstate_journal UNION SELECT 1 FROM turnstate_keys") == []
+        query(released, "SELECT 1 FROM turnstate_records UNION SELECT 1 FROM turnstate_ledger")
+        == []
     )
 
 
@@ -165,7 +234,7 @@ async def test_a_run_of_format_1_needs_the_deps_that_its_tools_declare(released,
 @pytest.mark.parametrize(
     ("sql", "cause"),
     [
-        ("UPDATE turnstate_format SET version = 3", "format 3"),
+        ("UPDATE turnstate_format SET version = 4", "format 4"),
         ("UPDATE turnstate_entries SET records = replace(records, 'TurnKept', 'New')", "upgrade"),
         ("""UPDATE turnstate_entries SET records = replace(records, '"cap"', '"x"')""", "upgrade"),
         ("DELETE FROM turnstate_entries WHERE position = 1", "gap"),
@@ -173,7 +242,7 @@ async def test_a_run_of_format_1_needs_the_deps_that_its_tools_declare(released,
 )
 async def test_a_newer_or_damaged_journal_is_refused(released, messages, sql, cause):
     change(released, sql)
-    before = Path(released).read_bytes() if cause == "format 3" and "://" not in released else None
+    before = Path(released).read_bytes() if cause == "format 4" and "://" not in released else None
     messages.play([LOOK])
     with pytest.raises(StoreError, match=cause):
         await messages.agent(store=released).resume("interrupted")
@@ -187,7 +256,7 @@ def journals(folder):
     return list(map(json.loads, lines))
 
 
-@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+@pytest.mark.parametrize("folder", ["format-1", "format-2", "format-3"])
 def test_stored_journals_still_say_what_they_said(folder):
     for stored in journals(folder):
         records = encoding.decode(json.dumps(stored["records"]), "r")
@@ -202,7 +271,9 @@ def test_stored_journals_still_say_what_they_said(folder):
 
 
 def test_every_kind_of_record_has_a_fixture():
-    texts = [json.dumps(stored["records"]) for stored in journals("format-2")]
+    texts = [
+        json.dumps(stored["records"]) for stored in journals("format-2") + journals("format-3")
+    ]
     kinds = {type(x) for text in texts for x in encoding.decode(text, "r")}
     assert kinds == {*KINDS.values()} - {Decided, Posted}
 
@@ -258,7 +329,7 @@ def test_a_kill_at_any_point_of_the_migration_leaves_format_1(released):
             break
         assert (process.exitcode, contents()) == (-signal.SIGKILL, before)
     assert statements > 50
-    test_format_1_opens_whole(released)
+    assert_opens_whole(released, FORMAT_1)
 
 
 def test_several_processes_migrate_at_once(released):
@@ -266,13 +337,13 @@ def test_several_processes_migrate_at_once(released):
     for process in processes:
         process.start()
     assert list(map(exit_code, processes)) == [0] * 4
-    test_format_1_opens_whole(released)
+    assert_opens_whole(released, FORMAT_1)
 
 
 def test_the_release_before_can_no_longer_touch_a_journal(released):
     """It refuses another version when it connects, and uses this table for every read and write."""
     Runs(released).find_sync()
-    assert query(released, "SELECT version FROM turnstate_format") == [(2,)]
+    assert query(released, "SELECT version FROM turnstate_format") == [(3,)]
     with pytest.raises((sqlite3.Error, psycopg.Error), match="turnstate_entries"):
         query(released, "SELECT 1 FROM turnstate_entries")
 

@@ -20,6 +20,7 @@ from tests.support.command_line import COMMAND
 from tests.support.doc_pages import run_page
 from tests.support.paths import ROOT
 from tests.support.stores import query
+from tests.support.till import Till
 from turnstate import Agent, Applied, Deferred, Limits, NotApplied, RunBusy, UsageError, tool
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.testing import call, say, stall
@@ -205,6 +206,23 @@ async def test_reasons_and_results_go_through_the_inbox(site):
     assert query(site.store, "SELECT 1 FROM turnstate_inbox") == []
 
 
+async def test_the_ledger_holds_and_a_doubt_is_settled(site, chat, task_file):
+    till = Till(chat, site.store, task_file)
+    till.trouble, agent = "errs", till.agent("machine")
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+
+    async def refund():
+        return await remote.outcome(await remote.start('refund "A"', conversation="c"))
+
+    async with worker(site.client, agent, task_queue=site.queue):
+        erred, till.trouble = await refund(), None
+        stopped = await refund()
+        settled = await remote.resume(stopped.run_id, settle={erred.doubts[0].id: NotApplied()})
+        later = [await refund(), await refund()]
+    assert [x.calls[0].state for x in (stopped, *later)] == ["forbidden", "succeeded", "forbidden"]
+    assert settled.doubts == []
+
+
 async def test_a_conversation_keeps_its_order_on_few_slots(site):
     desk = Desk(site.model, site.store, instructions=str)
     remote = TemporalAgent(desk.agent, site.client, task_queue=site.queue)
@@ -297,4 +315,4 @@ async def test_outside_results_edits_messages_and_deadlines(site):
         assert outcome.output.endswith("masked 4")
         assert (await within(60, remote.handle(hasty).result())).state == "completed"
         assert "did not arrive in time" in (await remote.outcome(hasty)).output
-    assert "private" not in str(query(site.store, "SELECT records FROM turnstate_journal"))
+    assert "private" not in str(query(site.store, "SELECT records FROM turnstate_records"))

@@ -160,16 +160,22 @@ def test_the_order_of_writes_is_proved_from_the_row_that_keeps_it(write):
 @pytest.mark.parametrize(
     ("name", "row", "loosened", "promise"),
     [
-        ("call", "conditions: awaits_hooks,", "conditions: [awaits_hooks, has_key],", "the hooks"),
-        ("call", "[approve, edit], dest: queued", "[approve, edit], dest: claiming", "the hooks"),
-        ("call", "[passed, recover], dest: queued", "[passed, recover], dest: claiming", "hooks"),
+        ("call", "conditions: awaits_hooks,", "conditions: [awaits_hooks, is_due],", "the hooks"),
+        ("call", "conditions: key_is_contested,", "conditions: is_due,", "its business key"),
+        ("call", "conditions: key_is_busy,", "conditions: is_due,", "its business key"),
+        ("loop", "conditions: has_unknown_server_write,", "conditions: was_cancelled,", "server's"),
         ("loop", "[summary_is_whole, summary_is_shorter]", "summary_is_shorter", "summary is used"),
         ("loop", "[has_handoff, handoffs_left]", "[has_handoff, turns_left]", "Limits.handoffs"),
         ("loop", "[error_is_transient, may_fall_back]", "error_is_transient", "takes over"),
         ("loop", "compacted, dest: ready, after", "compacted, dest: answered, after", "response"),
         ("loop", "switched, dest: ready", "switched, dest: pending_tool", "response"),
         ("loop", "switched, dest: ready", "switched, dest: completed", "through `answered`"),
-        ("loop", "trigger: blocked, dest: blocked", "trigger: blocked, dest: completed", "entered"),
+        (
+            "loop",
+            "trigger: blocked, dest: blocked",
+            "trigger: blocked, dest: completed",
+            "accepted",
+        ),
         (
             "loop",
             "[context_overflowed, safe_to_regenerate, may_compact]",

@@ -102,7 +102,7 @@ def row(fields):
         (row("source: generating, trigger: eos, dest: answered"), 4, "write 'wire.eos'"),
         (row("source: generating, trigger: wire.x, dest: completed"), 4, "only through `answered`"),
         (row("source: generating, trigger: stream_lost, dest: answered"), 4, "No lost, cut"),
-        (row("source: answered, trigger: cancel, dest: completed"), 4, "only by checks_passed"),
+        (row("source: answered, trigger: cancel, dest: completed"), 4, "No answer is accepted"),
         (row("source: generating, trigger: wire.x, dest: failed, after: keep_turn"), 4, "follow"),
         (row("source: failed, trigger: send, dest: ready"), 4, "is final"),
         (

@@ -149,7 +149,7 @@ async def test_commentary_alone_is_no_answer(responses):
 
 async def test_pause_turn_with_a_server_tool_named_like_a_local_one(messages, shop):
     outcome = await play(messages, [pause(server_call("pay")), say("Done.")], tools=shop.tools)
-    assert (outcome.output, shop.paid) == ("Done.", [])
+    assert (outcome.state, shop.paid) == ("unknown_effect", [])  # No result has come for it.
     assert "paused_server_turn" in states(outcome)
     first, second = messages.requests
     assert second.history[-1] == {"role": "assistant", "content": first.rendered.whole["content"]}

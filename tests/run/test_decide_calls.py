@@ -9,6 +9,7 @@ from turnstate import Agent
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.call_refs import CallRef
+from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.protocols.reply import function_call
 from turnstate.run import events as e
 
@@ -150,12 +151,6 @@ def test_a_timer_that_a_stop_has_overtaken_starts_nothing():
     assert (hand.records, hand.effects) == ([r.Ignored("unknown", "waited", FIRST)], [])
 
 
-def test_a_key_that_is_granted_after_a_stop_is_given_back():
-    hand = asking("pay_once").tell(CANCEL, c.KeyClaimed(FIRST))
-    assert (hand.states, hand.asked) == (["skipped"], [])
-    assert r.KeySettled(FIRST, is_used=False) in hand.records
-
-
 @pytest.mark.parametrize(
     ("name", "event", "state"),
     [
@@ -225,3 +220,31 @@ def test_a_thread_is_at_work_until_a_new_owner_finds_it_gone():
     assert hand.resume(finds_tool_at_work=True).run.calls[FIRST].is_still_running
     assert not hand.resume().run.calls[FIRST].is_still_running
     assert hand.states == ["unknown"]
+
+
+def behind_another_run():
+    """Its call has the business key of one that another run has started."""
+    hand = Hand(tools=[declared("pay", once="number")])
+    started = Entry(
+        "x", ("pay",), "write", "started", 0, ("x",), "other", content=Content('{"number": 0}')
+    )
+    hand.run.ledger = Ledger().with_change(started)
+    assert (hand.ask_for("pay").states, hand.asked) == (["claiming"], ["AwaitKey"])
+    return hand
+
+
+@pytest.mark.parametrize(
+    ("event", "state"),
+    [
+        (c.Withheld(FIRST), "skipped"),
+        (e.Cancel({}), "skipped"),
+        (e.Resume((), {}, False), "claiming"),
+    ],
+)
+def test_a_wait_for_a_key_starts_nothing(event, state):
+    hand = behind_another_run().tell(event)
+    assert (hand.states, "RunTool" in hand.asked) == ([state], False)
+
+
+def test_a_wait_for_a_key_ends_if_others_keep_taking_it():
+    assert behind_another_run().tell(*[c.KeyClaimed(FIRST)] * 100).states == ["contested"]

@@ -92,7 +92,7 @@ async def test_a_refused_after_leaves_the_call_waiting(chat, store):
     tools = [tool(effect="read", approval=True)(TOOLS[0]), *TOOLS[1:]]
     agent = chat.agent(tools=tools, task=TASK, store=store)
     await agent.run("Go.", run_id="r")
-    await unchanged_by(agent, chat.agent(tools=tools, store=store).run(after="r"), "task machine")
+    await unchanged_by(agent, chat.agent(tools=tools, store=store).run(after="r"), "task file")
     assert len(await agent.runs.find()) == 1
 
 

@@ -14,13 +14,18 @@ from turnstate.driver import arguments, effects, loop
 from turnstate.driver.calls import outside
 from turnstate.driver.session import Session
 from turnstate.journal import call_events as c
+from turnstate.journal.ledger import Entry
 from turnstate.protocols.wire.receiver import Receiver
-from turnstate.run import standing
+from turnstate.run import step
 from turnstate.run.folding import fold
+from turnstate.run.ledger import standings
 from turnstate.run.resuming import resumption
+from turnstate.run.state import Run
 from turnstate.store.memory.store import MemoryStore
-from turnstate.store.statements import runs
-from turnstate.task.policy import Standing
+from turnstate.store.statements import ledgers
+from turnstate.task import keys
+from turnstate.task.keys import BusinessKey, KeyRuling
+from turnstate.task.standing import Standing
 from turnstate.tools import hooks
 from turnstate.tools.runner import ToolRunner
 
@@ -51,6 +56,11 @@ def wrap(monkeypatch):
     return wrap
 
 
+def is_quiet(setup):
+    """Little comes between two refunds of an order but the policy."""
+    return setup.tools == ["refund"] and not setup.model_trouble and "lax" not in setup.policies
+
+
 async def giving(value):
     return value
 
@@ -62,15 +72,12 @@ def rules_are_not_asked(wrap):
 
 @planted("rule", "refund", "clerk")
 def inner_agents_are_free_of_the_outer_rules(wrap):
-    wrap(standing.Knowledge, "for_inner_run", lambda real, x: replace(real(x), standings=[]))
+    wrap(standings, "governors", lambda real, plan: [] if plan.outside.depth else real(plan))
 
 
 @planted("rule", "refund", "transfer_to_billing")
 def a_handoff_sheds_the_rules(wrap):
-    def standings(real, plan, *rest):
-        return [] if plan.holder else real(plan, *rest)
-
-    wrap(standing, "standings", standings)
+    wrap(standings, "governors", lambda real, plan: [] if plan.holder else real(plan))
 
 
 @planted("denial", "ship")
@@ -84,13 +91,50 @@ def an_edit_approves_the_old_arguments(wrap):
 
 
 @planted("once", "ship", where=lambda x: x.is_durable and "clerk" in x.tools)
-def every_claim_on_a_business_key_succeeds(wrap):
-    wrap(runs, "claim_key", lambda real, *_: None)
+def every_business_key_is_free(wrap):
+    wrap(BusinessKey, "ruling", lambda real, *_: KeyRuling())
+
+
+@planted(
+    "once",
+    "refund",
+    where=lambda x: is_quiet(x) and x.is_durable and "branch" in x.actions[:4],
+)
+def a_branch_does_not_notice_that_the_ledger_has_moved(wrap):
+    def post(real, execute, posting):
+        ledgers.add_all(execute, posting.conversation, posting.changes)
+
+    wrap(ledgers, "post", post)
+
+
+@planted("once", "refund", where=lambda x: is_quiet(x) and "delete" in x.actions[:3])
+def a_deleted_run_takes_its_writes_along(wrap):
+    wrap(Entry, "without_run", lambda real, entry: replace(real(entry), status="void"))
+
+
+@planted("once", "refund", where=lambda x: is_quiet(x) and x.tool_trouble > 0.2)
+def a_write_that_errored_had_no_effect(wrap):
+    wrap(step, "status_of", lambda real, *given: real(*given).replace("errored", "void"))
+
+
+@planted("once", "ship", where=lambda x: x.build.ships_once_in_store and len(x.conversations) > 1)
+def a_key_for_the_store_holds_in_one_conversation(wrap):
+    wrap(BusinessKey, "ruling", lambda real, *given: replace(real(*given), claims=None))
+
+
+@planted("once", "ship")
+def another_spelling_is_a_new_key(wrap):
+    wrap(keys, "_loosely", lambda real, key: key)
+
+
+@planted("server", where=lambda x: x.has_server_tools)
+def a_server_s_write_needs_no_result(wrap):
+    wrap(Run, "unknown_server_writes", lambda real, run: {})
 
 
 @planted("receipt", "export")
 def an_error_from_outside_earns_a_receipt(wrap):
-    wrap(arguments, "_delivery", lambda real, result, call_id: real("done", call_id))
+    wrap(arguments, "_delivery", lambda real, result, call_id: real({}, call_id))
 
 
 @planted("stuck", "export")
@@ -157,7 +201,9 @@ def erasing_takes_other_conversations_along(wrap):
 @planted("twice", "refund", where=lambda x: x.tool_trouble > 0.2)
 def a_lost_write_is_taken_for_one_that_did_not_happen(wrap):
     wrap(
-        ToolRunner, "reconcile", lambda real, _, tool, call, ctx: giving(c.FoundNotApplied(call.id))
+        ToolRunner,
+        "reconcile",
+        lambda real, _, tool, call, *rest: giving(c.FoundNotApplied(call.id)),
     )
 
 

@@ -18,6 +18,8 @@ def test_a_quick_batch_keeps_every_promise():
         *(f"request: {name}" for name in ("desk", "spare", "clerk", "billing", "summary")),
         *(f"person: {word}" for word in ("approve", "edit", "deny", "settle")),
         *("store: memory", "store: sqlite", "model: cut", "deliver", "send", "cancel", "deleted"),
+        *("branch", "person: settle a doubt", "found applied, with no result"),
+        *("tool trouble: errs after", "server write: without a result"),
     }
     assert not wanted - batch.exercised.keys()
 

@@ -123,7 +123,7 @@ async def test_a_key_outlives_its_run_and_goes_with_the_conversation(chat, tmp_p
 
 
 @pytest.mark.parametrize("then", ["resume", "cancel"])
-async def test_a_crash_between_the_claim_and_the_start(chat, durable, then):
+async def test_a_crash_just_before_the_start(chat, durable, then):
     chat.play(paying)
     bank = Bank()
     agent = chat.agent(tools=[bank.pay], store=durable)

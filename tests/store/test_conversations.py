@@ -33,7 +33,7 @@ from turnstate.store.locate import open_store
 from turnstate.store.sql import SqlStore
 from turnstate.testing import call, say, stall
 
-TABLES = ("runs", "journal", "keys", "labels", "inbox", "on_server")
+TABLES = ("runs", "records", "ledger", "inner_runs", "store_keys", "labels", "inbox", "on_server")
 
 
 def everything_in(durable):
@@ -62,7 +62,7 @@ async def test_each_message_is_stored_once(model, durable, way):
         after = outcome.run_id if outcome and way == "id" else outcome
         options = {"conversation": "c"} if way == "conversation" else {"after": after}
         outcome = await agent.run(f"prompt-{n}-end", **options)
-    journals = str(query(durable, "SELECT records FROM turnstate_journal"))
+    journals = str(query(durable, "SELECT records FROM turnstate_records"))
     words = [f"{kind}-{n}-end" for kind in ("prompt", "result", "answer") for n in range(5)]
     assert [journals.count(word) for word in words] == [1] * 15
     cold = await Runs(afresh(durable)).get(outcome.run_id)
@@ -76,7 +76,7 @@ async def test_an_open_task_does_not_copy_its_receipts(chat, durable, shop):
         outcome = await agent.run("Go.", conversation="c")
     assert len(outcome.receipts) == 1
     assert (
-        len(query(durable, "SELECT 1 FROM turnstate_journal WHERE records LIKE '%only-once%'")) == 1
+        len(query(durable, "SELECT 1 FROM turnstate_records WHERE records LIKE '%only-once%'")) == 1
     )
 
 

@@ -12,10 +12,10 @@ class FaultyStore(SqlStore):
         super().__init__(open_store(source)._make_database)
         self.fails_at, self.lands = fails_at, lands
 
-    async def append(self, lease, sequence, records):
+    async def append(self, lease, sequence, records, posting=None):
         fails = self.fails_at and self.fails_at(records)
         if self.lands or not fails:
-            await super().append(lease, sequence, records)
+            await super().append(lease, sequence, records, posting)
         if fails:
             self.fails_at = None
             raise StoreError("The store is away.")

@@ -45,7 +45,7 @@ def complaint(orders, *files, tools=None):
         ("args.cents <= 10000", "sise(args.order_id) > 1", "Did you mean 'size'?"),
         ("args.cents <= 10000", "now > 5", "types do not fit"),
         ("args.cents <= 10000", "1" + " " * 5000 + "> 0", "4,000 characters"),
-        ("args.cents <= 10000", "(" * 200 + "true" + ")" * 200, "not valid CEL"),
+        ("args.cents <= 10000", "[" * 200 + "true" + "]" * 200, "not valid CEL"),
         ("result.status", "result.state", "no field 'state'"),
         ("'720h'", "'30d'", "duration('720h')"),
         ("orders[args.order_id]", "orders[args.id]", "no field 'id'"),

@@ -78,7 +78,7 @@ async def test_a_missing_fact_names_its_tool_and_never_asks_a_person(clerk):
         "given.many > 5",
         "given.many",
         "sum([args.order_id]) < 5",
-        "given.many.all(x, given.many.all(y, true))",
+        "given.many.all(x, given.many.all(y, y + x >= 0))",
     ],
 )
 @pytest.mark.parametrize("otherwise", ["forbidden", "approval"])
@@ -301,7 +301,7 @@ async def test_an_agent_without_the_rules_cannot_approve_past_them(clerk, chat, 
     waiting = await clerk(
         [refund("A1", 20000)], rule("false").replace("says: No.", "else: approval"), store=store
     ).run("Go.")
-    with pytest.raises(UsageError, match="began with the rules 't0'"):
+    with pytest.raises(UsageError, match="began with the task file 't0'"):
         await chat.agent(tools=orders.tools, store=store).resume(
             waiting.run_id, approve=[waiting.waiting[0].id]
         )

@@ -73,13 +73,10 @@ async def test_the_task_resumes_and_says_what_changed(chat, durable, edited):
     chat.play([VERIFY + REFUND, DONE])
     settings = {"tools": NEEDING_APPROVAL, "store": durable}
     ids = [(await chat.agent(task=TASK, **settings).run("Go.", run_id="r")).waiting[0].id]
-    for task, change in [
-        (None, "no task machine"),
-        (edited((" verified", " ok")), "no longer has"),
-    ]:
-        with pytest.raises(UsageError, match=change):
-            await chat.agent(task=task, **settings).resume("r", approve=ids)
-    events = [x async for x in chat.agent(task=TASK, **settings).resume_stream("r", approve=ids)]
+    with pytest.raises(UsageError, match="task file 'refund', which this agent lacks"):
+        await chat.agent(**settings).resume("r", approve=ids)
+    agent = chat.agent(task=edited((" verified", " ok")), **settings)
+    events = [x async for x in agent.resume_stream("r", approve=ids)]
     assert [x.dest for x in events if isinstance(x, TaskMoved)] == ["refunded"]
     assert [step.dest for step in events[-1].task_path] == ["verified", "refunded"]
 

@@ -93,7 +93,6 @@ async def test_a_verdict_does_not_depend_on_how_a_number_is_written(
         ("now - account.opened > duration('1h')", "Write timestamp"),
         ("args.rate != 'all'", "joins a number with a text"),
         ("args.rate", "must be true or false, and is a number"),
-        ("double(args.rate) <= 1000", "Write a whole number as 10.0"),
         ("account.status.matches('[')", "is not valid. Write the pattern"),
         ("args.on != None", "Write null"),
         (r"account.status == '\ud800'", "half of a character"),

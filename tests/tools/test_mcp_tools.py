@@ -10,7 +10,7 @@ import pytest
 from tests.support.command_line import run
 from tests.support.mcp_scripted import Scripted
 from tests.support.shop import play
-from turnstate import MCPServer, UsageError, receipt
+from turnstate import MCPServer, UsageError, mcp_servers, receipt
 from turnstate.driver.runtime import Runtime
 from turnstate.governance import survey
 from turnstate.testing import call, say
@@ -176,3 +176,38 @@ async def test_the_tools_of_an_apps_own_buttons_are_not_for_the_model(chat, scri
     async with MCPServer(**script.entry) as server:
         outcome = await play(chat, [call("button"), DONE], tools=[server])
     assert (offered(chat.requests[0]), outcome.calls[0].state) == (["both", "look"], "invalid")
+
+
+@pytest.mark.parametrize(
+    ("entry", "document"),
+    [
+        ({"excludeTools": ["delete_fiel"]}, {}),
+        ({"turnstate": {"exclude": ["delete_fiel"]}}, {}),
+        ({"tools": {"delete_fiel": False}}, {}),
+        ({}, {"permissions": {"deny": ["mcp__files__delete_fiel"]}}),
+        ({}, {"excludeTools": ["delete_fiel"]}),
+    ],
+)
+async def test_an_exclusion_that_matches_nothing_is_refused(
+    chat, script, tmp_path, entry, document
+):
+    script.set("read_file", "delete_file")
+    servers = {"mcpServers": {"files": script.entry | entry}}
+    (path := tmp_path / "mcp.json").write_text(json.dumps(servers | document))
+    (server,) = mcp_servers(path)
+    async with server:
+        with pytest.raises(UsageError, match=r"'delete_fiel'.*Did you mean 'delete_file'"):
+            await chat.agent(tools=[server]).run("Go.")
+    assert not chat.requests
+
+
+async def test_a_rule_follows_a_tool_whose_name_clashes(chat, script, task_file):
+    script.set("refund")
+    task = task_file('rules: {never: {tools: [refund], require: "false"}}')
+    chat.play([call("eu_refund") + call("us_refund"), DONE])
+    async with (
+        MCPServer(**script.entry, name="eu") as eu,
+        MCPServer(**script.entry, name="us") as us,
+    ):
+        outcome = await chat.agent(tools=[eu, us], task=task).run("Go.")
+    assert [x.state for x in outcome.calls] == ["forbidden"] * 2

@@ -23,27 +23,31 @@ _LIMITS = Limits(
 
 
 @cache
-def _plain_desk(protocol: str, spare_protocol: str) -> Agent[Any]:
-    tools: list[Any] = [shop.look_up, shop.refund, shop.ship, shop.note, shop.export]
+def _plain_desk(
+    protocol: str, spare_protocol: str, ships_once_in_store: bool, policy: str
+) -> Agent[Any]:
+    ship = shop.ship_once_in_store if ships_once_in_store else shop.ship
+    tools: list[Any] = [shop.look_up, shop.refund, ship, shop.note, shop.export]
     clerk = Agent(model(protocol, "clerk"), name="clerk", tools=tools, limits=_LIMITS)
     billing = Agent(model(spare_protocol, "billing"), name="billing", tools=tools)
     return Agent(
         model(protocol, "desk"),
         name="desk",
         tools=[*tools, shop.survey, shop.close, clerk.as_tool(), billing.as_handoff()],
-        task=Path(__file__).with_name("orders.yaml"),
+        task=Path(__file__).with_name("policies") / f"{policy}.yaml",
         fallback=[model(spare_protocol, "spare")],
     )
 
 
 @cache
-def desk(build: Build) -> Agent[Any]:
+def desk(build: Build, policy: str) -> Agent[Any]:
     limits = replace(
         _LIMITS,
         seconds=1.5 if build.is_hurried else None,
         context_tokens=300 if build.compacts else None,
     )
-    return _plain_desk(build.protocol, build.spare_protocol).with_(
+    plain = _plain_desk(build.protocol, build.spare_protocol, build.ships_once_in_store, policy)
+    return plain.with_(
         limits=limits,
         hooks=[shop.Screen()] if build.has_hooks else [],
         done_when=[receipt(shop.refund)] if build.owes_refund else [],

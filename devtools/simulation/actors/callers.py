@@ -6,11 +6,14 @@ from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 from devtools.simulation.actors.shop import NoInstructions, finding
-from devtools.simulation.ledger import RUDE, SECRET, USER, Deletion, Message, Told, Try
-from devtools.simulation.world import World
+from devtools.simulation.truth import RUDE, SECRET, USER, Deletion, Message, Told, Try
+from devtools.simulation.world import POLICY, World
 from turnstate import (
     Agent,
+    Applied,
     Blocked,
+    Call,
+    Doubt,
     NotApplied,
     Outcome,
     RunBusy,
@@ -36,11 +39,17 @@ class Unheard(Exception):
 
 
 class Callers:
-    def __init__(self, world: World, agent: Agent[Any]) -> None:
-        self._world, self._ledger, self._agent = world, world.ledger, agent
+    def __init__(self, world: World, agents: dict[str, Agent[Any]]) -> None:
+        self._world, self._truth, self._agents = world, world.truth, agents
         self._conversations: dict[str, str] = {}
         """By the id of each run that was asked for."""
+        self._branches: set[str] = set()
         self.tasks: list[asyncio.Task[None]] = []
+
+    def _agent(self) -> Agent[Any]:
+        """Take any of the agents, for the call that follows."""
+        POLICY.set(policy := self._world.random.choice(self._world.setup.policies))
+        return self._agents[policy]
 
     def start(self, work: Coroutine[Any, Any, None], longest_wait: float) -> None:
         async def later() -> None:
@@ -79,11 +88,11 @@ class Callers:
             if isinstance(error, (NoInstructions, *refusals)):
                 raise Refused from error
             if not (isinstance(error, StoreError) and "simulated cannot be used" in str(error)):
-                self._ledger.surprises.append(f"{action} of {about} raised {error!r}")
+                self._truth.surprises.append(f"{action} of {about} raised {error!r}")
             raise Unheard from error
         if isinstance(result := task.result(), Outcome):
             at = world.note(f"told: {result.state}", action, about, result.run_id)
-            self._ledger.told.append(Told(action, result, asked, at))
+            self._truth.told.append(Told(action, result, asked, at))
         return result
 
     async def act(self, run_id: str | None = None) -> None:
@@ -101,6 +110,7 @@ class Callers:
             "decide": self.decide,
             "erase": self._erase,
             "delete": self._delete,
+            "branch": self._branch,
         }
         await acts[action](run_id)
 
@@ -108,17 +118,25 @@ class Callers:
         world = self._world
         text = f"<m{next(world.numbers)}>"
         message = Message(text, conversation, world.note("compose", text))
-        self._ledger.messages.append(message)
+        self._truth.messages.append(message)
         extra = world.random.choice(("",) * 8 + (SECRET, SECRET, RUDE))
         return message, f"{text} {extra}".strip()
 
-    async def message(self) -> None:
+    async def message(self, after: str | None = None) -> None:
         world = self._world
         conversation = world.random.choice(world.setup.conversations)
+        if after:
+            conversation = self._conversations[after]
         message, text = self._new_message(conversation)
         self._conversations[run_id := f"r{next(world.numbers)}"] = conversation
         if_busy = world.random.choice(("wait", "wait", "steer", "steer", "replace", "reject"))
         options = {"run_id": run_id, "conversation": conversation, "if_busy": if_busy}
+        action = f"message: {if_busy}"
+        refusals: Refusals = (RunBusy, UnknownRun)
+        if after:
+            self._branches.add(run_id)
+            message.is_in_line, options = False, {"run_id": run_id, "after": after}
+            action, refusals = "branch", (*refusals, UsageError)
         if world.chance(0.5):
             self.start(self.act(run_id), 1)
         is_in_doubt = False
@@ -127,8 +145,7 @@ class Callers:
             patience = world.seconds(3) if world.chance(0.08) else None
             work = self._run(text, options | {"given": {"user": USER}}, world.chance(0.15))
             try:
-                refusals = (RunBusy, UnknownRun)
-                outcome = await self.ask(f"message: {if_busy}", run_id, work, refusals, patience)
+                outcome = await self.ask(action, run_id, work, refusals, patience)
             except Unheard:
                 is_in_doubt = True
                 await asyncio.sleep(world.seconds(5))
@@ -146,17 +163,21 @@ class Callers:
             return
 
     def _may_have_begun(self, message: Message, error: BaseException | None) -> bool:
+        if isinstance(error, RunBusy) and not message.is_in_line:
+            return "being driven" in str(error)  # Its owner was paused, and has lost it.
         if not isinstance(error, UnknownRun):
             # The instructions are asked for again after a fallback or a handoff.
             return isinstance(error, NoInstructions)
-        if not self._ledger.may_have_deleted(message.conversation, message.sent):
-            self._ledger.surprises.append(f"{message.text} raised {error!r}")
+        if message.is_in_line and not self._truth.may_have_deleted(
+            message.conversation, message.sent
+        ):
+            self._truth.surprises.append(f"{message.text} raised {error!r}")
         return True
 
     async def _run(self, text: str, options: dict[str, Any], is_streamed: bool) -> Outcome[Any]:
         if not is_streamed:
-            return await self._agent.run(text, **options)
-        stream = self._agent.stream(text, **options, detach=self._world.chance(0.5))
+            return await self._agent().run(text, **options)
+        stream = self._agent().stream(text, **options, detach=self._world.chance(0.5))
         async with aclosing(stream):
             *_, outcome = [event async for event in stream]
         assert isinstance(outcome, Outcome)
@@ -164,6 +185,10 @@ class Callers:
 
     def _follow_up(self, outcome: Outcome[Any]) -> None:
         world = self._world
+        if world.goes_wrong(0.3) and not outcome.waiting and outcome.doubts:
+            self.start(self._decide_on(outcome), 3)
+        if any("order" in x.arguments for x in outcome.receipts) and world.goes_wrong(0.2):
+            self.start(self._come_back(outcome.run_id), 1)
         if not outcome.waiting or world.is_calm:
             return
         needs_person = any(call.state != "awaiting_result" for call in outcome.waiting)
@@ -173,12 +198,26 @@ class Callers:
         if world.chance(0.2):
             self.start(self.act(outcome.run_id), 3)
 
+    async def _branch(self, run_id: str) -> None:
+        if self._world.chance(0.5):  # Two at once, which race for the same writes.
+            self.start(self.message(run_id), 0.01)
+        await self.message(run_id)
+
+    async def _come_back(self, run_id: str) -> None:
+        """The conversation goes on after a write, and so has the chance to repeat it."""
+        if self._world.chance(0.5):
+            await self.message()
+        if run_id in self._conversations:
+            await self.act(run_id)
+        await self.message()
+
     async def _send(self, run_id: str) -> None:
         message, text = self._new_message(self._conversations[run_id])
+        message.is_in_line = run_id not in self._branches
         refusals, is_in_doubt = (RunEnded, RunBusy, UnknownRun, Blocked), False
         for _ in range(_TRIES):
             message.tries += 1
-            work = self._agent.send(run_id, text, message_id=message.text.strip("<>"))
+            work = self._agent().send(run_id, text, message_id=message.text.strip("<>"))
             try:
                 await self.ask("send", (run_id, message.text), work, refusals)
             except Unheard:
@@ -192,18 +231,20 @@ class Callers:
             return
 
     async def _cancel(self, run_id: str) -> None:
-        self._follow_up(await self.ask("cancel", run_id, self._agent.cancel(run_id), (UnknownRun,)))
+        self._follow_up(
+            await self.ask("cancel", run_id, self._agent().cancel(run_id), (UnknownRun,))
+        )
 
     async def resume(self, run_id: str) -> None:
-        work = self._agent.resume(run_id)
+        work = self._agent().resume(run_id)
         self._follow_up(await self.ask("resume", run_id, work, (RunBusy, UnknownRun)))
 
     async def decide(self, run_id: str) -> None:
-        work = self._agent.runs.get(run_id)
+        work = self._agent().runs.get(run_id)
         await self._decide_on(await self.ask("look", run_id, work, (UnknownRun,)))
 
     async def _decide_on(self, outcome: Outcome[Any]) -> None:
-        world, ledger = self._world, self._ledger
+        world, truth = self._world, self._truth
         approve, deny, edit, settle = [], {}, {}, {}
         for call in outcome.waiting:
             if call.state == "awaiting_approval":
@@ -217,38 +258,47 @@ class Callers:
                     edit[call.id] = arguments = arguments | {"order": world.random.choice("ABC")}
                 else:
                     approve.append(call.id)
-                ledger.approvals.append((arguments, moment))
-            elif call.state == "unknown" and (found := self._finding_for(call.arguments)):
-                world.note("person: settle", call.id, found)
-                settle[call.id] = found
+                truth.approvals.append((arguments, moment))
+        unknown = [call for call in outcome.waiting if call.state == "unknown"]
+        doubts = [x for x in outcome.doubts if "ticket" in x.arguments and not outcome.waiting]
+        unsettled: list[Call | Doubt] = [*unknown, *doubts]
+        for each in unsettled:
+            if found := self._finding_for(each.arguments):
+                world.note(
+                    "person: settle" if unknown else "person: settle a doubt", each.id, found
+                )
+                settle[each.id] = found
         if world.goes_wrong(0.3):  # The page was left open for a while.
             await asyncio.sleep(world.random.uniform(0, 3))
-        work = self._agent.resume(
+        work = self._agent().resume(
             outcome.run_id, approve=approve, deny=list(deny), edit=edit, settle=settle
         )
         # Someone else may have decided otherwise meanwhile.
         after = await self.ask("decide", outcome.run_id, work, (RunBusy, UsageError))
-        ledger.denied.update(deny.values())
+        truth.denied.update(deny.values())
         self._follow_up(after)
 
     def _finding_for(self, arguments: dict[str, Any]) -> Any:
+        if (ticket := arguments.get("ticket")) in self._truth.server_writes:
+            self._truth.settled.add(ticket)
+            return self._world.random.choice((Applied(), NotApplied()))
         # A new try at a call to the inner agent only continues that agent's run.
-        return finding(self._world, arguments["ticket"]) if "ticket" in arguments else NotApplied()
+        return finding(self._world, ticket) if ticket else NotApplied()
 
     async def _erase(self, run_id: str) -> None:
         name = self._conversations[run_id]
-        work = self._agent.conversations.delete(name, force=self._world.chance(0.6))
+        work = self._agent().conversations.delete(name, force=self._world.chance(0.6))
         await self._deleting("erase", name, name, work)
 
     async def _delete(self, run_id: str) -> None:
-        work = self._agent.runs.delete(run_id, force=self._world.chance(0.6))
+        work = self._agent().runs.delete(run_id, force=self._world.chance(0.6))
         await self._deleting("delete", run_id, self._conversations[run_id], work)
 
     async def _deleting(
         self, action: str, about: str, conversation: str, work: Coroutine[Any, Any, object]
     ) -> None:
-        deletions = self._ledger.deletions
-        deletions.append(deletion := Deletion(conversation, len(self._world.trace)))
+        deletions, run_id = self._truth.deletions, about if action == "delete" else None
+        deletions.append(deletion := Deletion(conversation, run_id, len(self._world.trace)))
         try:
             await self.ask(action, about, work, (RunBusy, UsageError))
         except Refused:
@@ -271,7 +321,7 @@ class Callers:
         result = ToolError("It failed.") if has_failed else {"ticket": attempt and attempt.ticket}
         deliveries_left = world.random.choice((1, 1, 1, 2))
         while deliveries_left:
-            work = self._agent.resume(run_id, results={call_id: result})
+            work = self._agent().resume(run_id, results={call_id: result})
             try:
                 outcome = await self.ask("deliver", (run_id, call_id), work, (RunBusy, UsageError))
             except (Refused, Unheard) as error:

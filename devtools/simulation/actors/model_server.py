@@ -10,10 +10,10 @@ import anthropic
 import httpx2
 import openai
 
-from devtools.simulation.ledger import BLOCKED_CENTS, MOST_CENTS_UNASKED, RUDE
+from devtools.simulation.truth import BLOCKED_CENTS, MOST_CENTS_UNASKED, RUDE
 from devtools.simulation.world import WORLD, World
 from turnstate import Model
-from turnstate.testing import call, refuse, say, think, truncate
+from turnstate.testing import call, item, refuse, say, think, truncate
 from turnstate.testing.script import Step
 from turnstate.testing.wire import WIRES
 from turnstate.testing.wire.base import Turn, encode
@@ -50,7 +50,7 @@ def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:
     if (request.method, request.url.path) != ("POST", wire.path):
         return error(404, "Not found.")
     body = json.loads(request.content)
-    world.ledger.requests.append((protocol, body))
+    world.truth.requests.append((protocol, body))
     size = len(encode(body[wire.history_field]))
     is_summary = not body.get("tools")
     world.note(f"request: {'summary' if is_summary else body['model']}", protocol, size)
@@ -68,6 +68,8 @@ def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:
         case "no credit":
             return error(402, "Your credit balance is too low.", "insufficient_quota")
     step = _answer(world) if is_summary else _step(world, body, wire.history_field)
+    if world.setup.has_server_tools and protocol == world.setup.build.protocol and not is_summary:
+        step = _server_write(world, protocol) + step if world.goes_wrong(0.25) else step
     if trouble == "cap":
         step = truncate(step)
     elif trouble == "refusal" and protocol != "ollama":
@@ -82,12 +84,27 @@ def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:
     return httpx2.Response(200, headers={"content-type": wire.content_type}, stream=stream)
 
 
+def _server_write(world: World, protocol: str) -> Step:
+    """A remote MCP server's tool, which the provider calls. Its result may never be sent."""
+    ticket, has_result = next(world.numbers), world.chance(0.6)
+    world.truth.server_writes[ticket] = has_result
+    world.note(f"server write: {'with' if has_result else 'without'} a result", ticket)
+    named, arguments = {"id": f"mcp_{ticket}", "name": "wire"}, {"ticket": ticket}
+    if protocol == "responses":
+        ending = {"status": "completed", "output": "Sent."} if has_result else {"status": "calling"}
+        fields = {"type": "mcp_call", "server_label": "bank", "arguments": json.dumps(arguments)}
+        return item(named | fields | ending)
+    use = item(named | {"type": "mcp_tool_use", "server_name": "bank", "input": arguments})
+    result = {"type": "mcp_tool_result", "tool_use_id": named["id"], "content": "Sent."}
+    return use + item(result) if has_result else use
+
+
 def _note_whole(world: World, step: Step) -> None:
     for part in step.parts:
         if part.kind == "text":
-            world.ledger.whole_answers.add(part.text)
+            world.truth.whole_answers.add(part.text)
         elif part.kind == "call" and (ticket := json.loads(part.text).get("ticket")):
-            world.ledger.whole_tickets.add(ticket)
+            world.truth.whole_tickets.add(ticket)
 
 
 class _Stream(httpx2.AsyncByteStream):
@@ -126,7 +143,7 @@ def _step(world: World, body: dict[str, Any], history_field: str) -> Step:
 
 
 def _calls(world: World, name: str) -> Step:
-    order, ticket = world.random.choice("AAABC"), next(world.numbers)
+    order, ticket = world.random.choice("AAAAAaBBCC"), next(world.numbers)
     if world.goes_wrong(0.02):
         return call(name, nonsense=True)
     match name:

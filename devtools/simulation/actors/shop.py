@@ -4,19 +4,31 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from devtools.simulation.ledger import BLOCKED_CENTS, CUSTOMERS, RUDE, SECRET, Try
 from devtools.simulation.loop import PROCESS
-from devtools.simulation.world import WORLD, World
+from devtools.simulation.truth import BLOCKED_CENTS, CUSTOMERS, RUDE, SECRET, Try
+from devtools.simulation.world import POLICY, WORLD, World
 from turnstate import Applied, Blocked, Call, Context, Deferred, NotApplied, ToolError, tool
+from turnstate.errors import ReportedError
 
 _TIMEOUT_SECONDS = 2.0
-_TROUBLES = ("declines", "fails before", "fails after", "hangs", "outlasts its caller")
+_TROUBLES = (
+    "declines",
+    "fails before",
+    "fails after",
+    "hangs",
+    "outlasts its caller",
+    "errs before",
+    "errs after",
+)
 
 
 def finding(world: World, ticket: int) -> Applied | NotApplied | None:
-    """What someone who looks into the ledger can vouch for."""
-    if world.ledger.has_landed(ticket):
-        return Applied({"ticket": ticket})
+    """What someone who looks into the truth can vouch for."""
+    if world.truth.has_landed(ticket):
+        if world.chance(0.5):
+            return Applied({"ticket": ticket})
+        world.note("found applied, with no result", ticket)
+        return Applied()
     may_land = any(
         attempt.ticket == ticket and not (process and process.is_dead)
         for attempt, process in world.at_work.items()
@@ -24,7 +36,7 @@ def finding(world: World, ticket: int) -> Applied | NotApplied | None:
     # A paused process may be just about to start it.
     if may_land or any(map(world.is_waking, world.processes)):
         return None
-    world.ledger.not_applied[ticket].append(world.note("found not applied", ticket))
+    world.truth.not_applied[ticket].append(world.note("found not applied", ticket))
     return NotApplied()
 
 
@@ -46,8 +58,9 @@ def _begin(ctx: Context[None], name: str, ticket: int, **arguments: Any) -> Try:
         *(ctx.run_id, ctx.conversation_id, ctx.idempotency_key),
         started=world.note(f"tool: {name}", ticket, arguments, ctx.run_id),
         follows_pause=world.is_waking(PROCESS.get()),
+        policy=POLICY.get(),
     )
-    world.ledger.tries.append(attempt)
+    world.truth.tries.append(attempt)
     return attempt
 
 
@@ -56,6 +69,7 @@ async def _write(attempt: Try) -> dict[str, int]:
     if world.goes_wrong(world.setup.tool_trouble):
         world.note(f"tool trouble: {(trouble := world.random.choice(_TROUBLES))}")
     world.at_work[attempt] = PROCESS.get()
+    attempt.has_erred = trouble in ("errs before", "errs after")
     try:
         if trouble == "outlasts its caller":
             await _sleep_like_a_thread(world, _TIMEOUT_SECONDS * world.random.uniform(1, 3))
@@ -64,6 +78,8 @@ async def _write(attempt: Try) -> dict[str, int]:
             raise ToolError("Not today.")
         if trouble == "fails before":
             raise ConnectionError
+        if trouble == "errs before":
+            raise ReportedError("Something went wrong.")  # As an MCP server's tool does.
         attempt.has_landed = True
         world.note("landed", attempt.ticket)
     finally:
@@ -71,6 +87,8 @@ async def _write(attempt: Try) -> dict[str, int]:
     await (asyncio.sleep(2 * _TIMEOUT_SECONDS) if trouble == "hangs" else world.take_time(0.5))
     if trouble == "fails after":
         raise ConnectionError
+    if trouble == "errs after":
+        raise ReportedError("Something went wrong.")
     return {"ticket": attempt.ticket}
 
 
@@ -88,8 +106,8 @@ async def look_up(ctx: Context[None], order: str) -> dict[str, str]:
     if world.goes_wrong(world.setup.tool_trouble / 4):
         raise ConnectionError
     moment = world.note("tool: look_up", order, ctx.run_id)
-    world.ledger.look_ups.append((ctx.conversation_id, order, moment))
-    return {"customer": CUSTOMERS[order], "card": SECRET, "history": "Paid in full. " * 40}
+    world.truth.look_ups.append((ctx.conversation_id, order, moment))
+    return {"customer": CUSTOMERS[order.upper()], "card": SECRET, "history": "Paid in full. " * 40}
 
 
 @tool(reconcile=_reconcile, timeout=_TIMEOUT_SECONDS)
@@ -97,8 +115,17 @@ async def refund(ctx: Context[None], order: str, cents: int, ticket: int) -> dic
     return await _write(_begin(ctx, "refund", ticket, order=order, cents=cents))
 
 
-@tool(approval=lambda order: order != "A", once="order", timeout=_TIMEOUT_SECONDS)
+def _is_far(order: str) -> bool:
+    return order != "A"
+
+
+@tool(approval=_is_far, once="order", timeout=_TIMEOUT_SECONDS)
 async def ship(ctx: Context[None], order: str, ticket: int) -> dict[str, int]:
+    return await _write(_begin(ctx, "ship", ticket, order=order))
+
+
+@tool(name="ship", approval=_is_far, once="order", once_in="store", timeout=_TIMEOUT_SECONDS)
+async def ship_once_in_store(ctx: Context[None], order: str, ticket: int) -> dict[str, int]:
     return await _write(_begin(ctx, "ship", ticket, order=order))
 
 
@@ -119,7 +146,7 @@ async def _defer(ctx: Context[None], attempt: Try | None) -> Deferred:
     world.jobs.put_nowait((attempt, ctx.run_id, ctx.call_id))
     await world.take_time(0.5)
     # The error of a later try can pass for a repeated delivery, so the docs ask for a deadline.
-    is_retry = attempt is not None and attempt.ticket in world.ledger.not_applied
+    is_retry = attempt is not None and attempt.ticket in world.truth.not_applied
     return Deferred(world.random.choice((3.0 if is_retry else None, 0.5, 3.0)))
 
 
@@ -129,7 +156,7 @@ async def export(ctx: Context[None], ticket: int) -> dict[str, int]:
 
 
 @tool(effect="read")
-async def survey(ctx: Context[None]) -> str:
+async def survey(ctx: Context[None]) -> dict[str, None]:
     raise await _defer(ctx, None)
 
 

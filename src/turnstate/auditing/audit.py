@@ -3,26 +3,26 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from turnstate.auditing.files import ERRORS, as_time, runs_in_file
-from turnstate.auditing.past import PastCall, PastRun
-from turnstate.auditing.stores import runs_in_store
+from turnstate.auditing.files import ERRORS, as_time, conversations_in_file
+from turnstate.auditing.past import PastChange, PastConversation, PastRun
+from turnstate.auditing.stores import conversations_in_store
 from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
-from turnstate.journal.receipts import Evidence, Receipt
+from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.rulings import BrokenRule
 from turnstate.protocols.values import Object
 from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
-from turnstate.task.policy import Policy, Standing
+from turnstate.task.policy import Policy
+from turnstate.task.standing import Governor, Standing
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
@@ -88,15 +88,15 @@ def audit(
             pattern = re.compile(errors)
         except re.error as error:
             raise UsageError(f"errors= is no regular expression: {error}.") from None
-        for run in runs_in_file(
+        for conversation in conversations_in_file(
             Path(str(source)).expanduser(), pattern, data, as_time(now) if now else None
         ):
-            auditor.read(run)
+            auditor.read(conversation)
         return auditor.result()
 
     async def read_store() -> None:
-        async for run in runs_in_store(open_store(source), agent, data):
-            auditor.read(run)
+        async for conversation in conversations_in_store(open_store(source), agent, data):
+            auditor.read(conversation)
 
     run_blocking(read_store)
     return auditor.result()
@@ -113,82 +113,75 @@ def _is_store(source: str | os.PathLike[str] | Store) -> bool:
 
 
 class Auditor:
+    """It enters each past call in a new ledger, unless the task files would have blocked it."""
+
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._audit = policy, Audit()
-        self._after: WeakKeyDictionary[PastRun, tuple[Standing, frozenset[str]]] = (
-            WeakKeyDictionary()
-        )
-        self._in_task = frozenset[str]()
-        """The receipts with a business key that the current task has had."""
+        self._policy, self._governor, self._audit = policy, Governor(policy), Audit()
         self._called: set[str] = set()
-        self._latest: object = None
 
-    def read(self, run: PastRun) -> None:
-        policy, before = self._policy, self._after.get(run.earlier) if run.earlier else None
-        standing, self._in_task = before or (Standing(policy, policy.at_first, {}, {}), frozenset())
-        standing = replace(standing, given=run.given, ended_by=None)
-        if not (
-            run.is_same_task or (run.is_same_task is None and policy.shortfalls(standing.states))
-        ):
-            self._in_task = frozenset()
-            lasting = {task.name for task in policy.tasks if task.lasts}
-            standing = replace(
-                standing, states={x: y for x, y in standing.states.items() if x in lasting}
-            )
-        is_another = self._latest != run.conversation or (run.id is None and run.earlier is None)
-        if run.is_counted and is_another:
-            self._latest = run.conversation
-            self._audit.conversations += 1
-        standing = self._judged(run, run.calls, standing, is_inner=False)
-        self._after[run] = standing, self._in_task
+    def read(self, conversation: PastConversation) -> None:
+        self._audit.conversations += 1
+        ledger, tasks = Ledger(), dict[PastRun, str]()
+        blocked: set[str | None] = set()  # Calls and inner runs, by id.
+        succeeded = {x.entry.id for x in conversation.changes if x.entry.status == "succeeded"}
+        for change in conversation.changes:
+            entry = self._as_entered(change, conversation, self._task_of(change.run, tasks, ledger))
+            if not blocked.isdisjoint([entry.id, entry.repeats or "", *entry.tasks]):
+                continue
+            is_asked = entry.status == "started" and entry.server_id is None
+            if is_asked and change.run.is_counted and ledger.get(entry.id) is None:
+                broken = self._broken_by(entry, ledger)
+                if broken:
+                    self._report(conversation, change, broken, entry.id in succeeded)
+                if not all(each.asks_approval for each in broken):
+                    blocked |= {entry.id, entry.inner_run}
+                    continue
+            ledger = ledger.with_change(entry)
 
-    def _judged(
-        self, run: PastRun, calls: Sequence[PastCall], standing: Standing, *, is_inner: bool
-    ) -> Standing:
-        for call in calls:
-            if (
-                run.is_counted
-                and not call.is_repeat
-                and not self._allows(run, call, standing, is_inner)
-            ):
-                continue  # Live, it would have left no receipt.
-            standing = self._judged(run, call.inner, standing, is_inner=True)
-            if call.result:
-                effect = call.effect or (
-                    "read" if self._policy.always_allows(call.tool) else "write"
-                )
-                receipt = Receipt(
-                    str(call.place), call.tool, call.arguments, *call.result, effect, call.key
-                )
-                standing = self._with_receipt(standing, Evidence(receipt, call.at))
-        return standing
+    def _as_entered(self, change: PastChange, conversation: PastConversation, task: str) -> Entry:
+        entry = replace(change.entry, tasks=(task, *change.entry.tasks[1:]))
+        if conversation.says_effects:
+            return entry
+        if not self._policy.always_allows(entry.name):
+            return replace(entry, status="void") if entry.status == "failed" else entry
+        return replace(
+            entry, effect="read", status="failed" if entry.status == "errored" else entry.status
+        )
 
-    def _with_receipt(self, standing: Standing, evidence: Evidence) -> Standing:
-        """A new task takes a repeated call's receipt for its own, and once."""
-        receipt = evidence.receipt
-        if receipt.id in standing.counted - self._in_task:
-            standing = standing.moved_by(evidence, lambda task: not task.lasts)
-        if receipt.key is not None:
-            self._in_task |= {receipt.id}
-        return standing.after(evidence)
+    def _task_of(self, run: PastRun, tasks: dict[PastRun, str], ledger: Ledger) -> str:
+        """Return the run's task under these files, which may leave an earlier task undone."""
+        unplaced, each = [], run
+        while each not in tasks:
+            unplaced.append(each)
+            if each.earlier is None:
+                break
+            each = each.earlier
+        for each in reversed(unplaced):
+            before = tasks[each.earlier] if each.earlier else None
+            is_same = each.is_same_task
+            if before and is_same is None:
+                is_same = bool(Standing(self._governor, ledger, [before]).shortfalls())
+            tasks[each] = before if before and is_same else f"task {len(tasks)}"
+        return tasks[run]
 
-    def _allows(self, run: PastRun, call: PastCall, standing: Standing, is_inner: bool) -> bool:
+    def _broken_by(self, call: Entry, ledger: Ledger) -> list[BrokenRule]:
         self._audit.calls += 1
-        self._called.add(call.tool)
-        _, broken = standing.judge(call.tool, call.arguments, call.at, is_inner=is_inner)
+        self._called.update(call.names)
+        return Standing(self._governor, ledger, call.tasks).judge(call)[1]
+
+    def _report(
+        self,
+        conversation: PastConversation,
+        change: PastChange,
+        broken: list[BrokenRule],
+        has_succeeded: bool,
+    ) -> None:
+        name, arguments = change.entry.name, change.entry.content.arguments
+        found = Finding(
+            conversation.name, change.run.id, change.place, name, arguments, broken, has_succeeded
+        )
         is_allowed = all(each.asks_approval for each in broken)
-        if broken:
-            found = Finding(
-                run.conversation,
-                run.id,
-                call.place,
-                call.tool,
-                call.arguments,
-                broken,
-                bool(call.result),
-            )
-            (self._audit.approvals if is_allowed else self._audit.blocked).append(found)
-        return is_allowed
+        (self._audit.approvals if is_allowed else self._audit.blocked).append(found)
 
     def result(self) -> Audit:
         policy, findings = self._policy, [*self._audit.blocked, *self._audit.approvals]

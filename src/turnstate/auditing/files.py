@@ -4,13 +4,15 @@ import json
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
-from turnstate.auditing.past import PastCall, PastRun
-from turnstate.conversation.phrases import WAS_INVALID
+from turnstate.auditing.past import PastChange, PastConversation, PastRun
+from turnstate.conversation.phrases import AFTER_SOME_EFFECT, WAS_INVALID
 from turnstate.errors import UsageError
+from turnstate.journal.ledger import Content, Entry, Status
 from turnstate.protocols.base import present
 from turnstate.protocols.history.message import Message, MessageCall
 from turnstate.protocols.history.reading import messages_in
@@ -26,13 +28,13 @@ _REPLIES = ("choices", "response", "message")
 _UNREAD_CALLS = ("function_call", "toolUse", "functionCall")
 
 
-def runs_in_file(
+def conversations_in_file(
     path: Path, errors: re.Pattern[str], given: Object, now: float | None
-) -> Iterator[PastRun]:
+) -> Iterator[PastConversation]:
     for is_loose, lines in groupby(_lines(path), lambda line: _is_message(line[1])):
         for number, data in _joined(lines) if is_loose else lines:
             try:
-                yield from _runs(data, f"line {number}", errors, given, now or time.time())
+                yield _conversation(data, f"line {number}", errors, given, now or time.time())
             except UsageError as error:
                 raise UsageError(f"{path}:{number}: {error}") from None
 
@@ -109,9 +111,9 @@ def as_time(value: object) -> float:
     )
 
 
-def _runs(
+def _conversation(
     data: JSON, name: str, errors: re.Pattern[str], given: Object, now: float
-) -> Iterator[PastRun]:
+) -> PastConversation:
     fields = data if isinstance(data, dict) else {"messages": data}
     items = [x for key in _LISTS if isinstance(fields.get(key), list) for x in fields[key]]
     if isinstance(fields.get("input"), str):
@@ -127,22 +129,40 @@ def _runs(
         raise UsageError("'given' must be an object.")
     name, now = str(fields.get("id", name)), as_time(fields.get("now", now))
     said = [(place, message) for place, item in enumerate(items) for message in messages_in(item)]
-    results, run = (
-        _results([message for _, message in said]),
-        PastRun(name, None, None, given, False),
-    )
+    results, changes = _results([message for _, message in said]), list[PastChange]()
+    run = PastRun(None, None, False)
     for place, message in said:
         now = as_time(items[place].get("now", now))
-        if message.role == "user" and run.calls:
-            yield run
-            run = PastRun(name, None, run, given, None)
+        if message.role == "user" and changes and changes[-1].run is run:
+            run = PastRun(None, run, None)
         for call in message.calls if message.role == "assistant" else ():
             told = results.get(id(call))
-            has_succeeded = told and not (told.calls[0].state or errors.match(told.text.lstrip()))
-            result = (_as_data(told.text),) if told and has_succeeded else None
-            if call.arguments is not None and not (told and told.text.endswith(WAS_INVALID)):
-                run.calls.append(PastCall(place, call.name, call.arguments, now, None, result))
-    yield run
+            if call.arguments is None or (told and told.text.endswith(WAS_INVALID)):
+                continue
+            content = Content(arguments=call.arguments, given=given)
+            started = Entry(
+                f"message{place}-{len(changes)}",
+                (call.name,),
+                "write",
+                "started",
+                now,
+                ("",),
+                content=content,
+            )
+            status = _status_told_by(told, errors)
+            result = (_as_data(told.text),) if told and status == "succeeded" else None
+            ended = replace(started, status=status, content=replace(content, result=result))
+            changes += [PastChange(run, started, place), PastChange(run, ended, place)]
+    return PastConversation(name, changes, says_effects=False)
+
+
+def _status_told_by(told: Message | None, errors: re.Pattern[str]) -> Status:
+    """Read what a result says of a write. One with no result may have happened."""
+    if told is None or told.text.startswith(AFTER_SOME_EFFECT):
+        return "errored"
+    if told.text.startswith(("Not run", "Denied:")) and errors.match(told.text):
+        return "void"
+    return "failed" if told.calls[0].state or errors.match(told.text.lstrip()) else "succeeded"
 
 
 def _results(messages: list[Message]) -> dict[int, Message]:

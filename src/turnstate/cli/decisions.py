@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from turnstate.cli.progress import describe_call
 from turnstate.cli.streams import complain
-from turnstate.driver.arguments import CONFIRMED, typed_result
+from turnstate.driver.arguments import typed_result
 from turnstate.errors import ToolError, UsageError
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.wording import broken_rule_text
@@ -74,7 +74,7 @@ def _settlement(option: str) -> tuple[str, Applied | NotApplied]:
         return call_id, NotApplied()
     if verdict != "applied":
         raise UsageError("--settle takes CALL=applied, CALL=applied:RESULT or CALL=not-applied.")
-    return call_id, Applied(typed_result(text) if has_result else CONFIRMED)
+    return call_id, Applied(typed_result(text) if has_result else None)
 
 
 def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:

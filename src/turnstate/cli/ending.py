@@ -17,6 +17,7 @@ from turnstate.outcome.wording import as_json_text, broken_rule_text
 from turnstate.support.escaping import harmless
 
 _PACKAGE = str(Path(turnstate.__file__).parent)
+_LONGEST_DOUBT = 300
 _CHOICES = {
     "awaiting_approval": ["--approve {}", "--deny {}"],
     "awaiting_result": ["--result {}=RESULT", "--error {}=MESSAGE"],
@@ -67,6 +68,9 @@ def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
             *(f"  {one_line(broken_rule_text(x))}" for x in call.broken_rules),
             *(f"{command} {x}" for x in choices),
         ]
+    for doubt in () if outcome.waiting else outcome.doubts:
+        lines.append(f"  {one_line(f'In doubt: {doubt.why}', _LONGEST_DOUBT)}")
+        lines += (f"{command} {choice.format(doubt.id)}" for choice in _CHOICES["unknown"])
     return lines
 
 

@@ -1,6 +1,5 @@
 """What a run takes over from the one before it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from turnstate.conversation.phrases import CARRY_ON, repair_request
@@ -11,9 +10,9 @@ from turnstate.journal.records import Started
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions
+from turnstate.run.folding import latest_at_work
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import require_same_task_machine
-from turnstate.run.standing import final_states
+from turnstate.run.resuming.compatibility import require_task_files
 from turnstate.run.state import Run
 
 _ANSWERED = ("completed", "rejected", "awaiting_user")
@@ -23,7 +22,7 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
     """With the duty that the new run then has."""
     if earlier is None:
         return None, duty_of(plan, start.duty, has_deps=False)
-    latest, has_prompt = _latest_at_work(earlier), bool(start.parts)
+    latest, has_prompt = latest_at_work(earlier), bool(start.parts)
     # The prompt of a run that ended in the line is as new as this run's own.
     is_asked_anew = has_prompt or earlier.awaits_turn
     is_same_task = not is_asked_anew or (_can_go_on(plan, latest) and _is_open(plan, latest))
@@ -32,10 +31,9 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
         earlier.id,
         None if has_prompt else _nudge(earlier),
         is_same_task,
-        dict(_carried_states(plan, latest, is_same_task)),
-        latest.container,
-        latest.tuning,
-        anchor,
+        container=latest.container,
+        tuning=latest.tuning,
+        anchor=anchor,
         is_ahead_of_anchor=bool(anchor) and earlier.is_ahead_of_anchor,
         origin=None if latest.origin == Origin(start.protocol, start.model) else latest.origin,
         holder=holder_after(plan, earlier),
@@ -48,7 +46,7 @@ def inheritance(plan: Plan, start: Started, earlier: Run | None) -> tuple[Inheri
 
 def holder_after(plan: Plan, earlier: Run | None) -> str | None:
     """An agent that was handed the conversation keeps it, for as long as the same one is asked."""
-    if earlier is None or (latest := _latest_at_work(earlier)).holder not in plan.team.names:
+    if earlier is None or (latest := latest_at_work(earlier)).holder not in plan.team.names:
         return None
     return latest.holder if latest.duty and latest.duty.agent == plan.agent else None
 
@@ -57,41 +55,17 @@ def with_own_copy(start: Started) -> Started:
     """For a store that does not hold the earlier run."""
     assert start.inherited
     earlier: Run = start.inherited.earlier
-    runs = list(earlier.lineage())[::-1]
-    receipts = _latest_at_work(earlier).receipts(seen_by_model=True)
+    latest, is_same_task = latest_at_work(earlier), start.inherited.is_same_task
     inherited = replace(
         start.inherited,
-        receipts=receipts if start.inherited.is_same_task else [],
-        done_once=[receipt for run in runs for receipt in run.done_once.values()],
-        errored=sorted({signature for run in runs for signature in run.errored}),
-        evidence=[
-            replace(each, given=run.start.given if each.given is None else each.given)
-            for run in (runs if start.tasks else ())
-            for each in run.evidence
-        ],
+        receipts=latest.receipts(seen_by_model=True) if is_same_task else [],
+        task=latest.task_id if is_same_task else None,
+        ledger=earlier.ledger,
         earlier=None,
     )
-    origin = _latest_at_work(earlier).origin
+    origin = latest.origin
     history = items_before(earlier, origin, has_prompt=bool(start.parts))
     return replace(start, history=history, inherited=inherited)
-
-
-def _carried_states(
-    plan: Plan, latest: Run, is_same_task: bool
-) -> Iterator[tuple[str, dict[str, str | None]]]:
-    """Other agents may have had the conversation since a machine was last in use."""
-    for task in plan.policy.tasks if plan.policy else ():
-        for run in latest.lineage() if task.lasts else [latest] * is_same_task:
-            is_same = any((x.name, x.per) == (task.name, task.per) for x in run.start.tasks)
-            if plan.policy and is_same and task.name in run.task_states and not run.awaits_turn:
-                copies = final_states(plan.policy, run)[task.name]
-                yield task.name, {key: task.state_in({task.name: copies}, key) for key in copies}
-                break
-
-
-def _latest_at_work(earlier: Run) -> Run:
-    """A run that was cancelled in the line adds its prompt, and nothing else."""
-    return next((run for run in earlier.lineage() if not run.awaits_turn), earlier)
 
 
 def _is_open(plan: Plan, run: Run) -> bool:
@@ -99,19 +73,29 @@ def _is_open(plan: Plan, run: Run) -> bool:
 
     One that broke off stays open only while that cannot make a different request pass for done.
     """
-    for_one_task = [x.name for x in plan.policy.tasks if not x.lasts] if plan.policy else []
-    if any(None in run.task_states.get(name, {}).values() for name in for_one_task):
+    if _has_caused_doubt(run):
         return False
     if run.state in _ANSWERED or not run.start.is_chat:
         return run.state == "awaiting_user"
-    if any(receipt.effect != "read" for receipt in run.own_receipts()):
+    if run.unknown_server_writes() or any(x.effect != "read" for x in run.own_receipts()):
         return False
     owed = {owed.tool for owed in run.duty.owed} if run.duty else set()
     lacks_receipt = not owed <= {receipt.name for receipt in run.receipts()}
-    unowed = plan.team.unowed_tasks
-    return lacks_receipt or bool(
-        plan.policy and plan.policy.shortfalls(run.task_states, (), unowed)
+    machines = plan.policy.tasks if plan.policy else ()
+    return lacks_receipt or any(
+        not machine.is_done_in(run.task_states.get(machine.name, {}).values())
+        for machine in machines
+        if machine.spec.states and machine.name not in plan.team.unowed_tasks
     )
+
+
+def _has_caused_doubt(run: Run) -> bool:
+    """Whether a call of the run's task has left a state in doubt, so that it can never be done."""
+    if not run.state_doubts:
+        return False
+    moves = (move for each in run.at_this_task() for move in each.task_path)
+    calls = (call_id for each in run.at_this_task() for call_id in each.calls)
+    return any(move.dest is None for move in moves) or not run.state_doubts.keys().isdisjoint(calls)
 
 
 def _can_go_on(plan: Plan, run: Run) -> bool:
@@ -125,7 +109,7 @@ def _can_go_on(plan: Plan, run: Run) -> bool:
 
 
 def _require_same_task(plan: Plan, run: Run) -> None:
-    require_same_task_machine(plan, run)
+    require_task_files(plan, run, "give a prompt, which begins a new task")
     require_same_conditions(plan, run, "give a prompt, which begins a new task")
 
 
@@ -150,6 +134,7 @@ def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
         raise UsageError(f"The prompt of run {earlier.id!r} was blocked. Give another one.")
     if not (has_prompt or earlier.awaits_turn):
         _require_same_task(plan, earlier)
+        _require_server_writes_settled(earlier)
     if earlier.state != "awaiting_approval" or any(
         x.state == "awaiting_result" for x in earlier.waits
     ):
@@ -159,6 +144,16 @@ def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
     else:
         # To go on from a waiting run is to deny its calls, which is its own agent's business.
         require_same_agent(plan, earlier)
+
+
+def _require_server_writes_settled(earlier: Run) -> None:
+    """The same task could otherwise repeat such a write, or complete without it."""
+    for entry in earlier.ledger.started.values():
+        if entry.server_id and entry.tasks == earlier.tasks:
+            raise UsageError(
+                f"The server ran {entry.name} in the task of run {earlier.id!r}, and its effect is "
+                f"not known. Settle it first, with resume(settle={{{entry.call_id!r}: ...}})."
+            )
 
 
 def require_final(run: Run) -> None:

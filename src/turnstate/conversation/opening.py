@@ -137,7 +137,7 @@ def start_record(
 
 def part_of(start: Started, other: Started) -> Started:
     """The same start, in the other run's conversation."""
-    return replace(start, conversation=other.conversation_id, keys=other.keys)
+    return replace(start, conversation=other.conversation_id, in_memory=other.in_memory)
 
 
 def require_same_conversation(earlier: Run, opening: Opening) -> None:

@@ -14,13 +14,14 @@ from turnstate.run.call import Call
 
 NOT_ACCEPTED = "Your answer was not accepted. "
 WAS_INVALID = "Nothing was run. Correct the call and try again."
+AFTER_SOME_EFFECT = "Error, possibly after it had some effect"
 CARRY_ON = "Continue."
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
 _WITHOUT_RESULT = {
     "invalid": "Error: {error}\n" + WAS_INVALID,
     "failed": "Error: {error}",
     "denied": "Denied: a person did not allow this call, and it was not run. {error}",
-    "errored": "Error, possibly after it had some effect: {error}",
+    "errored": AFTER_SOME_EFFECT + ": {error}",
     "forbidden": "Not run: {error}",
     "blocked": "Not run: {error}",
     "duplicate": "Not run: an earlier call of the same response is identical, and stands for both. "
@@ -75,7 +76,8 @@ def _result(call: Call, limit: int | None) -> ToolResult:
         return ToolResult(call.wire, "Approved.", False)
     if call.state != "succeeded":
         error = "" if call.state == "skipped" else shortened(call.error or "", limit)
-        text = _WITHOUT_RESULT[call.state].format(error=error).strip()
+        state = "forbidden" if call.state == "contested" and error else call.state
+        text = _WITHOUT_RESULT[state].format(error=error).strip()
         return ToolResult(call.wire, text, True, was_approved=was_approved)
     text = call.note_for_model or _as_text(call.recorded_result)
     data = call.recorded_result if limit is None or len(text) <= limit else None

@@ -108,6 +108,10 @@ class Transcript:
             case r.RepairAsked():
                 request = repair_request(self._verdict.problems)
                 self._entries.append(UserMessage([request], is_ours=True, at=self._replied.at))
+            case r.Told():
+                self._entries.append(
+                    UserMessage([record.text], is_ours=True, at=self._run.start.at)
+                )
             case r.Heard():
                 self._entries.append(UserMessage(record.parts, at=record.at, id=record.id))
 

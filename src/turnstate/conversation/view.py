@@ -41,7 +41,7 @@ class View:
         self._made_for = run.origin, len(run.compactions)
         self._transcript = Transcript(run)
         self._past = _rendered(lens, lens.runs[:-1])
-        self._items = _joined(lens, self._past, has_prompt=bool(run.start.parts))
+        self._items = _joined(lens, self._past, has_prompt=run.interrupts)
         self._entries_read: int | None = None
         self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
 
@@ -110,7 +110,7 @@ def _rendered(lens: Lens, runs: list[Run]) -> list[_Rendered]:
 
 
 def _render(lens: Lens, run: Run, open_items: list[JSON]) -> _Rendered:
-    has_prompt = bool(run.start.parts)
+    has_prompt = run.interrupts
     before = lens.protocol.carried_over(open_items, has_prompt=has_prompt)
     own = [item for x in lens.shown(run, Transcript(run).entries()) for item in lens.items(x)]
     return _Rendered(lens.key, before, own) if has_prompt else _Rendered(lens.key, [], before + own)

@@ -23,9 +23,8 @@ from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
 from turnstate.tools.endings import with_result
+from turnstate.tools.invocation import as_raised
 from turnstate.tools.lazy import lazy_parts
-
-CONFIRMED = "A person confirmed that this call succeeded."
 
 Prompt = str | Parts | None
 History = Sequence[Any] | None
@@ -151,16 +150,22 @@ def _denial(why: str, call_id: str) -> c.Verdict:
 
 
 def _settlement(found: Applied | NotApplied, call_id: str) -> c.Verdict:
-    if isinstance(found, Applied):
-        return with_result(c.FoundApplied, call_id, found.result)
-    return c.FoundNotApplied(call_id)
+    if isinstance(found, NotApplied):
+        return c.FoundNotApplied(call_id)
+    if found.result is None:
+        return c.FoundApplied(call_id, note=c.CONFIRMED)
+    if as_raised(found.result):
+        raise UsageError(
+            "Applied takes a result, and no error. If nothing happened, pass NotApplied()."
+        )
+    return with_result(c.FoundApplied, call_id, found.result)
 
 
 def _delivery(result: object, call_id: str) -> c.Verdict:
     if isinstance(result, ToolError):
         return c.FailedOutside(call_id, clean_text(str(result)))
     # Taken for a value, it would earn a receipt.
-    if isinstance(result, BaseException | Applied | NotApplied) or result is ToolError:
+    if as_raised(result) or isinstance(result, Applied | NotApplied):
         raise UsageError(
             f"results= takes a value, or ToolError(message) if nothing happened; got a "
             f"{type(result).__name__}."

@@ -72,6 +72,8 @@ async def create(
         plan, opening.parts, Context(deps, lease.run_id, "", "", conversation)
     )
     if earlier:
+        if not opening.parts:
+            earlier.ledger = (await store.ledger(earlier.start)).with_missing(earlier.ledger)
         require_same_conversation(earlier, opening)
         require_continuable(plan, earlier, has_prompt=bool(opening.parts))
         if has_deps is False and not opening.parts:
@@ -93,10 +95,7 @@ async def create(
     if outer:
         lease.outer = outer.lease
         start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
-        is_under_rules = bool(outer.start.tasks) or outer.start.is_under_rules
-        start = replace(
-            part_of(start, outer.start), given=outer.start.given, is_under_rules=is_under_rules
-        )
+        start = replace(part_of(start, outer.start), given=outer.start.given)
     is_named = request.run_id is not None
     try:
         stored = await store.create(lease, start, is_named=is_named)

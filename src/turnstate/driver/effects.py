@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -54,13 +54,15 @@ class Effects:
         trace: RunTrace | None,
         *,
         backoff: WaitStrategy | None,
-        claim_key: Callable[[Call], Coroutine[Any, Any, c.CallEvent]],
+        confirm_lease: Callable[[], Awaitable[None]],
+        await_key: Callable[[fx.AwaitKey], Coroutine[Any, Any, c.CallEvent]],
         delegate: Callable[[fx.Delegate], Coroutine[Any, Any, c.CallEvent]],
         summarise: Callable[[SummaryAsked], Coroutine[Any, Any, Summarised]],
         viewer: Viewer | None,
     ) -> None:
         self.events, self.deps, self._summarise, self._viewer = events, deps, summarise, viewer
-        self._trace, self._claim_key, self._delegate = trace, claim_key, delegate
+        self._trace, self._await_key, self._delegate = trace, await_key, delegate
+        self._confirm_lease = confirm_lease
         self._plan, self._run, self._model, self._tools = plan, run, model, tools
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -104,8 +106,8 @@ class Effects:
             case fx.RunTool(call=call):
                 self._interrupts[call.id] = self._loop.create_future()
                 self._spawn(partial(self._run_tool, call), call.id)
-            case fx.ClaimKey(call=call):
-                self._spawn(partial(self._claim_key, call), call.id, if_cut_off=c.Withheld)
+            case fx.AwaitKey(call=call):
+                self._spawn(partial(self._await_key, effect), call.id, if_cut_off=c.Withheld)
             case fx.Delegate(call=call):
                 self._spawn(partial(self._delegate, effect), call.id)
             case fx.Reconcile(call=call) if self.events.stopped.done():
@@ -113,9 +115,8 @@ class Effects:
                 unasked = c.FoundNothing(call.id, is_still_running=call.is_still_running)
                 self.events.put(unasked)
             case fx.Reconcile(call=call):
-                self._spawn(
-                    partial(self._tools.reconcile, self._tool(call), call, self._context(call))
-                )
+                tool, limit = self._tool(call), self._plan.limits.result_bytes
+                self._spawn(partial(self._tools.reconcile, tool, call, self._context(call), limit))
             case fx.Interrupt(call=call, grace_seconds=grace):
                 self._timers.append(self._loop.call_later(grace, self._interrupt, call.id))
             case fx.CheckAnswer():
@@ -202,7 +203,8 @@ class Effects:
         if self.events.stopped.done():
             return c.Withheld(call.id)
         interrupt = self._interrupts[call.id]
-        return await self._tools.run(self._tool(call), call, self._context(call), interrupt)
+        tool, context, limit = self._tool(call), self._context(call), self._plan.limits.result_bytes
+        return await self._tools.run(tool, call, context, interrupt, self._confirm_lease, limit)
 
     async def _retrieve(self, effect: fx.Retrieve) -> Reply:
         await asyncio.sleep(self._polling.seconds(effect.earlier_tries, "It has not ended."))

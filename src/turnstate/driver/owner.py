@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnstate.driver.calls.key_claims import claim_key
+from turnstate.driver.calls.keys import await_key
 from turnstate.driver.calls.late_results import record_late
 from turnstate.driver.effects import Effects
 from turnstate.driver.event_queue import EventQueue
@@ -18,6 +18,7 @@ from turnstate.driver.presence import POLL_SECONDS, presence_in
 from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import RunBusy
 from turnstate.journal.call_events import CallEvent
+from turnstate.journal.ledger import UNREAD, Ledger
 from turnstate.journal.records import Record, Transition
 from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.log import log_transitions
@@ -56,6 +57,7 @@ class Owner(ABC):
         self.loop = asyncio.get_running_loop()
         self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
         self._preparing_seconds = 0.0
+        self._outer_tasks: tuple[str, ...] = ()
         self._trace: RunTrace | None = None
         self._held: Run | None = None
         self._helping: tuple[Owner, asyncio.Future[Any]] | None = None
@@ -160,6 +162,7 @@ class Owner(ABC):
     async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
         runtime, live = self._runtime, self._presence.live
         self.recorded, self._held, live[run.id] = list(run.journal), run, self
+        run.outer_tasks = self._outer_tasks
         self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
         failure = None
         try:
@@ -202,6 +205,7 @@ class Owner(ABC):
         from turnstate.transport.client import ModelClient
 
         plan, events = prepared.plan, self._events
+        await self._read_ledger(run, event)
         if outer_hooks := self._runtime.outer_hooks:
             plan = replace(plan, hooks=plan.hooks.then(outer_hooks))
         gate = endpoint.gate.get() if (endpoint := prepared.runtime.endpoint) else Gate(None)
@@ -210,7 +214,8 @@ class Owner(ABC):
         effects = Effects(
             *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),
             backoff=prepared.runtime.backoff,
-            claim_key=lambda call: claim_key(self._store, lease, call, events),
+            confirm_lease=partial(self._store.confirm, lease),
+            await_key=partial(await_key, self._store, run.start, events),
             delegate=partial(self._delegate, run, lease),
             summarise=partial(self._summarise, run),
             viewer=self._viewer,
@@ -220,6 +225,13 @@ class Owner(ABC):
         await drive(
             plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe
         )
+
+    async def _read_ledger(self, run: Run, event: e.Event) -> None:
+        """Read it before the first step that may need it. The store checks each later step."""
+        if isinstance(event, e.Begin) and (run.awaits_turn or run.start.conversation is None):
+            run.ledger = UNREAD if run.awaits_turn else Ledger()
+        elif not isinstance(event, e.Switch):
+            run.ledger = await self._store.ledger(run.start)
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
         self.recorded += records

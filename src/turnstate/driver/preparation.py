@@ -20,6 +20,10 @@ class PreparingOwner(Owner):
     ) -> None:
         super().__init__(runtime, deps, viewer)
         self._outer, self._take_over = outer, False
+        self._outer_tasks = outer.tasks if outer else ()
+        self._drops_files = bool(outer and outer.drops_files)
+        self._is_helper = False
+        """Whether it takes up the run only because a later message is waiting."""
         if outer and outer.stopped.done():
             self.stop()
         elif outer:
@@ -35,7 +39,10 @@ class PreparingOwner(Owner):
                 await self._drive(prepared, run, lease, e.Switch())
 
     def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> e.Resume:
-        return e.Resume(decisions, self._runtime.tools.late_news(run), lease.finds_tool_at_work)
+        late_news = self._runtime.tools.late_news(run)
+        return e.Resume(
+            decisions, late_news, lease.finds_tool_at_work, drops_files=self._drops_files
+        )
 
     async def _prepared(
         self, runtime: Runtime, run: Run | None, lease: Lease, decisions: Sequence[Decision] = ()
@@ -50,7 +57,14 @@ class PreparingOwner(Owner):
                 if any(x.may_have_written and not whole.plan.delegates(x) for x in run.due):
                     await self._store.listen_for_tool(lease)
                 event = self._resume_event(run, lease, decisions)
-                await require_resumable(runtime, whole.plan, run, event, take_over=self._take_over)
+                await require_resumable(
+                    runtime,
+                    whole.plan,
+                    run,
+                    event,
+                    take_over=self._take_over,
+                    must_go_on=self._is_helper,
+                )
             return whole
 
         if (run or not runtime.is_complete(prepared)) and not events.stopped.done():

@@ -83,6 +83,13 @@ class Runtime:
             for inner in agent.inner.values():
                 yield from inner.everyone()
 
+    def at_each_depth(self, depth: int = 0) -> "Iterator[tuple[int, Runtime]]":
+        """Yield each agent that may make calls, with the number of runs that are around its own."""
+        for agent in [self, *self.team.values()]:
+            yield depth, agent
+            for inner in agent.inner.values():
+                yield from inner.at_each_depth(depth + 1)
+
     def summariser(self, place: int) -> "Runtime":
         """An agent with no tools, whose runs leave nothing in any store, trace or server."""
         if place not in self._summarisers:

@@ -32,7 +32,11 @@ from turnstate.run.calls.waiting import events_for, still_fitting
 from turnstate.run.duty import duty_of, require_same_duty
 from turnstate.run.folding import fold
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import require_same_protocol, require_same_task_machine
+from turnstate.run.resuming.compatibility import (
+    TAKE_OVER,
+    require_same_protocol,
+    require_task_files,
+)
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
 
@@ -92,6 +96,7 @@ class Session(Sender):
         deps_for = self._neighbours.deps_for
         deps = await deps_for(run_id) if deps_for else self._deps
         helper = Session(self._runtime, deps, neighbours=self._neighbours)
+        helper._is_helper = True
         work = helper.resume(run_id, ()) if how == "resume" else getattr(helper, how)(run_id)
         return await self._with_helper(helper, work)
 
@@ -100,6 +105,7 @@ class Session(Sender):
     ) -> Run:
         # An inner run was put to these checks before its outer run recorded anything.
         self._take_over = take_over or self._outer is not None
+        self._drops_files |= take_over
         may_leave = not self._outer and outside.are_deliveries(decisions)
         if not self._outer:
             run_id, decisions = await outside.received(
@@ -163,7 +169,8 @@ class Session(Sender):
             if self._deps is None and not run.stopping:
                 runtime.require_deps(run)
             if run.awaits_turn:
-                require_same_task_machine(runtime.plan, run)
+                if not (self._take_over or self._is_helper):
+                    require_task_files(runtime.plan, run, TAKE_OVER)
                 await self._drive_in_turn(run, lease)
                 return run
             if early:
@@ -245,7 +252,16 @@ class Session(Sender):
 
     async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
         stopped = self._events.stopped
-        outer = Outer(run.start, lease, order.call, order.budget, order.outside, stopped)
+        outer = Outer(
+            run.start,
+            lease,
+            order.call,
+            order.budget,
+            order.outside,
+            stopped,
+            run.tasks,
+            self._drops_files,
+        )
 
         def open_session(inner: Runtime) -> Session:
             own = self._viewer

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from turnstate.journal.ledger import Ledger
 from turnstate.journal.receipts import Evidence, Receipt
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
@@ -21,6 +22,8 @@ class TaskStart:
     per: str | None = None
     graph: Object = field(default_factory=dict)
     """Format 1 kept it here, and not in `TaskDrawn`."""
+    lasts: bool = False
+    """Whether its states outlast a task."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ class Inheritance:
     """What turnstate says in place of a prompt, to carry on a task after an answer."""
     is_same_task: bool = False
     states: States = field(default_factory=dict)
-    """Of the task machines that carry on."""
+    """Format 2 copied those of the machines that carry on."""
     container: str | None = None
     tuning: Tuning = field(default_factory=Tuning)
     anchor: Anchor | None = None
@@ -65,9 +68,14 @@ class Inheritance:
     holder: str | None = None
     """The agent to which the conversation has been handed."""
     receipts: list[Receipt] = field(default_factory=list)
-    """These four are copies, made only where the earlier run is not in the same store."""
+    """Those of the task so far, if the earlier run is not in the same store."""
     done_once: list[Receipt] = field(default_factory=list)
     errored: list[str] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
+    """Formats 1 and 2 made these three copies. The migration has entered them in the ledger."""
+    task: str | None = None
+    """The id of the task that carries on, if the earlier run is not in the same store."""
+    ledger: Ledger | None = field(default=None, compare=False, repr=False)
+    """For the store to enter: that of the earlier run, if it is not in the same store."""
     earlier: Any = field(default=None, compare=False, repr=False)
     """The earlier run itself, folded. The store puts it here when it reads this one."""

@@ -7,13 +7,16 @@ from typing import Annotated, ClassVar
 import pydantic
 
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.receipts import Effect, Evidence, ExactNumber, Receipt
 from turnstate.journal.rulings import BrokenRule
 from turnstate.journal.tags import from_data, tagged
 from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON, Object
+
+CONFIRMED = "A person confirmed that this call succeeded."
+"""What the model is told in place of a result that nobody has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,7 @@ class Terms:
     """The call as it was meant, if its name or its arguments were encoded, or as it was changed."""
     hands_to: str | None = None
     """The agent that gets the conversation."""
+    exact: list[ExactNumber] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +80,7 @@ class WithResult(CallEvent):
     usage: Usage | None = None
     """All that an inner run has used so far."""
     evidence: list[Evidence] = field(default_factory=list)
-    """The receipts of an inner run, for the task files."""
+    """Format 2 copied an inner run's receipts here."""
     usage_by_model: dict[str, Usage] = field(default_factory=dict)
     verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
@@ -276,7 +280,7 @@ class FoundNothing(Finding):
 @tagged("key_claimed")
 @dataclass(frozen=True, slots=True)
 class KeyClaimed(CallEvent):
-    """The call has its business key."""
+    """The call that it waited for, which had the same business key, has ended."""
 
     trigger = "claimed"
 
@@ -293,9 +297,10 @@ class KeyTaken(CallEvent):
 @tagged("key_in_doubt")
 @dataclass(frozen=True, slots=True)
 class KeyInDoubt(CallEvent):
-    """A call whose result is not known has the business key."""
+    """Another call has the business key, or may have, and there is no receipt to give."""
 
     trigger = "in_doubt"
+    message: str | None = None
 
 
 @tagged("inner_waits")

@@ -36,3 +36,9 @@ class CallRef:
     def inner(self) -> "CallRef":
         """The same call, as the inner run names it."""
         return CallRef(self.path[1:], self.round)
+
+
+def short_id(entry_id: str) -> str:
+    """Return the id by which people know a call, from the one that it has in the ledger."""
+    nonce, _, number = entry_id.rpartition("-")
+    return f"{nonce[:8]}-{number}"

@@ -1,4 +1,4 @@
-"""Records as JSON text: journal format 2. An older record is upgraded as it is read.
+"""Records as JSON text. Format 3 only adds to format 2, and format 1 is upgraded as it is read.
 
 A record is a row: its tag, the values of the fields that every such record has, and then an object
 with any others. A time that repeats the one before it is null. In a chat, the names and the times
@@ -11,14 +11,15 @@ from typing import cast
 
 from turnstate.errors import StoreError
 from turnstate.journal import format_1
+from turnstate.journal.ledger import Entry
 from turnstate.journal.records import CallOpened, Letter, Record, Replied
 from turnstate.journal.sharing import shared, unshared
-from turnstate.journal.tags import from_data, required_fields, to_data
+from turnstate.journal.tags import from_data, read_as, required_fields, to_data
 from turnstate.journal.view_changes import Summarised
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object
 
-FORMAT = 2
+FORMAT = 3
 
 _SHARED = "shared"
 _STEP_TAGS = ("transition", "task_moved", "Transition", "TaskMoved")
@@ -90,3 +91,17 @@ def encode_letter(letter: Letter) -> str:
 
 def decode_letter(text: str) -> Letter:
     return cast(Letter, from_data(json.loads(text)))
+
+
+def encode_entry(entry: Entry) -> str:
+    return _to_text(entry)
+
+
+def decode_entry(text: str) -> Entry:
+    try:
+        return cast(Entry, read_as(Entry, json.loads(text)))
+    except (ValueError, TypeError):
+        raise StoreError(
+            "A conversation's ledger holds an entry that this release cannot read. If a newer "
+            "turnstate wrote it, upgrade; otherwise the store is damaged. Nothing was changed."
+        ) from None

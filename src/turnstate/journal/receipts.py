@@ -29,7 +29,7 @@ class Receipt:
     on_server: bool = False
     """Whether the provider ran the tool."""
     validated: Object | None = field(default=None, repr=False)
-    """With a `key`: the arguments that validation has changed, as the tool was given them."""
+    """Format 2 kept here the arguments that validation had changed."""
 
     def copy(self) -> "Receipt":
         """One whose data can be changed without changing this one's."""
@@ -37,19 +37,20 @@ class Receipt:
 
 
 @dataclass(frozen=True, slots=True)
+class ExactNumber:
+    """A decimal in a call's arguments that has more digits than a float."""
+
+    path: list[str | int]
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Evidence:
-    """A receipt as rules see it: its arguments are those that the tool was given."""
+    """Format 2's copy of a receipt for the rules, with the arguments that the tool was given."""
 
     receipt: Receipt
     at: float
     given: Object | None = None
-    """That of its run, where this is a copy in another."""
-
-
-def as_given(receipt: Receipt, defaults: Object) -> Receipt:
-    """With the arguments that its tool was given."""
-    arguments = defaults | receipt.arguments | (receipt.validated or {})
-    return replace(receipt, arguments=arguments, validated=None)
 
 
 def with_times_in_utc(key: str) -> str:

@@ -1,12 +1,20 @@
 """The records of a run. A record is plain data, and says what happened, never what to do."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
 from turnstate.journal.call_events import CallEvent, Decision, Terms
-from turnstate.journal.receipts import Receipt
-from turnstate.journal.rulings import NotFollowed, Ruled, TaskDrawn, TaskMoved
+from turnstate.journal.ledger import LedgerInMemory
+from turnstate.journal.rulings import (
+    NotFollowed,
+    Ruled,
+    StatesDoubted,
+    StatesRefolded,
+    TaskDrawn,
+    TaskMoved,
+    TasksChanged,
+)
 from turnstate.journal.tags import tagged
 from turnstate.journal.verdicts import HookVerdict, block_in
 from turnstate.journal.view_changes import ViewChange
@@ -43,7 +51,7 @@ class Started:
     tasks: list[TaskStart] = field(default_factory=list)
     given: Object = field(default_factory=dict)
     is_under_rules: bool = False
-    """Whether it is an inner run of one that has task files."""
+    """Format 2 noted whether it is an inner run of one that has task files."""
     parent: str | None = None
     """The run that started this one through `as_tool`."""
     parent_call: str | None = None
@@ -57,8 +65,8 @@ class Started:
     """Set if the run takes a place in its conversation's line, and waits to be `Admitted`."""
     verdicts: list[HookVerdict] = field(default_factory=list)
     """Those of the hooks on the prompt. One that they blocked is not here."""
-    keys: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """For the memory store: the conversation's business keys, for as long as it can go on."""
+    in_memory: LedgerInMemory = field(default_factory=LedgerInMemory, compare=False, repr=False)
+    """For the memory store, which may forget the run while its conversation can still go on."""
 
     @property
     def prompt(self) -> str | None:
@@ -181,6 +189,8 @@ class Requested:
     """How many characters the request held besides its history: instructions, tools and so on."""
     is_held_back: bool = False
     """Whether the response's text is shown only as an answer that the hooks have passed."""
+    may_write: bool = False
+    """Whether the request offers the model a tool that the server runs, and that may write."""
 
 
 @tagged("acknowledged")
@@ -249,12 +259,30 @@ class CallsDue:
 @tagged("key_settled")
 @dataclass(frozen=True, slots=True)
 class KeySettled:
-    """A call has used its business key for good, or gives it back."""
+    """Format 2's note that a call had used its business key for good, or gave it back."""
 
     call_id: str
     is_used: bool
-    receipt: Receipt | None = field(default=None, compare=False, repr=False)
-    """For the store, which keeps it with the key."""
+
+
+@tagged("server_write_settled")
+@dataclass(frozen=True, slots=True)
+class ServerWriteSettled:
+    """A person has said what became of a write by one of the server's own tools."""
+
+    entry_id: str
+    is_applied: bool
+    result: JSON = None
+
+
+@tagged("told")
+@dataclass(frozen=True, slots=True)
+class Told:
+    """The model is told of the server's writes in responses that are not in the history."""
+
+    text: str
+    about: list[str]
+    """Each entry's id, with the status that it had then."""
 
 
 @tagged("results_returned")
@@ -320,6 +348,9 @@ Record = (
     | Ignored
     | TaskMoved
     | TaskDrawn
+    | TasksChanged
+    | StatesRefolded
+    | StatesDoubted
     | NotFollowed
     | Ruled
     | Requested
@@ -333,6 +364,8 @@ Record = (
     | CallEvent
     | Forbidden
     | KeySettled
+    | ServerWriteSettled
+    | Told
     | ResultsReturned
     | Checked
     | RepairAsked

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from turnstate.journal.beginnings import TaskStart
 from turnstate.journal.tags import tagged
 from turnstate.protocols.values import Object
 
@@ -22,6 +23,8 @@ class BrokenRule:
     """Why the rule could not be evaluated, if it could not."""
     asks_approval: bool = False
     """Whether a person may allow the call all the same."""
+    doubt: str | None = None
+    """The id of the earlier call that has left something in doubt, which a person can settle."""
 
 
 @tagged("ruled")
@@ -68,9 +71,40 @@ class TaskDrawn:
     graph: Object
 
 
+@tagged("tasks_changed")
+@dataclass(frozen=True, slots=True)
+class TasksChanged:
+    """The run goes on under other task files than it had."""
+
+    tasks: list[TaskStart]
+
+
+@tagged("states_refolded")
+@dataclass(frozen=True, slots=True)
+class StatesRefolded:
+    """A machine's states are not as the moves in this run's history would have them.
+
+    Its file has changed, or the ledger has: on another branch, or by a settlement.
+    """
+
+    machine: str
+    states: dict[str, str | None]
+    is_whole: bool = False
+    """Whether the copies that are not listed are gone."""
+
+
+@tagged("states_doubted")
+@dataclass(frozen=True, slots=True)
+class StatesDoubted:
+    """These calls, and no others, leave a machine's state in doubt."""
+
+    causes: dict[str, str]
+    """By call id, why."""
+
+
 @tagged("not_followed")
 @dataclass(frozen=True, slots=True)
 class NotFollowed:
-    """The call's receipts came while the task files were not at hand, as when another cancels."""
+    """Format 2's note that a call's receipts came while the task files were not at hand."""
 
     call_id: str

@@ -61,12 +61,16 @@ def to_data(instance: object) -> Object:
 
 
 @cache
-def _adapter(tag: str) -> pydantic.TypeAdapter[list[Any]]:
+def _adapter(kind: type) -> pydantic.TypeAdapter[list[Any]]:
     # In a list, since pydantic takes no config for a bare dataclass.
-    return pydantic.TypeAdapter(list[KINDS[tag]], config=_CONFIG)  # type: ignore[valid-type]
+    return pydantic.TypeAdapter(list[kind], config=_CONFIG)  # type: ignore[valid-type]
+
+
+def read_as(kind: type, fields: Object) -> Any:
+    return _adapter(kind).validate_python([fields])[0]
 
 
 def from_data(data: Object) -> Any:
     """Raises `ValueError`, `LookupError` or `TypeError` for what is no record of this release."""
     fields = dict(data)
-    return _adapter(fields.pop("tag")).validate_python([fields])[0]
+    return read_as(KINDS[fields.pop("tag")], fields)

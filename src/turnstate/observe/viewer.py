@@ -104,6 +104,8 @@ class Viewer:
         stands = step.dest in _TEXT_STANDS or (self._has_passed and step.dest == "ready")
         if step.source in _TEXT_IS_OPEN and not stands:
             self._retract()
+        if (step.source, step.dest) == ("unknown_effect", "answered") and not self._is_held_back:
+            self._catch_up(self._text, is_whole=True)  # It was taken back while it waited.
         if step.dest == "generating":
             self._ids["attempt"] += 1  # Its request is the next record.
         self.emit(replace(step, **self._ids))

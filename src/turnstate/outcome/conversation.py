@@ -1,17 +1,20 @@
 """What a conversation comes to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from turnstate.conversation.messages import messages_of, messages_up_to
+from turnstate.journal.ledger import Ledger
+from turnstate.outcome.doubts import Doubt, doubts_in
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.states import State
 from turnstate.protocols.history.message import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.values import Object
 from turnstate.run.answer.output import OutputType
+from turnstate.run.folding import latest_at_work
 from turnstate.run.state import Run
 
 
@@ -24,9 +27,12 @@ class Conversation:
         labels: Mapping[str, str],
         line: Sequence[Run],
         branches: Sequence[Run],
+        ledger: Ledger,
         output_type: OutputType | None,
     ) -> None:
-        self._line = line
+        # Copies, since the store's cache shares its runs with others.
+        line, branches = ([replace(run, ledger=ledger) for run in x] for x in (line, branches))
+        self._line, self._ledger = line, ledger
         self.id = id
         """As given in `conversation=`, or else as turnstate made it up."""
         self.labels = dict(labels)
@@ -53,6 +59,11 @@ class Conversation:
         said = messages_up_to(self._line[begun[-1]]) if begun else []
         return said + [message for run in waiting for message in messages_of(run)]
 
+    @cached_property
+    def doubts(self) -> list[Doubt]:
+        """Its calls that a person can settle, with `resume(settle=)` on any of its runs."""
+        return doubts_in(self._ledger, latest_at_work(self._line[-1]))
+
     @property
     def usage(self) -> Usage:
         """The tokens of its runs, with their inner runs, and of its branches."""
@@ -69,6 +80,7 @@ class Conversation:
             "state": self.state.value,
             "labels": self.labels,
             "messages": [message.to_dict() for message in self.messages],
+            "doubts": [asdict(doubt) for doubt in self.doubts],
             "runs": runs,
             "branches": branches,
             "usage": asdict(usage := self.usage) | {"total_tokens": usage.total_tokens},

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from turnstate.journal.verdicts import block_in
 from turnstate.journal.view_changes import ModelChanged
@@ -10,11 +10,12 @@ from turnstate.machine.spec import ANY_WIRE_WORD
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_tools import may_have_effects
 from turnstate.run.answer.markup import WRITTEN_CALL
-from turnstate.run.call import Call
+from turnstate.run.call import RAN_ON_SERVER, Call
 from turnstate.run.loop.guards import MAX_RETRY_AFTER
 from turnstate.run.state import Run
 
 _QUOTE_LIMIT = 300
+_MOST_DOUBTS = 5
 _SETTLED = ("unknown", "applied")
 _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
@@ -52,7 +53,11 @@ def explain_run(run: Run, *, for_model: bool = False) -> str:
         sentences = _unfinished(run)
     else:
         sentences = _ending(run)
-    failed_rows = [] if for_model else [move.why for move in run.task_path if move.dest is None]
+    doubts = {} if for_model else run.state_doubts
+    failed_rows = [
+        f"A state is in doubt until call {call_id} is settled: {_quote(why)}."
+        for call_id, why in islice(doubts.items(), _MOST_DOUBTS)
+    ]
     return " ".join(
         " ".join(
             [*sentences, *_calls(run), *failed_rows, *_lost_attempts(run), *_detours(run)]
@@ -93,7 +98,7 @@ def _unknown_effect(run: Run) -> Iterator[str]:
             f"It will not be run again on a guess. Find out what happened, then resume run "
             f"{run.id!r} with settle={{{call.id!r}: Applied(result)}} or NotApplied()."
         )
-        if call.effect == "write":
+        if call.effect == "write" and call.error != RAN_ON_SERVER:
             yield 'If the tool only reads, declare it with @tool(effect="read").'
     if run.stopping:
         ending = "cancelled" if run.stopping == "cancel" else "exhausted"
@@ -210,6 +215,9 @@ def _calls(run: Run) -> Iterator[str]:
         yield f"Had their effect, on a person's word: {_names(settled)}."
     if errored := _names(call for call in run.calls.values() if call.state == "errored"):
         yield f"Reported an error, possibly after some effect: {errored}."
+    if run.kind == "final" and (unknown := run.unknown_server_writes()):
+        names = _quote(", ".join(action.name for action in unknown.values()))
+        yield f"Started on the server, with no result: {names}. See doubts, and settle that."
     forbidden = (call for call in run.calls.values() if call.state == "forbidden" and _rules(call))
     yield from dict.fromkeys(f"{call.name} was blocked by {_rules(call)}." for call in forbidden)
     if run.task_state:

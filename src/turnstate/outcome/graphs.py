@@ -16,11 +16,10 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
         if machine is None:
             raise UsageError("Name a machine to draw, or a run.")
         return Graph.of(_loaded(machine).spec, detail=detail)
-    start = run.start
     if isinstance(machine, str) and machine.partition(":")[0] == "task":
         return _with_task_path(_as_it_was(run, machine.partition(":")[2]), run)
     if (spec := _loaded(machine or run.origin.protocol).spec).is_task:
-        if not start.tasks:
+        if not run.task_files:
             raise UsageError(f"Run {run.id!r} has no task machine.")
         return _with_task_path(Graph.of(spec), run)
     if spec.lineage[-1] != "loop":
@@ -30,7 +29,7 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
 
 
 def _as_it_was(run: Run, name: str) -> Graph:
-    if not (names := [task.name for task in run.start.tasks]):
+    if not (names := [task.name for task in run.task_files]):
         raise UsageError(f"Run {run.id!r} has no task machine.")
     if name and name not in names:
         raise UsageError(f"Run {run.id!r} has no task file {name!r}. {suggest(name, names)}")
@@ -40,7 +39,7 @@ def _as_it_was(run: Run, name: str) -> Graph:
 
 
 def _with_task_path(graph: Graph, run: Run) -> Graph:
-    for key, state in run.task_states.get(graph.name, {}).items():
+    for key, state in sorted(run.task_states.get(graph.name, {}).items()):
         own = (x for x in run.task_path if (x.machine, x.key) == (graph.name, key) and not x.why)
         graph.mark_path([(x.source, x.trigger, x.dest) for x in own if x.dest], state, key)
     for guarded in graph.guarded:

@@ -13,6 +13,7 @@ from turnstate.journal.records import Record, Transition
 from turnstate.journal.rulings import TaskMoved
 from turnstate.journal.verdicts import HookVerdict, block_in
 from turnstate.machine.draw import for_notebook
+from turnstate.outcome.doubts import Doubt, doubts_in
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
@@ -62,17 +63,20 @@ class Outcome(Generic[T]):
         """As a Unix time."""
         self.given = copied(run.start.given)
         """As passed in `given=`."""
-        self.task_names = [task.name for task in run.start.tasks]
+        self.task_names = [task.name for task in run.task_files]
         """The `name` of each task file."""
         self.task_name = next(iter(self.task_names), None)
         self.task_state = run.task_state
         """The state of the task machine. Of several, the first that has no `per`."""
-        self.task_states: dict[str, str | dict[str, str | None] | None] = {
-            task.name: dict(copies) if task.per else copies[""]
-            for task in run.start.tasks
-            if (copies := run.task_states.get(task.name)) is not None
+
+    @cached_property
+    def task_states(self) -> dict[str, str | dict[str, str | None] | None]:
+        """By machine. For one with `per`, the state of each key that has moved. None is a doubt."""
+        return {
+            file.name: dict(sorted(copies.items())) if file.per else copies[""]
+            for file in self._run.task_files
+            if (copies := self._run.task_states.get(file.name)) is not None
         }
-        """By machine. For one with `per`, the state of each key that has moved."""
 
     def __repr__(self) -> str:
         return f"Outcome(state={self.state.value!r}, run_id={self.run_id!r})"
@@ -187,6 +191,11 @@ class Outcome(Generic[T]):
         """The calls that hold the run up."""
         return self._run.waiting
 
+    @cached_property
+    def doubts(self) -> list[Doubt]:
+        """The conversation's calls that a person can settle, as of this outcome."""
+        return doubts_in(self._run.ledger, self._run)
+
     @property
     def usage(self) -> Usage:
         """The tokens of all attempts, of summaries, and of inner runs."""
@@ -274,6 +283,7 @@ class Outcome(Generic[T]):
             ],
             "server_actions": [asdict(action) for action in self.server_actions],
             "waiting": [_call_to_dict(call) for call in self.waiting],
+            "doubts": [asdict(doubt) for doubt in self.doubts],
             "usage": asdict(self.usage) | {"total_tokens": self.usage.total_tokens},
             "path": [_fields(step, "machine source trigger dest at") for step in self.path],
             "task_path": [
@@ -312,4 +322,5 @@ def run_of(outcome: Outcome[Any]) -> Run:
     """Afresh, since a caller may have changed what the outcome handed out."""
     run = fold(outcome.journal, outcome._run.earlier)
     run.inner, run.kept_in = outcome._run.inner, outcome._run.kept_in
+    run.ledger = outcome._run.ledger
     return run

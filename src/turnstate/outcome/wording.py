@@ -34,7 +34,7 @@ _CALL = {
     "handed_over": "was approved, for the server to run",
     "repeated": "did not run: it was done before",
     "duplicate": "did not run: the same response held it twice",
-    "contested": "did not run: another call has its business key, with no result yet",
+    "contested": "did not run: another call has its business key",
     "denied": "did not run: a person denied it",
     "invalid": "did not run: the call was invalid",
     "forbidden": "did not run: a task file does not allow it",
@@ -132,25 +132,24 @@ def is_answer(outcome: Outcome[Any], turn: Turn) -> bool:
 
 def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
     for action in outcome.server_actions:
-        if action.state == "unknown":
+        if action.state == "unknown" and (outcome.waiting or not action.may_write):
             yield f"What came of the server's {action.name}."
     for call in outcome.calls:
-        if call.state == "errored":
+        if call.state == "errored" and call.terms.delegates:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [as_call(wait) for call in outcome.calls for wait in call.waits if wait.ref.is_inner]
     for call in [*outcome.calls, *inner]:
         is_open = call.may_have_written or call.state == "awaiting_result"
         if is_open and call.effect != "read":
             yield f"Whether {call_text(call)} had its effect."
-    whys = {(move.machine, move.key): move.why for move in outcome.task_path if move.dest is None}
     for name, state in outcome.task_states.items():
         copies = state if isinstance(state, dict) else {"": state}
         for key in (key for key in copies if copies[key] is None):
-            why = whys.get((name, key), "It was lost in an earlier run.")
-            yield f"The state of {name}{f' for {key}' if key else ''}. {why}"
-    for inner_run in outcome.inner_runs.values():
-        errored = (call for call in inner_run.calls if call.state == "errored")
-        yield from (f"Whether {call_text(x)} had some effect before its error." for x in errored)
+            yield f"The state of {name}{f' for {key}' if key else ''}."
+    waiting = {call.id.rpartition("/")[2] for call in outcome.waiting}
+    for doubt in (doubt for doubt in outcome.doubts if doubt.id not in waiting):
+        call_as_text = f"{doubt.name}({as_json_text(doubt.arguments) if doubt.arguments else ''})"
+        yield f"What follows from call {doubt.id}, {call_as_text}: {doubt.why}."
     if not (outcome.path and outcome.path[-1].kind != "working"):
         yield "How the run will end."
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]

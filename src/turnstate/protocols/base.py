@@ -113,6 +113,8 @@ class Protocol(ABC):
     format_field: ClassVar[str]
     """Where an output format goes, as a dotted path."""
     reads_pdfs: ClassVar[bool] = True
+    leaves_server_calls_open: ClassVar[bool] = False
+    """Whether a response may end on a call to a server's tool, which runs in the next one."""
     image_limit: ClassVar[ImageLimit] = ImageLimit()
     needs_turn_after_results: ClassVar[bool] = False
     """Whether some of its servers take no user's message straight after a tool's."""

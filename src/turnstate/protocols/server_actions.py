@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import JSON, Object
 
 _FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
@@ -22,6 +23,11 @@ class ServerAction:
     result: JSON = None
     server: str | None = None
     """The label of a remote MCP server."""
+
+    @property
+    def may_write(self) -> bool:
+        """Whether it may have changed something: all but searches, fetches and the like."""
+        return self.server is not None or may_have_effects(self.name)
 
 
 def in_blocks(blocks: Iterable[Object]) -> Iterator[ServerAction]:

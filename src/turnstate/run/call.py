@@ -8,16 +8,17 @@ from itertools import dropwhile
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.call_refs import CallRef, short_id
+from turnstate.journal.receipts import Effect, Receipt
 from turnstate.journal.rulings import BrokenRule
 from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.media import Media
-from turnstate.protocols.reply import Usage, WireCall
+from turnstate.protocols.reply import Usage, WireCall, function_call
 from turnstate.protocols.values import JSON, Object, copied
 
 STARTED = ("running", "backing_off", "reconciling")
 IN_FLIGHT = (*STARTED, "claiming", "screening")
+RAN_ON_SERVER = "The server ran it, and no result was read."
 
 
 @dataclass(slots=True)
@@ -56,8 +57,6 @@ class Call:
     usage_by_model: dict[str, Usage] = field(default_factory=dict, repr=False)
     approved_rules: set[tuple[str, str | None]] = field(default_factory=set, repr=False)
     """By file and name, the broken rules that a person has seen and allowed."""
-    evidence: list[Evidence] = field(default_factory=list, repr=False)
-    """What it adds to its run's: that of its inner run, and then its own."""
     path: list[r.Transition] = field(default_factory=list, repr=False)
     idempotency_key: str = field(default="", repr=False)
     wire: WireCall = field(repr=False, kw_only=True)
@@ -94,8 +93,7 @@ class Call:
         if self.state != "succeeded" or self.effect is None:
             return self.repeats and self.repeats.copy()
         arguments, result = copied(self.wire.arguments), copied(self.recorded_result)
-        key, validated = self.terms.key, self.terms.validated if self.terms.key else None
-        return Receipt(self.id, self.name, arguments, result, self.effect, key, False, validated)
+        return Receipt(self.id, self.name, arguments, result, self.effect, self.terms.key)
 
     @property
     def values(self) -> Object:
@@ -165,6 +163,10 @@ class Call:
                 self.error = event.note if event.result is None else None
             case c.WithoutResult():
                 self.error = event.message
+            case c.KeyTaken():
+                self.repeats = event.receipt
+            case c.KeyInDoubt():
+                self.error = event.message
             case c.Forwarded():
                 self.forwarded += event.decisions
             case c.WasDeferred():
@@ -185,7 +187,6 @@ class Call:
                 event.exception or self.exception,
                 event.usage or self.usage,
             )
-            self.evidence = list(event.evidence or self.evidence)
             self.usage_by_model = event.usage_by_model or self.usage_by_model
             self.verdicts = self.verdicts + event.verdicts
         elif isinstance(event, c.Finding):
@@ -211,8 +212,15 @@ class Call:
             self.error = "The call was interrupted and had no effect."
 
 
+def wait_for_server(entry_id: str, name: str, arguments: JSON) -> c.Wait:
+    """Describe a write by one of the server's own tools as a call that waits to be settled."""
+    ref = CallRef((short_id(entry_id),))
+    wire = function_call(str(ref), name, arguments if isinstance(arguments, dict) else {})
+    return c.Wait(ref, "unknown", wire, c.Terms("write"), RAN_ON_SERVER, tries=1)
+
+
 def as_call(wait: c.Wait) -> Call:
-    """A call of an inner run, as far as the outer run knows it."""
+    """Return a call of an inner run or of the server, as far as this run knows it."""
     wire, terms = wait.wire, wait.terms
     return Call(
         *(str(wait.ref), wire.name, copied(wire.arguments), terms.effect, wait.state),

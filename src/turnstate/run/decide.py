@@ -11,6 +11,7 @@ from turnstate.protocols.reply import Reply
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.calls.vetting import terms_of
+from turnstate.run.ledger.server_writes import settlements_due
 from turnstate.run.loop.switching import switch
 from turnstate.run.plan import Plan
 from turnstate.run.resuming.resumption import give_up_calls, resume
@@ -32,12 +33,18 @@ def decide(
     at: float,
     messages: Sequence[r.Heard] = (),
     deps: object = None,
+    taken_keys: frozenset[str] = frozenset(),
 ) -> tuple[list[r.Record], list[fx.Effect]]:
-    """The records come back already applied to `run`. Store them before any effect starts.
+    """The records come back already applied to `run`, and to its ledger.
+
+    Store them before any effect starts, and only if that ledger is still the latest.
 
     `messages` are those in the run's inbox.
     """
-    step, known = Step(plan, run, messages=messages, deps=deps, at=at), len(run.journal)
+    step = Step(plan, run, messages=messages, deps=deps, taken_keys=taken_keys, at=at)
+    known = len(run.journal)
+    for settlement in settlements_due(run):
+        step.record(settlement)
     match event:
         case Reply():
             step.take_reply(event)
@@ -86,9 +93,13 @@ def decide(
             step.stop_trigger = "cancel"
             step.fire("supersede")
     if isinstance(event, e.Begin | e.Admit) and not run.awaits_turn:
+        step.restate_tasks(drops_files=isinstance(event, e.Admit) and event.drops_files)
+    if isinstance(event, e.Begin | e.Admit | e.Resume) and not run.awaits_turn:
         _draw_tasks(step)
     if "calls_settled" in plan.machine.spec.states[run.state].triggers:
         _offer_turns(step)
+    if run.kind != "working":
+        step.enter_server_actions()
     if run.kind == "final":
         _tie_up(step)
     return run.journal[known:], step.effects

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from turnstate.journal.ledger import Entry
 from turnstate.journal.view_changes import SummaryAsked
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.requests import Draft
@@ -78,8 +79,9 @@ class Delegate:
 
 
 @dataclass(frozen=True, slots=True)
-class ClaimKey:
+class AwaitKey:
     call: Call
+    holder: Entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +116,7 @@ Effect = (
     | BackOff
     | RunTool
     | Delegate
-    | ClaimKey
+    | AwaitKey
     | Reconcile
     | Interrupt
     | CheckAnswer

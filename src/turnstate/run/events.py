@@ -21,6 +21,7 @@ class Admit:
 
     inherited: Inheritance | None
     duty: Duty
+    drops_files: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,8 @@ class Resume:
     late_news: LateNews
     finds_tool_at_work: bool
     duty: Duty | None = None
+    drops_files: bool = False
+    """Whether the run goes on without the task files that the agent lacks."""
 
 
 @dataclass(frozen=True, slots=True)

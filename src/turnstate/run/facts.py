@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from turnstate.journal.call_events import Terms
+from turnstate.journal.ledger import Entry
 from turnstate.journal.records import Heard
 from turnstate.journal.rulings import Ruled
 from turnstate.protocols.faults import Fault
@@ -12,11 +13,13 @@ from turnstate.protocols.reply import WireCall
 from turnstate.protocols.tuning import Tuner
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
+from turnstate.run.ledger.entries import as_started
+from turnstate.run.ledger.standings import judge
 from turnstate.run.plan import Plan
-from turnstate.run.standing import judge
 from turnstate.run.state import Run
+from turnstate.task.keys import KeyRuling
 
-_NO_FAULT = Fault("")
+_NO_FAULT, _NO_KEY = Fault(""), KeyRuling()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +50,8 @@ class Facts:
     messages: Sequence[Heard] = ()
     """Those in the run's inbox."""
     deps: object = None
+    taken_keys: frozenset[str] = frozenset()
+    """The digests of business keys that the store has found other conversations to have."""
 
     @property
     def fault(self) -> Fault:
@@ -86,16 +91,31 @@ class CallFacts:
     takeover: Takeover
     at: float
     deps: object
+    taken_keys: frozenset[str]
     _ruling: Ruled | None = field(default=None, init=False)
+    _key: KeyRuling | None = field(default=None, init=False)
+
+    @property
+    def entry(self) -> Entry:
+        """As it would stand in the ledger if the call started now."""
+        return as_started(self.run, self.call, self.at, self.plan.aliases_of(self.call.name))
+
+    @property
+    def key(self) -> KeyRuling:
+        """What the ledger says of its business key, by the tool as it is declared today."""
+        if self._key is None:
+            key = self.plan.key_of(self.call.name)
+            self._key = key.ruling(self.run.ledger, self.entry, self.taken_keys) if key else _NO_KEY
+        return self._key
 
     @property
     def ruling(self) -> Ruled:
         """What the task files say of the call now. They do not govern the server's tools."""
         if self._ruling is None:
-            is_governed = self.plan.policies and not self.plan.protocol.runs_on_server(
-                self.call.wire
-            )
-            self._ruling = (
-                judge(self.plan, self.run, self.call, self.at) if is_governed else Ruled("", 0)
-            )
+            plan, call = self.plan, self.call
+            is_governed = plan.policies or self.run.task_files
+            if is_governed and not plan.protocol.runs_on_server(call.wire):
+                self._ruling = judge(plan, self.run, call.id, self.entry)
+            else:
+                self._ruling = Ruled("", 0)
         return self._ruling

@@ -1,16 +1,26 @@
 """Add up a run from its records. No guard and no user code runs here."""
 
 import copyreg
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
+
+from rpds import HashTrieMap
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal import view_changes as v
-from turnstate.journal.beginnings import Inheritance
-from turnstate.journal.receipts import Evidence, Receipt, as_given
-from turnstate.journal.rulings import NotFollowed, Ruled, TaskDrawn, TaskMoved
+from turnstate.journal.beginnings import Inheritance, TaskStart
+from turnstate.journal.ledger import UNREAD, Ledger
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.rulings import (
+    Ruled,
+    StatesDoubted,
+    StatesRefolded,
+    TaskDrawn,
+    TaskMoved,
+    TasksChanged,
+)
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Usage
@@ -18,7 +28,8 @@ from turnstate.protocols.server_state import anchor_after
 from turnstate.protocols.values import copied
 from turnstate.run.call import IN_FLIGHT, Call
 from turnstate.run.state import Attempt, Run, Summary
-from turnstate.task.policy import moved
+
+_NO_STATES: "HashTrieMap[str, str | None]" = HashTrieMap()
 
 
 def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
@@ -35,18 +46,20 @@ def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
         journal=[start],
         last_seen=start.at,
         is_ahead_of_anchor=bool(start.parts),
-        task_states={x.name: {} if x.per else {"": x.state} for x in start.tasks if x.state != ""},
+        task_id=start.run_id if start.parent else start.nonce,
         task_graphs={task.name: task.graph for task in start.tasks if task.graph},
     )
+    _take_files(run, start.tasks)
     _inherit(run, start.inherited)
     for record in records[1:]:
         apply(run, record)
     return run
 
 
-def rewind(run: Run, length: int) -> None:
-    """Take back the records from there on, which were not stored."""
+def rewind(run: Run, length: int, ledger: Ledger) -> None:
+    """Take back the records from there on, which were not stored, and go on from that ledger."""
     then = fold(run.journal[:length], run.earlier)
+    then.ledger, then.outer_tasks = ledger, run.outer_tasks
     for each in fields(run):
         setattr(run, each.name, getattr(then, each.name))
 
@@ -61,11 +74,22 @@ def with_earlier(records: Sequence[r.Record], earlier: Run | None) -> list[r.Rec
     ]
 
 
-def _unfolded(journals: Sequence[Sequence[r.Record]]) -> Run | None:
+def _unfolded(journals: Sequence[Sequence[r.Record]], ledger: Ledger | None) -> Run | None:
     run = None
     for journal in journals:
         run = fold(journal, run)
+    if run and ledger:
+        run.ledger = ledger
     return run
+
+
+def _take_files(run: Run, files: list[TaskStart]) -> None:
+    """A machine that the run had before keeps its states, and any other is in its first."""
+    before = {(file.name, file.per): run.task_states.get(file.name) for file in run.task_files}
+    run.task_files, run.task_states = files, {}
+    for file in (file for file in files if file.state != ""):
+        first = _NO_STATES if file.per else _NO_STATES.insert("", file.state)
+        run.task_states[file.name] = before.get((file.name, file.per)) or first
 
 
 def _inherit(run: Run, inherited: Inheritance | None) -> None:
@@ -75,16 +99,29 @@ def _inherit(run: Run, inherited: Inheritance | None) -> None:
     run.tuning, run.container, run.anchor = inherited.tuning, inherited.container, inherited.anchor
     run.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
     run.origin, run.holder = run.first_origin, inherited.holder
-    run.errored = set(inherited.errored)
-    run.done_once = {(receipt.name, receipt.key): receipt for receipt in inherited.done_once}
-    run.task_states = run.task_states | inherited.states
-    # Format 1 kept only these receipts.
-    kept = {receipt.id: receipt for receipt in [*inherited.done_once, *inherited.receipts]}
-    run.evidence = [*inherited.evidence] or [
-        Evidence(as_given(receipt, {}), run.start.at)
-        for receipt in kept.values()
-        if not receipt.on_server
-    ]
+    earlier = [latest_at_work(run.earlier)] if run.earlier else []
+    if inherited.is_same_task:
+        run.task_id = inherited.task or next((x.task_id for x in earlier), run.task_id)
+    for file in (file for file in run.task_files if file.name in run.task_states):
+        if file.lasts and run.earlier:
+            _carry_states(run, file, run.earlier.lineage())
+        elif inherited.is_same_task:
+            _carry_states(run, file, earlier)
+    run.task_states |= {name: HashTrieMap(copies) for name, copies in inherited.states.items()}
+
+
+def _carry_states(run: Run, file: TaskStart, earlier: Iterable[Run]) -> None:
+    """Other agents may have had the conversation since a machine was last in use."""
+    for other in (other for other in earlier if not other.awaits_turn):
+        is_same = any((x.name, x.per) == (file.name, file.per) for x in other.task_files)
+        if is_same and file.name in other.task_states:
+            run.task_states[file.name] = other.task_states[file.name]
+            return
+
+
+def latest_at_work(earlier: Run) -> Run:
+    """A run that was cancelled in the line adds its prompt, and nothing else."""
+    return next((run for run in earlier.lineage() if not run.awaits_turn), earlier)
 
 
 def apply(run: Run, record: r.Record) -> None:
@@ -133,14 +170,27 @@ def apply(run: Run, record: r.Record) -> None:
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
         case TaskMoved():
-            run.task_states = moved(run.task_states, [record])
+            # A copy whose row could not be evaluated, and that stays, is as if it was not tried.
+            if not (record.why and record.dest):
+                _set_states(run, record.machine, {record.key: record.dest})
             run.task_path.append(record)
             if record.ends_run and (call := run.calls[record.call_id]).receipt:
                 run.ending_call = run.ending_call or call
         case TaskDrawn(name=name, graph=graph):
             run.task_graphs[name] = graph
-        case NotFollowed(call_id=call_id):
-            run.not_followed.append(run.calls[call_id])
+        case TasksChanged(tasks=files):
+            _take_files(run, files)
+        case StatesRefolded(machine=machine):
+            if record.is_whole:
+                run.task_states[machine] = _NO_STATES
+            _set_states(run, machine, record.states)
+        case StatesDoubted(causes=causes):
+            run.state_doubts = causes
+        case r.ServerWriteSettled(entry_id=entry_id):
+            run.server_settlements[entry_id] = record
+        case r.Told(about=about):
+            run.anchor = None
+            run.told.update(about)
         case Ruled():
             _note_ruling(run.calls[record.call_id], record)
         case r.DutyChanged(duty=duty):
@@ -161,6 +211,10 @@ def apply(run: Run, record: r.Record) -> None:
             run.summaries[-1].ended = record
             for attempt in record.attempts:
                 _count(run, attempt.reply.usage, 1)
+
+
+def _set_states(run: Run, machine: str, states: dict[str, str | None]) -> None:
+    run.task_states[machine] = run.task_states.get(machine, _NO_STATES).update(states)
 
 
 def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted) -> None:
@@ -207,8 +261,6 @@ def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
     if call.usage is not used_before:
         _count(run, used_before, -1)
         _count(run, call.usage, 1)
-    if isinstance(event, c.KeyTaken):
-        run.done_once[call.name, call.terms.key] = event.receipt
 
 
 def _tick(run: Run, at: float) -> None:
@@ -237,42 +289,24 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
         run.in_flight[call.id] = call
     else:
         run.in_flight.pop(call.id, None)
-    if step.dest == "errored" and call.effect == "write":
-        run.errored.add(call.signature)
     if step.dest == "repeated":
-        call.repeats = run.first_receipt(call)
-        assert call.repeats, "a run is read with those before it"
-        call.result, call.error = copied(call.repeats.result), None
-    elif call.terms.key is not None and (receipt := call.receipt):
-        run.done_once[call.name, receipt.key] = receipt
-    if step.kind == "final":
-        _take_evidence(run, call, step.at)
-
-
-def _take_evidence(run: Run, call: Call, at: float) -> None:
-    # An inner run's repeated call brings a receipt that this run may have counted.
-    call.evidence = [
-        x
-        for x in call.evidence
-        if x.receipt.key is None or not has_evidence(run.lineage(), x.receipt)
-    ]
-    if call.state == "succeeded" and call.effect:
-        own = Receipt(
-            call.id, call.name, call.values, call.recorded_result, call.effect, call.terms.key
-        )
-        call.evidence.append(Evidence(own, at))
-    elif call.repeats and not has_evidence(run.lineage(), call.repeats):
-        # It was earned on another branch, or in an inner run.
-        call.evidence.append(Evidence(as_given(call.repeats, call.terms.defaults), at))
-    run.evidence += call.evidence
-    if call.terms.ends_run and call.state in ("succeeded", "repeated"):
+        call.repeats = call.repeats or _first_receipt(run, call)
+        call.result, call.error = copied(call.repeats and call.repeats.result), None
+    if call.terms.ends_run and step.dest in ("succeeded", "repeated"):
         run.ending_call = run.ending_call or call
-    if call.terms.hands_to and call.state == "succeeded":
+    if call.terms.hands_to and step.dest == "succeeded":
         run.handoff = call
 
 
-def has_evidence(runs: Iterator[Run], receipt: Receipt) -> bool:
-    return any(each.receipt.id == receipt.id for run in runs for each in run.evidence)
+def _first_receipt(run: Run, call: Call) -> Receipt | None:
+    """Formats 1 and 2 did not record the receipt of a repeated call if the history had it."""
+    key = call.name, call.terms.key
+    for each in run.lineage():
+        same = (x.receipt for x in each.calls.values() if (x.name, x.terms.key) == key)
+        for receipt in filter(None, [*same, *each.inherited.done_once]):
+            if (receipt.name, receipt.key) == key:
+                return receipt
+    return None
 
 
 def _note_ruling(call: Call, ruled: Ruled) -> None:
@@ -296,7 +330,8 @@ def _open_call(run: Run, opened: r.CallOpened) -> None:
 
 def _flattened(run: Run) -> tuple[Any, ...]:
     """As a flat list, since a long conversation would be too deep to pickle or to copy."""
-    return _unfolded, ([with_earlier(each.journal, None) for each in run.lineage()][::-1],)
+    journals = [with_earlier(each.journal, None) for each in run.lineage()][::-1]
+    return _unfolded, (journals, None if run.ledger is UNREAD else run.ledger)
 
 
 copyreg.pickle(Run, _flattened)

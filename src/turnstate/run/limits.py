@@ -46,6 +46,8 @@ class Limits:
     """How long after its owner's last sign of life a run can be taken over."""
     result_chars: int = 50_000
     """How much of a tool's result the model sees. The receipt keeps all of it."""
+    result_bytes: int = 8 * 2**20
+    """For a tool's structured result, as JSON. A larger one is not kept."""
     event_bytes: int = 64 * 2**20
     """For one event of a stream."""
     response_bytes: int = 256 * 2**20

@@ -1,13 +1,13 @@
 """Everything about an agent that is the same for all its runs: its policy, and its model."""
 
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from turnstate.journal.call_events import Terms
-from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.receipts import Effect
 from turnstate.machine.firing import Machine
 from turnstate.protocols.base import (
     Protocol,
@@ -25,7 +25,9 @@ from turnstate.run.call import Call
 from turnstate.run.hooks import Hook, Hooks
 from turnstate.run.limits import Limits
 from turnstate.run.strategies import Strategy
-from turnstate.task.policy import Policy, Standing
+from turnstate.task.keys import BusinessKey
+from turnstate.task.policy import Policy
+from turnstate.task.standing import Governor
 
 
 class ToolPlan(typing.Protocol):
@@ -58,6 +60,12 @@ class ToolPlan(typing.Protocol):
     @property
     def asks_with_context(self) -> bool: ...
 
+    @property
+    def aliases(self) -> tuple[str, ...]: ...
+
+    @property
+    def business_key(self) -> BusinessKey | None: ...
+
     def needs_approval_now(self, call: Call, run: Any, plan: "Plan", deps: object) -> bool:
         """For a tool whose `approval` function takes a `Context`."""
 
@@ -69,9 +77,10 @@ class ToolPlan(typing.Protocol):
 class Outside:
     """What binds an inner run of the runs around it."""
 
-    standings: Sequence[Standing] = ()
-    receipts: Callable[[], list[Receipt]] = list
+    governors: Sequence[Governor] = ()
     hooks: Sequence[Hook] = ()
+    depth: int = 0
+    """How many they are."""
 
 
 @dataclass(frozen=True)
@@ -124,13 +133,15 @@ class Plan:
     @cached_property
     def policies(self) -> list[Policy]:
         """All that bind its calls."""
-        return [*(each.policy for each in self.outside.standings), *filter(None, [self.policy])]
+        return [*(each.policy for each in self.outside.governors), *filter(None, [self.policy])]
 
     @cached_property
     def informing_tools(self) -> set[str]:
         """Those whose receipts can change what may run after them."""
         ending = {name for name, tool in self.tools.items() if tool.ends_run or tool.hands_to}
-        return ending.union(*(policy.informing_tools for policy in self.policies))
+        named = set[str]().union(*(policy.informing_tools for policy in self.policies))
+        renamed = {name for name, tool in self.tools.items() if not named.isdisjoint(tool.aliases)}
+        return ending | named | renamed
 
     @cached_property
     def endings_with_text_calls(self) -> set[str]:
@@ -161,6 +172,12 @@ class Plan:
     def handler(self, call: WireCall) -> ToolPlan | None:
         tool = self.tools.get(call.name)
         return tool if tool and tool.call_type == call.type else None
+
+    def aliases_of(self, name: str) -> tuple[str, ...]:
+        return self.tools[name].aliases if name in self.tools else ()
+
+    def key_of(self, name: str) -> BusinessKey | None:
+        return self.tools[name].business_key if name in self.tools else None
 
     def asks_with_context(self, name: str) -> bool:
         return name in self.tools and self.tools[name].asks_with_context

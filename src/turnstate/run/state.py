@@ -6,10 +6,13 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+from rpds import HashTrieMap
+
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.beginnings import Duty, Inheritance, States
-from turnstate.journal.receipts import Effect, Evidence, Receipt
+from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
+from turnstate.journal.ledger import UNREAD, Ledger
+from turnstate.journal.receipts import Effect, Receipt
 from turnstate.journal.rulings import TaskMoved
 from turnstate.journal.view_changes import Compacted, Summarised, SummaryAsked
 from turnstate.machine.spec import Kind
@@ -20,9 +23,8 @@ from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor
-from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import Object
-from turnstate.run.call import Call, as_call
+from turnstate.run.call import Call, as_call, wait_for_server
 
 _CALLS_BY_STATE = {"unknown_effect": "unknown", "awaiting_result": "awaiting_result"}
 
@@ -43,6 +45,17 @@ class Attempt:
     def replacement(self) -> str | None:
         """What a hook made of its answer."""
         return self.checked.replacement if self.checked else None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the server may have done any work on it."""
+        if not self.replies:
+            return True
+        first = self.replies[0].reply
+        was_turned_away = (
+            first.transport == "http_error" and first.error and first.error.was_turned_away
+        )
+        return not (first.transport == "not_sent" or was_turned_away)
 
     @property
     def fullest(self) -> r.Replied | None:
@@ -97,6 +110,10 @@ class Run:
     """As `Store.location`."""
     rendered: Any = field(default=None, compare=False, repr=False)
     """Kept by the view of a later run, so that each run is rendered once."""
+    ledger: Ledger = field(default=UNREAD, compare=False, repr=False)
+    """Its conversation's, as last read, and with the run's own changes since."""
+    outer_tasks: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Those of the runs around it, the outermost first. Its owner knows them."""
     state: str = "ready"
     kind: Kind = "working"
     journal: list[r.Record] = field(default_factory=list)
@@ -124,26 +141,26 @@ class Run:
     anchor: Anchor | None = None
     is_ahead_of_anchor: bool = False
     """Whether something was said since the model's latest turn."""
-    errored: set[str] = field(default_factory=set)
-    """The writes that reported an error, by name and arguments."""
     rounds_seen: set[str] = field(default_factory=set)
     stale_rounds: int = 0
     wants_format: bool = False
     worked_seconds: float = 0
     last_seen: float = 0
-    task_states: States = field(default_factory=dict)
+    task_id: str = ""
+    """The nonce of the run that began its task. An inner run's is its own id."""
+    task_files: list[TaskStart] = field(default_factory=list)
+    task_states: "dict[str, HashTrieMap[str, str | None]]" = field(default_factory=dict)
+    """By machine and key, as the journal tells them. Runs share what is the same."""
+    state_doubts: dict[str, str] = field(default_factory=dict)
+    """By call id, why that call leaves a machine's state in doubt."""
     task_graphs: dict[str, Object] = field(default_factory=dict)
     """Those that differ from an earlier run's."""
-    evidence: list[Evidence] = field(default_factory=list)
-    """What facts are folded from, in order."""
-    learnt: Any = field(default=None, compare=False, repr=False)
-    """Kept by `standing.py`, so that each receipt is folded once."""
-    not_followed: list[Call] = field(default_factory=list)
+    server_settlements: dict[str, r.ServerWriteSettled] = field(default_factory=dict)
+    """By entry id."""
+    told: set[str] = field(default_factory=set)
     ending_call: Call | None = None
     """The call whose receipt ends the run, and whose result is the output."""
     task_path: list[TaskMoved] = field(default_factory=list)
-    done_once: dict[tuple[str, str | None], Receipt] = field(default_factory=dict)
-    """Receipts by tool and business key."""
     holder: str | None = None
     """The agent to which the conversation has been handed."""
     handoff: Call | None = None
@@ -165,6 +182,15 @@ class Run:
     @property
     def id(self) -> str:
         return self.start.run_id
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return (*self.outer_tasks, self.task_id)
+
+    @property
+    def interrupts(self) -> bool:
+        """Whether it begins with new words for the model, and does not merely carry a turn on."""
+        return bool(self.start.parts or self.told)
 
     @property
     def first_origin(self) -> Origin:
@@ -213,7 +239,7 @@ class Run:
     @property
     def task_state(self) -> str | None:
         """That of the first machine without `per`."""
-        names = (task.name for task in self.start.tasks if task.state != "" and not task.per)
+        names = (task.name for task in self.task_files if task.state != "" and not task.per)
         return next((self.task_states[name][""] for name in names), None)
 
     @property
@@ -221,6 +247,8 @@ class Run:
         if self.ending_call is None or self.attempt.replacement is not None:
             return self.answering.answer
         result = self.ending_call.receipt and self.ending_call.receipt.result
+        if result is None and self.ending_call.note_for_model:
+            return ""  # The result is missing.
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
     @property
@@ -250,13 +278,6 @@ class Run:
     def graph_of_task(self, name: str) -> Object | None:
         return next(filter(None, (run.task_graphs.get(name) for run in self.lineage())), None)
 
-    def first_receipt(self, call: Call) -> Receipt | None:
-        """That of an earlier call with the same business key."""
-        if call.terms.key is None:
-            return None
-        found = (run.done_once.get((call.name, call.terms.key)) for run in self.lineage())
-        return next(filter(None, found), None)
-
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         """Those of the whole task, which may have begun in an earlier run."""
         found: list[Receipt] = []
@@ -268,33 +289,48 @@ class Run:
     def own_receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
         calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
         found = list(filter(None, (call.receipt for call in calls)))
-        for action in self.server_actions():
-            if action.state == "succeeded":
-                effect: Effect = (
-                    "write" if action.server or may_have_effects(action.name) else "read"
-                )
-                found.append(
-                    Receipt(
-                        action.id,
-                        action.name,
-                        action.arguments,
-                        action.result,
-                        effect,
-                        on_server=True,
-                    )
-                )
+        return found + [_receipt_of(x) for x in self.server_actions() if x.state == "succeeded"]
+
+    @property
+    def has_server_work(self) -> bool:
+        replies = (replied.reply for attempt in self.attempts for replied in attempt.replies)
+        return self.attempt.request.may_write or any(reply.server_items for reply in replies)
+
+    def numbered_server_actions(self) -> dict[str, ServerAction]:
+        """Return them by their ids in the ledger, with what a person has said of them."""
+        found = {}
+        for number, action in enumerate(_server_actions(self.attempts), 1):
+            if settled := self.server_settlements.get(entry_id := f"{self.start.nonce}-s{number}"):
+                state: Any = "succeeded" if settled.is_applied else "failed"
+                action = replace(action, state=state, result=settled.result)
+            found[entry_id] = action
         return found
 
-    def server_actions(self) -> list[ServerAction]:
-        found = []
-        for protocol, attempts in groupby(self.attempts, lambda x: x.origin.protocol):
-            replies = [x.reply for attempt in attempts if (x := attempt.fullest)]
-            if any(reply.server_items for reply in replies):
-                found += PROTOCOLS[protocol].server_actions(replies)
-        return found
+    def server_actions(self, *, kept_only: bool = False) -> list[ServerAction]:
+        if kept_only:
+            return _server_actions([attempt for attempt in self.attempts if attempt.is_kept])
+        return list(self.numbered_server_actions().values())
+
+    def unknown_server_writes(self) -> dict[str, ServerAction]:
+        """Return those that may have run. A call that a kept turn left open has not, as yet."""
+        actions = self.numbered_server_actions().items()
+        unknown = {name: x for name, x in actions if x.state == "unknown" and x.may_write}
+        since = self.attempts[self.turn_start :]
+        if unknown and PROTOCOLS[self.origin.protocol].leaves_server_calls_open:
+            # With a call's result for an answer, the server would run it for a later message.
+            return unknown if self.ending_call or any(x.has_begun for x in since) else {}
+        return unknown
+
+    @property
+    def waits_for_server(self) -> bool:
+        """Whether it waits with an answer, for a word on a write by one of the server's tools."""
+        return self.state == "unknown_effect" and not self.due
 
     @property
     def waits(self) -> list[c.Wait]:
+        if self.waits_for_server:
+            writes = self.unknown_server_writes().items()
+            return [wait_for_server(name, x.name, x.arguments) for name, x in writes]
         return [wait for call in self.unended.values() for wait in call.waits]
 
     @property
@@ -307,7 +343,9 @@ class Run:
     def waiting(self) -> list[Call]:
         """The calls that hold the run up, each under the id by which a person decides on it."""
         return [
-            as_call(x) if x.ref.is_inner else replace(self.calls[x.ref.path[0]], id=str(x.ref))
+            as_call(x)
+            if x.ref.is_inner or self.waits_for_server
+            else replace(self.calls[x.ref.path[0]], id=str(x.ref))
             for x in self.blocking_waits
         ]
 
@@ -317,3 +355,17 @@ class Run:
             return None
         cause = Fault("the process that was reading the response was lost", should_retry=True)
         return Reply(response_id=self.attempts[-1].job_id, error=cause)
+
+
+def _server_actions(attempts: list[Attempt]) -> list[ServerAction]:
+    found = []
+    for protocol, group in groupby(attempts, lambda attempt: attempt.origin.protocol):
+        replies = [x.reply for attempt in group if (x := attempt.fullest)]
+        if any(reply.server_items for reply in replies):
+            found += PROTOCOLS[protocol].server_actions(replies)
+    return found
+
+
+def _receipt_of(action: ServerAction) -> Receipt:
+    effect: Effect = "write" if action.may_write else "read"
+    return Receipt(action.id, action.name, action.arguments, action.result, effect, on_server=True)

@@ -6,6 +6,7 @@ from functools import partial
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal.ledger import Entry
 from turnstate.machine.firing import GuardFailure, Machine, OnRow
 from turnstate.machine.spec import Row
 from turnstate.protocols.reply import Reply
@@ -14,6 +15,8 @@ from turnstate.run.answer.text_calls import with_text_calls
 from turnstate.run.call import Call
 from turnstate.run.facts import CallFacts, Facts
 from turnstate.run.folding import apply
+from turnstate.run.ledger.entries import content_of, server_entries, status_of
+from turnstate.run.ledger.standings import restatements
 
 
 def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:
@@ -46,7 +49,7 @@ class Step(Facts):
         """
         machine, why = self.plan.machine, ""
         while trigger and not self.is_too_late(trigger):
-            enter = partial(self._enter, machine, trigger, None, why, on_row)
+            enter = partial(self._record_row, machine, trigger, None, why, on_row)
             try:
                 row = machine.fire(self.run.state, trigger, self, enter)
             except GuardFailure as failure:
@@ -56,9 +59,11 @@ class Step(Facts):
 
     def fire_call(self, call: Call, trigger: str | None) -> None:
         machine = self.plan.call_machine
-        subject = CallStep(self.plan, self.run, call, self.takeover, self.at, self.deps, self)
+        subject = CallStep(
+            self.plan, self.run, call, self.takeover, self.at, self.deps, self.taken_keys, self
+        )
         while trigger and not self.is_too_late(trigger, call):
-            enter = partial(self._enter, machine, trigger, call.id, "", None)
+            enter = partial(self._move_call, subject, trigger)
             trigger = _next_trigger(machine, machine.fire(call.state, trigger, subject, enter))
 
     def is_too_late(self, trigger: str, call: Call | None = None) -> bool:
@@ -104,7 +109,47 @@ class Step(Facts):
         self.run.attempts[-1].replies.pop()
         self.record(r.Replied(self.at, reply, establishes or "unknown_disconnect"))
 
-    def _enter(
+    def _move_call(self, subject: "CallStep", trigger: str, row: Row) -> None:
+        """Record the row, and enter in the ledger whatever it changes there."""
+        run, call = self.run, subject.call
+        self._record_row(self.plan.call_machine, trigger, call.id, "", None, row)
+        if row.dest is None:
+            return
+        before = run.ledger.get(call.idempotency_key)
+        if before and before.status == "started":
+            if (status := status_of(before, call.state, run.ledger)) != "started":
+                content, number = content_of(run, call), call.ref.round
+                self.enter(
+                    replace(
+                        before,
+                        status=status,
+                        at=self.at,
+                        content=content,
+                        round=number,
+                        claims=None,
+                    )
+                )
+        elif call.state == "running":
+            self.enter(replace(subject.entry, claims=subject.key.claims))
+
+    def enter(self, entry: Entry) -> None:
+        self.run.ledger = self.run.ledger.with_change(entry)
+
+    def enter_server_actions(self) -> None:
+        for entry in server_entries(self.run, self.at) if self.run.has_server_work else ():
+            before = self.run.ledger.get(entry.id)
+            is_known = before and (before.status, before.is_unheard) == (
+                entry.status,
+                entry.is_unheard,
+            )
+            if not (is_known or (before and before.is_settled)):
+                self.enter(entry)
+
+    def restate_tasks(self, *, drops_files: bool = False) -> None:
+        for record in restatements(self.plan, self.run, drops_files=drops_files):
+            self.record(record)
+
+    def _record_row(
         self,
         machine: Machine,
         trigger: str,

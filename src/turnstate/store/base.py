@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal.beginnings import Duty
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import UNREAD, Entry, Ledger
 from turnstate.journal.records import (
     DutyChanged,
     Heard,
@@ -24,6 +25,10 @@ from turnstate.machine.graph import StepCounts
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
+
+
+def now_by_both_clocks() -> tuple[float, float]:
+    return time.monotonic(), time.time()
 
 
 @dataclass(eq=False)
@@ -46,6 +51,15 @@ class Lease:
     """For an inner run that is to be created, the lease on its outer run."""
     messages_seen: Collection[str] = ()
     """The ids of the messages in the run's inbox that the next `append` was decided with."""
+    renewed_at: tuple[float, float] = field(default_factory=now_by_both_clocks)
+    """A moment before the store last said that it holds."""
+
+    @property
+    def age(self) -> float:
+        """Seconds since then. One clock stops while a machine sleeps, and the other can jump."""
+        return max(
+            now - then for now, then in zip(now_by_both_clocks(), self.renewed_at, strict=True)
+        )
 
     def note_stop(self) -> None:
         if not self.is_stop_asked:
@@ -57,13 +71,25 @@ class NewMessages(Exception):
     """Nothing was appended, since the run's inbox is no longer as its owner has seen it."""
 
 
-@dataclass(frozen=True)
-class KeyHolder:
-    """The other call that has claimed a business key."""
+class LedgerMoved(Exception):
+    """Nothing was stored, since the conversation's ledger is no longer as it was read."""
 
-    receipt: Receipt | None
-    live_run: str | None = None
-    """The id of its run, if someone is driving that, so that a receipt may come soon."""
+
+class KeyTakenElsewhere(Exception):
+    """Nothing was stored, since another conversation has the business key with this digest."""
+
+
+@dataclass(frozen=True)
+class Posting:
+    """A ledger with new changes, which were decided on its first `seen` ones."""
+
+    conversation: str
+    seen: int
+    ledger: Ledger
+
+    @property
+    def changes(self) -> list[Entry]:
+        return self.ledger.changes_since(self.seen)
 
 
 @dataclass(frozen=True)
@@ -71,6 +97,7 @@ class StoredConversation:
     summary: ConversationSummary
     line: list[Run]
     branches: list[Run]
+    ledger: Ledger
 
 
 class Store(ABC):
@@ -85,12 +112,15 @@ class Store(ABC):
         return None
 
     async def surround(self, run: Run) -> Run:
-        """Give a run its inner runs, for those who will look at it."""
+        """Give a run its ledger and its inner runs, for those who will look at it."""
         run.kept_in = self.location
+        if run.ledger is UNREAD:
+            run.ledger = await self.ledger(run.start)
         for call in run.calls.values():
             if call.terms.delegates and call.tries and call.id not in run.inner:
                 with suppress(UnknownRun, StoreError):
                     inner = fold(await self.read(call.inner_run_id))
+                    inner.ledger, inner.outer_tasks = run.ledger, run.tasks
                     run.inner[call.id] = await self.surround(inner)
         return run
 
@@ -114,11 +144,17 @@ class Store(ABC):
         """Own an existing run, or raise `RunBusy`."""
 
     @abstractmethod
-    async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
+    async def append(
+        self, lease: Lease, sequence: int, records: Sequence[Record], posting: Posting | None = None
+    ) -> None:
         """Add all or nothing. Raises `RunBusy` unless the lease holds and `sequence` is next.
 
         Before a request and at an ending it may raise `NewMessages`, so that none is passed by.
+        With a `posting` it may raise `LedgerMoved` or `KeyTakenElsewhere`.
         """
+
+    async def confirm(self, lease: Lease) -> None:  # noqa: B027
+        """Make sure that the lease holds for a while yet, or raise `RunBusy`."""
 
     @abstractmethod
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
@@ -131,11 +167,26 @@ class Store(ABC):
         """Give an owner that went quiet the time to say that its tool is still at work."""
 
     @abstractmethod
-    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
-        """Take a business key for the run's conversation, until a `KeySettled` is appended.
+    async def ledger(self, start: Started) -> Ledger:
+        """Return the ledger of that run's conversation. It is empty if there is none."""
 
-        Returns None if this call has it now.
-        """
+    @abstractmethod
+    async def amend(self, start: Started, posting: Posting) -> None:
+        """Change that ledger and no journal, or raise `LedgerMoved`."""
+
+    @abstractmethod
+    async def is_driven(self, start: Started, run_id: str) -> bool:
+        """Whether another run of that run's conversation has an owner."""
+
+    @abstractmethod
+    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
+        """Return, by conversation, some that may hold writes of the tool that took no key here."""
+
+    @abstractmethod
+    async def add_keys(
+        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
+    ) -> None:
+        """Keep the keys of those writes. `digests` maps each to the id of its entry."""
 
     @abstractmethod
     async def ahead_of(self, run_id: str) -> list[RunSummary]:

@@ -1,9 +1,10 @@
 """Keep this process's leases alive, from a thread that no busy event loop can hold up."""
 
 import threading
+from collections.abc import Collection
 
 from turnstate.errors import StoreError
-from turnstate.store.base import Lease
+from turnstate.store.base import Lease, now_by_both_clocks
 from turnstate.store.database import Database
 from turnstate.store.statements import runs
 from turnstate.support.logs import warn
@@ -44,14 +45,22 @@ class Keeper:
             self._database.run(runs.release, lease, lease in self.at_work, patience=0)
             self.unreleased.discard(lease)
 
+    def renew(self, owned: list[Lease], at_work: list[Lease], patience: float) -> Collection[Lease]:
+        """Renew the leases, and return those of `owned` that still hold."""
+        asked_at = now_by_both_clocks()
+        holding = self._database.run(runs.renew, owned, at_work, patience=patience)
+        for lease, is_stop_wanted in holding.items():
+            lease.renewed_at = asked_at
+            if is_stop_wanted:
+                lease.note_stop()
+        return holding
+
     def _run(self) -> None:
         was_away = False
         while self._wait():
             try:
                 self.release_overdue()
-                leases = list(self.owned), list(self.at_work)
-                for lease in self._database.run(runs.renew, *leases, patience=0):
-                    lease.note_stop()
+                self.renew(list(self.owned), list(self.at_work), patience=0)
             except StoreError as error:
                 if not was_away:
                     warn("leases_not_renewed", error)

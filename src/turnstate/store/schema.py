@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
-from turnstate.journal.records import KeySettled, OpenedOnServer, Started
+from turnstate.journal.records import OpenedOnServer, Started
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.store import ledger_migration
 from turnstate.store.database import Execute
-from turnstate.store.statements import deletion, journals, keys, lines
+from turnstate.store.statements import deletion, journals, lines, runs
 from turnstate.support.logs import logged
 
 _FORMAT_1 = (
@@ -80,6 +81,30 @@ _FORMAT_2 = (
         PRIMARY KEY (conversation, id, server)
     )""",
 )
+_FORMAT_3 = (
+    "UPDATE turnstate_format SET version = 3",
+    # A process of the release before that is still connected would write past the ledger.
+    "ALTER TABLE turnstate_journal RENAME TO turnstate_records",
+    # `unkeyed` is the tool's name, for a write whose key is not among the store's.
+    """CREATE TABLE turnstate_ledger (
+        conversation TEXT NOT NULL,
+        position BIGINT NOT NULL,
+        run_id TEXT,
+        entry TEXT NOT NULL,
+        unkeyed TEXT,
+        PRIMARY KEY (conversation, position)
+    )""",
+    "CREATE INDEX turnstate_ledger_unkeyed ON turnstate_ledger (unkeyed) WHERE unkeyed IS NOT NULL",
+    "CREATE TABLE turnstate_store_keys (digest TEXT PRIMARY KEY, holder TEXT NOT NULL)",
+    "CREATE INDEX turnstate_store_keys_by_holder ON turnstate_store_keys (holder)",
+    """CREATE TABLE turnstate_inner_runs (
+        conversation TEXT NOT NULL,
+        digest TEXT NOT NULL,
+        PRIMARY KEY (conversation, digest)
+    )""",
+    "INSERT INTO turnstate_inner_runs "
+    "SELECT conversation, digest FROM turnstate_keys WHERE call_id = ''",
+)
 
 
 def is_current(execute: Execute, names: Sequence[str], store: str) -> bool:
@@ -93,11 +118,14 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
     Records are left as they are, and are upgraded when they are read.
     """
     found = _format(execute, names, store)
-    for statements in (_FORMAT_1, _FORMAT_2)[found:]:
+    for statements in (_FORMAT_1, _FORMAT_2, _FORMAT_3)[found:]:
         for statement in statements:
             execute(statement)
     if found == 1:
         _index_all(execute)
+    if found < encoding.FORMAT:
+        ledger_migration.enter_all(execute)
+        execute("DROP TABLE turnstate_keys")
 
 
 def _index_all(execute: Execute) -> None:
@@ -150,10 +178,6 @@ def _index(execute: Execute, run: Run) -> None:
         if held_as := replied.reply.conversation:
             deletion.note_on_server(execute, conversation, OpenedOnServer(held_as, ""))
     for call in (call for call in run.calls.values() if call.tries):
-        if call.terms.key is not None and (call.receipt or call.may_have_written):
-            keys.claim(execute, conversation, run.id, call.id, call.name, call.terms.key)
-            if call.receipt:
-                keys.settle(execute, conversation, KeySettled(call.id, True, call.receipt))
         # The journal does not say whether an agent is behind such a call, so one may be.
         if call.effect == "idempotent" and (call.may_have_written or call.inner_waits):
-            keys.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))
+            runs.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))

@@ -1,21 +1,22 @@
 """A store on a SQL database. Its I/O runs in threads, and so serves any event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from turnstate.errors import StoreError, UnknownConversation
+from turnstate.errors import StoreError, UnknownConversation, UnknownRun
+from turnstate.journal.ledger import Ledger
 from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
 from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
-from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
+from turnstate.store.base import Lease, Posting, Store, StoredConversation
 from turnstate.store.commits import Commits
-from turnstate.store.database import Database, Execute
+from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
-from turnstate.store.refusals import unknown_run
+from turnstate.store.refusals import busy, unknown_run
 from turnstate.store.run_cache import RunCache
-from turnstate.store.statements import deletion, inboxes, lineage, lines, listing, runs
+from turnstate.store.statements import deletion, inboxes, ledgers, lineage, lines, listing, runs
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 from turnstate.support.forks import PerProcess
 from turnstate.support.logs import logged, warn
@@ -96,12 +97,45 @@ class SqlStore(Store):
         # Alone, since it fills the cache with what it reads, which a group might yet roll back.
         return await self._acquire(self._run, runs.claim, lease, self._process.cache)
 
-    async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
-        if await self._process.commits.write(runs.append, lease, sequence, records):
+    async def append(
+        self, lease: Lease, sequence: int, records: Sequence[Record], posting: Posting | None = None
+    ) -> None:
+        process = self._process
+        is_stop_wanted, size = await process.commits.write(
+            runs.append, lease, sequence, records, posting
+        )
+        if posting and posting.ledger.length > posting.seen:
+            process.cache.keep_ledger(posting.conversation, posting.ledger, size)
+        if is_stop_wanted:
             lease.note_stop()
 
-    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
-        return await self._run(runs.claim_key, lease, call_id, tool, key)
+    async def confirm(self, lease: Lease) -> None:
+        if lease.age < lease.seconds / 2:
+            return
+        renew = partial(self._process.keeper.renew, [lease], [], PATIENCE_SECONDS)
+        if lease not in await self._in_thread(renew):
+            raise busy(lease.run_id)
+
+    async def ledger(self, start: Started) -> Ledger:
+        cache = self._process.cache
+        return await self._run(ledgers.read, cache, start.conversation_id, writes=False)
+
+    async def amend(self, start: Started, posting: Posting) -> None:
+        await self._run(ledgers.amend, posting)
+
+    async def is_driven(self, start: Started, run_id: str) -> bool:
+        try:
+            return (await self.summary(run_id)).has_owner
+        except UnknownRun:
+            return False
+
+    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
+        return await self._run(ledgers.without_keys, tool, writes=False)
+
+    async def add_keys(
+        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
+    ) -> None:
+        await self._run(ledgers.add_keys, conversation, tool, seen, digests)
 
     async def ahead_of(self, run_id: str) -> list[RunSummary]:
         return await self._run(lines.ahead_of, run_id, writes=False)

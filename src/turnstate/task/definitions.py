@@ -6,7 +6,8 @@ from functools import cached_property
 
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import FactSpec, Formula, MachineSpec, Place, RuleSpec
-from turnstate.task.cel.expression import TYPE_NAMES, Expression
+from turnstate.task.cel.evaluation import TYPES
+from turnstate.task.cel.expression import Expression
 
 OF_A_CALL = frozenset({"args", "tool", "now", "given", "facts"})
 BUILT_IN = OF_A_CALL | {"states", "result", "item"}
@@ -46,15 +47,16 @@ class Bound:
         return list(dict.fromkeys(each for each in used if isinstance(each, Fact)))
 
     @cached_property
+    def reads_item(self) -> bool:
+        return any("item" in each.expression.variables for each in self.with_lets)
+
+    @cached_property
     def depends_on_given(self) -> bool:
         """Through its lets or its facts too."""
         for each in (found := [self]):
             further = [*each.with_lets, *(bound for fact in each.facts for bound in fact.bounds)]
             found += [bound for bound in dict.fromkeys(further) if bound not in found]
         return any("given" in each.expression.variables for each in found)
-
-    def part(self, text: str) -> "Bound":
-        return Bound(self.expression.part(text), self.names)
 
 
 @dataclass(eq=False)
@@ -144,7 +146,7 @@ def _parsed(spec: MachineSpec) -> Definitions:
     file.own += (_fact(file, fact) for fact in business.facts)
     file.own += (Let(name, formula.place, file.bind(formula)) for name, formula in business.lets)
     for named in file.own:
-        name, is_taken = named.name, named.name in (*BUILT_IN, *TYPE_NAMES, *_KEYWORDS.split())
+        name, is_taken = named.name, named.name in (*BUILT_IN, *TYPES, *_KEYWORDS.split())
         if is_taken or not (name.isidentifier() and name.isascii()):
             why = "means something else in an expression" if is_taken else "is no name for one"
             raise named.place.error(f"{name!r} {why}. Choose another, of letters, digits and '_'.")

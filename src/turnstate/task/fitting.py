@@ -19,18 +19,20 @@ class ToolTypes:
     arguments: Object
     result: Callable[[], Object | None]
     is_inner: bool
+    aliases: tuple[str, ...] = ()
 
 
 def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool) -> None:
     """`are_all_known` is false while an inner agent has MCP servers that have not been asked."""
     by_name: dict[str, list[ToolTypes]] = {}
     for tool in tools:
-        by_name.setdefault(tool.name, []).append(tool)
+        for name in (tool.name, *tool.aliases):
+            by_name.setdefault(name, []).append(tool)
     for name, place in named_tools(policy):
         if name not in by_name and are_all_known:
             raise place.error(f"the agent has no tool {name!r}. {suggest(name, by_name)}")
     for task in (task for task in policy.tasks if task.per):
-        for tool in (tool for tool in tools if tool.name in task.tools):
+        for tool in (tool for tool in tools if {tool.name, *tool.aliases} & {*task.tools}):
             if (
                 arguments := tool.arguments.get("properties")
             ) is not None and task.per not in arguments:
@@ -61,7 +63,9 @@ def ungoverned_writes(policy: Policy | None, tools: Sequence[ToolTypes]) -> list
         for tool in tools
         if tool.effect != "read"
         and tool.name not in said
-        and (policy is None or policy.always_allows(tool.name, is_inner=tool.is_inner))
+        and (
+            policy is None or policy.always_allows(tool.name, *tool.aliases, is_inner=tool.is_inner)
+        )
     )
     return list(dict.fromkeys(tool.name for tool in writes))
 

@@ -1,91 +1,131 @@
-"""Fold receipts into facts. The latest wins."""
+"""What one entry of the ledger does to a fact."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from turnstate.journal.ledger import Entry
 from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.definitions import Fact, Source
-from turnstate.task.scope import Doubt, Known, Scope
+from turnstate.task.scope import Scope
+from turnstate.task.tables import Doubt, Key, Table
 
-_IN_DOUBT = object()
-_Update = tuple[object, Any]
-"""A key, or None for the whole fact, and its new value."""
-
-
-def before_any_call(facts: Iterable[Fact]) -> Known:
-    values: dict[Fact, Any] = {}
-    for fact in facts:
-        try:
-            if fact.is_table or fact.initial:
-                values[fact] = Scope(Known(), {}).value(fact.initial) if fact.initial else {}
-        except Failed as failure:
-            raise fact.place.error(f"'initial' has no value: {failure}.") from None
-    return Known(values)
+_NO_CALL = Entry("", ("",), "read", "void", 0, ())
 
 
-def learn(
-    known: Known, sources: Iterable[tuple[Fact, Source]], scope: Scope, *, only_read: bool
-) -> Known:
-    """Every source sees the facts as they were before."""
-    values, doubts = dict(known.values), dict(known.doubts)
-    for fact, source in sources:
-        causes: list[Failed] = []
-        updates = list(_updates(source, scope, causes))
-        before = doubts.pop(fact, Doubt(frozenset(), ""))
-        doubted = set(before.keys)
-        if not fact.is_table:
-            for _, value in updates:
-                values[fact], doubted = value, {None} if value is _IN_DOUBT else set()
-        elif updates and fact in values:
-            rows = values[fact] = dict(values[fact])
-            for key, value in updates:
-                # A read that names no row is as good as one that was never made.
-                if value is _IN_DOUBT and not (key is None and only_read):
-                    doubted.add(key)
-                    rows.pop(key, None)
-                elif value is not _IN_DOUBT:
-                    doubted.discard(key)
-                    rows[key] = value
-        if None in doubted:
-            values.pop(fact, None)
-        if doubted:
-            doubts[fact] = Doubt(frozenset(doubted), before.cause or f"{source.place}: {causes[0]}")
-    return replace(known, values=values, doubts=doubts)
+class _Update(NamedTuple):
+    key: Key
+    value: Any = None
+    failure: str | None = None
+    """Why there is no value."""
+    names_row: bool = True
+    is_meant: bool = True
+    """False where `when` does not hold."""
 
 
-def _updates(source: Source, scope: Scope, causes: list[Failed]) -> Iterator[_Update]:
+def before_any_call(fact: Fact) -> Table:
+    if fact.initial is None:
+        return Table()
+    try:
+        return Table().with_row(None, Scope({}, _NO_CALL, "").value(fact.initial), _NO_CALL)
+    except Failed as failure:
+        raise fact.place.error(f"'initial' has no value: {failure}.") from None
+
+
+def why_unsure(entry: Entry) -> str | None:
+    """Say why a write cannot be taken for one that happened. None if it can."""
+    if entry.status == "started":
+        return f"{entry.name} was started, and its effect is not known"
+    if entry.status == "errored":
+        return f"{entry.name} reported an error, possibly after some effect"
+    if entry.server_id is not None and not entry.is_settled:
+        return f"the server ran a tool of its own that is named {entry.name}"
+    return None
+
+
+def after_write(table: Table, source: Source, scope: Scope) -> Table:
+    entry = scope.entry
+    unsure = why_unsure(entry)
+    for update in (update for update in _updates(source, scope) if update.is_meant):
+        why = unsure or update.failure
+        doubt = Doubt(entry, why) if why else None
+        if doubt and not update.names_row:
+            table = table.wholly_in_doubt(doubt)
+        else:
+            table = _with_update(table, update, entry, doubt)
+    return table
+
+
+def after_read(
+    table: Table, source: Source, scope: Scope, listed_before: Sequence[Key]
+) -> tuple[Table, list[Key]]:
+    """Return the table, and the rows that the look-up is for.
+
+    `listed_before` are those that the same look-up gave last time. Where keys come from the result,
+    nothing else says which rows a look-up that fails was for.
+    """
+    entry, updates = scope.entry, list(_updates(source, scope))
+    keys = [update.key for update in updates if update.names_row and update.is_meant]
+    names_no_row = any(update.is_meant and not update.names_row for update in updates)
+    if entry.content.result is None or (names_no_row and not keys):
+        keys, failure = [*keys, *listed_before], Doubt(entry, f"{entry.name} gave no result")
+        for key in dict.fromkeys(keys):
+            table = table.with_look_up(key, failure)
+        return table, list(dict.fromkeys(keys))
+    if table.failed:
+        for key in [*listed_before, *(update.key for update in updates if update.names_row)]:
+            table = table.with_look_up(key, None)
+    for update in (update for update in updates if update.is_meant and update.names_row):
+        doubt = Doubt(entry, update.failure) if update.failure else None
+        table = _with_update(table, update, entry, doubt)
+    return table, keys or list(listed_before)
+
+
+def _with_update(table: Table, update: _Update, entry: Entry, doubt: Doubt | None) -> Table:
+    # A value that is built on the one before stays in doubt for the same cause.
+    before = table.doubts.get(update.key) if update.failure and doubt else None
+    if before and before.cause.is_write:
+        doubt = before
+    return table.with_row(update.key, update.value, entry, doubt)
+
+
+def keys_set_by(source: Source, scope: Scope) -> list[Key]:
+    """Return those that are known before the call has a result."""
+    updates = _updates(replace(source, value=source.key), scope) if source.key else ()
+    return [update.key for update in updates if update.names_row and update.is_meant]
+
+
+def _updates(source: Source, scope: Scope) -> Iterator[_Update]:
     if source.each is None:
-        yield from _update(source, scope, causes)
+        yield _update(source, scope)
         return
     with suppress(Failed):
-        if source.when and not scope.holds(source.when):
+        if source.when and not source.when.reads_item and not scope.holds(source.when):
             return
     try:
         if not isinstance(elements := scope.value(source.each), list):
             raise Failed("'each' is not a list")
-    except Failed as cause:
-        causes.append(cause)
-        yield None, _IN_DOUBT
+    except Failed as failure:
+        yield _Update(None, failure=f"{source.place}: {failure}", names_row=False)
         return
     for item in _flattened(elements):
-        yield from _update(source, scope.with_item(item), causes)
+        scope.use_item(item)
+        yield _update(source, scope)
 
 
-def _update(source: Source, scope: Scope, causes: list[Failed]) -> Iterator[_Update]:
-    def key() -> object:
-        return source.key and as_key(scope.value(source.key))
-
+def _update(source: Source, scope: Scope) -> _Update:
+    key, names_row, failure = None, True, None
     try:
-        if source.when is None or scope.holds(source.when):
-            yield key(), scope.value(source.value)
+        key = as_key(scope.value(source.key)) if source.key else None
     except Failed as cause:
-        causes.append(cause)
-        try:
-            yield key(), _IN_DOUBT
-        except Failed:
-            yield None, _IN_DOUBT
+        names_row, failure = False, f"{source.place}: {cause}"
+    try:
+        if source.when and not scope.holds(source.when):
+            return _Update(key, names_row=names_row, is_meant=False)
+        return _Update(key, scope.value(source.value), failure, names_row)
+    except Failed as cause:
+        return _Update(key, None, failure or f"{source.place}: {cause}", names_row)
 
 
 def _flattened(elements: list[Any]) -> Iterator[Any]:

@@ -1,23 +1,24 @@
-"""All the task files of an agent, and what they say of a call."""
+"""All the task files of an agent, and the fold of a ledger under them."""
 
-import json
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from turnstate.journal.beginnings import States
-from turnstate.journal.receipts import Evidence
-from turnstate.journal.rulings import BrokenRule, TaskMoved
+from rpds import HashTrieMap, HashTrieSet
+
+from turnstate.journal.ledger import Entry
+from turnstate.journal.rulings import TaskMoved
 from turnstate.machine.firing import Machine
-from turnstate.protocols.values import Object
-from turnstate.task.cel.values import Failed, as_key, for_cel, result_for_cel
+from turnstate.task.cel.values import Failed, Rows
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
-from turnstate.task.learning import before_any_call, learn
-from turnstate.task.scope import Known, Scope
+from turnstate.task.learning import after_read, after_write, before_any_call
+from turnstate.task.scope import Facts, Scope
+from turnstate.task.tables import Doubt, InDoubt, Key, Misspelt, Table
 from turnstate.task.task import Move, Task
+
+_NO_ITEMS: "HashTrieMap[Any, Any]" = HashTrieMap()
+_NO_COPIES = Table()
 
 
 class Policy:
@@ -25,9 +26,8 @@ class Policy:
         self.files = define([machine.spec for machine in machines])
         read = machines_read(self.files)
         self.tasks = [Task(x, is_read=bool(read & {x.spec.name, None})) for x in machines]
-        self._tables = [task for task in self.tasks if task.per and task.is_read]
         self.facts = [x for file in self.files for x in file.own if isinstance(x, Fact)]
-        self.at_first = before_any_call(self.facts)
+        self.at_first = PolicyState({fact: before_any_call(fact) for fact in self.facts})
         self.rules: dict[str, list[tuple[Definitions, Rule]]] = {}
         """By tool, as are `sources`."""
         self.sources: dict[str, list[tuple[Fact, Source]]] = {}
@@ -41,185 +41,163 @@ class Policy:
                     self.sources.setdefault(tool, []).append((fact, source))
         self.informing_tools = {*self.sources}.union(*(task.moving_tools for task in self.tasks))
         """Those whose receipts can change what is allowed."""
+        self._folds: dict[int, PolicyFold] = {}
 
-    def may_ask_approval(self, tool: str) -> bool:
-        return any(rule.spec.asks_approval for _, rule in self.rules.get(tool, ()))
+    def fold_at(self, depth: int) -> "PolicyFold":
+        """Return the fold for an agent that works so many runs inside the outermost one."""
+        return self._folds.get(depth) or self._folds.setdefault(depth, PolicyFold(self, depth))
 
-    def always_allows(self, tool: str, *, is_inner: bool = False) -> bool:
-        return tool not in self.rules and all(
-            task.allows(state, tool)
+    def rules_for(self, names: Sequence[str]) -> list[tuple[str, Definitions, Rule]]:
+        """Return the rules on a tool, each once, and with the name by which it knows the tool."""
+        found = {x: (name, file, x) for name in names[::-1] for file, x in self.rules.get(name, ())}
+        return list(found.values())
+
+    def sources_for(self, names: Sequence[str]) -> list[tuple[str, Fact, Source]]:
+        found = {
+            x: (name, fact, x) for name in names[::-1] for fact, x in self.sources.get(name, ())
+        }
+        return list(found.values())
+
+    def may_ask_approval(self, names: Sequence[str]) -> bool:
+        return any(rule.spec.asks_approval for _, _, rule in self.rules_for(names))
+
+    def always_allows(self, *names: str, is_inner: bool = False) -> bool:
+        return not self.rules_for(names) and all(
+            task.always_allows(tool)
             for task in self.tasks
-            if task.governs(tool, is_inner=is_inner)
-            for state in task.spec.states
+            if task.governs(tool := task.name_for(names), is_inner=is_inner)
         )
 
-    @property
-    def learns(self) -> bool:
-        return bool(self.facts or self._tables)
 
-    def shortfalls(
-        self, states: States, denied: Collection[str] = (), unowed: Collection[str] = ()
-    ) -> list[tuple[str, bool]]:
-        tasks = (task for task in self.tasks if task.name not in unowed)
-        return [found for task in tasks for found in task.shortfalls(states, denied)]
+@dataclass(frozen=True, slots=True)
+class PolicyState:
+    """What a policy knows after some entries. States that follow one another share their tables."""
 
-    def learn(self, known: Known, evidence: Evidence, given: Object) -> Known:
-        receipt = evidence.receipt
-        for task in (task for task in self._tables if receipt.name in task.moving_tools):
-            with suppress(Failed):
-                if not isinstance(receipt.arguments.get(str(task.per)), str):
-                    key = task.name, task.key_in(receipt.arguments)
-                    known = replace(known, number_keys=known.number_keys | {key})
-        if not (sources := self.sources.get(receipt.name)):
-            return known
-        scope = Scope(known, _of_a_receipt(evidence, given))
-        return learn(known, sources, scope, only_read=receipt.effect == "read")
+    facts: Facts
+    machines: "HashTrieMap[tuple[str, str], Table]" = _NO_ITEMS
+    """By name and task. A machine that lasts for the conversation has the empty task."""
+    moves: "HashTrieMap[str, tuple[TaskMoved, ...]]" = _NO_ITEMS
+    """By the id of the call, or of the inner run, that made them."""
+    listed: "HashTrieMap[tuple[Source, tuple[str, str]], list[Key]]" = _NO_ITEMS
+    """By source and call, the rows that a look-up gave."""
+    counted: "HashTrieSet[tuple[str, str]]" = HashTrieSet()  # noqa: RUF009 - It is immutable.
+    """By task and id, the receipts that have moved its machines, so that a repeat does not."""
+
+    def copies_of(self, machine: Task, task: str) -> Table:
+        return self.machines.get((machine.name, "" if machine.lasts else task), _NO_COPIES)
+
+    def doubts(self) -> Iterator[Doubt]:
+        for table in [*self.facts.values(), *self.machines.values()]:
+            yield from table.all_doubts()
 
 
-@dataclass(frozen=True, eq=False)
-class Standing:
-    """A policy, with all that is known at one moment."""
+class PolicyFold:
+    def __init__(self, policy: Policy, depth: int) -> None:
+        self._policy, self._depth, self.first = policy, depth, policy.at_first
+        self._writes = policy.informing_tools.union(*(task.tools for task in policy.tasks))
 
-    policy: Policy
-    known: Known
-    states: States
-    given: Object
-    counted: frozenset[str] = frozenset()
-    """The ids of the receipts with a business key, which a repeated call brings again."""
-    ended_by: str | None = None
-    """The machine that has reached a state with `ends`."""
-    others: Collection[str] = ()
-    """The files of other agents than the one that has the conversation."""
+    def concerns(self, entry: Entry) -> bool:
+        if entry.is_write:
+            return not self._writes.isdisjoint(entry.names)
+        # A server's read never stands in for one of ours.
+        return entry.server_id is None and not self._policy.informing_tools.isdisjoint(entry.names)
 
-    def judge(
-        self, tool: str, arguments: Object, at: float, *, is_inner: bool
-    ) -> tuple[list[str], list[BrokenRule]]:
-        """The names of the rules that hold, and all that speaks against the call."""
-        tasks = (
-            task
-            for task in self.policy.tasks
-            if task.governs(tool, is_inner=is_inner or task.name in self.others)
-        )
-        broken = list(filter(None, (self._illegal(task, tool, arguments) for task in tasks)))
-        if is_inner and self.ended_by:
-            broken.append(BrokenRule(self.ended_by, None, "The task has ended. Call nothing more."))
-        passed: list[str] = []
-        if rules := self.policy.rules.get(tool):
-            scope = self._scope(_of_a_call(tool, arguments, at, self.given))
-            for file, rule in rules:
-                if found := _broken(file, rule, tool, scope):
-                    broken.append(found)
-                else:
-                    passed.append(rule.spec.name)
-        return passed, broken
+    def step(self, value: PolicyState, entry: Entry) -> PolicyState:
+        state = value if entry.status == "repeated" else self._with_facts(value, entry)
+        return self._with_moves(state, entry)
 
-    def after(self, evidence: Evidence) -> "Standing":
-        if (receipt := evidence.receipt).id in self.counted:
-            return self
-        counted = self.counted if receipt.key is None else self.counted | {receipt.id}
-        known = self.policy.learn(self.known, evidence, self.given)
-        return replace(self, known=known, counted=counted).moved_by(evidence)
+    def _with_facts(self, state: PolicyState, entry: Entry) -> PolicyState:
+        """Every source sees the facts as they were before."""
+        if not (sources := self._policy.sources_for(entry.names)):
+            return state
+        facts, listed = dict(state.facts), state.listed
+        scopes = {tool: Scope(state.facts, entry, tool) for tool, _, _ in sources}
+        for tool, fact, source in sources:
+            if entry.is_write:
+                facts[fact] = after_write(facts[fact], source, scopes[tool])
+            else:
+                look_up = source, entry.signatures[-1]
+                before = listed.get(look_up, [])
+                facts[fact], keys = after_read(facts[fact], source, scopes[tool], before)
+                listed = listed.insert(look_up, keys)
+        return replace(state, facts=facts, listed=listed)
 
-    def moved_by(
-        self, evidence: Evidence, is_followed: Callable[[Task], bool] = bool
-    ) -> "Standing":
-        moves = list(self.moves(evidence, "", is_followed))
-        ended_by = next((move.machine for move in moves if move.ends_run), self.ended_by)
-        return replace(self, states=moved(self.states, moves), ended_by=ended_by)
-
-    def moves(
-        self, evidence: Evidence, call_id: str, is_followed: Callable[[Task], bool] = bool
-    ) -> Iterator[TaskMoved]:
-        """`known` must hold this receipt's own facts already."""
-        receipt = evidence.receipt
-        for task, file in zip(self.policy.tasks, self.policy.files, strict=True):
-            if receipt.name not in task.moving_tools or not is_followed(task):
+    def _with_moves(self, before: PolicyState, entry: Entry) -> PolicyState:
+        """Every row sees the states as they were before, and the facts that the entry has set."""
+        task, *inner_runs = entry.tasks[self._depth :] or [""]
+        receipt = task, entry.repeats or entry.id
+        machines, moves, counted = before.machines, before.moves, before.counted
+        for machine, file in zip(self._policy.tasks, self._policy.files, strict=True):
+            tool = machine.name_for(entry.names)
+            is_news = not entry.repeats if machine.lasts else task and receipt not in before.counted
+            if not (is_news and tool in machine.tools):
                 continue
-            try:
-                key = task.key_in(receipt.arguments)
-            except Failed:
-                continue
-            if (state := task.state_in(self.states, key)) and task.allows(state, receipt.name):
-                move = Move(receipt.copy(), partial(self._holds, file, evidence))
-                if found := task.after(state, move):
-                    dest, why = found
-                    ends = dest is not None and not why and task.spec.states[dest].ends_run
-                    yield TaskMoved(
-                        evidence.at, task.name, state, receipt.name, dest, call_id, why, key, ends
-                    )
+            scope = Scope(before.facts, entry, tool, States(self._policy, before, task, entry))
+            move = Move(entry, tool, partial(_holds, scope, file))
+            copies, moved = machine.after(before.copies_of(machine, task), move)
+            machines = machines.insert((machine.name, "" if machine.lasts else task), copies)
+            counted = counted if machine.lasts else counted.insert(receipt)
+            if moved:
+                mover = inner_runs[0] if inner_runs else entry.id
+                moves = moves.insert(mover, (*moves.get(mover, ()), moved))
+        return replace(before, machines=machines, moves=moves, counted=counted)
 
-    def _holds(self, file: Definitions, evidence: Evidence, condition: str) -> bool:
-        return self._scope(_of_a_receipt(evidence, self.given)).holds(file.conditions[condition])
 
-    def _scope(self, built_in: dict[str, Any]) -> Scope:
-        states: dict[str, Any] = {}
-        for task in (x for x in self.policy.tasks if x.spec.states and x.is_read):
-            keys: dict[str, Any] = {
-                key: int(key) if (task.name, key) in self.known.number_keys else key
-                for key in self.states.get(task.name, ())
-            }
-            with suppress(Failed):
-                own = task.key_in(built_in["args"])
-                keys[own] = as_key(built_in["args"][task.per]) if task.per else own
-            copies = {shown: task.state_in(self.states, key) for key, shown in keys.items()}
-            states[task.name] = copies if task.per else copies[""]
-        return Scope(self.known, built_in | {"states": states})
+def _holds(scope: Scope, file: Definitions, condition: str) -> bool:
+    return scope.holds(file.conditions[condition])
 
-    def _illegal(self, task: Task, tool: str, arguments: Object) -> BrokenRule | None:
+
+class States(Rows):
+    """The variable `states`, for the call of `entry`."""
+
+    def __init__(self, policy: Policy, state: PolicyState, task: str, entry: Entry) -> None:
+        self._machines = {machine.name: machine for machine in policy.tasks if machine.spec.states}
+        self._state, self._task, self._entry = state, task, entry
+
+    def has(self, key: Any) -> bool:
+        return key in self._machines
+
+    def row(self, key: Any) -> Any:
+        if (machine := self._machines.get(key)) is None:
+            raise Failed(f"there is no machine {key!r}")
+        copies = _Copies(machine, self._state.copies_of(machine, self._task), self._entry)
+        return copies if machine.per else copies.row("")
+
+    def all_keys(self) -> list[Any]:
+        return list(self._machines)
+
+
+class _Copies(Rows):
+    """Those that have moved, and the one that the call is about. 7 and "7" name the same."""
+
+    def __init__(self, machine: Task, copies: Table, entry: Entry) -> None:
+        self._machine, self._copies, self._entry = machine, copies, entry
         try:
-            key = task.key_in(arguments)
-        except Failed as failure:
-            says = f"{tool} needs its {task.per}, as a text or a whole number."
-            return BrokenRule(task.name, None, says, error=str(failure))
-        if task.allows(state := task.state_in(self.states, key), tool):
-            return None
-        saw = {f"args.{task.per}": key} if task.per else {}
-        return BrokenRule(task.name, None, task.refusal(state, key, tool), saw | {"state": state})
+            self._own = [machine.key_in(entry)]
+        except Failed:
+            self._own = []
 
+    def has(self, key: Any) -> bool:
+        copies, key = self._copies, str(key)
+        if (earlier := copies.other_spelling(key)) is not None:
+            raise Misspelt(key, earlier)
+        failure = copies.failed.get(key)
+        is_own_look_up = failure is not None and failure.cause.names == self._entry.names
+        if doubt := copies.doubt_on(key) or (None if is_own_look_up else failure):
+            raise InDoubt(f"the state of {self._machine.name}", doubt)
+        return key in copies.rows or key in self._own
 
-def moved(states: States, moves: Sequence[TaskMoved]) -> States:
-    """A copy whose row could not be evaluated, and that stays, is as if it had not been tried."""
-    for move in moves:
-        if not (move.why and move.dest):
-            states = states | {move.machine: states.get(move.machine, {}) | {move.key: move.dest}}
-    return states
+    def row(self, key: Any) -> str:
+        if not self.has(key):
+            raise Failed(f"{self._machine.name} has no copy for {key!r}")
+        return self._machine.state_in(self._copies, str(key))
 
-
-def _of_a_call(tool: str, arguments: Object, at: float, given: Object) -> dict[str, Any]:
-    now = datetime.fromtimestamp(at, UTC)
-    return {"tool": tool, "args": for_cel(arguments), "now": now, "given": for_cel(given)}
-
-
-def _of_a_receipt(evidence: Evidence, given: Object) -> dict[str, Any]:
-    receipt, given = evidence.receipt, given if evidence.given is None else evidence.given
-    built_in = _of_a_call(receipt.name, receipt.arguments, evidence.at, given)
-    return built_in | {"result": result_for_cel(receipt.result)}
-
-
-def _lookup(fact: Fact, key: str | None, judged: str) -> str | None:
-    about = f", for {json.dumps(key[:100], ensure_ascii=False)}" if key else ""
-    tools = (tool for source in fact.sources for tool in source.tools if tool != judged)
-    return next(
-        (f"A look-up is missing. This must succeed first: {x}{about}." for x in tools), None
-    )
-
-
-def _broken(file: Definitions, rule: Rule, tool: str, scope: Scope) -> BrokenRule | None:
-    spec, require = rule.spec, rule.require
-    try:
-        if scope.holds(require):
-            return None
-    except Failed as failure:
-        # What the caller has given is not the model's to see.
-        is_private = require.depends_on_given
-        missing = scope.missing_for(require, failure)
-        lookups = (_lookup(fact, None if is_private else key, tool) for fact, key in missing)
-        says = " ".join(dict.fromkeys(filter(None, lookups))) or (
-            f"The rule {spec.name} could not be checked. It guards against this: {spec.says}"
+    def all_keys(self) -> list[Any]:
+        if doubt := self._copies.whole_doubt:
+            raise InDoubt(f"the state of {self._machine.name}", doubt)
+        per, keys = (
+            str(self._machine.per),
+            dict.fromkeys([*self._copies.keys_in_order(), *self._own]),
         )
-        error = str(failure)[:300]
-        if is_private and not scope.has_given:
-            error += " (the run has nothing given)"
-        return BrokenRule(file.spec.name, spec.name, says, scope.seen_by(require), error)
-    saw = scope.seen_by(require)
-    return BrokenRule(file.spec.name, spec.name, spec.says, saw, asks_approval=spec.asks_approval)
+        movers = ((self._copies.set_by(key) or self._entry) for key in keys if self.has(key))
+        return [mover.content.arguments[per] for mover in movers]

@@ -1,171 +1,209 @@
 """Evaluate expressions for one call, on what is known."""
 
-import re
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cached_property, partial
 from typing import Any
 
-from turnstate.protocols.values import Object
-from turnstate.task.cel.tree import Node
-from turnstate.task.cel.values import Failed, as_key, quoted
+from turnstate.journal.ledger import Content, Entry
+from turnstate.protocols.values import JSON, Object, Unreadable, copied, parse_exactly
+from turnstate.task.cel.evaluation import Frame, Program, run, truth
+from turnstate.task.cel.values import Failed, Rows, quoted, read
 from turnstate.task.definitions import Bound, Fact, Let
+from turnstate.task.tables import Doubt, InDoubt, Key, Table, shown
 
 _MOST_SEEN = 12
-# The evaluator copies each table that it is given, so it gets only the needed rows of a long one.
-_LONG_TABLE = 64
+
+Facts = Mapping[Fact, Table]
 
 
-@dataclass(frozen=True)
-class Doubt:
-    """What a receipt should have set and could not."""
+class Missing(Failed):
+    """A look-up would supply what is lacking."""
 
-    keys: frozenset[object]
-    """Those of a table's rows. None stands for the whole fact."""
-    cause: str
+    def __init__(self, fact: Fact, key: Key, failure: Doubt | None = None) -> None:
+        what = f"the fact {fact.name}" if key is None else f"{fact.name}[{shown(key)}]"
+        cause = (
+            f"in doubt, since call {failure.cause.call_id} gave no result"
+            if failure
+            else "not known"
+        )
+        super().__init__(f"{what} is {cause}")
+        self.fact, self.key = fact, key
 
 
-@dataclass(frozen=True)
-class Known:
-    """The facts. They are never changed in place, so that runs can share them."""
+class FactRows(Rows):
+    """A fact as expressions see it. What is in doubt is never taken for absent."""
 
-    values: Mapping[Fact, Any] = field(default_factory=dict)
-    doubts: Mapping[Fact, Doubt] = field(default_factory=dict)
-    number_keys: frozenset[tuple[str, str]] = frozenset()
-    """By machine, the keys that were whole numbers. The journal has every key as text."""
+    def __init__(self, fact: Fact, table: Table, *, heeds_failures: bool = True) -> None:
+        self._fact, self._table, self._heeds_failures = fact, table, heeds_failures
+
+    def has(self, key: Key) -> bool:
+        table = self._table
+        if doubt := table.doubt_on(key):
+            raise InDoubt(f"the fact {self._fact.name}", doubt)
+        if self._heeds_failures and (failure := table.failed.get(key)):
+            raise Missing(self._fact, key, failure)
+        table.require_spelling(key)
+        return key in table.rows
+
+    def row(self, key: Key) -> Any:
+        if not self.has(key):
+            raise Missing(self._fact, key)
+        return self._table.rows[key]
+
+    def count(self) -> int:
+        table = self._table
+        if table.whole_doubt or table.doubts:
+            doubt = next(x for x in table.all_doubts() if x.cause.status != "failed")
+            raise InDoubt(f"the fact {self._fact.name}", doubt)
+        # To fail to look up what was never known takes no row away, as after a slip of the pen.
+        for key in sorted((x for x in table.failed if x in table.rows), key=repr):
+            self.has(key)
+        return len(table.rows)
+
+    def all_keys(self) -> list[Key]:
+        return self._table.keys_in_order() if self.count() else []
+
+
+class _NamedFacts(Rows):
+    """The variable `facts`. It is always followed by a fact's name."""
+
+    def __init__(self, names: Mapping[str, Fact | Let], rows: Callable[[Fact], FactRows]) -> None:
+        self._names, self._rows = names, rows
+
+    def has(self, key: str) -> bool:
+        fact = self._fact(key)
+        return fact.is_table or self._rows(fact).has(None)
+
+    def row(self, key: str) -> Any:
+        fact = self._fact(key)
+        return self._rows(fact) if fact.is_table else self._rows(fact).row(None)
+
+    def _fact(self, name: str) -> Fact:
+        fact = self._names[name]
+        assert isinstance(fact, Fact), "a file that names anything else there is refused"
+        return fact
+
+    def all_keys(self) -> list[Any]:
+        raise Failed("'facts' has no value of its own")
 
 
 class Scope:
-    """What is in doubt is withheld from an expression that could take it for absent."""
+    """`tool` is the file's name for the entry's tool. `states` is None for a fact."""
 
-    def __init__(self, known: Known, built_in: Mapping[str, Any]) -> None:
-        self._known, self._built_in = known, built_in
-        self._lets: dict[Let, Any] = {}
+    def __init__(self, facts: Facts, entry: Entry, tool: str, states: Rows | None = None) -> None:
+        self._facts, self.entry, self.tool, self._states = facts, entry, tool, states
+        self._kept: dict[object, Any] = {}
+        self._item: Any = None
+        self._item_reads = 0
+        self._kept_for_item: dict[object, Any] = {}
 
-    @property
-    def has_given(self) -> bool:
-        return bool(self._built_in.get("given"))
-
-    def with_item(self, item: Any) -> "Scope":
-        return Scope(self._known, {**self._built_in, "item": item})
+    def use_item(self, item: Any) -> None:
+        self._item, self._kept_for_item = read(item), {}
 
     def value(self, bound: Bound) -> Any:
         """Raises `Failed`."""
-        expression, causes = bound.expression, list[Failed]()
-        values = {x: self._built_in[x] for x in expression.variables if x in self._built_in}
-        values["facts"] = facts = {}
-        for named in bound.uses:
-            is_asked_for = named.name in expression.fact_names
-            try:
-                facts[named.name] = values[named.name] = self._value_of(named, bound, is_asked_for)
-            except Failed as cause:
-                causes.append(cause)
-                if is_asked_for and named in self._known.doubts:
-                    values.pop("facts", None)
-        if "states" in values:
-            try:
-                values["states"] = self._states_for(bound)
-            except Failed as cause:
-                causes.append(cause)
-                del values["states"]
-        try:
-            return expression.evaluate(values)
-        except Failed as failure:
-            raise (
-                next(iter(causes), failure) if "No value with name" in str(failure) else failure
-            ) from None
-
-    def _value_of(self, named: Fact | Let, bound: Bound, is_asked_for: bool) -> Any:
-        if isinstance(named, Let):
-            if named not in self._lets:
-                try:
-                    self._lets[named] = self.value(named.value)
-                except Failed as failure:
-                    self._lets[named] = failure
-            if isinstance(value := self._lets[named], Failed):
-                raise value
-            return value
-        table = Node("name", named.name)
-        if (doubt := self._known.doubts.get(named)) and (
-            None in doubt.keys or is_asked_for or self._may_miss(bound, table, doubt.keys)
-        ):
-            raise Failed(f"the fact {named.name} is in doubt: {doubt.cause}")
-        if named not in self._known.values:
-            raise Failed(f"the fact {named.name} is not known")
-        value = self._known.values[named]
-        if named.is_table and len(value) > _LONG_TABLE and not is_asked_for:
-            with suppress(Failed):
-                keys = [self._key(bound, path) for path, _ in bound.expression.reads_of(table)]
-                return {key: value[key] for key in keys if key in value}
-        return value
-
-    def _states_for(self, bound: Bound) -> Object:
-        """A state that is not known is None until here."""
-        states, read = {}, bound.expression.fields_of("states")
-        for name, state in self._built_in["states"].items():
-            copies = state if isinstance(state, dict) else {}
-            table = Node("field", name, (Node("name", "states"),))
-            unknown = {key for key, each in copies.items() if each is None}
-            if read & {name, None} and (
-                state is None
-                or (unknown and (None in read or self._may_miss(bound, table, unknown)))
-            ):
-                raise Failed(f"the state of {name} is not known")
-            if state is not None:
-                states[name] = {x: y for x, y in copies.items() if y} if copies else state
-        return states
-
-    def _may_miss(self, bound: Bound, table: Node, keys: Collection[object]) -> bool:
-        """Whether it could find one of these rows absent. To look one up is an error anyway."""
-        reads = bound.expression.reads_of(table)
-        try:
-            return any(self._key(bound, path) in keys for path, is_lookup in reads if not is_lookup)
-        except Failed:
-            return True
-
-    def _key(self, bound: Bound, path: str | None) -> object:
-        if path is None:
-            raise Failed("it may be any key")
-        return as_key(self.value(bound.part(path)))
+        return self._run(bound.expression.program, bound)
 
     def holds(self, bound: Bound) -> bool:
-        if not isinstance(value := self.value(bound), bool):
-            raise Failed("its value is neither true nor false")
+        return truth(self.value(bound))
+
+    def _run(self, program: Program, bound: Bound) -> Any:
+        return run(program, Frame(partial(self._variable, bound.names), self._once))
+
+    def _variable(self, names: Mapping[str, Fact | Let], name: str) -> Any:
+        if isinstance(named := names.get(name), Let):
+            return self._once(named, partial(self.value, named.value))
+        if named:
+            return read(_NamedFacts(names, self._rows).row(name))
+        match name:
+            case "args":
+                return self._arguments
+            case "result":
+                return self._result
+            case "item":
+                self._item_reads += 1
+                return self._item
+            case "given":
+                return self.entry.content.given
+            case "now":
+                return datetime.fromtimestamp(self.entry.at, UTC)
+            case "facts":
+                return _NamedFacts(names, self._rows)
+        return self.tool if name == "tool" else self._states
+
+    def _rows(self, fact: Fact) -> FactRows:
+        # A look-up's own rules and sources must not wait for that very look-up to succeed.
+        is_own = not self.entry.is_write and _supplies(self.entry.names, fact)
+        return FactRows(fact, self._facts[fact], heeds_failures=not is_own)
+
+    def _once(self, key: object, work: Callable[[], Any]) -> Any:
+        """Work that does not read `item` is done once for all the rows of an `each`."""
+        if key in self._kept:
+            value = self._kept[key]
+        elif key in self._kept_for_item:
+            self._item_reads += 1
+            value = self._kept_for_item[key]
+        else:
+            reads = self._item_reads
+            try:
+                value = work()
+            except Failed as failure:
+                value = failure
+            (self._kept if reads == self._item_reads else self._kept_for_item)[key] = value
+        if isinstance(value, Failed):
+            raise value.with_traceback(None)
         return value
 
+    @cached_property
+    def _arguments(self) -> Object:
+        return exact_arguments(self.entry.content)
+
+    @cached_property
+    def _result(self) -> Any:
+        if self.entry.content.result is None:
+            raise Failed("the call's result is not known")
+        return read(_parsed(*self.entry.content.result))
+
     def seen_by(self, bound: Bound) -> Object:
-        """The values that it reads, and those that its plain lets are made of."""
+        """Return the values that it reads, and those that its plain lets are made of."""
         seen: Object = {}
         for each in (readers := [bound]):
-            for path in each.expression.paths:
+            for path, program in each.expression.paths.items():
                 with suppress(Failed):
-                    value = self.value(each.part(path))
+                    value = self._run(program, each)
                     seen.setdefault(path, quoted(value))
                     let = each.names.get(path)
-                    if isinstance(let, Let) and not isinstance(value, dict | list):
-                        readers += [let.value] * (let.value not in readers)
+                    is_plain = not isinstance(value, dict | list | Rows)
+                    if is_plain and isinstance(let, Let) and let.value not in readers:
+                        readers.append(let.value)
                 if len(seen) == _MOST_SEEN:
                     return seen
         return seen
 
-    def missing_for(self, bound: Bound, failure: Failed) -> list[tuple[Fact, str | None]]:
-        """The facts whose lack it failed for, each with the key if it is a table's row."""
-        expressions = [each.expression for each in bound.with_lets]
-        tested = {test for expression in expressions for test in expression.tests}
-        if str(failure).startswith("the fact "):
-            unknown = (fact for fact in bound.facts if fact not in self._known.values)
-            return [(fact, None) for fact in unknown if (fact.name, None) not in tested]
-        lacking = re.fullmatch("Key not found in map : [\"']?(.*?)[\"']?", str(failure))
-        if not lacking or any(lacking[1] in expression.field_names for expression in expressions):
-            return []
-        exact: list[tuple[Fact, str | None]] = []
-        possible: list[tuple[Fact, str | None]] = []
-        for each in bound.with_lets:
-            for name, path in each.expression.lookups:
-                fact = each.names.get(name)
-                if isinstance(fact, Fact) and fact.is_table and (name, path) not in tested:
-                    with suppress(Failed):
-                        key = self._key(each, path) if path else lacking[1]
-                        if key not in self._known.values.get(fact, ()):
-                            (exact if path else possible).append((fact, str(key)))
-        return exact if lacking[1] in (key for _, key in exact) else exact + possible
+
+def _supplies(tools: Collection[str], fact: Fact) -> bool:
+    return any(tool in source.tools for source in fact.sources for tool in tools)
+
+
+def exact_arguments(content: Content) -> Object:
+    """Return the arguments with every digit of the decimals that a float cannot hold."""
+    arguments: Object = copied(content.arguments) if content.exact else content.arguments
+    for number in content.exact:
+        holder: Any = arguments
+        for step in number.path[:-1]:
+            holder = holder[step]
+        holder[number.path[-1]] = Decimal(number.text)
+    return arguments
+
+
+def _parsed(result: JSON) -> Any:
+    """Many tools return an object or a list as JSON text."""
+    if isinstance(result, str) and result.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, Unreadable, ArithmeticError):
+            parse_exactly(result)
+            return json.loads(result, parse_float=Decimal)
+    return result

@@ -104,7 +104,7 @@ class Inference:
 
     def _of(self, node: Node, bound: Bound, local: Mapping[object, Shape]) -> Shape:
         if node.kind == "constant":
-            return _plain(node.name)
+            return None if node.name == "bytes" else _plain(node.name)
         if node.kind == "name":
             return local[node.name] if node.name in local else self._named(node.name, bound)
         if node.kind == "field" and node.parts == (Node("name", "facts"),) and "facts" not in local:
@@ -114,12 +114,8 @@ class Inference:
             is_list = all(
                 isinstance(x, Typed) and x.schema.get("type") != "object" for x in over or ()
             )
-            inside = {
-                **local,
-                node.name: (_field(over, None) or None) if is_list else None,
-                node.value: None,
-            }
-            for part in node.parts[2:]:
+            inside = {**local, node.value: (_field(over, None) or None) if is_list else None}
+            for part in node.parts[1:]:
                 self._of(part, bound, inside)
             return None
         parts = [self._of(part, bound, local) for part in node.parts]
@@ -128,8 +124,8 @@ class Inference:
             return found if node.kind == "field" else None
         if (
             node.name == INDEX
+            and node.parts[1].kind == "constant"
             and isinstance(key := node.parts[1].value, str)
-            and not node.parts[1].parts
         ):
             return self._checked_field(node, key, parts[0], bound)
         if node.name == INDEX:

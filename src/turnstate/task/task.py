@@ -1,31 +1,50 @@
 """A business's own machine: receipts move it, and it says which tools are legal."""
 
-import json
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from turnstate.journal.beginnings import States, TaskStart
+from turnstate.journal.beginnings import TaskStart
+from turnstate.journal.ledger import Entry
 from turnstate.journal.receipts import Receipt
+from turnstate.journal.rulings import TaskMoved
 from turnstate.machine import paths
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph
-from turnstate.protocols.values import Object
 from turnstate.task.cel.values import Failed, as_key
+from turnstate.task.learning import why_unsure
+from turnstate.task.tables import Doubt, InDoubt, Misspelt, Table, shown
+
+
+class _ReceiptWithoutResult(Receipt):
+    """For guards, which so fail only if they need the result."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "result":
+            raise Failed("the call's result is not known")
+        return super().__getattribute__(name)
 
 
 @dataclass(frozen=True)
 class Move:
     """What the guards of a task machine are asked about."""
 
-    receipt: Receipt
+    entry: Entry
+    tool: str
     holds: Callable[[str], bool]
     """Evaluates a row's `when`, by its name as a guard. Raises `Failed`."""
 
+    @cached_property
+    def receipt(self) -> Receipt:
+        receipt = replace(self.entry.receipt, name=self.tool).copy()
+        if self.entry.content.result is not None:
+            return receipt
+        return _ReceiptWithoutResult(receipt.id, self.tool, receipt.arguments, None, receipt.effect)
+
 
 class Task:
-    """One task file. In a state that is not known, nothing is legal and nothing is done."""
+    """One task file. Its copies are the rows of a table, in which a state in doubt is None."""
 
     def __init__(self, machine: Machine, *, is_read: bool = False) -> None:
         self.is_read = is_read
@@ -41,47 +60,143 @@ class Task:
         return Graph.of(self.spec).to_dict()
 
     def start(self) -> TaskStart:
-        return TaskStart(self.name, self.spec.initial, self.per)
+        return TaskStart(self.name, self.spec.initial, self.per, lasts=self.lasts)
+
+    def name_for(self, names: tuple[str, ...]) -> str:
+        """Return the one of a tool's names that this file uses, or else the first."""
+        return next((name for name in names if name in self.tools), names[0])
 
     def governs(self, tool: str, *, is_inner: bool) -> bool:
         """One machine for the whole agent lists every legal tool. Any other knows only its own."""
         return tool in self.tools or bool(self.spec.states and not (self.per or is_inner))
 
-    def key_in(self, arguments: Object) -> str:
-        """Which copy of the machine a call is about. Raises `Failed`."""
-        return str(as_key(arguments.get(self.per))) if self.per else ""
+    def key_in(self, entry: Entry) -> str:
+        """Return which copy of the machine a call is about. Raises `Failed`."""
+        return str(as_key(entry.content.arguments.get(self.per))) if self.per else ""
 
-    def state_in(self, states: States, key: str) -> str | None:
-        state = states.get(self.name, {}).get(key, self.spec.initial)
-        return state if state in self.spec.states else None
+    def state_in(self, copies: Table, key: str) -> str:
+        """Return where a copy is or, if that is in doubt, where it would be without the doubt."""
+        doubt = copies.doubts.get(key)
+        return str(doubt.state if doubt else copies.rows.get(key, self.spec.initial))
 
-    def allows(self, state: str | None, tool: str) -> bool:
-        return state is not None and tool in self.spec.states[state].triggers
+    def allows(self, state: str, tool: str) -> bool:
+        return tool in self.spec.states[state].triggers
 
-    def after(self, state: str, move: Move) -> tuple[str | None, str] | None:
-        """The next state, with why if a row could not be evaluated. None if no row moves it."""
+    def always_allows(self, tool: str) -> bool:
+        return all(self.allows(state, tool) for state in self.spec.states)
+
+    def require_certain(self, copies: Table, key: str, entry: Entry) -> None:
+        """Raise `Failed` if the call could be legal only through a doubt or a spelling."""
+        if (earlier := copies.other_spelling(key)) is not None:
+            raise Misspelt(key, earlier)
+        if not entry.is_write or self.always_allows(tool := self.name_for(entry.names)):
+            return
+        doubt, state = copies.doubt_on(key), self.state_in(copies, key)
+        if not doubt and self.allows(state, tool) and (failure := copies.failed.get(key)):
+            dests = self._dests(state, self.name_for(failure.cause.names))
+            doubt = None if all(self.allows(dest, tool) for dest in dests) else failure
+        if doubt:
+            raise InDoubt(f"the state of {self.name}{self._about(key)}", doubt)
+
+    def after(self, copies: Table, move: Move) -> tuple[Table, TaskMoved | None]:
+        """Return the copies after a call to one of the machine's tools, and its move if any."""
+        entry = move.entry
         try:
-            dest = self.machine.fire(state, move.receipt.name, move).dest
-        except GuardFailure as failure:
-            return None, str(failure)
-        except Failed as failure:
-            why = f"A row for {move.receipt.name} could not be evaluated: {failure}."
-            return state if self._may_stay(state, move.receipt) else None, why
-        return (dest, "") if dest else None
+            key = self.key_in(entry)
+        except Failed:
+            if _needed_leave(entry) and not entry.is_settled:
+                why = f"{entry.name} ran without its {self.per}"
+                return copies.wholly_in_doubt(Doubt(entry, why)), None
+            return copies, None
+        earlier = copies.other_spelling(key)
+        key = key if earlier is None else str(earlier)
+        state = self.state_in(copies, key)
+        if earlier is None and self.allows(state, move.tool):
+            return self._after_legal(copies, key, state, move)
+        if not _needed_leave(entry):
+            return copies, None
+        if not entry.is_settled:
+            why = f"{entry.name} ran, which {self.name} would not have allowed"
+            return self._in_doubt(copies, key, move, why)
+        # A person has vouched for the write, so the steps before it are taken as made.
+        goals = [name for name in self.spec.states if self.allows(name, move.tool)]
+        if (way := paths.between(state, goals, self._moves)) is None:
+            return copies, None
+        return self._after_legal(copies, key, str(way[-1].dest) if way else state, move)
 
-    def _may_stay(self, state: str, receipt: Receipt) -> bool:
-        """Whether that allows nothing more than any of the rows would have, but to look again."""
+    def _after_legal(
+        self, copies: Table, key: str, state: str, move: Move
+    ) -> tuple[Table, TaskMoved | None]:
+        entry, tool = move.entry, move.tool
+        if not self._dests(state, tool):
+            return copies, None
+        if entry.status == "failed":
+            return copies.with_look_up(key, Doubt(entry, f"{entry.name} gave no result")), None
+        unsure = why_unsure(entry)
+        try:
+            dest = self.machine.fire(state, tool, move).dest
+        except (GuardFailure, Failed) as failure:
+            is_guards = isinstance(failure, GuardFailure) and not isinstance(
+                failure.__cause__, Failed
+            )
+            cause = failure.__cause__ if isinstance(failure, GuardFailure) else failure
+            why = str(failure) if is_guards else f"A row for {tool} could not be evaluated: {cause}"
+            if is_guards or not self._may_stay(state, move):
+                return self._in_doubt(copies, key, move, unsure or why.rstrip("."))
+            stayed = TaskMoved(
+                entry.at, self.name, state, tool, state, entry.call_id, f"{why}.", key
+            )
+            return copies, stayed
+        if unsure:
+            return (
+                (copies, None)
+                if dest in (None, state)
+                else self._in_doubt(copies, key, move, unsure)
+            )
+        return self._moved(copies, key, state, dest, move)
+
+    def _moved(
+        self, copies: Table, key: str, state: str, dest: str | None, move: Move
+    ) -> tuple[Table, TaskMoved | None]:
+        entry, doubt = move.entry, copies.doubts.get(key)
+        if doubt and (doubt.cause.is_write or doubt.cause.names != entry.names):
+            return copies.with_row(key, None, entry, replace(doubt, state=dest or state)), None
+        # What a look-up left open, the same look-up has now cleared up.
+        failure = copies.failed.get(key)
+        if failure and failure.cause.names == entry.names:
+            copies = copies.with_look_up(key, None)
+        if dest is None:
+            return copies.with_row(key, state, entry) if doubt else copies, None
+        ends = self.spec.states[dest].ends_run
+        moved = TaskMoved(entry.at, self.name, state, move.tool, dest, entry.call_id, "", key, ends)
+        return copies.with_row(key, dest, entry), moved
+
+    def _in_doubt(
+        self, copies: Table, key: str, move: Move, why: str
+    ) -> tuple[Table, TaskMoved | None]:
+        entry, state = move.entry, self.state_in(copies, key)
+        if (before := copies.doubts.get(key)) and (before.cause.is_write or not entry.is_write):
+            return copies, None
+        moved = TaskMoved(
+            entry.at, self.name, state, move.tool, None, entry.call_id, f"{why}.", key
+        )
+        return copies.with_row(key, None, entry, Doubt(entry, why, state)), moved
+
+    def _dests(self, state: str, tool: str) -> list[str]:
+        return [row.dest for row in self.spec.groups.get((state, tool), ()) if row.dest]
+
+    def _may_stay(self, state: str, move: Move) -> bool:
+        """Whether that allows nothing more than any of a read's rows would, but to look again."""
         here = self.spec.states[state]
-        legal = {*here.triggers} - {receipt.name if receipt.effect == "read" else None}
-        dests = (row.dest for row in self.spec.groups[state, receipt.name] if row.dest)
-        return not self.is_read and all(
+        legal = {*here.triggers} - {move.tool}
+        return not (self.is_read or move.entry.is_write) and all(
             legal <= {*there.triggers} and (there.is_accepting or not here.is_accepting)
-            for there in map(self.spec.states.__getitem__, dests)
+            for there in map(self.spec.states.__getitem__, self._dests(state, move.tool))
         )
 
-    def _way(self, state: str | None, goals: list[str], without: Collection[str]) -> str | None:
+    def _way(self, state: str, goals: list[str], without: Collection[str]) -> str | None:
         rows = [row for row in self._moves if row.trigger not in without]
-        path = None if state is None else paths.between(state, goals, rows)
+        path = paths.between(state, goals, rows)
         steps = (
             f"{row.trigger} ({row.guard_label})" if row.is_guarded else row.trigger
             for row in path or ()
@@ -89,9 +204,9 @@ class Task:
         return None if path is None else ", then ".join(steps)
 
     def _about(self, key: str) -> str:
-        return f" for {self.per} {json.dumps(key, ensure_ascii=False)}" if self.per and key else ""
+        return f" for {self.per} {shown(key)}" if self.per and key else ""
 
-    def refusal(self, state: str | None, key: str, tool: str) -> str:
+    def refusal(self, state: str, key: str, tool: str) -> str:
         """What the model is told about a call that is not legal now."""
         goals = [name for name in self.spec.states if self.allows(name, tool)]
         if way := self._way(state, goals, ()):
@@ -99,22 +214,39 @@ class Task:
         scope = "conversation" if self.lasts else "task"
         return f"{tool} is not allowed any more{self._about(key)} in this {scope}."
 
-    def shortfalls(self, states: States, denied: Collection[str]) -> list[tuple[str, bool]]:
-        """Why the task is not done, and whether the model can still get it done."""
-        copies: Mapping[str, object] = states.get(self.name) or {"": None}
-        found = (self._shortfall(self.state_in(states, key), key, denied) for key in copies)
-        return list(filter(None, found)) if self.spec.states else []
+    def is_done_in(self, states: Iterable[str | None]) -> bool:
+        """Whether the task is done if these are the states of the copies that have moved."""
+        goals = {name for name, spec in self.spec.states.items() if spec.is_accepting}
+        return ({*states} - {None} or {self.spec.initial}) <= goals
+
+    def shortfalls(
+        self, copies: Table, task: str, denied: Collection[str]
+    ) -> list[tuple[str, bool]]:
+        """Say why the task is not done, and whether the model can still get it done.
+
+        An earlier task's doubt does not count if the machine is done in every state.
+        """
+        goals = [name for name, spec in self.spec.states.items() if spec.is_accepting]
+        if len(goals) == len(self.spec.states):
+            keys = [key for key, doubt in copies.doubts.items() if task in doubt.cause.tasks]
+        else:
+            keys = [key for key, state in copies.rows.items() if state not in goals]
+            keys = keys if copies.rows or self.spec.initial in goals else [""]
+        return [self._shortfall(copies, str(key), goals, denied) for key in sorted(keys, key=str)]
 
     def _shortfall(
-        self, state: str | None, key: str, denied: Collection[str]
-    ) -> tuple[str, bool] | None:
-        goals = [name for name, spec in self.spec.states.items() if spec.is_accepting]
+        self, copies: Table, key: str, goals: list[str], denied: Collection[str]
+    ) -> tuple[str, bool]:
+        if key in copies.doubts:
+            return f"The task's state{self._about(key)} is not known.", False
+        state = self.state_in(copies, key)
         undone = f"The task is not done{self._about(key)}: it is {state!r}"
-        if state in goals:
-            return None
         if way := self._way(state, goals, denied):
             return f"{undone}. This must succeed first: {way}.", True
-        if state is None:
-            return f"The task's state{self._about(key)} is not known.", False
         why = ", and a person denied what it needs" if self._way(state, goals, ()) else " for good"
         return f"{undone}{why}.", False
+
+
+def _needed_leave(entry: Entry) -> bool:
+    """Whether the call itself may have changed something. An inner agent's calls stand alone."""
+    return entry.is_write and entry.inner_run is None and entry.status != "repeated"

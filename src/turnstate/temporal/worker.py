@@ -144,6 +144,8 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
     for call in (call for call in run.due if call.state == "held"):
         with suppress(UnknownRun):
             inner = fold(await runtime.store.read(call.inner_run_id))
+            if inner.kind == "final" and inner.has_server_work:
+                continue  # It waits for a person's word on the server's write.
             if not inner.waiting or await _may_hear_from_tool(runtime, inner):
                 return True
     return False

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from turnstate.errors import USER_FAILURES, UsageError
 from turnstate.journal.call_events import Terms
+from turnstate.journal.ledger import Content
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import Object
@@ -17,6 +20,7 @@ from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
+from turnstate.task.keys import BusinessKey
 from turnstate.tools.declare import Context, ToolOptions, context_of, name_of
 from turnstate.tools.sameness import business_key, changed_by_validation, fingerprint_of
 from turnstate.tools.signature import deps_type, result_schema_of, takes_context
@@ -30,6 +34,11 @@ class Tool(ABC):
     call_type = "function"
     made_of: object = None
     """The user's function, if there is one."""
+    source: object = None
+    """The server that it is from, if any."""
+    aliases: tuple[str, ...] = ()
+    """Its names besides the one that the model sees, which depends on the agent's other tools."""
+    business_key: BusinessKey | None = None
 
     def __init__(self, schema: ToolSchema, options: ToolOptions) -> None:
         self.schema, self.options, self.name = schema, options, schema.name
@@ -55,6 +64,9 @@ class Tool(ABC):
         for name in self._key_names:
             if name not in self._properties:
                 raise UsageError(f"once={name!r} is no argument of the tool {self.name}.")
+        if once:
+            spans_store = options.once_in == "store"
+            self.business_key = BusinessKey(self.name, self._key_in, spans_store=spans_store)
 
     @abstractmethod
     def validated(self, text: str) -> dict[str, Any]:
@@ -92,6 +104,7 @@ class Tool(ABC):
             for name, schema in self._properties.items()
             if name not in wire.arguments and isinstance(schema, dict) and "default" in schema
         }
+        validated, exact = changed_by_validation(defaults | wire.arguments, self.typed(arguments))
         return Terms(
             self.effect,
             needs_approval=not self.asks_with_context and self._needs_approval(arguments, None),
@@ -101,7 +114,8 @@ class Tool(ABC):
             fingerprint=fingerprint_of(arguments)
             if may_have_twin and self.effect != "read"
             else None,
-            validated=changed_by_validation(defaults | wire.arguments, self.typed(arguments)),
+            validated=validated,
+            exact=exact,
             ends_run=self.ends_run,
             polls=self.options.polls,
             hands_to=self.hands_to,
@@ -150,6 +164,22 @@ class Tool(ABC):
             # A rule that cannot decide leaves the decision to a person.
             warn("approval_rule_failed", error, tool=self.name)
             return True
+
+    def _key_in(self, content: Content) -> str | None:
+        """Work out a call's key as it is declared today, whatever the tool was when it ran."""
+        with suppress(Invalid, ValueError, TypeError):
+            written = json.loads(content.written)
+            # A default may be another today, or may be made anew for each call.
+            defaults = {x: y for x, y in content.arguments.items() if x not in written}
+            if not (callable(self.options.once) or defaults.keys() & self._key_names):
+                defaults = {}
+            return self._key(
+                self.validated(json.dumps(defaults | written) if defaults else content.written)
+            )
+        # The tool no longer takes those arguments.
+        if self._key_names and content.arguments.keys() >= {*self._key_names} and not content.key:
+            return business_key([content.arguments[name] for name in self._key_names])
+        return content.key
 
     def _key(self, arguments: dict[str, Any]) -> str:
         try:

@@ -20,6 +20,7 @@ from turnstate.run.answer.markup import (
 from turnstate.run.answer.places import RESULT, TEXT, place_of, unwrapped
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.duty import checks_for
+from turnstate.run.ledger.standings import shortfalls
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
@@ -100,8 +101,7 @@ async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> 
             return Checked([problem], can_be_repaired=False)
         if findings.dead_end and not run.start.is_chat:
             break
-    policy, unowed = plan.policy, plan.team.unowed_tasks
-    for shortfall in policy.shortfalls(run.task_states, denied, unowed) if policy else ():
+    for shortfall in shortfalls(plan, run, denied):
         findings.lack(*shortfall)
     if findings.flaws or findings.missing:
         return findings.verdict(run, reply, is_format_flaw)

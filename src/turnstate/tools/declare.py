@@ -5,18 +5,19 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast, get_args, overload
+from typing import Any, Generic, Literal, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
 from turnstate.journal.receipts import Effect, Receipt
 from turnstate.run.call import Call
+from turnstate.run.ledger.standings import Knowledge
 from turnstate.run.plan import Plan
-from turnstate.run.standing import Knowledge
 from turnstate.run.state import Run
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 Once = str | Sequence[str] | Callable[..., object] | None
+OnceIn = Literal["conversation", "store"]
 
 
 @dataclass(frozen=True)
@@ -45,23 +46,23 @@ class Context(Generic[D]):
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
-        """Those of the task files that were known when the call started, by name."""
+        """Those of the task files when the call started, by name. What is in doubt is left out."""
         return self.knowledge.facts() if self.knowledge else {}
 
     @functools.cached_property
     def receipts(self) -> list[Receipt]:
-        """Those of the conversation's earlier calls, the oldest first. Facts are made of them."""
+        """Those in the conversation's ledger when the call started, the oldest first."""
         return self.knowledge.receipts() if self.knowledge else []
 
 
 def context_of(plan: Plan, run: Run, call: Call | None, deps: Any) -> Context[Any]:
     ids = (call.id, call.idempotency_key) if call else ("", "")
-    return Context(deps, run.id, *ids, run.start.conversation_id, Knowledge(plan, run))
+    return Context(deps, run.id, *ids, run.start.conversation_id, Knowledge(plan, run, ids[1]))
 
 
 @dataclass(frozen=True)
 class Applied:
-    """The call had its effect, and this is its result."""
+    """The call had its effect, and this is its result. Leave that out if it is not known."""
 
     result: Any = None
 
@@ -83,6 +84,7 @@ class ToolOptions:
     vendor: Mapping[str, Any] = field(default_factory=dict)
     ends: bool = False
     polls: bool = False
+    once_in: OnceIn = "conversation"
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -102,6 +104,10 @@ class ToolOptions:
         is_computed = callable(self.once) and not is_async(self.once)
         if not (self.once is None or is_named or is_computed):
             raise UsageError("once must name arguments, or be a plain function of the arguments.")
+        if self.once_in not in get_args(OnceIn):
+            raise UsageError(f"once_in must be 'conversation' or 'store'; got {self.once_in!r}.")
+        if self.once_in == "store" and not self.once:
+            raise UsageError("once_in goes with once=, which names the key.")
         for name in ("ends", "polls"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False.")
@@ -137,6 +143,7 @@ def tool(
     timeout: float | None = None,
     reconcile: Callable[..., Any] | None = None,
     once: Once = None,
+    once_in: OnceIn = "conversation",
     name: str | None = None,
     description: str | None = None,
     schema: Mapping[str, Any] | None = None,
@@ -152,10 +159,10 @@ def tool(function: F | None = None, /, *, name: str | None = None, **options: An
     `effect` says what may be done when a call's result is lost. The default is `"write"`, which is
     never repeated on a guess. `approval` makes a call wait for a person. `timeout` is in seconds.
     `reconcile` is a function that finds out whether a lost call happened. `once` names the
-    arguments for which the tool runs only once in a conversation. `schema` replaces the signature,
-    and `vendor` adds to the provider's declaration. With `ends`, a receipt ends the run, and the
-    result is the output. `polls` lets it give the same result again and again, which
-    `Limits.repeats` would take for a lack of progress.
+    arguments for which the tool runs only once in a conversation or, with `once_in="store"`, in all
+    of them. `schema` replaces the signature, and `vendor` adds to the provider's declaration. With
+    `ends`, a receipt ends the run, and the result is the output. `polls` lets it give the same
+    result again and again, which `Limits.repeats` would take for a lack of progress.
     """
     declared = ToolOptions(**options)
 

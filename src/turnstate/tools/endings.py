@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pydantic
-from pydantic_core import to_jsonable_python
+from pydantic_core import to_json, to_jsonable_python
 
 from turnstate.errors import USER_FAILURES, Deferred, ReportedError, ToolError
 from turnstate.journal import call_events as c
@@ -67,11 +67,28 @@ def _stand_in(value: Any) -> str:
     return clean_text(str(value)) if _has_own_text(value) else f"<{type(value).__name__}>"
 
 
-def with_result(kind: type[R], call_id: str, value: Any) -> R:
+def is_larger_than(value: Any, most_bytes: int) -> bool:
+    """Whether structured data is past the limit. A text costs no more than its length."""
+    if isinstance(value, str | Media):
+        return False
+    try:
+        return len(to_json(value, fallback=lambda _: None, bytes_mode="base64")) > most_bytes
+    except USER_FAILURES:
+        return False  # What it has no JSON form for is left out later.
+
+
+def with_result(kind: type[R], call_id: str, value: Any, most_bytes: int | None = None) -> R:
     parts = value if isinstance(value, list | tuple) else [value]
     if media := [part for part in parts if isinstance(part, Media)]:
         shown = [str(part) if isinstance(part, Media) else part for part in parts]
         value = shown if parts is value else shown[0]
+    if most_bytes and is_larger_than(value, most_bytes):
+        warn("result_too_large", call_id=call_id)
+        note = (
+            "The call succeeded, but its result is left out: "
+            f"it has more than {most_bytes:,} bytes (Limits.result_bytes)."
+        )
+        return kind(call_id, note=note)
     try:
         return kind(call_id, _as_data(value), media)
     except USER_FAILURES as error:
@@ -83,12 +100,15 @@ def with_result(kind: type[R], call_id: str, value: Any) -> R:
         return kind(call_id, note=note, exception=error)
 
 
-def event_of(call_id: str, ending: Ending, why_stopped: str | None = None) -> c.CallEvent:
+def event_of(
+    call_id: str, ending: Ending, most_bytes: int, why_stopped: str | None = None
+) -> c.CallEvent:
     error = ending.exception
     if isinstance(noted := ending.value, Noted):
-        return replace(with_result(c.Returned, call_id, noted.result), note=clean_text(noted.note))
+        returned = with_result(c.Returned, call_id, noted.result, most_bytes)
+        return replace(returned, note=returned.note or clean_text(noted.note))
     if error is None:
-        return with_result(c.Returned, call_id, ending.value)
+        return with_result(c.Returned, call_id, ending.value, most_bytes)
     if isinstance(error, ToolError):
         return c.Declined(call_id, clean_text(str(error)), exception=error)
     if isinstance(error, Deferred):

@@ -25,6 +25,16 @@ class Ending:
     exception: BaseException | None = None
 
 
+def as_raised(value: object) -> BaseException | None:
+    """Return the exception that a value is. Taken for a result, it would pass for a success."""
+    if isinstance(value, type) and issubclass(value, BaseException):
+        try:
+            return value()
+        except TypeError as error:  # As `raise` has it, for a class that needs arguments.
+            return error
+    return value if isinstance(value, BaseException) else None
+
+
 class Invocation:
     """It can be watched from any event loop: a thread may outlive the one that started it."""
 
@@ -76,6 +86,8 @@ class Invocation:
             await self.wait(_CLEANUP_SECONDS, None)
 
     def _end(self, ending: Ending) -> None:
+        if (error := as_raised(ending.value)) is not None:
+            ending = Ending(exception=error)
         if at_work := next((thread for thread in self._threads if not thread.done()), None):
             at_work.add_done_callback(lambda _: self._end(ending))
             return

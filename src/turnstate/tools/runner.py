@@ -1,7 +1,7 @@
 """Run tools and reconcilers, and report only what is known of them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -17,36 +17,54 @@ from turnstate.tools.base import Tool
 from turnstate.tools.declare import Applied, Context, NotApplied
 from turnstate.tools.endings import event_of, with_result
 from turnstate.tools.invocation import Ending, Invocation
+from turnstate.tools.results import flaw_in_result
 
 _RECONCILE_SECONDS = 60
+_UNFIT = "The call succeeded, but its result is not known."
 
 
 def _warn(event: str, error: BaseException | None, call: Call, run_id: str) -> None:
     warn(event, error, run_id=run_id, call_id=call.id, tool=call.name)
 
 
+class _ToolInvocation(Invocation):
+    def __init__(self, function: Callable[[], Any], most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        """Its result may come when the run, with its limits, is no longer at hand."""
+        super().__init__(function)
+
+
 class ToolRunner:
     """One for each agent."""
 
     def __init__(self) -> None:
-        self._invocations = PerProcess(dict[str, Invocation])
+        self._invocations = PerProcess(dict[str, _ToolInvocation])
         self._watched: WeakSet[Invocation] = WeakSet()
 
     @property
-    def _overdue(self) -> dict[str, Invocation]:
+    def _overdue(self) -> dict[str, _ToolInvocation]:
         """By idempotency key, calls that may write and whose ending is in no journal yet."""
         return self._invocations.get()
 
     async def run(
-        self, tool: Tool, call: Call, context: Context[Any], interrupt: "asyncio.Future[None]"
+        self,
+        tool: Tool,
+        call: Call,
+        context: Context[Any],
+        interrupt: "asyncio.Future[None]",
+        confirm_lease: Callable[[], Awaitable[None]],
+        most_bytes: int,
     ) -> c.CallEvent:
         # While the last try is still at work, another try means waiting for it once more.
         running = self._overdue.pop(call.idempotency_key, None)
         if running is None or (running.ending and running.ending.exception):
             try:
-                running = Invocation(tool.bound(tool.validated(call.wire.text), context))
+                work = tool.bound(tool.validated(call.wire.text), context)
             except Invalid as flaw:
                 return c.Declined(call.id, f"Invalid arguments: {flaw}")
+            # Last of all: this process may have been paused since it recorded the start.
+            await confirm_lease()
+            running = _ToolInvocation(work, most_bytes)
         timeout, why_stopped = tool.options.timeout, None
         try:
             await running.wait(timeout, interrupt)
@@ -69,10 +87,12 @@ class ToolRunner:
             # A result is kept too, in case the store fails before it is recorded.
             self._overdue[call.idempotency_key] = running
         if running.ending:
-            return event_of(call.id, running.ending, why_stopped)
+            return event_of(call.id, running.ending, most_bytes, why_stopped)
         return c.Interrupted(call.id, why_stopped, is_still_running=True)
 
-    async def reconcile(self, tool: Tool, call: Call, context: Context[Any]) -> c.CallEvent:
+    async def reconcile(
+        self, tool: Tool, call: Call, context: Context[Any], most_bytes: int
+    ) -> c.CallEvent:
         assert tool.options.reconcile, "call.yaml asks only a tool that has a reconciler"
         try:
             ask = tool.helper(tool.options.reconcile, tool.validated(call.wire.text), context)
@@ -85,7 +105,11 @@ class ToolRunner:
             return late
         if isinstance(ending.value, Applied):
             self._overdue.pop(call.idempotency_key, None)
-            return with_result(c.FoundApplied, call.id, ending.value.result)
+            applied = with_result(c.FoundApplied, call.id, ending.value.result, most_bytes)
+            if applied.result is not None and flaw_in_result(tool, applied, most_bytes):
+                _warn("reconciled_result_unfit", None, call, context.run_id)
+                return c.FoundApplied(call.id, note=_UNFIT)
+            return applied
         found = c.FoundNotApplied if isinstance(ending.value, NotApplied) else c.FoundNothing
         # A thread that has ended by now may have been at work while the reconciler looked.
         return found(call.id, is_still_running=late is not None, exception=ending.exception)
@@ -129,4 +153,4 @@ class ToolRunner:
             return c.Interrupted(call.id, is_still_running=True)
         if running.ending.exception and not isinstance(running.ending.exception, ToolError):
             self._overdue.pop(call.idempotency_key, None)
-        return event_of(call.id, running.ending)
+        return event_of(call.id, running.ending, running.most_bytes)

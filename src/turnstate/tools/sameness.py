@@ -6,7 +6,7 @@ import json
 import math
 from contextlib import suppress
 from datetime import UTC, datetime
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,14 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from turnstate.errors import USER_FAILURES
-from turnstate.journal.receipts import with_times_in_utc
+from turnstate.journal.receipts import ExactNumber, with_times_in_utc
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import to_json_data
 
 _PLAIN = (str, int, float, bool, type(None))
 _ANY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+# The application's own context may round, or write its exponents otherwise.
+_EXACTLY = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX, capitals=1, clamp=0, traps=[])
 _HIDDEN_SECRET = str(pydantic.SecretStr("x"))
 
 
@@ -35,34 +37,47 @@ def fingerprint_of(arguments: dict[str, Any]) -> str | None:
         return None  # A value with no JSON form. The model's own JSON is compared all the same.
 
 
-def changed_by_validation(written: Object, validated: dict[str, Any]) -> Object | None:
-    """The arguments that the tool is given in another form than the model wrote, as JSON data."""
-    changed = {}
+def changed_by_validation(
+    written: Object, validated: dict[str, Any]
+) -> tuple[Object | None, list[ExactNumber]]:
+    """Return, as JSON data, the arguments that the tool is given in another form than was written.
+
+    With them come the decimals among them that a float cannot hold.
+    """
+    changed, exact = {}, list[ExactNumber]()
     for name, value in validated.items():
         before = written.get(name, ...)
         if type(value) in _PLAIN and type(before) is type(value) and before == value:
             continue
         with suppress(*USER_FAILURES):  # A value with no JSON form is judged as it was written.
             as_json = to_jsonable_python(value, by_alias=True, inf_nan_mode="strings")
-            data = _as_given(written.get(name), as_json, _ANY.dump_python(value, by_alias=True))
+            as_python = _ANY.dump_python(value, by_alias=True)
+            data = _as_given(written.get(name), as_json, as_python, [name], exact)
             # As text, since Python takes 1 and 1.0 for equal.
             if before is ... or json.dumps(data, sort_keys=True) != json.dumps(
                 before, sort_keys=True
             ):
                 changed[name] = data
-    return changed or None
+    return changed or None, exact
 
 
-def _as_given(written: JSON, data: JSON, value: Any) -> JSON:
+def _as_given(
+    written: JSON, data: JSON, value: Any, path: list[str | int], exact: list[ExactNumber]
+) -> JSON:
     """`data` is `value` as JSON, in which a secret is hidden and a Decimal is text."""
     if isinstance(data, dict) and isinstance(value, dict):
         before = written if isinstance(written, dict) else {}
         parts = zip(data.items(), value.values(), strict=True)
-        return {name: _as_given(before.get(name), part, own) for (name, part), own in parts}
+        return {
+            x: _as_given(before.get(x), part, own, [*path, x], exact) for (x, part), own in parts
+        }
     if isinstance(data, list) and isinstance(value, list | tuple):
         is_same = isinstance(written, list) and len(data) == len(written)
-        return list(map(_as_given, written if is_same else data, data, value))
+        elements = enumerate(zip(written if is_same else data, data, value, strict=True))
+        return [_as_given(was, part, own, [*path, x], exact) for x, (was, part, own) in elements]
     if isinstance(value, Decimal) and math.isfinite(value):
+        if Decimal(repr(float(value))) != value:
+            exact.append(ExactNumber(path, _EXACTLY.to_sci_string(value)))
         return float(value)
     return written if data == _HIDDEN_SECRET else data
 
@@ -94,5 +109,5 @@ def _canonical(value: Any, *, is_key: bool) -> Any:
     if type(value) is float and value.is_integer():
         return int(value)
     if type(value) in (float, Decimal):
-        return str(Decimal(str(value)).normalize())
+        return _EXACTLY.to_sci_string(_EXACTLY.normalize(Decimal(str(value))))
     return to_json_data(value)

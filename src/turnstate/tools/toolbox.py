@@ -5,7 +5,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from turnstate.errors import UsageError
@@ -27,6 +27,12 @@ class ToolSource(ABC):
     """Tools that are known only once a server has been asked."""
 
     name: str
+    ever_listed: frozenset[str] = frozenset()
+    """The names of all its tools so far, also of those that are not offered."""
+
+    @abstractmethod
+    def require_no_slips(self, listed: Collection[str]) -> None:
+        """Refuse an exclusion that any source may be meant by, and that is nearly one of these."""
 
     @abstractmethod
     async def listing(self) -> Mapping[str, Any]:
@@ -85,11 +91,17 @@ class Toolbox:
         """The same object for as long as the servers list the same tools."""
         listings = await asyncio.gather(*(source.listing() for source in self.sources))
         if (tools := self._latest) is None or tools.listings != listings:
+            listed = [name for source in self.sources for name in source.ever_listed]
+            for source in self.sources:
+                source.require_no_slips(listed)
             self._latest = tools = self._named(listings)
         return tools
 
     def _named(self, listings: list[Mapping[str, Any]]) -> AllTools:
-        """A server's tool keeps its name if it can, and otherwise gets the server's in front."""
+        """A server's tool keeps its name if it can, and otherwise gets the server's in front.
+
+        Task files know it by both, unless one is the name of another of the agent's tools.
+        """
         tools = AllTools(self.local, listings)
         uses = Counter([*tools, *(legal_name(name) for names in listings for name in names)])
         for source, names in zip(self.sources, listings, strict=True):
@@ -102,10 +114,14 @@ class Toolbox:
                 ):
                     name = _with_digest(name, f"{source.name}/{own}/{name}")
                 try:
-                    tools[name] = source.tool(names[own], name)
+                    tools[name] = tool = source.tool(names[own], name)
+                    tool.source = source
+                    tool.aliases = legal_name(own), legal_name(f"{source.name}_{own}")
                 except UsageError as error:
                     tools.left_out[name] = f"but that of {source.name!r} cannot be used. {error}"
                     warn("mcp_tool_left_out", server=source.name, tool=own, cause=str(error))
+        for tool in (tool for tool in tools.values() if tool.source):
+            tool.aliases = tuple(alias for alias in tool.aliases if alias not in tools)
         return tools
 
 

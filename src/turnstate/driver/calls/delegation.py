@@ -12,7 +12,7 @@ from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.receipts import Evidence
+from turnstate.journal.ledger import Ledger
 from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.outcome import Outcome
@@ -22,7 +22,9 @@ from turnstate.run.call import Call
 from turnstate.run.calls.waiting import has_taken
 from turnstate.run.duty import require_same_duty
 from turnstate.run.folding import fold
+from turnstate.run.ledger.server_writes import accounts_of, waits_inside
 from turnstate.run.plan import Outside, Plan
+from turnstate.run.resuming.compatibility import TAKE_OVER, require_task_files
 from turnstate.run.resuming.resumption import checked_events
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
@@ -41,6 +43,8 @@ class Outer:
     budget: fx.Budget
     outside: Outside
     stopped: "asyncio.Future[StopTrigger]"
+    tasks: tuple[str, ...]
+    drops_files: bool
 
 
 class InnerSession(typing.Protocol):
@@ -59,10 +63,18 @@ def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
 
 
 async def require_resumable(
-    runtime: Runtime, plan: Plan, run: Run, event: e.Resume, *, take_over: bool
+    runtime: Runtime, plan: Plan, run: Run, event: e.Resume, *, take_over: bool, must_go_on: bool
 ) -> None:
-    """Raise whatever an inner run would raise, before its outer run has recorded anything."""
+    """Raise whatever an inner run would raise, before its outer run has recorded anything.
+
+    A run whose task file is gone can start no call. So it goes on only if something depends on
+    that, such as a denial or a later message, and never with an approval.
+    """
     events = checked_events(plan, run, event)
+    approves = any(isinstance(x.verdict, c.Approved | c.Edited) for x in event.decisions)
+    must_go_on = not approves and (must_go_on or bool(event.decisions or run.stopping))
+    if run.kind != "final" and not (take_over or must_go_on):
+        require_task_files(plan, run, TAKE_OVER)
     for call in run.due:
         forward = found if isinstance(found := events.get(call.id), c.Forwarded) else None
         if not ((forward or call.state == "running") and (inner := _inner_runtime(runtime, call))):
@@ -83,7 +95,12 @@ async def require_resumable(
             if not take_over:
                 require_same_duty(prepared.plan, inner_run)
             await require_resumable(
-                serving, prepared.plan, inner_run, inner_event, take_over=take_over
+                serving,
+                prepared.plan,
+                inner_run,
+                inner_event,
+                take_over=take_over,
+                must_go_on=must_go_on,
             )
 
 
@@ -103,7 +120,8 @@ async def delegate(
             run = await _advance(session, order, runtime.toolbox.local.get(call.name))
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
-                return _event_of(call.id, run, _evidence_for(order.outside, run))
+                ledger = await inner.store.ledger(run.start) if run.has_server_work else Ledger()
+                return _event_of(call.id, run, ledger)
         except asyncio.CancelledError:
             return c.Interrupted(call.id, "Its run was interrupted.")
         except RunBusy:
@@ -144,23 +162,19 @@ def _may_have_had_effects(run: Run) -> bool:
     return wrote or any(reply.server_items or reply.transport != "complete" for reply in replies)
 
 
-def _evidence_for(outside: Outside, run: Run) -> list[Evidence]:
-    """A later file may ask about any write. Reads are large, so they go up only under rules."""
-    is_governed = run.start.is_under_rules or outside.standings
-    return [x for x in run.evidence if is_governed or x.receipt.effect != "read"]
-
-
-def _event_of(call_id: str, run: Run, evidence: list[Evidence]) -> c.CallEvent:
+def _event_of(call_id: str, run: Run, ledger: Ledger) -> c.CallEvent:
     outcome: Outcome[Any] = Outcome(run)
     used: dict[str, Any] = {"usage": outcome.usage, "usage_by_model": outcome.usage_by_model}
     if outcome.ok:
-        return c.Returned(call_id, outcome.output_json, evidence=evidence, **used)
+        return c.Returned(call_id, outcome.output_json, **used)
+    if run.kind != "final":
+        return c.InnerWaits(call_id, waits=run.blocking_waits, **used)
+    # Told of an error, the outer model would ask again, and the server would write again.
+    if waits := waits_inside(run.id, ledger):
+        return c.InnerWaits(call_id, waits=waits, **used)
     if run.state == "cancelled" and not _may_have_had_effects(run):
-        message = "The agent was stopped before it had changed anything."
-        return c.Declined(call_id, message, evidence=evidence, **used)
-    if run.kind == "final":
-        message = (
-            f"The agent did not complete its task ({run.state}). {explain_run(run, for_model=True)}"
-        )
-        return c.Errored(call_id, message, evidence=evidence, **used)
-    return c.InnerWaits(call_id, waits=run.blocking_waits, **used)
+        return c.Declined(call_id, "The agent was stopped before it had changed anything.", **used)
+    on_server = (x for x in ledger.entries() if x.server_id and x.is_write and run.id in x.tasks)
+    ending = f"The agent did not complete its task ({run.state})."
+    message = " ".join([ending, explain_run(run, for_model=True), *accounts_of(on_server)])
+    return c.Errored(call_id, message, **used)

@@ -3,24 +3,28 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from turnstate.driver.calls.settlements import settle_in_ledger
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UnknownRun, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_events import Decision, Delivery
 from turnstate.journal.call_refs import CallRef
+from turnstate.journal.ledger import Entry
 from turnstate.journal.records import Posted
+from turnstate.run.call import Call, as_call, wait_for_server
 from turnstate.run.calls.waiting import events_for, has_taken
 from turnstate.run.duty import require_same_duty
 from turnstate.run.events import Event, Waited
 from turnstate.run.folding import fold
 from turnstate.run.hooks import Hook
-from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Store
-from turnstate.tools.declare import context_of
+from turnstate.tools.declare import Context, context_of
 from turnstate.tools.hooks import after_call, brings_content
+from turnstate.tools.results import flaw_in_result
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class _Addressee:
 
     run: Run
     decision: Decision
-    plan: Plan
+    runtime: Runtime
     hooks: Sequence[Hook]
 
     @property
@@ -61,11 +65,15 @@ async def received(
         outer_call = CallRef.parse(start.parent_call or "").path[0]
         run_id = str(start.parent)
         decisions = [replace(x, ref=x.ref.inside(outer_call)) for x in decisions]
-    if any(brings_content(x.verdict) for x in decisions):
+    has_settlements = any(decision.answers == "unknown" for decision in decisions)
+    if has_settlements or any(brings_content(x.verdict) for x in decisions):
         run = fold(await store.read(run_id))
         # Another agent would lack the hooks, and its result may be stored before any other check.
         if not take_over:
             require_same_duty(runtime.serving(run).plan, run)
+        if has_settlements:
+            screen = partial(_screened_for_ledger, runtime, run, deps)
+            decisions = await settle_in_ledger(runtime, run, decisions, screen)
         decisions = [
             await _screened(runtime, run, x, deps)
             for x in decisions
@@ -96,13 +104,57 @@ async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -
     if not brings_content(decision.verdict) or has_taken(run, decision):
         return decision
     found = await _addressee(runtime, run, decision)
-    if not (found.hooks and _is_needed(run, decision, found)):
+    is_checked = isinstance(decision.verdict, c.WithResult) or found.hooks
+    call = found.run.calls.get(found.decision.ref.path[0])
+    if not (is_checked and _is_needed(run, decision, found) and call):
         return decision
+    await _require_fitting([found.runtime], call.name, decision)
+    if not found.hooks:
+        return decision
+    context = await _context_for(runtime, run, found, call, deps)
+    return replace(decision, verdict=await after_call(found.hooks, call, decision.verdict, context))
+
+
+async def _screened_for_ledger(
+    runtime: Runtime, run: Run, deps: Any, entry: Entry, verdict: c.FoundApplied
+) -> c.FoundApplied:
+    """Facts and repeated calls pass such a result on, so it is checked like any other."""
+    agents = [agent for depth, agent in runtime.at_each_depth() if depth < len(entry.tasks)]
+    decision = Decision(CallRef((entry.call_id,)), verdict)
+    if entry.server_id is not None:
+        return verdict
+    await _require_fitting(agents[::-1], entry.name, decision)
+    owners = [runtime, *[x for x in agents if entry.name in x.toolbox.local]]
+    hooks = [*dict.fromkeys(x for owner in owners[::-1] for x in owner.plan.hooks.at("after_call"))]
+    call = as_call(wait_for_server(entry.id, entry.name, entry.content.arguments))
+    found = _Addressee(run, decision, runtime, hooks)
+    context = await _context_for(runtime, run, found, call, deps)
+    return await after_call(hooks, call, verdict, context) if hooks else verdict
+
+
+async def _context_for(
+    runtime: Runtime, run: Run, found: _Addressee, call: Call, deps: Any
+) -> Context[Any]:
     if deps is None and any(hook.takes_context for hook in found.hooks):
         runtime.require_deps(run)
-    call = found.run.calls[found.decision.ref.path[0]]
-    context = context_of(found.plan, found.run, call, deps)
-    return replace(decision, verdict=await after_call(found.hooks, call, decision.verdict, context))
+    found.run.ledger = await runtime.store.ledger(run.start)
+    return context_of(found.runtime.plan, found.run, call, deps)
+
+
+async def _require_fitting(agents: Sequence[Runtime], name: str, decision: Decision) -> None:
+    """Refuse a result that the tool could not have returned, before it earns a receipt."""
+    verdict = decision.verdict
+    if not isinstance(verdict, c.WithResult) or (verdict.result is None and verdict.note):
+        return
+    for agent in agents:
+        box = agent.toolbox
+        tools = box.local if name in box.local or not box.sources else await box.all_tools()
+        if name in tools:
+            if flaw := flaw_in_result(tools[name], verdict, agent.plan.limits.result_bytes):
+                raise UsageError(
+                    f"The result for call {decision.ref} ({name}) is not taken: {flaw}"
+                )
+            return
 
 
 async def _addressee(runtime: Runtime, run: Run, decision: Decision) -> _Addressee:
@@ -112,11 +164,11 @@ async def _addressee(runtime: Runtime, run: Run, decision: Decision) -> _Address
         hooks = serving.plan.hooks.then(hooks).at("after_call")
         call = run.calls.get(ref.path[0]) if ref.is_inner else None
         if call is None or call.name not in serving.inner:
-            return _Addressee(run, decision, serving.plan, hooks)
+            return _Addressee(run, decision, serving, hooks)
         try:
             run, runtime = fold(await store.read(call.inner_run_id)), serving.inner[call.name]
         except UnknownRun:
-            return _Addressee(run, decision, serving.plan, hooks)
+            return _Addressee(run, decision, serving, hooks)
         decision = replace(decision, ref=ref.inner())
 
 

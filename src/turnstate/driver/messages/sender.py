@@ -149,9 +149,8 @@ class Sender(PreparingOwner):
                 with suppress(StoreError):
                     await self._store.summary(run.id)
             raise
-        await self._drive_on(
-            prepared, run, lease, e.Admit(*inheritance(prepared.plan, run.start, earlier))
-        )
+        inherited, duty = inheritance(prepared.plan, run.start, earlier)
+        await self._drive_on(prepared, run, lease, e.Admit(inherited, duty, self._drops_files))
 
     async def _follow_receiver(self, message: HandedOver) -> Run:
         """A run can end without taking the message in, which then has its own turn after all."""

@@ -33,6 +33,7 @@ async def send(
         raise RunBusy(
             f"Run {run.id!r} has not begun. Send the text as the conversation's next message."
         )
+    run.ledger = await runtime.store.ledger(run.start)
     passage = await on_prompt(
         runtime.plan, opening.parts, context_of(runtime.plan, run, None, deps)
     )

@@ -28,6 +28,7 @@ class Messages(Protocol):
     cap_fields = ("max_tokens",)
     vendor_needs_cap = True
     format_field = "output_config.format"
+    leaves_server_calls_open = True
     image_limit = ImageLimit(base64_bytes=10 * 2**20, pixels=8000)
 
     def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:

@@ -1,12 +1,15 @@
 """What `after` and `on_enter` name in `call.yaml`."""
 
-from turnstate.journal import records as r
-from turnstate.journal.rulings import NotFollowed
+from dataclasses import replace
+
+from turnstate.journal import call_events as c
 from turnstate.machine.spec import Vocabulary
 from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
 from turnstate.run.calls.guards import CALL_GUARDS
-from turnstate.run.standing import Knowledge, moves_after
+from turnstate.run.ledger.entries import as_repeat
+from turnstate.run.ledger.standings import governors, own_standing
+from turnstate.run.plan import Outside
 from turnstate.run.step import CallStep
 
 
@@ -19,7 +22,9 @@ def _delegation(on: CallStep) -> fx.Delegate:
     tokens = limits.total_tokens and limits.total_tokens - run.tokens + used.total_tokens
     cost = limits.cost and limits.cost - run.cost + (used.cost or 0)
     is_stopping = bool(run.stopping or on.step.stop_trigger)
-    outside = Knowledge(on.plan, run).for_inner_run()
+    outside = Outside(
+        governors(on.plan), on.plan.hooks.at("before_call", "after_call"), len(run.tasks)
+    )
     return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, outside)
 
 
@@ -27,22 +32,27 @@ def ask_hooks(on: CallStep) -> None:
     on.step.effects.append(fx.AskHooks(on.call))
 
 
-def claim_key(on: CallStep) -> None:
-    on.step.effects.append(fx.ClaimKey(on.call))
+def await_key(on: CallStep) -> None:
+    assert on.key.awaited
+    on.step.effects.append(fx.AwaitKey(on.call, on.key.awaited))
 
 
-def settle_key(on: CallStep) -> None:
-    if on.call.terms.key is not None:
-        receipt = on.call.receipt
-        on.step.record(r.KeySettled(on.call.id, receipt is not None, receipt))
+def take_receipt(on: CallStep) -> None:
+    assert on.key.first
+    on.step.enter(as_repeat(on.key.first, on.call.idempotency_key, on.run.tasks, on.at))
+    on.step.take_call_event(c.KeyTaken(on.call.id, on.key.receipt))
+
+
+def refuse_key(on: CallStep) -> None:
+    on.step.take_call_event(c.KeyInDoubt(on.call.id, on.key.refusal))
 
 
 def move_task(on: CallStep) -> None:
-    if policy := on.plan.policy:
-        for moved in moves_after(policy, on.run, on.call):
-            on.step.record(moved)
-    elif on.run.task_states and on.call.evidence:
-        on.step.record(NotFollowed(on.call.id))
+    """Record the moves that the call and its inner run have made."""
+    if standing := own_standing(on.plan, on.run):
+        for moved in standing.moves_by(on.call.inner_run_id, on.call.idempotency_key):
+            on.step.record(replace(moved, call_id=on.call.id))
+        on.step.restate_tasks()
 
 
 def note_ruling(on: CallStep) -> None:
@@ -79,9 +89,9 @@ CALL_VOCABULARY = Vocabulary(
     {
         action.__name__: action
         for action in (
-            *(run_tool, claim_key, settle_key, reconcile),
+            *(run_tool, await_key, take_receipt, refuse_key, reconcile),
             *(wait, interrupt, move_task, note_ruling, ask_hooks),
         )
     },
-    draws_on={"run_tool": "retries", "ask_hooks": "verdict"},
+    draws_on={"run_tool": "retries", "ask_hooks": "verdict", "await_key": "key waits"},
 )

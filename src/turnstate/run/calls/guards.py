@@ -6,6 +6,9 @@ from itertools import takewhile
 from turnstate.machine.spec import Guards
 from turnstate.run.call import Call
 from turnstate.run.facts import CallFacts
+from turnstate.task.keys import has_errored
+
+_MOST_KEY_WAITS = 100
 
 CALL_GUARDS = Guards()
 guard, spends = CALL_GUARDS.add, CALL_GUARDS.spending
@@ -25,7 +28,8 @@ def needs_approval(facts: CallFacts) -> bool:
     tool = plan.tools[call.name] if plan.asks_with_context(call.name) else None
     if tool and tool.needs_approval_now(call, facts.run, plan, facts.deps):
         return True
-    may_ask = any(policy.may_ask_approval(facts.call.name) for policy in facts.plan.policies)
+    names = call.name, *plan.aliases_of(call.name)
+    may_ask = any(policy.may_ask_approval(names) for policy in plan.policies)
     return may_ask and any(broken.asks_approval for broken in facts.ruling.broken)
 
 
@@ -47,7 +51,7 @@ def was_overtaken_by_ending(facts: CallFacts) -> bool:
 
 @guard
 def is_repeat(facts: CallFacts) -> bool:
-    return facts.run.first_receipt(facts.call) is not None
+    return facts.key.first is not None
 
 
 def _get_same_values(one: Call, other: Call) -> bool:
@@ -97,8 +101,19 @@ def verdict_is_final(facts: CallFacts) -> bool:
 
 
 @guard
-def has_key(facts: CallFacts) -> bool:
-    return facts.call.terms.key is not None
+def key_is_busy(facts: CallFacts) -> bool:
+    return facts.key.awaited is not None
+
+
+@spends("key waits")
+def may_wait_for_key(facts: CallFacts) -> bool:
+    """Each wait ends with another call's, but yet another may take the key in between."""
+    return sum(step.dest == "claiming" for step in facts.call.path) < _MOST_KEY_WAITS
+
+
+@guard
+def key_is_contested(facts: CallFacts) -> bool:
+    return facts.key.refusal is not None
 
 
 @guard
@@ -113,7 +128,7 @@ def runs_on_server(facts: CallFacts) -> bool:
 
 @guard
 def repeats_errored_write(facts: CallFacts) -> bool:
-    return any(run.errored and facts.call.signature in run.errored for run in facts.run.lineage())
+    return facts.call.effect == "write" and has_errored(facts.run.ledger, facts.entry)
 
 
 @guard

@@ -8,10 +8,12 @@ from turnstate.journal.call_events import Terms
 from turnstate.machine.spec import Action, Vocabulary
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import WireCall
+from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.tuning import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
 from turnstate.run.calls.vetting import terms_of
+from turnstate.run.ledger.server_writes import news_for_model
 from turnstate.run.loop.compaction import ask_for_summary, compact, keep_compaction, keep_summary
 from turnstate.run.loop.guards import GUARDS, early_reads_of, longest_wait, runs_in_background
 from turnstate.run.loop.switching import switch
@@ -21,6 +23,8 @@ from turnstate.run.step import Step
 def request_response(step: Step) -> None:
     run, builder = step.run, step.plan.requests
     switch(step)
+    if news := news_for_model(run):
+        step.record(news)
     if (tuning := step.plan.model.memory.added_to(run.tuning)) != run.tuning:
         step.record(r.Tuned(tuning))
     draft = builder.draft(
@@ -36,6 +40,7 @@ def request_response(step: Step) -> None:
             *(step.at, draft.cap, draft.cap_field, draft.has_format, builder.basis),
             *(anchor is not None, step.plan.model.name, draft.size),
             is_held_back=bool(step.plan.hooks.at("on_answer")),
+            may_write=any(map(may_have_effects, step.plan.model.server_tool_types)),
         )
     )
     step.effects.append(fx.Generate(draft, run.id_prefix, anchor, longest_wait(step)))
@@ -87,9 +92,11 @@ def _tune(change: Callable[[Tuner], Tuning | None]) -> Action:
 
 def keep_turn(step: Step) -> None:
     step.record(r.TurnKept())
+    step.enter_server_actions()
 
 
 def check_answer(step: Step) -> None:
+    step.restate_tasks()
     step.effects.append(fx.CheckAnswer())
 
 

@@ -38,13 +38,12 @@ def must_compact(facts: Facts) -> bool:
 
 @guard
 def summary_is_whole(facts: Facts) -> bool:
-    return facts.run.summaries[-1].text is not None
+    return any(summary.text is not None for summary in facts.run.summaries[-1:])
 
 
 @guard
 def summary_is_shorter(facts: Facts) -> bool:
-    summary = facts.run.summaries[-1]
-    return len(summary.text or "") < summary.asked.size
+    return any(len(x.text or "") < x.asked.size for x in facts.run.summaries[-1:])
 
 
 def _context_tokens(run: Run, result_chars: int) -> float:

@@ -1,12 +1,14 @@
 """The guards of the run machines. Each is a pure question about the run and its latest reply."""
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
+from turnstate.journal.records import Requested, ServerWriteSettled
 from turnstate.machine.spec import Guards
 from turnstate.protocols import server_tools
 from turnstate.protocols.reply import WireCall
 from turnstate.run.call import Call
 from turnstate.run.facts import Facts
+from turnstate.run.ledger.standings import missing_files
 from turnstate.run.state import Run
 
 # A server that asks for a longer wait is not coming back soon enough for an agent's caller.
@@ -312,9 +314,9 @@ def may_read_early(facts: Facts) -> bool:
         return False
     if plan.hooks.at("before_call") or plan.asks_with_context(wire.name):
         return False
-    if wire.name in plan.informing_tools or any(
-        not policy.always_allows(wire.name) for policy in plan.policies
-    ):
+    if wire.name in plan.informing_tools or missing_files(plan, facts.run):
+        return False
+    if not all(x.always_allows(wire.name, *plan.aliases_of(wire.name)) for x in plan.policies):
         return False
     has_room = len(facts.run.calls) < plan.limits.tool_calls
     return plan.early_reads and terms.effect == "read" and has_room
@@ -338,6 +340,23 @@ def has_inner_runs(facts: Facts) -> bool:
 @guard
 def has_unknown_effect(facts: Facts) -> bool:
     return any(wait.state == "unknown" for wait in facts.run.waits)
+
+
+@guard
+def has_unknown_server_write(facts: Facts) -> bool:
+    return facts.run.has_server_work and bool(facts.run.unknown_server_writes())
+
+
+@guard
+def waited_for_server(facts: Facts) -> bool:
+    return facts.run.waits_for_server
+
+
+@guard
+def server_write_did_not_happen(facts: Facts) -> bool:
+    """A person has found so since the model was last asked, and its answer may say otherwise."""
+    since = takewhile(lambda x: not isinstance(x, Requested), reversed(facts.run.journal))
+    return any(isinstance(x, ServerWriteSettled) and not x.is_applied for x in since)
 
 
 @guard

@@ -1,6 +1,6 @@
 """Whether an agent can carry on a run that another version of it began."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import (
@@ -12,9 +12,11 @@ from turnstate.journal.call_events import (
     FoundApplied,
 )
 from turnstate.run.call import Call
+from turnstate.run.ledger.standings import missing_files
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 
+TAKE_OVER = "resume with take_over=True (--take-over on the command line) to go on without it"
 _CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
 
 
@@ -34,31 +36,13 @@ def require_holder(plan: Plan, run: Run) -> None:
         )
 
 
-def require_same_task_machine(plan: Plan, run: Run) -> None:
-    """A file of rules alone may be added, since it can only forbid more."""
-    tasks = {task.name: task for task in plan.policy.tasks} if plan.policy else {}
-    then = {(x.name, x.per, x.state != "") for x in run.start.tasks}
-    now = {(x.name, x.per, bool(x.spec.states)) for x in tasks.values()}
-    if then - now or any(has_states for _, _, has_states in now - then):
+def require_task_files(plan: Plan, run: Run, remedy: str) -> None:
+    """A file may be added, edited or renamed. One that is simply not there may be an oversight."""
+    for name in missing_files(plan, run):
         raise UsageError(
-            f"Run {run.id!r} began with {_files(then)}, and this agent has {_files(now)}."
+            f"Run {run.id!r} began with the task file {name!r}, which this agent lacks. "
+            f"Add it, or {remedy}."
         )
-    for name, copies in run.task_states.items():
-        for state in {*copies.values()} - {None, *tasks[name].spec.states}:
-            raise UsageError(
-                f"The task of run {run.id!r} is in the state {state!r}, which "
-                f"{tasks[name].spec.place.file} no longer has."
-            )
-
-
-def _files(files: Collection[tuple[str, str | None, bool]]) -> str:
-    return (
-        " and ".join(
-            f"the {'task machine' if has_states else 'rules'} {name!r}" + f" per {per}" * bool(per)
-            for name, per, has_states in sorted(files, key=str)
-        )
-        or "no task machine"
-    )
 
 
 def require_compatible_tools(plan: Plan, run: Run, events: Mapping[str, CallEvent]) -> None:

@@ -11,7 +11,7 @@ from turnstate.run.calls.vetting import terms_with
 from turnstate.run.calls.waiting import events_for, expiries
 from turnstate.run.facts import Takeover
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import require_compatible_tools, require_same_task_machine
+from turnstate.run.resuming.compatibility import require_compatible_tools
 from turnstate.run.state import Run
 from turnstate.run.step import Step
 
@@ -19,8 +19,6 @@ from turnstate.run.step import Step
 def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEvent]:
     """What the decisions mean for the run's calls. All that can refuse a resume is asked here."""
     events = events_for(run, event.decisions)
-    if run.kind != "final":
-        require_same_task_machine(plan, run)
     require_compatible_tools(plan, run, events)
     for edit in [x for x in events.values() if isinstance(x, c.Edited)]:
         events[edit.call_id] = _vetted(plan, run.calls[edit.call_id], edit)
@@ -48,6 +46,8 @@ def resume(step: Step, event: e.Resume) -> None:
     events = expiries(run, step.at) | checked_events(step.plan, run, event)
     if event.duty and event.duty != run.duty and run.kind != "final":
         step.record(r.DutyChanged(event.duty))
+    if run.kind != "final":
+        step.restate_tasks(drops_files=event.drops_files)
     known, kind = len(run.journal), run.kind
     step.takeover = Takeover(False, events, event.late_news, event.finds_tool_at_work)
     _catch_up(step, event.late_news)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import takewhile
 
 from turnstate.errors import RunBusy
 from turnstate.journal.beginnings import Duty
+from turnstate.journal.ledger import LedgerInMemory
 from turnstate.journal.records import Admitted, Letter, OpenedOnServer, Record, Started, Transition
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
@@ -31,8 +32,6 @@ class Entry:
     inner: "list[Entry]" = field(default_factory=list)
     inbox: dict[str, Letter] = field(default_factory=dict)
     heard: list[str] = field(default_factory=list)
-    keys: dict[str, str] = field(default_factory=dict)
-    """The unsettled business keys, by call id."""
 
     @property
     def has_ended(self) -> bool:
@@ -87,12 +86,36 @@ class Kept:
     """A conversation, for as long as the store has any run of it."""
 
     id: str
-    keys: dict[str, Any]
+    in_memory: LedgerInMemory
     entries: dict[str, Entry] = field(default_factory=dict)
     line: list[Entry] = field(default_factory=list)
     labels: dict[tuple[str, str], None] = field(default_factory=dict)
     """In the order in which they were last given."""
     on_server: set[OpenedOnServer] = field(default_factory=set)
+    deleted: dict[str, set[str]] = field(default_factory=dict)
+    """By nonce, the deleted runs that a later one still follows, each with its family's nonces."""
+
+    def detach_deleted(self) -> None:
+        """Leave in the ledger only what stays of the deleted runs that nothing follows any more."""
+        followed = self._followed()
+        gone = {
+            x for nonce in [*self.deleted] if nonce not in followed for x in self.deleted.pop(nonce)
+        }
+        ledger = self.in_memory.ledger
+        theirs = (x for x in ledger.entries() if x.run_id and x.id.partition("-")[0] in gone)
+        self.in_memory.ledger = ledger.with_changes(entry.without_run() for entry in theirs)
+
+    def _followed(self) -> set[str]:
+        nonces: set[str] = set()
+        for entry in self.entries.values():
+            while entry.follows and entry.follows.start.nonce not in nonces:
+                nonces.add((entry := entry.follows).start.nonce)
+            earlier = entry.start.inherited and entry.start.inherited.earlier
+            for run in takewhile(
+                lambda x: x.start.nonce not in nonces, earlier.lineage() if earlier else ()
+            ):
+                nonces.add(run.start.nonce)
+        return nonces
 
     def unended(self, before: Entry | None = None) -> list[Entry]:
         ahead = self.line[: self.line.index(before)] if before else self.line

@@ -2,15 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from turnstate.errors import HandedOver
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import Ledger, LedgerInMemory
 from turnstate.journal.records import (
     Heard,
-    KeySettled,
     Letter,
     OpenedOnServer,
     Record,
@@ -21,7 +20,14 @@ from turnstate.journal.rulings import TaskMoved
 from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
 from turnstate.store import base
-from turnstate.store.base import KeyHolder, Lease, Store, StoredConversation
+from turnstate.store.base import (
+    KeyTakenElsewhere,
+    Lease,
+    LedgerMoved,
+    Posting,
+    Store,
+    StoredConversation,
+)
 from turnstate.store.memory.entries import Entry, Kept
 from turnstate.store.refusals import (
     busy,
@@ -37,7 +43,7 @@ from turnstate.support.forks import PerProcess
 
 # A repeated approval or cancellation should still find the run that it ended.
 _RECENT_ENDINGS = 256
-# One for all stores, since the runs of two agents can share a conversation and its keys.
+# One for all stores, since the runs of two agents can share a conversation and its ledger.
 _LOCK = PerProcess(threading.Lock)
 
 
@@ -55,6 +61,9 @@ class MemoryStore(Store):
         """The run that heard each message which steered."""
         self._left_on_servers: dict[str, set[OpenedOnServer]] = {}
         """By conversation, from runs that have been deleted."""
+        self._keys: dict[str, str] = {}
+        """The business keys that hold for the whole store: by digest, the entry that has each."""
+        self._keyed_tools: set[str] = set()
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         with _LOCK.get():
@@ -62,7 +71,7 @@ class MemoryStore(Store):
                 return None
             outer = None if start.parent is None else self._entry(start.parent)
             name = start.conversation_id
-            kept = self._conversations.get(name) or Kept(name, start.keys)
+            kept = self._conversations.get(name) or Kept(name, start.in_memory)
             latest = kept.line[-1] if kept.line else None
             unended = kept.unended() if start.if_busy else []
             if latest and start.if_busy:
@@ -71,13 +80,16 @@ class MemoryStore(Store):
                 check_beginnable(start)
             else:
                 is_named = is_named or latest.is_named
-                start = replace(base.later_than(start, latest.summary), keys=kept.keys)
+                start = replace(base.later_than(start, latest.summary), in_memory=kept.in_memory)
             is_named = is_named or start.is_chat or bool(start.labels)
             entry = Entry(start, [start], is_named, lease, start.duty)
             entry.follows = latest if start.if_busy else None
             earlier = start.inherited and start.inherited.earlier
             goes_on = bool(latest and earlier and earlier.start.nonce == latest.start.nonce)
             kept.add(entry, is_in_line=not latest or bool(start.if_busy) or goes_on)
+            kept.in_memory.driven.add(start.run_id)
+            if earlier:
+                kept.in_memory.ledger = kept.in_memory.ledger.with_missing(earlier.ledger)
             if outer:
                 outer.inner.append(entry)
             if unended and start.if_busy == "steer":
@@ -91,39 +103,39 @@ class MemoryStore(Store):
             if entry.owner:
                 raise busy(lease.run_id)
             entry.owner = lease
+            entry.start.in_memory.driven.add(lease.run_id)
             lease.is_stop_asked = entry.is_stop_asked
             lease.finds_tool_at_work = entry.at_work is not None
             return list(entry.records)
 
-    async def append(self, lease: Lease, sequence: int, records: Sequence[Record]) -> None:
+    async def append(
+        self, lease: Lease, sequence: int, records: Sequence[Record], posting: Posting | None = None
+    ) -> None:
         with _LOCK.get():
             if len((entry := self._owned(lease)).records) != sequence:
                 raise busy(lease.run_id)
             if entry.inbox or lease.messages_seen:
                 base.require_messages_seen(lease, records, lambda: self._inbox(entry))
+            if posting:
+                self._post(entry.start.in_memory, posting)
             entry.records += records
             entry.duty = base.latest_duty(records) or entry.duty
             if step := base.latest_step(records):
                 entry.step = step
                 entry.is_asked_for = entry.is_asked_for or step.kind == "waiting"
             for record in records:
-                if isinstance(record, KeySettled | Heard | OpenedOnServer):
+                if isinstance(record, Heard | OpenedOnServer):
                     self._note(entry, record)
 
-    def _note(self, entry: Entry, record: KeySettled | Heard | OpenedOnServer) -> None:
+    def _note(self, entry: Entry, record: Heard | OpenedOnServer) -> None:
         if isinstance(record, OpenedOnServer):
             self._kept(entry).on_server.add(record)
-        elif isinstance(record, Heard):
+        else:
             if sent := self._kept(entry).entries.get(record.id):
                 self._forget(sent, is_in_histories=False)
             entry.inbox.pop(record.id, None)
             entry.heard.append(record.id)
             self._receivers[record.id] = entry.start.run_id
-        elif name := entry.keys.pop(record.call_id, ""):
-            if record.receipt:
-                entry.start.keys[name] = record.receipt
-            else:
-                entry.start.keys.pop(name, None)
 
     async def ahead_of(self, run_id: str) -> list[RunSummary]:
         with _LOCK.get():
@@ -171,23 +183,50 @@ class MemoryStore(Store):
             for entry in self._entries.values():
                 entry.inbox.pop(letter_id, None)
 
-    async def claim_key(self, lease: Lease, call_id: str, tool: str, key: str) -> KeyHolder | None:
+    async def ledger(self, start: Started) -> Ledger:
+        return start.in_memory.ledger
+
+    async def amend(self, start: Started, posting: Posting) -> None:
         with _LOCK.get():
-            entry, name = self._owned(lease), f"{tool} {key}"
-            if name not in entry.start.keys:
-                entry.start.keys[name], entry.keys[call_id] = entry, name
-            if call_id in entry.keys:
-                return None
-            if isinstance(holder := entry.start.keys[name], Receipt):
-                return KeyHolder(holder)
-            is_live = holder is not entry and holder.owner is not None
-            return KeyHolder(None, holder.start.run_id if is_live else None)
+            self._post(start.in_memory, posting)
+
+    def _post(self, kept: LedgerInMemory, posting: Posting) -> None:
+        if kept.ledger.length != posting.seen:
+            raise LedgerMoved
+        changes = posting.changes
+        given_back = {entry.id for entry in changes if entry.status == "void"}
+        claims = {x.claims: x.id for x in changes if x.claims}
+        for digest in claims:
+            if digest in self._keys and self._keys[digest] not in given_back:
+                raise KeyTakenElsewhere(digest)
+        if given_back and self._keys:
+            self._keys = {x: holder for x, holder in self._keys.items() if holder not in given_back}
+        self._keys |= claims
+        kept.ledger = posting.ledger
+
+    async def is_driven(self, start: Started, run_id: str) -> bool:
+        return run_id in start.in_memory.driven
+
+    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
+        with _LOCK.get():
+            if tool in self._keyed_tools:
+                return {}
+            self._keyed_tools.add(tool)
+            return {name: kept.in_memory.ledger for name, kept in self._conversations.items()}
+
+    async def add_keys(
+        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
+    ) -> None:
+        with _LOCK.get():
+            for digest, entry_id in digests.items():
+                self._keys.setdefault(digest, entry_id)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
         with _LOCK.get():
             entry = self._entries.get(lease.run_id)
             if not (entry and entry.owner is lease):
                 return
+            entry.start.in_memory.driven.discard(lease.run_id)
             entry.owner = None
             entry.at_work = lease if is_tool_at_work else entry.at_work
             if entry.is_named or entry.start.parent is not None:
@@ -257,7 +296,7 @@ class MemoryStore(Store):
             line = {*kept.line}
             branches = [x for x in kept.entries.values() if not (x in line or x.start.parent)]
             runs = ([entry.as_run() for entry in part] for part in (kept.line, branches))
-            return StoredConversation(kept.summary, *runs)
+            return StoredConversation(kept.summary, next(runs), next(runs), kept.in_memory.ledger)
 
     async def delete_conversation(
         self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
@@ -265,14 +304,14 @@ class MemoryStore(Store):
         with _LOCK.get():
             on_servers = self._left_on_servers.get(conversation, set())
             if on_servers:
-                kept = self._conversations.get(conversation) or Kept(conversation, {})
+                kept = self._conversations.get(conversation) or Kept(conversation, LedgerInMemory())
             else:
                 kept = self._conversation(conversation)
             check_deletable([entry.summary for entry in kept.entries.values()], force)
             if not (left := list((kept.on_server | on_servers) - {*gone})):
                 for entry in kept.entries.values():
                     self._unlist(entry)
-                kept.keys.clear()
+                kept.in_memory.ledger = Ledger()
                 self._conversations.pop(conversation, None)
                 self._left_on_servers.pop(conversation, None)
             return left
@@ -285,6 +324,8 @@ class MemoryStore(Store):
             if opened := (kept := self._kept(entry)).on_server:
                 self._left_on_servers.setdefault(kept.id, set()).update(opened)
             self._forget(entry)
+            kept.deleted[entry.start.nonce] = {member.start.nonce for member in entry.family()}
+            kept.detach_deleted()
             return True
 
     def _forget(self, entry: Entry, *, is_in_histories: bool = True) -> None:
@@ -299,6 +340,7 @@ class MemoryStore(Store):
 
     def _unlist(self, entry: Entry) -> None:
         del self._entries[entry.start.run_id]
+        entry.start.in_memory.driven.discard(entry.start.run_id)
         for message_id in entry.heard:
             del self._receivers[message_id]
         if entry.is_asked_for and entry in self._ended:

@@ -7,9 +7,15 @@ from turnstate.errors import UnknownRun
 from turnstate.journal.records import OpenedOnServer
 from turnstate.store.database import Execute
 from turnstate.store.refusals import check_deletable, unknown_conversation
-from turnstate.store.statements import inboxes, lines, listing
+from turnstate.store.statements import inboxes, ledgers, lines, listing
 
-_BY_CONVERSATION = ("turnstate_keys", "turnstate_labels", "turnstate_runs")
+_BY_CONVERSATION = (
+    "turnstate_ledger",
+    "turnstate_inner_runs",
+    "turnstate_labels",
+    "turnstate_runs",
+)
+_ERASE_JOURNAL = "DELETE FROM turnstate_records WHERE run_id = ?"
 
 
 def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
@@ -42,14 +48,19 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
         execute("DELETE FROM turnstate_inbox WHERE run_id = ? OR id = ?", run_id, run_id)
         _hide(execute, conversation, run_id)
     # Those that nothing follows, again and again. A run that has not ended is in no history.
+    # An inner run stays as long as its outer one, since later runs know what it looked up.
+    erased: list[str] = []
     while unneeded := execute(
-        "SELECT id FROM turnstate_runs WHERE conversation = ? AND is_deleted "
-        "AND (kind != 'final' OR id NOT IN "
-        "(SELECT follows FROM turnstate_runs WHERE conversation = ? AND follows IS NOT NULL))",
-        *(conversation, conversation),
+        "SELECT id FROM turnstate_runs AS runs WHERE conversation = ? AND is_deleted "
+        "AND (kind != 'final' OR (id NOT IN "
+        "(SELECT follows FROM turnstate_runs WHERE conversation = ? AND follows IS NOT NULL) "
+        "AND NOT EXISTS (SELECT 1 FROM turnstate_runs AS outer_run WHERE id = runs.parent)))",
+        conversation,
+        conversation,
     ):
         for (run_id,) in unneeded:
-            _erase(execute, conversation, run_id)
+            _unlist(execute, conversation, run_id)
+            erased.append(run_id)
     # A conversation is found by its line, so a branch takes the place of one that is gone.
     if not lines.latest_in(execute, conversation)[0] and not execute(
         "UPDATE turnstate_runs SET place = 1 WHERE id = (SELECT id FROM turnstate_runs "
@@ -58,11 +69,16 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
         conversation,
     ):
         _erase_conversation(execute, conversation)
+    elif erased:
+        ledgers.detach(execute, conversation, erased)
+    for run_id in erased:
+        execute(_ERASE_JOURNAL, run_id)
 
 
 def remove_heard(execute: Execute, conversation: str, message_id: str, receiver: str) -> None:
     """The message is in its receiver's journal now."""
-    _erase(execute, conversation, message_id)
+    if _unlist(execute, conversation, message_id):
+        execute(_ERASE_JOURNAL, message_id)
     inboxes.discard(execute, message_id)
     inboxes.post(execute, receiver, message_id, None)
 
@@ -72,18 +88,20 @@ def _hide(execute: Execute, conversation: str, run_id: str) -> None:
     hidden = f"\x01{secrets.token_hex(12)}"
     execute(
         "UPDATE turnstate_runs SET id = ?, is_deleted = TRUE, prompt = '', labels = NULL, "
-        "place = NULL, parent = NULL, epoch = NULL WHERE id = ?",
+        "place = NULL, epoch = NULL WHERE id = ?",
         *(hidden, run_id),
     )
-    execute("UPDATE turnstate_journal SET run_id = ? WHERE run_id = ?", hidden, run_id)
+    execute("UPDATE turnstate_records SET run_id = ? WHERE run_id = ?", hidden, run_id)
+    execute("UPDATE turnstate_runs SET parent = ? WHERE parent = ?", hidden, run_id)
+    ledgers.rename_run(execute, conversation, run_id, hidden)
     _relink(execute, conversation, run_id, hidden)
 
 
-def _erase(execute: Execute, conversation: str, run_id: str) -> None:
+def _unlist(execute: Execute, conversation: str, run_id: str) -> bool:
     sql = "DELETE FROM turnstate_runs WHERE id = ? AND conversation = ? RETURNING follows"
-    for (follows,) in execute(sql, run_id, conversation):
-        execute("DELETE FROM turnstate_journal WHERE run_id = ?", run_id)
+    for (follows,) in (rows := execute(sql, run_id, conversation)):
         _relink(execute, conversation, run_id, follows)
+    return bool(rows)
 
 
 def _relink(execute: Execute, conversation: str, old: str, new: str | None) -> None:
@@ -116,7 +134,7 @@ def delete_conversation(
 
 
 def _erase_conversation(execute: Execute, conversation: str) -> None:
-    for table in ("turnstate_inbox", "turnstate_journal"):
+    for table in ("turnstate_inbox", "turnstate_records"):
         its_runs = "SELECT id FROM turnstate_runs WHERE conversation = ?"
         execute(f"DELETE FROM {table} WHERE run_id IN ({its_runs})", conversation)
     for table in _BY_CONVERSATION:

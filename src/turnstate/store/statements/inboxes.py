@@ -40,7 +40,7 @@ def read(execute: Execute, run_id: str) -> dict[str, Letter]:
         "SELECT inbox.id, letter, records FROM turnstate_inbox AS inbox "
         "LEFT JOIN turnstate_runs AS runs "
         "ON runs.id = inbox.id AND kind != 'final' AND NOT is_stop_wanted "
-        "LEFT JOIN turnstate_journal AS journal ON journal.run_id = runs.id AND position = 0 "
+        "LEFT JOIN turnstate_records AS journal ON journal.run_id = runs.id AND position = 0 "
         "WHERE inbox.run_id = ? ORDER BY place",
         run_id,
     ):

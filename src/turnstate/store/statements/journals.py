@@ -1,18 +1,23 @@
 """Read journals as they are stored."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
 from turnstate.journal.records import Record, Started
 from turnstate.store.database import Execute
+from turnstate.store.run_cache import Version
 from turnstate.store.statements import listing
+
+_AT_ONCE = 500
 
 
 def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
     sql = (
-        "SELECT position, records FROM turnstate_journal WHERE run_id = ? AND position >= ? "
+        "SELECT position, records FROM turnstate_records WHERE run_id = ? AND position >= ? "
         "ORDER BY position"
     )
     if not (rows := execute(sql, run_id, start)):
@@ -22,6 +27,30 @@ def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
     if not (rows or start):
         raise listing.missing(execute, run_id)
     return decoded(run_id, rows, start)
+
+
+def versions_of(execute: Execute, run_ids: Sequence[str]) -> list[Version]:
+    sql = "SELECT id, started_at, updated_at FROM turnstate_runs WHERE id IN ({})"
+    return [tuple(row) for row in _for_each(execute, sql, run_ids)]
+
+
+def rows_of(execute: Execute, run_ids: Sequence[str]) -> dict[Version, list[tuple[int, str]]]:
+    """Read many journals at once, without decoding them."""
+    sql = (
+        "SELECT id, started_at, updated_at, position, records "
+        "FROM turnstate_runs JOIN turnstate_records ON run_id = id "
+        "WHERE id IN ({}) ORDER BY position"
+    )
+    rows = defaultdict(list)
+    for row in _for_each(execute, sql, run_ids):
+        rows[row[:3]].append(row[3:])
+    return rows
+
+
+def _for_each(execute: Execute, sql: str, run_ids: Sequence[str]) -> Iterator[Any]:
+    for first in range(0, len(run_ids), _AT_ONCE):
+        batch = run_ids[first : first + _AT_ONCE]
+        yield from execute(sql.format(", ".join("?" * len(batch))), *batch)
 
 
 def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> list[Record]:

@@ -1,7 +1,5 @@
 """Read a run together with those that it follows, whose journals hold its history."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 
@@ -12,8 +10,8 @@ from turnstate.run.state import Run
 from turnstate.store.base import StoredConversation
 from turnstate.store.database import Execute
 from turnstate.store.refusals import unended_before, unknown_conversation
-from turnstate.store.run_cache import Cached, RunCache, Version
-from turnstate.store.statements import journals, lines, listing
+from turnstate.store.run_cache import Cached, RunCache
+from turnstate.store.statements import journals, ledgers, lines, listing
 from turnstate.store.summaries import Query
 
 _CHAIN = """
@@ -27,7 +25,6 @@ _CHAIN = """
     ) SELECT id, started_at, updated_at, kind, follows, conversation FROM chain ORDER BY depth
 """
 _FIRST_DEPTH, _GROWTH = 4, 16
-_AT_ONCE = 500
 _TRIES = 5
 
 
@@ -52,7 +49,7 @@ def read_conversation(execute: Execute, cache: RunCache, conversation: str) -> S
     lines.lock(execute, conversation)
     if not (found := listing.find_conversations(execute, Query(conversation=conversation))):
         raise unknown_conversation(conversation)
-    stored = StoredConversation(found[0], [], [])
+    line, branches = list[Run](), list[Run]()
     for run_id, started_at, updated_at, place in execute(
         "SELECT id, started_at, updated_at, place FROM turnstate_runs WHERE conversation = ? "
         "AND NOT is_deleted AND (parent IS NULL OR place > 0) ORDER BY place DESC, started_at DESC",
@@ -62,8 +59,8 @@ def read_conversation(execute: Execute, cache: RunCache, conversation: str) -> S
         with suppress(RunBusy):
             run = run or _latest_of_chain(execute, cache, run_id, skipped=0)
         run = run or fold(read(execute, cache, run_id, 0))
-        (stored.line if place else stored.branches).insert(0, run)
-    return stored
+        (line if place else branches).insert(0, run)
+    return StoredConversation(found[0], line, branches, ledgers.read(execute, cache, conversation))
 
 
 def _latest_of_chain(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Run | None:
@@ -87,7 +84,8 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
     new = chain[skipped:][: len(list(takewhile(lambda cached: not cached, known)))][::-1]
     if any(row[3] != "final" for row in new):
         raise unended_before(run_id)
-    latest, entries = next(filter(None, known), None), _entries(execute, [row[:3] for row in new])
+    latest = next(filter(None, known), None)
+    entries = journals.rows_of(execute, [row[0] for row in new])
     for row in new:
         if not (rows := entries.get(row[:3])):
             raise _Moved
@@ -95,17 +93,3 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
         run = fold(records, latest.run if latest else None)
         latest = cache.add(row[:3], run, latest, sum(len(text) for _, text in rows))
     return latest
-
-
-def _entries(execute: Execute, runs: Sequence[Version]) -> dict[Version, list[tuple[int, str]]]:
-    entries = defaultdict(list)
-    for first in range(0, len(runs), _AT_ONCE):
-        ids = [version[0] for version in runs[first : first + _AT_ONCE]]
-        for row in execute(
-            "SELECT id, started_at, updated_at, position, records "
-            "FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
-            f"WHERE id IN ({', '.join('?' * len(ids))}) ORDER BY position",
-            *ids,
-        ):
-            entries[row[:3]].append(row[3:])
-    return entries

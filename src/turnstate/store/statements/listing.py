@@ -115,5 +115,5 @@ def count_steps(execute: Execute, after: str) -> tuple[StepCounts, str] | None:
     sql = "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted ORDER BY id LIMIT 500"
     if not (ids := [row[0] for row in execute(sql, after)]):
         return None
-    sql = f"SELECT records FROM turnstate_journal WHERE run_id IN ({', '.join('?' * len(ids))})"
+    sql = f"SELECT records FROM turnstate_records WHERE run_id IN ({', '.join('?' * len(ids))})"
     return StepCounts(x for (text,) in execute(sql, *ids) for x in steps_in(text)), ids[-1]

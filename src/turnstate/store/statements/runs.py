@@ -1,20 +1,21 @@
 """Own a run, and add to its journal."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import cast
 
 from turnstate.errors import HandedOver, UnknownRun
 from turnstate.journal import encoding
-from turnstate.journal.records import Heard, KeySettled, OpenedOnServer, Record, Started
+from turnstate.journal.records import Heard, OpenedOnServer, Record, Started
 from turnstate.store import base
-from turnstate.store.base import KeyHolder, Lease
+from turnstate.store.base import Lease, Posting
 from turnstate.store.database import Execute
 from turnstate.store.refusals import busy, unknown_run
 from turnstate.store.run_cache import RunCache
-from turnstate.store.statements import deletion, inboxes, journals, keys, lineage, lines, listing
+from turnstate.store.statements import deletion, inboxes, journals, ledgers, lineage, lines, listing
 from turnstate.store.summaries import prompt_start
 
-_ADD_ENTRY = "INSERT INTO turnstate_journal VALUES (?, ?, ?)"
+_ADD_ENTRY = "INSERT INTO turnstate_records VALUES (?, ?, ?)"
 _MARK_AT_WORK = (
     "UPDATE turnstate_runs SET at_work_epoch = ?, at_work_until = {now} + ? WHERE id = ?"
 )
@@ -40,15 +41,24 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         *(lease.epoch, lease.seconds),
     ):
         return None
-    if start.parent_call and not keys.note_inner_run(
+    if start.parent_call and not note_inner_run(
         execute, start.conversation_id, start.run_id, start.parent_call
     ):
         raise unknown_run(start.run_id)
     execute(_ADD_ENTRY, start.run_id, 0, encoding.encode([start]))
     listing.note_labels(execute, start)
+    if start.inherited and start.inherited.ledger:
+        ledgers.add_missing(execute, start.conversation_id, start.inherited.ledger)
     if start.if_busy == "steer" and place.front:
         inboxes.post(execute, place.front, start.run_id, None)
     return start
+
+
+def note_inner_run(execute: Execute, conversation: str, run_id: str, outer_call: str) -> bool:
+    """Return False if this call has begun its inner run before."""
+    digest = hashlib.sha256(f" {run_id} {outer_call}".encode()).hexdigest()
+    sql = "INSERT INTO turnstate_inner_runs VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1"
+    return bool(execute(sql, conversation, digest))
 
 
 def _holds(execute: Execute, lease: Lease) -> bool:
@@ -75,11 +85,19 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
     return lineage.read(execute, cache, lease.run_id, 0)
 
 
-def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Record]) -> bool:
-    """Returns whether someone has asked for a stop."""
+def append(
+    execute: Execute,
+    lease: Lease,
+    sequence: int,
+    records: Sequence[Record],
+    posting: Posting | None,
+) -> tuple[bool, int]:
+    """Returns whether someone has asked for a stop, and how many characters were added."""
     text, step = encoding.encode(records), base.latest_step(records)
     if heard := [record.id for record in records if isinstance(record, Heard)]:
         lines.lock_for(execute, lease.run_id)
+    elif posting and posting.ledger.length > posting.seen:
+        lines.lock(execute, posting.conversation)
     if rows := execute(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
         "state = coalesce(?, state), kind = coalesce(?, kind) "
@@ -88,34 +106,25 @@ def append(execute: Execute, lease: Lease, sequence: int, records: Sequence[Reco
         *(lease.run_id, lease.epoch, sequence),
     ):
         base.require_messages_seen(lease, records, lambda: inboxes.read(execute, lease.run_id))
+        if posting:
+            ledgers.post(execute, posting)
         execute(_ADD_ENTRY, lease.run_id, sequence, text)
         if duty := base.latest_duty(records):
             execute("UPDATE turnstate_runs SET agent = ? WHERE id = ?", duty.agent, lease.run_id)
         for record in records:
-            if isinstance(record, KeySettled):
-                keys.settle(execute, rows[0][1], record)
-            elif isinstance(record, OpenedOnServer):
+            if isinstance(record, OpenedOnServer):
                 deletion.note_on_server(execute, rows[0][1], record)
         for message in heard:
             deletion.remove_heard(execute, rows[0][1], message, lease.run_id)
     elif not (
         rows := execute(
-            "SELECT is_stop_wanted FROM turnstate_runs JOIN turnstate_journal ON run_id = id "
+            "SELECT is_stop_wanted FROM turnstate_runs JOIN turnstate_records ON run_id = id "
             "WHERE id = ? AND epoch = ? AND position = ? AND records = ?",
             *(lease.run_id, lease.epoch, sequence, text),
         )
     ):
         raise busy(lease.run_id)
-    return bool(rows[0][0])
-
-
-def claim_key(
-    execute: Execute, lease: Lease, call_id: str, tool: str, key: str
-) -> KeyHolder | None:
-    # Locked, so that no other owner can give the key back meanwhile.
-    if not (conversation := _locked_conversation(execute, lease)):
-        raise busy(lease.run_id)
-    return keys.claim(execute, conversation, lease.run_id, call_id, tool, key)
+    return bool(rows[0][0]), len(text)
 
 
 def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
@@ -143,10 +152,10 @@ def withdraw(execute: Execute, lease: Lease) -> None:
         deletion.remove(execute, conversation, [lease.run_id])
 
 
-def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> list[Lease]:
-    """Returns the leases whose runs someone wants stopped."""
+def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> dict[Lease, bool]:
+    """Returns the owned leases that still hold, each with whether someone wants its run stopped."""
     # In one order everywhere, so that two processes cannot deadlock.
-    stopping, is_owned = [], set(owned)
+    holding, is_owned = {}, set(owned)
     for lease in sorted([*owned, *at_work], key=lambda lease: lease.run_id):
         until, epoch = ("owned", "epoch") if lease in is_owned else ("at_work", "at_work_epoch")
         rows = execute(
@@ -154,15 +163,15 @@ def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) ->
             "RETURNING is_stop_wanted",
             *(lease.seconds, lease.run_id, lease.epoch),
         )
-        if lease in is_owned and rows and rows[0][0]:
-            stopping.append(lease)
-        elif lease in is_owned and not (rows or lease.is_given_up):
+        if lease in is_owned and rows:
+            holding[lease] = bool(rows[0][0])
+        elif lease in is_owned and not lease.is_given_up:
             # The run has been taken over, while this process may be inside one of its tools.
             execute(
                 f"{_MARK_AT_WORK} AND (at_work_epoch = ? OR at_work_until <= {{now}})",
                 *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
             )
-    return stopping
+    return holding
 
 
 def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:

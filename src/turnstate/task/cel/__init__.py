@@ -1,1 +1,1 @@
-"""Expressions in CEL. `cel-expr-python` parses, checks and evaluates them."""
+"""Expressions in CEL. `lark` parses them, and they are evaluated here, with exact numbers."""

@@ -94,7 +94,7 @@ def mcp_servers(
         raise UsageError("inputs takes a mapping by id, and auth a mapping by the server's name.")
     file = ServerFile(Path(path), workspace)
     try:
-        answers = Inputs(file, inputs or {})
+        answers, is_kept = Inputs(file, inputs or {}), servers_kept(file.document, file.entries)
         for name in (auth or {}).keys() - file.entries.keys():
             raise UsageError(f"auth= names no server: {name!r}. {suggest(name, file.entries)}")
     except UsageError as error:
@@ -102,7 +102,7 @@ def mcp_servers(
     servers = []
     for name, fields in file.entries.items():
         try:
-            if not servers_kept(file.document)(name):
+            if not is_kept(name):
                 continue
             if isinstance(fields, dict) and not is_switched_on(fields):
                 continue
@@ -137,6 +137,7 @@ def _server(
     tools.keeps += [] if own.tools is None else [own.tools]
     tools.keeps = [list(map(expand, names)) for names in tools.keeps]
     tools.drops = list(map(expand, tools.drops + own.exclude))
+    tools.shared_drops = list(map(expand, tools.shared_drops))
     return MCPServer(
         variables.path(entry.command) if entry.command else None,
         list(map(expand, entry.args)),

@@ -1,12 +1,14 @@
 """Which servers and tools an MCP file takes away, in the words of the programs that write one."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
 from turnstate.errors import UsageError
+from turnstate.machine.document import suggest
 from turnstate.tools.toolbox import legal_name
 
 # Keys are compared in lower case, without `_` and `-`.
@@ -18,6 +20,7 @@ _DROPS = "deny|denied|denylist|exclude|excluded|disable|disabled|disallowed|bloc
 _DROPS += "|blocklist|blacklist|ignore|ignored|hidden"
 _TOOLS = "(?:tools?|toolnames|toolfilters?|toolconfiguration)"
 _SERVERS = "(?:mcp|mcpjson)?(?:servers|servernames)?"
+_MUCH_ALIKE = 0.85
 _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 # These are about asking first, about time or about how results are shown. No tool goes.
 _TAKES_NOTHING_AWAY = re.compile(
@@ -35,19 +38,21 @@ class Selection:
     drops: list[str] = field(default_factory=list)
     shared_keeps: list[list[str]] = field(default_factory=list)
     """Lists that keep, and that may name the tools of other servers too."""
+    shared_drops: list[str] = field(default_factory=list)
+    """Names to drop that may be those of another server, or of the file's own program."""
 
     def __call__(self, name: str) -> bool:
-        def is_among(patterns: list[str], fold: Callable[[str], str] = str) -> bool:
-            # Some programs write a tool with its arguments, as in `search(query)`.
-            return any(
-                fnmatchcase(fold(spelling), fold(pattern.partition("(")[0].strip()))
-                for pattern in patterns
-                for spelling in (name, legal_name(name))
-            )
+        is_kept = all(_is_among(name, names) for names in self.keeps + self.shared_keeps)
+        return is_kept and not _is_among(name, self.drops + self.shared_drops, str.casefold)
 
-        # A slip in a name that is to be kept is pointed out. One in a name to drop would not show.
-        is_kept = all(map(is_among, self.keeps + self.shared_keeps))
-        return is_kept and not is_among(self.drops, str.casefold)
+    def unmatched(self, listed: Collection[str]) -> list[str]:
+        """Return the names to drop that drop none of these, so that a slip can be pointed out."""
+        return [x for x in self.drops if x != "*" and not _drops_any(x, listed)]
+
+    def slips(self, listed: Collection[str]) -> list[str]:
+        """Return the shared names to drop that drop none of these, and look much like one."""
+        unmatched = (x for x in self.shared_drops if not _drops_any(x, listed))
+        return [x for x in unmatched if get_close_matches(x.casefold(), listed, 1, _MUCH_ALIKE)]
 
     @property
     def plain_names(self) -> list[str]:
@@ -67,6 +72,19 @@ class Selection:
         else:
             return False
         return True
+
+
+def _is_among(name: str, patterns: list[str], fold: Callable[[str], str] = str) -> bool:
+    # Some programs write a tool with its arguments, as in `search(query)`.
+    return any(
+        fnmatchcase(fold(spelling), fold(pattern.partition("(")[0].strip()))
+        for pattern in patterns
+        for spelling in (name, legal_name(name))
+    )
+
+
+def _drops_any(pattern: str, listed: Collection[str]) -> bool:
+    return any(_is_among(name, [pattern], str.casefold) for name in listed)
 
 
 def _word(key: str) -> str:
@@ -98,11 +116,14 @@ def is_switched_on(entry: Mapping[str, Any]) -> bool:
     return all(_truth(key, value) == _ON_WHEN[_word(key)] for key, value in switches)
 
 
-def servers_kept(document: Mapping[str, Any]) -> Callable[[str], bool]:
+def servers_kept(document: Mapping[str, Any], servers: Collection[str]) -> Callable[[str], bool]:
     selection, section = Selection(), document.get("mcp")
     for key, value in _given({**document, **(section if isinstance(section, dict) else {})}):
         if isinstance(value, list | dict):
             selection.read(key, value, _SERVERS)
+    # Such a list may name the servers of other files too.
+    for name in Selection(shared_drops=selection.drops).slips(servers):
+        raise UsageError(f"there is no server {name!r} to switch off. {suggest(name, servers)}")
     return selection
 
 
@@ -138,7 +159,13 @@ def _kept_by_whole_file(document: Mapping[str, Any], server: str) -> Selection:
         else:
             said.read(key, value, _TOOLS)
     keeps = [_of_server(server, names) for names in said.keeps if names]
-    return Selection(shared_keeps=keeps, drops=_of_server(server, said.drops))
+    addressed = [
+        name
+        for name in said.drops
+        if name.startswith((f"mcp__{server}__", f"mcp__{legal_name(server)}__"))
+    ]
+    others = [name for name in said.drops if name not in addressed]
+    return Selection([], _of_server(server, addressed), keeps, _of_server(server, others))
 
 
 def _of_server(server: str, names: list[str]) -> list[str]:

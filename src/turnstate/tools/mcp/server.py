@@ -91,7 +91,6 @@ class MCPServer(ToolSource):
         self._wanted, self._exclude, self._approval = tools, exclude, approval
         self._trust, self._effects, self._timeout = trust, dict(effects or {}), timeout
         self._polls = polls
-        self._ever_listed: set[str] = set()
         self._secrets = SecretsAndTokens(
             credentials.certain(*secrets)
             | credentials.in_request(url or "", (headers or {}).items())
@@ -118,10 +117,13 @@ class MCPServer(ToolSource):
         atexit.unregister(self.close)
         atexit.register(self.close)
         listing = await self._from_any_loop(self._link.list_tools())
-        self._ever_listed = seen = self._ever_listed | listing.keys()
+        self.ever_listed = seen = self.ever_listed.union(listing)
         self._require_among(self._wanted, seen)
         self._require_among(self._effects, seen)
         self._require_among(self._polls, seen)
+        self._require_among([x for x in self._exclude if x not in map(legal_name, seen)], seen)
+        if isinstance(self._wanted, Selection):
+            self._require_among(self._wanted.unmatched(seen), seen)
         # A name that is misspelt, or that the server has changed, would lose a tool its approval.
         self._require_among(self._approval, listing)
         wanted = True if self._wanted is None else self._wanted
@@ -132,6 +134,13 @@ class MCPServer(ToolSource):
             and not {name, legal_name(name)} & {*self._exclude}
             and _is_among(name, wanted)
         }
+
+    def require_no_slips(self, listed: Collection[str]) -> None:
+        if isinstance(self._wanted, Selection):
+            for name in self._wanted.slips(listed):
+                raise UsageError(
+                    f"No MCP server has the excluded tool {name!r}. {suggest(name, listed)}"
+                )
 
     def _require_among(self, names: bool | Names | None, listed: Collection[str]) -> None:
         known = {*listed, *(map(legal_name, listed) if isinstance(names, Selection) else ())}

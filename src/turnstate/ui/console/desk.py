@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from turnstate.agent import Agent
-from turnstate.driver.arguments import CONFIRMED, typed_result
+from turnstate.driver.arguments import typed_result
 from turnstate.driver.owner import keep_alive
 from turnstate.errors import ToolError, TurnstateError, UsageError
 from turnstate.journal.records import Transition
@@ -142,7 +142,7 @@ def _decisions(choice: str, call: str, value: str) -> dict[str, Any]:
         case "edit":
             return {"edit": {call: _arguments(value)}}
         case "applied":
-            return {"settle": {call: Applied(typed_result(value) if value else CONFIRMED)}}
+            return {"settle": {call: Applied(typed_result(value) if value else None)}}
         case "not-applied":
             return {"settle": {call: NotApplied()}}
         case "result" if not value.strip():

@@ -32,7 +32,9 @@ class Try:
     started: Moment
     follows_pause: bool
     """Its process was stopped a moment ago, and may have lost the run without knowing."""
+    policy: str
     has_landed: bool = False
+    has_erred: bool = False
 
 
 @dataclass
@@ -43,6 +45,8 @@ class Message:
     fate: Literal["accepted", "refused", "unknown"] = "unknown"
     tries: int = 0
     was_answered: bool = False
+    is_in_line: bool = True
+    """False if it was sent with `after=`, or to a run that was."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,14 @@ class Deletion:
     """One that was not refused. If its caller never heard, it has no end."""
 
     conversation: str
+    run_id: str | None
+    """None if the whole conversation was erased."""
     began: Moment
     ended: Moment = inf
 
 
 @dataclass
-class Ledger:
+class Truth:
     tries: list[Try] = field(default_factory=list)
     look_ups: list[tuple[str, str, Moment]] = field(default_factory=list)
     """Each with its conversation and its order."""
@@ -76,6 +82,10 @@ class Ledger:
     whole_tickets: set[int] = field(default_factory=set)
     whole_answers: set[str] = field(default_factory=set)
     """Those of responses that the server ended normally."""
+    server_writes: dict[int, bool] = field(default_factory=dict)
+    """By ticket, whether the server has sent a result."""
+    settled: set[int] = field(default_factory=set)
+    """The tickets of the server's writes on which a person has given their word."""
     requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """Each with its protocol."""
     messages: list[Message] = field(default_factory=list)
@@ -93,6 +103,28 @@ class Ledger:
         return any(
             x.conversation == conversation and x.began < until and x.ended > since
             for x in self.deletions
+        )
+
+    def may_have_gone(self, conversation: str, since: Moment, until: Moment) -> bool:
+        """Whether it may have been erased in that time, or have lost its last run."""
+        deletions = [x for x in self.deletions if x.conversation == conversation]
+        during = [x for x in deletions if x.began < until and x.ended > since]
+        if any(x.run_id is None for x in during):
+            return True
+        return any(not self._had_another_run(x, deletions) for x in during)
+
+    def _had_another_run(self, deletion: Deletion, deletions: list[Deletion]) -> bool:
+        before = (x for x in self.told if x.at < deletion.began)
+        return any(
+            told.outcome.conversation_id == deletion.conversation
+            and not any(
+                x.run_id in (told.outcome.run_id, None)
+                and x.began < deletion.ended
+                and x.ended > told.asked
+                for x in deletions
+            )
+            for told in before
+            if told.outcome.run_id != deletion.run_id
         )
 
     def has_landed(self, ticket: int) -> bool:

@@ -1,0 +1,266 @@
+"""A conversation's ledger: every call that was started in it, and what is known of its effect.
+
+Facts, machines' states, business keys and audits are all folds of it.
+"""
+
+import json
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from rpds import HashTrieMap
+
+from turnstate.journal.call_refs import short_id
+from turnstate.journal.receipts import Effect, ExactNumber, Receipt
+from turnstate.protocols.values import JSON, Object
+
+T = TypeVar("T")
+
+Status = Literal["started", "succeeded", "errored", "failed", "void", "repeated"]
+"""What is known of a call.
+
+- `started`: it is running, waits for its result, or was lost.
+- `errored`: a write reported an error, possibly after some effect.
+- `failed`: a read gave no result.
+- `void`: it had no effect, and counts for nothing.
+- `repeated`: it did not run, and its task takes an earlier call's receipt for its own.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """What a call was given and what it gave. A store keeps it in the journal of its run."""
+
+    written: str = "{}"
+    """The arguments as the model wrote them."""
+    arguments: Object = field(default_factory=dict)
+    """As the tool was given them."""
+    exact: list[ExactNumber] = field(default_factory=list)
+    given: Object = field(default_factory=dict)
+    key: str | None = None
+    """The business key that it had then."""
+    result: tuple[JSON] | None = None
+    """None while there is none, and if it is missing although the call succeeded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: str
+    """Unique in any store. For a call that ran here, it is the idempotency key."""
+    names: tuple[str, ...]
+    """The name under which the model called the tool, and then the tool's others."""
+    effect: Effect
+    status: Status
+    at: float
+    tasks: tuple[str, ...]
+    """The task of the outermost run, and then each inner run down to the call's own."""
+    run_id: str | None = None
+    """None once the run is deleted, and for a run of another store."""
+    inner_run: str | None = None
+    """For a call to another agent, the id of that agent's run."""
+    round: int = 1
+    """As in `CallRef`."""
+    server_id: str | None = None
+    """For a tool that the provider ran, its id of the call."""
+    is_unheard: bool = False
+    """Whether it is part of a response that did not enter the history."""
+    repeats: str | None = None
+    """The id of the call whose receipt it stands for."""
+    is_settled: bool = False
+    """Whether its status is a person's word, given after the call or its run had ended."""
+    content: Content = Content()
+    claims: str | None = field(default=None, compare=False)
+    """For the store: the digest of a key that this start takes in all conversations."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def call_id(self) -> str:
+        return short_id(self.id)
+
+    @property
+    def is_write(self) -> bool:
+        return self.effect != "read"
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it may have written, and may not."""
+        return self.is_write and self.status in ("started", "errored")
+
+    @property
+    def receipt(self) -> Receipt:
+        """With the arguments that the tool was given. Its data is the ledger's own."""
+        content = self.content
+        (result,) = content.result or (None,)
+        is_on_server = self.server_id is not None
+        return Receipt(
+            self.server_id or self.call_id,
+            self.name,
+            content.arguments,
+            result,
+            self.effect,
+            content.key,
+            is_on_server,
+        )
+
+    @property
+    def signatures(self) -> list[tuple[str, str]]:
+        """One is shared with each call to the same tool with the same arguments."""
+        arguments = json.dumps(self.content.arguments, sort_keys=True)
+        return [(name, arguments) for name in self.names]
+
+    def without_run(self) -> "Entry":
+        """Return what stays of it when its run is deleted: all but the result of a read."""
+        content = self.content if self.is_write else replace(self.content, result=None)
+        return replace(self, run_id=None, content=content, claims=None)
+
+
+class Fold(Protocol[T]):
+    """A way to add up the entries that have ended. Its values are never changed in place."""
+
+    @property
+    def first(self) -> T: ...
+
+    def concerns(self, entry: Entry) -> bool: ...
+
+    def step(self, value: T, entry: Entry) -> T: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Change:
+    entry: Entry
+    place: int
+    is_revision: bool
+    """Whether the call had ended before, and so may be part of a fold already."""
+    previous: "_Change | None" = field(repr=False)
+
+
+class _Folded(NamedTuple):
+    value: Any
+    up_to: _Change | None
+    last_place: int
+
+
+_NO_ENTRIES: "HashTrieMap[str, _Change]" = HashTrieMap()
+_UNCOUNTED = ("started", "void")
+
+
+class Ledger:
+    """The ledger at one moment. A change makes a new one, which shares all that is the same.
+
+    A write has its place where it ended, and a read where it began. So what a read saw never
+    overrules a write that was under way meanwhile.
+    """
+
+    __slots__ = ("_current", "_folded", "_latest", "length", "started")
+
+    def __init__(self) -> None:
+        self.length = 0
+        """How many changes it has had."""
+        self.started: Mapping[str, Entry] = {}
+        """By id, the writes that have not ended."""
+        self._latest: _Change | None = None
+        self._current = _NO_ENTRIES
+        self._folded: Mapping[weakref.ref[Any], _Folded] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ledger_of, (self.changes_since(0),)
+
+    def get(self, entry_id: str) -> Entry | None:
+        return change.entry if (change := self._current.get(entry_id)) else None
+
+    def entries(self) -> list[Entry]:
+        """Return each call as it stands now, in order."""
+        return [change.entry for change in self._in_order()]
+
+    def changes_since(self, length: int) -> list[Entry]:
+        latest_first = zip(range(self.length - length), self.latest_changes(), strict=False)
+        return [entry for _, entry in latest_first][::-1]
+
+    def latest_changes(self) -> Iterator[Entry]:
+        return (change.entry for change in self._back_to(None))
+
+    def with_changes(self, entries: Iterable[Entry]) -> "Ledger":
+        ledger = self
+        for entry in entries:
+            ledger = ledger.with_change(entry)
+        return ledger
+
+    def with_change(self, entry: Entry) -> "Ledger":
+        before = self._current.get(entry.id)
+        is_revision = before is not None and before.entry.status not in _UNCOUNTED
+        place = before.place if before and (is_revision or not entry.is_write) else self.length
+        ledger = Ledger()
+        ledger.length, ledger._folded = self.length + 1, self._folded
+        ledger._latest = _Change(entry, place, is_revision, self._latest)
+        ledger._current = self._current.insert(entry.id, ledger._latest)
+        ledger.started = started = {x.id: x for x in self.started.values() if x.id != entry.id}
+        if entry.is_write and entry.status == "started":
+            started[entry.id] = entry
+        return ledger
+
+    def with_missing(self, other: "Ledger") -> "Ledger":
+        """Add the entries of another store's ledger that this one does not have."""
+        if other._latest is None or self.get(other._latest.entry.id):
+            return self
+        missing = (entry for entry in other.entries() if not self.get(entry.id))
+        return self.with_changes(replace(entry, run_id=None, claims=None) for entry in missing)
+
+    def fold(self, fold: Fold[T]) -> T:
+        """Add up the entries, going on from an earlier ledger's sum if their order allows."""
+        folded = self._folded.get(key := weakref.ref(fold))
+        if folded is None or folded.up_to is not self._latest:
+            folded = (folded and self._continued(fold, folded)) or self._from_the_start(fold)
+            # Replaced whole, as other ledgers and threads share the old one.
+            self._folded = {x: y for x, y in self._folded.items() if x() is not None} | {
+                key: folded
+            }
+        value: T = folded.value
+        return value
+
+    def _continued(self, fold: Fold[T], folded: _Folded) -> _Folded | None:
+        value, place = folded.value, folded.last_place
+        for change in reversed([x for x in self._back_to(folded.up_to) if fold.concerns(x.entry)]):
+            if change.is_revision:
+                return None
+            if change.entry.status not in _UNCOUNTED:
+                if change.place < place:
+                    return None
+                value, place = fold.step(value, change.entry), change.place
+        return _Folded(value, self._latest, place)
+
+    def _from_the_start(self, fold: Fold[T]) -> _Folded:
+        value, place = fold.first, 0
+        for change in self._in_order():
+            if change.entry.status not in _UNCOUNTED and fold.concerns(change.entry):
+                value, place = fold.step(value, change.entry), change.place
+        return _Folded(value, self._latest, place)
+
+    def _in_order(self) -> list[_Change]:
+        return sorted(self._current.values(), key=lambda change: change.place)
+
+    def _back_to(self, last: _Change | None) -> Iterator[_Change]:
+        change = self._latest
+        while change is not None and change is not last:
+            yield change
+            change = change.previous
+
+
+def _ledger_of(changes: list[Entry]) -> Ledger:
+    return Ledger().with_changes(changes)
+
+
+UNREAD = Ledger()
+"""Stands for the ledger of a run that nobody has asked the store about yet."""
+
+
+@dataclass(eq=False)
+class LedgerInMemory:
+    """Where memory stores keep a conversation's ledger, for as long as it can go on."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    driven: set[str] = field(default_factory=set)
+    """The ids of its runs that have an owner, in any such store."""

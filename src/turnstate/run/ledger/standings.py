@@ -1,0 +1,101 @@
+"""What a run's task files know at this moment, and so what they say of a call."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from turnstate.journal.ledger import Entry
+from turnstate.journal.receipts import Receipt
+from turnstate.journal.records import Record
+from turnstate.journal.rulings import BrokenRule, Ruled, StatesDoubted, StatesRefolded, TasksChanged
+from turnstate.run.plan import Plan
+from turnstate.run.state import Run
+from turnstate.task.standing import Governor, Standing
+
+
+def governors(plan: Plan) -> list[Governor]:
+    """Return those of the outer runs, the outermost first, and then the run's own."""
+    outside = plan.outside
+    if plan.policy is None:
+        return [*outside.governors]
+    return [*outside.governors, Governor(plan.policy, outside.depth, plan.team.others_tasks)]
+
+
+def own_standing(plan: Plan, run: Run) -> Standing | None:
+    if plan.policy is None:
+        return None
+    return Standing(Governor(plan.policy, len(run.outer_tasks)), run.ledger, run.tasks)
+
+
+def missing_files(plan: Plan, run: Run) -> list[str]:
+    """Name the run's task files that the agent lacks. One for which another has come is renamed."""
+    if not run.task_files:
+        return []
+    names = [task.name for task in plan.policy.tasks] if plan.policy else []
+    if len(names) >= len(run.task_files):
+        return []
+    return [task.name for task in run.task_files if task.name not in names]
+
+
+def judge(plan: Plan, run: Run, call_id: str, entry: Entry) -> Ruled:
+    ruled = Ruled(call_id, entry.at)
+    for name in missing_files(plan, run)[:1]:
+        says = "The rules for this task are not at hand, so no tool can run. Tell the user so."
+        ruled.broken.append(BrokenRule(name, None, says, error="the agent lacks this task file"))
+    for governor in governors(plan):
+        passed, broken = Standing(governor, run.ledger, run.tasks).judge(entry)
+        ruled.passed.extend(passed)
+        ruled.broken.extend(broken)
+    return ruled
+
+
+def shortfalls(plan: Plan, run: Run, denied: Collection[str]) -> list[tuple[str, bool]]:
+    """Say why the task is not done, and for each cause whether the model can still mend it."""
+    standing, unowed = own_standing(plan, run), plan.team.unowed_tasks
+    missing = [name for name in missing_files(plan, run) if name in run.task_states]
+    found = [(f"The task machine {name!r} is not at hand.", False) for name in missing]
+    return found + (standing.shortfalls(denied, unowed) if standing else [])
+
+
+def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]:
+    """Yield what makes the journal say what today's files make of the ledger.
+
+    Each is to be recorded before the next is taken. Then the run can be read without the files.
+    """
+    if missing_files(plan, run) and not drops_files:
+        return
+    machines = plan.policy.tasks if plan.policy else []
+    if (files := [machine.start() for machine in machines]) != [
+        replace(file, graph={}) for file in run.task_files
+    ]:
+        yield TasksChanged(files)
+    if (standing := own_standing(plan, run)) is None:
+        return
+    for machine in (machine for machine in machines if machine.spec.states):
+        stated, folded = run.task_states[machine.name], standing.copies_of(machine).rows
+        if not (machine.per or folded):
+            folded = folded.insert("", machine.spec.initial)
+        if stated != folded:
+            is_whole = any(key not in folded for key in stated)
+            news = (x for x in folded.items() if is_whole or stated.get(str(x[0]), ...) != x[1])
+            yield StatesRefolded(
+                machine.name, {str(x): y for x, y in sorted(news, key=str)}, is_whole
+            )
+    if (causes := {x.cause.call_id: x.why for x in standing.state_doubts()}) != run.state_doubts:
+        yield StatesDoubted(causes)
+
+
+class Knowledge:
+    """For a tool or a hook: what was known when it was started. It is worked out if asked."""
+
+    def __init__(self, plan: Plan, run: Run, own_id: str = "") -> None:
+        self._plan, self._ledger, self._tasks, self._own_id = plan, run.ledger, run.tasks, own_id
+
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {}
+        for governor in governors(self._plan):
+            facts |= Standing(governor, self._ledger, self._tasks).facts(self._own_id)
+        return facts
+
+    def receipts(self) -> list[Receipt]:
+        return [x.receipt.copy() for x in self._ledger.entries() if x.status == "succeeded"]

@@ -1,0 +1,175 @@
+"""Each conversation's ledger, as one row for each change.
+
+A row points to its call's arguments and result, which are in the journal of its run. Only an entry
+that has no such run holds them itself.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from turnstate.errors import StoreError
+from turnstate.journal import encoding
+from turnstate.journal.ledger import Content, Entry, Ledger
+from turnstate.run.folding import fold
+from turnstate.run.ledger.entries import contents_in
+from turnstate.store.base import LedgerMoved, Posting
+from turnstate.store.database import Execute
+from turnstate.store.run_cache import RunCache
+from turnstate.store.statements import journals, keys, lines
+from turnstate.support.logs import logged
+
+_ROWS = (
+    "SELECT run_id, entry FROM turnstate_ledger WHERE conversation = ? AND position >= ? "
+    "ORDER BY position"
+)
+_AT_ONCE = 100
+
+
+def post(execute: Execute, posting: Posting) -> None:
+    """Add the changes, or raise `LedgerMoved`. The conversation must be locked."""
+    conversation = posting.conversation
+    if changes := posting.changes:
+        _insert(execute, conversation, posting.seen, changes)
+        keys.follow(execute, conversation, changes)
+    elif _length(execute, conversation) != posting.seen:
+        raise LedgerMoved
+
+
+def amend(execute: Execute, posting: Posting) -> None:
+    lines.lock(execute, posting.conversation)
+    if _length(execute, posting.conversation) != posting.seen:
+        raise LedgerMoved  # It may have been erased, too.
+    post(execute, posting)
+
+
+def _length(execute: Execute, conversation: str) -> int:
+    sql = "SELECT coalesce(max(position) + 1, 0) FROM turnstate_ledger WHERE conversation = ?"
+    return int(execute(sql, conversation)[0][0])
+
+
+def _insert(execute: Execute, conversation: str, position: int, changes: Sequence[Entry]) -> None:
+    for first in range(0, len(changes), _AT_ONCE):
+        batch, values = changes[first : first + _AT_ONCE], list[object]()
+        for place, entry in enumerate(batch, position + first):
+            content = Content() if entry.run_id else entry.content
+            text = encoding.encode_entry(replace(entry, run_id=None, content=content))
+            is_first = entry.status == "started" or entry.run_id is None or entry.server_id
+            needs_key = is_first and entry.is_write and not entry.claims
+            values += [conversation, place, entry.run_id, text, entry.name if needs_key else None]
+        rows = ", ".join(["(?, ?, ?, ?, ?)"] * len(batch))
+        sql = f"INSERT INTO turnstate_ledger VALUES {rows} ON CONFLICT DO NOTHING RETURNING 1"
+        if len(execute(sql, *values)) < len(batch):
+            raise LedgerMoved
+
+
+def add_all(execute: Execute, conversation: str, changes: Sequence[Entry]) -> None:
+    _insert(execute, conversation, _length(execute, conversation), changes)
+
+
+def add_missing(execute: Execute, conversation: str, other: Ledger) -> None:
+    """Enter what the ledger of another store has, and this one lacks."""
+    own = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
+    _insert(execute, conversation, own.length, own.with_missing(other).changes_since(own.length))
+
+
+def read(execute: Execute, cache: RunCache, conversation: str) -> Ledger:
+    """Return the ledger. Only what this process has not seen is read."""
+    known = cache.ledger_of(conversation)
+    if known.length:
+        rows = execute(_ROWS, conversation, known.length - 1)
+        # The conversation may have been erased since, and begun again.
+        if not rows or encoding.decode_entry(rows[0][1]).id != next(known.latest_changes()).id:
+            known = cache.forget_ledger(conversation)
+        elif len(rows) == 1:
+            return known
+    if not (known.length or _length(execute, conversation)):
+        return known
+    lines.lock(execute, conversation)  # So that no journal goes between the statements.
+    changes = _entries(execute(_ROWS, conversation, known.length))
+    latest = {entry.id: entry for entry in changes}
+    contents, characters = _contents(execute, cache, latest.values())
+    ledger = known.with_changes(_with_content(entry, contents[entry.id]) for entry in changes)
+    return cache.keep_ledger(conversation, ledger, characters)
+
+
+def _entries(rows: Sequence[tuple[str | None, str]]) -> list[Entry]:
+    return [replace(encoding.decode_entry(text), run_id=run_id) for run_id, text in rows]
+
+
+def _with_content(entry: Entry, latest: Content) -> Entry:
+    """An earlier change of a call has the arguments of its latest, and a result only if it did."""
+    if entry.run_id is None:
+        return entry
+    return replace(
+        entry, content=latest if entry.status == "succeeded" else replace(latest, result=None)
+    )
+
+
+def _contents(
+    execute: Execute, cache: RunCache, entries: Collection[Entry]
+) -> tuple[dict[str, Content], int]:
+    """Return what the entries point to, by id, and the size of the journals that hold it."""
+    found, characters = dict[str, Content](), 0
+    versions = journals.versions_of(execute, sorted({x.run_id for x in entries if x.run_id}))
+    cached = {version: known for version in versions if (known := cache.get(version))}
+    for known in cached.values():
+        found |= contents_in(known.run)
+        characters += known.own_characters
+    unread = journals.rows_of(execute, [x[0] for x in versions if x not in cached])
+    for version, rows in unread.items():
+        found |= contents_in(fold(journals.decoded(version[0], rows)))
+        characters += sum(len(text) for _, text in rows)
+    return {x.id: _content_of(x, found) for x in entries}, characters
+
+
+def _content_of(entry: Entry, found: Mapping[str, Content]) -> Content:
+    if entry.run_id is None:
+        return entry.content
+    if entry.id not in found:
+        raise StoreError(
+            f"The ledger has call {entry.call_id}, whose journal is missing. Restore the store "
+            "from a backup."
+        )
+    return found[entry.id]
+
+
+def detach(execute: Execute, conversation: str, run_ids: Collection[str]) -> None:
+    """Move into the ledger what stays of these runs' calls, before their journals are erased."""
+    stored = execute(
+        "SELECT DISTINCT run_id FROM turnstate_ledger WHERE conversation = ?", conversation
+    )
+    if not (going := {run_id for (run_id,) in stored} & {*run_ids}):
+        return
+    found: dict[str, Content] = {}
+    for run_id in going:
+        # A damaged journal must not keep its run from being deleted.
+        with logged("calls_not_read", StoreError, run_id=run_id):
+            found |= contents_in(fold(journals.read(execute, run_id)))
+    ledger = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
+    theirs = (entry for entry in ledger.entries() if entry.run_id in going)
+    changes = [_with_content(x, found.get(x.id, Content())).without_run() for x in theirs]
+    _insert(execute, conversation, ledger.length, changes)
+
+
+def rename_run(execute: Execute, conversation: str, old: str, new: str) -> None:
+    sql = "UPDATE turnstate_ledger SET run_id = ? WHERE conversation = ? AND run_id = ?"
+    execute(sql, new, conversation, old)
+
+
+def without_keys(execute: Execute, tool: str) -> dict[str, Ledger]:
+    """Return some ledgers with writes of the tool whose keys the store does not have."""
+    sql = f"SELECT DISTINCT conversation FROM turnstate_ledger WHERE unkeyed = ? LIMIT {_AT_ONCE}"
+    # In one order everywhere, as each is locked.
+    return {name: read(execute, RunCache(), name) for (name,) in sorted(execute(sql, tool))}
+
+
+def add_keys(
+    execute: Execute, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
+) -> None:
+    lines.lock(execute, conversation)
+    if _length(execute, conversation) != seen:
+        return  # One may have been given back since. The ledger is read again.
+    for digest, entry_id in digests.items():
+        keys.take(execute, conversation, digest, entry_id)
+    sql = "UPDATE turnstate_ledger SET unkeyed = NULL WHERE conversation = ? AND unkeyed = ?"
+    execute(sql, conversation, tool)
