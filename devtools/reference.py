@@ -18,7 +18,7 @@ MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal", "turnstate.ui
 # Members that other modules of the package need, and users do not.
 INTERNAL = {
     "Call": "path wire terms recorded_result repeats media inner_waits forwarded is_still_running "
-    "is_due has_ended ref evidence values may_have_written signature waits took note move",
+    "rival is_due has_ended ref evidence values may_have_written signature waits took note move",
     "Context": "knowledge",
     "Limits": "within",
     "MCPServer": "listing tool require_no_slips",

@@ -10,6 +10,7 @@ from turnstate.run.plan import Plan
 from turnstate.task.fitting import ToolTypes, check_fit, named_tools, ungoverned_writes
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
+from turnstate.tools.signature import origin_of
 from turnstate.tools.toolbox import Toolbox
 
 
@@ -68,6 +69,25 @@ def require_fit(plan: Plan, tools: Mapping[str, Tool], others: Sequence[Toolbox]
                     f"another agent has this server's {name!r} beside a function of that name, so "
                     "there the server's would escape this file. Rename the function."
                 )
+
+
+def require_one_tool_for_a_name(runtime: Runtime) -> None:
+    """An inner agent's files learn from all calls in the ledger, and know a tool by its name."""
+    agents = list(runtime.at_each_depth())
+    for inner in (agent for depth, agent in agents if depth and agent.plan.policy):
+        assert inner.plan.policy
+        for name, place in named_tools(inner.plan.policy):
+            ours = inner.toolbox.local.get(name)
+            others = (x.toolbox.local[name] for _, x in agents if name in x.toolbox.local)
+            if ours and any(_code_of(other) != _code_of(ours) for other in others):
+                raise place.error(
+                    f"another agent of the conversation has another tool that is named {name!r}, "
+                    "and this file would take its calls for those of its own. Rename one of them."
+                )
+
+
+def _code_of(tool: Tool) -> object:
+    return getattr(origin_of(tool.made_of)[0], "__code__", None) if tool.made_of else None
 
 
 def require_no_way_round(runtime: Runtime, policy: Policy | None) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from turnstate.driver.calls.agent_tool import HandoffTool
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
-from turnstate.governance import require_fit, require_no_way_round
+from turnstate.governance import require_fit, require_no_way_round, require_one_tool_for_a_name
 from turnstate.machine.firing import Machine
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.plan import Plan, Team
@@ -48,6 +48,7 @@ def assembled(first: Runtime, like: Runtime | None) -> Runtime:
     held = {name: member(x, _under(root.plan, x.plan, team)) for name, x in others.items()}
     root = replace(root, team=held, flaw=next(_flaws(root.plan, others), None))
     require_no_way_round(root, policy)
+    require_one_tool_for_a_name(root)
     return root
 
 

@@ -14,7 +14,7 @@ from turnstate.driver import arguments, effects, loop
 from turnstate.driver.calls import outside
 from turnstate.driver.session import Session
 from turnstate.journal import call_events as c
-from turnstate.journal.ledger import Entry
+from turnstate.journal.ledger import Ledger
 from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run import step
 from turnstate.run.folding import fold
@@ -102,14 +102,15 @@ def every_business_key_is_free(wrap):
 )
 def a_branch_does_not_notice_that_the_ledger_has_moved(wrap):
     def post(real, execute, posting):
-        ledgers.add_all(execute, posting.conversation, posting.changes)
+        changes = [replace(x, claims=None) for x in posting.changes]
+        ledgers.add_all(execute, posting.conversation, changes)
 
     wrap(ledgers, "post", post)
 
 
 @planted("once", "refund", where=lambda x: is_quiet(x) and "delete" in x.actions[:3])
 def a_deleted_run_takes_its_writes_along(wrap):
-    wrap(Entry, "without_run", lambda real, entry: replace(real(entry), status="void"))
+    wrap(Ledger, "left_of", lambda real, *given: [replace(x, status="void") for x in real(*given)])
 
 
 @planted("once", "refund", where=lambda x: is_quiet(x) and x.tool_trouble > 0.2)

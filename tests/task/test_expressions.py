@@ -52,6 +52,11 @@ def value_of(text, **variables):
         "timestamp('2027-01-02T00:00:00Z') - duration('1h30m') < timestamp('2027-01-01T23:00:00Z')",
         "timestamp('2027-01-01T03:00:00Z').getFullYear('America/New_York') == 2026",
         "timestamp('2027-01-03T00:00:00Z').getDayOfWeek() == 0 && duration('90m').getHours() == 1",
+        "min(1, 0.5) == 0.5 && max([1, order.fee]) == 1 && abs(-0.1) == 0.1 && !(1 in [true])",
+        r"!'é'.matches('[[:alpha:]]') && !'é'.matches(r'[^\W_]') && 'é'.matches(r'^\p{L}$')",
+        r"'é'.matches(r'[\W]') && 'é'.matches('[[:^alpha:]]') && 'a1'.matches(r'^[a\d]{2}$')",
+        "'/a/{id}'.matches('^/a/{id}$') && !'zzz'.matches('^(abc){e}$') && 'aa'.matches('(?U)a+')",
+        "'a{,2}'.matches('^a{,2}$') && string(1e-40).endsWith('01')",
         "1 + 2 * 3 == 7 && 8 - 2 - 1 == 5 && --1 == 1 // A comment.",
     ],
 )
@@ -72,6 +77,7 @@ def test_it_holds(text):
         ("order.code.substring(6) == ''", "no place 6"),
         ("double(order.code) > 1", "AB-12"),
         ("order.tags.all(x, x.cost)", "cost"),
+        ("min(order.tags) > 1", "at least one number"),
         ("double('1e999999999') > order.fee", "too large"),
     ],
 )
@@ -109,3 +115,27 @@ async def test_a_key_does_not_depend_on_the_decimal_context(chat):
     with decimal.localcontext(prec=2):
         outcome = await chat.agent(tools=[pay]).run("Go.")
     assert fates(outcome) == ["succeeded", "succeeded", "repeated"]
+
+
+@pytest.mark.parametrize(
+    ("text", "many", "cause"),
+    [
+        ("many.all(x, x.matches('^(a|aa)+$'))", ["a" * 60 + "!"] * 500, "too hard"),
+        ("many.all(x, x in many)", [x / 2 + 0.25 for x in range(5000)], "loop steps"),
+    ],
+)
+def test_the_cost_of_a_whole_expression_is_limited(text, many, cause):
+    with pytest.raises(Failed, match=cause):
+        value_of(text, many=many)
+
+
+@pytest.mark.parametrize("amount", ["1e-1000", "1e-120000000"])
+async def test_a_number_that_is_too_long_stops_only_its_call(chat, task_file, amount):
+    def pay(amounts: list[Decimal]): ...
+
+    task = task_file(
+        "facts: {paid: {from: pay, each: args.amounts, key: string(item)}}\n"
+        "rules: {most: {tools: [pay], require: sum(args.amounts) <= 100}}"
+    )
+    chat.play([call(pay, amounts=[amount]), DONE])
+    assert fates(await chat.agent(tools=[pay], task=task).run("Go.")) == ["forbidden"]

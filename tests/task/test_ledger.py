@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.orders import fates
 from tests.support.till import BY_FACT, BY_MACHINE, WAYS, Till, ask
-from turnstate import Applied, NotApplied, UsageError, audit
+from turnstate import Applied, MachineError, NotApplied, UsageError, audit
 from turnstate.store.sql import SqlStore
 from turnstate.testing import ScriptedModel, call, say
 
@@ -18,6 +18,7 @@ facts:
 rules:
   paid: {tools: [refund], require: "orders[args.order].status == 'paid'"}
 """
+ASKS = 'name: shop\nrules: {ask: {tools: [refund], require: "false", else: approval}}'
 
 
 def forget(till):
@@ -239,3 +240,102 @@ async def test_an_audit_reads_the_same_ledger(chat, durable, task_file):
     second = await ask(agent, after=first)
     found = await asyncio.to_thread(audit, task_file(BY_FACT), durable)
     assert [x.place for x in found.blocked] == [second.calls[0].id]
+
+
+async def test_a_deleted_run_leaves_the_reads_that_its_write_rested_on(till):
+    seen_first = BY_MACHINE.replace("initial: open", "initial: unseen").replace(
+        "transitions:",
+        "  unseen: {accepting: true}\ntransitions:\n"
+        "  - {source: unseen, trigger: look, when: \"result.status == 'paid'\", dest: open}",
+    )
+    await ask(agent := till.agent(text=seen_first), "hello")
+    for outcome in [await ask(agent, 'look "A"'), await ask(agent)][::-1]:
+        await agent.runs.delete(outcome.run_id)
+    forget(till)
+    outcome = await ask(till.agent(text=seen_first), "hello")
+    assert (outcome.task_states, outcome.doubts) == ({"shop": {"A": "refunded"}}, [])
+
+
+async def test_a_row_is_there_although_its_value_is_missing(till):
+    till.trouble, agent = "lost", till.agent("fact")
+    lost = await ask(agent)
+    await agent.resume(lost.run_id, settle={lost.waiting[0].id: Applied()})
+    again = await ask(agent)
+    assert (again.calls[0].broken_rules[0].says, again.doubts) == ("Not twice.", [])
+
+
+async def test_a_person_lets_a_write_stand_that_a_fact_cannot_account_for(till):
+    first = await ask(till.agent())
+    agent = till.agent(text=BY_FACT.replace("key: args.order", "key: given.user + args.order"))
+    given, call_id = {"given": {"user": "ann"}}, first.calls[0].id
+    stopped = await ask(agent, 'refund "B"', **given)
+    assert [(x.id, x.lacks) for x in stopped.doubts] == [(call_id, None)]
+    assert (await agent.resume(stopped.run_id, settle={call_id: Applied({"cents": 5})})).doubts
+    assert not (await agent.resume(stopped.run_id, settle={call_id: Applied()})).doubts
+    assert fates(await ask(agent, 'refund "B"', **given)) == ["succeeded"]
+    # The word was about that fact, and not about whatever comes later.
+    later = BY_FACT.replace("refunded", "paid").replace("key: args.order", "key: given.shop")
+    assert call_id in [x.id for x in (await ask(till.agent(text=later), 'refund "C"')).doubts]
+
+
+async def test_a_second_settlement_with_another_result_is_refused(till):
+    till.trouble, agent = "lost", till.agent("fact")
+    lost = await ask(agent)
+    for _ in range(2):
+        await agent.resume(lost.run_id, settle={lost.waiting[0].id: Applied({"cents": 5})})
+    with pytest.raises(UsageError, match="another result"):
+        await agent.resume(lost.run_id, settle={lost.waiting[0].id: Applied({"cents": 50})})
+
+
+@every_way
+async def test_a_doubt_names_the_run_that_waits_on_another_branch(till, way):
+    first = await ask(agent := till.agent(way), "hello")
+    await ask(agent, "hello")
+    till.trouble = "lost"
+    await ask(agent, after=first, run_id="branch")
+    (doubt,) = (await ask(agent)).doubts
+    assert "open in run 'branch'" in doubt.why
+
+
+@pytest.mark.parametrize(
+    ("then", "take_over"), [(ASKS.replace("name: shop", "name: store"), False), (None, True)]
+)
+async def test_an_approval_goes_through_after_its_file_is_renamed_or_dropped(till, then, take_over):
+    outcome = await ask(till.agent(text=ASKS))
+    for _ in range(2):  # It is asked for anew if the rule has another name.
+        approve = [x.id for x in outcome.waiting]
+        agent = till.agent(text=then)
+        outcome = await agent.resume(outcome.run_id, approve=approve, take_over=take_over)
+    assert (outcome.ok, till.paid) == (True, ["A"])
+
+
+async def test_a_file_about_other_tools_is_not_taken_for_a_renamed_one(till):
+    waiting = await ask(till.agent(text=ASKS))
+    other = till.agent(text=ASKS.replace("shop", "privacy").replace("refund", "look"))
+    with pytest.raises(UsageError, match="task file 'shop'"):
+        await other.resume(waiting.run_id, approve=[waiting.waiting[0].id])
+
+
+async def test_there_and_back_between_two_stores(till, tmp_path):
+    till.trouble, here = "errs", till.agent("key")
+    there = here.with_store(tmp_path / "other.db")
+    erred, till.trouble = await ask(here, 'refund "B"'), None
+    paid = await ask(there, after=erred)
+    paid = await there.resume(paid.run_id, settle={erred.calls[0].id: NotApplied()})
+    back = await ask(here, after=paid)
+    assert (fates(back), back.doubts) == (["repeated"], [])
+
+
+async def test_erasing_a_copy_in_another_store_leaves_the_ledger(till):
+    first = await ask(agent := till.agent("key"))
+    other = till.model.agent()
+    await ask(other, "hello", after=first)
+    await other.conversations.delete("c")
+    assert fates(await ask(agent)) == ["repeated"]
+
+
+def test_an_inner_agents_file_needs_its_tools_name_for_itself(till):
+    def refund(customer: str): ...
+
+    with pytest.raises(MachineError, match="another tool that is named 'refund'"):
+        till.model.agent(tools=[refund, till.agent("fact").as_tool("clerk")])

@@ -1,12 +1,15 @@
 """Business keys that hold for the whole store."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
-from tests.support.orders import fates
+from tests.support.orders import DONE, fates
 from tests.support.till import ask
-from turnstate import NotApplied, UsageError, tool
+from turnstate import Applied, NotApplied, UsageError, tool
+from turnstate.testing import call
 
 
 @pytest.fixture
@@ -62,3 +65,69 @@ def test_mistakes(chat, options):
 
     with pytest.raises(UsageError, match="once_in"):
         chat.agent(tools=[tool(**options)(refund)])
+
+
+async def test_one_holder_does_not_give_back_what_another_has_used(till, agent):
+    till.trouble = "lost"
+    lost, till.trouble = await ask(till.agent()), None
+    for name, each in [("d", till.agent()), ("e", agent)]:
+        await ask(each, conversation=name)
+    outcome = await agent.resume(lost.run_id, settle={lost.waiting[0].id: NotApplied()})
+    assert (fates(outcome), till.paid) == (["contested"], ["A", "A"])
+
+
+async def test_it_knows_a_later_write_by_an_agent_without_it(till, agent):
+    await ask(agent, 'refund "B"')
+    await ask(till.agent(), conversation="d")
+    assert fates(await ask(agent, conversation="e")) == ["contested"]
+
+
+def without_hyphens(order):
+    return order.replace("-", "")
+
+
+def plain(order: str, cents: int): ...
+
+
+def tidied(order: Annotated[str, AfterValidator(lambda x: without_hyphens(x))], cents: int): ...
+
+
+def with_reason(order: str, cents: int, reason: str): ...
+
+
+@pytest.mark.parametrize(("conversation", "fate"), [("c", "repeated"), ("d", "contested")])
+@pytest.mark.parametrize(
+    ("before", "function", "now"),
+    [
+        ("order", tidied, "order"),
+        ("order", plain, ("order", "cents")),
+        (("order", "cents"), plain, "order"),
+        (("order", "cents"), with_reason, "order"),
+        ("order", plain, without_hyphens),
+    ],
+)
+async def test_a_key_is_declared_anew(chat, store, before, function, now, conversation, fate):
+    async def refund(function, once, conversation, **more):
+        chat.play([call("refund", order="A-1", cents=5, **more), DONE])
+        tools = [tool(name="refund", once=once, once_in="store")(function)]
+        return await chat.agent(tools=tools, store=store).run("Go.", conversation=conversation)
+
+    await refund(plain, before, "c")
+    more = {"reason": "Late."} if function is with_reason else {}
+    assert fates(await refund(function, now, conversation, **more)) == [fate]
+
+
+async def test_a_key_that_cannot_be_worked_out_is_a_doubt(till):
+    @tool(name="refund", once="number")
+    def renamed(number: str): ...
+
+    till.trouble = "errs"
+    erred = await ask(before := till.agent())
+    await before.resume(erred.run_id, settle={(call_id := erred.calls[0].id): Applied()})
+    till.model.play(
+        lambda x: DONE if x.history[-1]["role"] == "tool" else call(renamed, number="B")
+    )
+    stopped = await ask(agent := before.with_(tools=[renamed]))
+    assert (fates(stopped), [x.id for x in stopped.doubts]) == (["contested"], [call_id])
+    await agent.resume(stopped.run_id, settle={call_id: Applied()})
+    assert fates(await ask(agent)) == ["succeeded"]

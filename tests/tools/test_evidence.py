@@ -1,7 +1,10 @@
 """A receipt needs a result that the tool could have given, from an owner who still has the run."""
 
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, HttpUrl
 
 from tests.support.faulty_store import entering
 from tests.support.orders import DONE, fates
@@ -45,6 +48,26 @@ async def test_a_result_must_fit_the_return_type(chat, store, ending, answer, un
     assert (await agent.runs.get("r")).state == waiting.state
     outcome = await agent.resume("r", **answer(waiting.waiting[0].id, Refund(cents=5)))
     assert [x.result for x in outcome.receipts] == [{"cents": 5}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fit"),
+    [
+        (datetime, datetime(2030, 1, 1, tzinfo=UTC)),
+        (timedelta, timedelta(hours=1)),
+        (Decimal, Decimal("1.50")),
+        (HttpUrl, "https://shop.example/a"),
+    ],
+)
+async def test_a_text_must_be_of_its_kind(chat, kind, fit):
+    def book() -> kind:
+        raise Deferred()
+
+    chat.play([call(book), DONE])
+    (waiting,) = (await (agent := chat.agent(tools=[book])).run("Go.", run_id="r")).waiting
+    with pytest.raises(UsageError, match="return type"):
+        await agent.resume("r", results={waiting.id: "soon"})
+    assert (await agent.resume("r", results={waiting.id: fit})).ok
 
 
 async def test_a_reconcilers_result_that_does_not_fit_is_missing(chat):

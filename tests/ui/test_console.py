@@ -12,6 +12,7 @@ from tests.support import helpdesk
 from tests.support.chatting import until
 from tests.support.command_line import invoke
 from tests.support.faulty_store import FaultyStore, entering
+from tests.support.till import ask
 from turnstate import Context, Limits, Runs, StoreError, diagram, tool
 from turnstate.testing import call, say
 from turnstate.ui.console.app import console
@@ -286,3 +287,16 @@ async def test_terminating_the_console_cancels_the_runs_that_it_drives(ollama, t
         fields = {"run": "r", "conversation": "c", "text": "stall"}
         httpx2.post(f"{address}send", data=fields, timeout=60, trust_env=False).raise_for_status()
     assert (await Runs(tmp_path / "db").get("r")).state == "cancelled"
+
+
+async def test_a_doubt_is_settled_after_its_run_has_ended(till):
+    till.trouble, site = "errs", Site(till.agent("fact"), None)
+    await ask(site.agent)
+    last, call_id = (
+        await ask(site.agent, "hello"),
+        (await site.agent.conversations.get("c")).doubts[0].id,
+    )
+    for path in ("chat?id=c", f"run?id={last.run_id}"):
+        assert (await site.page(path)).count(f'id="not-applied-{call_id}"') == 1
+    await site.post("act", run=last.run_id, call=call_id, choice="not-applied")
+    assert "not-applied-" not in await site.page("chat?id=c")

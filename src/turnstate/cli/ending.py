@@ -23,6 +23,11 @@ _CHOICES = {
     "awaiting_result": ["--result {}=RESULT", "--error {}=MESSAGE"],
     "unknown": ["--settle {}=applied", "--settle {}=not-applied"],
 }
+_FOR_DOUBT = {
+    "effect": _CHOICES["unknown"],
+    "result": ["--settle {}=applied:RESULT"],
+    None: ["--settle {}=applied"],
+}
 
 
 def print_tracebacks(outcome: Outcome[Any]) -> None:
@@ -70,7 +75,7 @@ def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
         ]
     for doubt in () if outcome.waiting else outcome.doubts:
         lines.append(f"  {one_line(f'In doubt: {doubt.why}', _LONGEST_DOUBT)}")
-        lines += (f"{command} {choice.format(doubt.id)}" for choice in _CHOICES["unknown"])
+        lines += (f"{command} {choice.format(doubt.id)}" for choice in _FOR_DOUBT[doubt.lacks])
     return lines
 
 

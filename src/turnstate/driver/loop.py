@@ -72,6 +72,7 @@ async def _decide_and_store(
             claimants = (x.name for x in posting.changes if x.claims)
             for key in filter(None, map(plan.key_of, claimants)):
                 await enter_earlier_keys(store, key)
+                posting.key_forms[key.tool] = key.form
         try:
             if records:
                 await store.append(lease, sequence, records, posting)

@@ -301,6 +301,8 @@ class KeyInDoubt(CallEvent):
 
     trigger = "in_doubt"
     message: str | None = None
+    doubt: str | None = None
+    """The id of that call, if a person can settle it."""
 
 
 @tagged("inner_waits")

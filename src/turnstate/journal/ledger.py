@@ -5,8 +5,9 @@ Facts, machines' states, business keys and audits are all folds of it.
 
 import json
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from rpds import HashTrieMap
@@ -69,6 +70,10 @@ class Entry:
     """The id of the call whose receipt it stands for."""
     is_settled: bool = False
     """Whether its status is a person's word, given after the call or its run had ended."""
+    waived: tuple[str, ...] = ()
+    """The facts, machines and keys that cannot account for it, and that a person lets go on."""
+    cleared_at: float = 0
+    """When a settlement last left it the cause of no doubt."""
     content: Content = Content()
     claims: str | None = field(default=None, compare=False)
     """For the store: the digest of a key that this start takes in all conversations."""
@@ -111,11 +116,6 @@ class Entry:
         """One is shared with each call to the same tool with the same arguments."""
         arguments = json.dumps(self.content.arguments, sort_keys=True)
         return [(name, arguments) for name in self.names]
-
-    def without_run(self) -> "Entry":
-        """Return what stays of it when its run is deleted: all but the result of a read."""
-        content = self.content if self.is_write else replace(self.content, result=None)
-        return replace(self, run_id=None, content=content, claims=None)
 
 
 class Fold(Protocol[T]):
@@ -203,11 +203,29 @@ class Ledger:
         return ledger
 
     def with_missing(self, other: "Ledger") -> "Ledger":
-        """Add the entries of another store's ledger that this one does not have."""
-        if other._latest is None or self.get(other._latest.entry.id):
+        """Add what another store's ledger knows, and this one does not."""
+        if self._includes(other):
             return self
-        missing = (entry for entry in other.entries() if not self.get(entry.id))
-        return self.with_changes(replace(entry, run_id=None, claims=None) for entry in missing)
+        news = (x for x in other.entries() if _is_news(x, self.get(x.id)))
+        return self.with_changes(replace(entry, run_id=None, claims=None) for entry in news)
+
+    def _includes(self, other: "Ledger") -> bool:
+        """Whether it is that very ledger, or was made from it."""
+        later = islice(self._back_to(None), max(0, self.length - other.length), None)
+        return other._latest is None or next(later, None) is other._latest
+
+    def left_of(self, is_deleted: Callable[[Entry], bool]) -> list[Entry]:
+        """Return what stays of the calls of deleted runs.
+
+        A read loses its result, unless a later write may rest on it.
+        """
+        left, is_followed = [], False
+        for entry in reversed(self.entries()):
+            is_followed |= entry.is_write and entry.status != "void"
+            if is_deleted(entry):
+                content = entry.content if is_followed else replace(entry.content, result=None)
+                left.append(replace(entry, run_id=None, content=content, claims=None))
+        return left[::-1]
 
     def fold(self, fold: Fold[T]) -> T:
         """Add up the entries, going on from an earlier ledger's sum if their order allows."""
@@ -247,6 +265,15 @@ class Ledger:
         while change is not None and change is not last:
             yield change
             change = change.previous
+
+
+def _is_news(theirs: Entry, ours: Entry | None) -> bool:
+    if ours is None:
+        return True
+    if ours.status == "started" and ours.run_id and ours.server_id is None:
+        return False  # Its own run will say.
+    is_further = (theirs.is_settled, theirs.cleared_at) > (ours.is_settled, ours.cleared_at)
+    return is_further or (ours.status == "started" and theirs.status != "started")
 
 
 def _ledger_of(changes: list[Entry]) -> Ledger:

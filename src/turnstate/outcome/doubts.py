@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.ledger import Entry, Ledger
@@ -19,32 +20,45 @@ class Doubt:
     """The name of the tool."""
     arguments: Object
     why: str
+    lacks: Literal["effect", "result"] | None
+    """What is not known of it. None if a file or a key cannot account for what is known."""
 
 
 def doubts_in(ledger: Ledger, run: Run) -> list[Doubt]:
     """List the writes of unknown effect, and the calls that the run's task files had doubts of."""
-    blamed = dict(_blamed_in(run))
-    return [
-        Doubt(str(CallRef((x.call_id,), x.round)), x.name, copied(x.content.arguments), why)
-        for x in ledger.entries()
-        if (why := _why(x, blamed.get(x.call_id)))
-    ]
+    blamed = {call_id: (why, at) for call_id, why, at in _blamed_in(run)}
+    found = []
+    for entry in ledger.entries():
+        blame, at = blamed.get(entry.call_id, (None, 0))
+        is_current = at >= max(entry.at, entry.cleared_at)
+        if why := _why(entry, blame if is_current else None):
+            ref, arguments = CallRef((entry.call_id,), entry.round), entry.content.arguments
+            found.append(Doubt(str(ref), entry.name, copied(arguments), why, _lack_of(entry)))
+    return found
+
+
+def _lack_of(entry: Entry) -> Literal["effect", "result"] | None:
+    if why_unsure(entry) or not entry.is_write:
+        return "effect"
+    return None if entry.content.result else "result"
 
 
 def _why(entry: Entry, blame: str | None) -> str | None:
-    is_followed = entry.status == "started" and entry.run_id and entry.server_id is None
-    if is_followed or entry.status == "void" or (entry.is_settled and entry.content.result):
-        return None
+    if entry.status == "started" and entry.run_id and entry.server_id is None:
+        return blame and f"{entry.name} is open in run {entry.run_id!r}, and is settled there"
     if entry.is_in_doubt and (blame or entry.inner_run is None):
         return why_unsure(entry)
-    if blame and entry.content.result is None:
-        return f"the result of {entry.name} is not known"
-    return blame
+    return None if entry.status == "void" else blame
 
 
-def _blamed_in(run: Run) -> Iterator[tuple[str, str]]:
-    yield from run.state_doubts.items()
+def _blamed_in(run: Run) -> Iterator[tuple[str, str, float]]:
+    """Yield the id of each call that the run had a doubt of, with why and when."""
+    for call_id, why in run.state_doubts.items():
+        yield call_id, why, run.path[-1].at if run.path else run.start.at
     for call in run.calls.values():
-        yield from ((x.doubt, x.error or x.says) for x in call.broken_rules if x.doubt)
+        for broken in (broken for broken in call.broken_rules if broken.doubt):
+            yield str(broken.doubt), broken.error or broken.says, call.path[-1].at
+        if call.rival:
+            yield call.rival, f"it may have the business key of call {call.id}", call.path[-1].at
     for inner in run.inner.values():
         yield from _blamed_in(inner)

@@ -55,6 +55,8 @@ class Call:
     """Each holds only for the arguments that the call has now."""
     edits: list[Object] = field(default_factory=list, repr=False)
     usage_by_model: dict[str, Usage] = field(default_factory=dict, repr=False)
+    rival: str | None = field(default=None, repr=False)
+    """The id of the call in doubt that may have its business key."""
     approved_rules: set[tuple[str, str | None]] = field(default_factory=set, repr=False)
     """By file and name, the broken rules that a person has seen and allowed."""
     path: list[r.Transition] = field(default_factory=list, repr=False)
@@ -166,7 +168,7 @@ class Call:
             case c.KeyTaken():
                 self.repeats = event.receipt
             case c.KeyInDoubt():
-                self.error = event.message
+                self.error, self.rival = event.message, event.doubt
             case c.Forwarded():
                 self.forwarded += event.decisions
             case c.WasDeferred():

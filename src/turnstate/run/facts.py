@@ -117,5 +117,5 @@ class CallFacts:
             if is_governed and not plan.protocol.runs_on_server(call.wire):
                 self._ruling = judge(plan, self.run, call.id, self.entry)
             else:
-                self._ruling = Ruled("", 0)
+                self._ruling = Ruled(call.id, self.at)
         return self._ruling

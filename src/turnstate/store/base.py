@@ -86,10 +86,24 @@ class Posting:
     conversation: str
     seen: int
     ledger: Ledger
+    key_forms: dict[str, str] = field(default_factory=dict)
+    """By tool, the form of the keys that these changes claim."""
 
     @property
     def changes(self) -> list[Entry]:
         return self.ledger.changes_since(self.seen)
+
+
+@dataclass(frozen=True)
+class EarlierKeys:
+    """The keys of a tool's writes among the first `seen` changes of a ledger."""
+
+    conversation: str
+    seen: int
+    tool: str
+    form: str
+    digests: Mapping[str, str]
+    """By the id of each write's entry."""
 
 
 @dataclass(frozen=True)
@@ -179,14 +193,12 @@ class Store(ABC):
         """Whether another run of that run's conversation has an owner."""
 
     @abstractmethod
-    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
-        """Return, by conversation, some that may hold writes of the tool that took no key here."""
+    async def ledgers_without_keys(self, tool: str, form: str) -> dict[str, Ledger]:
+        """Return, by conversation, some whose writes of the tool have no keys here in that form."""
 
     @abstractmethod
-    async def add_keys(
-        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
-    ) -> None:
-        """Keep the keys of those writes. `digests` maps each to the id of its entry."""
+    async def add_keys(self, keys: EarlierKeys) -> None:
+        """Keep them, unless their ledger has moved."""
 
     @abstractmethod
     async def ahead_of(self, run_id: str) -> list[RunSummary]:

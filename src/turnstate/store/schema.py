@@ -85,17 +85,24 @@ _FORMAT_3 = (
     "UPDATE turnstate_format SET version = 3",
     # A process of the release before that is still connected would write past the ledger.
     "ALTER TABLE turnstate_journal RENAME TO turnstate_records",
-    # `unkeyed` is the tool's name, for a write whose key is not among the store's.
+    # A write has its `tool`, and in `keyed_as` each form in which the store has taken its key.
     """CREATE TABLE turnstate_ledger (
         conversation TEXT NOT NULL,
         position BIGINT NOT NULL,
         run_id TEXT,
         entry TEXT NOT NULL,
-        unkeyed TEXT,
+        tool TEXT,
+        keyed_as TEXT NOT NULL,
         PRIMARY KEY (conversation, position)
     )""",
-    "CREATE INDEX turnstate_ledger_unkeyed ON turnstate_ledger (unkeyed) WHERE unkeyed IS NOT NULL",
-    "CREATE TABLE turnstate_store_keys (digest TEXT PRIMARY KEY, holder TEXT NOT NULL)",
+    "CREATE INDEX turnstate_writes ON turnstate_ledger (tool, keyed_as) WHERE tool IS NOT NULL",
+    # A write that starts takes the empty `slot`. Those from before the key each have their own.
+    """CREATE TABLE turnstate_store_keys (
+        digest TEXT NOT NULL,
+        slot TEXT NOT NULL,
+        holder TEXT NOT NULL,
+        PRIMARY KEY (digest, slot)
+    )""",
     "CREATE INDEX turnstate_store_keys_by_holder ON turnstate_store_keys (holder)",
     """CREATE TABLE turnstate_inner_runs (
         conversation TEXT NOT NULL,

@@ -1,7 +1,7 @@
 """A store on a SQL database. Its I/O runs in threads, and so serves any event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from turnstate.journal.ledger import Ledger
 from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
 from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
-from turnstate.store.base import Lease, Posting, Store, StoredConversation
+from turnstate.store.base import EarlierKeys, Lease, Posting, Store, StoredConversation
 from turnstate.store.commits import Commits
 from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
@@ -129,13 +129,11 @@ class SqlStore(Store):
         except UnknownRun:
             return False
 
-    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
-        return await self._run(ledgers.without_keys, tool, writes=False)
+    async def ledgers_without_keys(self, tool: str, form: str) -> dict[str, Ledger]:
+        return await self._run(ledgers.without_keys, tool, form, writes=False)
 
-    async def add_keys(
-        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
-    ) -> None:
-        await self._run(ledgers.add_keys, conversation, tool, seen, digests)
+    async def add_keys(self, keys: EarlierKeys) -> None:
+        await self._run(ledgers.add_keys, keys)
 
     async def ahead_of(self, run_id: str) -> list[RunSummary]:
         return await self._run(lines.ahead_of, run_id, writes=False)

@@ -88,6 +88,11 @@ class Fact:
         return [x for s in self.sources for x in (s.value, s.when, s.key, s.each) if x]
 
     @property
+    def subject(self) -> str:
+        """As in `Entry.waived`."""
+        return f"fact {self.name}"
+
+    @property
     def is_table(self) -> bool:
         return self.sources[0].key is not None
 

@@ -32,6 +32,8 @@ class KeyRuling:
     """What the model is told."""
     key: str | None = None
     claims: str | None = None
+    doubt: str | None = None
+    """With a refusal, the id of the call that a person can settle."""
 
     @property
     def receipt(self) -> Receipt:
@@ -46,10 +48,10 @@ class BusinessKey:
 
     first: _Uses = HashTrieMap()
 
-    def __init__(
-        self, tool: str, key_of: Callable[[Content], str | None], *, spans_store: bool
-    ) -> None:
-        self.tool, self.spans_store, self._key_of = tool, spans_store, key_of
+    def __init__(self, tool: str, key_of: Callable[[Content], str | None], form: str) -> None:
+        self.tool, self._key_of, self.subject = tool, key_of, f"key {tool}"
+        self.form = form
+        """For a key that holds in the whole store, a digest of how it is made. Otherwise empty."""
 
     def concerns(self, entry: Entry) -> bool:
         is_ours = self.tool in entry.names or entry.name == NAMELESS
@@ -57,7 +59,7 @@ class BusinessKey:
 
     def step(self, value: _Uses, entry: Entry) -> _Uses:
         key = None if entry.name == NAMELESS else self._key_of(entry.content)
-        if key is None and entry.is_settled:
+        if key is None and self.subject in entry.waived:
             return value
         place = entry.content.key if entry.name == NAMELESS else key and _loosely(key)
         return value.insert(place, (*value.get(place, ()), (key, entry)))
@@ -85,8 +87,8 @@ class BusinessKey:
             is_elsewhere = entry.run_id not in (None, call.run_id) and entry.server_id is None
             if entry.status == "started" and is_elsewhere:
                 return KeyRuling(awaited=entry)
-            return KeyRuling(refusal=_IN_DOUBT)
-        claims = _digest(self.tool, _loosely(key)) if self.spans_store else None
+            return KeyRuling(refusal=_IN_DOUBT, doubt=entry.call_id)
+        claims = _digest(self.tool, _loosely(key)) if self.form else None
         return KeyRuling(refusal=_ELSEWHERE) if claims in taken else KeyRuling(claims=claims)
 
     def unreadable(self, ledger: Ledger) -> list[Entry]:
@@ -98,12 +100,20 @@ _IN_DOUBT = (
     "the same thing may have been started before in this conversation, and whether it happened is "
     "not known. A person has to settle that first."
 )
-_ELSEWHERE = "this may be done only once, and another conversation has already begun it."
+_ELSEWHERE = (
+    "this may be done only once, and it was begun in another conversation, or an erased one."
+)
 
 
 def _misspelt(key: str, earlier: str) -> str:
-    now, then = (json.dumps(json.loads(x), ensure_ascii=False)[:_SHOWN] for x in (key, earlier))
+    now, then = _shown(key), _shown(earlier)
     return f"this was begun before for {then}, and {now} is only another way to write that."
+
+
+def _shown(key: str) -> str:
+    parts = json.loads(key)
+    is_single = isinstance(parts, list) and len(parts) == 1
+    return json.dumps(parts[0] if is_single else parts, ensure_ascii=False)[:_SHOWN]
 
 
 def _digest(tool: str, key: str) -> str:

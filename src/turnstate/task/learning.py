@@ -9,7 +9,7 @@ from turnstate.journal.ledger import Entry
 from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.definitions import Fact, Source
 from turnstate.task.scope import Scope
-from turnstate.task.tables import Doubt, Key, Table
+from turnstate.task.tables import Doubt, Key, Lack, NoResult, Table, lack_behind
 
 _NO_CALL = Entry("", ("",), "read", "void", 0, ())
 
@@ -22,6 +22,7 @@ class _Update(NamedTuple):
     names_row: bool = True
     is_meant: bool = True
     """False where `when` does not hold."""
+    lacks: Lack = "waiver"
 
 
 def before_any_call(fact: Fact) -> Table:
@@ -44,12 +45,16 @@ def why_unsure(entry: Entry) -> str | None:
     return None
 
 
-def after_write(table: Table, source: Source, scope: Scope) -> Table:
+def after_write(table: Table, fact: Fact, source: Source, scope: Scope) -> Table:
     entry = scope.entry
     unsure = why_unsure(entry)
     for update in (update for update in _updates(source, scope) if update.is_meant):
-        why = unsure or update.failure
-        doubt = Doubt(entry, why) if why else None
+        if unsure:
+            doubt: Doubt | None = Doubt(entry, unsure)
+        elif update.failure and update.lacks == "waiver" and fact.subject in entry.waived:
+            continue
+        else:
+            doubt = Doubt(entry, update.failure, lacks=update.lacks) if update.failure else None
         if doubt and not update.names_row:
             table = table.wholly_in_doubt(doubt)
         else:
@@ -107,7 +112,9 @@ def _updates(source: Source, scope: Scope) -> Iterator[_Update]:
         if not isinstance(elements := scope.value(source.each), list):
             raise Failed("'each' is not a list")
     except Failed as failure:
-        yield _Update(None, failure=f"{source.place}: {failure}", names_row=False)
+        yield _Update(
+            None, failure=f"{source.place}: {failure}", names_row=False, lacks=lack_behind(failure)
+        )
         return
     for item in _flattened(elements):
         scope.use_item(item)
@@ -115,17 +122,29 @@ def _updates(source: Source, scope: Scope) -> Iterator[_Update]:
 
 
 def _update(source: Source, scope: Scope) -> _Update:
-    key, names_row, failure = None, True, None
+    update = _Update(None)
     try:
-        key = as_key(scope.value(source.key)) if source.key else None
+        update = _Update(as_key(scope.value(source.key)) if source.key else None)
     except Failed as cause:
-        names_row, failure = False, f"{source.place}: {cause}"
+        update = _failed(update._replace(names_row=False), source, cause)
     try:
         if source.when and not scope.holds(source.when):
-            return _Update(key, names_row=names_row, is_meant=False)
-        return _Update(key, scope.value(source.value), failure, names_row)
+            return update._replace(failure=None, is_meant=False)
     except Failed as cause:
-        return _Update(key, None, failure or f"{source.place}: {cause}", names_row)
+        return _failed(update, source, cause)
+    try:
+        return update._replace(value=scope.value(source.value))
+    except Failed as cause:
+        is_set = not update.failure and all(isinstance(x, NoResult) for x in cause.causes)
+        update = _failed(update, source, cause)
+        return update._replace(lacks="value") if is_set else update
+
+
+def _failed(update: _Update, source: Source, cause: Failed) -> _Update:
+    """The first failure stands."""
+    if update.failure:
+        return update
+    return update._replace(failure=f"{source.place}: {cause}", lacks=lack_behind(cause))
 
 
 def _flattened(elements: list[Any]) -> Iterator[Any]:

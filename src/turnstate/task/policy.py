@@ -15,7 +15,7 @@ from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, 
 from turnstate.task.learning import after_read, after_write, before_any_call
 from turnstate.task.scope import Facts, Scope
 from turnstate.task.tables import Doubt, InDoubt, Key, Misspelt, Table
-from turnstate.task.task import Move, Task
+from turnstate.task.task import Move, Task, subject_of
 
 _NO_ITEMS: "HashTrieMap[Any, Any]" = HashTrieMap()
 _NO_COPIES = Table()
@@ -86,9 +86,12 @@ class PolicyState:
     def copies_of(self, machine: Task, task: str) -> Table:
         return self.machines.get((machine.name, "" if machine.lasts else task), _NO_COPIES)
 
-    def doubts(self) -> Iterator[Doubt]:
-        for table in [*self.facts.values(), *self.machines.values()]:
-            yield from table.all_doubts()
+    def doubts(self) -> Iterator[tuple[str, Doubt]]:
+        """Yield each with its subject, as in `Entry.waived`."""
+        facts = [(fact.subject, table) for fact, table in self.facts.items()]
+        machines = [(subject_of(name), table) for (name, _), table in self.machines.items()]
+        for subject, table in facts + machines:
+            yield from ((subject, doubt) for doubt in table.all_doubts())
 
 
 class PolicyFold:
@@ -114,7 +117,7 @@ class PolicyFold:
         scopes = {tool: Scope(state.facts, entry, tool) for tool, _, _ in sources}
         for tool, fact, source in sources:
             if entry.is_write:
-                facts[fact] = after_write(facts[fact], source, scopes[tool])
+                facts[fact] = after_write(facts[fact], fact, source, scopes[tool])
             else:
                 look_up = source, entry.signatures[-1]
                 before = listed.get(look_up, [])

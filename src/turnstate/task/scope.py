@@ -13,7 +13,7 @@ from turnstate.protocols.values import JSON, Object, Unreadable, copied, parse_e
 from turnstate.task.cel.evaluation import Frame, Program, run, truth
 from turnstate.task.cel.values import Failed, Rows, quoted, read
 from turnstate.task.definitions import Bound, Fact, Let
-from turnstate.task.tables import Doubt, InDoubt, Key, Table, shown
+from turnstate.task.tables import Doubt, InDoubt, Key, NoResult, Table, shown
 
 _MOST_SEEN = 12
 
@@ -42,7 +42,7 @@ class FactRows(Rows):
 
     def has(self, key: Key) -> bool:
         table = self._table
-        if doubt := table.doubt_on(key):
+        if (doubt := table.doubt_on(key)) and doubt.lacks != "value":
             raise InDoubt(f"the fact {self._fact.name}", doubt)
         if self._heeds_failures and (failure := table.failed.get(key)):
             raise Missing(self._fact, key, failure)
@@ -52,13 +52,15 @@ class FactRows(Rows):
     def row(self, key: Key) -> Any:
         if not self.has(key):
             raise Missing(self._fact, key)
+        if doubt := self._table.doubt_on(key):
+            raise InDoubt(f"the fact {self._fact.name}", doubt)
         return self._table.rows[key]
 
     def count(self) -> int:
         table = self._table
-        if table.whole_doubt or table.doubts:
-            doubt = next(x for x in table.all_doubts() if x.cause.status != "failed")
-            raise InDoubt(f"the fact {self._fact.name}", doubt)
+        for doubt in table.all_doubts() if table.whole_doubt or table.doubts else ():
+            if doubt.lacks != "value" and not any(doubt is x for x in table.failed.values()):
+                raise InDoubt(f"the fact {self._fact.name}", doubt)
         # To fail to look up what was never known takes no row away, as after a slip of the pen.
         for key in sorted((x for x in table.failed if x in table.rows), key=repr):
             self.has(key)
@@ -102,7 +104,7 @@ class Scope:
         self._kept_for_item: dict[object, Any] = {}
 
     def use_item(self, item: Any) -> None:
-        self._item, self._kept_for_item = read(item), {}
+        self._item, self._kept_for_item = item, {}
 
     def value(self, bound: Bound) -> Any:
         """Raises `Failed`."""
@@ -126,7 +128,7 @@ class Scope:
                 return self._result
             case "item":
                 self._item_reads += 1
-                return self._item
+                return read(self._item)
             case "given":
                 return self.entry.content.given
             case "now":
@@ -165,7 +167,7 @@ class Scope:
     @cached_property
     def _result(self) -> Any:
         if self.entry.content.result is None:
-            raise Failed("the call's result is not known")
+            raise NoResult
         return read(_parsed(*self.entry.content.result))
 
     def seen_by(self, bound: Bound) -> Object:

@@ -148,6 +148,10 @@ def _about(doubt: Doubt) -> str:
     """Tell the model of a doubt. Its cause may quote what was given, and so is left out."""
     if not doubt.cause.is_write:
         return f"A look-up is missing. This must succeed first: {doubt.cause.name}."
+    if doubt.cause.status == "started" and doubt.cause.run_id and doubt.cause.server_id is None:
+        return (
+            f"An earlier call to {doubt.cause.name} has not ended. Do not try again until it has."
+        )
     return (
         f"What an earlier call to {doubt.cause.name} has changed is not certain. Do not try again: "
         "a person has to settle that first."

@@ -3,7 +3,7 @@
 import json
 import unicodedata
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from rpds import HashTrieMap
 
@@ -16,12 +16,27 @@ Key = str | int | None
 _EMPTY: "HashTrieMap[Any, Any]" = HashTrieMap()
 
 
+Lack = Literal["evidence", "value", "waiver"]
+"""What would lift a doubt.
+
+- `evidence`: a call's effect or result.
+- `value`: the same, but only the row's value is in doubt, and not that there is such a row.
+- `waiver`: the write is known, and the file cannot account for it. Only a person can let it go on.
+"""
+
+
+class NoResult(Failed):
+    def __init__(self) -> None:
+        super().__init__("the call's result is not known")
+
+
 @dataclass(frozen=True, slots=True)
 class Doubt:
     cause: Entry
     why: str
     state: str | None = None
     """For a machine's copy, where it would be without the doubt."""
+    lacks: Lack = "evidence"
 
 
 class InDoubt(Failed):
@@ -30,13 +45,18 @@ class InDoubt(Failed):
         self.doubt = doubt
 
 
+def lack_behind(failure: BaseException | None) -> Lack:
+    causes = failure.causes if isinstance(failure, Failed) else []
+    return "evidence" if any(isinstance(x, NoResult | InDoubt) for x in causes) else "waiver"
+
+
 class Misspelt(Failed):
     """A key is neither a known one nor new. The message is meant for the model."""
 
     def __init__(self, key: object, earlier: object, *, may_look_again: bool = False) -> None:
         now, then = shown(key), shown(earlier)
-        remedy = f", or look {now} up again" if may_look_again else ""
-        super().__init__(f"{now} was written {then} earlier. Write it that way{remedy}.")
+        remedy = "Look up the one that is right" if may_look_again else "Write it that way"
+        super().__init__(f"{now} was written {then} earlier. {remedy}.")
 
 
 def shown(key: object) -> str:

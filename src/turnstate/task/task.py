@@ -14,7 +14,16 @@ from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph
 from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.learning import why_unsure
-from turnstate.task.tables import Doubt, InDoubt, Misspelt, Table, shown
+from turnstate.task.tables import (
+    Doubt,
+    InDoubt,
+    Lack,
+    Misspelt,
+    NoResult,
+    Table,
+    lack_behind,
+    shown,
+)
 
 
 class _ReceiptWithoutResult(Receipt):
@@ -22,7 +31,7 @@ class _ReceiptWithoutResult(Receipt):
 
     def __getattribute__(self, name: str) -> Any:
         if name == "result":
-            raise Failed("the call's result is not known")
+            raise NoResult
         return super().__getattribute__(name)
 
 
@@ -58,6 +67,11 @@ class Task:
     @cached_property
     def graph(self) -> dict[str, Any]:
         return Graph.of(self.spec).to_dict()
+
+    def shares_a_tool_with(self, graph: dict[str, Any]) -> bool:
+        """Whether it may be the file that was drawn so, under another name."""
+        theirs = _tools_in(graph)
+        return not theirs or not theirs.isdisjoint(_tools_in(self.graph))
 
     def start(self) -> TaskStart:
         return TaskStart(self.name, self.spec.initial, self.per, lasts=self.lasts)
@@ -101,12 +115,13 @@ class Task:
     def after(self, copies: Table, move: Move) -> tuple[Table, TaskMoved | None]:
         """Return the copies after a call to one of the machine's tools, and its move if any."""
         entry = move.entry
+        is_waived = subject_of(self.name) in entry.waived
         try:
             key = self.key_in(entry)
         except Failed:
-            if _needed_leave(entry) and not entry.is_settled:
+            if _needed_leave(entry) and not is_waived:
                 why = f"{entry.name} ran without its {self.per}"
-                return copies.wholly_in_doubt(Doubt(entry, why)), None
+                return copies.wholly_in_doubt(Doubt(entry, why, lacks="waiver")), None
             return copies, None
         earlier = copies.other_spelling(key)
         key = key if earlier is None else str(earlier)
@@ -115,9 +130,9 @@ class Task:
             return self._after_legal(copies, key, state, move)
         if not _needed_leave(entry):
             return copies, None
-        if not entry.is_settled:
+        if not is_waived:
             why = f"{entry.name} ran, which {self.name} would not have allowed"
-            return self._in_doubt(copies, key, move, why)
+            return self._in_doubt(copies, key, move, why, "waiver")
         # A person has vouched for the write, so the steps before it are taken as made.
         goals = [name for name in self.spec.states if self.allows(name, move.tool)]
         if (way := paths.between(state, goals, self._moves)) is None:
@@ -141,8 +156,11 @@ class Task:
             )
             cause = failure.__cause__ if isinstance(failure, GuardFailure) else failure
             why = str(failure) if is_guards else f"A row for {tool} could not be evaluated: {cause}"
+            lacks = "evidence" if unsure else lack_behind(cause)
+            if lacks == "waiver" and subject_of(self.name) in entry.waived:
+                return self._moved(copies, key, state, self._dests(state, tool)[0], move)
             if is_guards or not self._may_stay(state, move):
-                return self._in_doubt(copies, key, move, unsure or why.rstrip("."))
+                return self._in_doubt(copies, key, move, unsure or why.rstrip("."), lacks)
             stayed = TaskMoved(
                 entry.at, self.name, state, tool, state, entry.call_id, f"{why}.", key
             )
@@ -172,7 +190,7 @@ class Task:
         return copies.with_row(key, dest, entry), moved
 
     def _in_doubt(
-        self, copies: Table, key: str, move: Move, why: str
+        self, copies: Table, key: str, move: Move, why: str, lacks: Lack = "evidence"
     ) -> tuple[Table, TaskMoved | None]:
         entry, state = move.entry, self.state_in(copies, key)
         if (before := copies.doubts.get(key)) and (before.cause.is_write or not entry.is_write):
@@ -180,7 +198,7 @@ class Task:
         moved = TaskMoved(
             entry.at, self.name, state, move.tool, None, entry.call_id, f"{why}.", key
         )
-        return copies.with_row(key, None, entry, Doubt(entry, why, state)), moved
+        return copies.with_row(key, None, entry, Doubt(entry, why, state, lacks)), moved
 
     def _dests(self, state: str, tool: str) -> list[str]:
         return [row.dest for row in self.spec.groups.get((state, tool), ()) if row.dest]
@@ -247,6 +265,15 @@ class Task:
         return f"{undone}{why}.", False
 
 
+def subject_of(machine: str) -> str:
+    return f"machine {machine}"
+
+
 def _needed_leave(entry: Entry) -> bool:
     """Whether the call itself may have changed something. An inner agent's calls stand alone."""
     return entry.is_write and entry.inner_run is None and entry.status != "repeated"
+
+
+def _tools_in(graph: dict[str, Any]) -> set[str]:
+    in_states = {tool for state in graph.get("states", ()) for tool in state["tools"]}
+    return in_states | {guarded["tool"] for guarded in graph.get("guarded", ())}

@@ -19,6 +19,7 @@ from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+from turnstate.support.code_digests import code_digest
 from turnstate.support.logs import warn
 from turnstate.task.keys import BusinessKey
 from turnstate.tools.declare import Context, ToolOptions, context_of, name_of
@@ -65,8 +66,8 @@ class Tool(ABC):
             if name not in self._properties:
                 raise UsageError(f"once={name!r} is no argument of the tool {self.name}.")
         if once:
-            spans_store = options.once_in == "store"
-            self.business_key = BusinessKey(self.name, self._key_in, spans_store=spans_store)
+            form = code_digest([once, self.validation]) if options.once_in == "store" else ""
+            self.business_key = BusinessKey(self.name, self._key_in, form)
 
     @abstractmethod
     def validated(self, text: str) -> dict[str, Any]:
@@ -78,6 +79,11 @@ class Tool(ABC):
     @property
     def meant(self) -> Object:
         """The schema of its arguments, before anything in it is put into words for a server."""
+        return self.schema.parameters
+
+    @property
+    def validation(self) -> object:
+        """All that decides what its arguments come to."""
         return self.schema.parameters
 
     def result_schema(self) -> Object | None:
@@ -177,9 +183,21 @@ class Tool(ABC):
                 self.validated(json.dumps(defaults | written) if defaults else content.written)
             )
         # The tool no longer takes those arguments.
-        if self._key_names and content.arguments.keys() >= {*self._key_names} and not content.key:
-            return business_key([content.arguments[name] for name in self._key_names])
-        return content.key
+        values = [content.arguments.get(name) for name in self._key_names]
+        if (
+            values
+            and None not in values
+            and (not content.key or all(map(self._is_plain, self._key_names)))
+        ):
+            return business_key(values)
+        then = json.loads(content.key or "null")
+        is_alike = not values or len(values) == (len(then) if isinstance(then, list) else 1)
+        return content.key if is_alike else None
+
+    def _is_plain(self, name: str) -> bool:
+        """Whether the argument is the same in a key as in JSON, unlike a time or a decimal."""
+        schema = self._properties[name]
+        return schema.get("type") in ("string", "integer") and "format" not in schema
 
     def _key(self, arguments: dict[str, Any]) -> str:
         try:

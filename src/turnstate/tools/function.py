@@ -97,6 +97,10 @@ class FunctionTool(Tool):
                 described.setdefault("description", entry.description)
         return parameters
 
+    @property
+    def validation(self) -> object:
+        return self._adapter.core_schema
+
     def validated(self, text: str) -> dict[str, Any]:
         if self._has_dates:
             require_written_dates(json.loads(text), self.meant, self.meant, "")

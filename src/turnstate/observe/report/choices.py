@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.journal.call_refs import CallRef
+from turnstate.outcome.doubts import Doubt
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.outcome.wording import as_json_text
 from turnstate.run.call import Call
@@ -48,6 +49,40 @@ def matters_of(outcome: Outcome[Any]) -> Iterator[Matter]:
     for waiting in run.waiting if run.kind == "waiting" else ():
         call, within = _innermost(run, waiting)
         yield Matter(waiting.id, call, within, _CHOICES[waiting.state](waiting))
+
+
+@dataclass(frozen=True)
+class OpenDoubt:
+    """A call that no run waits for, and that a person can settle."""
+
+    ref: str
+    doubt: Doubt
+    choices: list[Choice]
+
+
+def doubts_of(outcome: Outcome[Any]) -> list[OpenDoubt]:
+    doubts = outcome.doubts if run_of(outcome).kind == "final" else []
+    return [OpenDoubt(doubt.id, doubt, _settlements(doubt)) for doubt in doubts]
+
+
+def _settlements(doubt: Doubt) -> list[Choice]:
+    ref = doubt.id
+    applied, not_applied = _for_doubt(ref)
+    if doubt.lacks == "effect":
+        return [
+            replace(applied, effect="Rules and keys count it.", asks="Its result (optional)"),
+            replace(not_applied, effect="It counts for nothing, and so may be done again."),
+        ]
+    if doubt.lacks is None:
+        effect = "The file or the key that cannot account for it goes on all the same."
+        return [replace(applied, label="Let it stand", effect=effect, asks="")]
+    return [
+        Choice(
+            *("applied", "Give its result", "Rules go on with this result."),
+            f"--settle {ref}=applied:RESULT",
+            *(f"settle={{{ref!r}: turnstate.Applied(RESULT)}}", "Its result"),
+        )
+    ]
 
 
 def _innermost(run: Run, waiting: Call) -> tuple[Call, list[str]]:
@@ -92,7 +127,7 @@ def _for_doubt(ref: str) -> list[Choice]:
         Choice(
             *("applied", "It happened"),
             "It does not run again. It gets a receipt on your word, and the run goes on.",
-            *(f"--settle {ref}=applied", f"settle={{{ref!r}: turnstate.Applied('It happened.')}}"),
+            *(f"--settle {ref}=applied", f"settle={{{ref!r}: turnstate.Applied()}}"),
             "Its result, for the model (optional)",
         ),
         Choice(

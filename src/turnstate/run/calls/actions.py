@@ -44,7 +44,7 @@ def take_receipt(on: CallStep) -> None:
 
 
 def refuse_key(on: CallStep) -> None:
-    on.step.take_call_event(c.KeyInDoubt(on.call.id, on.key.refusal))
+    on.step.take_call_event(c.KeyInDoubt(on.call.id, on.key.refusal, on.key.doubt))
 
 
 def move_task(on: CallStep) -> None:
@@ -58,7 +58,9 @@ def move_task(on: CallStep) -> None:
 def note_ruling(on: CallStep) -> None:
     """While a call waits, the rules are asked again and again. Only a change is worth a record."""
     call, ruled = on.call, on.ruling
-    then, now = ([(x.rule, x.says) for x in each] for each in (call.broken_rules, ruled.broken))
+    then, now = (
+        [(x.task, x.rule, x.says) for x in each] for each in (call.broken_rules, ruled.broken)
+    )
     is_waiting_on = call.state == "awaiting_approval" and (then, call.passed_rules) == (
         now,
         ruled.passed,

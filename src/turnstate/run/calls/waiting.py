@@ -89,7 +89,10 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
             return True
         raise UsageError(f"Call {ref} is not waiting to be {verb}.")
     if (call := run.calls.get(ref.path[0])) is None:
-        raise UsageError(f"Run {run.id!r} has no call {str(ref)!r}. See Outcome.waiting.")
+        raise UsageError(
+            f"Run {run.id!r} has no call {str(ref)!r}. See Outcome.waiting. To settle a doubt, "
+            "use the agent that has it, with its task files."
+        )
     # After a crash, a call is in doubt although the journal still has it as started.
     is_open = {
         "unknown": call.may_have_written,

@@ -1,6 +1,6 @@
 """Take a person's word on a call that no run waits for any more."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from turnstate.errors import UsageError
@@ -34,30 +34,50 @@ def _named(ledger: Ledger, name: str) -> Entry | None:
     return (in_doubt or found)[-1] if found else None
 
 
-def settled(
-    entry: Entry, verdict: c.Verdict, doubted: Callable[[], Collection[str]]
-) -> Entry | None:
-    """Return the entry as the verdict leaves it, or None if there is nothing to settle.
+Doubted = Mapping[str, Collection[str]]
+"""By the id of each entry that is the cause of a doubt, the subjects that lack only a waiver."""
 
-    `doubted` gives the ids of the entries that leave a fact, a state or a key in doubt.
-    """
-    content, has_happened = entry.content, entry.status == "succeeded"
+
+def settled(entry: Entry, verdict: c.Verdict, doubted: Callable[[], Doubted]) -> Entry | None:
+    """Return the entry as the verdict leaves it, or None if there is nothing to settle."""
     if isinstance(verdict, c.FoundApplied):
-        if entry.status == "void" and entry.is_settled:
-            raise UsageError(f"Call {entry.call_id} has been settled as not applied.")
-        result = None if verdict.result is None else (verdict.result,)
-        brings_result = has_happened and result and not content.result
-        if not (entry.is_in_doubt or brings_result or entry.id in doubted()):
-            return entry if entry.is_settled else None
-        content = replace(content, result=result or content.result)
-        return replace(
-            entry, status="succeeded", run_id=None, is_settled=True, content=content, claims=None
-        )
-    if has_happened and entry.is_write:
+        return _applied(entry, verdict, doubted)
+    if entry.status == "succeeded" and entry.is_write:
         if entry.is_settled or entry.id in doubted():
             raise UsageError(f"Call {entry.call_id} has succeeded, so it cannot be not applied.")
         return None
     if not (entry.is_in_doubt or entry.id in doubted()):
         return entry if entry.is_settled else None
-    content = replace(content, result=None)
+    content = replace(entry.content, result=None)
     return replace(entry, status="void", run_id=None, is_settled=True, content=content, claims=None)
+
+
+def _applied(entry: Entry, verdict: c.FoundApplied, doubted: Callable[[], Doubted]) -> Entry | None:
+    if entry.status == "void" and entry.is_settled:
+        raise UsageError(f"Call {entry.call_id} has been settled as not applied.")
+    content, has_happened = entry.content, entry.status == "succeeded"
+    result = None if verdict.result is None else (verdict.result,)
+    brings_result = has_happened and result and not content.result
+    if not (entry.is_in_doubt or brings_result or entry.id in doubted()):
+        return entry if entry.is_settled else None
+    may_waive = has_happened and entry.is_write and result is None
+    return replace(
+        entry,
+        status="succeeded",
+        run_id=None,
+        is_settled=True,
+        waived=tuple(sorted({*entry.waived, *(doubted()[entry.id] if may_waive else ())})),
+        content=replace(content, result=result or content.result),
+        claims=None,
+    )
+
+
+def require_same_result(entry: Entry, verdict: c.Verdict, run: Run) -> None:
+    """Refuse to pass over a correction, as if it had been taken."""
+    call = run.calls.get(entry.call_id)
+    is_on_a_word = entry.is_settled or (call is not None and call.took("applied"))
+    result = verdict.result if isinstance(verdict, c.FoundApplied) else None
+    if is_on_a_word and result is not None and entry.content.result not in (None, (result,)):
+        raise UsageError(
+            f"Call {entry.call_id} has been settled with another result, which stands."
+        )

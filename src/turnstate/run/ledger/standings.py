@@ -28,13 +28,15 @@ def own_standing(plan: Plan, run: Run) -> Standing | None:
 
 
 def missing_files(plan: Plan, run: Run) -> list[str]:
-    """Name the run's task files that the agent lacks. One for which another has come is renamed."""
-    if not run.task_files:
-        return []
-    names = [task.name for task in plan.policy.tasks] if plan.policy else []
-    if len(names) >= len(run.task_files):
-        return []
-    return [task.name for task in run.task_files if task.name not in names]
+    """Name the run's task files that the agent lacks, also under any other name."""
+    tasks, had = plan.policy.tasks if plan.policy else [], [task.name for task in run.task_files]
+    new, kept = [x for x in tasks if x.name not in had], {x.name for x in tasks}
+    return [
+        name
+        for name in had
+        if name not in kept
+        and not any(task.shares_a_tool_with(run.graph_of_task(name) or {}) for task in new)
+    ]
 
 
 def judge(plan: Plan, run: Run, call_id: str, entry: Entry) -> Ruled:

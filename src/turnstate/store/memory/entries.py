@@ -92,6 +92,8 @@ class Kept:
     labels: dict[tuple[str, str], None] = field(default_factory=dict)
     """In the order in which they were last given."""
     on_server: set[OpenedOnServer] = field(default_factory=set)
+    keyed: dict[tuple[str, str], int] = field(default_factory=dict)
+    """By tool and form of key, how long the ledger was when the store last took its keys."""
     deleted: dict[str, set[str]] = field(default_factory=dict)
     """By nonce, the deleted runs that a later one still follows, each with its family's nonces."""
 
@@ -102,8 +104,8 @@ class Kept:
             x for nonce in [*self.deleted] if nonce not in followed for x in self.deleted.pop(nonce)
         }
         ledger = self.in_memory.ledger
-        theirs = (x for x in ledger.entries() if x.run_id and x.id.partition("-")[0] in gone)
-        self.in_memory.ledger = ledger.with_changes(entry.without_run() for entry in theirs)
+        left = ledger.left_of(lambda x: x.run_id is not None and x.id.partition("-")[0] in gone)
+        self.in_memory.ledger = ledger.with_changes(left)
 
     def _followed(self) -> set[str]:
         nonces: set[str] = set()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from turnstate.machine.graph import StepCounts
 from turnstate.run.state import Run
 from turnstate.store import base
 from turnstate.store.base import (
+    EarlierKeys,
     KeyTakenElsewhere,
     Lease,
     LedgerMoved,
@@ -61,9 +62,8 @@ class MemoryStore(Store):
         """The run that heard each message which steered."""
         self._left_on_servers: dict[str, set[OpenedOnServer]] = {}
         """By conversation, from runs that have been deleted."""
-        self._keys: dict[str, str] = {}
-        """The business keys that hold for the whole store: by digest, the entry that has each."""
-        self._keyed_tools: set[str] = set()
+        self._keys: dict[str, set[str]] = {}
+        """The keys that hold for the whole store: by digest, the entries that have each."""
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         with _LOCK.get():
@@ -197,29 +197,31 @@ class MemoryStore(Store):
         given_back = {entry.id for entry in changes if entry.status == "void"}
         claims = {x.claims: x.id for x in changes if x.claims}
         for digest in claims:
-            if digest in self._keys and self._keys[digest] not in given_back:
+            if self._keys.get(digest, set()) - given_back:
                 raise KeyTakenElsewhere(digest)
-        if given_back and self._keys:
-            self._keys = {x: holder for x, holder in self._keys.items() if holder not in given_back}
-        self._keys |= claims
+        for holders in self._keys.values() if given_back else ():
+            holders.difference_update(given_back)
+        self._keys |= {digest: {entry_id} for digest, entry_id in claims.items()}
         kept.ledger = posting.ledger
 
     async def is_driven(self, start: Started, run_id: str) -> bool:
         return run_id in start.in_memory.driven
 
-    async def ledgers_without_keys(self, tool: str) -> dict[str, Ledger]:
+    async def ledgers_without_keys(self, tool: str, form: str) -> dict[str, Ledger]:
         with _LOCK.get():
-            if tool in self._keyed_tools:
-                return {}
-            self._keyed_tools.add(tool)
-            return {name: kept.in_memory.ledger for name, kept in self._conversations.items()}
+            return {
+                name: kept.in_memory.ledger
+                for name, kept in self._conversations.items()
+                if kept.keyed.get((tool, form), 0) != kept.in_memory.ledger.length
+            }
 
-    async def add_keys(
-        self, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
-    ) -> None:
+    async def add_keys(self, keys: EarlierKeys) -> None:
         with _LOCK.get():
-            for digest, entry_id in digests.items():
-                self._keys.setdefault(digest, entry_id)
+            kept = self._conversations.get(keys.conversation)
+            if kept and kept.in_memory.ledger.length == keys.seen:
+                kept.keyed[keys.tool, keys.form] = keys.seen
+                for entry_id, digest in keys.digests.items():
+                    self._keys.setdefault(digest, set()).add(entry_id)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
         with _LOCK.get():
@@ -311,7 +313,6 @@ class MemoryStore(Store):
             if not (left := list((kept.on_server | on_servers) - {*gone})):
                 for entry in kept.entries.values():
                     self._unlist(entry)
-                kept.in_memory.ledger = Ledger()
                 self._conversations.pop(conversation, None)
                 self._left_on_servers.pop(conversation, None)
             return left

@@ -7,20 +7,28 @@ from turnstate.journal.ledger import Entry
 from turnstate.store.base import KeyTakenElsewhere
 from turnstate.store.database import Execute
 
+_CLAIM = (
+    "INSERT INTO turnstate_store_keys SELECT ?, '', ? "
+    "WHERE NOT EXISTS (SELECT 1 FROM turnstate_store_keys WHERE digest = ?) "
+    "ON CONFLICT DO NOTHING RETURNING 1"
+)
 
-def take(execute: Execute, conversation: str, digest: str, entry_id: str) -> bool:
-    sql = "INSERT INTO turnstate_store_keys VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1"
-    return bool(execute(sql, digest, _holder(conversation, entry_id)))
+
+def note(execute: Execute, conversation: str, digest: str, entry_id: str) -> None:
+    """Enter the key of an earlier write, which others may have too."""
+    holder = _holder(conversation, entry_id)
+    sql = "INSERT INTO turnstate_store_keys VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    execute(sql, digest, holder, holder)
 
 
 def follow(execute: Execute, conversation: str, changes: Sequence[Entry]) -> None:
     """Take the keys of the writes that start, and give back those of writes that had no effect."""
     for entry in changes:
+        holder, digest = _holder(conversation, entry.id), entry.claims
         if entry.status == "void":
-            sql = "DELETE FROM turnstate_store_keys WHERE holder = ?"
-            execute(sql, _holder(conversation, entry.id))
-        elif entry.claims and not take(execute, conversation, entry.claims, entry.id):
-            raise KeyTakenElsewhere(entry.claims)
+            execute("DELETE FROM turnstate_store_keys WHERE holder = ?", holder)
+        elif digest and not execute(_CLAIM, digest, holder, digest):
+            raise KeyTakenElsewhere(digest)
 
 
 def _holder(conversation: str, entry_id: str) -> str:

@@ -6,13 +6,14 @@ that has no such run holds them itself.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.run.folding import fold
 from turnstate.run.ledger.entries import contents_in
-from turnstate.store.base import LedgerMoved, Posting
+from turnstate.store.base import EarlierKeys, LedgerMoved, Posting
 from turnstate.store.database import Execute
 from turnstate.store.run_cache import RunCache
 from turnstate.store.statements import journals, keys, lines
@@ -29,7 +30,7 @@ def post(execute: Execute, posting: Posting) -> None:
     """Add the changes, or raise `LedgerMoved`. The conversation must be locked."""
     conversation = posting.conversation
     if changes := posting.changes:
-        _insert(execute, conversation, posting.seen, changes)
+        _insert(execute, conversation, posting.seen, changes, posting.key_forms)
         keys.follow(execute, conversation, changes)
     elif _length(execute, conversation) != posting.seen:
         raise LedgerMoved
@@ -47,16 +48,23 @@ def _length(execute: Execute, conversation: str) -> int:
     return int(execute(sql, conversation)[0][0])
 
 
-def _insert(execute: Execute, conversation: str, position: int, changes: Sequence[Entry]) -> None:
+def _insert(
+    execute: Execute,
+    conversation: str,
+    position: int,
+    changes: Sequence[Entry],
+    key_forms: Mapping[str, str] = MappingProxyType({}),
+) -> None:
     for first in range(0, len(changes), _AT_ONCE):
         batch, values = changes[first : first + _AT_ONCE], list[object]()
         for place, entry in enumerate(batch, position + first):
             content = Content() if entry.run_id else entry.content
             text = encoding.encode_entry(replace(entry, run_id=None, content=content))
             is_first = entry.status == "started" or entry.run_id is None or entry.server_id
-            needs_key = is_first and entry.is_write and not entry.claims
-            values += [conversation, place, entry.run_id, text, entry.name if needs_key else None]
-        rows = ", ".join(["(?, ?, ?, ?, ?)"] * len(batch))
+            tool = entry.name if is_first and entry.is_write else None
+            keyed_as = f"{key_forms[entry.name]} " if entry.claims else ""
+            values += [conversation, place, entry.run_id, text, tool, keyed_as]
+        rows = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(batch))
         sql = f"INSERT INTO turnstate_ledger VALUES {rows} ON CONFLICT DO NOTHING RETURNING 1"
         if len(execute(sql, *values)) < len(batch):
             raise LedgerMoved
@@ -67,7 +75,7 @@ def add_all(execute: Execute, conversation: str, changes: Sequence[Entry]) -> No
 
 
 def add_missing(execute: Execute, conversation: str, other: Ledger) -> None:
-    """Enter what the ledger of another store has, and this one lacks."""
+    """Enter what the ledger of another store knows, and this one does not."""
     own = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
     _insert(execute, conversation, own.length, own.with_missing(other).changes_since(own.length))
 
@@ -146,9 +154,10 @@ def detach(execute: Execute, conversation: str, run_ids: Collection[str]) -> Non
         with logged("calls_not_read", StoreError, run_id=run_id):
             found |= contents_in(fold(journals.read(execute, run_id)))
     ledger = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
-    theirs = (entry for entry in ledger.entries() if entry.run_id in going)
-    changes = [_with_content(x, found.get(x.id, Content())).without_run() for x in theirs]
-    _insert(execute, conversation, ledger.length, changes)
+    whole = Ledger().with_changes(
+        _with_content(x, found.get(x.id, Content())) for x in ledger.entries()
+    )
+    _insert(execute, conversation, ledger.length, whole.left_of(lambda x: x.run_id in going))
 
 
 def rename_run(execute: Execute, conversation: str, old: str, new: str) -> None:
@@ -156,20 +165,28 @@ def rename_run(execute: Execute, conversation: str, old: str, new: str) -> None:
     execute(sql, new, conversation, old)
 
 
-def without_keys(execute: Execute, tool: str) -> dict[str, Ledger]:
-    """Return some ledgers with writes of the tool whose keys the store does not have."""
-    sql = f"SELECT DISTINCT conversation FROM turnstate_ledger WHERE unkeyed = ? LIMIT {_AT_ONCE}"
+def without_keys(execute: Execute, tool: str, form: str) -> dict[str, Ledger]:
+    """Return some ledgers with writes of the tool whose keys the store lacks in that form."""
+    writes = "FROM turnstate_ledger WHERE tool = ? AND keyed_as"
+    # From one value to the next in the index: there are few, and many rows of each.
+    (keyed_as,) = execute(f"SELECT min(keyed_as) {writes} >= ''", tool)[0]
+    while keyed_as is not None and form in keyed_as.split():
+        (keyed_as,) = execute(f"SELECT min(keyed_as) {writes} > ?", tool, keyed_as)[0]
+    if keyed_as is None:
+        return {}
+    rows = execute(f"SELECT conversation {writes} = ? LIMIT {_AT_ONCE}", tool, keyed_as)
     # In one order everywhere, as each is locked.
-    return {name: read(execute, RunCache(), name) for (name,) in sorted(execute(sql, tool))}
+    return {name: read(execute, RunCache(), name) for name in sorted({x for (x,) in rows})}
 
 
-def add_keys(
-    execute: Execute, conversation: str, tool: str, seen: int, digests: Mapping[str, str]
-) -> None:
-    lines.lock(execute, conversation)
-    if _length(execute, conversation) != seen:
+def add_keys(execute: Execute, earlier: EarlierKeys) -> None:
+    lines.lock(execute, conversation := earlier.conversation)
+    if _length(execute, conversation) != earlier.seen:
         return  # One may have been given back since. The ledger is read again.
-    for digest, entry_id in digests.items():
-        keys.take(execute, conversation, digest, entry_id)
-    sql = "UPDATE turnstate_ledger SET unkeyed = NULL WHERE conversation = ? AND unkeyed = ?"
-    execute(sql, conversation, tool)
+    for entry_id, digest in earlier.digests.items():
+        keys.note(execute, conversation, digest, entry_id)
+    execute(
+        "UPDATE turnstate_ledger SET keyed_as = keyed_as || ? "
+        "WHERE conversation = ? AND tool = ? AND keyed_as NOT LIKE ?",
+        *(f"{earlier.form} ", conversation, earlier.tool, f"%{earlier.form} %"),
+    )

@@ -1,10 +1,12 @@
 """Compile an expression's tree into a function."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnstate.task.cel.functions import OVERLOADS, has_row, row_of
+from turnstate.task.cel.functions import OVERLOADS, has_row, is_quick_to_find, row_of
+from turnstate.task.cel.texts import MATCHING_SECONDS
 from turnstate.task.cel.tree import AND, CHOICE, OR, Node, free_names, parts_of
 from turnstate.task.cel.values import (
     BuiltList,
@@ -34,12 +36,18 @@ class Frame:
     """Does some costly work, or gives its earlier result if that still holds."""
     bound: dict[str, Any] = field(default_factory=dict)
     steps: int = 0
+    seconds_matching: float = 0
+
+    def take_steps(self, count: int) -> None:
+        self.steps += count
+        if self.steps > MOST_STEPS:
+            raise _TooCostly(f"it takes more than {MOST_STEPS:,} loop steps")
 
 
 Program = Callable[[Frame], Any]
 
 
-class _OutOfSteps(Exception):
+class _TooCostly(Exception):
     """No `||` or `exists` may pass this over, or the work would go on."""
 
 
@@ -47,15 +55,17 @@ def run(program: Program, frame: Frame) -> Any:
     """Evaluate a program. Raises `Failed`."""
     try:
         return program(frame)
-    except _OutOfSteps:
-        raise Failed(f"it takes more than {MOST_STEPS:,} loop steps") from None
+    except _TooCostly as cause:
+        raise Failed(str(cause)) from None
     except RecursionError:
         raise Failed("it, or a value in it, is nested too deeply") from None
 
 
 def compiled(node: Node, bound: frozenset[str] = frozenset()) -> Program:
     program = _program(node, bound, [compiled(*part) for part in parts_of(node, bound)])
-    is_costly = node.kind == "loop" or (node.kind == "call" and node.name in ("sum", "join"))
+    is_costly = node.kind == "loop" or (
+        node.kind == "call" and node.name in ("sum", "join", "min", "max")
+    )
     if is_costly and bound.isdisjoint(free_names(node)):
         return lambda frame: frame.once(program, lambda: program(frame))
     return program
@@ -86,7 +96,28 @@ def _program(node: Node, bound: frozenset[str], parts: list[Program]) -> Program
         return lambda frame: parts[1 if truth(parts[0](frame)) else 2](frame)
     if name in (AND, OR):
         return lambda frame: _decided(iter(parts), frame, decisive=name == OR)
+    if name == "matches":
+        return lambda frame: _matched(_values(parts, frame), frame)
+    if name == "@in":
+        return lambda frame: _searched(_values(parts, frame), frame)
     return lambda frame: _called(name, _values(parts, frame))
+
+
+def _matched(values: list[Any], frame: Frame) -> Any:
+    if frame.seconds_matching > MATCHING_SECONDS:
+        raise _TooCostly("its texts are too hard to match against their patterns")
+    start = time.thread_time()
+    try:
+        return _called("matches", values)
+    finally:
+        frame.seconds_matching += time.thread_time() - start
+
+
+def _searched(values: list[Any], frame: Frame) -> Any:
+    value, among = values
+    if isinstance(among, list):
+        frame.take_steps(len(among) // (10_000 if is_quick_to_find(value) else 100))
+    return _called("@in", values)
 
 
 def truth(value: Any) -> bool:
@@ -158,9 +189,7 @@ def _loop(node: Node, parts: list[Program], frame: Frame) -> Any:
 
     def elements() -> Iterator[Any]:
         for element in over.all_keys() if isinstance(over, Rows) else over:
-            frame.steps += 1
-            if frame.steps > MOST_STEPS:
-                raise _OutOfSteps
+            frame.take_steps(1)
             bound[node.value] = read(element)
             yield bound[node.value]
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from fractions import Fraction
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -69,7 +70,17 @@ def _element(elements: list[Any], place: Number) -> Any:
 
 
 def _is_among(value: Any, elements: list[Any]) -> bool:
-    return value in elements if type(value) is str else any(are_equal(value, x) for x in elements)
+    if not is_quick_to_find(value):
+        return any(are_equal(value, x) for x in elements)
+    # To Python, 1 is also `true`.
+    return value in elements and (
+        are_equal(value, elements[elements.index(value)])
+        or any(are_equal(value, x) for x in elements)
+    )
+
+
+def is_quick_to_find(value: Any) -> bool:
+    return type(value) is str or (type(value) is int and abs(value) < 2**53)
 
 
 def _quotient(dividend: int, divisor: int) -> int:
@@ -92,6 +103,13 @@ def _sum(numbers: list[Any]) -> Number:
             raise Failed("sum takes a list of numbers")
         total = bounded(total + number)
     return total
+
+
+def _picked(pick: Callable[[list[Number]], Number], elements: list[Any]) -> Number:
+    numbers = list(map(read, elements))
+    if not numbers or any(type(number) not in (int, Fraction) for number in numbers):
+        raise Failed(f"{pick.__name__} takes a list of at least one number")
+    return pick(numbers)
 
 
 def _whole(text: str) -> int:
@@ -147,6 +165,11 @@ def _define_arithmetic() -> None:
     for kind in ("int", "double", "duration"):
         _define("-_", kind, kind, operator.neg)
     _define("sum", "list", None, _sum)
+    for name, pick in {"min": min, "max": max}.items():
+        _define(name, "number number", None, pick)
+        _define(name, "list", None, partial(_picked, pick))
+    for kind in ("int", "double", "duration"):
+        _define("abs", kind, kind, abs)
     _define("round", "number, number int", "double", rounded)
 
 

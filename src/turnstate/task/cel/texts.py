@@ -21,15 +21,17 @@ from turnstate.task.cel.values import (
 
 _PLACES_SHOWN = 30
 # A pattern that backtracks could otherwise hold up the whole process.
-_MATCHING_SECONDS = 0.25
+MATCHING_SECONDS = 0.25
 _CLAUSE = re.compile(r"%(?:\.([0-9]{1,3}))?(.?)", re.DOTALL)
 _TOKEN = re.compile(
-    r"\\Q.*?(?:\\E|\Z)|\\x\{\w+\}|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|\(\?<?[=!>]|\$",
+    r"\\Q.*?(?:\\E|\Z)|\\[xpP]\{\^?\w+\}|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|\(\?<?[=!>]|\$"
+    r"|\(\?[a-zA-Z]*U[-a-zA-Z]*[:)]|\{[0-9]+(?:,[0-9]*)?\}|\{",
     re.DOTALL,
 )
 _CLASSES = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\t\n\f\r "}
 _ANCHORS = {r"\z": r"\Z", r"\b": r"(?a:\b)", r"\B": r"(?a:\B)"}
-_NOT_IN_RE2 = re.compile(r"\(\?.*|\\[1-9]")
+_NOT_IN_RE2 = re.compile(r"\(\?<?[=!>]|\\[1-9]")
+_IN_CLASS = re.compile(r"\\[xpP]\{\^?\w+\}|\\.|\[:\^?\w+:\]")
 
 
 def as_text(value: Any) -> str:
@@ -43,7 +45,8 @@ def as_text(value: Any) -> str:
         case bool():
             return "true" if value else "false"
         case Fraction():
-            return _decimal(value, _PLACES_SHOWN).rstrip("0").removesuffix(".")
+            zeros = max(0, len(str(value.denominator)) - len(str(abs(value.numerator))) - 1)
+            return _decimal(value, _PLACES_SHOWN + zeros).rstrip("0").removesuffix(".")
         case datetime() | timedelta():
             return times.as_text(value)
         case list():
@@ -136,7 +139,7 @@ def joined(parts: list[Any], separator: str = "") -> str:
 
 def matches(text: str, pattern: str) -> bool:
     try:
-        return _compiled(pattern).search(text, timeout=_MATCHING_SECONDS) is not None
+        return _compiled(pattern).search(text, timeout=MATCHING_SECONDS) is not None
     except regex.error as error:
         raise Failed(f"the pattern is not valid: {error}") from None
     except TimeoutError:
@@ -153,8 +156,12 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
             raise Failed(f"RE2 has no {token}")
         if token == "$":
             return "$" if has_lines else r"\Z"
+        if token.startswith("{"):  # Unless it counts, a brace is only a character.
+            return r"\{" if token == "{" else token
+        if token.startswith("(?"):  # `U` changes which match is found, and not whether one is.
+            return token.replace("U", "").replace("(?)", "")
         if token.startswith("["):
-            return re.sub(r"\\x\{\w+\}|\\.", lambda x: _escape(x[0], is_in_class=True), token)
+            return _IN_CLASS.sub(lambda x: _escape(x[0], is_in_class=True), token)
         if token.startswith(r"\Q"):
             return regex.escape(token[2:].removesuffix(r"\E"))
         return _escape(token, is_in_class=False)
@@ -165,8 +172,18 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
 def _escape(token: str, *, is_in_class: bool) -> str:
     if token.startswith(r"\x{"):
         return f"\\U{token[3:-1]:0>8}"
+    if token.startswith("[:"):
+        return _in_ascii(f"[{token}]")
     if is_in_class:
-        return _CLASSES.get(token[1], token)
+        return _in_ascii(token) if token[1].lower() in _CLASSES else token
     if members := _CLASSES.get(token[1].lower()):
         return f"[{members}]" if token[1].islower() else f"[^{members}]"
     return _ANCHORS.get(token, token)
+
+
+def _in_ascii(a_class: str) -> str:
+    """Return its members as RE2 has them, written for the inside of another class."""
+    a_class = _escape(a_class, is_in_class=False) if a_class.startswith("\\") else a_class
+    pattern = regex.compile(a_class, regex.ASCII)
+    members = "".join(f"\\x{code:02x}" for code in range(128) if pattern.match(chr(code)))
+    return members + (r"\x80-\U0010ffff" if pattern.match("é") else "")

@@ -180,8 +180,10 @@ def as_python(value: Any) -> Any:
         return {key: as_python(part) for key, part in as_dict(value).items()}
     if isinstance(value, list):
         return list(map(as_python, value))
-    if isinstance(value, Fraction | Decimal):
-        return float(value) if -1e308 < Fraction(value) < 1e308 else int(value)
+    if isinstance(value, Decimal):
+        return number if math.isfinite(number := float(value)) else str(value)
+    if isinstance(value, Fraction):
+        return float(value) if -1e308 < value < 1e308 else int(value)
     return value.name if isinstance(value, Type) else value
 
 
