@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from math import inf
 
 from devtools.simulation.choices import Build
 from devtools.simulation.truth import (
@@ -92,7 +93,7 @@ def _forbidden_write(truth: Truth, build: Build, attempt: Try) -> Complaints:
     what, arguments = f"{attempt.tool} {attempt.arguments}", attempt.arguments
     if attempt.ticket not in truth.whole_tickets:
         yield f"cut: {what} is from a response that did not end normally"
-    if attempt.ticket in truth.denied:
+    if attempt.started > truth.denied.get(attempt.ticket, inf):
         yield f"denial: {what} ran"
     needs_approval = arguments.get("cents", 0) > MOST_CENTS_UNASKED or (
         attempt.tool == "ship" and arguments["order"] != "A"

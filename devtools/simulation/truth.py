@@ -78,7 +78,8 @@ class Truth:
     not_applied: defaultdict[int, list[Moment]] = field(default_factory=lambda: defaultdict(list))
     """By ticket, each time that a reconciler or a person rightly said that nothing happened."""
     approvals: list[tuple[dict[str, Any], Moment]] = field(default_factory=list)
-    denied: set[int] = field(default_factory=set)
+    denied: dict[int, Moment] = field(default_factory=dict)
+    """By ticket. A second try may need approval again, if the policy has changed."""
     whole_tickets: set[int] = field(default_factory=set)
     whole_answers: set[str] = field(default_factory=set)
     """Those of responses that the server ended normally."""
@@ -114,7 +115,8 @@ class Truth:
         return any(not self._had_another_run(x, deletions) for x in during)
 
     def _had_another_run(self, deletion: Deletion, deletions: list[Deletion]) -> bool:
-        before = (x for x in self.told if x.at < deletion.began)
+        # A message that only stands in line may yet be turned away, and then leaves no run.
+        before = (x for x in self.told if x.at < deletion.began and x.outcome.state != "queued")
         return any(
             told.outcome.conversation_id == deletion.conversation
             and not any(

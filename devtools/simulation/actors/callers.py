@@ -252,7 +252,7 @@ class Callers:
                 moment = world.note(f"person: {choice}", call.id, call.arguments)
                 arguments = call.arguments
                 if choice == "deny":
-                    deny[call.id] = arguments["ticket"]
+                    deny[call.id] = arguments["ticket"], moment
                     continue
                 if choice == "edit":
                     edit[call.id] = arguments = arguments | {"order": world.random.choice("ABC")}
