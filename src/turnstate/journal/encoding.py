@@ -20,6 +20,7 @@ from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object
 
 FORMAT = 3
+_IN_EVERY_ENTRY = ("id", "names", "effect", "status", "at")
 
 _SHARED = "shared"
 _STEP_TAGS = ("transition", "task_moved", "Transition", "TaskMoved")
@@ -94,13 +95,24 @@ def decode_letter(text: str) -> Letter:
 
 
 def encode_entry(entry: Entry) -> str:
-    return _to_text(entry)
+    """There are two for each call, so the fields that all have go without their names."""
+    others = json.loads(_to_text(entry))
+    if entry.tasks == _own_task(entry.id):
+        del others["tasks"]
+    values = [others.pop(name) for name in _IN_EVERY_ENTRY]
+    return json.dumps([*values, others], ensure_ascii=False, separators=(",", ":"))
+
+
+def _own_task(entry_id: str) -> tuple[str]:
+    return (entry_id.partition("-")[0],)
 
 
 def decode_entry(text: str) -> Entry:
     try:
-        return cast(Entry, read_as(Entry, json.loads(text)))
-    except (ValueError, TypeError):
+        *values, others = json.loads(text)
+        fields = dict(zip(_IN_EVERY_ENTRY, values, strict=True))
+        return cast(Entry, read_as(Entry, {"tasks": _own_task(fields["id"])} | fields | others))
+    except (ValueError, TypeError, AttributeError):
         raise StoreError(
             "A conversation's ledger holds an entry that this release cannot read. If a newer "
             "turnstate wrote it, upgrade; otherwise the store is damaged. Nothing was changed."

@@ -74,7 +74,7 @@ class Entry:
     """The facts, machines and keys that cannot account for it, and that a person lets go on."""
     cleared_at: float = 0
     """When a settlement last left it the cause of no doubt."""
-    content: Content = Content()
+    content: Content = field(default_factory=Content)
     claims: str | None = field(default=None, compare=False)
     """For the store: the digest of a key that this start takes in all conversations."""
 
