@@ -13,7 +13,7 @@ states:
     triggers: [admit, recover, cancel, deadline, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
                  waited, calls_settled, checks_passed, checks_failed, continue, admit, compacted,
-                 not_compacted, summarised, switched, resume]
+                 not_compacted, summarised, mended, switched, resume]
   queued:
     kind: working
     doc: An earlier message of the conversation is still being dealt with.
@@ -32,24 +32,31 @@ states:
     on_enter: wait
     triggers: [waited, cancel, deadline, recover, guard_failed]
     entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, unreadable, not_retrieved,
-                 checks_failed]
+                 checks_failed, not_mended]
   compacting:
     kind: working
     doc: The conversation is too long, and what the model is shown of it is being made smaller.
     on_enter: compact
     triggers: [compacted, not_compacted, summary_due, cancel, deadline, recover, guard_failed]
-    entered_by: [send, wire.*, http_error, stream_error, summarised, recover]
+    entered_by: [send, wire.*, http_error, stream_error, summarised, not_mended, recover]
   summarising:
     kind: working
     doc: A model is writing a summary of the conversation's beginning.
     on_enter: ask_for_summary
     triggers: [summarised, cancel, deadline, recover]
     entered_by: summary_due
+  mending:
+    kind: working
+    doc: The server rejects a part of the history, which is being left out or replaced.
+    on_enter: mend
+    triggers: [mended, not_mended, cancel, deadline, recover, guard_failed]
+    entered_by: [send, wire.*, http_error, stream_error, not_compacted]
   falling_back:
     kind: working
     doc: The model is down, limited or out of credit. The next one is about to take the turn.
     triggers: [switched, cancel, deadline]
-    entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, not_retrieved]
+    entered_by: [wire.*, not_sent, http_error, stream_error, stream_lost, not_retrieved,
+                 not_mended]
   handing_off:
     kind: working
     doc: Another agent is about to take the conversation.
@@ -140,6 +147,7 @@ transitions:
      why: The run used up Limits.cost.}
   - {source: ready, trigger: send, unless: usage_is_known, dest: exhausted,
      why: "The server did not say what a turn used, so the run's budget cannot be enforced."}
+  - {source: ready, trigger: send, conditions: [follows_refusal, may_mend], dest: mending}
   - {source: ready, trigger: send, conditions: [outgrows_context, may_compact, turns_left],
      dest: compacting}
   - {source: ready, trigger: send, conditions: [has_messages, turns_left], dest: generating,
@@ -167,16 +175,25 @@ transitions:
      unless: error_is_transient, dest: ready}
   - {source: generating, trigger: http_error,
      conditions: [objects_to_cap, never_started, may_adjust_cap], dest: ready, after: adjust_cap}
+  - {source: generating, trigger: http_error, conditions: [too_many_bytes, never_started, may_mend],
+     dest: mending}
   - {source: generating, trigger: http_error,
      conditions: [context_overflowed, never_started, may_compact], dest: compacting}
   - {source: generating, trigger: [http_error, stream_error],
      conditions: [context_overflowed, safe_to_regenerate, may_compact], dest: compacting}
+  - {source: generating, trigger: http_error,
+     conditions: [context_overflowed, never_started, follows_overflow, may_mend], dest: mending}
   - {source: generating, trigger: [http_error, stream_error], conditions: context_overflowed,
      dest: incomplete, why: &too_long The conversation does not fit the model's context window.}
   - {source: generating, trigger: [http_error, stream_error], conditions: blocked_by_policy,
      dest: refused, why: The provider's content policy blocked the request.}
   - {source: generating, trigger: http_error, conditions: [never_started, may_concede], dest: ready,
      after: concede}
+  - {source: generating, trigger: http_error,
+     conditions: [objects_to_history, never_started, may_mend], dest: mending}
+  - {source: generating, trigger: [http_error, stream_error],
+     conditions: [objects_to_history, safe_to_regenerate, may_mend], unless: call_was_malformed,
+     dest: mending}
   - {source: generating, trigger: [http_error, stream_error],
      conditions: [call_was_malformed, safe_to_regenerate, retries_left], dest: backing_off}
   - {source: generating, trigger: [http_error, stream_error],
@@ -221,7 +238,20 @@ transitions:
   - {source: summarising, trigger: [summarised, recover], dest: compacting, sealed: true}
   # Limits.context_tokens is a wish. Only the server knows what does not fit.
   - {source: compacting, trigger: not_compacted, unless: must_compact, dest: ready}
+  - {source: compacting, trigger: not_compacted, conditions: [follows_overflow, may_mend],
+     unless: too_many_bytes, dest: mending}
   - {source: compacting, trigger: [not_compacted, summary_due], dest: incomplete, why: *too_long}
+
+  - {source: mending, trigger: mended, dest: ready, sealed: true}
+  - {source: mending, trigger: not_mended, conditions: [too_many_bytes, may_compact],
+     dest: compacting}
+  - {source: mending, trigger: not_mended, conditions: context_overflowed, dest: incomplete,
+     why: *too_long}
+  - {source: mending, trigger: not_mended, conditions: [error_is_transient, retries_left],
+     dest: backing_off}
+  - {source: mending, trigger: not_mended, conditions: [model_is_unavailable, may_fall_back],
+     dest: falling_back}
+  - {source: mending, trigger: not_mended, dest: failed, why: The server turned the request down.}
 
   - {source: pending_tool, trigger: dispatch, unless: has_client_calls, dest: unrecognized,
      why: "The response asks for tools to be run, but holds no call."}
@@ -319,15 +349,16 @@ transitions:
   - {source: generating, trigger: recover, dest: null, after: lose_response}
   - {source: backing_off, trigger: recover, dest: null, after: wait}
   - {source: compacting, trigger: recover, dest: null, after: compact}
+  - {source: mending, trigger: recover, dest: null, after: mend}
   - {source: pending_tool, trigger: recover, dest: null, sealed: true}
   - {source: answered, trigger: recover, dest: null, after: check_answer}
 
-  - source: &stoppable [ready, generating, backing_off, compacting, summarising, falling_back,
-                        handing_off, answered]
+  - source: &stoppable [ready, generating, backing_off, compacting, summarising, mending,
+                        falling_back, handing_off, answered]
     trigger: cancel
     dest: cancelled
   - {source: *stoppable, trigger: deadline, dest: exhausted, why: *out_of_time}
-  - {source: [ready, generating, backing_off, compacting, pending_tool, answered],
+  - {source: [ready, generating, backing_off, compacting, mending, pending_tool, answered],
      trigger: guard_failed, dest: failed, sealed: true}
 
 # The checker proves these of this file and of every file that extends it. Each path from `source`
@@ -355,7 +386,8 @@ promises:
     dest: [pending_tool, answered]
     needs: [request_response, retrieve_response]
   - says: Calls and answers come only from a new response.
-    source: [ready, backing_off, compacting, summarising, falling_back, handing_off, answered]
+    source: [ready, backing_off, compacting, summarising, mending, falling_back, handing_off,
+             answered]
     dest: [pending_tool, answered]
     needs: [request_response, has_unknown_server_write]
   - says: No model takes over while a server's tool may have acted.

@@ -10,7 +10,7 @@ transitions:
 
   # Requests forbid Ollama to drop messages, so a full window shows as an error or as `length`.
   - {source: generating, trigger: [http_error, stream_error],
-     conditions: [context_overflowed, safe_to_regenerate, may_widen_window],
+     conditions: [context_overflowed, safe_to_regenerate, may_widen_window], unless: too_many_bytes,
      dest: ready, after: widen_window}
   - {source: generating, trigger: wire.length,
      conditions: [filled_window, safe_to_regenerate, may_widen_window],

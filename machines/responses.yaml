@@ -37,6 +37,8 @@ transitions:
   - {source: *reading, trigger: *failure, conditions: blocked_by_policy, dest: refused,
      why: The provider's content policy blocked the response.}
   - {source: *reading, trigger: *failure,
+     conditions: [objects_to_history, safe_to_regenerate, may_mend], dest: mending}
+  - {source: *reading, trigger: *failure,
      conditions: [error_is_transient, safe_to_regenerate, retries_left], dest: backing_off}
   - {source: *reading, trigger: *failure,
      conditions: [safe_to_regenerate, model_is_unavailable, may_fall_back], dest: falling_back}

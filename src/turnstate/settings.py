@@ -25,9 +25,10 @@ from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
 from turnstate.run.strategies import DEFAULT, Strategy, Summarise
 from turnstate.store.locate import StoreSource, open_store
+from turnstate.store.summaries import RunSummary
 from turnstate.task.policy import Policy
 from turnstate.teams import assembled, own_tasks
-from turnstate.tools.declare import name_of
+from turnstate.tools.declare import is_async, name_of
 from turnstate.tools.toolbox import AnyTool, Toolbox
 from turnstate.transport.endpoint import Endpoint
 
@@ -90,6 +91,8 @@ class Settings(TypedDict, total=False):
     """As for `Model`, when `model` is a name."""
     name: str | None
     """Recorded with each run. An agent with another name does not resume that run."""
+    deps_for: Callable[[RunSummary], Awaitable[Any]] | None
+    """Makes a run's `deps` whenever anyone but its sender carries it on."""
     trace_content: bool
     """Put prompts, arguments and results into OpenTelemetry spans."""
 
@@ -131,6 +134,8 @@ def build_runtime(
     instructions = settings.get("instructions") or ""
     if not (isinstance(instructions, str) or callable(instructions)):
         raise UsageError("instructions must be a string, or a function of deps.")
+    if not (settings.get("deps_for") is None or is_async(settings["deps_for"])):
+        raise UsageError("deps_for takes an async function of a run's summary.")
     if not isinstance(settings.get("limits"), Limits | None):
         raise UsageError("limits takes a Limits, as in Limits(turns=12).")
 
@@ -173,6 +178,7 @@ def build_runtime(
         settings.get("trace_content", False),
         _backoff(settings.get("backoff")),
         {name: x.runtime for name, x in toolbox.local.items() if isinstance(x, AgentTool)},
+        deps_for=settings.get("deps_for"),
     )
     if like:
         agent = replace(agent, tools=like.tools, label=like.label)

@@ -16,9 +16,11 @@ async def test_a_regeneration_is_a_new_response_and_the_lost_one_stays_unknown(m
     outcome = await play(model, script, tools=shop.tools)
     assert (outcome.ok, shop.paid) == (True, [1000])
     lost = outcome.turns[0]
-    assert (lost.transport, lost.generation.status, lost.usage) == ("lost", "unknown", None)
+    assert (lost.transport, lost.generation.status) == ("lost", "unknown")
+    reported = 11 if model.protocol == "messages" else 0
+    assert (lost.usage.total_tokens if lost.usage else 0) == reported
     assert (lost.actions, lost.in_history) == ([], False)
-    assert (outcome.usage.total_tokens, outcome.usage.unknown_attempts) == (20, 1)
+    assert (outcome.usage.total_tokens, outcome.usage.unknown_attempts) == (20 + reported, 1)
 
 
 async def test_the_original_is_read_by_id(responses, shop):

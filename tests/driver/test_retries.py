@@ -51,7 +51,7 @@ async def test_each_turn_has_its_own_retries(chat, shop):
 @pytest.mark.parametrize("status", [400, 401, 402, 403, 404, 413, 422])
 async def test_a_plain_no_is_not_retried(model, status):
     outcome = await play(model, [http_error(status, "Not like that.")])
-    assert (outcome.state, len(model.requests)) == ("failed", 1)
+    assert (outcome.state, len(model.requests)) == ("incomplete" if status == 413 else "failed", 1)
     assert f"HTTP {status}: Not like that." in outcome.explanation
     assert outcome.usage.unknown_attempts == 0
 

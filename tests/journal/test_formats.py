@@ -157,7 +157,8 @@ async def test_a_chain_of_format_1_is_a_conversation(released, chat):
     name, others = first.conversation_id, len(await agent.runs.find()) - 2
     assert name == latest.conversation_id in [x.id for x in await agent.conversations.find()]
     outcome = await agent.run("More.", conversation=name)
-    assert outcome.history[:-2] == latest.history
+    assert latest.state == "refused" and outcome.history[:6] == latest.history[:6]
+    assert len(outcome.history) == len(latest.history) + 2
     conversation = await agent.conversations.get(name)
     assert [run.run_id for run in conversation.runs] == ["completed", "continued", outcome.run_id]
     now, then = (

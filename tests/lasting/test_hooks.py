@@ -6,6 +6,7 @@ import logging
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from types import SimpleNamespace as hook
 
 import pytest
@@ -21,6 +22,7 @@ from turnstate import (
     Blocked,
     Context,
     Deferred,
+    Limits,
     Preview,
     StoreError,
     ToolError,
@@ -361,3 +363,24 @@ async def test_a_hook_that_hangs_blocks(chat, monkeypatch):
 def test_a_hook_that_would_never_be_asked_is_refused(hooks, complaint):
     with pytest.raises(UsageError, match=complaint):
         Agent("chat:m", hooks=hooks)
+
+
+@pytest.mark.parametrize(
+    ("point", "state"),
+    [
+        ("on_prompt", "blocked"),
+        ("before_call", "exhausted"),
+        ("after_call", "exhausted"),
+        ("on_answer", "exhausted"),
+    ],
+)
+async def test_the_runs_time_bounds_each_hook(chat, shop, monkeypatch, point, state):
+    async def hang(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr("turnstate.tools.hooks._SECONDS", 10**6)
+    chat.play([call(shop.pay, cents=5), say("Done.")])
+    hook, limits = SimpleNamespace(**{point: hang}), Limits(seconds=1, grace_seconds=0)
+    assert (
+        await chat.agent(tools=[shop.pay], hooks=[hook], limits=limits).run("Go.")
+    ).state == state

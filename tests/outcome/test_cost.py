@@ -4,8 +4,8 @@ import genai_prices
 import pytest
 
 from tests.support.shop import LOOK, PAY, quick
-from turnstate import Agent, UsageError
-from turnstate.testing import ScriptedModel, cut, http_error, raw, say
+from turnstate import Agent, Blocked, Limits, UsageError
+from turnstate.testing import ScriptedModel, call, cut, http_error, raw, say
 
 DONE = say("Done.")
 MODELS = {"responses": "gpt-5", "chat": "gpt-5", "messages": "claude-sonnet-4-5"}
@@ -105,3 +105,30 @@ async def test_a_cost_limit_without_a_price_is_refused_at_the_start(model, chat)
         with pytest.raises(UsageError, match="no price is known for 'scripted'"):
             await agent.run("Hi", run_id="r")
         assert await agent.runs.find() == model.requests == chat.requests == []
+
+
+async def test_what_a_cut_stream_reported_counts_towards_a_budget(messages):
+    messages.play([cut(say("I will")).with_usage(1000, 10)])
+    outcome = await messages.agent(limits=Limits(total_tokens=1500, backoff_seconds=0)).run("Go.")
+    assert (outcome.state, len(messages.requests)) == ("exhausted", 2)
+    assert (outcome.usage.input_tokens, outcome.usage.unknown_attempts) == (2000, 2)
+
+
+@pytest.mark.parametrize("inner_case", ["asks nothing", "is partly unpriced"])
+async def test_a_cost_is_known_just_when_every_requests_is(chat, inner_case):
+    class Closed:
+        def on_prompt(self, text):
+            raise Blocked("Closed.")
+
+    def priced(**settings):
+        return Agent("chat:gpt-4o", base_url=chat.base_url, **settings)
+
+    if inner_case == "asks nothing":
+        chat.play([call("inner", prompt="Go."), say("Done.")])
+        inner = priced(hooks=[Closed()])
+    else:
+        chat.play([call("inner", prompt="Go."), call("free", prompt="Go."), say("Done.")])
+        inner = priced(tools=[chat.agent().as_tool("free", "Is free.")])
+    outcome = await priced(tools=[inner.as_tool("inner", "Helps.")]).run("Go.")
+    assert outcome.usage.cost > 0
+    assert outcome.cost == (outcome.usage.cost if inner_case == "asks nothing" else None)

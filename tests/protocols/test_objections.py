@@ -93,7 +93,7 @@ async def test_a_cloud_route_marks_the_last_block_for_the_cache(route):
     ("protocol", "like", "settings", "state"),
     [
         ("chat", "vllm", {"limits": Limits(output_tokens=8192)}, "incomplete"),
-        ("chat", "groq", {"params": {"max_tokens": 8192}}, "failed"),
+        ("chat", "groq", {"params": {"max_tokens": 8192}}, "incomplete"),
         ("chat", "mistral", {"params": {"stream_options": {"include_usage": True}}}, "failed"),
         ("chat", "deepseek", {"params": {"response_format": {"type": "json_schema"}}}, "failed"),
         ("messages", "bedrock", {"tools": [tool(vendor={"strict": True})(lambda: 1)]}, "failed"),
@@ -181,7 +181,7 @@ async def test_thinking_that_is_bound_to_other_instructions_is_left_out(tmp_path
         for r in server.requests
     ]
     assert sent == [[], ["one"], ["one", "then"], [], ["two"], ["two"], ["two"], []]
-    assert "signed:one" in str(outcomes[-1].history)
+    assert "signed:one" in str(outcomes[0].history)
 
 
 @pytest.mark.parametrize(

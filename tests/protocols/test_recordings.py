@@ -50,7 +50,8 @@ async def test_each_exchange_through_the_sdk_and_the_machine(path):
             limits = quick(turns=1, retries=0, repairs=0, output_tokens=10**6)
             outcome = await model.agent(limits=limits).run("Go.")
             found = read(protocol, body)
-            assert outcome.path[1].dest == found.state.replace("in_progress", "retrieving")
+            reached = next(x.dest for x in outcome.path[1:] if x.dest != "mending")
+            assert reached == found.state.replace("in_progress", "retrieving")
             assert outcome.turns[0].content.text == found.reply.text
 
 

@@ -133,7 +133,8 @@ async def test_a_run_that_ends_over_invalid_calls_says_so(chat):
         ('<think>{"size": 1}</think>\n```JSON\r\n{"kind": "box", "size": 2}\r\n```', True),
         ('Two, then.</think>{"kind": "box", "size": 2}', True),
         ('<think>{"kind": "box", "size": 2}', False),
-        ('```json\n{"kind": "box", "size": 2}', False),
+        ('```json\n{"kind": "box", "size": 2}', True),
+        ('```json\n{"kind": "box", "size": 2', False),
         ('Not {"kind": "box", "size": 2}', False),
     ],
 )

@@ -67,7 +67,8 @@ def unknown_stays_unknown(outcome, served, world):
             assert outcome.state == "unknown_effect"
     for planned, turn in zip(served, outcome.turns, strict=True):
         if planned.spoiler in ("cut", "closed"):
-            assert (turn.generation.status, turn.usage) == ("unknown", None)
+            assert turn.generation.status == "unknown"
+            assert turn.usage is None or turn.usage.unknown_attempts == 1
 
 
 def nothing_is_smoothed_away(outcome, served, model):

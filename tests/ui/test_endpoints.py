@@ -379,3 +379,46 @@ def test_without_the_extra_the_error_names_it():
     code = "import sys; sys.modules['starlette'] = None; import turnstate.ui"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "needs the 'ui' extra" in done.stderr
+
+
+async def test_another_text_under_a_used_id_is_refused_also_where_a_hook_changes_it(wire, chat):
+    class Quiet:
+        def on_prompt(self, text):
+            return text.lower()
+
+    chat.play([say("Hello.")])
+    site = Site(wire, chat.agent(hooks=[Quiet()]))
+    responses = [await site.send(text) for text in ("One.", "One.", "one.", "Two.")]
+    assert [x.status_code for x in responses] == [200, 200, 200, 409]
+
+
+@pytest.mark.parametrize("is_made_for_each_user", [False, True])
+@pytest.mark.parametrize("has_deps_for", [False, True])
+async def test_a_decision_carries_a_run_on_with_its_own_users_deps(
+    wire, chat, has_deps_for, is_made_for_each_user
+):
+    paid = []
+
+    def paying(owner):
+        @tool(approval=True)
+        def pay(ctx: Context[str]) -> str:
+            paid.append(owner or ctx.deps)
+            return "paid"
+
+        return [pay]
+
+    async def anyone(request, conversation):
+        return request.headers["x-user"]
+
+    async def user_of(run):
+        return run.labels["user"]
+
+    chat.play([call("pay"), say("Paid.")])
+    agent = chat.agent(tools=paying(None), deps_for=user_of if has_deps_for else None)
+    source = (lambda user: agent.with_(tools=paying(user))) if is_made_for_each_user else agent
+    site = Site(wire, source, anyone, user_decides=["pay"], labels=lambda user: {"user": user})
+    site.agent = agent
+    yes = wire.decision(await site.waiting(), True)
+    assert (await site.post(yes, x_user="bob")).status_code == (200 if has_deps_for else 403)
+    assert (await site.post(yes)).status_code == 200
+    assert paid == ["ann"]

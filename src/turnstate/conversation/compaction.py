@@ -170,7 +170,7 @@ def _size(parts: Parts) -> int:
 def _size_of(lens: Lens, entry: Entry) -> int:
     match entry:
         case UserMessage():
-            return _size(entry.parts)
+            return sum(_size([x.text, *x.media]) for x in read_history(lens.items(entry)))
         case CallResults():
             return sum(_size(told.parts) for _, told in lens.told(entry))
     return _size(list(_lines(lens, entry)))
@@ -179,12 +179,14 @@ def _size_of(lens: Lens, entry: Entry) -> int:
 def _lines(lens: Lens, entry: Entry) -> Iterator[str]:
     match entry:
         case Earlier():
-            for message in read_history(entry.items):
+            for message in read_history(lens.items(entry)):
                 calls = message.calls if message.role == "assistant" else ()
                 yield f"{message.role.capitalize()}: {message.text}"
                 yield from (f"Assistant calls {x.name}({json.dumps(x.arguments)})" for x in calls)
         case UserMessage():
-            yield f"{'System' if entry.is_ours else 'User'}: {' '.join(map(str, entry.parts))}"
+            for message in read_history(lens.items(entry)):
+                said = " ".join([message.text, *map(str, message.media)]).strip()
+                yield f"{'System' if entry.is_ours else 'User'}: {said}"
         case ModelTurn():
             yield from [f"Assistant: {entry.text}"] * bool(entry.text)
             yield from (f"Assistant calls {x.name}({x.text})" for x in entry.reply.calls)

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from turnstate.conversation.phrases import CARRY_ON, repair_request
+from turnstate.conversation.phrases import repair_request
 from turnstate.conversation.view import View, items_before
 from turnstate.errors import RunBusy, UsageError
 from turnstate.journal.beginnings import Duty, Inheritance
 from turnstate.journal.records import Started
+from turnstate.protocols.history.normalising import CARRY_ON
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.duty import duty_of, require_same_agent, require_same_conditions

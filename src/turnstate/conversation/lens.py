@@ -1,10 +1,10 @@
-"""How a conversation's entries are put before one model, after all its compactions."""
+"""How a conversation's entries are put before one model, after its compactions and mends."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from turnstate.conversation.phrases import CARRY_ON, compacted, summary_for_model
+from turnstate.conversation.phrases import compacted, refused, summary_for_model
 from turnstate.conversation.transcript import (
     CallResults,
     Earlier,
@@ -13,10 +13,13 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
-from turnstate.journal.view_changes import Span
+from turnstate.journal.view_changes import Mended, Place, Span
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import ToolResult
+from turnstate.protocols.history.mends import MENDS
+from turnstate.protocols.history.normalising import CARRY_ON
 from turnstate.protocols.history.translation import Origin, as_plain_call, plain_turn, translated
+from turnstate.protocols.objections import MendName
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
@@ -26,7 +29,7 @@ from turnstate.run.state import Run
 class Lens:
     """That of a run at this moment."""
 
-    def __init__(self, run: Run, origin: Origin) -> None:
+    def __init__(self, run: Run, origin: Origin, *, trying: Mended | None = None) -> None:
         self.origin, self.protocol = origin, PROTOCOLS[origin.protocol]
         self.runs = list(run.lineage())[::-1]
         self.shown_of: dict[str, int] = {}
@@ -34,15 +37,34 @@ class Lens:
         self.summary: str | None = None
         self._span: Span | None = None
         self._summarised_in = ""
-        self.key: object = self.origin
-        """The same for two lenses that show the same."""
+        self._mends: list[tuple[MendName, Collection[Place] | None]] = []
+        compaction = mend = None
         for each in self.runs:
+            nonce = each.start.nonce
             for number, (record, summary) in enumerate(each.compactions):
-                self.key = self.origin, each.start.nonce, number
+                compaction = nonce, number
                 self.shown_of |= record.results
                 if record.summarised:
                     self.summary, self._span = summary, record.summarised
-                    self._summarised_in = each.start.nonce
+                    self._summarised_in = nonce
+            if mends := each.mends_in_force:
+                self._take(mends)
+                mend = nonce, len(mends)
+        self._take([trying] if trying else [])
+        self.key: object = origin, compaction, mend
+        """The same for two lenses that show the same."""
+
+    def _take(self, mends: list[Mended]) -> None:
+        for mend in (mend for mend in mends if mend.reader in (None, self.origin)):
+            self._mends.append((mend.mend, None if mend.entries is None else set(mend.entries)))
+
+    @property
+    def alternates(self) -> bool:
+        """Whether the server wants the user and the model to speak in turn."""
+        return any(name == "alternate_roles" for name, _ in self._mends)
+
+    def _mends_of(self, entry: Entry) -> list[MendName]:
+        return [name for name, places in self._mends if places is None or entry.place in places]
 
     @cached_property
     def _wholly_summarised(self) -> dict[str, Run]:
@@ -72,11 +94,19 @@ class Lens:
         return [*words, summary, *entries[count:]]
 
     def told(self, entry: CallResults) -> Iterator[tuple[Call, ToolResult]]:
+        was_refused = "drop_refused" in self._mends_of(entry)
         for call, told in zip(entry.calls, entry.results, strict=True):
+            told = refused(call, told) if was_refused else told
             characters = self.shown_of.get(call.id)
             yield call, told if characters is None else compacted(told, characters)
 
     def items(self, entry: Entry) -> list[JSON]:
+        items = self._unmended(entry)
+        for name in self._mends_of(entry):
+            items = MENDS[name].change(items, self.protocol)
+        return items
+
+    def _unmended(self, entry: Entry) -> list[JSON]:
         protocol = self.protocol
         match entry:
             case Earlier():
@@ -110,9 +140,10 @@ class Lens:
         if not self._is_native(entry.turn):
             told = (replace(x, call=_as_asked(call, x.call)) for call, x in self.told(entry))
             return self.protocol.results(list(told))
-        if entry.as_sent and self.shown_of.keys().isdisjoint(call.id for call in entry.calls):
+        results = [told for _, told in self.told(entry)]
+        if entry.as_sent and results == entry.results:
             return entry.as_sent
-        return self.protocol.results([told for _, told in self.told(entry)])
+        return self.protocol.results(results)
 
 
 def _as_asked(call: Call, wire: WireCall) -> WireCall:

@@ -10,7 +10,7 @@ from turnstate.conversation.inheritance import inheritance
 from turnstate.errors import UsageError
 from turnstate.journal.beginnings import Inheritance
 from turnstate.journal.records import IfBusy, Started
-from turnstate.journal.verdicts import HookVerdict, have_changed
+from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.history.formats import foreign_mark
 from turnstate.protocols.media import Media, Parts
@@ -38,6 +38,19 @@ class Opening:
     @property
     def prompt(self) -> str | None:
         return "\n\n".join(map(str, self.parts)) or None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a message says of whose it is. `deps` are not stored, and so cannot be compared."""
+
+    given: str
+    """As JSON, since Python takes 1 and true for equal, and rules do not."""
+    labels: dict[str, str]
+
+    @classmethod
+    def of(cls, message: Opening | Started) -> "Identity":
+        return cls(json.dumps(message.given or {}, sort_keys=True), message.labels)
 
 
 def checked_opening(protocol: Protocol, prompt: object, history: object) -> Opening:
@@ -148,21 +161,27 @@ def require_same_conversation(earlier: Run, opening: Opening) -> None:
         )
 
 
-def require_same_request(start: Started, opening: Opening, after: str | None) -> None:
-    given, was_after = opening.history, start.inherited and start.inherited.after
-    # What a hook was given is not stored, and so cannot be compared.
-    prompt = start.prompt if have_changed(start.verdicts) else opening.prompt
-    if (start.prompt, was_after, start.history[: len(given)]) != (prompt, after, given):
+def require_same_sender(
+    start: Started, opening: Opening, after: str | None, parent: str | None
+) -> None:
+    """Refuse to take the opening for a repeat if anything but its words differs."""
+    is_given_inherited = parent or (opening.given is None and after and not opening.parts)
+    agreements = {
+        "after=": (start.inherited.after if start.inherited else None) == after,
+        "conversation=": opening.conversation in (None, start.conversation_id)
+        and bool(start.if_busy) == bool(opening.if_busy)
+        and start.parent == parent,
+        "given=": is_given_inherited or Identity.of(start).given == Identity.of(opening).given,
+        "labels=": start.labels == opening.labels,
+    }
+    for name in (name for name, agrees in agreements.items() if not agrees):
         raise UsageError(
-            f"Run {start.run_id!r} exists with another prompt or another after=. Choose a new "
-            "run_id, and pass after= to continue its conversation."
+            f"Run {start.run_id!r} exists with another {name}. A run_id names one run in the whole "
+            "store, so choose a new one."
         )
-    is_in_line = opening.if_busy is not None
-    if (
-        opening.conversation not in (None, start.conversation_id)
-        or bool(start.if_busy) != is_in_line
-    ):
-        raise UsageError(
-            f"Run {start.run_id!r} exists with another conversation=. A run_id names one run in "
-            "the whole store, so choose a new one."
-        )
+
+
+def has_same_words(start: Started, opening: Opening) -> bool:
+    # After a run of another store, the history is a copy of that run's.
+    history = [] if start.inherited and start.inherited.after else start.history
+    return (start.prompt, history) == (opening.prompt, opening.history)

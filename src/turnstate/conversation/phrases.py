@@ -15,7 +15,6 @@ from turnstate.run.call import Call
 NOT_ACCEPTED = "Your answer was not accepted. "
 WAS_INVALID = "Nothing was run. Correct the call and try again."
 AFTER_SOME_EFFECT = "Error, possibly after it had some effect"
-CARRY_ON = "Continue."
 # Only Messages has an error flag, and its imitations ignore it, so the text has to say it.
 _WITHOUT_RESULT = {
     "invalid": "Error: {error}\n" + WAS_INVALID,
@@ -49,6 +48,14 @@ def result_for_model(call: Call, limit: int | None) -> ToolResult:
 
 def compacted(told: ToolResult, characters: int) -> ToolResult:
     text = shortened(told.text, characters) if characters else _DROPPED
+    return replace(told, text=text, data=None, media=())
+
+
+def refused(call: Call, told: ToolResult) -> ToolResult:
+    """Leave a result out, but keep what became of the call, so that no write is made again."""
+    has_succeeded = call.state in ("succeeded", "repeated")
+    fate = "The call succeeded" if has_succeeded else f"The call ended as {call.state!r}"
+    text = f"[{fate}. The rest is left out, since the model refused to go on from it.]"
     return replace(told, text=text, data=None, media=())
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from turnstate.conversation.phrases import repair_request, result_for_model
 from turnstate.journal import records as r
+from turnstate.journal.view_changes import OF_HISTORY, Place
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.media import Parts
@@ -15,7 +16,12 @@ from turnstate.run.state import Run
 
 
 @dataclass(frozen=True, slots=True)
-class Earlier:
+class _Placed:
+    place: Place = field(default=Place("", 0), kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier(_Placed):
     """What was said before the run began and is in no other journal, in the vendor's own JSON."""
 
     items: list[JSON]
@@ -23,7 +29,7 @@ class Earlier:
 
 
 @dataclass(frozen=True, slots=True)
-class UserMessage:
+class UserMessage(_Placed):
     parts: Parts
     is_ours: bool = False
     """turnstate wrote it, to ask for a repair or to carry a task on."""
@@ -33,7 +39,7 @@ class UserMessage:
 
 
 @dataclass(frozen=True, slots=True)
-class ModelTurn:
+class ModelTurn(_Placed):
     """A response that was kept. Lost, cut and refused ones are only in the journal."""
 
     text: str
@@ -52,7 +58,7 @@ class ModelTurn:
 
 
 @dataclass(frozen=True, slots=True)
-class CallResults:
+class CallResults(_Placed):
     """What the model was told about each call of its latest turn."""
 
     results: list[ToolResult]
@@ -82,8 +88,12 @@ class Transcript:
         journal = self._run.journal
         for record in journal[self._records_read :]:
             self._read(record)
-        self._records_read = len(journal)
+            self._records_read += 1
         return self._entries
+
+    @property
+    def _place(self) -> Place:
+        return Place(self._run.start.nonce, self._records_read)
 
     def _read(self, record: r.Record) -> None:
         match record:
@@ -101,19 +111,27 @@ class Transcript:
                 self._due += (self._run.calls[call_id] for call_id in record.call_ids)
             case r.ResultsReturned():
                 results = [result_for_model(call, record.limit) for call in self._due]
-                self._entries.append(CallResults(results, self._due, self._turn, record.as_sent))
+                self._entries.append(
+                    CallResults(results, self._due, self._turn, record.as_sent, place=self._place)
+                )
                 self._due = []
             case r.Checked():
                 self._verdict = self._checked = record
             case r.RepairAsked():
                 request = repair_request(self._verdict.problems)
-                self._entries.append(UserMessage([request], is_ours=True, at=self._replied.at))
+                self._entries.append(
+                    UserMessage([request], is_ours=True, at=self._replied.at, place=self._place)
+                )
             case r.Told():
                 self._entries.append(
-                    UserMessage([record.text], is_ours=True, at=self._run.start.at)
+                    UserMessage(
+                        [record.text], is_ours=True, at=self._run.start.at, place=self._place
+                    )
                 )
             case r.Heard():
-                self._entries.append(UserMessage(record.parts, at=record.at, id=record.id))
+                self._entries.append(
+                    UserMessage(record.parts, at=record.at, id=record.id, place=self._place)
+                )
 
     def _kept_turn(self) -> ModelTurn:
         attempt, replied = self._run.attempts[self._attempts_read - 1], self._replied
@@ -126,13 +144,17 @@ class Transcript:
             is_replaced=replacement is not None,
             is_held_back=attempt.request.is_held_back and checked is None,
             is_paused=replied.establishes == "paused_server_turn",
+            place=self._place,
         )
 
 
 def _opening_of(start: r.Started, origin: Origin) -> Iterator[Entry]:
+    place = Place(start.nonce, 0)
     if start.history:
-        yield Earlier(start.history, origin)
+        yield Earlier(start.history, origin, place=Place(start.nonce, OF_HISTORY))
     if start.parts:
-        yield UserMessage(start.parts, as_sent=start.prompt_as_sent, at=start.at, id=start.run_id)
+        yield UserMessage(
+            start.parts, as_sent=start.prompt_as_sent, at=start.at, id=start.run_id, place=place
+        )
     if start.inherited and start.inherited.nudge:
-        yield UserMessage([start.inherited.nudge], is_ours=True, at=start.at)
+        yield UserMessage([start.inherited.nudge], is_ours=True, at=start.at, place=place)

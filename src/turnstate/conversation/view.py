@@ -5,7 +5,7 @@ from functools import cached_property
 
 from turnstate.conversation.lens import Lens
 from turnstate.conversation.transcript import ModelTurn, Transcript
-from turnstate.protocols.history.mending import Mender
+from turnstate.protocols.history.normalising import Normaliser
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, elements_as_json
@@ -22,7 +22,7 @@ class _Rendered:
     """The items before the run's prompt that no earlier run has settled."""
     open: list[JSON]
     """Those from the latest prompt on."""
-    mender: Mender | None = None
+    normaliser: Normaliser | None = None
     """One that has read all the settled items so far. Only the latest run keeps it."""
 
     @cached_property
@@ -33,12 +33,12 @@ class _Rendered:
 class View:
     """A pure function of the journals.
 
-    It only grows, which prompt caches rely on, until a compaction or another model makes it stale.
+    It only grows, which prompt caches rely on, until a record edits it or changes its reader.
     """
 
     def __init__(self, run: Run) -> None:
         self._run, self._lens = run, (lens := Lens(run, run.origin))
-        self._made_for = run.origin, len(run.compactions)
+        self._made_for = _edits_of(run)
         self._transcript = Transcript(run)
         self._past = _rendered(lens, lens.runs[:-1])
         self._items = _joined(lens, self._past, has_prompt=run.interrupts)
@@ -47,7 +47,7 @@ class View:
 
     @property
     def is_stale(self) -> bool:
-        return self._made_for != (self._run.origin, len(self._run.compactions))
+        return self._made_for != _edits_of(self._run)
 
     def items(self) -> list[JSON]:
         entries, lens, read = self._transcript.entries(), self._lens, self._entries_read
@@ -58,23 +58,23 @@ class View:
         self._entries_read = len(entries)
         return self._items
 
-    def mended_items(self) -> list[JSON]:
-        """As they are sent."""
+    def items_to_send(self) -> list[JSON]:
+        """Return the items, with what any server would reject put right."""
         items = self.items()
-        return self._mender.mended(items)
+        return self._normaliser.normalised(items)
 
     @cached_property
-    def _mender(self) -> Mender:
-        mender = Mender(self._lens.protocol)
+    def _normaliser(self) -> Normaliser:
+        normaliser = Normaliser(self._lens.protocol, alternates=self._lens.alternates)
         if not self._past:
-            return mender
+            return normaliser
         for rendered in reversed(self._past):
-            if kept := rendered.mender:
-                mender, rendered.mender = kept.copy(), None
+            if kept := rendered.normaliser:
+                normaliser, rendered.normaliser = kept.copy(), None
                 break
-        mender.mended(self._items[: sum(len(x.settled) for x in self._past)])
-        self._past[-1].mender = mender
-        return mender.copy()
+        normaliser.normalised(self._items[: sum(len(x.settled) for x in self._past)])
+        self._past[-1].normaliser = normaliser
+        return normaliser.copy()
 
     def encoded_past(self) -> tuple[list[JSON], list[bytes]]:
         """The items that earlier runs have settled, and each run's as JSON."""
@@ -87,6 +87,10 @@ class View:
             return None
         self.items()
         return replace(anchor, length=self._up_to_latest_turn)
+
+
+def _edits_of(run: Run) -> object:
+    return run.origin, len(run.compactions), len(run.mends)
 
 
 def items_before(earlier: Run, origin: Origin, *, has_prompt: bool) -> list[JSON]:

@@ -8,16 +8,19 @@ from typing import Any
 
 from turnstate.conversation.inheritance import require_continuable, require_final, with_own_copy
 from turnstate.conversation.opening import (
+    Opening,
+    has_same_words,
     part_of,
     require_same_conversation,
-    require_same_request,
+    require_same_sender,
     start_record,
 )
 from turnstate.driver.calls.delegation import Outer
 from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import ConversationBlocked, HandedOver, UnknownRun
+from turnstate.errors import ConversationBlocked, HandedOver, UnknownRun, UsageError
 from turnstate.journal.records import Heard, Started
+from turnstate.journal.verdicts import block_in, have_changed
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.folding import fold
 from turnstate.run.plan import Plan
@@ -28,25 +31,51 @@ from turnstate.tools.declare import Context
 from turnstate.tools.hooks import on_prompt
 
 
-async def is_repeat(store: Store, request: RunRequest) -> bool:
-    """Another run under its id raises."""
+async def is_repeat(
+    runtime: Runtime, request: RunRequest, deps: Any, outer: Outer | None = None
+) -> bool:
+    """Return whether this very request was made before. Another run under its id raises."""
+    if request.run_id is None:
+        return False
     try:
-        start = await _stored_start(store, request.run_id) if request.run_id else None
+        start = await _stored_start(runtime.store, request.run_id, request.opening)
     except UnknownRun:
         return False
-    if start:
-        require_same_request(start, request.opening, request.after_id)
-    return start is not None
+    parent = outer.start.run_id if outer else None
+    require_same_sender(start, request.opening, request.after_id, parent)
+    if not await says_the_same(runtime.plan, start, request.opening, deps):
+        raise UsageError(
+            f"Run {start.run_id!r} exists with another prompt or history=, as any hooks leave "
+            "them. Choose a new run_id, and pass after= to continue its conversation."
+        )
+    return True
 
 
-async def _stored_start(store: Store, run_id: str) -> Started:
+async def says_the_same(plan: Plan, start: Started, opening: Opening, deps: Any) -> bool:
+    """Compare an opening's words with those that a run was stored with.
+
+    What a hook has replaced is gone, and a digest of it would give a short secret away. So the
+    hooks are asked again. A run that they blocked has no words, and no answer to give away.
+    """
+    if start.is_blocked or has_same_words(start, opening):
+        return True
+    if not have_changed(start.verdicts):
+        return False
+    context = Context(deps, start.run_id, "", "", start.conversation_id)
+    return has_same_words(start, await on_prompt(plan, opening, context))
+
+
+async def _stored_start(store: Store, run_id: str, opening: Opening) -> Started:
     try:
         return fold((await store.read(run_id))[:1]).start
     except HandedOver as message:
         receiver = fold(await store.read(message.receiver))
         heard = next(x for x in receiver.journal if isinstance(x, Heard) and x.id == run_id)
-        start = replace(receiver.start, run_id=run_id, inherited=None, if_busy="steer")
-        return replace(start, parts=heard.parts, verdicts=heard.verdicts)
+        # A message that was taken in keeps no labels and no history of its own.
+        start = replace(receiver.start, labels=opening.labels, history=[], inherited=None)
+        return replace(
+            start, run_id=run_id, if_busy="steer", parts=heard.parts, verdicts=heard.verdicts
+        )
 
 
 async def create(
@@ -68,22 +97,21 @@ async def create(
     store, opening, after = runtime.store, request.opening, request.after
     earlier = None if after is None else await _read(store, after)
     conversation = earlier.start.conversation_id if earlier else opening.conversation or ""
-    passage = await on_prompt(
-        plan, opening.parts, Context(deps, lease.run_id, "", "", conversation)
-    )
+    opening = await on_prompt(plan, opening, Context(deps, lease.run_id, "", "", conversation))
+    has_prompt, is_blocked = bool(request.opening.parts), bool(block_in(opening.verdicts))
     if earlier:
-        if not opening.parts:
+        if not has_prompt:
             earlier.ledger = (await store.ledger(earlier.start)).with_missing(earlier.ledger)
         require_same_conversation(earlier, opening)
-        require_continuable(plan, earlier, has_prompt=bool(opening.parts))
-        if has_deps is False and not opening.parts:
+        require_continuable(plan, earlier, has_prompt=has_prompt)
+        if has_deps is False and not has_prompt:
             runtime.require_deps(earlier)
-        if earlier.state == "awaiting_approval" and not passage.block:
+        if earlier.state == "awaiting_approval" and not is_blocked:
             await _require_nothing_queued(store, earlier)
             require_final(earlier := await supersede(earlier.id))
     # A blocked message must not steer, nor take anything's place.
-    if_busy = opening.if_busy and ("wait" if passage.block else opening.if_busy)
-    opening = replace(opening, parts=passage.value, verdicts=passage.verdicts, if_busy=if_busy)
+    if is_blocked and opening.if_busy:
+        opening = replace(opening, if_busy="wait")
     start = start_record(
         *(plan, opening, earlier),
         run_id=lease.run_id,
@@ -104,7 +132,7 @@ async def create(
             raise
         stored = await store.create(lease, with_own_copy(start), is_named=is_named)
     if stored is None:
-        await is_repeat(store, request)
+        await is_repeat(runtime, request, deps, outer)
     return stored
 
 

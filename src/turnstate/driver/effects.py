@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from turnstate.conversation.compaction import next_step
+from turnstate.conversation.mending import next_mend
 from turnstate.conversation.view import View
 from turnstate.driver.backoff import Backoff, WaitStrategy
 from turnstate.driver.event_queue import EventQueue
@@ -69,6 +70,7 @@ class Effects:
         self._farewells: list[asyncio.Task[None]] = []
         self._timers: list[asyncio.TimerHandle] = []
         self._response: asyncio.Task[None] | None = None
+        self._deadline = hooks.deadline_in(plan.limits.seconds)
         self._first_tuning: Tuning | None = None
         self._view: View | None = None
         self._strategy = backoff
@@ -79,6 +81,7 @@ class Effects:
     def start_clock(self, seconds_left: float | None) -> None:
         if seconds_left is None or self._run.stopping:
             return
+        self._deadline = hooks.deadline_in(seconds_left)
         if seconds_left > 0:
             self._timers.append(self._loop.call_later(seconds_left, self.events.stop, "deadline"))
         else:
@@ -90,6 +93,8 @@ class Effects:
                 self._start_response(self._generation(effect))
             case fx.Compact():
                 self.events.put(next_step(self._run, self._plan.compaction, time.time()))
+            case fx.Mend():
+                self.events.put(next_mend(self._run))
             case fx.Summarise(asked=asked):
                 self._spawn(partial(self._summarise, asked))
             case fx.AskHooks(call=call):
@@ -140,7 +145,9 @@ class Effects:
         if (call := self._run.calls[event.call_id]).has_ended or not hooks.brings_content(event):
             return event
         asked = self._plan.hooks.at("after_call")
-        return await hooks.after_call(asked, call, event, self._context(call))
+        grace = 0 if call.effect == "read" else self._plan.limits.grace_seconds
+        deadline = self._deadline + grace
+        return await hooks.after_call(asked, call, event, self._context(call), deadline)
 
     def forget_view(self) -> None:
         self._view = None
@@ -169,7 +176,7 @@ class Effects:
             self._view = View(self._run)
         plan, view = self._plan, self._view
         self._first_tuning = since = self._first_tuning or effect.draft.tuning
-        body = plan.requests.body(effect.draft, view.mended_items(), view.located(effect.anchor))
+        body = plan.requests.body(effect.draft, view.items_to_send(), view.located(effect.anchor))
         return partial(self._generate, effect, body, view, since)
 
     async def _generate(

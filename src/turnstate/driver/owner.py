@@ -220,7 +220,8 @@ class Owner(ABC):
             summarise=partial(self._summarise, run),
             viewer=self._viewer,
         )
-        if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch):
+        joins_line = isinstance(event, e.Begin) and run.awaits_turn
+        if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch) and not joins_line:
             effects.start_clock(self._seconds_left(run))
         await drive(
             plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe

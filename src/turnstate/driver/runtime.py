@@ -1,6 +1,7 @@
 """What all runs of one agent share, and what has to be found out before each of them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import NoneType
@@ -20,6 +21,7 @@ from turnstate.run.state import Run
 from turnstate.run.strategies import Summarise
 from turnstate.store.base import Store
 from turnstate.store.memory.store import MemoryStore
+from turnstate.store.summaries import RunSummary
 from turnstate.support.threads import in_thread
 from turnstate.task.fitting import named_tools
 from turnstate.tools import invocation
@@ -32,6 +34,9 @@ from turnstate.transport.prices import Price, find_price
 
 if TYPE_CHECKING:
     from turnstate.transport.connection import CannotSend, Connection
+
+
+DepsFor = Callable[[RunSummary], Awaitable[Any]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Runtime:
     outer_hooks: Sequence[Hook] = ()
     """Those of the runs around this one."""
     label: str | None = None
+    deps_for: DepsFor | None = None
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
@@ -143,14 +149,26 @@ class Runtime:
             lambda plan, _: plan, plan, toolbox, None, None, self.store, self.trace_content
         )
 
-    def require_deps(self, run: Run) -> None:
-        """Going on without the `deps` that a run had would spend its approvals on failures."""
+    async def deps_of(self, run_id: str) -> Any:
+        """Return what `deps_for` makes of the run, or of the outermost one around it."""
+        assert self.deps_for
+        summary = await self.store.summary(run_id)
+        while summary.parent:
+            summary = await self.store.summary(summary.parent)
+        return await asyncio.wait_for(self.deps_for(summary), self.plan.limits.seconds)
+
+    def needs_deps_for(self, run: Run) -> bool:
+        """Whether the run had deps, and something here can read them."""
         # A journal of format 1 does not say, so there the tools' types have to.
         needs_them = Runtime._reads_deps if run.duty else Runtime._needs_deps
-        if (not run.duty or run.duty.has_deps) and any(map(needs_them, self.everyone())):
+        return (not run.duty or run.duty.has_deps) and any(map(needs_them, self.everyone()))
+
+    def require_deps(self, run: Run) -> None:
+        """Refuse to go on without the run's deps, which would spend its approvals on failures."""
+        if self.needs_deps_for(run):
             raise UsageError(
                 f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
-                "(--deps on the command line). Nothing was changed."
+                "(--deps on the command line), or give the agent a deps_for=. Nothing was changed."
             )
 
     def _deps_types(self) -> list[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.conversation.compaction import text_to_summarise
-from turnstate.conversation.opening import Opening
+from turnstate.conversation.opening import Identity, Opening
 from turnstate.driver.calls import outside
 from turnstate.driver.calls.delegation import Outer, delegate
 from turnstate.driver.creation import create, is_repeat
@@ -45,7 +45,6 @@ from turnstate.store.base import Lease
 class Neighbours:
     """What a session needs when it moves another run of its conversation on."""
 
-    deps_for: Callable[[str], Awaitable[Any]] | None = None
     on_superseded: Callable[[str], Awaitable[None]] | None = None
 
 
@@ -62,8 +61,12 @@ class Session(Sender):
     ) -> None:
         super().__init__(runtime, deps, viewer, outer, is_detached=is_detached)
         self._neighbours = neighbours or Neighbours()
+        self._sender: Identity | None = None
+        """That of the message which this session sees through."""
+        self._has_deps_settled = deps is not None or outer is not None
 
     async def start(self, request: RunRequest) -> Run:
+        self._sender, self._has_deps_settled = Identity.of(request.opening), True
         begin = self._send if request.opening.if_busy else self._start
         run = await begin(request)
         # The run that a steering message was left with is not its sender's to drive.
@@ -73,7 +76,7 @@ class Session(Sender):
     async def _start(self, request: RunRequest) -> Run:
         start, lease = None, self._lease(request.run_id)
         with self._presence.announcing(self, request.run_id):
-            if not await is_repeat(self._store, request):
+            if not await is_repeat(self._runtime, request, self._deps, self._outer):
                 prepared = await self._prepared(self._runtime, None, lease)
                 start = await self._create(prepared.plan, request, lease, self._deps is not None)
         if start is None:
@@ -93,8 +96,16 @@ class Session(Sender):
         return lease.run_id
 
     async def _help(self, run_id: str, how: Help) -> Run | None:
-        deps_for = self._neighbours.deps_for
-        deps = await deps_for(run_id) if deps_for else self._deps
+        deps = None
+        if not self._runtime.deps_for:
+            theirs = fold((await self._store.read(run_id))[:1]).start
+            if self._sender == Identity.of(theirs):
+                deps = self._deps
+            elif how == "resume":
+                raise UsageError(
+                    f"Run {run_id!r} was begun with another given= or other labels=, so these deps "
+                    "may be another user's. Resume it yourself, or give the agent a deps_for=."
+                )
         helper = Session(self._runtime, deps, neighbours=self._neighbours)
         helper._is_helper = True
         work = helper.resume(run_id, ()) if how == "resume" else getattr(helper, how)(run_id)
@@ -107,6 +118,8 @@ class Session(Sender):
         self._take_over = take_over or self._outer is not None
         self._drops_files |= take_over
         may_leave = not self._outer and outside.are_deliveries(decisions)
+        if decisions:
+            await self._find_deps(run_id)
         if not self._outer:
             run_id, decisions = await outside.received(
                 self._runtime, run_id, decisions, self._deps, take_over=take_over
@@ -153,6 +166,7 @@ class Session(Sender):
             if not run.is_busy:
                 self._require_resumable(run, () if self._outer else decisions)
                 return run
+        await self._find_deps(run_id)
         lease, run = await self._claim(run_id)
         async with self._holding(run, lease):
             if self._outer:
@@ -162,11 +176,12 @@ class Session(Sender):
                 early = outside.early_for_inner_runs(run, decisions)
                 decisions = [x for x in decisions if x not in early]
             self._require_resumable(run, decisions)
+            self._sender = self._sender or Identity.of(run.start)
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
             if run.is_over:
                 return run
-            if self._deps is None and not run.stopping:
+            if self._deps is None and not (run.stopping or self._events.stopped.done()):
                 runtime.require_deps(run)
             if run.awaits_turn:
                 if not (self._take_over or self._is_helper):
@@ -203,7 +218,9 @@ class Session(Sender):
         if summary.parent and not self._outer and not await self._has_ended(summary.parent):
             raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
         run = fold(await self._store.read(run_id))
-        require_same_protocol(self._runtime.serving(run).plan, run)
+        require_same_protocol(plan := self._runtime.serving(run).plan, run)
+        if any(hook.takes_context for hook in plan.hooks.at("after_call")):
+            await self._find_deps(run_id)
         while True:
             # Each time, as a message may be withdrawn, and sent again under the same id.
             await self._store.ask_to_stop(run_id)
@@ -223,6 +240,19 @@ class Session(Sender):
             await tell(run_id)
         return run
 
+    async def _find_deps(self, run_id: str) -> None:
+        """Ask the agent's `deps_for`, once, unless the caller has brought deps."""
+        if self._has_deps_settled or self._runtime.deps_for is None:
+            return
+        self._has_deps_settled = True
+        asking = self.loop.create_task(self._runtime.deps_of(run_id))
+        try:
+            await self._pause(None, asking)
+        finally:
+            is_unfinished = asking.cancel()
+        if not is_unfinished:
+            self._deps = asking.result()
+
     def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
         plan, parent = self._runtime.serving(run).plan, run.start.parent
         if run.kind != "final" and parent and not self._outer:
@@ -236,13 +266,17 @@ class Session(Sender):
     async def _create(
         self, plan: Plan, request: RunRequest, lease: Lease, has_deps: bool | None
     ) -> Started | None:
-        return await create(
+        began = self.loop.time()
+        start = await create(
             *(self._runtime, plan, request, lease),
             deps=self._deps,
             has_deps=has_deps,
             outer=self._outer,
             supersede=lambda run_id: Session(self._runtime).supersede(run_id),
         )
+        if plan.hooks.at("on_prompt"):
+            self._preparing_seconds += self.loop.time() - began
+        return start
 
     async def _has_ended(self, run_id: str) -> bool:
         try:

@@ -1,9 +1,11 @@
 """The records that make a request differ from what was said: who reads it, and what is left out."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from turnstate.journal.tags import tagged
 from turnstate.protocols.history.translation import Origin
+from turnstate.protocols.objections import MendName
 from turnstate.protocols.reply import Reply
 
 
@@ -84,4 +86,45 @@ class Summarised:
     attempts: list[SummaryAttempt]
 
 
-ViewChange = ModelChanged | HandedOff | Compacted | NotCompacted | SummaryAsked | Summarised
+class Place(NamedTuple):
+    """Where an entry of a transcript comes from: a run, and a record of its journal."""
+
+    nonce: str
+    record: int
+
+
+OF_HISTORY = -1
+"""In a `Place`, it stands for the history that the run began with."""
+
+
+@tagged("mended")
+@dataclass(frozen=True, slots=True)
+class Mended:
+    """A part of the history that a server has rejected is left out or replaced.
+
+    It holds for later runs too, once a response has come after it.
+    """
+
+    mend: MendName
+    reader: Origin | None
+    """The model for which it holds. None for all."""
+    entries: list[Place] | None = None
+    """None for all, and for those to come."""
+
+
+@tagged("not_mended")
+@dataclass(frozen=True, slots=True)
+class NotMended:
+    """No mend is left that would meet the server's objection."""
+
+
+ViewChange = (
+    ModelChanged
+    | HandedOff
+    | Compacted
+    | NotCompacted
+    | SummaryAsked
+    | Summarised
+    | Mended
+    | NotMended
+)

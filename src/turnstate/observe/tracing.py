@@ -154,7 +154,9 @@ class RunTrace:
             "gen_ai.response.id": reply.response_id,
             "gen_ai.response.finish_reasons": [reason] if reason else None,
             "gen_ai.usage.input_tokens": usage and usage.input_tokens,
-            "gen_ai.usage.output_tokens": usage and usage.output_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens
+            if usage and not usage.unknown_attempts
+            else None,
             "gen_ai.usage.cache_read.input_tokens": usage and usage.cached_tokens,
             "gen_ai.usage.cache_creation.input_tokens": usage and usage.cache_write_tokens,
             "turnstate.transport": reply.transport,

@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from turnstate.journal.verdicts import block_in
 from turnstate.journal.view_changes import ModelChanged
 from turnstate.machine.spec import ANY_WIRE_WORD
+from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_tools import may_have_effects
 from turnstate.run.answer.markup import WRITTEN_CALL
@@ -17,6 +18,7 @@ from turnstate.run.state import Run
 _QUOTE_LIMIT = 300
 _MOST_DOUBTS = 5
 _SETTLED = ("unknown", "applied")
+_NO_WAY_LEFT = ("not_compacted", "summary_due", "not_mended")
 _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
     "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
@@ -128,6 +130,9 @@ def _detours(run: Run) -> Iterator[str]:
         yield f"The agent {run.holder!r} has the conversation."
     if count := len(run.compactions):
         yield f"The conversation was compacted {'once' if count == 1 else f'{count} times'}."
+    helped = (x for x in run.mends_in_force if x.entries != [])
+    if mends := dict.fromkeys(MENDS[x.mend].says for x in helped):
+        yield f"The history was mended for the server: {'; '.join(mends)}."
     for summary in [x for x in run.summaries if x.ended and not x.is_used][-1:]:
         yield f"A summary was not used: {summary.why_unused}."
     if run.kind == "final" and run.unanswered:
@@ -147,7 +152,7 @@ def _ending(run: Run) -> Iterator[str]:
     if run.state in ("exhausted", "rejected"):
         yield from _invalid_calls(run)
     is_about_reply = last.source in ("generating", "retrieving") or last.trigger == "dispatch"
-    is_about_reply |= (last.source, last.dest) == ("compacting", "incomplete")
+    is_about_reply |= last.trigger in _NO_WAY_LEFT
     if is_about_reply and (fullest := run.attempt.fullest):
         if fullest.reply.transport == "abandoned":
             yield "A response was under way; what became of it is not known."
@@ -157,7 +162,7 @@ def _ending(run: Run) -> Iterator[str]:
         yield f"To give it a meaning, add a row for {_quote(last.trigger)!r} to your own machine."
     if run.state == "unknown_disconnect" and _server_may_have_acted(run):
         yield "A tool that the server runs may have had effects; check before you go on."
-    if run.state == "incomplete" and (last.trigger == "http_error" or last.source == "compacting"):
+    if run.state == "incomplete" and last.trigger in ("http_error", *_NO_WAY_LEFT):
         yield _OVERFLOW
         if run.holder:
             yield "The model is that of the agent which has the conversation, so change it there."

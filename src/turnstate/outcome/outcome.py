@@ -219,9 +219,14 @@ class Outcome(Generic[T]):
     @property
     def cost(self) -> float | None:
         """US dollars at list prices. None if any part is unknown; `usage.cost` has the rest."""
-        parts = [*(usage for _, usage in self._own_usage()), *(call.usage for call in self.calls)]
-        is_priced = all(part.cost is not None for part in parts if part)
-        return self.usage.cost if is_priced and not self.usage.unknown_attempts else None
+        parts = [usage for _, usage in self._own_usage()]
+        for call in self.calls:
+            parts += call.usage_by_model.values() or filter(None, [call.usage])
+        # An inner run that asked no model has used nothing, whatever the prices.
+        parts = [part for part in parts if part != Usage()]
+        if any(part.cost is None or part.unknown_attempts for part in parts):
+            return None
+        return self.usage.cost or 0.0
 
     @property
     def server_actions(self) -> list[ServerAction]:

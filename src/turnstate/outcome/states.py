@@ -12,6 +12,7 @@ class State(StrEnum):
     BACKING_OFF = "backing_off"
     COMPACTING = "compacting"
     SUMMARISING = "summarising"
+    MENDING = "mending"
     FALLING_BACK = "falling_back"
     HANDING_OFF = "handing_off"
     RETRIEVING = "retrieving"

@@ -116,6 +116,8 @@ class Protocol(ABC):
     leaves_server_calls_open: ClassVar[bool] = False
     """Whether a response may end on a call to a server's tool, which runs in the next one."""
     image_limit: ClassVar[ImageLimit] = ImageLimit()
+    signs_history: ClassVar[bool] = False
+    """Whether reasoning is valid only after the very history that it was written after."""
     needs_turn_after_results: ClassVar[bool] = False
     """Whether some of its servers take no user's message straight after a tool's."""
 

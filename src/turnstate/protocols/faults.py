@@ -19,7 +19,10 @@ _TRANSIENT_WORDS = {
     *("serviceUnavailableException", "modelTimeoutException"),
 }
 _NO_CREDIT_WORDS = {"insufficient_quota", "credit_balance_exhausted", "billing_not_active"}
-_NO_CREDIT_TEXT = "credit balance is too low"
+_NO_CREDIT_TEXT = re.compile(
+    r"(?i)credit balance is too low|specified (workspace )?API usage limits|spend(ing)? (limit|cap)"
+    r"|billing hard limit|key limit exceeded|budget has been exceeded"
+)
 _POLICY_WORDS = {
     *("bio_policy", "misalignment_policy_violation", "image_content_policy_violation"),
     *("content_filter", "content_policy_violation"),
@@ -37,6 +40,7 @@ _OVERFLOW_TEXT = re.compile(
     r"|must be at least 1, got -",
     re.IGNORECASE,
 )
+_BYTES_TEXT = re.compile(r"(?i)payload size exceeds|request (body|entity) (is )?too large")
 _MALFORMED_CALL = re.compile(
     r"(?i)tool_use_failed|output_parse_failed|malformed_function_call"
     r"|(error parsing|failed to parse) tool call|failed to parse input at pos"
@@ -66,7 +70,7 @@ class Fault:
 
     @property
     def is_out_of_credit(self) -> bool:
-        if self.status == 402 or _NO_CREDIT_TEXT in self.message:
+        if self.status == 402 or _NO_CREDIT_TEXT.search(self.message):
             return True
         return any(word in _NO_CREDIT_WORDS or "spend_limit" in word for word in self._words)
 
@@ -90,9 +94,29 @@ class Fault:
 
     @property
     def is_context_overflow(self) -> bool:
-        if self._words & _OVERFLOW_WORDS:
+        if self._words & _OVERFLOW_WORDS or self.has_too_many_bytes:
             return True
         return self.status != 429 and bool(_OVERFLOW_TEXT.search(self.message))
+
+    @property
+    def has_too_many_bytes(self) -> bool:
+        if self.status == 413 or "request_too_large" in self._words:
+            return True
+        return bool(_BYTES_TEXT.search(self.message))
+
+    @property
+    def remedies(self) -> list[objections.Remedy]:
+        """The ways to mend the history that may meet it, the gentlest first."""
+        if self.has_too_many_bytes:
+            return [objections.FOR_BYTES, *objections.FOR_OVERFLOW]
+        if self.is_context_overflow:
+            return objections.FOR_OVERFLOW
+        if self.status not in objections.HISTORY_STATUSES:
+            return []
+        said = " ".join([self.message, *self._words])
+        return [
+            x for words, remedies in objections.TO_HISTORY if words.search(said) for x in remedies
+        ]
 
     @property
     def objects_to_cap(self) -> bool:

@@ -19,7 +19,7 @@ class Tuning:
     """The most that is worth asking of this server, whatever the prompt."""
     without: list[Addition] = field(default_factory=list)
     stale_reasoning: str | None = None
-    """A digest of the latest thinking block that is left out, with all before it."""
+    """Formats 1 and 2 noted here which thinking was left out. A mend now does that."""
 
 
 _NOTHING = Tuning()

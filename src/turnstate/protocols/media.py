@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -12,6 +13,12 @@ from turnstate.errors import UsageError
 TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 MAX_BYTES = 32 * 2**20
 _HEAD_OF_AN_IMAGE = 2**19
+_MARKS = {
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +79,15 @@ class ImageLimit:
 
 
 OPENAI_IMAGES = ImageLimit(base64_bytes=20 * 2**20 * 4 // 3)
+
+
+def image_type(data: str) -> str | None:
+    """Return the type that an image in base64 really has, if it is one that models take."""
+    try:
+        head = base64.b64decode(data[:16], validate=True)
+    except ValueError:
+        return None
+    return next((type for mark, type in _MARKS.items() if re.match(mark, head, re.DOTALL)), None)
 
 
 def _longest_side(data: str) -> int:

@@ -1,7 +1,7 @@
 """The words in which servers object to a request."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from turnstate.protocols.learnt import Addition
 
@@ -33,9 +33,92 @@ TO_ADDITIONS: list[tuple[Addition, re.Pattern[str]]] = [
         ]
     )
 ]
-TO_REASONING = re.compile(
-    r"invalid `?signature`? in `?thinking|bound to a different conversation", re.I
-)
+
+MendName = Literal[
+    "empty_reasoning",
+    "blank_reasoning",
+    "skip_signatures",
+    "close_tool_loop",
+    "drop_reasoning",
+    "retell_server_work",
+    "alternate_roles",
+    "drop_images",
+    "drop_pdfs",
+    "drop_media",
+    "cut_texts",
+    "drop_refused",
+]
+Reach = Literal[
+    "always",  # every entry of the transcript, also those to come
+    "so_far",
+    "older_half",  # of the entries that the mend would change
+    "unanswered",  # since the model's latest turn
+    "left_over",  # unanswered, and from before the message at hand
+    "latest",
+]
+Remedy = tuple[MendName, Reach]
+
+# Local servers answer 500 when their template raises, and gateways 404 when no model fits.
+HISTORY_STATUSES = (*STATUSES, 404, 415, 500, None)
+FOR_BYTES: Remedy = ("drop_media", "older_half")
+FOR_OVERFLOW: list[Remedy] = [("cut_texts", "left_over"), ("drop_media", "left_over")]
+_CLOSE_LOOP: Remedy = ("close_tool_loop", "latest")
+
+# Of all the rows that fit, the first remedy that changes the request is taken.
+TO_HISTORY: list[tuple[re.Pattern[str], list[Remedy]]] = [
+    (re.compile(words, re.IGNORECASE), remedies)
+    for words, remedies in list[tuple[str, list[Remedy]]](
+        [
+            (  # DeepSeek, Kimi
+                r"reasoning_content.{0,60}(passed back|is missing)|missing .?reasoning_content",
+                [("empty_reasoning", "always"), ("blank_reasoning", "always"), _CLOSE_LOOP],
+            ),
+            (  # Gemini
+                r"missing an? .?thought.signature",
+                [("skip_signatures", "always"), _CLOSE_LOOP],
+            ),
+            (  # Anthropic, and DeepSeek on its protocol
+                r"expected .?thinking|must start with a thinking|thinking.{0,60}passed back",
+                [_CLOSE_LOOP],
+            ),
+            (  # Groq, Mistral, Cerebras
+                r"messages.{0,80}(reasoning|extra_content|thought_signature)"
+                r".{0,60}(unsupported|not permitted|not supported)",
+                [("drop_reasoning", "always")],
+            ),
+            (  # Anthropic, Gemini
+                r"invalid .?signature.? in .?thinking|bound to a different conversation"
+                r"|thinking\.(signature|thinking)|thinking.? blocks?.{0,60}(must contain|modified)"
+                r"|(invalid|corrupted) thought.signature|thought.signature is not valid",
+                [("drop_reasoning", "so_far")],
+            ),
+            (  # Responses, Anthropic's web search
+                r"encrypted.(content|index)|item with id '.{0,100}' not found"
+                r"|provided without its required",
+                [("drop_reasoning", "so_far"), ("retell_server_work", "so_far")],
+            ),
+            (  # The templates of Mistral and Gemma, DeepSeek, Bedrock
+                r"roles? (must|should) alternate|(successive|consecutive) .?(user|assistant)"
+                r"|first message must use the .?user|must start with a user",
+                [("alternate_roles", "always")],
+            ),
+            (
+                r"too (many|much) (images|media|documents)|many-image|\d (images|image\(s\))"
+                r"|image count|number of (images|media)|\d PDF pages",
+                [FOR_BYTES],
+            ),
+            (  # One that is damaged, or a model that takes none.
+                r"\bimages?\b|image_url|input_image|invalid_image|image_parse|multi-?modal|\bvision",
+                [("drop_images", "unanswered"), ("drop_images", "so_far")],
+            ),
+            (
+                r"\bpdfs?\b|\bdocument\b|input_file|file_data|\bfile\b.{0,40}(expected|support)"
+                r"|multi-?modal",
+                [("drop_pdfs", "unanswered"), ("drop_pdfs", "so_far")],
+            ),
+        ]
+    )
+]
 TO_CAP = re.compile(
     r"max_(completion_|output_|new_)?tokens|(in|for) the (completion|output)"
     r"|requested [\d,]+ output tokens|Limit [\d,]+, Requested"

@@ -31,7 +31,7 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     unknown_attempts: int = 0
-    """Attempts that may have used tokens but reported none. The counts are then a lower bound."""
+    """Attempts that may have used more tokens than they reported. The counts are then a floor."""
     cache_write_1h_tokens: int = 0
     web_searches: int = 0
     cost: float | None = None

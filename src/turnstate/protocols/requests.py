@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from turnstate.protocols.base import Request, ToolSchema, at_path, from_path, overlay, unforced
-from turnstate.protocols.history.mending import CACHE_MARK, with_cache_mark, without_reasoning
+from turnstate.protocols.history.normalising import CACHE_MARK, with_cache_mark
 from turnstate.protocols.learnt import Addition, Tuning
 from turnstate.protocols.model_spec import CacheMark, ModelSpec
 from turnstate.protocols.server_state import WAYS, Anchor, Way, basis_for
@@ -115,8 +115,6 @@ class RequestBuilder:
 
     def body(self, draft: Draft, history: Sequence[JSON], anchor: Anchor | None) -> Object:
         """With an anchor, the part of the history that the server holds is left out."""
-        if draft.tuning.stale_reasoning:
-            history = without_reasoning(history, through=draft.tuning.stale_reasoning)
         if draft.marks_cache:
             history = with_cache_mark(history)
         name = self.model.protocol.history_field

@@ -1,14 +1,12 @@
 """How the next request differs, after a response was cut or the server objected."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from turnstate.protocols import objections
-from turnstate.protocols.history.mending import reasoning_digest
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.requests import Draft, RequestBuilder
-from turnstate.protocols.values import JSON
 
 _SMALLEST_CAP = 256
 _CAP_GROWTH_LIMIT = 4
@@ -32,8 +30,6 @@ class Tuner:
     replies: Sequence[Reply]
     """To each request of this turn so far."""
     draft: Callable[[Tuning], Draft]
-    history: Iterator[JSON]
-    """The latest item first."""
 
     def raised_cap(self) -> Tuning | None:
         if not (first := self.builder.first_cap):
@@ -81,10 +77,6 @@ class Tuner:
         error, tuning = self.replies[-1].error, self.tuning
         if not error or error.status not in objections.STATUSES:
             return None
-        if objections.TO_REASONING.search(error.message):
-            latest = next(filter(None, map(reasoning_digest, self.history)), None)
-            is_new = latest not in (None, tuning.stale_reasoning)
-            return replace(tuning, stale_reasoning=latest) if is_new else None
         for addition, words in objections.TO_ADDITIONS:
             if words.search(error.message) and addition not in tuning.without:
                 less = replace(tuning, without=sorted([*tuning.without, addition]))

@@ -18,7 +18,9 @@ from turnstate.run.resuming.resumption import give_up_calls, resume
 from turnstate.run.state import Run
 from turnstate.run.step import Step
 
-_COMPACTION_TRIGGERS = {
+_VIEW_TRIGGERS = {
+    v.Mended: "mended",
+    v.NotMended: "not_mended",
     v.Compacted: "compacted",
     v.NotCompacted: "not_compacted",
     v.SummaryAsked: "summary_due",
@@ -61,8 +63,15 @@ def decide(
             step.fire("admit")
         case e.Switch():
             step.fire("switched")
-        case v.Compacted() | v.NotCompacted() | v.SummaryAsked() | v.Summarised():
-            _take(step, event, _COMPACTION_TRIGGERS[type(event)])
+        case (
+            v.Compacted()
+            | v.NotCompacted()
+            | v.SummaryAsked()
+            | v.Summarised()
+            | v.Mended()
+            | v.NotMended()
+        ):
+            _take(step, event, _VIEW_TRIGGERS[type(event)])
         case r.Acknowledged():
             step.record(event)
         case r.OpenedOnServer():

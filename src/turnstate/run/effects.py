@@ -27,6 +27,11 @@ class Compact:
 
 
 @dataclass(frozen=True, slots=True)
+class Mend:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
 class Summarise:
     asked: SummaryAsked
 
@@ -108,6 +113,7 @@ class CheckAnswer:
 Effect = (
     Generate
     | Compact
+    | Mend
     | Summarise
     | AskHooks
     | FillOnServer

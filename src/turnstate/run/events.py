@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from turnstate.journal.beginnings import Duty, Inheritance
 from turnstate.journal.call_events import CallEvent, Decision, Returned
 from turnstate.journal.records import Acknowledged, Checked, OpenedOnServer, StopTrigger
-from turnstate.journal.view_changes import Compacted, NotCompacted, Summarised, SummaryAsked
+from turnstate.journal.view_changes import (
+    Compacted,
+    Mended,
+    NotCompacted,
+    NotMended,
+    Summarised,
+    SummaryAsked,
+)
 from turnstate.protocols.reply import Reply, WireCall
 
 
@@ -87,6 +94,8 @@ Event = (
     | Switch
     | Compacted
     | NotCompacted
+    | Mended
+    | NotMended
     | SummaryAsked
     | Summarised
     | Reply

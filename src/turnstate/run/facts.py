@@ -1,6 +1,6 @@
 """What guards are asked about."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,7 +11,6 @@ from turnstate.journal.rulings import Ruled
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.tuning import Tuner
-from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 from turnstate.run.ledger.entries import as_started
 from turnstate.run.ledger.standings import judge
@@ -67,18 +66,8 @@ class Facts:
             is_first_turn=not run.turns,
             wants_format=run.wants_format,
         )
-        return Tuner(
-            *(self.plan.requests, run.tuning, request.cap, request.cap_field),
-            *(replies or [run.reply], draft, _items_latest_first(run)),
-        )
-
-
-def _items_latest_first(run: Run) -> Iterator[JSON]:
-    """Those of the history that the model wrote, or that came with `history=`."""
-    for each in run.lineage():
-        for attempt in reversed(each.attempts):
-            yield from reversed(attempt.replies[-1].reply.history) if attempt.is_kept else ()
-        yield from reversed(each.start.history)
+        replies = replies or [run.reply]
+        return Tuner(self.plan.requests, run.tuning, request.cap, request.cap_field, replies, draft)
 
 
 @dataclass(slots=True)

@@ -201,7 +201,7 @@ def apply(run: Run, record: r.Record) -> None:
             run.tuning = tuning
         case r.Stopping(trigger=trigger):
             run.stopping = trigger
-        case v.ModelChanged() | v.HandedOff() | v.Compacted():
+        case v.ModelChanged() | v.HandedOff() | v.Compacted() | v.Mended():
             _edit_view(run, record)
         case v.NotCompacted():
             run.is_compact = True
@@ -217,9 +217,11 @@ def _set_states(run: Run, machine: str, states: dict[str, str | None]) -> None:
     run.task_states[machine] = run.task_states.get(machine, _NO_STATES).update(states)
 
 
-def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted) -> None:
+def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted | v.Mended) -> None:
     run.anchor, run.edited_at = None, len(run.attempts)
     match record:
+        case v.Mended():
+            run.mends.append(record)
         case v.ModelChanged():
             is_same_server = record.to.is_like(run.origin)
             run.origin, run.tuning, run.retries = record.to, Tuning(), 0
@@ -246,6 +248,7 @@ def _keep_turn(run: Run) -> None:
     run.container = reply.container or run.container
     run.turns += 1
     run.compaction_steps, run.is_compact, run.unanswered = 0, False, []
+    run.mending_steps, run.mends_that_helped = 0, len(run.mends)
     run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
     run.has_uncounted_turn |= reply.usage is None
     run.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
@@ -274,6 +277,7 @@ def _move_run(run: Run, step: r.Transition) -> None:
     run.path.append(step)
     run.state, run.kind = step.dest, step.kind
     run.retries += step.dest == "backing_off"
+    run.mending_steps += step.dest == "mending"
     if step.dest == "compacting":
         run.compaction_steps += 1
         if step.source != "summarising":

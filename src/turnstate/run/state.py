@@ -14,7 +14,7 @@ from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
 from turnstate.journal.ledger import UNREAD, Ledger
 from turnstate.journal.receipts import Effect, Receipt
 from turnstate.journal.rulings import TaskMoved
-from turnstate.journal.view_changes import Compacted, Summarised, SummaryAsked
+from turnstate.journal.view_changes import Compacted, Mended, Summarised, SummaryAsked
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.faults import Fault
@@ -24,6 +24,7 @@ from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import Object
+from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server
 
 _CALLS_BY_STATE = {"unknown_effect": "unknown", "awaiting_result": "awaiting_result"}
@@ -88,9 +89,10 @@ class Summary:
 
     @property
     def text(self) -> str | None:
-        """None unless it is whole."""
-        is_whole = self.ended and self.ended.state == "completed"
-        return self.ended.attempts[-1].reply.answer if self.ended and is_whole else None
+        """The summary, without the reasoning that came before it. None unless it is whole."""
+        if not (self.ended and self.ended.state == "completed"):
+            return None
+        return without_reasoning(self.ended.attempts[-1].reply.answer)
 
 
 @dataclass(slots=True)
@@ -175,6 +177,11 @@ class Run:
     """Whether the latest compaction was begun because the server found the request too long."""
     is_compact: bool = False
     """Whether nothing more could be left out in this turn."""
+    mends: list[Mended] = field(default_factory=list)
+    mends_that_helped: int = 0
+    """How many of them a kept turn has followed."""
+    mending_steps: int = 0
+    """In this turn."""
     edited_at: int = -1
     """How many attempts there were when the view was last changed in any way but by growing."""
     unanswered: list[r.Heard] = field(default_factory=list)
@@ -196,6 +203,11 @@ class Run:
     def first_origin(self) -> Origin:
         """That in whose words `start.history` is."""
         return self.inherited.origin or Origin(self.start.protocol, self.start.model)
+
+    @property
+    def mends_in_force(self) -> list[Mended]:
+        """Those that hold now. One that did not help would only cost the model what it hides."""
+        return self.mends[: self.mends_that_helped] if self.kind == "final" else self.mends
 
     @property
     def awaits_switch(self) -> bool:
@@ -267,6 +279,13 @@ class Run:
         while run:
             yield run
             run = run.earlier
+
+    def since_latest_turn(self) -> "Iterator[Run]":
+        """Yield its lineage, back to the latest run in which the model had a turn."""
+        for run in self.lineage():
+            yield run
+            if run.turns:
+                return
 
     def at_this_task(self) -> "Iterator[Run]":
         """Its lineage, back to the run that began its task."""

@@ -65,9 +65,9 @@ class ScriptedModel:
         if self.protocol not in WIRES:
             raise UsageError(f"Unknown protocol {protocol!r}. Choose from: {', '.join(WIRES)}.")
         self.wire = WIRES[self.protocol]
-        servers = SERVERS.get(self.protocol, {})
+        servers = SERVERS[self.protocol]
         if objects_like not in (None, *servers):
-            known = ", ".join(servers) or "none"
+            known = ", ".join(servers)
             raise UsageError(
                 f"objects_like={objects_like!r} is no server of this protocol. Known: {known}."
             )

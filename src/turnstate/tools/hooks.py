@@ -1,14 +1,18 @@
 """Ask the hooks. What one replaces or blocks goes no further than this module."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from turnstate.conversation.opening import Opening
 from turnstate.errors import USER_FAILURES, Blocked
 from turnstate.journal import call_events as c
 from turnstate.journal.verdicts import HookVerdict, block_in, have_changed
-from turnstate.protocols.media import Media, Parts
+from turnstate.protocols.history.parts import user_words, with_user_words
+from turnstate.protocols.media import Media
 from turnstate.protocols.values import JSON, clean_text, copied
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.call import Call
@@ -23,6 +27,7 @@ from turnstate.tools.endings import Unsettled
 E = TypeVar("E", bound=c.CallEvent)
 
 _SECONDS = 60
+_LEAST_SECONDS_FOR_A_RESULT = 1
 _LONGEST_REASON = 2000
 
 
@@ -48,13 +53,18 @@ async def _through(
     arguments_for: Callable[[Any], Sequence[object]],
     checked: Callable[[object], JSON],
     context: Context[Any],
+    deadline: float = math.inf,
 ) -> Passage:
-    """Each hook gets what the one before it left. `checked` raises for what it may not return."""
+    """Hand each hook what the one before it left.
+
+    `checked` raises for what a hook may not return. `deadline` is on the monotonic clock.
+    """
     passage = Passage(value)
     for hook in hooks:
         handed = copied(passage.value)
         arguments = [*arguments_for(handed), *[context] * hook.takes_context]
-        ending = await invocation.call(partial(hook.function, *arguments), _SECONDS)
+        seconds = min(_SECONDS, deadline - time.monotonic())
+        ending = await invocation.call(partial(hook.function, *arguments), seconds)
         verdict = partial(HookVerdict, hook.name, hook.point)
         if (error := ending.exception) is None:
             try:
@@ -90,23 +100,44 @@ def _text(value: object) -> str:
     return clean_text(value)
 
 
-async def on_prompt(plan: Plan, parts: Parts, context: Context[Any]) -> Passage:
-    """Its value is the parts that may be stored."""
-    if not (parts and (hooks := plan.hooks.at("on_prompt"))):
-        return Passage(list(parts))
+def deadline_in(seconds: float | None) -> float:
+    return math.inf if seconds is None else time.monotonic() + seconds
+
+
+async def on_prompt(plan: Plan, opening: Opening, context: Context[Any]) -> Opening:
+    """Ask about the prompt and the user's messages in the history. Return what may be stored."""
+    if not (hooks := plan.hooks.at("on_prompt")):
+        return opening
+    deadline = deadline_in(plan.limits.seconds)
+
+    async def ask(text: str, *, may_be_empty: bool = False) -> Passage:
+        def checked(value: object) -> str:
+            if not ((new := _text(value)).strip() or may_be_empty):
+                raise _Unusable("an empty prompt")
+            return new
+
+        return await _through(hooks, text, lambda x: [x], checked, context, deadline)
+
+    items, verdicts = [], list[HookVerdict]()
+    for item in opening.history:
+        if (words := user_words(item)).strip():
+            passage = await ask(words)
+            verdicts += (x for x in passage.verdicts if x.verdict != "passed" and x not in verdicts)
+            if passage.block:
+                return replace(opening, parts=[], history=[], verdicts=verdicts)
+            item = with_user_words(item, passage.value) if passage.is_changed else item
+        items.append(item)
+    if not (parts := opening.parts):
+        return replace(opening, history=items, verdicts=verdicts)
     media = [part for part in parts if isinstance(part, Media)]
-
-    def checked(value: object) -> str:
-        if not ((text := _text(value)).strip() or media):
-            raise _Unusable("an empty prompt")
-        return text
-
     text = "\n\n".join(part for part in parts if isinstance(part, str))
-    passage = await _through(hooks, text, lambda x: [x], checked, context)
+    passage = await ask(text, may_be_empty=bool(media))
+    verdicts += passage.verdicts
     if passage.block:
-        return replace(passage, value=[])
-    changed = [passage.value] * bool(passage.value.strip()) + media
-    return replace(passage, value=changed if passage.is_changed else list(parts))
+        return replace(opening, parts=[], history=[], verdicts=verdicts)
+    if passage.is_changed:
+        parts = [passage.value, *media] if passage.value.strip() else media
+    return replace(opening, parts=parts, history=items, verdicts=verdicts)
 
 
 async def on_answer(plan: Plan, text: str, context: Context[Any]) -> Passage:
@@ -144,26 +175,30 @@ def brings_content(event: object) -> bool:
     return isinstance(event, kinds) and not event.verdicts
 
 
-async def after_call(hooks: Sequence[Hook], call: Call, event: E, context: Context[Any]) -> E:
-    """A block withholds the result. It cannot undo the call, which keeps its state."""
+async def after_call(
+    hooks: Sequence[Hook], call: Call, event: E, context: Context[Any], deadline: float
+) -> E:
+    """Ask about a result. A block withholds it, but cannot undo the call, which keeps its state."""
     shown = replace(call, arguments=copied(call.arguments))
+    # A result that comes as the time runs out must not be lost for want of a moment.
+    deadline = max(deadline, deadline_in(_LEAST_SECONDS_FOR_A_RESULT))
     if isinstance(event, c.WithResult):
-        return cast(E, await _with_result(hooks, shown, event, context))
+        return cast(E, await _with_result(hooks, shown, event, context, deadline))
     assert isinstance(event, c.WithoutResult)
-    return cast(E, await _with_error(hooks, shown, event, context))
+    return cast(E, await _with_error(hooks, shown, event, context, deadline))
 
 
 async def _with_result(
-    hooks: Sequence[Hook], call: Call, event: c.WithResult, context: Context[Any]
+    hooks: Sequence[Hook], call: Call, event: c.WithResult, context: Context[Any], deadline: float
 ) -> c.WithResult:
     def arguments_for(result: JSON) -> list[object]:
         return [replace(call, state="succeeded", result=result, error=None), result]
 
-    passage = await _through(hooks, event.result, arguments_for, to_json_data, context)
+    passage = await _through(hooks, event.result, arguments_for, to_json_data, context, deadline)
     event = replace(event, verdicts=passage.verdicts)
     # An MCP tool's text beside its data is what the model reads.
     if event.note and event.result is not None and not passage.is_changed:
-        said = await _through(hooks, event.note, arguments_for, _text, context)
+        said = await _through(hooks, event.note, arguments_for, _text, context, deadline)
         return replace(event, note=said.value, verdicts=[*passage.verdicts, *said.verdicts])
     if block := passage.block:
         note = f"The call succeeded, but its result is withheld: {block.reason}"
@@ -174,12 +209,16 @@ async def _with_result(
 
 
 async def _with_error(
-    hooks: Sequence[Hook], call: Call, event: c.WithoutResult, context: Context[Any]
+    hooks: Sequence[Hook],
+    call: Call,
+    event: c.WithoutResult,
+    context: Context[Any],
+    deadline: float,
 ) -> c.WithoutResult:
     def arguments_for(text: str) -> list[object]:
         return [replace(call, state="failed", error=text), text]
 
-    passage = await _through(hooks, event.message or "", arguments_for, _text, context)
+    passage = await _through(hooks, event.message or "", arguments_for, _text, context, deadline)
     message = f"The message is withheld: {passage.block.reason}" if passage.block else passage.value
     exception = None if passage.is_changed else event.exception
     return replace(event, message=message, verdicts=passage.verdicts, exception=exception)

@@ -23,7 +23,7 @@ from turnstate.run.hooks import Hook
 from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.tools.declare import Context, context_of
-from turnstate.tools.hooks import after_call, brings_content
+from turnstate.tools.hooks import after_call, brings_content, deadline_in
 from turnstate.tools.results import flaw_in_result
 
 
@@ -112,7 +112,9 @@ async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -
     if not found.hooks:
         return decision
     context = await _context_for(runtime, run, found, call, deps)
-    return replace(decision, verdict=await after_call(found.hooks, call, decision.verdict, context))
+    deadline = deadline_in(runtime.plan.limits.seconds)
+    verdict = await after_call(found.hooks, call, decision.verdict, context, deadline)
+    return replace(decision, verdict=verdict)
 
 
 async def _screened_for_ledger(
@@ -129,7 +131,8 @@ async def _screened_for_ledger(
     call = as_call(wait_for_server(entry.id, entry.name, entry.content.arguments))
     found = _Addressee(run, decision, runtime, hooks)
     context = await _context_for(runtime, run, found, call, deps)
-    return await after_call(hooks, call, verdict, context) if hooks else verdict
+    deadline = deadline_in(runtime.plan.limits.seconds)
+    return await after_call(hooks, call, verdict, context, deadline) if hooks else verdict
 
 
 async def _context_for(

@@ -69,7 +69,7 @@ class Sender(PreparingOwner):
         async with self._presence.door_of(request.opening.conversation or lease.run_id):
             if self._runtime.plan.limits.cost is not None:
                 await self._runtime.require_prices()
-            if await is_repeat(self._store, request):
+            if await is_repeat(self._runtime, request, self._deps):
                 return None
             return await self._create(self._runtime.plan, request, lease, has_deps)
 

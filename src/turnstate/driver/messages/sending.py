@@ -11,7 +11,7 @@ from turnstate.driver.presence import POLL_SECONDS, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import Blocked, HandedOver, RunBusy, UnknownRun, UsageError
 from turnstate.journal.records import Heard
-from turnstate.journal.verdicts import have_changed
+from turnstate.journal.verdicts import block_in
 from turnstate.run.duty import require_same_agent, require_same_hooks
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
@@ -34,13 +34,11 @@ async def send(
             f"Run {run.id!r} has not begun. Send the text as the conversation's next message."
         )
     run.ledger = await runtime.store.ledger(run.start)
-    passage = await on_prompt(
-        runtime.plan, opening.parts, context_of(runtime.plan, run, None, deps)
-    )
-    if block := passage.block:
+    opening = await on_prompt(runtime.plan, opening, context_of(runtime.plan, run, None, deps))
+    if block := block_in(opening.verdicts):
         raise Blocked(block.reason) from block.exception
     name = f"{run.id}+{message_id or uuid.uuid4().hex[:12]}"
-    message = Heard(name, time.time(), passage.value, passage.verdicts)
+    message = Heard(name, time.time(), list(opening.parts), opening.verdicts)
     await runtime.store.post(run.id, name, message)
     if message_id:
         await _require_same_text(runtime.store, run, message)
@@ -54,7 +52,7 @@ async def _require_same_text(store: Store, run: Run, message: Heard) -> None:
     with suppress(UnknownRun):  # The memory store has forgotten the run since.
         stored += await store.read(run.id, len(run.journal))
     for first in (x for x in stored if isinstance(x, Heard) and x.id == message.id):
-        if first.parts != message.parts and not have_changed(first.verdicts):
+        if first.parts != message.parts:
             raise UsageError("That message_id was sent with another text. Choose a new one.")
 
 

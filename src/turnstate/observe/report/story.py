@@ -12,6 +12,7 @@ from turnstate.outcome import wording
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
 from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.history.reading import reasoning_in
 from turnstate.protocols.media import Media, Parts
 from turnstate.run.call import Call
@@ -171,6 +172,8 @@ def _items(run: Run) -> Iterator[Item]:
                 yield Note(f"The conversation goes to {agent or 'the first agent'}.")
             case v.Compacted(summarised=None):
                 yield Note(f"Compacted. Results left out or cut: {len(record.results)}.")
+            case v.Mended(mend=mend):
+                yield Note(f"The history was mended: {MENDS[mend].says}.")
             case v.SummaryAsked():
                 summary = next(summaries)
                 last = turns_of_summary(summary)[-1:]

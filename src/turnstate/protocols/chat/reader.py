@@ -105,7 +105,7 @@ class ChatReader(Reader):
             answer=text,
             last_text=text,
             refusal=message.get("refusal"),
-            usage=self._usage if self.trigger else None,
+            usage=self._usage,
         )
         if object_in(message.get("function_call")).get("name"):
             reply.unknown_items.append("function_call")

@@ -1,6 +1,5 @@
 """Read a history in a vendor's own JSON as messages. No two protocols use one shape differently."""
 
-import base64
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,12 +7,9 @@ from dataclasses import replace
 
 from turnstate.errors import UsageError
 from turnstate.protocols.history.message import Message, MessageCall
-from turnstate.protocols.media import Media
+from turnstate.protocols.media import Media, image_type
 from turnstate.protocols.reply import function_call
 from turnstate.protocols.values import JSON, Object
-
-# Ollama does not say what an image is.
-_IMAGE_TYPES = {b"\xff\xd8\xff": "image/jpeg", b"GIF": "image/gif", b"RIF": "image/webp"}
 
 
 def read_history(items: Sequence[Object]) -> list[Message]:
@@ -108,7 +104,7 @@ def _images(item: Object) -> list[Media]:
     found = []
     for data in images if isinstance(images := item.get("images"), list) else ():
         with suppress(ValueError, TypeError):
-            found.append(Media(_IMAGE_TYPES.get(base64.b64decode(data[:4]), "image/png"), data))
+            found.append(Media(image_type(data) or "image/png", data))
     return found
 
 

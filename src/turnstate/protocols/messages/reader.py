@@ -144,7 +144,7 @@ class MessagesReader(Reader):
         reply = Reply(
             stop_reason=text_in(self._message.get("stop_reason")) or None,
             detail=text_in(details.get("category")) or None,
-            usage=_usage(self._usage) if self.trigger else None,
+            usage=_usage(self._usage),
             container=text_in(object_in(self._message.get("container")).get("id")) or None,
         )
         if reply.stop_reason == "refusal":

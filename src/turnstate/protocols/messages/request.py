@@ -29,6 +29,7 @@ class Messages(Protocol):
     vendor_needs_cap = True
     format_field = "output_config.format"
     leaves_server_calls_open = True
+    signs_history = True
     image_limit = ImageLimit(base64_bytes=10 * 2**20, pixels=8000)
 
     def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:

@@ -1,5 +1,7 @@
 """From a response's bytes to a reply. Live runs and `turnstate explain` both read through here."""
 
+from dataclasses import replace
+
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault, read_fault
 from turnstate.protocols.reply import Reply, Transport
@@ -107,6 +109,8 @@ class Receiver:
         except RecursionError:
             reply, trouble = Reply(), Unreadable("an item is nested too deeply")
         reply.response_id = reader.response_id
+        if reply.usage and not reader.trigger:
+            reply.usage = replace(reply.usage, unknown_attempts=1)
         if isinstance(trouble, Unreadable):
             _end(reply, "unreadable", "unreadable", Fault(str(trouble)))
         elif reader.error and not reply.error:

@@ -71,6 +71,15 @@ def after_reasoning(text: str) -> str:
             return text[position:]
 
 
+def without_reasoning(text: str) -> str:
+    """Return an answer without the reasoning before it, also where no tag opens that."""
+    rest = after_reasoning(text)
+    # Some templates put the opening tag into the prompt.
+    if "</think>" in rest and not rest.startswith(("{", "[", '"', "`", "<tool_call>")):
+        return rest.partition("</think>")[2].lstrip()
+    return rest
+
+
 def is_only_thinking(text: str) -> bool:
     rest = after_reasoning(text)
     if not rest or _EMPTY_FINAL_CHANNEL.fullmatch(rest):

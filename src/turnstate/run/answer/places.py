@@ -6,23 +6,21 @@ import re
 from turnstate.protocols.base import from_path
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import JSON, parse_exactly
-from turnstate.run.answer.markup import after_reasoning
+from turnstate.run.answer.markup import without_reasoning
 
 TEXT = "text"
 """The whole answer, as it is."""
 RESULT = "result"
 """The result of the call that ended the run."""
 
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+# Only a response that ended normally is read, so an open fence does not mean that JSON is missing.
+_FENCED = re.compile(r"```(?:json)?(.*?)(?:```)?", re.DOTALL | re.IGNORECASE)
 _IN_JSON = ("json", "json.value", "json.value.data", "json.data")
 
 
 def unwrapped(text: str) -> tuple[str, list[str]]:
     """What should be JSON, without what models put around it, and in words what that was."""
-    rest = after_reasoning(text).rstrip()
-    # Some templates put the opening tag into the prompt.
-    if "</think>" in rest and not rest.startswith(("{", "[", '"', "`", "<tool_call>")):
-        rest = rest.partition("</think>")[2].lstrip()
+    rest = without_reasoning(text).rstrip()
     undone = ["reasoning came before the JSON"] * (rest != text.strip())
     fenced = _FENCED.fullmatch(rest)
     return (fenced[1], [*undone, "the JSON stood in a code block"]) if fenced else (rest, undone)

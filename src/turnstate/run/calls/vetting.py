@@ -4,7 +4,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 
 from turnstate.journal.call_events import Terms
-from turnstate.protocols.history.mending import CHANNEL_MARK
+from turnstate.protocols.history.normalising import CHANNEL_MARK
 from turnstate.protocols.reply import WireCall, function_call
 from turnstate.protocols.values import Object
 from turnstate.run.calls.encodings import decoded

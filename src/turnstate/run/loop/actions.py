@@ -14,7 +14,13 @@ from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
 from turnstate.run.calls.vetting import terms_of
 from turnstate.run.ledger.server_writes import news_for_model
-from turnstate.run.loop.compaction import ask_for_summary, compact, keep_compaction, keep_summary
+from turnstate.run.loop.compaction import (
+    ask_for_summary,
+    compact,
+    keep_compaction,
+    keep_summary,
+    mend,
+)
 from turnstate.run.loop.guards import GUARDS, early_reads_of, longest_wait, runs_in_background
 from turnstate.run.loop.switching import switch
 from turnstate.run.step import Step
@@ -158,7 +164,7 @@ ACTIONS: dict[str, Action] = {
             *(request_response, retrieve_response, cancel_remote_job, wait, keep_turn),
             *(check_answer, ask_for_repair, open_calls, start_early_read, stop_calls),
             *(return_results, lose_response, send_now, supersede_calls, take_turn, hear_messages),
-            *(compact, keep_compaction, ask_for_summary, keep_summary, switch),
+            *(compact, keep_compaction, ask_for_summary, keep_summary, mend, switch),
         )
     },
     "raise_cap": _tune(Tuner.raised_cap),
@@ -177,12 +183,13 @@ DRAWS_ON = {
     "concede": "objections",
     "widen_window": "window",
     "compact": "compactions",
+    "mend": "mends",
     "switch": "models",
     "request_response": "shortening",  # Only a turn's first request is shortened.
 }
 # Limits that hold for one turn or one request, and so start afresh with the next.
 REFILLS = {
-    "keep_turn": ("retries", "objections", "shortening", "compactions"),
+    "keep_turn": ("retries", "objections", "shortening", "compactions", "mends"),
     "keep_compaction": ("cap",),
     "keep_summary": ("cap",),
     "switch": ("retries", "objections", "cap", "window"),

@@ -7,11 +7,15 @@ import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
 from turnstate.agent import Agent
+from turnstate.conversation.opening import Identity, Opening, checked_given
+from turnstate.driver.arguments import Given, Labels
+from turnstate.driver.creation import says_the_same
 from turnstate.driver.owner import keep_alive
 from turnstate.errors import (
     ConversationBlocked,
@@ -22,7 +26,6 @@ from turnstate.errors import (
     UsageError,
 )
 from turnstate.journal.records import Heard
-from turnstate.journal.verdicts import have_changed
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.logs import logged, warn
 from turnstate.ui.endpoints import items, wording
@@ -101,7 +104,7 @@ class Visit:
             return None
         if message:
             run = next(x for x in runs if items.message_id(x) == message.id)
-            _require_same_text(run, message.text)
+            await self._require_same_text(run, message.text)
         else:
             current = runs[-1] if front is None else front
             run = next((x for x in runs if items.message_id(x) == sent.about), current)
@@ -119,15 +122,14 @@ class Visit:
         self._require_short("A message", message.text)
         if front is not None:
             await self._require_room_behind(front)
-        policy, deps = self._policy, self._deps
         run_id = items.run_prefix(self._conversation) + message.id
         events = self._agent.stream(
             message.text,
-            deps=deps,
+            deps=self._deps,
             run_id=run_id,
             conversation=self._conversation,
-            labels=policy.labels(deps) if policy.labels else None,
-            given=policy.given(deps) if policy.given else None,
+            labels=self._labels,
+            given=self._given,
             # Queued, it could be stuck behind a question that its page is never shown.
             if_busy="reject",
             detach=True,
@@ -143,7 +145,7 @@ class Visit:
         except UsageError:
             # Another request may have taken the id just now.
             with suppress(UnknownRun):
-                _require_same_text(await self._agent.runs.get(run_id), message.text)
+                await self._require_same_text(await self._agent.runs.get(run_id), message.text)
             raise
         return await self._agent.runs.get(run_id)
 
@@ -183,7 +185,8 @@ class Visit:
 
     async def _resume(self, run: Outcome[Any], **answers: Any) -> None:
         """If another request was quicker, as after a double click, this one only looks on."""
-        events = self._agent.resume_stream(run.run_id, deps=self._deps, detach=True, **answers)
+        agent, deps = await self._carrier_of(run)
+        events = agent.resume_stream(run.run_id, deps=deps, detach=True, **answers)
         try:
             with suppress(RunBusy):
                 await self._set_going(events)
@@ -225,10 +228,44 @@ class Visit:
         await anext(events)
         self._driven.append(keep_alive(_exhaust(events)))
 
+    @cached_property
+    def _labels(self) -> Labels:
+        return self._policy.labels(self._deps) if self._policy.labels else None
+
+    @cached_property
+    def _given(self) -> Given:
+        return self._policy.given(self._deps) if self._policy.given else None
+
+    def _is_own(self, run: Outcome[Any]) -> bool:
+        own = Opening(labels=dict(self._labels or {}), given=checked_given(self._given))
+        return Identity.of(own) == Identity.of(run_of(run).start)
+
+    async def _carrier_of(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:
+        """Return the agent and the deps for a run. A visitor's own serve only that visitor's."""
+        source, runtime = self._policy.agent, self._agent._runtime
+        if runtime.deps_for:
+            deps = await runtime.deps_of(run.run_id)
+            return source if isinstance(source, Agent) else source(deps), deps
+        if self._is_own(run):
+            return self._agent, self._deps
+        if isinstance(source, Agent) and not runtime.needs_deps_for(run_of(run)):
+            return source, None
+        warn("endpoint_lacks_deps_for", run_id=run.run_id)
+        raise HTTPException(403, "Another user began this run, so you cannot carry it on.")
+
     def _needs_resuming(self, run: Outcome[Any]) -> bool:
-        """Its process was lost, or a deadline has passed. Runs begun elsewhere have other deps."""
-        is_own = run.run_id.startswith(items.run_prefix(self._conversation))
-        return is_own and (_is_overdue(run) or items.kind_of(run) == "working")
+        """Whether its process was lost or a deadline has passed, and this visit can see to it."""
+        if not (_is_overdue(run) or items.kind_of(run) == "working"):
+            return False
+        is_from_a_page = run.run_id.startswith(items.run_prefix(self._conversation))
+        return bool(self._agent._runtime.deps_for) or (is_from_a_page and self._is_own(run))
+
+    async def _require_same_text(self, run: Outcome[Any], text: str) -> None:
+        start, plan = run_of(run).start, self._agent._runtime.plan
+        if not await says_the_same(plan, start, Opening([text], start.history), self._deps):
+            raise HTTPException(
+                409, "A message with this id has another text. It cannot be edited."
+            )
 
     def _require_short(self, what: str, text: str) -> None:
         if len(text) > (most := self._policy.max_characters):
@@ -244,12 +281,6 @@ async def _exhaust(events: AsyncGenerator[Any, None]) -> None:
     with logged("endpoint_run_failed", Exception):
         async for _ in events:
             pass
-
-
-def _require_same_text(run: Outcome[Any], text: str) -> None:
-    # The original of what a hook has changed is not stored.
-    if run.prompt != text and not have_changed(run_of(run).start.verdicts):
-        raise HTTPException(409, "A message with this id has another text. It cannot be edited.")
 
 
 def _as_text(value: object) -> str:

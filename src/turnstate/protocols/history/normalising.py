@@ -1,4 +1,4 @@
-"""Mend a history on its way out, where a server would reject it. The journal keeps the original."""
+"""Put right, in every request, what servers are known to reject. The journal keeps the original."""
 
 import hashlib
 import re
@@ -6,48 +6,55 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnstate.protocols.base import Protocol
+from turnstate.protocols.history.parts import IMAGES, changed, note_for
+from turnstate.protocols.media import image_type
 from turnstate.protocols.values import JSON, Object
 
 CHANNEL_MARK = "<|"
+CARRY_ON, HAVE_RESULTS, NOTHING = "Continue.", "I have the results.", "(Nothing.)"
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _LONGEST_NAME = 64
-_REASONING = ("thinking", "redacted_thinking")
-_NOTHING = "(Nothing.)"
-_TURN_AFTER_RESULTS = {"role": "assistant", "content": "I have the results."}
 
 
-class Mender:
+class Normaliser:
     """It reads a history as that grows, and an item that is sound stays the same object."""
 
-    def __init__(self, protocol: Protocol) -> None:
-        self._protocol = protocol
+    def __init__(self, protocol: Protocol, *, alternates: bool) -> None:
+        self._protocol, self._alternates = protocol, alternates
         self._items: list[JSON] = []
         self._read = 0
         self._uses: Counter[str] = Counter()
         self._sent_as: dict[str, str] = {}
         """By the id of a call, that of the latest one as it is sent, if it differs."""
 
-    def copy(self) -> "Mender":
-        other = Mender(self._protocol)
+    def copy(self) -> "Normaliser":
+        other = Normaliser(self._protocol, alternates=self._alternates)
         other._items, other._read = list(self._items), self._read
         other._uses, other._sent_as = self._uses.copy(), dict(self._sent_as)
         return other
 
-    def mended(self, history: Sequence[Object]) -> list[JSON]:
-        items, needs_turn = self._items, self._protocol.needs_turn_after_results
+    def normalised(self, history: Sequence[Object]) -> list[JSON]:
         for item in history[self._read :]:
-            if (
-                needs_turn
-                and item.get("role") == "user"
-                and items
-                and items[-1].get("role") == "tool"
-            ):
-                items.append(_TURN_AFTER_RESULTS)
-            items.append(self._item(item))
+            self._items += self._turn_before(item.get("role"))
+            self._items.append(self._item(item))
         self._read = len(history)
-        return items
+        return self._items
+
+    def _turn_before(self, role: JSON) -> list[JSON]:
+        """Return the turn that must come between the latest item and one with this role."""
+        protocol = self._protocol
+        latest = self._items[-1].get("role") if self._items else "system"
+        if (latest, role) == ("tool", "user") and protocol.needs_turn_after_results:
+            return protocol.model_turn(HAVE_RESULTS)
+        if not self._alternates:
+            return []
+        if role == "user" and latest not in ("assistant", "system"):
+            return protocol.model_turn(NOTHING)
+        if role == "assistant" and latest in ("assistant", "system"):
+            return [protocol.user_message(CARRY_ON)]
+        return []
 
     def _item(self, item: Object) -> Object:
         """No two protocols use one shape differently."""
@@ -69,14 +76,14 @@ class Mender:
         if self._protocol.name == "messages" and not _has_content(
             changes.get("content", item.get("content"))
         ):
-            changes["content"] = _NOTHING
-        return _changed(item, changes)
+            changes["content"] = NOTHING
+        return changed(item, changes)
 
     def _entry(self, entry: Object) -> Object:
         changes = {"id": self._new_id(entry.get("id"))}
         if isinstance(function := entry.get("function"), dict):
-            changes["function"] = _changed(function, {"name": _legal(function.get("name"))})
-        return _changed(entry, changes)
+            changes["function"] = changed(function, {"name": _legal(function.get("name"))})
+        return changed(entry, changes)
 
     def _parts(self, parts: list[JSON]) -> list[JSON]:
         mended = [self._part(part) if isinstance(part, dict) else part for part in parts]
@@ -86,17 +93,19 @@ class Mender:
     def _part(self, part: Object) -> Object:
         if (kind := part.get("type")) == "tool_use":
             call_id = self._new_id(part.get("id"), is_picky=True)
-            return _changed(part, {"id": call_id, "name": _legal(part.get("name"))})
+            return changed(part, {"id": call_id, "name": _legal(part.get("name"))})
         if kind == "tool_result":
             changes = {"tool_use_id": self._known_id(part.get("tool_use_id"))}
             if isinstance(part.get("content"), list):
                 changes["content"] = self._parts(part["content"])
-            return _changed(part, changes)
-        data = _image_in(part) if kind in ("image", "image_url", "input_image") else None
-        if data and (limit := self._protocol.image_limit.passed_by(data)):
-            note = f"[Left out: an image that is over the server's limit of {limit}.]"
-            return {"type": "input_text" if kind == "input_image" else "text", "text": note}
-        return part
+            return changed(part, changes)
+        if kind not in IMAGES or not (data := _image_in(part)):
+            return part
+        if limit := self._protocol.image_limit.passed_by(data):
+            return note_for(
+                part, f"[Left out: an image that is over the server's limit of {limit}.]"
+            )
+        return _with_type(part, real) if (real := image_type(data)) else part
 
     def _new_id(self, given: JSON, *, is_picky: bool = False) -> JSON:
         if not isinstance(given, str):
@@ -109,11 +118,6 @@ class Mender:
 
     def _known_id(self, given: JSON) -> JSON:
         return self._sent_as.get(given, given) if isinstance(given, str) else given
-
-
-def _changed(original: Object, changes: Object) -> Object:
-    changes = {key: value for key, value in changes.items() if value != original.get(key)}
-    return original | changes if changes else original
 
 
 def _legal(name: JSON) -> str:
@@ -136,31 +140,20 @@ def _image_in(part: Object) -> str | None:
     return found.rpartition(";base64,")[2] if isinstance(found, str) else None
 
 
+def _with_type(image: Object, real: str) -> Object:
+    """Return the image under the type of its bytes, whatever its file was called."""
+    if isinstance(source := image.get("source"), dict):
+        return changed(image, {"source": changed(source, {"media_type": real})})
+    holder = image["image_url"] if isinstance(image["image_url"], dict) else None
+    url = holder["url"] if holder else image["image_url"]
+    if url.startswith(f"data:{real};"):
+        return image
+    url = f"data:{real};base64,{_image_in(image)}"
+    return image | {"image_url": holder | {"url": url} if holder else url}
+
+
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _is_reasoning(part: JSON) -> bool:
-    return isinstance(part, dict) and part.get("type") in _REASONING
-
-
-def reasoning_digest(item: Object) -> str | None:
-    """Of the thinking blocks in one of Anthropic's messages, if it has any."""
-    blocks = filter(_is_reasoning, item["content"] if isinstance(item.get("content"), list) else ())
-    signatures = "".join(str(block.get("signature") or block.get("data")) for block in blocks)
-    return _digest(signatures) if signatures else None
-
-
-def without_reasoning(history: Sequence[JSON], *, through: str) -> list[JSON]:
-    """Thinking that came later is bound to the history without these blocks, and so stays."""
-    digests = list(map(reasoning_digest, history))
-    end = max((place + 1 for place, digest in enumerate(digests) if digest == through), default=0)
-    return [
-        item | {"content": [x for x in item["content"] if not _is_reasoning(x)] or _NOTHING}
-        if digest and place < end
-        else item
-        for place, (item, digest) in enumerate(zip(history, digests, strict=True))
-    ]
 
 
 def with_cache_mark(history: Sequence[JSON]) -> Sequence[JSON]:
