@@ -312,6 +312,38 @@ async def test_an_edit_runs_with_its_arguments_and_the_model_is_told(asking, cha
         await asking.edit(cents=600)
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "changed_by"),
+    [
+        ({"to": "Ann", "cents": 1}, ()),
+        ({"cents": 1, "to": "Ann", "note": ""}, ()),
+        ({"cents": 1, "to": "Ann", "note": "Sorry."}, ("person",)),
+    ],
+)
+async def test_an_edit_that_changes_nothing_is_an_approval(
+    chat, ollama, is_inner, arguments, changed_by
+):
+    paid = []
+
+    @tool(approval=True)
+    def pay(cents: int, to: str, note: str = "") -> str:
+        paid.append(cents)
+        return "paid"
+
+    ollama.play([call(pay, cents=1, to="Ann"), say("Paid.")])
+    agent = ollama.agent(tools=[pay])
+    if is_inner:
+        chat.play([call("ask", prompt="Pay."), say("Done.")])
+        agent = chat.agent(tools=[agent.as_tool("ask")])
+    (asked,) = ids(await agent.run("Go.", run_id="r"))
+    for _ in range(2):
+        outcome = await agent.resume("r", edit={asked: arguments})
+    (made,) = next(iter(outcome.inner_runs.values()), outcome).calls
+    assert (made.changed_by, made.took("approve"), paid) == (changed_by, not changed_by, [1])
+    assert ("A person changed" in ollama.requests[1].results[0]) == bool(changed_by)
+
+
 @pytest.mark.parametrize("arguments", [{}, {"cents": "many"}, {"cents": 5, "to": "me"}])
 async def test_an_edit_that_does_not_fit_changes_nothing(asking, arguments):
     with pytest.raises(UsageError, match="Invalid arguments"):

@@ -1,11 +1,13 @@
 """Find the call that each word from outside is meant for: this run's own, or an inner run's."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
+from turnstate.run.call import Call
 from turnstate.run.state import Run
 
 _VERBS = {
@@ -25,7 +27,11 @@ def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEve
     Repeating a decision is harmless. One that contradicts an earlier one, or fits no call, raises.
     """
     new = [decision for decision in decisions if _is_new(run, decision)]
-    events: dict[str, c.CallEvent] = {x.ref.path[0]: x.verdict for x in new if not x.ref.is_inner}
+    events: dict[str, c.CallEvent] = {
+        x.ref.path[0]: _as_recorded(run.calls[x.ref.path[0]], x.verdict)
+        for x in new
+        if not x.ref.is_inner
+    }
     for call in (call for call in run.unended.values() if call.state == "held"):
         inner = [replace(x, ref=x.ref.inner()) for x in new if x.ref.path[0] == call.id]
         # An inner run with an unknown effect is resumed even without news, for its reconciler.
@@ -53,6 +59,18 @@ def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
     }
 
 
+def _as_recorded(call: Call, verdict: c.Verdict) -> c.Verdict:
+    """Return a plain approval for an edit that changes nothing, and any other verdict as it is."""
+    if not isinstance(verdict, c.Edited):
+        return verdict
+    # As text, since Python takes 1 and True for equal.
+    before, after = (
+        json.dumps(call.terms.defaults | arguments, sort_keys=True)
+        for arguments in (call.wire.arguments, verdict.arguments)
+    )
+    return c.Approved(call.id) if before == after else verdict
+
+
 def _gist(verdict: c.Verdict) -> object:
     return type(verdict), isinstance(verdict, c.Edited) and verdict.arguments
 
@@ -69,11 +87,12 @@ def has_taken(run: Run, decision: c.Decision) -> bool:
         return True  # The tool has said the same, perhaps after the person was asked.
     if isinstance(decision.verdict, c.FoundNotApplied) and decision.ref == call.ref:
         return call.took("not_applied") and not call.may_have_written
-    if isinstance(decision.verdict, c.Edited):
-        return decision.verdict.arguments in call.edits
-    return call.took(decision.verdict.trigger) or (
-        isinstance(decision.verdict, c.Denied) and call.state == "denied"
-    )
+    if isinstance(decision.verdict, c.Edited) and decision.verdict.arguments in call.edits:
+        return True
+    verdict = _as_recorded(call, decision.verdict)
+    if isinstance(verdict, c.Edited):
+        return False
+    return call.took(verdict.trigger) or (isinstance(verdict, c.Denied) and call.state == "denied")
 
 
 def _is_new(run: Run, decision: c.Decision) -> bool:
