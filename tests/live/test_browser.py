@@ -1,5 +1,6 @@
 """The report and the Mermaid output, in a real Chromium."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -15,6 +16,7 @@ from devtools.programs import CACHE, install
 from tests.support import helpdesk
 from tests.support.command_line import COMMAND
 from tests.support.nasty import NASTY, nasty_machine
+from tests.support.right_to_left import ALICE, BOB, SHARES, as_it_should_look, as_laid_out
 from turnstate import Limits, diagram, report, tool
 from turnstate.testing import call, cut, end_with, say
 
@@ -23,6 +25,7 @@ pytestmark = [
     pytest.mark.skipif(not browser.PROGRAM, reason="NOT TESTED IN A BROWSER: install chromium"),
 ]
 ATTACK = "</pre></title><script>document.title='hit'</script><img src=x>{{ 7*7 }}\u202e"
+WITHOUT_WRAPPING = "onload = () => document.body.style = 'max-width: none; width: 400rem'"
 
 
 @pytest.fixture
@@ -138,6 +141,45 @@ def test_text_stays_text(page, chat, tmp_path):
     assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
     assert ATTACK[:-1] + r"\u202e" in page.inner_text(".preview")
     assert NASTY in page.text_content("#task-s0")
+
+
+def test_right_to_left_strings_keep_their_places(page, ollama, tmp_path, monkeypatch):
+    def misplaced(outcome):
+        show(page, outcome, tmp_path)
+        page.evaluate("all('details').forEach(x => x.open = true)")
+        shown = page.locator("pre:visible, code, header p", has_text=ALICE).all()
+        assert len(shown) >= 6
+        texts = [(as_laid_out(x), x.text_content().replace("\n", "")) for x in shown]
+        return [text for seen, text in texts if seen != as_it_should_look(text)]
+
+    monkeypatch.setenv("HELPDESK_LEDGER", str(tmp_path / "ledger"))
+    page.add_init_script(WITHOUT_WRAPPING)
+    ollama.play(helpdesk.Obedient())
+    agent = helpdesk.make(ollama.base_url, store=tmp_path / "runs.db")
+    prompt = f"split {json.dumps(SHARES)}"
+    waiting = in_thread(agent.run_sync, prompt, run_id=BOB, labels={ALICE: BOB})
+    assert misplaced(waiting) == []
+    copied = shlex.split(page.text_content("[data-choice=edit] .shell code"))
+    assert json.loads(copied[copied.index("--edit") + 1].partition("=")[2]) == SHARES
+    done = in_thread(agent.resume_sync, BOB, approve=[waiting.waiting[0].id])
+    assert misplaced(done) == []
+    assert misplaced(in_thread(agent.run_sync, prompt, after=done)) == []
+
+
+@pytest.mark.parametrize(
+    "string", ["\u200f", "\u0661", "\u2029\u05d0", "\u2069\u05d0", "\u05d0'\""]
+)
+def test_no_string_moves_the_numbers_after_it(page, chat, tmp_path, string):
+    @tool(approval=True)
+    def pay(shares: list[str | int]) -> str:
+        return "paid"
+
+    chat.play([call(pay, shares=[string, 100, 900, string])])
+    agent = chat.agent(tools=[pay], store=tmp_path / "runs.db")
+    page.add_init_script(WITHOUT_WRAPPING)
+    show(page, in_thread(agent.run_sync, "Pay."), tmp_path)
+    shown = page.locator("pre:visible, code", has_text="100, 900").all()
+    assert [", 100, 900, " in as_laid_out(each) for each in shown] == [True] * 5
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from markupsafe import escape
 
 from tests.support import helpdesk
 from tests.support.command_line import invoke
@@ -12,6 +13,7 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.recordings import each_recording, load
 from tests.support.shop import play, quick
 from turnstate import Applied, Runs, StoreError, report, tool
+from turnstate.observe.report.bidi import isolated
 from turnstate.observe.report.rendering import readable
 from turnstate.testing import ScriptedModel, call, raw, say
 
@@ -142,6 +144,21 @@ def test_texts_inside_data_keep_their_line_breaks():
         readable({"n": 1, "logs": ["one\ntwo", "3"]})
         == 'n: 1\nlogs:\n  -\n    one\n    two\n  - "3"'
     )
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        '{"«אב»": 1, "plain": ["«גד»", "«<b>אב\\"גד»"]}',
+        "{'«אב»': 1, 'plain': ['«גד»', \"«אב'גד»\"]}",
+        """--edit 'c={"«אב'"'"'גד»": "«גד»"}'""",
+        'A 5" disk that isn\'t in ["«אב»", "«cut shor גד»',
+        'אב"גד אב, גד',
+    ],
+)
+def test_each_right_to_left_string_is_isolated(marked):
+    page = isolated(marked.replace("«", "").replace("»", ""))
+    assert page == str(escape(marked)).replace("«", "<bdi>").replace("»", "</bdi>")
 
 
 @each_recording()

@@ -1,14 +1,17 @@
 """An agent with an approval, a rule and an inner agent, and a model that does as a message says."""
 
+import json
 import os
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.command_line import COMMAND
 from tests.support.paths import ROOT
-from turnstate import Agent, Context, Deferred, Limits, Media, ToolError, tool
+from turnstate import Agent, Context, Deferred, Limits, MCPServer, Media, ToolError, tool
+from turnstate.errors import ReportedError
 from turnstate.protocols.history.reading import read_history
 from turnstate.testing import call, cut, say, stall, think
 
@@ -46,7 +49,17 @@ def export():
     raise Deferred
 
 
-TOOLS = [find_order, issue_refund, photo, export]
+@tool(approval=True)
+def split(route: list[str], amounts: dict[str, int]) -> dict[str, object]:
+    """Share a payment out."""
+    with Path(os.environ["HELPDESK_LEDGER"]).open("a", encoding="utf-8") as ledger:
+        print(*route, *amounts.values(), file=ledger)
+    if "nobody" in route:
+        raise ReportedError("The bank has no such person.")
+    return {"paid": route, **amounts, "note": "Each was told by letter, and has agreed to it."}
+
+
+TOOLS = [find_order, issue_refund, photo, export, split]
 
 
 def make(base_url, **settings):
@@ -56,7 +69,7 @@ def make(base_url, **settings):
 
 
 class Obedient:
-    """A message begins with `refund CENTS`, `lose`, `stall`, `photo` or `export`."""
+    """A message begins with `refund CENTS`, `split JSON`, `lose`, `stall`, `photo` or `export`."""
 
     def __init__(self):
         self.has_lost, self.may_answer = False, threading.Event()
@@ -71,6 +84,10 @@ class Obedient:
             return refund if results else say("Let me look.") + call(find_order, order_id="A-1042")
         if word in ("photo", "export") and not results:
             return call(word)
+        if word == "split" and not results:
+            shares = json.loads(rest)
+            calls = [call(split, **x) for x in (shares if isinstance(shares, list) else [shares])]
+            return sum(calls[1:], calls[0])
         if word in ("lose", "stall") and not self.has_lost:
             self.has_lost = True
             return (cut if word == "lose" else stall)(think("Hm.") + say("Half an ans"))
@@ -90,9 +107,21 @@ def console_process(*options, **variables):
             process.terminate()
 
 
-def agent_file(folder, base_url):
+def slow_server(folder):
+    """An MCP server that starts only once the file `may-start` is in the folder."""
+    code = (
+        "import os, runpy, time\n"
+        f"while not os.path.exists({str(Path(folder) / 'may-start')!r}): time.sleep(0.05)\n"
+        f"runpy.run_path({str(ROOT / 'tests' / 'support' / 'mcp_shop.py')!r})"
+    )
+    return MCPServer(sys.executable, ["-c", code, os.devnull], tools=["pid"])
+
+
+def agent_file(folder, base_url, *, is_slow=False):
+    tools = f"[*TOOLS, slow_server({str(folder)!r})]" if is_slow else "TOOLS"
     (path := folder / "desk.py").write_text(
         f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n"
-        f"from tests.support.helpdesk import make\nagent = make({base_url!r})\n"
+        "from tests.support.helpdesk import TOOLS, make, slow_server\n"
+        f"agent = make({base_url!r}, tools={tools})\n"
     )
     return f"{path}:agent"

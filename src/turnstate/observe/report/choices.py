@@ -14,6 +14,8 @@ from turnstate.run.call import Call
 from turnstate.run.state import Run
 from turnstate.support.escaping import harmless
 
+_MAY_HAPPEN_TWICE = "The call may then be made again. If it did have its effect, it happens twice."
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -27,6 +29,8 @@ class Choice:
     asks: str = ""
     """What the person may type with it."""
     example: str = ""
+    warning: str = ""
+    """What the console asks once more, if the choice can repeat a write or end a run."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,17 @@ def matters_of(outcome: Outcome[Any]) -> Iterator[Matter]:
             yield Matter(str(call.ref), call, [], _for_doubt(str(call.ref)) if may_settle else [])
     for waiting in run.waiting if run.kind == "waiting" else ():
         call, within = _innermost(run, waiting)
-        yield Matter(waiting.id, call, within, _CHOICES[waiting.state](waiting))
+        choices = _CHOICES[waiting.state](waiting)
+        if any(x.name == call.name and x.lacks == "effect" for x in outcome.doubts):
+            choices = [_warning_of_repeat(choice) for choice in choices]
+        yield Matter(waiting.id, call, within, choices)
+
+
+def _warning_of_repeat(choice: Choice) -> Choice:
+    if choice.name not in ("approve", "edit"):
+        return choice
+    warning = "An earlier call of this tool may have had its effect, and this one may repeat it."
+    return replace(choice, warning=warning)
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,8 @@ def _settlements(doubt: Doubt) -> list[Choice]:
         ]
     if doubt.lacks is None:
         effect = "The file or the key that cannot account for it goes on all the same."
-        return [replace(applied, label="Let it stand", effect=effect, asks="")]
+        warning = "A rule or a key may then allow the same write again. This cannot be taken back."
+        return [replace(applied, label="Let it stand", effect=effect, asks="", warning=warning)]
     return [
         Choice(
             *("applied", "Give its result", "Rules go on with this result."),
@@ -134,6 +149,7 @@ def _for_doubt(ref: str) -> list[Choice]:
             *("not-applied", "It did not happen"),
             "It is started again, unless the run was stopped. If you are wrong, it happens twice.",
             *(f"--settle {ref}=not-applied", f"settle={{{ref!r}: turnstate.NotApplied()}}"),
+            warning=_MAY_HAPPEN_TWICE,
         ),
     ]
 
@@ -153,6 +169,7 @@ def _for_result(call: Call) -> list[Choice]:
             *("error", "It had no effect", "The model is told your message, and the run goes on."),
             *(f"--error {ref}=failed", f"results={{{ref!r}: turnstate.ToolError('failed')}}"),
             "What went wrong",
+            warning=_MAY_HAPPEN_TWICE if call.effect != "read" else "",
         ),
     ]
 
@@ -172,6 +189,7 @@ CANCEL = Choice(
     *("cancel", "Cancel the run"),
     "Nothing more starts, and nothing is undone. A write in doubt still has to be settled.",
     *("", ""),
+    warning="A run that is cancelled cannot be resumed.",
 )
 
 

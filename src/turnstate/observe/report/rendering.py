@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import jinja2
 
 from turnstate.observe.report import choices, story
+from turnstate.observe.report.bidi import has_right_to_left, isolated
 from turnstate.outcome import wording
 from turnstate.protocols.values import JSON
 from turnstate.support.escaping import harmless
@@ -31,7 +32,7 @@ def environment(*packages: str) -> jinja2.Environment:
         finalize=lambda x: harmless(x) if type(x) is str else x,
     )
     templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
-    templates.filters["unmistakable"] = unmistakable
+    templates.filters |= {"unmistakable": unmistakable, "isolated": isolated}
     templates.globals |= {"wording": wording, "story": story, "choices": choices}
     return templates
 
@@ -78,8 +79,13 @@ def _lines(value: JSON, indent: str, label: str) -> Iterator[str]:
         yield from [f"{indent}{label}".rstrip()] * bool(label)
         pairs = value.items() if isinstance(value, dict) else ((None, x) for x in value)
         for key, part in pairs:
-            yield from _lines(
-                part, indent + "  " * bool(label), "- " if key is None else f"{key}: "
-            )
+            yield from _lines(part, indent + "  " * bool(label), _label(key))
     else:
         yield f"{indent}{label}{text}"
+
+
+def _label(key: str | None) -> str:
+    if key is None:
+        return "- "
+    # Only a quoted string is isolated, and a bare key would turn its whole line round.
+    return f"{wording.as_json_text(key) if has_right_to_left(key) else key}: "

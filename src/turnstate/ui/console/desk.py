@@ -82,7 +82,9 @@ class Desk:
         if choice == "cancel":
             await self.agent.cancel(run_id)
             return
-        decisions = _decisions(choice, form.get("call", ""), form.get("value", ""))
+        # A stray Enter in the box must not turn the number 42 into a text.
+        value = form.get("value", "").replace("\r\n", "\n").strip()
+        decisions = _decisions(choice, form.get("call", ""), value)
         deps = await self._deps_in((await self.agent.runs.get(run_id)).conversation_id)
         await self._set_going(
             run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **decisions)
@@ -145,7 +147,7 @@ def _decisions(choice: str, call: str, value: str) -> dict[str, Any]:
             return {"settle": {call: Applied(typed_result(value) if value else None)}}
         case "not-applied":
             return {"settle": {call: NotApplied()}}
-        case "result" if not value.strip():
+        case "result" if not value:
             raise UsageError('Type the result first. For an empty text, type "".')
         case "result":
             return {"results": {call: typed_result(value)}}

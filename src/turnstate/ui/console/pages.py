@@ -18,6 +18,7 @@ from turnstate.conversations import Conversations
 from turnstate.errors import HandedOver, UnknownConversation, UnknownRun, UsageError
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph, StepCounts
+from turnstate.observe.report.bidi import isolated
 from turnstate.observe.report.choices import Commands
 from turnstate.observe.report.rendering import assets, environment
 from turnstate.observe.report.replay import picture_of, replay_of
@@ -28,7 +29,6 @@ from turnstate.run.machines import load_machine
 from turnstate.runs import Runs
 from turnstate.store.base import Store
 from turnstate.store.summaries import Query, RunSummary, position_of
-from turnstate.support.escaping import harmless
 from turnstate.ui.console.desk import Desk
 
 _PAGE_SIZE, _RUNS_IN_A_CHAT = 50, 20
@@ -43,7 +43,7 @@ class Pages:
         self._store, self._desk, self._is_remembered = store, desk, is_remembered
         self._runs, self._conversations = Runs(store), Conversations(store)
         self._templates = environment(__package__)
-        self._assets = assets(self._templates, "report", "console")
+        self._assets = assets(self._templates, "report", "console", "decisions", "composer")
         self._assets["policy"] += "; connect-src 'self'; form-action 'self'; base-uri 'none'"
         self._templates.globals |= {"link": _link, "can_act": desk is not None, "states": [*State]}
         self._templates.globals |= {"commands_for": self._commands_for}
@@ -192,7 +192,7 @@ class Pages:
         news = {
             "version": version,
             "html": html,
-            "draft": draft and {key: harmless(text) for key, text in asdict(draft).items()},
+            "draft": draft and {key: isolated(text) for key, text in asdict(draft).items()},
             "isBusy": any(summary.has_owner for summary in summaries),
         }
         return JSONResponse(news, headers=self._headers)

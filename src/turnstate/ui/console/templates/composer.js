@@ -1,0 +1,79 @@
+
+// The message box. A message leaves it at once for the outbox, which sends one after the other.
+const composer = byId("composer");
+const outbox = byId("outbox");
+let isSending = false;
+
+const nextToSend = () => outbox.querySelector(".bubble:not(.refused)");
+
+function showRefusal(message, refusal) {
+  message.classList.toggle("refused", Boolean(refusal));
+  message.querySelector(".who").textContent = refusal ? "not sent" : "sending";
+  message.querySelector(".problem").textContent = refusal;
+  message.querySelector(".refusal").hidden = !refusal;
+}
+
+// A message can be in the chat before the console has answered.
+function hideArrived() {
+  for (const message of outbox.children) {
+    const hasArrived = live.querySelector(`[data-run="${message.dataset.run}"]`);
+    message.hidden = Boolean(hasArrived) && !message.matches(".refused");
+  }
+}
+
+async function sendAll() {
+  if (isSending) return;
+  isSending = true;
+  for (let message; (message = nextToSend()); ) {
+    const conversation = composer.elements.conversation.value;
+    const text = message.querySelector("pre").textContent;
+    const refusal = await post(composer.action, new URLSearchParams({ conversation, text, run: message.dataset.run }));
+    if (!refusal) {
+      message.remove();
+      continue;
+    }
+    // Those behind it may make no sense without it.
+    for (const later of all(".bubble:not(.refused)", outbox)) showRefusal(later, "The message before this one was not sent.");
+    showRefusal(message, refusal);
+    hideArrived();
+    scrollToBottom();
+  }
+  isSending = false;
+}
+
+function queueMessage() {
+  const box = composer.elements.text;
+  if (!box.value.trim()) return;
+  const message = byId("outgoing").content.firstElementChild.cloneNode(true);
+  // It keeps this id, so sending it again starts nothing twice.
+  message.dataset.run = `run-${crypto.randomUUID().slice(0, 13)}`;
+  message.querySelector("pre").textContent = box.value;
+  box.value = "";
+  outbox.append(message);
+  scrollToBottom();
+  sendAll();
+}
+
+if (composer) {
+  composer.addEventListener("submit", (event) => {
+    event.preventDefault();
+    queueMessage();
+  });
+  composer.elements.text.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    queueMessage();
+  });
+  outbox.addEventListener("click", ({ target }) => {
+    const message = target.closest(".bubble");
+    ignorePointerAWhile(live); // The page gets shorter, and so its choices move.
+    if (target.matches(".discard")) message.remove();
+    if (!target.matches(".again")) return;
+    showRefusal(message, "");
+    sendAll();
+  });
+  live.addEventListener("replaced", hideArrived);
+  addEventListener("beforeunload", (event) => {
+    if (outbox.querySelector(".bubble:not(.refused, [hidden])")) event.preventDefault();
+  });
+}
