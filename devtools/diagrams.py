@@ -79,4 +79,5 @@ if __name__ == "__main__":
         page.context.set_offline(False)
         with _helpdesk(Path(folder)) as address:
             page.goto(f"{address}chat?id=ticket-7")
+            page.wait_for_selector("#live:not(.moving)")  # Until then the buttons are dimmed.
             page.screenshot(path=FOLDER / "console.png", full_page=True)
