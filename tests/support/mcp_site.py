@@ -21,7 +21,7 @@ class Site:
         self.base, self.tools = base, ["echo", "fail", "wait"]
         self.needs_token, self.issues_tokens = False, True
         self.tokens, self.grants, self.paths = [], [], []
-        self.message_status = None
+        self.message_status = self.sign_in = None
         self.is_waiting, self.may_go_on = threading.Event(), threading.Event()
         self._server = Server("site", on_list_tools=self._list, on_call_tool=self._call)
         self._http, self._sse = self._server.streamable_http_app(), SseServerTransport("/messages")
@@ -37,6 +37,10 @@ class Site:
         text = f"{headers.get('x-team')} {headers.get('authorization')}"
         if params.name == "fail":
             raise MCPError(types.INTERNAL_ERROR, text)
+        if params.name == "sign_in":
+            url, state = self.sign_in
+            asked = types.ElicitRequest(params=types.ElicitRequestURLParams(url=url, message="Hi."))
+            return types.InputRequiredResult(input_requests={"a": asked}, request_state=state)
         if params.name == "wait":
             self.is_waiting.set()
             await anyio.to_thread.run_sync(self.may_go_on.wait, 20)

@@ -96,7 +96,7 @@ async def test_a_token_is_fetched_renewed_and_hidden(chat, guarded, path, tmp_pa
     assert guarded.grants == ["client_credentials"] * 2
     assert chat.requests[2].results == [
         "None Bearer [the key]",
-        "Error: The server answered with error -32603: None Bearer [the key]",
+        "Error: The MCP server gave no result (error -32603: None Bearer [the key]).",
     ]
     assert_no_secret(outcome, tmp_path, caplog)
 

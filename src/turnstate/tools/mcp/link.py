@@ -1,111 +1,56 @@
-"""One connection to an MCP server, made again when it has died. It lives on the shared loop."""
+"""The way to one MCP server, which connects again when needed. It lives on the shared loop."""
 
 import asyncio
-import logging
+from collections.abc import Callable
 from typing import Any
 
 import mcp
 from mcp import types
-from mcp.client.oauth import OAuthError
-from mcp.shared import exceptions
 
 from turnstate.errors import ReportedError, ToolError
 from turnstate.support.credentials import Secrets
-from turnstate.support.logs import warn
 from turnstate.support.tasks import let_fail_quietly
 from turnstate.tools.endings import Unsettled
-from turnstate.tools.mcp.listing import (
-    MAX_PAGES,
-    EndlessList,
-    Listing,
-    read_listing,
-    with_stand_ins,
-)
+from turnstate.tools.mcp.connection import START_SECONDS, Connection, unavailable
+from turnstate.tools.mcp.failures import RequestFailed
+from turnstate.tools.mcp.listing import MAX_PAGES, EndlessList, Listing, read_listing
 from turnstate.tools.mcp.transports import Transport
 from turnstate.tools.toolbox import SourceUnavailable
 
-# A first `npx` or `uvx` downloads the server.
-_START_SECONDS = 120
-_PING_SECONDS = 2
-_GONE = (exceptions.ConnectionClosedError, exceptions.SessionNotFoundError)
-_TURNED_DOWN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_LISTING_SECONDS = 2
 
-logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+class _ConnectionLost(ToolError):
+    """The server did not take the call, and may take it over a new connection."""
 
 
 class Link:
     def __init__(self, name: str, transport: Transport, secrets: Secrets) -> None:
         self._name, self._transport, self._secrets = name, transport, secrets
-        self._holder: asyncio.Task[None] | None = None
-        self._ready: asyncio.Future[mcp.Client]
-        self._closing: asyncio.Event
+        self._connections: list[Connection] = []
+        """The last is the current one. Those before it are finishing their calls."""
         self._listing: Listing | None = None
         """None if this connection has had no list yet, or has been told of a change."""
         self._asking: asyncio.Task[Listing] | None = None
-        self._calls_at_work = 0
-        self._is_stopped = False
-        """After the user's `close`, a request that nobody waits for must not start it again."""
-
-    async def _hold(self, ready: "asyncio.Future[mcp.Client]", closing: asyncio.Event) -> None:
-        """The client must be entered and left in one task."""
-        transport: Transport | None = self._transport
-        while transport:
-            try:
-                async with (
-                    asyncio.timeout(_START_SECONDS) as starting,
-                    self._new_client(transport) as client,
-                ):
-                    starting.reschedule(None)
-                    ready.set_result(client)
-                    await closing.wait()
-                return
-            except (Exception, asyncio.CancelledError) as error:
-                if ready.done():
-                    if not closing.is_set():
-                        warn("mcp_connection_lost", error, server=self._name)
-                    return
-                failure = self._unavailable(transport.cause_of(error))
-                transport = transport.fallback() if isinstance(error, Exception) else None
-        ready.set_exception(failure)
-
-    def _new_client(self, transport: Transport) -> mcp.Client:
-        return mcp.Client(
-            transport.open(),
-            mode=transport.mode,
-            validate_tool_results=False,
-            cache=None,
-            middleware=[with_stand_ins],
-            message_handler=self._hear,
-        )
 
     async def _hear(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._listing = self._asking = None
 
-    def _unavailable(self, cause: str) -> SourceUnavailable:
-        cause = self._secrets.hide(cause)
-        return SourceUnavailable(f"The MCP server {self._name!r} did not answer ({cause}).")
+    def _connection(self) -> Connection:
+        if not (self._connections and self._connections[-1].is_usable):
+            earlier = [each for each in self._connections if not each.holder.done()]
+            new = Connection(self._name, self._transport, self._secrets, self._hear, earlier)
+            self._connections, self._listing = [*earlier, new], None
+        return self._connections[-1]
 
-    async def _client(self) -> mcp.Client:
-        if self._holder is None or self._holder.done():
-            self._listing, self._is_stopped = None, False
-            self._ready, self._closing = asyncio.get_running_loop().create_future(), asyncio.Event()
-            self._holder = asyncio.create_task(self._hold(self._ready, self._closing))
-        return await asyncio.shield(self._ready)
-
-    async def close(self, only: mcp.Client | None = None) -> None:
-        if only is None:
-            self._is_stopped, self._asking = True, None
-        if (holder := self._holder) is None:
-            return
-        is_up = self._ready.done() and not self._ready.exception()
-        if only and not (is_up and self._ready.result() is only):
-            return
-        self._holder = self._listing = None
-        self._closing.set()
-        if not self._ready.done():
-            holder.cancel()
-        await asyncio.wait([holder])
+    async def close(self) -> None:
+        closing, self._connections = self._connections, []
+        self._listing = self._asking = None
+        for connection in closing:
+            connection.close()
+        if closing:
+            await asyncio.wait([connection.holder for connection in closing])
 
     async def list_tools(self) -> Listing:
         """Asks each time, since a server behind a URL can be replaced without any sign of it."""
@@ -113,75 +58,76 @@ class Link:
             self._asking = asyncio.create_task(self._ask_for_tools())
             # Everyone who waited for it may have gone on.
             let_fail_quietly(self._asking)
-        await asyncio.wait([asking := self._asking], timeout=_PING_SECONDS)
+        await asyncio.wait([asking := self._asking], timeout=_LISTING_SECONDS)
         if not asking.done() and self._listing is not None:
             return self._listing  # It may be busy with another run's call.
         return await asyncio.shield(asking)
 
     async def _ask_for_tools(self) -> Listing:
-        is_old_connection = self._holder is not None and self._ready.done()
-        client = await self._client()
-        try:
-            async with asyncio.timeout(_START_SECONDS):
-                listing = await read_listing(client)
-        except EndlessList:
-            raise SourceUnavailable(
-                f"The MCP server {self._name!r} lists more than {MAX_PAGES} pages."
-            ) from None
-        except Exception as error:
-            failure = self._unavailable(self._transport.cause_of(error))
-            # Hanging up on a living server would leave the writes of other runs in doubt.
-            if self._calls_at_work and not isinstance(error, _GONE):
-                raise failure from None
-            await self.close(client)
-            if self._is_stopped or not is_old_connection:
-                raise failure from None
-            warn("mcp_connection_lost", error, server=self._name)
-            return await self._ask_for_tools()
-        if self._asking is asyncio.current_task():
-            self._listing = listing
-        return listing
-
-    async def _living_client(self) -> mcp.Client:
-        """A server that died while idle should not leave a write in doubt that it never saw."""
-        for _ in range(2):
-            client = await self._client()
+        connection = self._connection()
+        is_new = not connection.has_opened
+        with connection.in_use():
             try:
-                async with asyncio.timeout(_PING_SECONDS):
-                    await client.session.send_request(types.PingRequest(), types.EmptyResult)
-            except TimeoutError:
-                pass  # It may be busy with another call.
-            except _GONE as error:
-                warn("mcp_connection_lost", error, server=self._name)
-                await self.close(client)
-                continue
-            except OAuthError as error:
-                raise self._unavailable(self._transport.cause_of(error)) from None
-            except exceptions.MCPError:
-                pass  # Any answer is a sign of life.
-            return client
-        raise SourceUnavailable(f"The MCP server {self._name!r} keeps closing the connection.")
+                listing = await connection.request(_read_listing_in_time)
+            except RequestFailed as failure:
+                if isinstance(failure.error, EndlessList):
+                    raise unavailable(self._name, f"it lists more than {MAX_PAGES} pages") from None
+                if not failure.spares_the_session:
+                    connection.retire(failure)
+                # After the user's `close`, a request that nobody waits for must not start it again.
+                is_stopped = not self._connections
+                if is_new or is_stopped or failure.spares_the_session:
+                    raise unavailable(self._name, failure.cause) from None
+            else:
+                if self._asking is asyncio.current_task():
+                    self._listing = listing
+                return listing
+        return await self._ask_for_tools()
 
     async def call(
-        self, name: str, arguments: dict[str, Any], may_write: bool
+        self, name: str, arguments: dict[str, Any], may_write: bool, on_send: Callable[[], None]
     ) -> types.CallToolResult:
-        try:
-            client = await (self._living_client() if may_write else self._client())
-        except SourceUnavailable as error:
-            raise ToolError(f"{error} The call was not sent.") from None
-        self._calls_at_work += 1
-        try:
+        """Send a call, and send it again only if the server is known not to have taken it."""
+
+        async def send(client: mcp.Client) -> types.CallToolResult:
+            on_send()
             return await client.call_tool(name, arguments)
-        except _GONE:
-            await self.close(client)
-            raise
-        except OAuthError as error:
-            cause = self._secrets.hide(self._transport.cause_of(error))
-            raise Unsettled(f"Signing in to the MCP server failed ({cause}).") from None
-        except exceptions.MCPError as error:
-            message = self._secrets.hide(error.message)
-            if error.code in _TURNED_DOWN:
-                raise ReportedError(message) from None
-            raise Unsettled(f"The server answered with error {error.code}: {message}") from None
-        finally:
-            self._calls_at_work -= 1
+
+        async def attempt() -> types.CallToolResult:
+            connection = self._connection()
+            with connection.in_use():
+                # A server that died while idle should not leave in doubt a write that it never saw.
+                if may_write and (failure := await connection.check()):
+                    raise self._not_taken(connection, failure)
+                try:
+                    return await connection.request(send)
+                except RequestFailed as failure:
+                    raise await self._explained(connection, failure) from None
+
+        try:
+            try:
+                return await attempt()
+            except _ConnectionLost:
+                if not self._connections:  # The user has closed the server meanwhile.
+                    raise
+            return await attempt()
+        except SourceUnavailable as error:
+            raise ToolError(f"{error} The call was not run.") from None
+
+    async def _explained(self, connection: Connection, failure: RequestFailed) -> Exception:
+        """Return what to raise for a call. Servers tell of a lost session in many ways, so ask."""
+        probe = None if failure.spares_the_session else await connection.check()
+        if failure.was_not_taken or (probe and failure.was_refused_like(probe)):
+            return self._not_taken(connection, failure)
+        if failure.was_turned_down:
+            return ReportedError(f"The MCP server turned the call down ({failure.cause}).")
+        return Unsettled(f"The MCP server gave no result ({failure.cause}).")
+
+    def _not_taken(self, connection: Connection, failure: RequestFailed) -> ToolError:
+        kind = ToolError if connection.is_usable else _ConnectionLost
+        return kind(f"The MCP server {self._name!r} did not take the call ({failure.cause}).")
+
+
+async def _read_listing_in_time(client: mcp.Client) -> Listing:
+    async with asyncio.timeout(START_SECONDS):
+        return await read_listing(client)

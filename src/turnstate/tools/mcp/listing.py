@@ -19,12 +19,27 @@ class EndlessList(Exception):
 
 
 async def read_listing(client: mcp.Client) -> Listing:
-    tools, cursor = Listing(), None
+    tools = Listing()
+    if client.server_capabilities.tools is None:
+        return tools
+    cursors: list[str | None] = [None]
     for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools |= {tool.name: tool for tool in page.tools}
-        if not (cursor := page.next_cursor):
+        # An empty cursor is a cursor, but some servers write it for none. Asked for that page, they
+        # refuse, or begin again.
+        may_be_over = cursors[-1] == ""
+        try:
+            page = await client.list_tools(cursor=cursors[-1])
+        except mcp.MCPError as error:
+            if may_be_over and error.code == types.INVALID_PARAMS:
+                return tools
+            raise
+        listed = {tool.name: tool for tool in page.tools}
+        if may_be_over and page.next_cursor in cursors and listed.keys() <= tools.keys():
             return tools
+        tools |= listed
+        if page.next_cursor is None:
+            return tools
+        cursors.append(page.next_cursor)
     raise EndlessList
 
 
@@ -36,7 +51,9 @@ def is_for_the_model(tool: types.Tool) -> bool:
 
 
 def flaw_of(tool: types.Tool) -> str | None:
-    """What was wrong with the entry that this tool stands in for."""
+    """Say why a tool cannot be called, or what was wrong with the entry that it stands in for."""
+    if tool.execution and tool.execution.task_support == "required":
+        return "It runs only as an MCP task (taskSupport is required), and tasks are not supported."
     return (tool.meta or {}).get(_FLAW)
 
 

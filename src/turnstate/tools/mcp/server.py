@@ -3,10 +3,11 @@
 import asyncio
 import atexit
 import os
+import threading
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from turnstate.errors import UsageError, needs_extra
+from turnstate.errors import ToolError, UsageError, needs_extra
 from turnstate.journal.receipts import Effect
 from turnstate.machine.document import suggest
 from turnstate.support import credentials
@@ -168,12 +169,35 @@ class MCPServer(ToolSource):
         )
 
         async def call(arguments: dict[str, Any]) -> "mcp.types.CallToolResult":
-            return await self._from_any_loop(self._link.call(own_name, arguments, effect != "read"))
+            return await self._call(own_name, arguments, may_write=effect != "read")
 
         try:
             return RemoteTool(name, listed, options, call, self._secrets)
         except UsageError as error:
             raise UsageError(self._secrets.hide(str(error))) from None
+
+    async def _call(
+        self, name: str, arguments: dict[str, Any], may_write: bool
+    ) -> "mcp.types.CallToolResult":
+        # Whoever takes it first decides: the link's thread that it sends, or a stop that it won't.
+        first = threading.Lock()
+        is_sent = False
+
+        def on_send() -> None:
+            nonlocal is_sent
+            is_sent = is_sent or first.acquire(blocking=False)
+            if not is_sent:
+                raise asyncio.CancelledError
+
+        try:
+            return await self._from_any_loop(self._link.call(name, arguments, may_write, on_send))
+        except asyncio.CancelledError:
+            if first.acquire(blocking=False):
+                raise ToolError(
+                    f"The call was stopped before the MCP server {self.name!r} was ready. "
+                    "It was not sent."
+                ) from None
+            raise
 
     def close(self) -> None:
         """Stop the server, and wait for it. A later run starts it again."""
