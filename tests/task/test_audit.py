@@ -52,7 +52,8 @@ async def test_a_store(chat, orders, task_file, durable):
     found = audit([task_file(ORDERS)], durable)
     assert (gist(found.blocked), found.conversations, orders.refunded) == (BLOCKED, 1, ran)
     assert (found.blocked[-1].run_id, found.blocked[-1].place) == (last.run_id, last.calls[0].id)
-    assert audit(task_file(ORDERS), durable, agent="other").calls == 0
+    with pytest.raises(UsageError, match="no conversation of an agent named 'other'"):
+        audit(task_file(ORDERS), durable, agent="other")
 
 
 async def test_the_calls_of_inner_agents_count(chat, ollama, orders, task_file, durable):
@@ -73,7 +74,8 @@ async def test_the_command(ollama, orders, task_file, tmp_path):
     assert "      2  orders.own_order" in shown
     assert "never called: typo" in shown
     assert shown.endswith(
-        "Blocked: 3, of which 3 went through at the time. Held for approval: 1.\n"
+        "Blocked: 3, of which 3 went through at the time. Held for approval: 1. "
+        "Could not be checked: 0.\n"
     )
     assert (
         len(json.loads(invoke("audit", "--task", files[0], store, "--json").stdout)["blocked"]) == 3
@@ -95,7 +97,7 @@ def test_a_line_may_bring_its_time_and_what_was_given(task_file, tmp_path):
         (b"[]\n{", "past.jsonl:2: this is not JSON"),
         (b'[]\n{"id": 1}', "past.jsonl:2: this is no list of messages"),
         (b'{"messages": ["Hi"]}', "no list of messages"),
-        (b'{"messages": [], "now": "2001-01-01"}', "with its zone"),
+        (b'{"input": "Hi", "now": "2001-01-01"}', "with its zone"),
         ("[]".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -296,7 +296,7 @@ def test_each_message_of_a_log_may_have_its_time(task_file, tmp_path):
 )
 def test_calls_that_cannot_be_read_are_not_taken_for_none(task_file, tmp_path, fields):
     (path := tmp_path / "log.jsonl").write_text(json.dumps([{"role": "assistant", **fields}]))
-    with pytest.raises(UsageError, match="jsonl:1: it has calls under"):
+    with pytest.raises(UsageError, match="jsonl:1: message 0: it has calls under"):
         audit(task_file(VERIFY_FIRST), path)
 
 

@@ -3,14 +3,14 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from turnstate.auditing.files import ERRORS, as_time, conversations_in_file
-from turnstate.auditing.past import PastChange, PastConversation, PastRun
+from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
 from turnstate.auditing.stores import conversations_in_store
 from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
@@ -22,26 +22,30 @@ from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
 from turnstate.task.policy import Policy
-from turnstate.task.standing import Governor, Standing
+from turnstate.task.standing import Governor, Standing, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_NO_RESULT = "The task files need its result, which the log does not show."
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A past call that the task files would have blocked, or held for approval."""
+    """A past call that the task files would have blocked or held, or that could not be checked."""
 
     conversation: str
-    """Its id. In a file, that is the line's `id`, or else `line N`."""
+    """Its id. In a file, that is the record's `id`, or else where it begins, as `line N`."""
     run_id: str | None
     """None in a file."""
     place: str | int
     """In a store, the call's id. In a file, the index of its message, from 0."""
     tool: str
+    """Empty for a result whose call is not in the file."""
     arguments: Object
     broken_rules: list[BrokenRule]
     succeeded: bool
     """Whether it went through at the time."""
+    why_unread: str | None = None
+    """What the log lacks of an unchecked call, where no rule's `error` says so."""
 
 
 @dataclass
@@ -54,13 +58,20 @@ class Audit:
     approvals: list[Finding] = field(default_factory=list)
     """The calls that a rule would have had a person approve. They are taken as approved."""
     by_rule: dict[str, int] = field(default_factory=dict)
-    """How many of those calls broke each rule, as `TASK.RULE`. A machine's states are `TASK`."""
+    """How many calls broke each rule, as `TASK.RULE`. A machine's states are `TASK`."""
     never_called: list[str] = field(default_factory=list)
     """The tools that the files name and that no conversation calls. Some may be misspelt."""
+    unchecked: list[Finding] = field(default_factory=list)
+    """The calls that the record says too little to judge. They are taken as they happened."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every call was checked, and none would have been blocked."""
+        return not (self.blocked or self.unchecked)
 
     def to_dict(self) -> Object:
         """Plain JSON data, under the names of the attributes."""
-        return asdict(self)
+        return asdict(self) | {"ok": self.ok}
 
 
 def audit(
@@ -73,12 +84,18 @@ def audit(
     errors: str = ERRORS,
     guards: OwnGuards = (),
 ) -> Audit:
-    """Say what the task files would have blocked in a store, or in a file of JSON Lines.
+    """Say what the task files would have blocked in a store, or in a log of JSON.
 
     `agent` keeps a store's runs of the agent with that name. `given` and `now` stand in where the
     record has none. In a file, a result that begins with the pattern `errors` is no receipt.
+    Raises `UsageError` if the source has no conversation, or has a part that is not understood.
     """
     auditor, data = Auditor(policy_for(task, guards)), checked_given(given) or {}
+
+    async def read_store() -> None:
+        async for conversation in conversations_in_store(open_store(source), agent, data):
+            auditor.read(conversation)
+
     if not _is_store(source):
         if agent is not None:
             raise UsageError(
@@ -92,14 +109,13 @@ def audit(
             Path(str(source)).expanduser(), pattern, data, as_time(now) if now else None
         ):
             auditor.read(conversation)
-        return auditor.result()
-
-    async def read_store() -> None:
-        async for conversation in conversations_in_store(open_store(source), agent, data):
-            auditor.read(conversation)
-
-    run_blocking(read_store)
-    return auditor.result()
+    else:
+        run_blocking(read_store)
+    if not (found := auditor.result()).conversations:
+        where = "The store" if _is_store(source) else source
+        whose = f" of an agent named {agent!r}" if agent else ""
+        raise UsageError(f"{where} has no conversation{whose}, so nothing was checked.")
+    return found
 
 
 def _is_store(source: str | os.PathLike[str] | Store) -> bool:
@@ -118,31 +134,48 @@ class Auditor:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._governor, self._audit = policy, Governor(policy), Audit()
         self._called: set[str] = set()
+        self._by_rule = Counter(
+            {f"{x.spec.name}.{rule.spec.name}": 0 for x in policy.files for rule in x.rules}
+        )
 
     def read(self, conversation: PastConversation) -> None:
         self._audit.conversations += 1
         ledger, tasks = Ledger(), dict[PastRun, str]()
         blocked: set[str | None] = set()  # Calls and inner runs, by id.
         succeeded = {x.entry.id for x in conversation.changes if x.entry.status == "succeeded"}
+        is_blind = False  # Whether the files have missed a result that they learn from.
         for change in conversation.changes:
             entry = self._as_entered(change, conversation, self._task_of(change.run, tasks, ledger))
             if not blocked.isdisjoint([entry.id, entry.repeats or "", *entry.tasks]):
                 continue
             is_asked = entry.status == "started" and entry.server_id is None
-            if is_asked and change.run.is_counted and ledger.get(entry.id) is None:
-                broken = self._broken_by(entry, ledger)
-                if broken:
-                    self._report(conversation, change, broken, entry.id in succeeded)
-                if not all(each.asks_approval for each in broken):
+            is_new = is_asked and change.run.is_counted and ledger.get(entry.id) is None
+            if is_new and (broken := self._broken_by(entry, ledger)):
+                found = _finding(conversation, change, broken, entry.id in succeeded)
+                if self._report(found, is_blind) is self._audit.blocked:
                     blocked |= {entry.id, entry.inner_run}
                     continue
+            if change.is_withheld and self._needs_result(entry.names):
+                is_blind = True
+                # A later call may pass only because of what this look-up has failed to say.
+                if not entry.is_write:
+                    found = _finding(conversation, change, [], True)
+                    self._audit.unchecked.append(replace(found, why_unread=_NO_RESULT))
             ledger = ledger.with_change(entry)
+        for call in conversation.unread:
+            self._report_unread(conversation, call)
+
+    def _needs_result(self, names: tuple[str, ...]) -> bool:
+        """Whether the tool sets a fact, or moves a machine on some condition."""
+        rows = (row for task in self._policy.tasks for row in task.spec.rows)
+        is_guarded = any(row.trigger in names and (row.conditions or row.unless) for row in rows)
+        return is_guarded or bool(self._policy.sources_for(names))
 
     def _as_entered(self, change: PastChange, conversation: PastConversation, task: str) -> Entry:
         entry = replace(change.entry, tasks=(task, *change.entry.tasks[1:]))
         if conversation.says_effects:
             return entry
-        if not self._policy.always_allows(entry.name):
+        if not self._policy.always_allows(*entry.names):
             return replace(entry, status="void") if entry.status == "failed" else entry
         return replace(
             entry, effect="read", status="failed" if entry.status == "errored" else entry.status
@@ -169,33 +202,48 @@ class Auditor:
         self._called.update(call.names)
         return Standing(self._governor, ledger, call.tasks).judge(call)[1]
 
-    def _report(
-        self,
-        conversation: PastConversation,
-        change: PastChange,
-        broken: list[BrokenRule],
-        has_succeeded: bool,
-    ) -> None:
-        name, arguments = change.entry.name, change.entry.content.arguments
-        found = Finding(
-            conversation.name, change.run.id, change.place, name, arguments, broken, has_succeeded
-        )
-        is_allowed = all(each.asks_approval for each in broken)
-        (self._audit.approvals if is_allowed else self._audit.blocked).append(found)
+    def _report(self, found: Finding, is_blind: bool) -> list[Finding]:
+        """Add a finding to the list that it belongs in, and return that list."""
+        decided = [x for x in found.broken_rules if _is_decided(x, is_blind)]
+        self._by_rule.update(".".join(filter(None, [x.task, x.rule])) for x in decided)
+        if not all(each.asks_approval for each in decided):
+            findings = self._audit.blocked
+        elif decided == found.broken_rules:
+            findings = self._audit.approvals
+        else:
+            findings = self._audit.unchecked
+        findings.append(found)
+        return findings
+
+    def _report_unread(self, conversation: PastConversation, call: UnreadCall) -> None:
+        """Report it, unless it is known to be a call of a tool that the files do not care about."""
+        informs = not self._policy.informing_tools.isdisjoint(call.names)
+        if call.names and self._policy.always_allows(*call.names) and not informs:
+            return
+        tool = call.names[0] if call.names else ""
+        found = Finding(conversation.name, None, call.place, tool, {}, [], False, call.why)
+        self._audit.unchecked.append(found)
 
     def result(self) -> Audit:
-        policy, findings = self._policy, [*self._audit.blocked, *self._audit.approvals]
-        counts = Counter(
-            {f"{x.spec.name}.{rule.spec.name}": 0 for x in policy.files for rule in x.rules}
-        )
-        counts.update(name for finding in findings for name in _names(finding.broken_rules))
-        named = {*policy.rules, *policy.informing_tools}
+        named = {*self._policy.rules, *self._policy.informing_tools}
         return replace(
             self._audit,
-            by_rule=dict(counts.most_common()),
+            by_rule=dict(self._by_rule.most_common()),
             never_called=sorted(named - self._called),
         )
 
 
-def _names(broken: Iterable[BrokenRule]) -> list[str]:
-    return [".".join(filter(None, [each.task, each.rule])) for each in broken]
+def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:
+    """After a missed result, it is the log's fault if a fact is lacking or a state is wrong."""
+    if is_blind and (broken.error or broken.rule is None):
+        return False
+    return not is_undecided(broken)
+
+
+def _finding(
+    conversation: PastConversation, change: PastChange, broken: list[BrokenRule], succeeded: bool
+) -> Finding:
+    name, arguments = change.entry.name, change.entry.content.arguments
+    return Finding(
+        conversation.name, change.run.id, change.place, name, arguments, broken, succeeded
+    )

@@ -1,4 +1,4 @@
-"""Past conversations in JSON Lines, in any protocol's format."""
+"""Past conversations in a log."""
 
 import json
 import re
@@ -9,92 +9,67 @@ from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
-from turnstate.auditing.past import PastChange, PastConversation, PastRun
+from turnstate.auditing.frameworks import WITHHELD
+from turnstate.auditing.items import is_call, messages_of, names_in, require_no_calls
+from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
+from turnstate.auditing.records import is_message, records_in, thread_of
 from turnstate.conversation.phrases import AFTER_SOME_EFFECT, WAS_INVALID
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Content, Entry, Status
-from turnstate.protocols.base import present
 from turnstate.protocols.history.message import Message, MessageCall
-from turnstate.protocols.history.reading import messages_in
-from turnstate.protocols.values import JSON, Object, wellformed
+from turnstate.protocols.values import JSON, Object, Unreadable, wellformed
 
 # The common word, and turnstate's own for a call that did not run.
 ERRORS = r"(?i:error)\b|Not run\b|Denied:"
 _LISTS = ("messages", "input", "history", "output")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_THREAD_IDS = ("conversation_id", "session_id", "thread_id")
-_REPLIES = ("choices", "response", "message")
-# Calls in these shapes would pass for none, and so make an audit look clean.
-_UNREAD_CALLS = ("function_call", "toolUse", "functionCall")
+_REPLIES = ("choices", "response", "message", "output")
+# Coding agents put the server's name in front of an MCP tool's.
+_PREFIXED = re.compile(r"mcp__(.+?)__(.+)")
+
+Said = list[tuple[int, Message]]
+"""Messages, each with the index of the item that it is from."""
 
 
 def conversations_in_file(
     path: Path, errors: re.Pattern[str], given: Object, now: float | None
 ) -> Iterator[PastConversation]:
-    for is_loose, lines in groupby(_lines(path), lambda line: _is_message(line[1])):
-        for number, data in _joined(lines) if is_loose else lines:
-            try:
-                yield _conversation(data, f"line {number}", errors, given, now or time.time())
-            except UsageError as error:
-                raise UsageError(f"{path}:{number}: {error}") from None
+    for record in records_in(path):
+        try:
+            if items := _items_in(record.data):
+                yield _conversation(record.data, items, record.name, errors, given, now)
+        except (UsageError, Unreadable) as error:
+            item = record.name.removeprefix(f"line {record.line}").removeprefix(", ")
+            place = f"{path}:{record.line}: {item}: " if item else f"{path}:{record.line}: "
+            raise UsageError(f"{place}{error}") from None
 
 
-def _joined(lines: Iterator[tuple[int, Object]]) -> Iterator[tuple[int, Object]]:
-    """Lines that are single messages make one conversation, or one for each id that they give."""
-    found: dict[str | None, tuple[int, Object]] = {}
-    for number, item in lines:
-        name = next((str(item[key]) for key in _THREAD_IDS if key in item), None)
-        _, joined = found.setdefault(name, (number, {"messages": [], **present(id=name)}))
-        joined["messages"].append(item)
-        joined |= present(given=item.get("given"))
-    return iter(found.values())
+def _items_in(fields: JSON) -> list[Object]:
+    is_record = isinstance(fields, dict)
+    lists = [key for key in _LISTS if is_record and isinstance(fields.get(key), list)]
+    items = [item for key in lists for item in fields[key]]
+    if has_prompt := is_record and isinstance(fields.get("input"), str):
+        items.insert(0, {"role": "user", "content": fields["input"]})
+    if not (lists or has_prompt) or not all(map(is_message, items)):
+        raise UsageError("this is no list of messages, and has none under 'messages' or 'input'.")
+    return items + _replies_under({key: x for key, x in fields.items() if key not in lists})
 
 
-def _replies_in(logged: JSON) -> list[JSON]:
-    """The model's last turn, where a line keeps it apart as the server sent it."""
-    if isinstance(logged, list):
-        return _replies_in(logged[0]) if logged and not _is_message(logged[0]) else logged
-    if not isinstance(logged, dict):
-        return []
-    if "role" in logged:
-        return [logged]
-    return [x for key in (*_REPLIES, "output") for x in _replies_in(logged.get(key))]
-
-
-def _require_readable(item: Object) -> None:
-    if (role := item.get("role", "user")) not in _ROLES:
-        raise UsageError(f"the role {role!r} is none of {', '.join(_ROLES)}.")
-    parts = [
-        x for key in ("content", "parts") if isinstance(item.get(key), list) for x in item[key]
-    ]
-    for name in _UNREAD_CALLS:
-        if any(isinstance(part, dict) and part.get(name) for part in [item, *parts]):
-            raise UsageError(
-                f"it has calls under {name!r}, which is none of the four protocols' formats."
-            )
-
-
-def _lines(path: Path) -> Iterator[tuple[int, JSON]]:
-    number = 0
-    try:
-        with path.open(encoding="utf-8-sig", newline="\n") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield number, wellformed(json.loads(line))
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read ({error.strerror}).") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is neither a store nor UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", "it is nested too deeply").removesuffix(" at")
-        raise UsageError(
-            f"{path}:{number}: this is not JSON ({cause}). Each conversation must be on one line."
-        ) from None
-
-
-def _is_message(data: JSON) -> bool:
-    is_item = isinstance(data, dict) and bool(data.keys() & {"role", "type"})
-    return is_item and not any(isinstance(data.get(name), list) for name in ("messages", "history"))
+def _replies_under(fields: Object) -> list[Object]:
+    """Find the model's last turn, where a record keeps it apart as the server sent it."""
+    require_no_calls(fields, read=_REPLIES)
+    replies = []
+    for key in _REPLIES:
+        value = fields.get(key)
+        for each in value if isinstance(value, list) else [value]:
+            if is_message(each):
+                replies.append(each)
+            elif isinstance(each, str):
+                replies.append({"role": "assistant", "content": each})
+            elif isinstance(each, dict) and not is_call(each):
+                replies += _replies_under(each)
+            else:
+                require_no_calls({key: each})
+    return replies
 
 
 def as_time(value: object) -> float:
@@ -112,72 +87,115 @@ def as_time(value: object) -> float:
 
 
 def _conversation(
-    data: JSON, name: str, errors: re.Pattern[str], given: Object, now: float
+    fields: Object,
+    items: list[Object],
+    name: str,
+    errors: re.Pattern[str],
+    given: Object,
+    now: float | None,
 ) -> PastConversation:
-    fields = data if isinstance(data, dict) else {"messages": data}
-    items = [x for key in _LISTS if isinstance(fields.get(key), list) for x in fields[key]]
-    if isinstance(fields.get("input"), str):
-        items = [{"role": "user", "content": fields["input"]}, *items]
-    elif not any(isinstance(fields.get(key), list) for key in _LISTS) or not all(
-        map(_is_message, items)
-    ):
-        raise UsageError("this is no list of messages, and has none under 'messages' or 'input'.")
-    items += (x for key in _REPLIES for x in _replies_in(fields.get(key)) if _is_message(x))
-    for item in items:
-        _require_readable(item)
     if not isinstance(given := fields.get("given", given), dict):
         raise UsageError("'given' must be an object.")
-    name, now = str(fields.get("id", name)), as_time(fields.get("now", now))
-    said = [(place, message) for place, item in enumerate(items) for message in messages_in(item)]
-    results, changes = _results([message for _, message in said]), list[PastChange]()
-    run = PastRun(None, None, False)
+    now, said = as_time(fields.get("now", now or time.time())), _said_in(items)
+    results, unread = _results(said)
+    changes, run = list[PastChange](), PastRun(None, None, False)
     for place, message in said:
         now = as_time(items[place].get("now", now))
         if message.role == "user" and changes and changes[-1].run is run:
             run = PastRun(None, run, None)
         for call in message.calls if message.role == "assistant" else ():
             told = results.get(id(call))
-            if call.arguments is None or (told and told.text.endswith(WAS_INVALID)):
+            status = _status_told_by(told, errors)
+            if told and told.text.endswith(WAS_INVALID):
+                continue
+            if call.arguments is None:
+                if status not in ("failed", "void"):
+                    why = "Its arguments are not one JSON object."
+                    unread.append(UnreadCall(place, _names(call.name), why))
                 continue
             content = Content(arguments=call.arguments, given=given)
-            started = Entry(
-                f"message{place}-{len(changes)}",
-                (call.name,),
-                "write",
-                "started",
-                now,
-                ("",),
-                content=content,
-            )
-            status = _status_told_by(told, errors)
-            result = (_as_data(told.text),) if told and status == "succeeded" else None
-            ended = replace(started, status=status, content=replace(content, result=result))
-            changes += [PastChange(run, started, place), PastChange(run, ended, place)]
-    return PastConversation(name, changes, says_effects=False)
+            entry_id, names = f"message{place}-{len(changes)}", _names(call.name)
+            started = Entry(entry_id, names, "write", "started", now, ("",), content=content)
+            is_withheld = bool(told and told.calls[0].state == WITHHELD)
+            if told and status == "succeeded" and not is_withheld:
+                content = replace(content, result=(_as_data(told.text),))
+            ended = replace(started, status=status, content=content)
+            changes += [PastChange(run, started, place), PastChange(run, ended, place, is_withheld)]
+    name = str(fields.get("id", thread_of(fields) or name))
+    return PastConversation(name, changes, False, [*unread, *_possible_calls(fields, items, said)])
+
+
+def _said_in(items: list[Object]) -> Said:
+    said: Said = []
+    for place, item in enumerate(items):
+        try:
+            said += [(place, message) for message in messages_of(item)]
+        except UsageError as error:
+            raise UsageError(f"message {place}: {error}") from None
+    return said
+
+
+def _names(tool: str) -> tuple[str, ...]:
+    if found := _PREFIXED.fullmatch(tool):
+        return tool, found[2], f"{found[1]}_{found[2]}"
+    return (tool,)
+
+
+def _possible_calls(fields: Object, items: list[Object], said: Said) -> Iterator[UnreadCall]:
+    """Find the tools that a turn without calls names as if it called them, as in its text."""
+    why = "It is named like a call, but in no form that is read."
+    if is_call(fields) and isinstance(fields.get("name"), str):  # A trace's record of one step.
+        yield UnreadCall(0, _names(fields["name"]), why)
+    with_calls = {place for place, message in said if message.calls}
+    for is_models, turn in groupby(said, lambda each: each[1].role == "assistant"):
+        messages = list(turn)
+        places = {place for place, _ in messages}
+        if is_models and not any(message.calls for _, message in messages):
+            for place in sorted(places - with_calls):
+                for name in dict.fromkeys(names_in(items[place])):
+                    yield UnreadCall(place, _names(name), why)
 
 
 def _status_told_by(told: Message | None, errors: re.Pattern[str]) -> Status:
     """Read what a result says of a write. One with no result may have happened."""
     if told is None or told.text.startswith(AFTER_SOME_EFFECT):
         return "errored"
-    if told.text.startswith(("Not run", "Denied:")) and errors.match(told.text):
+    state = told.calls[0].state
+    if state == "failed" and "possibly after some effect" in told.text:  # As a page is told.
+        return "errored"
+    if state == "denied" or (
+        told.text.startswith(("Not run", "Denied:")) and errors.match(told.text)
+    ):
         return "void"
-    return "failed" if told.calls[0].state or errors.match(told.text.lstrip()) else "succeeded"
+    return "failed" if state == "failed" or errors.match(told.text.lstrip()) else "succeeded"
 
 
-def _results(messages: list[Message]) -> dict[int, Message]:
-    """By the identity of the call. Ids may repeat or be missing, so order decides among equals."""
-    results, pending = {}, list[MessageCall]()
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message.role == "assistant":
-            pending = (pending if before and before.role == "assistant" else []) + message.calls
-        elif message.role == "tool":
-            answered = message.calls[0]
-            same = [x for x in pending if x.id == answered.id or not (x.id and answered.id)]
-            named = [x for x in same if answered.name in ("", x.name)]
-            for call in (named or same)[:1]:
-                results[id(call)], pending = message, [x for x in pending if x is not call]
-    return results
+def _results(said: Said) -> tuple[dict[int, Message], list[UnreadCall]]:
+    """Return the results by the identity of their calls, and those whose calls are not there.
+
+    Ids may repeat or be missing. Among equals, the latest turn's first open call is the one.
+    """
+    results, unread = dict[int, Message](), list[UnreadCall]()
+    earlier, latest, ids = list[MessageCall](), list[MessageCall](), set[str]()
+    for is_models, turn in groupby(said, lambda each: each[1].role == "assistant"):
+        if is_models:
+            if calls := [call for _, message in turn for call in message.calls]:
+                earlier, latest = [x for x in latest + earlier if x.id], calls
+                ids.update(call.id for call in calls if call.id)
+            continue
+        for place, message in turn:
+            for answered in message.calls:
+                same = [x for x in latest if x.id == answered.id or not (x.id and answered.id)]
+                same += [x for x in earlier if x.id == answered.id]
+                named = [x for x in same if answered.name in ("", x.name)]
+                if call := next(iter(named or same), None):
+                    results[id(call)] = message
+                    latest = [x for x in latest if x is not call]
+                    earlier = [x for x in earlier if x is not call]
+                elif answered.id not in ids:
+                    why = "Here is a result, but the log does not have its call."
+                    unread.append(UnreadCall(place, (), why))
+    return results, unread
 
 
 def _as_data(text: str) -> JSON:

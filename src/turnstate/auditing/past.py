@@ -25,6 +25,18 @@ class PastChange:
     entry: Entry
     place: str | int
     """The call's id in a store, or the index of its message in a file's conversation."""
+    is_withheld: bool = False
+    """Whether the call had a result that the log does not show."""
+
+
+@dataclass(frozen=True)
+class UnreadCall:
+    """A sign of a call that a log does not show well enough to judge."""
+
+    place: int
+    names: tuple[str, ...]
+    """Empty if not even the tool is known."""
+    why: str
 
 
 @dataclass(frozen=True)
@@ -33,3 +45,4 @@ class PastConversation:
     changes: list[PastChange]
     says_effects: bool = True
     """False where the record does not say which tools only read."""
+    unread: list[UnreadCall] = field(default_factory=list)

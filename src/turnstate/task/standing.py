@@ -16,6 +16,7 @@ from turnstate.task.tables import Doubt, InDoubt, Misspelt, Table, shown
 from turnstate.task.task import Task
 
 _SPELT_OTHERWISE = "It names something that was spelt otherwise earlier."
+_UNDECIDED = "could not be checked. It guards against this:"
 _MOST_ADVICE = 10
 
 
@@ -144,6 +145,11 @@ class Standing:
                 yield BrokenRule(file.spec.name, None, says, error=str(failure))
 
 
+def is_undecided(broken: BrokenRule) -> bool:
+    """Whether it could not be evaluated, and no missing look-up or doubtful write explains that."""
+    return broken.error is not None and _UNDECIDED in broken.says
+
+
 def _about(doubt: Doubt) -> str:
     """Tell the model of a doubt. Its cause may quote what was given, and so is left out."""
     if not doubt.cause.is_write:
@@ -182,7 +188,7 @@ def _broken(file: Definitions, rule: Rule, scope: Scope) -> BrokenRule | None:
         is_private = require.depends_on_given
         advice = (_advice(cause, scope.tool, is_private=is_private) for cause in failure.causes)
         says = " ".join(list(dict.fromkeys(filter(None, advice)))[:_MOST_ADVICE]) or (
-            f"The rule {spec.name} could not be checked. It guards against this: {spec.says}"
+            f"The rule {spec.name} {_UNDECIDED} {spec.says}"
         )
         error = str(failure)[:300]
         if is_private and not scope.entry.content.given:

@@ -16,6 +16,7 @@ from turnstate.errors import UsageError
 from turnstate.outcome.wording import as_json_text, broken_rule_text
 
 _CALL_WIDTH = 160
+_BLOCKED, _UNCHECKED = 6, 7
 
 
 def audit(
@@ -23,7 +24,7 @@ def audit(
         list[str],
         Argument(
             metavar="[FILE.yaml]... SOURCE",
-            help="More task files, and last a store (.db, .sqlite, postgresql://) or JSON Lines.",
+            help="More task files, and last a store (.db, .sqlite, postgresql://) or a JSON log.",
         ),
     ],
     task: o.Task = None,
@@ -52,11 +53,18 @@ def audit(
         guards=guards_in(guards),
     )
     deliver(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
-    return 0
+    if found.blocked:
+        return _BLOCKED
+    return _UNCHECKED if found.unchecked else 0
 
 
 def _lines(found: Audit) -> Iterator[str]:
-    for title, findings in [("Blocked", found.blocked), ("Held for approval", found.approvals)]:
+    sections = {
+        "Blocked": found.blocked,
+        "Held for approval": found.approvals,
+        "Could not be checked": found.unchecked,
+    }
+    for title, findings in sections.items():
         if findings:
             yield from [title, *(line for finding in findings for line in _finding(finding)), ""]
     if found.by_rule:
@@ -69,14 +77,19 @@ def _lines(found: Audit) -> Iterator[str]:
     yield (
         f"Conversations: {found.conversations:,}. Calls: {found.calls:,}. "
         f"Blocked: {len(found.blocked):,}, of which {went_through:,} went through at the time. "
-        f"Held for approval: {len(found.approvals):,}."
+        f"Held for approval: {len(found.approvals):,}. "
+        f"Could not be checked: {len(found.unchecked):,}."
     )
 
 
 def _finding(finding: Finding) -> Iterator[str]:
     where = f"run {finding.run_id}, call" if finding.run_id else "message"
     call = one_line(f"{finding.tool}({as_json_text(finding.arguments)})", _CALL_WIDTH)
+    if finding.why_unread:
+        call = one_line(finding.tool, _CALL_WIDTH) or "an unknown tool"
     yield f"  {one_line(f'{finding.conversation}, {where} {finding.place}')}: {call}"
+    if finding.why_unread:
+        yield f"    {finding.why_unread}"
     for broken in finding.broken_rules:
         yield f"    {one_line(broken.says)}"
         yield f"      {one_line(broken_rule_text(broken))}"
