@@ -57,7 +57,7 @@ def _items_in(fields: JSON) -> list[Object]:
 def _replies_under(fields: Object) -> list[Object]:
     """Find the model's last turn, where a record keeps it apart as the server sent it."""
     require_no_calls(fields, read=_REPLIES)
-    replies = []
+    replies: list[JSON] = []
     for key in _REPLIES:
         value = fields.get(key)
         for each in value if isinstance(value, list) else [value]:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import mcp
 from mcp import types
+from mcp.client.session import MessageHandlerFnT
 from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
@@ -40,7 +41,7 @@ class Connection:
         name: str,
         transport: Transport,
         secrets: Secrets,
-        on_message: Callable[[object], Awaitable[None]],
+        on_message: MessageHandlerFnT,
         earlier: Collection["Connection"],
     ) -> None:
         self._name, self._transport, self._secrets = name, transport, secrets
@@ -50,7 +51,7 @@ class Connection:
         self._closing = asyncio.Event()
         self._users = 0
         self._is_retired = False
-        self.holder = asyncio.create_task(
+        self.holder: asyncio.Task[None] = asyncio.create_task(
             self._hold([each.holder for each in earlier if each._closing.is_set()])
         )
 
