@@ -93,12 +93,14 @@ class Agent(Generic[T]):
         """The same agent with other settings, each of which replaces the one that it had.
 
         It shares the store and the connections. Another `model` gets none of this one's address,
-        key and `params`.
+        key and `params`. Another `base_url` or `client` gets neither its key nor its `headers`.
         """
         other, kept = copy.copy(self), self._settings
         if model is not None:
             other._given_model = model
             kept = {key: value for key, value in kept.items() if key not in OF_THE_MODEL}
+        if any(settings.get(key, kept.get(key)) != kept.get(key) for key in ("base_url", "client")):
+            kept = {key: value for key, value in kept.items() if key not in ("api_key", "headers")}
         if model is not None or not settings.keys().isdisjoint(OF_THE_MODEL):
             other._model, other._settings = completed(other._given_model, kept | settings)
         else:

@@ -17,7 +17,10 @@ from turnstate.transport.ollama import url_from_host
 ENVIRONMENT = {
     **dict.fromkeys(["OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID"], "leak"),
     **dict.fromkeys(["OPENAI_PROJECT_ID", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"], "leak"),
-    **dict.fromkeys(["OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"], "X-Team: leak"),
+    **dict.fromkeys(
+        ["OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"],
+        "X-Team: leak\nAuthorization: leak\nuser-AGENT: leak",
+    ),
 }
 URL_VARIABLES = {
     "responses": "OPENAI_BASE_URL",
@@ -35,6 +38,13 @@ async def test_an_explicit_base_url_gets_nothing_from_the_environment(model, mon
     headers = model.requests[0].headers
     assert "leak" not in str(headers)
     assert headers.get("authorization") == (key and f"Bearer {key}")
+
+
+async def test_an_explicit_base_url_gets_the_headers_that_the_sdk_requires(messages):
+    await play(messages, [say("Hi")], api_key="k")
+    made = httpx2.Headers(anthropic.AsyncAnthropic(api_key="k").default_headers)
+    needed = {name: value for name, value in made.items() if not name.startswith("x-stainless")}
+    assert needed.items() <= messages.requests[0].headers.items()
 
 
 @pytest.mark.parametrize("has_key", [True, False])

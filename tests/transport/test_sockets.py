@@ -8,7 +8,6 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import asynccontextmanager, suppress
 from itertools import groupby
 
 import anthropic
@@ -19,47 +18,21 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support.shop import quick
+from tests.support.sockets import (
+    ANSWER,
+    CHUNKED,
+    FAR_HOST,
+    HEAD,
+    WHOLE,
+    answering,
+    read_request,
+    serving,
+)
 from turnstate import Agent
 from turnstate.support import http
 from turnstate.testing import say
-from turnstate.testing.wire.base import Turn
-from turnstate.testing.wire.messages import MessagesWire
 from turnstate.transport.sockets.body import pour
 from turnstate.transport.sockets.client import AiohttpClient
-
-ANSWER = b"".join(MessagesWire().render(say("Hello there."), Turn(1, 1, 1)).frames)
-HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
-CHUNKED = HEAD + b"transfer-encoding: chunked\r\n\r\n%x\r\n" % len(ANSWER)
-WHOLE = CHUNKED + ANSWER + b"\r\n0\r\n\r\n"
-# Only the proxy is ever asked for it, and that answers from loopback.
-FAR_HOST = "model.invalid"
-
-
-async def read_request(reader):
-    head = await reader.readuntil(b"\r\n\r\n")
-    length = head.lower().partition(b"content-length: ")[2].partition(b"\r")[0]
-    return head + await reader.readexactly(int(length or 0))
-
-
-@asynccontextmanager
-async def serving(handle, tls=None):
-    async def guarded(reader, writer):
-        with suppress(OSError, asyncio.IncompleteReadError):
-            await handle(reader, writer)
-        writer.close()
-
-    async with await asyncio.start_server(guarded, "127.0.0.1", 0, ssl=tls, backlog=500) as server:
-        yield server.sockets[0].getsockname()[1]
-
-
-def answering(response, seen=None):
-    async def handle(reader, writer):
-        request = await read_request(reader)
-        if seen is not None:
-            seen.append(request)
-        writer.write(response)
-
-    return handle
 
 
 def agent_at(url=None, **settings):
@@ -111,7 +84,7 @@ async def test_a_cut_at_any_byte_completes_only_once_the_ending_has_come():
 
 
 async def test_bytes_that_came_before_a_cut_are_read_also_by_a_late_reader():
-    async with serving(answering(CHUNKED + ANSWER)) as port, AiohttpClient(None) as client:
+    async with serving(answering(CHUNKED + ANSWER)) as port, AiohttpClient() as client:
         request = client.build_request("GET", f"http://127.0.0.1:{port}")
         response, received = await client.send(request, stream=True), []
         await asyncio.sleep(0.05)
@@ -168,7 +141,7 @@ async def test_nothing_is_taken_once_the_reader_is_cancelled():
         await reader.read()
 
     writers, received = [], []
-    async with serving(handle) as port, AiohttpClient(None) as client:
+    async with serving(handle) as port, AiohttpClient() as client:
         request = client.build_request("GET", f"http://127.0.0.1:{port}")
         response = await client.send(request, stream=True)
         reading = asyncio.create_task(pour(response, lambda chunk: not received.append(chunk)))
@@ -203,7 +176,7 @@ async def test_a_large_compressed_body_is_read_in_order_and_lets_other_work_go_o
         return True
 
     received, tls = [], certificate[0] if scheme == "https" else None
-    async with serving(handle, tls) as port, AiohttpClient(None) as client, asyncio.timeout(20):
+    async with serving(handle, tls) as port, AiohttpClient() as client, asyncio.timeout(20):
         request = client.build_request("GET", f"{scheme}://localhost:{port}")
         response = await client.send(request, stream=True)
         assert await pour(response, take)

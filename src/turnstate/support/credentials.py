@@ -31,7 +31,7 @@ _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[\d.]+")
 _TOKEN_IN_PATH = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~=:%-]{16,}")
 # These write a request's URL, or an error that quotes it.
 _LIBRARY_LOGGERS = (
-    *("httpx2", "openai._base_client", "anthropic._base_client", "client", "mcp.client.client"),
+    *("httpx2", "client", "mcp.client.client"),
     *("httpcore2.http11", "httpcore2.http2", "httpcore2.proxy"),
     *("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"),
     *("mcp.client.sse", "mcp.client.oauth", "mcp.client.auth.oauth2"),
@@ -205,6 +205,12 @@ def _hide_in_record(record: logging.LogRecord) -> bool:
             trace = logging.Formatter().formatException(record.exc_info)
             record.exc_text, record.exc_info = secrets.hide(trace), None
     return True
+
+
+def hide_in_logs_of(client: object) -> None:
+    """Extend `hidden_in_logs` to an SDK, whose loggers have the names of its private modules."""
+    for kind in type(client).__mro__:
+        logging.getLogger(kind.__module__).addFilter(_hide_in_record)
 
 
 for _name in _LIBRARY_LOGGERS:

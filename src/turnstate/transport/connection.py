@@ -13,6 +13,7 @@ from turnstate.protocols.values import JSON, Object
 from turnstate.support.credentials import Secrets, in_url
 
 _LOOKUP_SECONDS = 10
+_MOST_REDIRECTS = 20
 
 
 class CannotSend(Exception):
@@ -41,11 +42,31 @@ class Connection(ABC):
     key_hint: str
     """How this connection gets its key, for the remedy after a 401."""
 
-    @abstractmethod
     async def open(
         self, method: str, path: str, body: Object | bytes | None = None
     ) -> httpx2.Response:
-        """Return the response, whatever its status, with the body not yet read."""
+        """Return the response, whatever its status, with the body not yet read.
+
+        A redirect is followed only on the same server, for which the key and the headers are meant.
+        """
+        response = await self._send(method, path, body)
+        for _ in range(_MOST_REDIRECTS):
+            onward = response.next_request
+            if onward is None or not _is_same_server(response.request.url, onward.url):
+                break
+            await response.aclose()
+            if onward.method != method:
+                method, body = onward.method, None
+            history = [*response.history, response]
+            response = await self._send(method, onward.url, body)
+            response.history = history
+        return response
+
+    @abstractmethod
+    async def _send(
+        self, method: str, target: str | httpx2.URL, body: Object | bytes | None
+    ) -> httpx2.Response:
+        """Make one request, to a path of the API or to a whole URL. Follow no redirect."""
 
     @abstractmethod
     async def aclose(self) -> None:
@@ -90,3 +111,9 @@ class Connection(ABC):
         """For messages. It holds no credential."""
         url = str(self.url.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
         return in_url(url).hide(url)
+
+
+def _is_same_server(old: httpx2.URL, new: httpx2.URL) -> bool:
+    """The step from http to https counts too, between their default ports."""
+    is_upgrade = new.scheme == "https" and old.port is None
+    return (old.host, old.port) == (new.host, new.port) and (old.scheme == new.scheme or is_upgrade)

@@ -36,7 +36,7 @@ class Endpoint:
             raise UsageError(f"max_concurrent must be 1 or more; got {max_concurrent!r}.")
         if client is not None:
             _check_client(protocol, client, base_url or api_key)
-            keep_loops_apart(client)
+            keep_loops_apart(client, _LIBRARIES[protocol])
         if base_url is not None:
             _check_url(base_url := str(base_url))
         if api_key is not None and not (
@@ -80,6 +80,14 @@ class Endpoint:
             self._window_check = self._window_check or WindowCheck()
             connection.prompt_fit = partial(self._window_check.fit, connection)
         return connection
+
+
+def url_variable(protocol: str) -> str:
+    """The environment variable that says where a model without a `base_url` is."""
+    from turnstate.transport.ollama import URL_VARIABLE
+    from turnstate.transport.sdk import SDKS
+
+    return SDKS[protocol].url_variable if protocol in SDKS else URL_VARIABLE
 
 
 async def _close_with_loop(connection: "Connection") -> AsyncGenerator[None, None]:

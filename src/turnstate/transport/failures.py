@@ -11,6 +11,7 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 import httpx2
 
+from turnstate.errors import UsageError
 from turnstate.protocols.faults import Fault, read_fault
 from turnstate.protocols.reply import Reply
 from turnstate.transport.connection import Connection
@@ -23,13 +24,16 @@ _NEVER_CONNECTED = (
     aiohttp.ClientConnectorError,
     aiohttp.ConnectionTimeoutError,
 )
-_NEVER_BUILT = (httpx2.LocalProtocolError, httpx2.UnsupportedProtocol, httpx2.TooManyRedirects)
+_NEVER_BUILT = (httpx2.LocalProtocolError, httpx2.UnsupportedProtocol)
 _NO_TOOL_SUPPORT = re.compile(
     r"(does not|doesn't|not) support(ed)? (tool|function)|tools? .{0,30}(not supported|requires?)"
     r"|support tool use",
     re.IGNORECASE,
 )
 _OLLAMA_PORT = 11434
+# As HTTP and SOCKS proxies refuse a login.
+_PROXY_WANTS_LOGIN = re.compile(r"(^|answered )407|username/password|NO ACCEPTABLE METHODS", re.I)
+_PROXY_LOGIN = "The proxy wants a valid login. Put it into the proxy's URL, as user:password@host."
 
 
 def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Reply:
@@ -43,10 +47,17 @@ def failure_before_response(error: Exception, connection: Connection) -> Reply:
     if isinstance(cause.__cause__, aiohttp.ClientConnectionError):
         cause = cause.__cause__
     name = type(cause).__name__
+    if isinstance(cause, UsageError):
+        return not_sent(str(cause), None)
     if isinstance(cause, _NEVER_CONNECTED):
         message = f"cannot connect to {connection.public_url} ({str(cause) or name})"
         if _is_caused_by(cause, ssl.SSLError):
             return not_sent(message, "Check the URL's scheme and the server's certificate.")
+        if isinstance(cause, httpx2.ProxyError):
+            if _PROXY_WANTS_LOGIN.search(str(cause)):
+                return not_sent(message, _PROXY_LOGIN)
+            remedy = "Check the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY, and the base URL."
+            return not_sent(message, remedy, may_pass=True)
         start = "Start the server"
         if connection.url.port == _OLLAMA_PORT or connection.is_ollama:
             start = "Start Ollama with `ollama serve`"
@@ -77,9 +88,22 @@ def http_failure(
         fault,
         retry_after=fault.retry_after if (wait := _retry_after(headers)) is None else wait,
         should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
-        remedy=_remedy(fault, connection, model),
+        remedy=_remedy_on_the_way(response) or _remedy(fault, connection, model),
     )
     return Reply("http_error", "http_error", error=fault)
+
+
+def _remedy_on_the_way(response: httpx2.Response) -> str | None:
+    """For a request that a proxy or a redirect kept from the model."""
+    if response.status_code == httpx2.codes.PROXY_AUTHENTICATION_REQUIRED:
+        return _PROXY_LOGIN
+    if onward := response.next_request:
+        return (
+            f"The redirect to {onward.url.scheme}://{onward.url.netloc.decode()} was not followed: "
+            "it leads to another server, or has no end. If you trust that server with the key, "
+            "put it into the base URL."
+        )
+    return None
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

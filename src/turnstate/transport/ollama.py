@@ -15,6 +15,7 @@ from turnstate.transport.connection import Connection
 from turnstate.transport.ollama_window import loaded_window
 from turnstate.transport.sockets.client import AiohttpClient
 
+URL_VARIABLE = "OLLAMA_HOST"
 _DEFAULT_PORT = 11434
 _LOOKUP_ERRORS = (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -48,18 +49,18 @@ class OllamaConnection(Connection):
         headers: dict[str, str],
     ) -> None:
         url = base_url or (client and str(client.base_url))
-        url = url or url_from_host(os.environ.get("OLLAMA_HOST", ""))
+        url = url or url_from_host(os.environ.get(URL_VARIABLE, ""))
         self.url = httpx2.URL(url)
         self._is_ours = client is None
-        self._client = client or AiohttpClient(url)
+        self._client = client or AiohttpClient()
         self._headers = ({"authorization": f"Bearer {api_key}"} if api_key else {}) | headers
         self._headers["content-type"] = "application/json"
         self.secrets = in_request(self.url, {**self._client.headers, **self._headers}.items())
 
-    async def open(
-        self, method: str, path: str, body: Object | bytes | None = None
+    async def _send(
+        self, method: str, target: str | httpx2.URL, body: Object | bytes | None
     ) -> httpx2.Response:
-        url = self.url_at(path)
+        url = self.url_at(target) if isinstance(target, str) else target
         request = self._client.build_request(
             method,
             url,
@@ -67,7 +68,7 @@ class OllamaConnection(Connection):
             headers=self._headers,
             timeout=TIMEOUT,
         )
-        return await self._client.send(request, stream=True)
+        return await self._client.send(request, stream=True, follow_redirects=False)
 
     async def aclose(self) -> None:
         if self._is_ours:

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from turnstate.support.forks import PerProcess
+from turnstate.transport.private_parts import require_parts, unsupported
 
 _installing = PerProcess(threading.Lock)
 
@@ -49,12 +50,27 @@ class _PoolForEachLoop:
         await self.aclose()
 
 
-def keep_loops_apart(client: Any) -> None:
+def keep_loops_apart(client: Any, library: str) -> None:
     """For an httpx2 client, or an SDK's around one. A transport without a pool is left alone."""
-    http = getattr(client, "_client", client)
-    transports = [getattr(http, "_transport", None), *getattr(http, "_mounts", {}).values()]
+    http, package = _http_client_of(client, library)
+    require_parts(package, http, "_transport", "_mounts")
     with _installing.get():
-        for transport in transports:
+        for transport in [http._transport, *http._mounts.values()]:
+            if type(transport).__name__ == "AsyncHTTPTransport":
+                require_parts(package, transport, "_pool")
             pool = getattr(transport, "_pool", None)
-            if hasattr(pool, "_connections") and not isinstance(pool, _PoolForEachLoop):
-                transport._pool = _PoolForEachLoop(pool)  # type: ignore[union-attr]
+            if pool is not None and not isinstance(pool, _PoolForEachLoop):
+                require_parts(package, pool, "_connections", "_requests")
+                transport._pool = _PoolForEachLoop(pool)
+
+
+def _http_client_of(client: Any, library: str) -> tuple[Any, str]:
+    """Find it by its type, since the name under which an SDK keeps it is private.
+
+    It comes with its package's name: OpenAI's SDK also takes a client of the older httpx.
+    """
+    for candidate in [client, *vars(client).values()]:
+        for kind in type(candidate).__mro__:
+            if kind.__name__ == "AsyncClient" and kind.__module__ in ("httpx2", "httpx"):
+                return candidate, kind.__module__
+    raise unsupported(library, "an HTTP client among its client's attributes")

@@ -13,7 +13,7 @@ import httpx2
 
 from turnstate.protocols.model_spec import CacheMark, Route
 from turnstate.protocols.values import Object
-from turnstate.support.credentials import in_fields, in_request
+from turnstate.support.credentials import hide_in_logs_of, in_fields, in_request
 from turnstate.support.http import TIMEOUT
 from turnstate.transport.connection import CannotSend, Connection
 from turnstate.transport.sockets.client import AiohttpClient
@@ -87,7 +87,7 @@ class SdkConnection(Connection):
         self._status_error = module.APIStatusError
         self._is_ours = self.takes_bytes = client is None
         if client is None:
-            self._http = AiohttpClient(base_url or os.environ.get(sdk.url_variable))
+            self._http = AiohttpClient()
             client = _make_client(
                 sdk,
                 partial(getattr(module, sdk.client_class), http_client=self._http),
@@ -95,11 +95,18 @@ class SdkConnection(Connection):
                 api_key,
             )
         self._client = client
-        # The SDK's own retries would regenerate behind the machine's back.
-        self._options: Object = {"max_retries": 0, "timeout": TIMEOUT, "headers": dict(headers)}
+        hide_in_logs_of(client)
         key = getattr(self._client, "api_key", None)
-        if key == _NO_KEY and "authorization" not in headers:
-            self._options["headers"]["Authorization"] = module.Omit()
+        defaults = _headers_without_environment(module, client) if base_url else {}
+        if key == _NO_KEY:
+            defaults["authorization"] = module.Omit()
+        self._options: Object = {
+            "max_retries": 0,  # The SDK's own would regenerate behind the machine's back.
+            "follow_redirects": False,
+            "timeout": TIMEOUT,
+            "headers": defaults | headers,
+        }
+        self._passing = {*_PER_REQUEST} - {name.encode() for name in headers}
         self.url = self._client.base_url
         self.secrets = in_request(self.url, headers.items()) | in_fields(
             {name: value for name, value in vars(client).items() if value != _NO_KEY}, depth=1
@@ -121,9 +128,12 @@ class SdkConnection(Connection):
             else f"Check the key in api_key= or {sdk.key_variable}."
         )
 
-    async def open(
-        self, method: str, path: str, body: Object | bytes | None = None
+    async def _send(
+        self, method: str, target: str | httpx2.URL, body: Object | bytes | None
     ) -> httpx2.Response:
+        if not isinstance(target, str):
+            return await self._through_sdk(method, str(target), body)
+        path = target + self._query
         if not (isinstance(body, bytes) and self._may_repeat):
             return await self._through_sdk(method, path, body)
         if first := self._first_request:
@@ -134,10 +144,9 @@ class SdkConnection(Connection):
             request.headers["content-length"] = str(len(body))
             return await self._http.send(request, stream=True)
         response = await self._through_sdk(method, path, body)
-        if response.is_success and not response.history:
+        if response.is_success:
             sent = response.request
-            passing = {*_PER_REQUEST} - {name.encode() for name in self._options["headers"]}
-            fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in passing]
+            fixed = [pair for pair in sent.headers.raw if pair[0].lower() not in self._passing]
             self._first_request = sent.url, httpx2.Headers(fixed), dict(sent.extensions)
         return response
 
@@ -149,7 +158,7 @@ class SdkConnection(Connection):
         streaming = {} if method == "DELETE" else {"stream": True}
         try:
             response: httpx2.Response = await send(
-                path + self._query,
+                path,
                 cast_to=httpx2.Response,
                 options=dict(self._options),
                 **streaming,
@@ -171,16 +180,26 @@ class SdkConnection(Connection):
             await self._client.close()
 
 
+def _headers_without_environment(module: ModuleType, client: Any) -> Object:
+    """Leave out all of a client's own headers, and name the few that a request needs.
+
+    The constructors take headers from the environment, and have no switch for it.
+    """
+    return {
+        **{name.lower(): module.Omit() for name in client.default_headers},
+        "accept": "application/json",
+        "content-type": "application/json",
+        "user-agent": client.user_agent,
+        "anthropic-version": client.default_headers.get("anthropic-version", module.Omit()),
+        **{name.lower(): value for name, value in client.auth_headers.items()},
+    }
+
+
 def _make_client(
     sdk: Sdk, make: Callable[..., Any], base_url: str | None, api_key: str | None
 ) -> Any:
     if base_url:
-        client = make(base_url=base_url, api_key=api_key or _NO_KEY)
-        # The constructors read these from the environment, and have no switch for it.
-        client._custom_headers = {}
-        if sdk is OPENAI:
-            client.organization = client.project = client.admin_api_key = None
-        return client
+        return make(base_url=base_url, api_key=api_key or _NO_KEY)
     url = os.environ.get(sdk.url_variable) or None
     api_key = api_key or os.environ.get(sdk.key_variable, "").strip() or None
     if api_key or sdk is ANTHROPIC:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import httpx2
 from mcp import types
 from mcp.client import MCPMessage, SendNext
 from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
+from turnstate.errors import UsageError
 from turnstate.tools.mcp.delivery import Delivery
 
 _NOT_SIGNED_IN = (401, 403)
@@ -93,6 +95,8 @@ def cause_of(error: BaseException, delivery: Delivery) -> str:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, OAuthError):
         return f"signing in failed with {type(error).__name__}: {error.error_code or error.reason}"
+    if isinstance(error, UsageError | httpx2.ProxyError):
+        return f"{type(error).__name__}: {error}"
     if isinstance(error, InputNeeded):
         return _links_in(error.questions) or "it has a question, and elicitation is not supported"
     if delivery.status in _NOT_SIGNED_IN and not _links_of(error):

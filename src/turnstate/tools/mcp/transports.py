@@ -74,10 +74,8 @@ class _Remote(Transport):
     secrets: SecretsAndTokens
 
     def _http_client(self, kind: type[TrackingClient]) -> httpx2.AsyncClient:
-        client = kind(**client_settings(self.url))
+        client = kind(**client_settings())
         client.headers.update(self.headers)
-        # A redirect must not carry the user's headers to another host.
-        client.follow_redirects = False
         if self.auth:
             client.auth = self.auth
         client.event_hooks["request"].append(self._note_request)

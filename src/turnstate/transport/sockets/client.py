@@ -8,14 +8,13 @@ import io
 import ssl
 from base64 import b64encode
 from functools import partial
-from typing import Any
 
 import aiohttp
 import httpx2
 from aiohttp.payload import TOO_LARGE_BYTES_BODY
 from yarl import URL
 
-from turnstate.support.http import TIMEOUT, client_settings
+from turnstate.support.http import TIMEOUT, client_settings, httpx2_transport
 from turnstate.transport.sockets.body import BODY, Body
 from turnstate.transport.sockets.connector import BROKEN, Connector
 
@@ -25,7 +24,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=TIMEOUT.connect)
 
 
 class _Transport(httpx2.AsyncBaseTransport):
-    def __init__(self, verify: ssl.SSLContext, proxy: httpx2.Proxy | None = None) -> None:
+    def __init__(self, verify: ssl.SSLContext, proxy: httpx2.Proxy | None) -> None:
         self._connector = Connector(
             ssl=verify,
             limit=0,
@@ -85,18 +84,15 @@ class _Transport(httpx2.AsyncBaseTransport):
         self._connector.close_now()
 
 
+def _transport(verify: ssl.SSLContext, proxy: httpx2.Proxy | None) -> httpx2.AsyncBaseTransport:
+    if proxy and proxy.url.scheme.startswith("socks"):  # aiohttp does not speak it.
+        return httpx2_transport(verify, proxy)
+    return _Transport(verify, proxy)
+
+
 class AiohttpClient(httpx2.AsyncClient):
-    """Belongs to the running event loop. httpx2 chooses the proxy, and follows redirects."""
+    """Belongs to the event loop that first uses it."""
 
-    def __init__(self, url: str | None) -> None:
-        super().__init__(**client_settings(url), headers={"Accept-Encoding": "gzip, deflate"})
-
-    def _init_transport(self, *_: Any, **settings: Any) -> httpx2.AsyncBaseTransport:
-        return _Transport(settings["verify"])
-
-    def _init_proxy_transport(
-        self, proxy: httpx2.Proxy, *_: Any, **settings: Any
-    ) -> httpx2.AsyncBaseTransport:
-        if proxy.url.scheme.startswith("socks"):  # aiohttp does not speak it.
-            return super()._init_proxy_transport(proxy, **settings)
-        return _Transport(settings["verify"], proxy)
+    def __init__(self) -> None:
+        headers = {"Accept-Encoding": "gzip, deflate"}
+        super().__init__(**client_settings(_transport), headers=headers)

@@ -10,9 +10,20 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError
 
+from turnstate.transport.private_parts import require_parts
+
 BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError)
 _END_OF_HEAD = b"\r\n\r\n"
 _PAUSE_SECONDS = 0.01
+# What `Handler` reads, and the methods that it overrides beyond asyncio's own.
+_HANDLER_PARTS = (
+    "_payload",
+    "_reading_paused",
+    "_loop",
+    "resume_reading",
+    "set_exception",
+    "close",
+)
 
 
 class Handler(ResponseHandler):
@@ -60,6 +71,8 @@ class Handler(ResponseHandler):
 class Connector(aiohttp.TCPConnector):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
+        require_parts("aiohttp", self, "_factory", "_loop", "_close")
+        require_parts("aiohttp", ResponseHandler(self._loop), *_HANDLER_PARTS)
         self._factory = partial(Handler, loop=self._loop)  # type: ignore[assignment]
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
