@@ -17,7 +17,9 @@ from turnstate.agent import Agent
 from turnstate.cli import inputs
 from turnstate.cli.home import home
 from turnstate.errors import UsageError
+from turnstate.model import Model
 from turnstate.tools.mcp.config import mcp_servers
+from turnstate.transport.endpoint import url_variable
 
 
 def _absolute(reference: str | None) -> str | None:
@@ -38,6 +40,8 @@ class Launch:
     task: list[str] = field(default_factory=list)
     text_calls: bool = False
     fallback: list[str] = field(default_factory=list)
+    key_server: str | None = None
+    """Once remembered: a digest of where the key in `api_key_env` went."""
 
     @classmethod
     def of(
@@ -85,7 +89,8 @@ class Launch:
     def remember(self) -> str | None:
         if re.search("[@?]", self.base_url or ""):
             return None  # It may hold a password.
-        text = json.dumps({key: value for key, value in asdict(self).items() if value})
+        kept = replace(self, key_server=self._server() if self.api_key_env else None)
+        text = json.dumps({key: value for key, value in asdict(kept).items() if value})
         label, folder = hashlib.sha256(text.encode()).hexdigest()[:32], home() / "launches"
         try:
             home().mkdir(0o700, parents=True, exist_ok=True)
@@ -101,9 +106,30 @@ class Launch:
         """What is given now wins. A key that was meant for one server does not go to another."""
         if earlier.agent and self.model:
             return self
-        if self.base_url not in (None, earlier.base_url):
-            earlier = replace(earlier, api_key_env=None)
-        return replace(earlier, **{key: value for key, value in asdict(self).items() if value})
+        if self.model not in (None, earlier.model) and earlier.base_url and not self.base_url:
+            if self._url_variable() != earlier._url_variable():
+                earlier = replace(earlier, base_url=None, api_key_env=None)
+            elif self.api_key_env not in (None, earlier.api_key_env):
+                raise UsageError(
+                    "The earlier run had a --base-url. With another --model and another key, pass "
+                    "--base-url too, to say which server the key is for."
+                )
+        merged = replace(earlier, **{key: value for key, value in asdict(self).items() if value})
+        if earlier.api_key_env and not self.api_key_env:
+            key_server = earlier.key_server or earlier._server()
+            if merged._server() != key_server:
+                return replace(merged, api_key_env=None)
+        return merged
+
+    def _url_variable(self) -> str:
+        """Protocols that have the same one take the same base URL."""
+        return url_variable(Model(self.model or "").protocol)
+
+    def _server(self) -> str:
+        """A digest of the address, since one from the environment may hold a password."""
+        variable = self._url_variable()
+        address = self.base_url or f"{variable}={os.environ.get(variable, '')}"
+        return hashlib.sha256(address.encode(errors="replace")).hexdigest()
 
     def with_default_model(self) -> Self:
         if self.agent or self.model:

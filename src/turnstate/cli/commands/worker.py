@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Option
@@ -11,6 +12,10 @@ from turnstate.cli import exit_status, inputs
 from turnstate.cli import options as o
 from turnstate.cli.launch import Launch
 from turnstate.cli.streams import complain
+
+_CREDENTIALS = ("api_key", "rpc_metadata")
+# The last is Ctrl-Break, which only Windows has.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")
 
 
 def worker(
@@ -43,8 +48,7 @@ async def _serve(
 
     await agent.runs.find(limit=1)  # A wrong store is better found now than by each run.
     # TLS and API keys come from Temporal's own environment variables and profiles.
-    settings: Any = {"target_host": "localhost:7233", **ClientConfig.load_client_connect_config()}
-    settings |= {key: value for key, value in server.items() if value}
+    settings = _with_options(ClientConfig.load_client_connect_config(), server)
     try:
         client = await Client.connect(**settings)
     except RuntimeError:
@@ -53,10 +57,30 @@ async def _serve(
             "Start it with `temporal server start-dev`, or pass --address."
         )
         return exit_status.OTHER
-    stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    stopping = _event_for_signals()
     async with temporal.worker(client, agent, task_queue=queue, deps=deps, max_runs=max_runs):
         complain(f"Working on the task queue {queue!r}. Ctrl-C stops.")
         await stopping.wait()
     return 0
+
+
+def _with_options(profile: Mapping[str, Any], options: dict[str, str | None]) -> dict[str, Any]:
+    """Lay the options over Temporal's settings. A key for one address does not go to another."""
+    given = {key: value for key, value in options.items() if value}
+    settings = {"target_host": "localhost:7233", **profile, **given}
+    is_elsewhere = profile.get("target_host") not in (None, settings["target_host"])
+    if is_elsewhere and any(key in profile for key in _CREDENTIALS):
+        complain(f"Temporal's key and headers are for {profile['target_host']}, and are not sent.")
+        return {key: value for key, value in settings.items() if key not in _CREDENTIALS}
+    return settings
+
+
+def _event_for_signals() -> asyncio.Event:
+    """Return an event that is set by a signal to stop. Windows lacks `add_signal_handler`."""
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (x for x in signal.Signals if x.name in _STOP_SIGNALS):
+        try:
+            loop.add_signal_handler(number, stopping.set)
+        except NotImplementedError:
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopping.set))
+    return stopping
