@@ -33,7 +33,7 @@ from turnstate import (
 from turnstate.journal import encoding, format_1
 from turnstate.journal.call_events import Decision, Denied
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.records import Decided, Posted
+from turnstate.journal.records import Decided, DecisionsRefused, Posted
 from turnstate.journal.tags import KINDS
 from turnstate.run.folding import fold
 from turnstate.store import schema
@@ -276,7 +276,7 @@ def test_every_kind_of_record_has_a_fixture():
         json.dumps(stored["records"]) for stored in journals("format-2") + journals("format-3")
     ]
     kinds = {type(x) for text in texts for x in encoding.decode(text, "r")}
-    assert kinds == {*KINDS.values()} - {Decided, Posted}
+    assert kinds == {*KINDS.values()} - {Decided, DecisionsRefused, Posted}
 
 
 def test_a_letter_is_read_as_it_was_written():

@@ -1,9 +1,12 @@
 """A real Temporal dev server, a real PostgreSQL, and workers in processes of their own."""
 
 import asyncio
+import io
 import os
 import signal
 import subprocess
+import sys
+import tarfile
 import threading
 import uuid
 from collections import Counter
@@ -14,15 +17,27 @@ import pytest
 from temporalio.client import Client, WorkflowFailureError
 
 from devtools.local_temporal import local_temporal
-from tests.live import temporal_clerk
+from tests.live import earlier_release, temporal_clerk
 from tests.support.chatting import Desk
 from tests.support.command_line import COMMAND
 from tests.support.doc_pages import run_page
 from tests.support.paths import ROOT
 from tests.support.stores import query
 from tests.support.till import Till
-from turnstate import Agent, Applied, Deferred, Limits, NotApplied, RunBusy, UsageError, tool
+from turnstate import (
+    Agent,
+    Applied,
+    Deferred,
+    Limits,
+    NotApplied,
+    RunBusy,
+    StoreError,
+    UsageError,
+    tool,
+)
 from turnstate.temporal import TemporalAgent, worker
+from turnstate.temporal import client as temporal_client
+from turnstate.temporal import workflow as temporal_workflow
 from turnstate.testing import call, say, stall
 
 pytestmark = pytest.mark.live
@@ -268,16 +283,21 @@ async def test_waiting_steering_and_replacing_beside_an_approval(site):
     assert desk.paid == ["pay"]
 
 
-async def test_two_stores_do_not_share_a_workflow(site, postgres_server):
+async def test_two_stores_do_not_share_a_workflow(site, postgres_server, monkeypatch):
     other = site.agent.with_store(postgres_server.new_database())
-    theirs, run_id = TemporalAgent(other, site.client, task_queue=site.queue), uuid.uuid4().hex
+    theirs, run_id = TemporalAgent(other, site.client, task_queue="theirs"), uuid.uuid4().hex
     await site.remote().start("Pay 500", run_id=run_id)
-    with pytest.raises(UsageError, match="another store"):
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="No worker"):
+        patch.setattr(temporal_client, "_ANSWER_SECONDS", 0.2)
         await theirs.start("Pay 500", run_id=run_id)
-    assert await other.runs.find() == []
-    await other.run("Pay 500", run_id=run_id)
-    with pytest.raises(UsageError, match="another store"):
-        await theirs.cancel(run_id)
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        with pytest.raises(UsageError, match="a run of another store"):
+            await theirs.start("Pay 500", run_id=run_id)
+        assert await other.runs.find() == []
+        await other.run("Pay 500", run_id=run_id)
+        with pytest.raises(UsageError, match="a run of another store"):
+            await theirs.cancel(run_id)
+    assert not (await site.remote().handle(run_id).describe()).close_time
 
 
 async def test_the_memory_store_is_refused(site):
@@ -316,3 +336,150 @@ async def test_outside_results_edits_messages_and_deadlines(site):
         assert (await within(60, remote.handle(hasty).result())).state == "completed"
         assert "did not arrive in time" in (await remote.outcome(hasty)).output
     assert "private" not in str(query(site.store, "SELECT records FROM turnstate_records"))
+
+
+async def at_rest(remote, run_id):
+    while (status := await remote.status(run_id)).is_working or status.state == "ready":
+        await asyncio.sleep(0.05)
+    return status
+
+
+async def test_an_erased_runs_id_is_free_at_once(site):
+    remote = site.remote()
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        await at_rest(remote, await remote.start("Pay 500", conversation="c", run_id=site.queue))
+        await site.agent.conversations.delete("c", force=True)
+        await remote.start("Pay 5", conversation="c", run_id=site.queue)
+        assert (await within(60, remote.handle(site.queue).result())).state == "completed"
+
+
+@pytest.mark.parametrize("id_is_used_again", [False, True])
+async def test_an_erased_runs_workflow_ends_by_itself(site, monkeypatch, id_is_used_again):
+    monkeypatch.setattr(temporal_workflow, "_FIRST_LOOK", 0.5)
+    remote = site.remote()
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        await at_rest(remote, run_id := await remote.start("Pay 500", conversation="c"))
+    await site.agent.conversations.delete("c", force=True)
+    if id_is_used_again:
+        await site.agent.run("Pay 500", run_id=run_id)
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        assert (await within(60, remote.handle(run_id).result())).state == "erased"
+
+
+async def test_a_run_that_is_erased_before_its_first_step(site):
+    run_id = await site.remote().start("Pay 5", conversation="c")
+    await site.agent.conversations.delete("c", force=True)
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        assert (await within(60, site.remote().handle(run_id).result())).state == "erased"
+
+
+def failing_instructions(times):
+    tries = iter(range(times))
+
+    def instructions(deps):
+        if next(tries, None) is not None:
+            raise RuntimeError("private password")
+        return "Be brief."
+
+    return instructions
+
+
+@pytest.mark.parametrize(("failures", "state"), [(3, "completed"), (4, "failed")])
+async def test_instructions_are_tried_as_often_as_a_turn(site, failures, state):
+    site.model.play([say("Done.")])
+    agent = site.agent.with_(instructions=failing_instructions(failures))
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+    async with worker(site.client, agent, task_queue=site.queue):
+        run_id = await remote.start("Pay 5", conversation="c")
+        behind = await remote.start("Pay 5", conversation="c")
+        await within(60, remote.handle(behind).result())
+        assert (await within(60, remote.handle(run_id).result())).state == state
+    outcome = await remote.outcome(run_id)
+    assert ("instructions function failed with RuntimeError" in outcome.explanation) != outcome.ok
+    assert "password" not in f"{outcome.journal}{await history_of(remote, run_id)}"
+
+
+@pytest.mark.parametrize(("way", "state"), [("as_tool", "completed"), ("as_handoff", "failed")])
+async def test_another_agents_instructions_keep_failing(site, way, state):
+    other = site.agent.with_(name="other", tools=[], instructions=failing_instructions(100))
+    arguments = {"prompt": "Go."} if way == "as_tool" else {}
+    site.model.play([call("other", **arguments), say("It failed.")])
+    agent = site.agent.with_(tools=[getattr(other, way)("other")])
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+    async with worker(site.client, agent, task_queue=site.queue):
+        assert (await within(60, remote.handle(await remote.start("Go.")).result())).state == state
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, SystemExit, StoreError, UsageError, RunBusy])
+async def test_no_exceptions_text_reaches_temporal(site, kind):
+    async def deps_for(run_id):
+        if not is_mended:
+            raise kind("private text") from ValueError("private cause")
+
+    async def last_failure():
+        while True:
+            for pending in (await handle.describe()).raw_description.pending_activities:
+                if pending.HasField("last_failure"):
+                    return str(pending.last_failure)
+            await asyncio.sleep(0.05)
+
+    is_mended, remote = False, site.remote()
+    async with worker(site.client, site.agent, task_queue=site.queue, deps_for=deps_for):
+        handle = remote.handle(run_id := await remote.start("Pay 5"))
+        failure, is_mended = await within(60, last_failure()), True
+        assert (await within(60, handle.result())).state == "completed"
+    assert ("busy" if kind is RunBusy else kind.__name__) in failure
+    assert "private" not in f"{failure}{await history_of(remote, run_id)}"
+
+
+async def test_the_reason_for_refusing_a_decision_goes_through_the_inbox(site):
+    remote = site.remote()
+    async with worker(site.client, site.agent, task_queue=site.queue):
+        (asked,) = (await at_rest(remote, run_id := await remote.start("Pay 500"))).waiting
+        with pytest.raises(UsageError, match=r"cannot be edited.*private"):
+            await remote.resume(run_id, edit={asked: {"cents": 5, "private": 1}})
+        assert (await remote.resume(run_id, approve=[asked])).ok
+    assert b"private" not in await history_of(remote, run_id)
+    assert query(site.store, "SELECT 1 FROM turnstate_inbox") == []
+
+
+@pytest.mark.parametrize("release", ["4d7be0e", "47a3bba"])
+async def test_workflows_that_a_release_left_open_go_on(site, tmp_path, release):
+    source = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
+    if source.returncode:
+        pytest.skip(f"This clone lacks the commit {release}.")
+    with tarfile.open(fileobj=io.BytesIO(source.stdout)) as archive:
+        archive.extractall(tmp_path, filter="data")
+    site.model.play(earlier_release.script)
+    place = [site.address, site.queue, site.model.base_url, site.store]
+    subprocess.run(
+        [sys.executable, earlier_release.__file__, *place],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "src")},
+        check=True,
+    )
+    agent = earlier_release.make(site.model.base_url, site.store)
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+    async with worker(site.client, agent, task_queue=site.queue):
+        for name in earlier_release.NAMES:
+            outcome = await within(60, remote.outcome(run_id := f"{site.queue}-{name}"))
+            while outcome.waiting and name != "expired_once":
+                outcome = await within(60, remote.resume(run_id, approve=[outcome.waiting[0].id]))
+            assert (await within(60, remote.handle(run_id).result())).state == "completed"
+
+
+def test_a_worker_stops_where_the_event_loop_takes_no_signals(site):
+    """As on Windows."""
+    program = """
+import asyncio
+from turnstate.cli import app
+asyncio.SelectorEventLoop.add_signal_handler = asyncio.AbstractEventLoop.add_signal_handler
+app()
+"""
+    command = [sys.executable, "-c", program, "worker", "--address", site.address]
+    command += ["--agent", f"{temporal_clerk.__file__}:agent", "--task-queue", site.queue]
+    variables = os.environ | {"CLERK_URL": site.model.base_url, "CLERK_STORE": site.store}
+    site.workers.append(process := subprocess.Popen(command, env=variables, stderr=subprocess.PIPE))
+    with process.stderr:
+        assert b"Working on" in process.stderr.readline()
+        process.terminate()
+        assert process.wait(60) == 0

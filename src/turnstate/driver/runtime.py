@@ -7,7 +7,7 @@ from functools import partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
-from turnstate.driver.backoff import WaitStrategy
+from turnstate.driver.backoff import Backoff, WaitStrategy
 from turnstate.errors import UsageError
 from turnstate.journal.records import OpenedOnServer
 from turnstate.protocols import PROTOCOLS
@@ -22,6 +22,7 @@ from turnstate.run.strategies import Summarise
 from turnstate.store.base import Store
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.summaries import RunSummary
+from turnstate.support.logs import warn
 from turnstate.support.threads import in_thread
 from turnstate.task.fitting import named_tools
 from turnstate.tools import invocation
@@ -70,6 +71,8 @@ class Runtime:
     """Those of the runs around this one."""
     label: str | None = None
     deps_for: DepsFor | None = None
+    is_unattended: bool = False
+    """No caller is there to get an exception, so instructions that keep failing end the run."""
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
@@ -134,7 +137,9 @@ class Runtime:
         return self._sharing_with(self.team.get(holder or "", self))
 
     def _sharing_with(self, other: "Runtime") -> "Runtime":
-        return self if other is self else replace(other, store=self.store, tools=self.tools)
+        if other is self:
+            return self
+        return replace(other, store=self.store, tools=self.tools, is_unattended=self.is_unattended)
 
     def standing_in_for(self, run: Run) -> "Runtime":
         """Enough to cancel a run whose own agent is not at hand."""
@@ -233,8 +238,21 @@ class Runtime:
         # A run that is being stopped sends no more requests.
         if self.instructions is None or (run and run.stopping):
             return prepared
-        instructions = await _evaluated(self.instructions, deps)
-        return replace(prepared, plan=replace(prepared.plan, instructions=instructions))
+        limits = self.plan.limits
+        backoff = Backoff(limits.backoff_seconds, self.backoff)
+        for retry in range(limits.retries + 1):
+            if retry:
+                await asyncio.sleep(backoff.seconds(retry, "the instructions failed"))
+            try:
+                instructions = await _evaluated(self.instructions, deps)
+            except Exception as error:
+                if not self.is_unattended:
+                    raise
+                warn("instructions_failed", error)
+                cause = f"the instructions function failed with {type(error).__name__}"
+            else:
+                return replace(prepared, plan=replace(prepared.plan, instructions=instructions))
+        return replace(prepared, connection=CannotSend(cause, "The turnstate logger says where."))
 
     async def require_prices(self) -> None:
         for each in self.everyone():

@@ -111,6 +111,14 @@ class Decided:
     decisions: list[Decision]
 
 
+@tagged("decisions_refused")
+@dataclass(frozen=True, slots=True)
+class DecisionsRefused:
+    """Why a worker did not take a `Decided`, for its sender to read in the run's inbox."""
+
+    reason: str
+
+
 @tagged("posted")
 @dataclass(frozen=True, slots=True)
 class Posted:
@@ -119,7 +127,7 @@ class Posted:
     decision: Decision
 
 
-Letter = Heard | Decided | Posted
+Letter = Heard | Decided | DecisionsRefused | Posted
 """What anyone may put in a run's inbox in the store."""
 
 

@@ -6,7 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from temporalio.client import Client, WorkflowHandle, WorkflowUpdateFailedError
+from temporalio.client import (
+    Client,
+    WorkflowHandle,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -16,18 +21,17 @@ from turnstate.driver.calls import outside
 from turnstate.driver.request import After
 from turnstate.driver.session import Session
 from turnstate.errors import HandedOver, UnknownRun, UsageError
-from turnstate.journal.records import Decided, IfBusy
+from turnstate.journal.records import Decided, DecisionsRefused, IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.media import Parts
-from turnstate.run.folding import fold
-from turnstate.temporal.messages import TASK_QUEUE, Assignment, Decisions, Status
-from turnstate.temporal.worker import handle_of, runtime_of, tell_of_ending
+from turnstate.temporal.messages import NONCE, TASK_QUEUE, Assignment, Decisions, Status
+from turnstate.temporal.worker import handle_of, is_missing, nonce_of, runtime_of, tell_of_ending
 from turnstate.temporal.workflow import RunWorkflow
 
 T = TypeVar("T")
 
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 1.0
-_NONCE = "turnstate_nonce"
+_ANSWER_SECONDS = 10.0
 
 
 class TemporalAgent(Generic[T]):
@@ -87,7 +91,7 @@ class TemporalAgent(Generic[T]):
                 Assignment(run_id, self._approval_seconds, lease_seconds),
                 id=self.handle(run_id).id,
                 task_queue=self._task_queue,
-                memo={_NONCE: await self._nonce(run_id)},
+                memo={NONCE: await self._nonce(run_id)},
             )
         except WorkflowAlreadyStartedError:
             await self._require_own_workflow(run_id)
@@ -97,25 +101,33 @@ class TemporalAgent(Generic[T]):
 
     async def _nonce(self, run_id: str) -> str | None:
         with suppress(UnknownRun):
-            return fold((await self._runtime.store.read(run_id))[:1]).start.nonce
+            return await nonce_of(self._runtime.store, run_id)
         return None
 
-    async def _is_of_another_store(self, run_id: str, nonce: str) -> bool:
-        try:
-            return nonce != fold((await self._runtime.store.read(run_id))[:1]).start.nonce
-        except UnknownRun as error:
-            return not isinstance(error, HandedOver)
-
     async def _require_own_workflow(self, run_id: str) -> None:
-        """A run id is unique in its store, but one namespace may serve several stores."""
+        """End a workflow that has outlived its run, and refuse one that is another store's.
+
+        A run id is unique in its store, but one namespace may serve several stores.
+        """
         try:
             found = await self.handle(run_id).describe()
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND:
                 return
             raise
-        nonce = await found.memo_value(_NONCE, None)
-        if not found.close_time and nonce and await self._is_of_another_store(run_id, nonce):
+        if found.close_time:
+            return
+        if not await is_missing(self._runtime.store, run_id, await found.memo_value(NONCE, None)):
+            return
+        try:
+            is_free = await _end_if_erased(self._client, found.id, found.run_id)
+        except TimeoutError:
+            raise UsageError(
+                f"The workflow {found.id!r} drives a run that was erased, or one of another store. "
+                f"No worker on the task queue {found.task_queue!r} has said which. Try again when "
+                "one is free."
+            ) from None
+        if not is_free:
             raise UsageError(
                 f"The workflow {found.id!r} drives a run of another store. Give each store a "
                 "Temporal namespace, or run ids, of its own."
@@ -170,18 +182,30 @@ class TemporalAgent(Generic[T]):
         )
         decided, store = Decided([*decisions]), self._runtime.store
         await self._require_own_workflow(run_id)
-        await store.post(run_id, letter := f"decisions-{uuid.uuid4().hex}", decided)
+        sent = Decisions(f"decisions-{uuid.uuid4().hex}")
+        await store.post(run_id, sent.letter, decided)
         # After any other failure, a worker may still be about to read the letter.
         try:
-            was_taken = await self._update(run_id, RunWorkflow.decide, Decisions(letter))
+            was_taken = await self._update(run_id, RunWorkflow.decide, sent)
         except UsageError:
-            await store.discard(letter)
+            if reason := await self._clear_letters(run_id, sent):
+                raise UsageError(reason) from None
             raise
-        await store.discard(letter)
+        await self._clear_letters(run_id, sent)
         if not was_taken:
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
             await Session(self._runtime).resume(run_id, decided.decisions)
         return await self._agent.runs.get(run_id)
+
+    async def _clear_letters(self, run_id: str, sent: Decisions) -> str | None:
+        """Take the decisions out of the inbox, and return the worker's reason if it refused."""
+        store = self._runtime.store
+        await store.discard(sent.letter)
+        refusal = (await store.inbox(run_id)).get(sent.refusal)
+        if not isinstance(refusal, DecisionsRefused):
+            return None
+        await store.discard(sent.refusal)
+        return refusal.reason
 
     async def send(self, run_id: str, text: str | Parts, *, message_id: str | None = None) -> str:
         """As `Agent.send`."""
@@ -209,3 +233,22 @@ class TemporalAgent(Generic[T]):
                 raise
             raise UsageError(getattr(error.cause, "message", str(error))) from None
         return True
+
+
+async def _end_if_erased(client: Client, workflow_id: str, execution_id: str) -> bool:
+    """Return whether the workflow has ended. Only its own workers can look into its store."""
+    handle = client.get_workflow_handle(workflow_id, run_id=execution_id)
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            try:
+                if not await handle.execute_update(RunWorkflow.is_erased):
+                    return False
+            except WorkflowUpdateRPCTimeoutOrCancelledError:
+                # Temporal renames a cancellation, and the timeout would not know its own.
+                raise asyncio.CancelledError from None
+        # It would end by itself, but only after a step that waits for its next try.
+        await handle.terminate("Its run was erased.")
+    except (RPCError, WorkflowUpdateFailedError):
+        if not (await handle.describe()).close_time:
+            raise
+    return True

@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 TASK_QUEUE = "turnstate"
 USAGE_ERROR = "UsageError"
+NONCE = "turnstate_nonce"
+"""The memo that tells a workflow's run from others with the same id."""
+ERASED = "erased"
+"""The last state of a workflow whose run is no longer in the store."""
 
 
 @dataclass
@@ -16,7 +20,12 @@ class Assignment:
 @dataclass
 class Decisions:
     letter: str = ""
-    """The id under which they lie in the run's inbox."""
+    """The id under which they lie in the run's inbox. Steps of 0.1.0 have none."""
+
+    @property
+    def refusal(self) -> str:
+        """The id under which a worker leaves its reason for not taking them."""
+        return f"{self.letter}-refused"
 
 
 @dataclass
@@ -25,6 +34,7 @@ class Step:
     decisions: Decisions | None = None
     expired: list[str] = field(default_factory=list)
     cancels: bool = False
+    nonce: str | None = None
 
 
 @dataclass

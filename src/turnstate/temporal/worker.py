@@ -1,8 +1,10 @@
-"""A worker, whose one activity drives a run through the same loop as `Agent.resume`."""
+"""A worker, whose activity drives a run through the same loop as `Agent.resume`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -19,13 +21,14 @@ from turnstate.driver.arguments import resuming
 from turnstate.driver.owner import keep_alive
 from turnstate.driver.runtime import Runtime
 from turnstate.driver.session import Neighbours, Session
-from turnstate.errors import HandedOver, RunBusy, UnknownRun, UsageError
-from turnstate.journal.records import Decided
+from turnstate.errors import HandedOver, RunBusy, TurnstateError, UnknownRun, UsageError
+from turnstate.journal.records import Decided, DecisionsRefused
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.store.base import Store
 from turnstate.support.logs import logged
-from turnstate.temporal.messages import TASK_QUEUE, USAGE_ERROR, Status, Step
+from turnstate.temporal.messages import ERASED, TASK_QUEUE, USAGE_ERROR, Status, Step
 from turnstate.temporal.workflow import RunWorkflow
 
 _BEATS_PER_TIMEOUT = 4
@@ -48,6 +51,18 @@ async def tell_of_ending(client: Client, run_id: str) -> None:
             await handle_of(client, run_id).signal(RunWorkflow.refresh)
 
 
+async def nonce_of(store: Store, run_id: str) -> str:
+    return fold((await store.read(run_id))[:1]).start.nonce
+
+
+async def is_missing(store: Store, run_id: str, nonce: str | None) -> bool:
+    """Whether the store lacks the run with that nonce. Without one, any run of that id counts."""
+    try:
+        return nonce not in (await nonce_of(store, run_id), None)
+    except UnknownRun as error:
+        return not isinstance(error, HandedOver)
+
+
 def worker(
     client: Client,
     agent: Agent[Any],
@@ -63,30 +78,33 @@ def worker(
 
     With `take_over`, it also drives the queue's runs that an agent of another name began.
     """
-    runtime = runtime_of(agent)
+    runtime = replace(runtime_of(agent), is_unattended=True)
     neighbours = Neighbours(deps_for, partial(tell_of_ending, client))
 
     @activity.defn(name="turnstate.advance")
     async def advance(step: Step) -> Status:
         beating = asyncio.create_task(_beat())
         try:
-            own_deps = await deps_for(step.run_id) if deps_for else deps
-            session = Session(runtime, own_deps, neighbours=neighbours)
-            return await _advance(session, runtime, step, take_over)
-        except RunBusy as error:
-            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
-        except UsageError as error:
-            # A wrong decision stays wrong. A worker that cannot run the agent may be replaced.
-            is_final = step.decisions is not None or isinstance(error, UnknownRun)
-            raise ApplicationError(str(error), type=USAGE_ERROR, non_retryable=is_final) from None
+            with _without_exception_text():
+                if await is_missing(runtime.store, step.run_id, step.nonce):
+                    return Status(ERASED, is_final=True, is_working=False)
+                async with _refusal_through_inbox(runtime.store, step):
+                    own_deps = await deps_for(step.run_id) if deps_for else deps
+                    session = Session(runtime, own_deps, neighbours=neighbours)
+                    return await _advance(session, runtime, step, take_over)
         finally:
             beating.cancel()
+
+    @activity.defn(name="turnstate.is_erased")
+    async def is_erased(step: Step) -> bool:
+        with _without_exception_text():
+            return await is_missing(runtime.store, step.run_id, step.nonce)
 
     return Worker(
         client,
         task_queue=task_queue,
         workflows=[RunWorkflow],
-        activities=[advance],
+        activities=[advance, is_erased],
         max_concurrent_activities=max_runs,
         graceful_shutdown_timeout=timedelta(seconds=shutdown_seconds),
         # Otherwise the sandbox would import the whole package again for each run.
@@ -94,6 +112,47 @@ def worker(
             restrictions=SandboxRestrictions.default.with_passthrough_modules("turnstate")
         ),
     )
+
+
+class _Refused(Exception):
+    """A person's decisions were wrong, and would stay so however often they were tried."""
+
+
+@asynccontextmanager
+async def _refusal_through_inbox(store: Store, step: Step) -> AsyncIterator[None]:
+    """Send the reason back as the decisions came, since it may quote a call's arguments."""
+    try:
+        yield
+    except UsageError as error:
+        if not (step.decisions and step.decisions.letter):
+            raise
+        await store.post(step.run_id, step.decisions.refusal, DecisionsRefused(str(error)))
+        raise _Refused from None
+
+
+@contextmanager
+def _without_exception_text() -> Iterator[None]:
+    """Give Temporal only an exception's type. It would store the text, the causes and the source.
+
+    All but a refusal is tried again: a store comes back, and a worker may be replaced.
+    """
+    try:
+        yield
+    except asyncio.CancelledError:
+        raise asyncio.CancelledError from None
+    except _Refused:
+        raise ApplicationError(
+            "The decisions were refused.", type=USAGE_ERROR, non_retryable=True
+        ) from None
+    except RunBusy:
+        raise ApplicationError(
+            "The run, or an earlier one, is busy.", category=ApplicationErrorCategory.BENIGN
+        ) from None
+    except BaseException as error:
+        kind, frame = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
+        words = error if isinstance(error, TurnstateError) else f"{frame.filename}:{frame.lineno}"
+        activity.logger.warning("%s: %s", kind, words)
+        raise ApplicationError(f"{kind}. The worker's log says more.", type=kind) from None
 
 
 async def _beat() -> None:
@@ -154,7 +213,7 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
 async def _work(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Run:
     if step.cancels:
         return await session.cancel(step.run_id)
-    if step.decisions:
+    if step.decisions and step.decisions.letter:
         letter = (await runtime.store.inbox(step.run_id)).get(step.decisions.letter)
         if not isinstance(letter, Decided):
             raise UsageError("The decisions are not in the run's inbox. Use TemporalAgent.resume.")

@@ -8,12 +8,23 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from turnstate.temporal.messages import USAGE_ERROR, Assignment, Decisions, Status, Step
+from turnstate.temporal.messages import (
+    ERASED,
+    NONCE,
+    USAGE_ERROR,
+    Assignment,
+    Decisions,
+    Status,
+    Step,
+)
 
 # Retrying is always safe, because the journal decides what may start. `Limits` end the run.
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=10))
 _NO_LIMIT = timedelta(days=365)
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
+# Each look adds to the history, and a run may wait for years.
+_FIRST_LOOK, _RAREST_LOOK = 60.0, 86_400.0
+_LOOK_TIMEOUT = timedelta(minutes=1)
 
 
 @workflow.defn(name="turnstate.run")
@@ -21,7 +32,9 @@ class RunWorkflow:
     @workflow.init
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
+        self._nonce: str | None = workflow.memo_value(NONCE, None)
         self._status = Status()
+        self._watcher: asyncio.Task[None] | None = None
         self._steps_under_way = 0
         self._pause = 0.0
         self._waiting_since: dict[str, float] = {}
@@ -30,6 +43,9 @@ class RunWorkflow:
     async def run(self, assignment: Assignment) -> Status:
         try:
             await self._advance(Step(assignment.run_id))
+            # A workflow that was already waiting at an upgrade has no looks in its history.
+            if not self._status.is_final and workflow.patched("looks-for-erasure"):
+                self._watcher = asyncio.create_task(self._watch_for_erasure())
             while not self._status.is_final:
                 await self._wait()
         except (asyncio.CancelledError, ActivityError):
@@ -55,10 +71,37 @@ class RunWorkflow:
             if left is None or until_then < left:
                 left, oldest = until_then, None
         try:
-            await workflow.wait_condition(lambda: self._status.length > seen, timeout=left)
+            await workflow.wait_condition(
+                lambda: self._status.length > seen or self._status.state == ERASED, timeout=left
+            )
         except TimeoutError:
             expired = [call for call, since in self._waiting_since.items() if since == oldest]
             await self._advance(Step(self._assignment.run_id, expired=expired))
+
+    async def _watch_for_erasure(self) -> None:
+        """Whoever erases a run knows only the store, and so cannot tell its workflow."""
+        pause = _FIRST_LOOK
+        while True:
+            await workflow.sleep(pause)
+            await self._look_for_run()
+            pause = min(pause * 2, _RAREST_LOOK)
+
+    @workflow.update
+    async def is_erased(self) -> bool:
+        """Ask a worker whether the run has left its store. If so, the workflow ends."""
+        await self._look_for_run()
+        return self._status.state == ERASED
+
+    async def _look_for_run(self) -> None:
+        is_erased: bool = await workflow.execute_activity(
+            "turnstate.is_erased",
+            Step(self._assignment.run_id, nonce=self._nonce),
+            result_type=bool,
+            start_to_close_timeout=_LOOK_TIMEOUT,
+            retry_policy=_RETRY,
+        )
+        if is_erased:
+            self._status = Status(ERASED, is_final=True)
 
     @workflow.update
     async def decide(self, decisions: Decisions) -> Status:
@@ -88,7 +131,7 @@ class RunWorkflow:
         try:
             status: Status = await workflow.execute_activity(
                 "turnstate.advance",
-                step,
+                replace(step, nonce=self._nonce),
                 result_type=Status,
                 start_to_close_timeout=_NO_LIMIT,
                 heartbeat_timeout=timedelta(seconds=self._assignment.heartbeat_seconds),
@@ -96,7 +139,9 @@ class RunWorkflow:
             )
         finally:
             self._steps_under_way -= 1
-        if status.length >= self._status.length:
+        if self._status.state == ERASED:
+            return
+        if status.length >= self._status.length or status.state == ERASED:
             self._status, since = status, self._waiting_since
             asked = status.waiting if status.state == "awaiting_approval" else []
             self._waiting_since = {call: since.get(call, workflow.time()) for call in asked}

@@ -59,7 +59,7 @@ class InnerSession(typing.Protocol):
 
 def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
     inner = outer.inner.get(call.name)
-    return inner and replace(inner, store=outer.store)
+    return inner and replace(inner, store=outer.store, is_unattended=outer.is_unattended)
 
 
 async def require_resumable(
