@@ -428,7 +428,7 @@ async def test_no_exceptions_text_reaches_temporal(site, kind):
         handle = remote.handle(run_id := await remote.start("Pay 5"))
         failure, is_mended = await within(60, last_failure()), True
         assert (await within(60, handle.result())).state == "completed"
-    assert ("busy" if kind is RunBusy else kind.__name__) in failure
+    assert {RunBusy: "busy", SystemExit: "RuntimeError"}.get(kind, kind.__name__) in failure
     assert "private" not in f"{failure}{await history_of(remote, run_id)}"
 
 

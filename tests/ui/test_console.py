@@ -300,3 +300,29 @@ async def test_a_doubt_is_settled_after_its_run_has_ended(till):
         assert (await site.page(path)).count(f'id="not-applied-{call_id}"') == 1
     await site.post("act", run=last.run_id, call=call_id, choice="not-applied")
     assert "not-applied-" not in await site.page("chat?id=c")
+
+
+async def test_the_agents_deps_for_says_whose_conversation_it_is(chat):
+    paid_as = []
+
+    @tool(approval=True)
+    def pay(ctx: Context[str]) -> str:
+        paid_as.append(ctx.deps)
+        return "paid"
+
+    async def user_of(run):
+        return run.labels["user"]
+
+    def instructions(deps):
+        return f"You talk to {deps}."
+
+    chat.play([call(pay), say("Paid.")])
+    agent = chat.agent(tools=[pay], instructions=instructions, deps_for=user_of)
+    bob = {"labels": {"user": "bob"}, "given": {"user": "bob"}}
+    waiting = await agent.run("Pay.", conversation="c", deps="bob", **bob)
+    site = Site(agent, None, deps="ann", options={"labels": {"user": "ann"}})
+    await site.post("act", run=waiting.run_id, call=waiting.waiting[0].id, choice="approve")
+    await site.post("send", run="next", conversation="c", text="Thanks.")
+    outcome = [x async for x in agent.attach("next")][-1]
+    assert (paid_as, outcome.labels, outcome.given) == (["bob"], *bob.values())
+    assert "You talk to bob." in str(chat.requests[-1].body)

@@ -160,7 +160,12 @@ class Runtime:
         summary = await self.store.summary(run_id)
         while summary.parent:
             summary = await self.store.summary(summary.parent)
-        return await asyncio.wait_for(self.deps_for(summary), self.plan.limits.seconds)
+        try:
+            async with asyncio.timeout(self.plan.limits.seconds):
+                return await self.deps_for(summary)
+        except SystemExit as error:
+            # Raised as it is, it would end the event loop, with all its other runs.
+            raise RuntimeError("deps_for raised SystemExit.") from error
 
     def needs_deps_for(self, run: Run) -> bool:
         """Whether the run had deps, and something here can read them."""

@@ -27,6 +27,7 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store.base import Store
+from turnstate.store.summaries import RunSummary
 from turnstate.support.logs import logged
 from turnstate.temporal.messages import ERASED, TASK_QUEUE, USAGE_ERROR, Status, Step
 from turnstate.temporal.workflow import RunWorkflow
@@ -74,12 +75,19 @@ def worker(
     shutdown_seconds: float = 30,
     take_over: bool = False,
 ) -> Worker:
-    """One agent for each task queue. `deps_for` makes a run's `deps` from its id.
+    """Make a worker for this agent, which needs a task queue of its own.
 
+    `deps`, or `deps_for` as a function of a run's id, takes the place of the agent's `deps_for`.
     With `take_over`, it also drives the queue's runs that an agent of another name began.
     """
     runtime = replace(runtime_of(agent), is_unattended=True)
-    neighbours = Neighbours(deps_for, partial(tell_of_ending, client))
+
+    async def deps_of_worker(run: RunSummary) -> Any:
+        return await deps_for(run.run_id) if deps_for else deps
+
+    if deps_for or deps is not None or runtime.deps_for is None:
+        runtime = replace(runtime, deps_for=deps_of_worker)
+    neighbours = Neighbours(partial(tell_of_ending, client))
 
     @activity.defn(name="turnstate.advance")
     async def advance(step: Step) -> Status:
@@ -89,8 +97,7 @@ def worker(
                 if await is_missing(runtime.store, step.run_id, step.nonce):
                     return Status(ERASED, is_final=True, is_working=False)
                 async with _refusal_through_inbox(runtime.store, step):
-                    own_deps = await deps_for(step.run_id) if deps_for else deps
-                    session = Session(runtime, own_deps, neighbours=neighbours)
+                    session = Session(runtime, neighbours=neighbours)
                     return await _advance(session, runtime, step, take_over)
         finally:
             beating.cancel()

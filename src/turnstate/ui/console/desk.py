@@ -63,17 +63,9 @@ class Desk:
     async def send(self, form: Mapping[str, str]) -> None:
         run_id, text = form.get("run", ""), form.get("text", "").replace("\r\n", "\n")
         conversation = form.get("conversation", "")
-        if self.options.get("given") and not await self._is_own(conversation):
-            raise UsageError(
-                "This conversation was begun elsewhere, so --given may describe another user."
-            )
+        sender = await self._sender_in(conversation)
         events = self.agent.stream(
-            text,
-            deps=await self._deps_in(conversation),
-            run_id=run_id,
-            conversation=conversation,
-            detach=True,
-            **self.options,
+            text, run_id=run_id, conversation=conversation, detach=True, **sender
         )
         await self._set_going(run_id, events)
 
@@ -85,30 +77,56 @@ class Desk:
         # A stray Enter in the box must not turn the number 42 into a text.
         value = form.get("value", "").replace("\r\n", "\n").strip()
         decisions = _decisions(choice, form.get("call", ""), value)
-        deps = await self._deps_in((await self.agent.runs.get(run_id)).conversation_id)
+        conversation = (await self.agent.runs.get(run_id)).conversation_id
+        is_left_to_agent = await self._is_left_to_agent(conversation)
+        deps = None if is_left_to_agent else await self._deps_in(conversation)
         await self._set_going(
             run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **decisions)
         )
+
+    async def _sender_in(self, conversation: str) -> dict[str, Any]:
+        """Return a message's deps, labels and given. In a user's chat, they are that user's."""
+        latest = await self._latest_in(conversation)
+        if latest is not None and await self._is_left_to_agent(conversation):
+            deps = await self.agent._runtime.deps_of(latest.run_id)
+            return {"deps": deps, "labels": latest.labels, "given": latest.given}
+        if self.options.get("given") and not await self._is_own(conversation):
+            raise UsageError(
+                "This conversation was begun elsewhere, so --given may describe another user."
+            )
+        return {"deps": await self._deps_in(conversation), **self.options}
+
+    async def _is_left_to_agent(self, conversation: str) -> bool:
+        """Whether the agent's own `deps_for` says whose conversation it is."""
+        if self.deps_for or self.agent._runtime.deps_for is None:
+            return False
+        return self.deps is None or not await self._is_own(conversation)
 
     async def _deps_in(self, conversation: str) -> Any:
         if self.deps_for:
             return await self.deps_for(conversation)
         if self.deps is not None and not await self._is_own(conversation):
             raise UsageError(
-                "This conversation was begun elsewhere, so --deps may be another user's. Start the "
-                "console with --deps-for, an async function of a conversation's id."
+                "This conversation was begun elsewhere, so --deps may be another user's. Give the "
+                "agent a deps_for=, or start the console with --deps-for."
             )
         return self.deps
 
     async def _is_own(self, conversation: str) -> bool:
         """Whether it is new, or was last spoken in with the options that this console has."""
-        latest = await self.agent.runs.find(conversation=conversation, limit=1)
-        if not latest:
+        latest = await self._latest_in(conversation)
+        if latest is None:
             self._begun_here.add(conversation)
-        if conversation in self._begun_here:
+        if latest is None or conversation in self._begun_here:
             return True
-        run = await self.agent.runs.get(latest[0].parent or latest[0].run_id)
-        return run.label is not None and run.label == self.agent._runtime.label
+        return latest.label is not None and latest.label == self.agent._runtime.label
+
+    async def _latest_in(self, conversation: str) -> Outcome[Any] | None:
+        for run in await self.agent.runs.find(conversation=conversation, limit=1):
+            while run.parent:
+                run = await self.agent._runtime.store.summary(run.parent)
+            return await self.agent.runs.get(run.run_id)
+        return None
 
     async def _set_going(self, run_id: str, events: Events) -> None:
         """What refuses it comes before the first event, and so reaches the person who asked."""
