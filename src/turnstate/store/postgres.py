@@ -9,14 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
+from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.sql import SQL, Identifier
 from psycopg_pool import ConnectionPool
 
 from turnstate.errors import UsageError
 from turnstate.store import schema
 from turnstate.store.database import Database, Execute
+from turnstate.store.statements import search_path
 
 _SCHEMA_LOCK = int.from_bytes(b"turnstat")
 _WAIT_SECONDS = 5
@@ -38,7 +41,10 @@ _BEGIN = """
     SELECT set_config('synchronous_commit', 'on', true)
     WHERE current_setting('synchronous_commit') = 'off'
 """
-_TABLES = "SELECT relname FROM pg_class WHERE relname ~ '^turnstate_' AND pg_table_is_visible(oid)"
+# The session's own path may be another client's. Unless it is named last, pg_temp comes first.
+_ENTER_SCHEMA = SQL("SET LOCAL search_path = {}, pg_temp")
+_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = ?"
+_SCHEMA_IN_URL = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
 
 # The pool warns of each failed connection, which Python would print unasked.
@@ -56,10 +62,13 @@ def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> 
     return cursor.fetchall() if cursor.description else []
 
 
-def _begin(connection: psycopg.Connection[Any]) -> Execute:
-    """The connection's `with` block commits, or rolls back."""
-    connection.execute(_BEGIN)
-    return partial(_execute, connection)
+def _split_off_schema(url: str) -> tuple[str, str | None]:
+    """Return the URL without its `schema` parameter, which libpq does not know, and that value."""
+    if not (found := _SCHEMA_IN_URL.search(url)):
+        return url, None
+    if not found[1]:
+        raise UsageError("The store's URL has schema= without a name.")
+    return (url[: found.start()] + url[found.end() :]).rstrip("?&"), unquote(found[1])
 
 
 class Postgres(Database):
@@ -67,6 +76,7 @@ class Postgres(Database):
     errors = (psycopg.Error,)
 
     def __init__(self, url: str) -> None:
+        url, self._named_schema = _split_off_schema(url)
         try:
             given: dict[str, Any] = conninfo_to_dict(url)
         except psycopg.Error:
@@ -83,6 +93,7 @@ class Postgres(Database):
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Any] | None = None
+        self._begin = b""
 
     def may_pass(self, error: BaseException) -> bool:
         """A first connection that fails is more likely a wrong URL than a restart."""
@@ -101,15 +112,29 @@ class Postgres(Database):
     def transaction(self, *, writes: bool) -> Iterator[Execute]:
         with self._lock:
             self._pool = pool = self._pool or self._open()
+        # The connection's `with` block commits, or rolls back.
         with pool.connection() as connection:
-            yield _begin(connection)
+            connection.execute(self._begin)
+            yield partial(_execute, connection)
+
+    def _set_up(self, connection: psycopg.Connection[Any]) -> None:
+        """Choose the schema for all later transactions, and bring its tables up to date."""
+        connection.execute(_BEGIN)
+        execute = partial(_execute, connection)
+        execute("SELECT {lock}(?)", _SCHEMA_LOCK)
+        options = connection.info.options
+        chosen = search_path.choose_schema(execute, self._named_schema, options, self.name)
+        enter = _ENTER_SCHEMA.format(Identifier(chosen)).as_bytes(connection)
+        connection.execute(enter)
+        self._begin = b";".join([_BEGIN.encode(), enter])
+        names = [name for (name,) in execute(_TABLES, chosen)]
+        schema.bring_up_to_date(execute, names, self.name)
+        if "turnstate_format" not in names:
+            search_path.note_creation(execute)
 
     def _open(self) -> ConnectionPool[Any]:
         with psycopg.connect(**self._settings) as connection:
-            execute = _begin(connection)
-            execute("SELECT {lock}(?)", _SCHEMA_LOCK)
-            names = [name for (name,) in execute(_TABLES)]
-            schema.bring_up_to_date(execute, names, self.name)
+            self._set_up(connection)
         pool = ConnectionPool(
             kwargs=self._settings,
             min_size=1,
