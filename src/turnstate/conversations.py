@@ -7,7 +7,7 @@ from typing import Any
 
 from turnstate.conversation.names import checked_conversation_id
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import UsageError
+from turnstate.errors import NotErased, RunBusy, TurnstateError, UnknownConversation, UsageError
 from turnstate.journal.records import OpenedOnServer
 from turnstate.outcome.conversation import Conversation
 from turnstate.run.answer.output import OutputType, output_type
@@ -63,20 +63,37 @@ class Conversations:
         """Erase a conversation: its runs, branches, inner runs, labels and ledger.
 
         One with a run that has not ended takes `force`, and one that is being driven raises
-        `RunBusy`. What `server_state="conversation"` made on a server is deleted first, unless you
-        pass `leave_on_server`. If that fails, the store keeps everything.
+        `RunBusy`. What a server has stored of it is deleted first, unless you pass
+        `leave_on_server`. If that fails, the store keeps the conversation, and you can try again.
         """
+        try:
+            await self._delete(conversation, force, leave_on_server)
+        except UnknownConversation:
+            await self._store.scrub()  # An earlier try may have been cut off after the deletion.
+            raise
+        await self._store.scrub()
+
+    async def _delete(
+        self, conversation: str, force: bool, leave_on_server: bool, idle_since: float | None = None
+    ) -> None:
         name, gone = checked_conversation_id(conversation), set[OpenedOnServer]()
-        while left := await self._store.delete_conversation(name, force=force, gone=gone):
-            for opened in () if leave_on_server else left:
-                if not (self._runtime and await self._runtime.erase_on_server(opened)):
-                    raise UsageError(
-                        f"Conversation {name!r} is also held on {opened.server or 'a server'}. "
-                        "Delete it through an agent that uses that server, or pass "
-                        "leave_on_server=True (--agent or --leave-on-server on the command line). "
-                        "The store still has it."
-                    )
-            gone.update(left)
+        delete = partial(
+            self._store.delete_conversation, name, force=force, gone=gone, idle_since=idle_since
+        )
+        while left := await delete():
+            if leave_on_server:
+                gone.update(left)
+                continue
+            from turnstate.transport.erasure import erase_on_servers
+
+            connections = await self._runtime.connections("responses") if self._runtime else []
+            try:
+                await erase_on_servers(name, left, connections, gone)
+            except (NotErased, UsageError):
+                # The store forgets those that are gone, so that the next try begins with the rest.
+                if await delete():
+                    raise
+                return
 
     def find_sync(
         self,
@@ -109,3 +126,25 @@ def conversations_of(runtime: Runtime) -> Conversations:
     conversations = Conversations(runtime.store, runtime.plan.output)
     conversations._runtime = runtime
     return conversations
+
+
+async def erase_all(
+    conversations: Conversations,
+    names: Iterable[str],
+    *,
+    force: bool = False,
+    leave_on_server: bool = False,
+    idle_since: float | None = None,
+) -> dict[str, TurnstateError]:
+    """Erase each of these, and return why any was not. The store is scrubbed once for them all.
+
+    One in which a run has changed since `idle_since` stays, with `RunBusy`.
+    """
+    refusals: dict[str, TurnstateError] = {}
+    for name in names:
+        try:
+            await conversations._delete(name, force, leave_on_server, idle_since)
+        except (UsageError, RunBusy, NotErased) as error:
+            refusals[name] = error
+    await conversations._store.scrub()
+    return refusals

@@ -9,6 +9,7 @@ from turnstate import Preview, tool
 from turnstate.testing import call, cut, end_with, queued, say, stall, truncate
 
 BACKGROUND = {"background": True}
+STORED = {"store": True}
 
 
 async def test_a_regeneration_is_a_new_response_and_the_lost_one_stays_unknown(model, shop):
@@ -24,7 +25,8 @@ async def test_a_regeneration_is_a_new_response_and_the_lost_one_stays_unknown(m
 
 
 async def test_the_original_is_read_by_id(responses, shop):
-    outcome = await play(responses, [cut(PAY, stored=True), say("Paid.")], tools=shop.tools)
+    script = [cut(PAY, stored=True), say("Paid.")]
+    outcome = await play(responses, script, tools=shop.tools, params=STORED)
     assert states(outcome)[:3] == ["generating", "retrieving", "pending_tool"]
     assert (shop.paid, len(responses.requests)) == ([1000], 2)
     assert responses.other_requests == ["GET /v1/responses/resp_1"]
@@ -33,30 +35,35 @@ async def test_the_original_is_read_by_id(responses, shop):
 
 async def test_a_retrieved_response_is_judged_like_any_other(responses, shop):
     step = cut(truncate(PAY), stored=True)
-    outcome = await play(responses, [step], tools=shop.tools, limits=quick(output_tokens=50))
+    outcome = await play(
+        responses, [step], tools=shop.tools, params=STORED, limits=quick(output_tokens=50)
+    )
     assert (outcome.state, shop.paid) == ("incomplete", [])
 
 
 async def test_a_404_proves_nothing(responses):
     params = {"tools": [{"type": "mcp", "server_label": "bank"}]}
-    outcome = await play(responses, [cut(say("Sent"))], params=params)
+    outcome = await play(responses, [cut(say("Sent"))], params=params | STORED)
     assert states(outcome) == ["generating", "retrieving", "unknown_disconnect"]
     assert (outcome.turns[0].generation.status, outcome.preview) == ("unknown", "Sent")
 
 
 async def test_a_response_that_was_not_stored_is_not_asked_for(responses):
-    assert (await play(responses, [cut(say("H")), say("Hi")], params={"store": False})).ok
+    assert (await play(responses, [cut(say("H")), say("Hi")])).ok
     assert responses.other_requests == []
 
 
 async def test_an_original_that_the_disconnect_cancelled_is_regenerated(responses):
     script = [cut(end_with("cancelled"), stored=True), say("Hi")]
-    assert (await play(responses, script)).output == "Hi"
+    assert (await play(responses, script, params=STORED)).output == "Hi"
 
 
 async def test_a_foreground_response_is_not_polled_for_ever(responses):
     outcome = await play(
-        responses, [cut(queued(say("Hi"), polls=99), stored=True)], limits=quick(retries=1)
+        responses,
+        [cut(queued(say("Hi"), polls=99), stored=True)],
+        params=STORED,
+        limits=quick(retries=1),
     )
     assert (outcome.state, len(responses.other_requests)) == ("unknown_disconnect", 4)
 

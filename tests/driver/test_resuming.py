@@ -77,8 +77,9 @@ async def test_a_person_can_settle_an_interrupted_call_at_once(chat, path):
 @pytest.mark.parametrize("state", ["backing_off", "generating", "answered", "retrieving"])
 async def test_a_run_goes_on_from_every_working_state(responses, path, state):
     script = [http_error(429), cut(say("Hi"), stored=True), say("Hi")]
-    await interrupt(responses, script, path, entering(state), lands=True)
-    assert (await responses.agent(store=path).resume("r")).output == "Hi"
+    params = {"store": True}
+    await interrupt(responses, script, path, entering(state), lands=True, params=params)
+    assert (await responses.agent(store=path, params=params).resume("r")).output == "Hi"
 
 
 async def test_a_crash_in_generation_is_not_regenerated_past_a_server_tool(responses, path):

@@ -46,7 +46,7 @@ async def test_a_json_body_is_previewed_whole(model):
     assert on_screen(await watch(model, [say("Hello.").as_json()])) == "Hello."
 
 
-@pytest.mark.parametrize("params", [{}, {"background": True}])
+@pytest.mark.parametrize("params", [{"store": True}, {"background": True}])
 async def test_the_previews_add_up_across_a_retrieval(responses, params):
     for at in range(200, 700, 50):
         events = await watch(responses, [cut(say("It is 42."), at=at, stored=True)], params=params)

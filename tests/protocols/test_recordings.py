@@ -48,7 +48,8 @@ async def test_each_exchange_through_the_sdk_and_the_machine(path):
             body, status = exchange["body"], exchange["status"]
             model.play([raw(body, content_type=exchange["content_type"], status=status)])
             limits = quick(turns=1, retries=0, repairs=0, output_tokens=10**6)
-            outcome = await model.agent(limits=limits).run("Go.")
+            params = {"store": True} if protocol == "responses" else {}
+            outcome = await model.agent(limits=limits, params=params).run("Go.")
             found = read(protocol, body)
             reached = next(x.dest for x in outcome.path[1:] if x.dest != "mending")
             assert reached == found.state.replace("in_progress", "retrieving")

@@ -115,6 +115,17 @@ def test_a_response_that_the_server_gave_up(before, state):
     assert Hand("responses", limits=NO_RETRIES).tell(*before, wire("cancelled")).run.state == state
 
 
+def test_a_stored_response_that_is_not_found_is_made_again():
+    hand = Hand("responses").tell(LOST, trouble("not_retrieved", status=404))
+    assert hand.run.state == "backing_off"
+
+
+def test_a_run_can_be_cancelled_while_it_reads_a_response_again():
+    hand = Hand("responses").tell(LOST)
+    assert hand.run.state == "retrieving"
+    assert hand.tell(e.Stop("cancel")).run.state == "cancelled"
+
+
 def test_a_retrieval_that_fails_for_a_moment_is_tried_again():
     hand = Hand("responses").tell(LOST, trouble("not_retrieved", status=503))
     assert (hand.run.state, hand.asked) == ("retrieving", ["Retrieve"])

@@ -3,7 +3,6 @@
 import copy
 import random
 import sqlite3
-import subprocess
 from contextlib import aclosing, closing
 from datetime import datetime
 from types import SimpleNamespace
@@ -12,7 +11,7 @@ import pytest
 
 from tests.support.chatting import Desk, said
 from tests.support.faulty_store import FaultyStore
-from tests.support.stores import query
+from tests.support.stores import bytes_in, query
 from tests.support.vendor import vendor_agent
 from turnstate import (
     Conversations,
@@ -27,6 +26,7 @@ from turnstate import (
     receipt,
     tool,
 )
+from turnstate.conversations import erase_all
 from turnstate.journal.records import OpenedOnServer
 from turnstate.store import run_cache
 from turnstate.store.locate import open_store
@@ -38,11 +38,6 @@ TABLES = ("runs", "records", "ledger", "inner_runs", "store_keys", "labels", "in
 
 def everything_in(durable):
     return str([query(durable, f"SELECT * FROM turnstate_{name}") for name in TABLES])
-
-
-def bytes_in(folder):
-    """Read by another process, since closing the file here would drop this one's locks."""
-    return subprocess.check_output(["cat", *folder.glob("runs.db*")])
 
 
 def afresh(durable):
@@ -236,7 +231,7 @@ async def test_erasing_wipes_the_copies_that_sqlite_leaves_behind(chat, tmp_path
 async def test_an_erasure_that_a_reader_holds_up_says_so_and_can_be_finished(
     chat, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("turnstate.store.sqlite._LOCK_SECONDS", 0.05)
+    monkeypatch.setattr("turnstate.store.sqlite.PATIENCE_SECONDS", 0.05)
     desk = Desk(chat, path := tmp_path / "runs.db")
     await desk.send("SECRET")
     with closing(sqlite3.connect(path, isolation_level=None)) as reader:
@@ -269,6 +264,16 @@ async def test_a_conversation_in_use_is_not_erased_by_the_way(chat, store):
     with pytest.raises(UsageError, match="force"):
         await desk.agent.conversations.delete("c")
     await desk.agent.conversations.delete("c", force=True)
+    assert await desk.agent.runs.find() == []
+
+
+async def test_a_conversation_that_went_on_meanwhile_is_not_idle(chat, store):
+    desk = Desk(chat, store)
+    await desk.send("a")
+    since = (await desk.agent.runs.find())[0].updated_at
+    refusals = await erase_all(desk.agent.conversations, ["c"], idle_since=since)
+    assert (type(refusals["c"]), await desk.said()) == (RunBusy, ["a", "Re: a"])
+    assert await erase_all(desk.agent.conversations, ["c"], idle_since=since + 1) == {}
     assert await desk.agent.runs.find() == []
 
 

@@ -35,6 +35,8 @@ def trouble(trigger, response_id=None, **fault):
 
 class Hand:
     def __init__(self, protocol="chat", **settings):
+        if protocol == "responses":  # Only a stored response can be read again by its id.
+            settings.setdefault("params", {"store": True})
         self.plan = Agent(f"{protocol}:m", **{"compact": None, **settings})._runtime.plan
         opening = Opening(["Go."])
         start = start_record(self.plan, opening, None, run_id="r", nonce="n", at=0, has_deps=False)

@@ -1,6 +1,7 @@
 """Reach into a SQL store behind its back."""
 
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import psycopg
@@ -21,3 +22,8 @@ def change(store, sql):
 def query(store, sql):
     with closing(_connect(store)) as connection:
         return connection.execute(sql).fetchall()
+
+
+def bytes_in(folder):
+    """Read by another process, since closing the file here would drop this one's locks."""
+    return subprocess.check_output(["cat", *folder.glob("runs.db*")])

@@ -20,8 +20,8 @@ class ToLoopback(httpx2.AsyncHTTPTransport):
         return await super().handle_async_request(request)
 
 
-def vendor_agent(model, name="scripted", **settings):
+def vendor_agent(model, name="scripted", key="k", **settings):
     make = anthropic.AsyncAnthropic if model.protocol == "messages" else openai.AsyncOpenAI
     http = httpx2.AsyncClient(transport=ToLoopback(model.base_url), trust_env=False)
     settings.setdefault("limits", quick())
-    return Agent(f"{model.protocol}:{name}", client=make(api_key="k", http_client=http), **settings)
+    return Agent(f"{model.protocol}:{name}", client=make(api_key=key, http_client=http), **settings)

@@ -37,7 +37,9 @@ def _client(protocol: str) -> Any:
 
 @cache
 def model(protocol: str, name: str) -> Model:
-    return Model(f"{protocol}:{name}", client=_client(protocol))
+    # So that a lost response is asked for by its id, and an erasure has to reach the server.
+    params = {"store": True} if protocol == "responses" else {}
+    return Model(f"{protocol}:{name}", client=_client(protocol), params=params)
 
 
 def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:

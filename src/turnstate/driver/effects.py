@@ -190,7 +190,7 @@ class Effects:
             longest_wait=effect.longest_wait,
             past=view.encoded_past,
             on_closed_call=self._note_closed_call if plan.early_reads else None,
-            on_response_id=self._note_job if plan.model.runs_in_background else None,
+            on_response_id=self._note_response,
             on_opened=self._note_opened,
         )
         if reply.transport == "complete":
@@ -225,8 +225,16 @@ class Effects:
     def _note_closed_call(self, wire: WireCall) -> None:
         self.events.put(e.CallClosed(wire))
 
-    def _note_job(self, response_id: str) -> None:
-        self.events.put(Acknowledged(response_id))
+    def _note_response(self, response_id: str) -> None:
+        model = self._plan.model
+        if model.stores_responses:
+            stored = self._model.on_server(
+                response_id, "job" if model.runs_in_background else "response"
+            )
+            # Ahead of a stop that may be waiting, after which no event is taken.
+            self.events.put_first(stored)
+        if model.runs_in_background:
+            self.events.put(Acknowledged(response_id))
 
     async def _note_opened(self, opened: OpenedOnServer) -> None:
         """Nothing goes into an object that a crash could leave us unable to erase."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from turnstate.driver.backoff import Backoff, WaitStrategy
 from turnstate.errors import UsageError
-from turnstate.journal.records import OpenedOnServer
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.values import clean_text
@@ -267,17 +266,12 @@ class Runtime:
                     f"{each.plan.model.name!r}. Use Limits.total_tokens, or upgrade genai-prices."
                 )
 
-    async def erase_on_server(self, opened: OpenedOnServer) -> bool:
-        """False unless this agent, or one that works with it, uses that server."""
+    async def connections(self, protocol: str) -> "list[Connection]":
+        """Return the connections of this agent, and of those that work with it, on a protocol."""
         from turnstate.transport.connection import Connection
-        from turnstate.transport.erasure import erase
 
-        for each in (x for x in self.everyone() if x.plan.protocol.name == "responses"):
-            connection = await each._connect()
-            if isinstance(connection, Connection) and opened.server in ("", connection.public_url):
-                await erase(connection, opened.id)
-                return True
-        return False
+        found = [await x._connect() for x in self.everyone() if x.plan.protocol.name == protocol]
+        return [each for each in dict.fromkeys(found) if isinstance(each, Connection)]
 
     async def _connect(self) -> "Connection | CannotSend":
         """A missing key is told by the run's outcome, like any other reason not to send."""

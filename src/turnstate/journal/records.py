@@ -131,14 +131,21 @@ Letter = Heard | Decided | DecisionsRefused | Posted
 """What anyone may put in a run's inbox in the store."""
 
 
+ServerObjectKind = Literal["conversation", "response", "job"]
+"""A job is a response that is made in the background."""
+
+
 @tagged("opened_on_server")
 @dataclass(frozen=True, slots=True)
 class OpenedOnServer:
-    """An object that holds the conversation on a server, and is ours to erase."""
+    """An object that holds all or part of the conversation on a server, and is ours to erase."""
 
     id: str
     server: str
     """Its URL. Empty for an object of format 1, which did not record it."""
+    kind: ServerObjectKind = "conversation"
+    account: str = ""
+    """A few digits that tell the credentials which made it from others. Empty before format 3."""
 
 
 @tagged("duty_changed")

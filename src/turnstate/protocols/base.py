@@ -48,6 +48,7 @@ class Request:
     window: int | None = None
     container: str | None = None
     wants_usage: bool = True
+    may_be_stored: bool = False
 
 
 class Aside(NamedTuple):
@@ -113,6 +114,8 @@ class Protocol(ABC):
     format_field: ClassVar[str]
     """Where an output format goes, as a dotted path."""
     reads_pdfs: ClassVar[bool] = True
+    stores_responses: ClassVar[bool] = False
+    """Whether its servers keep each response, unless the request says otherwise."""
     leaves_server_calls_open: ClassVar[bool] = False
     """Whether a response may end on a call to a server's tool, which runs in the next one."""
     image_limit: ClassVar[ImageLimit] = ImageLimit()

@@ -17,6 +17,7 @@ from turnstate.protocols.values import JSON, Object
 CacheMark = Literal["request", "block", None]
 
 _ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls", "mcp_servers", "prompt")
+_ABOUT_STORING = ("store", "background", "background_options")
 _SDK_KEYWORDS = {"extra_headers": "headers=", "extra_body": "params itself"}
 
 
@@ -71,7 +72,11 @@ class ModelSpec:
 
     @property
     def stores_responses(self) -> bool:
-        return self.params.get("store") is not False
+        """Whether the server keeps each response. It is told not to, unless something needs it."""
+        # Imitations accept the fields of server state and ignore them.
+        holds_history = self.server_state is not None and not self.route.is_imitation
+        is_needed = holds_history or self.runs_in_background
+        return self.protocol.stores_responses and self.params.get("store", is_needed) is not False
 
     @property
     def edits_context(self) -> bool:
@@ -79,8 +84,9 @@ class ModelSpec:
         return bool(self.params.get("context_management"))
 
     def for_plain_text(self) -> "ModelSpec":
-        """Without tools, and without leaving a conversation on the server."""
-        params = {key: value for key, value in self.params.items() if key not in _ABOUT_TOOLS}
+        """Without tools, and without leaving anything on the server."""
+        dropped = {*_ABOUT_TOOLS, *filter(self.params.get, _ABOUT_STORING)}
+        params = {key: value for key, value in self.params.items() if key not in dropped}
         return replace(self, params=params, server_state=None, text_calls=False)
 
     def with_server_tools(self, declarations: Sequence[Object]) -> "ModelSpec":
@@ -147,5 +153,5 @@ def _check_server_state(model: ModelSpec) -> None:
     choices = [name for name in WAYS if WAYS[name].protocol == protocol]
     if way is not None and way not in choices:
         raise UsageError(f"{protocol!r} has no server_state={way!r}. {suggest(str(way), choices)}")
-    if way and not model.stores_responses:
+    if way and model.params.get("store") is False:
         raise UsageError("server_state needs the server to store responses. Remove store: false.")

@@ -97,6 +97,7 @@ class RequestBuilder:
         request = Request(
             *(model.name, self._instructions, tools, tuning.window, container),
             wants_usage="usage" not in self.without,
+            may_be_stored=model.stores_responses,
         )
         body = overlay(protocol.body(request), self._format if has_format else {})
         if cap := self.cap_with(tuning):

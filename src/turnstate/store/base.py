@@ -262,9 +262,25 @@ class Store(ABC):
 
     @abstractmethod
     async def delete_conversation(
-        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+        self,
+        conversation: str,
+        *,
+        force: bool,
+        gone: Collection[OpenedOnServer],
+        idle_since: float | None = None,
     ) -> list[OpenedOnServer]:
-        """If it has objects on servers that are not `gone`, return those and delete nothing."""
+        """Delete a conversation, once none of its objects is left on a server.
+
+        It forgets the objects that are `gone`. If there are others, it returns those and deletes
+        nothing else. A run that has changed since `idle_since` raises `RunBusy`.
+        """
+
+    @abstractmethod
+    async def left_on_servers(self, conversation: str) -> list[OpenedOnServer]:
+        """Return the conversation's objects on servers, also if it has no run any more."""
+
+    async def scrub(self) -> None:  # noqa: B027
+        """Wipe what is left of all that has been deleted. One call serves many deletions."""
 
 
 def latest_step(records: Sequence[Record]) -> Transition | None:

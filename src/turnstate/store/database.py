@@ -37,14 +37,26 @@ class Database(ABC):
     @abstractmethod
     def may_pass(self, error: BaseException) -> bool: ...
 
-    def note_erasure(self, execute: Execute) -> None:  # noqa: B027
-        """In a transaction whose deleted rows the next `scrub` must leave no trace of."""
+    def note_deletion(self, execute: Execute) -> None:  # noqa: B027
+        """Mark a transaction whose deleted rows the next `scrub` must leave no trace of."""
 
-    def scrub(self) -> None:  # noqa: B027
+    async def empty_log(self) -> None:  # noqa: B027
+        """Do the part of `scrub` that costs the same in a store of any size."""
+
+    async def scrub(self) -> None:  # noqa: B027
         """Wipe what is left of deleted rows, where that is ours to do. Raises `StoreError`."""
 
     def describe(self, error: Exception) -> str:
         return " ".join(str(error).split())
+
+    def retried(self, attempt: Callable[[], T], patience: float) -> T:
+        """Try again for that many seconds, while the error is one that may pass."""
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(self.may_pass),
+            stop=tenacity.stop_after_delay(patience),
+            wait=tenacity.wait_random_exponential(0.01, max=0.5),
+            reraise=True,
+        )(attempt)
 
     def run(
         self,
@@ -65,12 +77,7 @@ class Database(ABC):
                 if not (patience and self.may_pass(error)):
                     raise
                 warn("store_retried", error)
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(self.may_pass),
-                stop=tenacity.stop_after_delay(patience),
-                wait=tenacity.wait_random_exponential(0.01, max=0.5),
-                reraise=True,
-            )(attempt)
+            return self.retried(attempt, patience)
         except self.errors as error:
             cause = self.describe(error).rstrip(".")
             # The driver's own exception can quote a password.

@@ -52,6 +52,12 @@ def check_deletable(runs: Sequence[RunSummary], force: bool) -> None:
             )
 
 
+def check_idle(runs: Sequence[RunSummary], since: float | None) -> None:
+    for run in runs:
+        if since is not None and run.updated_at >= since:
+            raise RunBusy(f"Conversation {run.conversation_id!r} is still in use.")
+
+
 def check_beginnable(start: Started) -> None:
     """An id that turnstate made up can only mean a conversation that was there."""
     if start.if_busy and re.fullmatch("auto-[0-9a-f]{32}", start.conversation_id):

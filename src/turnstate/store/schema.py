@@ -111,6 +111,8 @@ _FORMAT_3 = (
     )""",
     "INSERT INTO turnstate_inner_runs "
     "SELECT conversation, digest FROM turnstate_keys WHERE call_id = ''",
+    "ALTER TABLE turnstate_on_server ADD COLUMN kind TEXT NOT NULL DEFAULT 'conversation'",
+    "ALTER TABLE turnstate_on_server ADD COLUMN account TEXT NOT NULL DEFAULT ''",
 )
 
 

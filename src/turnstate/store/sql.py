@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from turnstate.errors import StoreError, UnknownConversation, UnknownRun
+from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal.ledger import Ledger
 from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
 from turnstate.machine.graph import StepCounts
@@ -199,10 +199,16 @@ class SqlStore(Store):
         return await self._run(listing.find, query, writes=False)
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
-        if is_deleted := await self._run(deletion.delete_run, run_id, force, set()):
+        database, deleted = self._process.database, set[str]()
+
+        def remove(execute: Execute) -> bool:
+            database.note_deletion(execute)
+            return deletion.delete_run(execute, run_id, force, deleted)
+
+        if is_deleted := await self._run(remove):
             self._process.cache.clear()
             with logged("deleted_rows_not_scrubbed", StoreError):
-                await self._in_thread(self._process.database.scrub)
+                await database.empty_log()
         return is_deleted
 
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
@@ -213,24 +219,27 @@ class SqlStore(Store):
         return await self._run(lineage.read_conversation, cache, conversation, writes=False)
 
     async def delete_conversation(
-        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+        self,
+        conversation: str,
+        *,
+        force: bool,
+        gone: Collection[OpenedOnServer],
+        idle_since: float | None = None,
     ) -> list[OpenedOnServer]:
         deleted: set[str] = set()
 
         def erase(execute: Execute) -> list[OpenedOnServer]:
-            if not (
-                left := deletion.delete_conversation(execute, conversation, force, gone, deleted)
-            ):
-                self._process.database.note_erasure(execute)
-            return left
+            self._process.database.note_deletion(execute)
+            return deletion.delete_conversation(
+                execute, conversation, force, gone, idle_since, deleted
+            )
 
-        try:
-            left = await self._run(erase)
-        except UnknownConversation:
-            # An earlier try may have been cut off after the deletion.
-            await self._in_thread(self._process.database.scrub)
-            raise
-        if not left:
+        if not (left := await self._run(erase)):
             self._process.cache.clear()
-            await self._in_thread(self._process.database.scrub)
         return left
+
+    async def left_on_servers(self, conversation: str) -> list[OpenedOnServer]:
+        return await self._run(deletion.on_servers, conversation, writes=False)
+
+    async def scrub(self) -> None:
+        await self._process.database.scrub()

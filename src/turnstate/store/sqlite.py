@@ -1,23 +1,41 @@
 """A journal in one file."""
 
+import asyncio
 import os
+import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
+
+import tenacity
 
 from turnstate.errors import StoreError
 from turnstate.store import schema
-from turnstate.store.database import Database, Execute
+from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
+from turnstate.store.sqlite_pages import Pages
+from turnstate.support.threads import Threads
+
+T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"trns")
 _OWNER_ONLY = 0o600
 _LOCK_SECONDS = 5
 _OLDEST_SQLITE = (3, 35)  # For RETURNING.
+# How long a scrub keeps writers waiting for a reader's sake, before it steps back and tries again.
+_HOLD_SECONDS = 0.05
+_PAGES_IN_A_STEP = 1000
+
+
+class _LogInUse(sqlite3.OperationalError):
+    sqlite_errorname = "SQLITE_BUSY"
+
+    def __init__(self) -> None:
+        super().__init__("another connection is using its log")
 
 
 @lru_cache(maxsize=256)
@@ -67,6 +85,8 @@ class Sqlite(Database):
         self._path = path
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
+        # A thread of its own, so that this process's runs go on while the file is searched.
+        self._scrubber = Threads("turnstate-scrub", 1)
         _closed_for_forks.add(self)
 
     def may_pass(self, error: BaseException) -> bool:
@@ -88,28 +108,67 @@ class Sqlite(Database):
                 connection.close()
             yield
 
-    def note_erasure(self, execute: Execute) -> None:
-        execute(f"PRAGMA user_version = {_erasures(execute) + 1}")
+    def note_deletion(self, execute: Execute) -> None:
+        _set_mark(execute, 1 + secrets.randbelow(2**31 - 1))
 
-    def scrub(self) -> None:
+    async def empty_log(self) -> None:
+        await self._clean(partial(self._step, _truncate_log, _LOCK_SECONDS))
+
+    async def scrub(self) -> None:
+        await self._clean(self._scrub)
+
+    async def _clean(self, work: Callable[[], None]) -> None:
         try:
-            with self._lock:
-                self._connection = connection = self._connection or self._open()
-                execute = partial(_execute, connection)
-                # secure_delete misses the copies that SQLite leaves when it moves a row.
-                if erasures := _erasures(execute):
-                    execute("VACUUM")
-                if execute("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-                    raise sqlite3.OperationalError("another process is reading its log")
-                if erasures:
-                    with _transaction(connection, writes=True):
-                        if _erasures(execute) == erasures:
-                            execute("PRAGMA user_version = 0")
+            await asyncio.get_running_loop().run_in_executor(self._scrubber, work)
         except self.errors as error:
             raise StoreError(
                 f"The rows are deleted, but their bytes may still be in {self.name}: "
-                f"{self.describe(error)}. The next deletion wipes them."
+                f"{self.describe(error)}. Try again: any erasure wipes them."
             ) from None
+
+    def _scrub(self) -> None:
+        step = partial(self._step, patience=PATIENCE_SECONDS)
+        if not (mark := step(_mark)):
+            return
+        # Windows has no pread, and enforces SQLite's locks against any other handle.
+        pages = step(self._wipe) if hasattr(os, "pread") else None
+        if pages and pages.is_plain:
+            suspects = pages.with_leftovers()
+            for first in range(0, len(suspects), _PAGES_IN_A_STEP):
+                step(partial(self._wipe, numbers=suspects[first : first + _PAGES_IN_A_STEP]))
+            pages.sync()
+        else:
+            step(lambda execute: execute("VACUUM"))
+        step(_truncate_log)
+        # The bytes are gone. A mark that stays only costs another search.
+        with suppress(StoreError):
+            self.run(_clear_mark, mark)
+
+    def _step(self, work: Callable[[Execute], T], patience: float) -> T:
+        """Do the work on a second connection, and let others have their turn between tries."""
+
+        def attempt() -> T:
+            with self._lock:
+                self._connection = self._connection or self._open()
+                with closing(self._open()) as second:
+                    second.execute(f"PRAGMA busy_timeout = {_HOLD_SECONDS * 1000:.0f}")
+                    return work(partial(_execute, second))
+
+        return self.retried(attempt, patience)
+
+    def _wipe(self, execute: Execute, numbers: Sequence[int] = ()) -> Pages:
+        """Stop all writers, bring the file up to date with its log, and wipe these pages."""
+        assert self._connection
+        execute("BEGIN IMMEDIATE")
+        # A connection cannot copy the log inside a transaction of its own.
+        _copy_log(partial(_execute, self._connection))
+        pages = Pages(self._path)
+        if numbers and pages.is_plain:
+            pages.wipe(numbers)
+            # A commit empties the other connections' caches, from which the bytes would come back.
+            _set_mark(execute, _mark(execute))
+        execute("COMMIT")
+        return pages
 
     def __del__(self) -> None:
         if self._connection:
@@ -129,10 +188,10 @@ class Sqlite(Database):
             self._path, timeout=_LOCK_SECONDS, isolation_level=None, check_same_thread=False
         )
         try:
+            connection.execute("PRAGMA secure_delete = ON")  # For a migration too.
             self._adopt(connection)
             connection.executescript(
-                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-                "PRAGMA secure_delete = ON"
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON"
             )
         except BaseException:
             connection.close()
@@ -165,9 +224,36 @@ def _execute(connection: sqlite3.Connection, sql: str, *values: object) -> list[
     return connection.execute(_dialect(sql), values).fetchall()
 
 
-def _erasures(execute: Execute) -> int:
-    """How many there have been since the file was last written anew."""
+def _mark(execute: Execute) -> int:
+    """Return the number that the latest deletion left in the file, or 0 if it has been scrubbed."""
     return int(execute("PRAGMA user_version")[0][0])
+
+
+def _set_mark(execute: Execute, mark: int) -> None:
+    execute(f"PRAGMA user_version = {mark}")
+
+
+def _clear_mark(execute: Execute, scrubbed: int) -> None:
+    if _mark(execute) == scrubbed:
+        _set_mark(execute, 0)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(_LogInUse),
+    stop=tenacity.stop_after_delay(_HOLD_SECONDS),
+    wait=tenacity.wait_fixed(_HOLD_SECONDS / 20),
+    reraise=True,
+)
+def _copy_log(execute: Execute) -> None:
+    is_busy, frames, copied = execute("PRAGMA wal_checkpoint(PASSIVE)")[0]
+    if is_busy or copied != frames:
+        raise _LogInUse
+
+
+def _truncate_log(execute: Execute) -> None:
+    # This fails at once while another connection is copying the log, whatever the timeout.
+    if execute("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+        raise _LogInUse
 
 
 def _tables(execute: Execute) -> list[str]:

@@ -12,6 +12,13 @@ class Mailbox(deque[T]):
 
     def put(self, item: T) -> None:
         self.append(item)
+        self._announce()
+
+    def put_first(self, item: T) -> None:
+        self.appendleft(item)
+        self._announce()
+
+    def _announce(self) -> None:
         if self._arrival is not None and not self._arrival.done():
             self._arrival.set_result(None)
 

@@ -49,10 +49,9 @@ class ServerMemory:
         if name := body.get("conversation"):
             said = enumerate(history + response["output"])
             self.items[name] = {f"item_{number}": item for number, item in said}
-        if "output" in response:
-            self.histories[body.get("conversation") or response["id"]] = (
-                history + response["output"]
-            )
+            self.histories[name] = history + response["output"]
+        if "output" in response and body.get("store") is not False:
+            self.histories[response["id"]] = history + response["output"]
         elif body.get("thread"):
             reply = {"role": "assistant", "content": response["content"]}
             self.histories[response["id"]] = [*history, reply]

@@ -150,7 +150,7 @@ class ScriptedModel:
                     return Answer(
                         200, _JSON, [encode(self._memory.answer(method, *found.groups()))]
                     )
-            return self._stored_response(path)
+            return self._stored_response(method, path)
         try:
             body = json.loads(data)
             history = self._memory.recall(body) + body[self.wire.history_field]
@@ -206,9 +206,12 @@ class ScriptedModel:
             return Answer(200, headers, chunks, "stall", pulse)
         return Answer(200, headers, chunks, "cut" if broken.kind == "cut" else "close")
 
-    def _stored_response(self, path: str) -> Answer:
+    def _stored_response(self, method: str, path: str) -> Answer:
         url = urlsplit(path)
         response_id, _, action = url.path.removeprefix(f"{self.wire.path}/").partition("/")
+        if method == "DELETE" and self._memory.histories.pop(response_id, None) is not None:
+            self._stored.pop(response_id, None)
+            return Answer(200, _JSON, [encode({"id": response_id, "deleted": True})])
         if (stored := self._stored.get(response_id)) is None:
             return self._error(404, {"type": "not_found_error", "message": "Not found."})
         if action == "cancel":

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from turnstate.journal.records import OpenedOnServer
+from turnstate.journal.records import OpenedOnServer, ServerObjectKind
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
@@ -57,7 +57,7 @@ class ModelClient:
         self._is_retrieval, self._longest_wait = False, longest_wait
         way = self._plan.requests.way
         if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
-            await on_opened(OpenedOnServer(opened, self._connection.public_url))
+            await on_opened(self.on_server(opened, "conversation"))
             body = way.shorten(body, opened, 0)
         reply = await self._request(
             reader, "POST", self._plan.protocol.path, self._encoded(body, past)
@@ -65,6 +65,12 @@ class ModelClient:
         reply.conversation = body.get(way.field) if way and way.opened_at else None
         reply.prompt_fit = await self._prompt_fit(body, reply)
         return reply
+
+    def on_server(self, object_id: str, kind: ServerObjectKind) -> OpenedOnServer:
+        """Describe an object that one of this client's requests has made."""
+        connection = self._connection
+        assert isinstance(connection, Connection)
+        return OpenedOnServer(object_id, connection.public_url, kind, connection.account)
 
     async def _prompt_fit(self, body: Object, reply: Reply) -> PromptFit | None:
         connection, plan = self._connection, self._plan

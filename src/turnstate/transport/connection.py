@@ -1,6 +1,7 @@
 """What every way of reaching a server has in common."""
 
 import asyncio
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import cached_property
@@ -14,6 +15,7 @@ from turnstate.support.credentials import Secrets, in_url
 
 _LOOKUP_SECONDS = 10
 _MOST_REDIRECTS = 20
+_ACCOUNT_DIGITS = 4
 
 
 class CannotSend(Exception):
@@ -105,6 +107,16 @@ class Connection(ABC):
             finally:
                 await response.aclose()
         return response
+
+    @property
+    def account(self) -> str:
+        """A few digits that tell these credentials from others, too few to give any away."""
+        known = [self._identity(), sorted(self.secrets.certain | self.secrets.possible)]
+        return hashlib.sha256(repr(known).encode()).hexdigest()[:_ACCOUNT_DIGITS]
+
+    def _identity(self) -> list[str]:
+        """Return what decides, beside `secrets`, whose objects a request can reach."""
+        return []
 
     @cached_property
     def public_url(self) -> str:

@@ -175,6 +175,10 @@ class SdkConnection(Connection):
             return httpx2.Response(response.status_code, headers=headers, stream=body_as_text)
         return response
 
+    def _identity(self) -> list[str]:
+        names = ("api_key", "organization", "project")
+        return [str(getattr(self._client, name, None)) for name in names]
+
     async def aclose(self) -> None:
         if self._is_ours:
             await self._client.close()

@@ -1,9 +1,9 @@
 """`turnstate delete`."""
 
-import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated
 
@@ -11,25 +11,24 @@ from typer import Argument, Option
 
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
-from turnstate.cli.home import (
-    existing_conversations,
-    existing_runs,
-    existing_store,
-    hinting_at_conversation,
-)
+from turnstate.cli.home import existing_store, hinting_at_conversation
 from turnstate.cli.launch import Launch
 from turnstate.cli.streams import complain
-from turnstate.conversations import Conversations
-from turnstate.errors import NotErased, RunBusy, UsageError
+from turnstate.conversation.names import checked_run_id
+from turnstate.conversations import Conversations, erase_all
+from turnstate.errors import RunBusy, TurnstateError, UnknownConversation, UsageError
+from turnstate.runs import Runs
+from turnstate.store.base import Store
 from turnstate.support.blocking import run_blocking
 
 _DAY = 86_400
+_Erase = Callable[..., Awaitable[dict[str, TurnstateError]]]
 
 
 def delete(
     run_ids: Annotated[list[str] | None, Argument(metavar="[RUN]...")] = None,
     older_than: Annotated[
-        float | None, Option(min=0, help="Ended runs that are this old.", metavar="DAYS")
+        float | None, Option(min=0, help="Erase conversations idle this long.", metavar="DAYS")
     ] = None,
     conversations: Annotated[
         list[str] | None, Option("--conversation", help="Erase all of it.", metavar="ID")
@@ -46,51 +45,84 @@ def delete(
 ) -> int:
     if [bool(run_ids), older_than is not None, bool(conversations)].count(True) != 1:
         raise UsageError("Name the runs to delete, or pass either --older-than or --conversation.")
-    if conversations:
-        erase = partial(
-            _conversations(store, agent).delete, force=force, leave_on_server=leave_on_server
-        )
-        return run_blocking(partial(_erase_all, erase, list(dict.fromkeys(conversations))))
-    runs, status, count = existing_runs(store), 0, 0
+    if run_ids:
+        return run_blocking(partial(_delete_runs, store, list(dict.fromkeys(run_ids)), force))
+    opened, reaching = _conversations(store, agent)
+    erase = partial(erase_all, reaching, force=force, leave_on_server=leave_on_server)
     if older_than is not None:
-        before = datetime.fromtimestamp(max(_DAY, time.time() - older_than * _DAY))
-        old = runs.find_sync(updated_before=before, limit=None)
-        run_ids = [run.run_id for run in old if force or run.kind == "final"]
-    for run_id in dict.fromkeys(run_ids or ()):
+        return run_blocking(partial(_erase_idle, erase, Runs(opened), older_than, force))
+    return run_blocking(partial(_erase_named, erase, list(dict.fromkeys(conversations or ()))))
+
+
+def _conversations(store: str | None, agent: str | None) -> tuple[Store, Conversations]:
+    if agent is None:
+        return (opened := existing_store(store)), Conversations(opened)
+    built = Launch(agent=agent).build()
+    own = None if store else built.runs.durable_store
+    opened = own or existing_store(store)
+    return opened, built.with_store(opened).conversations
+
+
+async def _delete_runs(source: str | None, run_ids: list[str], force: bool) -> int:
+    store = existing_store(source)
+    runs, deleted = Runs(store), Counter[str]()
+    for run_id in run_ids:
         try:
-            with hinting_at_conversation(store, run_id):
-                is_deleted = runs.delete_sync(run_id, force=force)
-            if is_deleted:
-                count += 1
-            elif older_than is None:
-                outer = run_blocking(partial(existing_store(store).summary, run_id)).parent
-                complain(f"error: Run {run_id!r} is an inner run. Delete its outer run, {outer!r}.")
-                status = exit_status.OTHER
+            with hinting_at_conversation(source, run_id):
+                summary = await store.summary(checked_run_id(run_id))
+            if await runs.delete(run_id, force=force):
+                deleted[summary.conversation_id] += 1
+            else:
+                complain(
+                    f"error: Run {run_id!r} is an inner run. Delete its outer run, "
+                    f"{summary.parent!r}."
+                )
         except (UsageError, RunBusy) as error:
             complain(f"error: {error}")
+    await store.scrub()
+    complain(f"Deleted {_counted(deleted.total(), 'run')}.")
+    for name in deleted:
+        if await store.left_on_servers(name):
+            complain(f"A server still holds conversation {name!r}. Erase it with --conversation.")
+        elif await runs.find(conversation=name, limit=1):
+            complain(
+                f"What was said may stay in the history of conversation {name!r}. Erase it with "
+                "--conversation."
+            )
+    return 0 if deleted.total() == len(run_ids) else exit_status.OTHER
+
+
+async def _erase_named(erase: _Erase, names: list[str]) -> int:
+    refusals = await erase(names)
+    for error in refusals.values():
+        complain(f"error: {error}")
+    complain(f"Erased {_counted(len(names) - len(refusals), 'conversation')}.")
+    return exit_status.OTHER if refusals else 0
+
+
+async def _erase_idle(erase: _Erase, runs: Runs, days: float, force: bool) -> int:
+    """Erase whole conversations, since an old run stays in the history of any later one."""
+    since = max(_DAY, time.time() - days * _DAY)
+    found = await runs.find(updated_before=datetime.fromtimestamp(since, UTC), limit=None)
+    outer = [run for run in found if run.parent is None]
+    old = Counter(run.conversation_id for run in outer)
+    kept = {run.conversation_id for run in outer if run.kind != "final" and not force}
+    names = [name for name in old if name not in kept]
+    refusals, status = await erase(names, idle_since=since), 0
+    for name, error in refusals.items():
+        if isinstance(error, RunBusy):
+            kept.add(name)
+        elif not isinstance(error, UnknownConversation):
+            complain(f"error: {error}")
             status = exit_status.OTHER
-    complain(f"Deleted {count} run{'s' * (count != 1)}.")
+    complain(f"Deleted {_counted(sum(old[x] for x in names if x not in refusals), 'run')}.")
+    if kept:
+        complain(
+            f"Kept {_counted(sum(old[name] for name in kept), 'old run')} of "
+            f"{_counted(len(kept), 'conversation')} with a later run, or one that has not ended."
+        )
     return status
 
 
-def _conversations(store: str | None, agent: str | None) -> Conversations:
-    if agent is None:
-        return existing_conversations(store)
-    built = Launch(agent=agent).build()
-    own = None if store else built.runs.durable_store
-    return built.with_store(own or existing_store(store)).conversations
-
-
-async def _erase_all(erase: Callable[[str], Awaitable[None]], names: list[str]) -> int:
-    async def try_to_erase(name: str) -> bool:
-        try:
-            await erase(name)
-        except (UsageError, RunBusy, NotErased) as error:
-            complain(f"error: {error}")
-            return False
-        return True
-
-    # Together, so that a SQLite file is written anew only once.
-    count = sum(await asyncio.gather(*map(try_to_erase, names)))
-    complain(f"Erased {count} conversation{'s' * (count != 1)}.")
-    return 0 if count == len(names) else exit_status.OTHER
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -82,11 +82,15 @@ class ResponsesReader(Reader):
             status = text_in(response.get("status")) if announced == "completed" else announced
             self._finish(response, status or announced)
         elif "response" in frame and not self.response_id:
-            self.response_id = text_in(object_in(frame["response"]).get("id")) or None
-            if self.response_id and self.on_response_id:
-                self.on_response_id(clean_text(self.response_id))
+            self._note_id(object_in(frame["response"]))
         elif kind is None and "status" in frame and frame.keys() & {"output", "object", "id"}:
             self._finish(frame, text_in(frame["status"]))
+
+    def _note_id(self, response: Object) -> None:
+        if (response_id := text_in(response.get("id"))) and response_id != self.response_id:
+            self.response_id = response_id
+            if self.on_response_id:
+                self.on_response_id(clean_text(response_id))
 
     def _close_item(self, item: Object) -> None:
         self._closed_items.append(item)
@@ -96,7 +100,7 @@ class ResponsesReader(Reader):
 
     def _finish(self, response: Object, status: str) -> None:
         self._final, self._status = response, status
-        self.response_id = text_in(response.get("id")) or self.response_id
+        self._note_id(response)
         if response.get("error"):
             self._detail = read_fault(response).code or "error"
         else:
@@ -131,6 +135,8 @@ class ResponsesReader(Reader):
                 reply.history.append(self._read_item(item, reply, answered))
         if not (reply.text.strip() or reply.calls or reply.server_items):
             reply.history = []
+        if self._final.get("store") is False:
+            reply.history = _self_contained(reply.history)
         # The API rejects reasoning that nothing follows.
         while reply.history and reply.history[-1].get("type") == "reasoning":
             reply.history.pop()
@@ -203,6 +209,24 @@ class ResponsesReader(Reader):
             arguments |= present(pending_safety_checks=item.get("pending_safety_checks"))
         name = text_in(item.get("name")) or kind.removesuffix("_call")
         return function_call(call_id, name, arguments, type=kind, echo=echo)
+
+
+def _self_contained(items: list[Object]) -> list[Object]:
+    """Leave out reasoning that is only an id, which a server that stored nothing cannot look up."""
+    kept = [
+        item
+        for item in items
+        if item.get("type") != "reasoning" or item.get("encrypted_content") or item.get("content")
+    ]
+    if len(kept) == len(items):
+        return items
+    # By its id, the server knows which reasoning an item came after, and would ask for that.
+    return [
+        {key: value for key, value in item.items() if key != "id"}
+        if item.get("type") in ("message", "function_call")
+        else item
+        for item in kept
+    ]
 
 
 def _read_message(item: Object, reply: Reply) -> None:

@@ -31,6 +31,7 @@ class Responses(Protocol):
     cap_fields = ("max_output_tokens",)
     format_field = "text.format"
     image_limit = OPENAI_IMAGES
+    stores_responses = True
 
     def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
         return [
@@ -52,6 +53,8 @@ class Responses(Protocol):
 
     def body(self, request: Request) -> Object:
         optional = present(instructions=request.instructions, tools=request.tools)
+        if not request.may_be_stored:
+            optional["store"] = False
         return {"model": request.model, **optional, "input": [], "stream": True}
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:

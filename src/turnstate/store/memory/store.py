@@ -34,6 +34,7 @@ from turnstate.store.refusals import (
     busy,
     check_beginnable,
     check_deletable,
+    check_idle,
     check_joinable,
     ended,
     unknown_conversation,
@@ -301,7 +302,12 @@ class MemoryStore(Store):
             return StoredConversation(kept.summary, next(runs), next(runs), kept.in_memory.ledger)
 
     async def delete_conversation(
-        self, conversation: str, *, force: bool, gone: Collection[OpenedOnServer]
+        self,
+        conversation: str,
+        *,
+        force: bool,
+        gone: Collection[OpenedOnServer],
+        idle_since: float | None = None,
     ) -> list[OpenedOnServer]:
         with _LOCK.get():
             on_servers = self._left_on_servers.get(conversation, set())
@@ -309,13 +315,23 @@ class MemoryStore(Store):
                 kept = self._conversations.get(conversation) or Kept(conversation, LedgerInMemory())
             else:
                 kept = self._conversation(conversation)
-            check_deletable([entry.summary for entry in kept.entries.values()], force)
-            if not (left := list((kept.on_server | on_servers) - {*gone})):
+            runs = [entry.summary for entry in kept.entries.values()]
+            check_idle(runs, idle_since)
+            check_deletable(runs, force)
+            kept.on_server.difference_update(gone)
+            on_servers.difference_update(gone)
+            if not (left := list(kept.on_server | on_servers)):
                 for entry in kept.entries.values():
                     self._unlist(entry)
                 self._conversations.pop(conversation, None)
                 self._left_on_servers.pop(conversation, None)
             return left
+
+    async def left_on_servers(self, conversation: str) -> list[OpenedOnServer]:
+        with _LOCK.get():
+            left = self._left_on_servers.get(conversation, set())
+            kept = self._conversations.get(conversation)
+            return list(left | kept.on_server if kept else left)
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
         with _LOCK.get():

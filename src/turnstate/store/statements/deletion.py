@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from turnstate.errors import UnknownRun
 from turnstate.journal.records import OpenedOnServer
 from turnstate.store.database import Execute
-from turnstate.store.refusals import check_deletable, unknown_conversation
+from turnstate.store.refusals import check_deletable, check_idle, unknown_conversation
 from turnstate.store.statements import inboxes, ledgers, lines, listing
 
 _BY_CONVERSATION = (
@@ -20,8 +20,13 @@ _ERASE_JOURNAL = "DELETE FROM turnstate_records WHERE run_id = ?"
 
 def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
     """Kept beside the journal, since the run that opened it may be deleted first, or all runs."""
-    sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-    execute(sql, conversation, opened.id, opened.server)
+    sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    execute(sql, conversation, opened.id, opened.server, opened.kind, opened.account)
+
+
+def on_servers(execute: Execute, conversation: str) -> list[OpenedOnServer]:
+    sql = "SELECT id, server, kind, account FROM turnstate_on_server WHERE conversation = ?"
+    return [OpenedOnServer(*row) for row in execute(sql, conversation)]
 
 
 def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> bool:
@@ -114,20 +119,23 @@ def delete_conversation(
     conversation: str,
     force: bool,
     gone: Collection[OpenedOnServer],
+    idle_since: float | None,
     deleted: set[str],
 ) -> list[OpenedOnServer]:
     """`deleted` carries over from a try whose commit may have landed."""
     lines.lock(execute, conversation)
     execute("UPDATE turnstate_runs SET length = length WHERE conversation = ?", conversation)
     runs = listing.runs_where(execute, "conversation = ?", conversation)
-    on_server = "FROM turnstate_on_server WHERE conversation = ?"
-    rows = execute(f"SELECT id, server {on_server}", conversation)
-    if not (runs or rows or deleted):
+    held = on_servers(execute, conversation)
+    if not (runs or held or deleted):
         raise unknown_conversation(conversation)
+    check_idle(runs, idle_since)
     check_deletable(runs, force)
-    if left := [opened for row in rows if (opened := OpenedOnServer(*row)) not in gone]:
+    for opened in gone:
+        sql = "DELETE FROM turnstate_on_server WHERE conversation = ? AND id = ? AND server = ?"
+        execute(sql, conversation, opened.id, opened.server)
+    if left := [opened for opened in held if opened not in gone]:
         return left
-    execute(f"DELETE {on_server}", conversation)
     _erase_conversation(execute, conversation)
     deleted.add(conversation)
     return []
