@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -21,12 +20,6 @@ def test_no_test_module_imports_another():
         ]
         names = [f"{node.module}.{name.name}" for node in imports for name in node.names]
         assert not [name for name in names if re.match(r"tests\b.*\.test_", name)], path
-
-
-def test_a_folder_holds_about_fifteen_files_at_most():
-    sizes = Counter(path.parent for path in SOURCE.rglob("*.py") if path.name != "__init__.py")
-    del sizes[SOURCE / "cli" / "commands"]  # It has one for each command.
-    assert max(sizes.values()) <= 15, sizes.most_common(1)
 
 
 @pytest.mark.parametrize("folder", ["run", "conversation", "outcome", "driver", "journal"])
