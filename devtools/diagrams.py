@@ -16,7 +16,7 @@ from turnstate.testing import ScriptedModel, call, cut, say
 
 FOLDER = Path(__file__).parents[1] / "docs" / "diagrams"
 MACHINES: dict[str, str | Path] = {
-    **{name: name for name in ("responses", "messages", "chat", "ollama", "call")},
+    **{name: name for name in ("responses", "messages", "chat", "ollama", "call", "line")},
     "refund": example.TASK,
 }
 CLERK = Agent(

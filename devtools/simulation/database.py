@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -15,8 +15,11 @@ from turnstate.store.database import Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
 from turnstate.store.sql import SqlStore
 from turnstate.store.sqlite import _tables, _transaction
+from turnstate.store.watcher import Watcher
 
 _JULIAN_DAY_OF_1970 = 2440587.5
+# Slower than the real one, so that a schedule that waits for minutes stays short.
+_TICK_SECONDS = 0.3
 
 
 class _Dropped(sqlite3.OperationalError):
@@ -94,3 +97,27 @@ class KeeperOnTimers(Keeper):
     def _wait(self) -> bool:
         was_due, self._is_due = self._is_due, False
         return was_due
+
+
+class WatcherOnTimers(Watcher):
+    """Each look is the real watcher's, on a timer in place of its thread."""
+
+    def _look_soon(self, conversations: Collection[str]) -> None:
+        loop = asyncio.get_running_loop()
+        if conversations and not self._due:
+            loop.call_later(0.001, self._look_at_due)
+        self._due.update(conversations)
+        if conversations and not self._is_running:
+            self._is_running = True
+            loop.call_later(_TICK_SECONDS, self._tick)
+
+    def _look_at_due(self) -> None:
+        due, self._due = self._due, set()
+        self._look(sorted(due), is_tick=False)
+
+    def _tick(self) -> None:
+        if conversations := self._waiters.waited_for():
+            self._look(conversations, is_tick=True)
+            asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
+        else:
+            self._is_running = False

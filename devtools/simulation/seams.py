@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from devtools.simulation.database import KeeperOnTimers
+from devtools.simulation.database import KeeperOnTimers, WatcherOnTimers
 from devtools.simulation.loop import PROCESS, VirtualLoop
 from turnstate.driver import owner
 from turnstate.store import sql
@@ -64,6 +64,7 @@ def seams(loop: VirtualLoop, seed: int) -> Iterator[None]:
             (Lease, "__hash__", lambda lease: lease.epoch),
             (Threads, "submit", _at_once),
             (sql, "Keeper", KeeperOnTimers),
+            (sql, "Watcher", WatcherOnTimers),
             (owner, "on_shared_loop", asyncio.ensure_future),
         ]:
             stack.enter_context(replaced(*seam))

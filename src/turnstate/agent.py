@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversation.opening import checked_opening
 from turnstate.conversations import Conversations, conversations_of
-from turnstate.driver import watching
+from turnstate.driver import sending, watching
+from turnstate.driver.agent_tool import AgentTool, Approval, HandoffTool
 from turnstate.driver.arguments import (
     Denials,
     Edits,
@@ -24,10 +25,8 @@ from turnstate.driver.arguments import (
     resuming,
     starting,
 )
-from turnstate.driver.calls.agent_tool import AgentTool, Approval, HandoffTool
-from turnstate.driver.messages import sending
-from turnstate.driver.request import After
-from turnstate.driver.session import Session
+from turnstate.driver.creation import After
+from turnstate.driver.owner import Owner
 from turnstate.errors import UsageError
 from turnstate.journal.records import IfBusy
 from turnstate.model import Model
@@ -304,7 +303,7 @@ class Agent(Generic[T]):
 
     async def cancel(self, run_id: str) -> Outcome[T]:
         """Stop a run, in whichever process it is, and return once it has wound down."""
-        return await self._perform(partial(Session.cancel, run_id=checked_run_id(run_id)), None)
+        return await self._perform(partial(Owner.cancel, run_id=checked_run_id(run_id)), None)
 
     def cancel_sync(self, run_id: str) -> Outcome[T]:
         """`cancel`, for code that is not async."""
@@ -314,8 +313,8 @@ class Agent(Generic[T]):
         return starting(request_for(self._runtime.plan.protocol, *arguments))
 
     async def _perform(self, work: Work, deps: Any) -> Outcome[T]:
-        session = Session(self._runtime, deps)
-        return await self._outcome(await session.guarded(partial(work, session)))
+        owner = Owner(self._runtime, deps)
+        return await self._outcome(await owner.guarded(partial(work, owner)))
 
     async def _outcome(self, run: Run) -> Outcome[T]:
         return Outcome(await self._runtime.store.surround(run), self._runtime.plan.output)

@@ -27,19 +27,6 @@ class UnknownConversation(UnknownRun):
     """The store has no conversation with this id."""
 
 
-class HandedOver(UnknownRun):
-    """The id is that of a message which another run has taken in, with `if_busy="steer"`."""
-
-    def __init__(self, run_id: str, receiver: str) -> None:
-        super().__init__(run_id, receiver)
-        self.run_id, self.receiver = run_id, receiver
-
-    def __str__(self) -> str:
-        return "The message {!r} was handed to run {!r}, and has no run of its own.".format(
-            *self.args
-        )
-
-
 class RunBusy(TurnstateError):
     """Someone else is driving this run right now, or an earlier one of its conversation."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from turnstate.driver.calls.agent_tool import AgentTool
+from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime, require_needed_tools
 from turnstate.protocols.server_tools import writing_tools
 from turnstate.run.plan import Plan

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from turnstate.conversation.names import checked_run_id
-from turnstate.errors import HandedOver
 from turnstate.machine.graph import StepCounts
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.answer.output import OutputType, output_type
 from turnstate.run.folding import fold
+from turnstate.run.line import TAKEN_IN
 from turnstate.store.base import Store
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory.store import MemoryStore
@@ -62,11 +62,10 @@ class Runs:
 
         For a message that steered a run, it is that run.
         """
-        try:
-            run = fold(await self._store.read(checked_run_id(run_id)))
-            return Outcome(await self._store.surround(run), self._output)
-        except HandedOver as message:
-            return await self.get(message.receiver)
+        run = fold(await self._store.read(checked_run_id(run_id)))
+        if run.state == TAKEN_IN:
+            return await self.get(str((await self._store.summary(run_id)).receiver))
+        return Outcome(await self._store.surround(run), self._output)
 
     async def delete(self, run_id: str, *, force: bool = False) -> bool:
         """Delete a run and its inner runs.

@@ -6,8 +6,8 @@ from typing import Any, TypedDict
 
 import tenacity
 
+from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.backoff import WaitStrategy
-from turnstate.driver.calls.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from turnstate.driver.calls.agent_tool import HandoffTool
+from turnstate.driver.agent_tool import HandoffTool
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
 from turnstate.governance import require_fit, require_no_way_round, require_one_tool_for_a_name

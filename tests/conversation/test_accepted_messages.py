@@ -8,11 +8,11 @@ from tests.support.chatting import Desk
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change
 from turnstate import Deferred, StoreError, UnknownRun, tool
-from turnstate.driver.calls import outside
-from turnstate.driver.messages.sender import Sender
-from turnstate.errors import HandedOver
+from turnstate.driver import results
+from turnstate.driver.owner import Owner
 from turnstate.journal.call_events import Decision, Delivered
 from turnstate.journal.call_refs import CallRef
+from turnstate.run.line import LineMessage
 from turnstate.store.base import Lease
 from turnstate.testing import call, say
 
@@ -28,8 +28,10 @@ async def test_a_sender_who_lost_the_lease_still_gets_the_outcome(chat, durable)
 
 async def test_a_message_that_cannot_be_withdrawn_is_not_said_to_be_refused(chat, durable):
     class Keeping(FaultyStore):
-        async def withdraw(self, lease):
-            raise StoreError("The store is away.")
+        async def look(self, lease, message, trigger):
+            if (await self.activities("c")).line[0].kind == "waiting":
+                raise StoreError("The store is away.")
+            return await super().look(lease, message, trigger)
 
     desk = Desk(chat, Keeping(durable, None))
     first = await desk.held()
@@ -60,8 +62,9 @@ async def test_withdrawing_a_message_that_was_just_heard_says_where_it_went(chat
     steering = await desk.queued("two", run_id="two", if_busy="steer")
     desk.may_go_on.set()
     await asyncio.gather(first, steering)
-    with pytest.raises(HandedOver):
-        await store.withdraw(Lease("two", 1))
+    message = LineMessage((await store.read("two"))[0], "in_line")
+    verdict = await store.look(Lease("two", 1, conversation="c"), message, "fail")
+    assert (verdict.state, verdict.receiver) == ("taken_in", (await first).run_id)
 
 
 @pytest.mark.parametrize("is_withdrawn", [True, False])
@@ -116,27 +119,27 @@ async def test_a_steering_message_that_a_run_ends_without_gets_its_own_answer(
 
     async def too_late(*arguments):
         await agent.resume("r", approve=[waiting.waiting[0].id])
-        await post(*arguments)
+        return await look(*arguments)
 
     chat.play([call(pay), say("No news.")])
     agent = chat.agent(tools=[pay], store=store)
     waiting = await agent.run("Pay.", run_id="r", conversation="c")
-    post = agent._runtime.store.post
-    monkeypatch.setattr(agent._runtime.store, "post", too_late)
+    look = agent._runtime.store.look
+    monkeypatch.setattr(agent._runtime.store, "look", too_late)
     assert (await agent.run("Any news?", conversation="c", if_busy="steer")).reply == "No news."
 
 
 async def test_a_steering_message_that_is_deleted_does_not_pass_for_answered(
     chat, store, monkeypatch
 ):
-    async def overtaken(sender, message):
+    async def overtaken(sender, *message):
         await agent.runs.delete("two", force=True)
         await agent.resume("r", approve=[waiting.waiting[0].id])
-        return await follow(sender, message)
+        return await follow(sender, *message)
 
-    agent, follow = Desk(chat, store).agent, Sender._follow_receiver
+    agent, follow = Desk(chat, store).agent, Owner._follow_receiver
     waiting = await agent.run("pay", run_id="r", conversation="c")
-    monkeypatch.setattr(Sender, "_follow_receiver", overtaken)
+    monkeypatch.setattr(Owner, "_follow_receiver", overtaken)
     with pytest.raises(UnknownRun, match="'two'"):
         await agent.run("two", run_id="two", conversation="c", if_busy="steer")
 
@@ -147,17 +150,17 @@ async def test_a_cancelled_steering_message_gets_no_reply_that_is_anothers(
     def export() -> str:
         raise Deferred()
 
-    async def overtaken(sender, message):
-        run = await follow(sender, message)
+    async def overtaken(sender, *message):
+        run = await follow(sender, *message)
         await agent.cancel("two")
         delivery = Decision(CallRef.parse(call_id), Delivered(call_id, "done"))
-        await outside.post(agent._runtime, "r", [delivery])
+        await results.post(agent._runtime, "r", [delivery])
         return run
 
     chat.play([call(export), say("Exported.")])
-    agent, follow = chat.agent(tools=[export], store=store), Sender._follow_receiver
+    agent, follow = chat.agent(tools=[export], store=store), Owner._follow_receiver
     call_id = (await agent.run("Export.", run_id="r", conversation="c")).waiting[0].id
-    monkeypatch.setattr(Sender, "_follow_receiver", overtaken)
+    monkeypatch.setattr(Owner, "_follow_receiver", overtaken)
     assert (await agent.run("two", run_id="two", conversation="c", if_busy="steer")).reply is None
 
 

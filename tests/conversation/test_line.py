@@ -20,6 +20,7 @@ from turnstate import (
     receipt,
     report,
 )
+from turnstate.driver.owner import Owner
 from turnstate.journal.records import Stopping
 from turnstate.testing import pause, say
 
@@ -397,3 +398,113 @@ async def test_a_run_is_never_half_there(desk):
             with suppress(UnknownRun):
                 assert (await desk.agent.runs.get(str(number))).prompt == "a"
             await asyncio.sleep(0)
+
+
+async def test_replace_stays_in_the_line_if_what_it_stopped_is_left_in_doubt(chat, store):
+    has_begun = asyncio.Event()
+
+    async def pay(note: str):
+        has_begun.set()
+        await asyncio.Event().wait()
+
+    chat.play(obey)
+    agent = chat.agent(store=store, tools=[pay], limits=quick(grace_seconds=0))
+    first = asyncio.create_task(agent.run("pay", conversation="c"))
+    await has_begun.wait()
+    replacing = await agent.run("b", conversation="c", if_busy="replace")
+    doubt = await first
+    assert (doubt.state, replacing.state) == ("unknown_effect", "queued")
+    with pytest.raises(ConversationBlocked):
+        await agent.resume(replacing.run_id)
+    await agent.resume(doubt.run_id, settle={doubt.waiting[0].id: Applied()})
+    assert (await agent.resume(replacing.run_id)).reply == "Re: b"
+
+
+async def test_a_message_without_a_turn_ends_in_a_state_of_its_own(desk):
+    runs = desk.agent.runs
+    first = await desk.held(run_id="first")
+    steering = await desk.queued("b", if_busy="steer", run_id="b", labels={})
+    paying, late = await desk.queued("pay"), await desk.queued("late", run_id="late")
+    desk.may_go_on.set()
+    await asyncio.gather(first, steering, paying, late, return_exceptions=True)
+    (taken_in,), (withdrawn,) = await runs.find("taken_in"), await runs.find("withdrawn")
+    assert (taken_in.run_id, taken_in.receiver, withdrawn.run_id) == ("b", "first", "late")
+    assert (await runs.get("late")).explanation.startswith("The message was not accepted")
+    assert len(await runs.find()) == len((await desk.agent.conversations.get("c")).runs) == 2
+    for attempt in (desk.agent.cancel("b"), runs.delete("b")):
+        with pytest.raises(UnknownRun, match="handed to run 'first'"):
+            await attempt
+    with pytest.raises(UsageError, match="withdrawn"):
+        await desk.agent.run("x", after="late")
+    await runs.delete("first")
+    assert await runs.find("taken_in") == []
+    await desk.agent.conversations.delete("c", force=True)
+    assert await runs.find("withdrawn") == []
+
+
+async def test_a_conversation_that_never_began_leaves_nothing(chat, store):
+    desk = Desk(chat, store, instructions=lambda user: user.title())
+    with pytest.raises(AttributeError):
+        await desk.send("a")
+    assert await desk.agent.conversations.find() == await desk.agent.runs.find("withdrawn") == []
+
+
+async def test_a_messages_id_is_no_runs_and_no_other_messages(desk):
+    await desk.send("first", run_id="t+1")
+    waiting = await desk.send("pay", run_id="t")
+    await desk.agent.run("pay", conversation="d", run_id="t+2")
+    await desk.agent.send("t", "third", message_id="1")
+    await desk.agent.send("t", "fourth", message_id="2+3")
+    await desk.agent.send("t+2", "other", message_id="3")
+    await desk.agent.resume("t", approve=[waiting.waiting[0].id])
+    assert await desk.said() == ["first", "Re: first", "pay", "third", "fourth", "Re: fourth"]
+
+
+async def test_a_message_whose_conversation_is_erased_once_it_is_answered_says_it_was_heard(
+    desk, monkeypatch
+):
+    async def too_late(*arguments, **options):
+        await first
+        await desk.agent.conversations.delete("c")
+        return await follow(*arguments, **options)
+
+    follow = Owner._follow
+    monkeypatch.setattr(Owner, "_follow", too_late)
+    first, steering = await desk.held(), await desk.queued("b", if_busy="steer")
+    desk.may_go_on.set()
+    assert ((await steering).state, (await steering).ok) == ("taken_in", False)
+
+
+async def test_those_who_wait_ask_the_store_nothing_themselves(desk, store, monkeypatch):
+    def counted(name, real):
+        def method(*arguments):
+            asked.append(name)
+            return real(*arguments)
+
+        return method
+
+    async def watch():
+        return [event async for event in desk.agent.attach("first")][-1]
+
+    first = await desk.held(run_id="first")
+    tasks = [await desk.queued(str(n)) for n in range(5)] + [asyncio.create_task(watch())]
+    store, asked = desk.agent._runtime.store, []
+    for name in ("look", "summary", "read", "activities", "until"):
+        monkeypatch.setattr(store, name, counted(name, getattr(store, name)))
+
+    async def is_quiet():
+        asked.clear()
+        await asyncio.sleep(0.3)
+        return not asked
+
+    await until(is_quiet)
+    desk.may_go_on.set()
+    assert all(await asyncio.gather(first, *tasks))
+    assert asked.count("look") == 5
+
+
+async def test_a_message_is_woken_by_a_change_in_another_process(chat, durable):
+    ours, theirs = Desk(chat, FaultyStore(durable, None)), Desk(chat, FaultyStore(durable, None))
+    first, second = await theirs.held(), await ours.queued("b")
+    theirs.may_go_on.set()
+    assert all(await asyncio.gather(first, second))

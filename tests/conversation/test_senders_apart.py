@@ -7,8 +7,8 @@ import pytest
 
 from turnstate import Blocked, Context, Limits, RunBusy, UsageError, tool
 from turnstate.conversation.opening import Opening
-from turnstate.driver.request import RunRequest
-from turnstate.driver.session import Session
+from turnstate.driver.creation import RunRequest
+from turnstate.driver.owner import Owner
 from turnstate.testing import call, say
 
 CARD = "4111111111111111"
@@ -116,7 +116,7 @@ class Bank:
     async def lose_a_run_of(self, who):
         """Store a message as a process would that is lost before it can begin."""
         opening = Opening(["Pay."], [], "team", who["labels"], who["given"], "wait")
-        await Session(self.agent._runtime).enqueue(RunRequest(opening, "lost"))
+        await Owner(self.agent._runtime).enqueue(RunRequest(opening, "lost"))
 
 
 async def user_of(run):

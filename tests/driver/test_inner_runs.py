@@ -23,7 +23,7 @@ from turnstate import (
     UsageError,
     tool,
 )
-from turnstate.driver.session import Session
+from turnstate.driver.owner import Owner
 from turnstate.journal.call_events import Decision, Delivered, Forwarded
 from turnstate.journal.call_refs import CallRef
 from turnstate.testing import call, say
@@ -250,8 +250,8 @@ async def test_the_outer_run_goes_on_if_a_replaced_owner_has_had_the_result(
     outcome = await agent.run("Go.", run_id="r")
     ref = CallRef.parse(outcome.waiting[0].id).inner()
     with monkeypatch.context() as patch:
-        patch.setattr(Session, "_require_resumable", lambda *_: None)
-        replaced = Session(replace(clerk._runtime, store=agent._runtime.store))
+        patch.setattr(Owner, "_require_resumable", lambda *_: None)
+        replaced = Owner(replace(clerk._runtime, store=agent._runtime.store))
         delivery = Decision(ref, Delivered(str(ref), "[card]"))
         await replaced._resume(outcome.calls[0].inner_run_id, [delivery])
     outcome = await agent.resume("r", results={outcome.waiting[0].id: "4111"})

@@ -10,8 +10,8 @@ import pytest
 from tests.support.shop import quick
 from turnstate import NotApplied, RunBusy, StoreError, UsageError, tool
 from turnstate.conversation.opening import Opening
-from turnstate.driver.request import RunRequest
-from turnstate.driver.session import Session
+from turnstate.driver.creation import RunRequest
+from turnstate.driver.owner import Owner
 from turnstate.store.locate import open_store
 from turnstate.store.sql import SqlStore
 from turnstate.testing import call, say
@@ -114,10 +114,10 @@ async def test_the_store_was_down_when_it_timed_out(bank, durable, effect, outla
 @pytest.mark.parametrize("effect", ["write", "idempotent"])
 async def test_its_owner_handed_the_run_over(bank, durable, effect):
     runtime = bank.agent(durable, effect=effect)._runtime
-    session = Session(runtime)
-    running = asyncio.create_task(session.start(RunRequest(Opening(["Go."]), "r")))
+    owner = Owner(runtime)
+    running = asyncio.create_task(owner.start(RunRequest(Opening(["Go."]), "r")))
     await asyncio.to_thread(bank.entered.wait)
-    session.leave()
+    owner.leave()
     with pytest.raises(RunBusy):
         await running
     await check_that_it_waits_for_the_thread(bank, bank.agent(durable, effect=effect))

@@ -10,9 +10,8 @@ from devtools.simulation.choices import setup_from
 from devtools.simulation.schedule import play
 from turnstate.conversation.lens import Lens
 from turnstate.conversation.transcript import CallResults
-from turnstate.driver import arguments, effects, loop
-from turnstate.driver.calls import outside
-from turnstate.driver.session import Session
+from turnstate.driver import arguments, effects, loop, results
+from turnstate.driver.owner import Owner
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
 from turnstate.protocols.wire.receiver import Receiver
@@ -140,7 +139,7 @@ def an_error_from_outside_earns_a_receipt(wrap):
 
 @planted("stuck", "export")
 def an_early_result_is_dropped(wrap):
-    wrap(outside, "post", lambda real, *_: giving(None))
+    wrap(results, "post", lambda real, *_: giving(None))
 
 
 @planted("receipt", where=lambda x: x.build.owes_refund)
@@ -179,10 +178,10 @@ def results_are_not_screened(wrap):
 
 @planted("stop", "note", where=lambda x: "cancel" in x.actions)
 def a_cancel_only_looks(wrap):
-    async def cancel(real, session, run_id):
-        return fold(await session._store.read(run_id))
+    async def cancel(real, owner, run_id):
+        return fold(await owner._store.read(run_id))
 
-    wrap(Session, "cancel", cancel)
+    wrap(Owner, "cancel", cancel)
 
 
 @planted(

@@ -1,4 +1,4 @@
-"""A caller's arguments, checked, as work for a session."""
+"""A caller's arguments, checked, as work for a owner."""
 
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from turnstate.conversation.names import checked_conversation_id, checked_labels, checked_run_id
 from turnstate.conversation.opening import checked_given, checked_opening
-from turnstate.driver.request import After, RunRequest
-from turnstate.driver.session import Session
+from turnstate.driver.creation import After, RunRequest
+from turnstate.driver.owner import Owner
 from turnstate.errors import USER_FAILURES, ToolError, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_refs import CallRef
@@ -34,11 +34,11 @@ Denials = Iterable[str] | Mapping[str, str]
 Settlements = Mapping[str, Applied | NotApplied]
 Results = Mapping[str, Any] | None
 Edits = Mapping[str, Mapping[str, Any]] | None
-Work = Callable[[Session], Awaitable[Run]]
+Work = Callable[[Owner], Awaitable[Run]]
 
 
 def starting(request: RunRequest) -> Work:
-    return partial(Session.start, request=request)
+    return partial(Owner.start, request=request)
 
 
 def resuming(
@@ -54,7 +54,7 @@ def resuming(
     if not isinstance(take_over, bool):
         raise UsageError("take_over= is True or False.")
     return partial(
-        Session.resume, run_id=checked_run_id(run_id), decisions=decisions, take_over=take_over
+        Owner.resume, run_id=checked_run_id(run_id), decisions=decisions, take_over=take_over
     )
 
 

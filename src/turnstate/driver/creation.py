@@ -1,9 +1,10 @@
 """Begin a run's journal, unless this very run exists already."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.conversation.inheritance import require_continuable, require_final, with_own_copy
@@ -15,34 +16,66 @@ from turnstate.conversation.opening import (
     require_same_sender,
     start_record,
 )
-from turnstate.driver.calls.delegation import Outer
-from turnstate.driver.request import RunRequest
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import ConversationBlocked, HandedOver, UnknownRun, UsageError
-from turnstate.journal.records import Heard, Started
+from turnstate.errors import ConversationBlocked, UnknownRun, UsageError
+from turnstate.journal.records import Started, StopTrigger
 from turnstate.journal.verdicts import block_in, have_changed
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.run import effects as fx
+from turnstate.run.call import Call
 from turnstate.run.folding import fold
-from turnstate.run.plan import Plan
+from turnstate.run.line import SET_ASIDE, WITHDRAWN
+from turnstate.run.plan import Outside, Plan
 from turnstate.run.state import Run
-from turnstate.store.base import Lease, Store
-from turnstate.store.summaries import Query
+from turnstate.store.base import Lease, Store, latest_step
 from turnstate.tools.declare import Context
 from turnstate.tools.hooks import on_prompt
 
+After = Outcome[Any] | str | None
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A caller's wish for a new run."""
+
+    opening: Opening
+    run_id: str | None = None
+    after: After = None
+
+    @property
+    def after_id(self) -> str | None:
+        return self.after.run_id if isinstance(self.after, Outcome) else self.after
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What an inner run has of the run that started it."""
+
+    start: Started
+    lease: Lease
+    call: Call
+    budget: fx.Budget
+    outside: Outside
+    stopped: "asyncio.Future[StopTrigger]"
+    tasks: tuple[str, ...]
+    drops_files: bool
+
 
 async def is_repeat(
-    runtime: Runtime, request: RunRequest, deps: Any, outer: Outer | None = None
+    runtime: Runtime, request: RunRequest, deps: Any, parent: Parent | None = None
 ) -> bool:
     """Return whether this very request was made before. Another run under its id raises."""
     if request.run_id is None:
         return False
     try:
-        start = await _stored_start(runtime.store, request.run_id, request.opening)
+        journal = await runtime.store.read(request.run_id)
     except UnknownRun:
         return False
-    parent = outer.start.run_id if outer else None
-    require_same_sender(start, request.opening, request.after_id, parent)
+    if (ending := latest_step(journal)) and ending.dest == WITHDRAWN:
+        return False
+    start = fold(journal[:1]).start
+    parent_id = parent.start.run_id if parent else None
+    require_same_sender(start, request.opening, request.after_id, parent_id)
     if not await says_the_same(runtime.plan, start, request.opening, deps):
         raise UsageError(
             f"Run {start.run_id!r} exists with another prompt or history=, as any hooks leave "
@@ -65,19 +98,6 @@ async def says_the_same(plan: Plan, start: Started, opening: Opening, deps: Any)
     return has_same_words(start, await on_prompt(plan, opening, context))
 
 
-async def _stored_start(store: Store, run_id: str, opening: Opening) -> Started:
-    try:
-        return fold((await store.read(run_id))[:1]).start
-    except HandedOver as message:
-        receiver = fold(await store.read(message.receiver))
-        heard = next(x for x in receiver.journal if isinstance(x, Heard) and x.id == run_id)
-        # A message that was taken in keeps no labels and no history of its own.
-        start = replace(receiver.start, labels=opening.labels, history=[], inherited=None)
-        return replace(
-            start, run_id=run_id, if_busy="steer", parts=heard.parts, verdicts=heard.verdicts
-        )
-
-
 async def create(
     runtime: Runtime,
     plan: Plan,
@@ -86,7 +106,7 @@ async def create(
     *,
     deps: Any,
     has_deps: bool | None,
-    outer: Outer | None,
+    parent: Parent | None,
     supersede: Callable[[str], Awaitable[Run]],
 ) -> Started | None:
     """None if another caller was quicker with this very run.
@@ -113,17 +133,19 @@ async def create(
     if is_blocked and opening.if_busy:
         opening = replace(opening, if_busy="wait")
     start = start_record(
-        *(plan, opening, earlier),
+        plan,
+        opening,
+        earlier,
         run_id=lease.run_id,
         nonce=uuid.uuid4().hex,
         at=time.time(),
         has_deps=bool(has_deps),
     )
     start = replace(start, label=runtime.label)
-    if outer:
-        lease.outer = outer.lease
-        start = replace(start, parent=outer.start.run_id, parent_call=str(outer.call.ref))
-        start = replace(part_of(start, outer.start), given=outer.start.given)
+    if parent:
+        lease.outer = parent.lease
+        start = replace(start, parent=parent.start.run_id, parent_call=str(parent.call.ref))
+        start = replace(part_of(start, parent.start), given=parent.start.given)
     is_named = request.run_id is not None
     try:
         stored = await store.create(lease, start, is_named=is_named)
@@ -132,20 +154,19 @@ async def create(
             raise
         stored = await store.create(lease, with_own_copy(start), is_named=is_named)
     if stored is None:
-        await is_repeat(runtime, request, deps, outer)
+        await is_repeat(runtime, request, deps, parent)
     return stored
 
 
 async def _require_nothing_queued(store: Store, waiting: Run) -> None:
     """The new run would be a branch, and so deny the calls without entering the conversation."""
     conversation = waiting.start.conversation_id
-    for queued in await store.find(Query(["queued"], conversation=conversation, limit=1)):
-        if waiting.id in [run.run_id for run in await store.ahead_of(queued.run_id)]:
-            raise ConversationBlocked(
-                f"Messages are queued behind run {waiting.id!r}. To deny its calls and go on, pass "
-                f'conversation={conversation!r} and if_busy="replace".',
-                waiting.id,
-            )
+    if waiting.id in [run.run_id for run in (await store.activities(conversation)).line[:-1]]:
+        raise ConversationBlocked(
+            f"Messages are queued behind run {waiting.id!r}. To deny its calls and go on, pass "
+            f'conversation={conversation!r} and if_busy="replace".',
+            waiting.id,
+        )
 
 
 async def _read(store: Store, after: Outcome[Any] | str) -> Run:
@@ -156,6 +177,8 @@ async def _read(store: Store, after: Outcome[Any] | str) -> Run:
         nonce, run = run.start.nonce, fold(await store.read(run.id))
         if run.start.nonce != nonce:
             raise UnknownRun(f"The run {run.id!r} in this agent's store is not that of after=.")
+    if run.state in SET_ASIDE:
+        raise UsageError(f"The message {run.id!r} is {run.state}, so no run can go on from it.")
     if run.start.is_blocked and run.inherited.after and run.earlier is None:
         return await _read(store, run.inherited.after)  # That one was waiting at the time.
     if run.awaits_turn and run.kind == "final" and run.start.if_busy:

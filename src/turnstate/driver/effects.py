@@ -12,10 +12,9 @@ from turnstate.conversation.compaction import next_step
 from turnstate.conversation.mending import next_mend
 from turnstate.conversation.view import View
 from turnstate.driver.backoff import Backoff, WaitStrategy
-from turnstate.driver.event_queue import EventQueue
 from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
-from turnstate.journal.records import Acknowledged, OpenedOnServer
+from turnstate.journal.records import Acknowledged, OpenedOnServer, StopTrigger
 from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.tracing import RunTrace
 from turnstate.observe.viewer import Viewer
@@ -25,8 +24,10 @@ from turnstate.protocols.values import Object
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
+from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+from turnstate.support.mailbox import Mailbox
 from turnstate.tools import hooks
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context, context_of
@@ -41,6 +42,19 @@ _CutOff = Callable[[str], c.CallEvent]
 
 def _interrupted(call_id: str) -> c.CallEvent:
     return c.Interrupted(call_id, "It was cut off.")
+
+
+class EventQueue(Mailbox[Event | BaseException]):
+    """A stop waits its turn like any event, but shows at once, so that nothing new starts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stopped: asyncio.Future[StopTrigger] = asyncio.get_running_loop().create_future()
+
+    def stop(self, trigger: StopTrigger) -> None:
+        self.put(Stop(trigger))
+        if not self.stopped.done():
+            self.stopped.set_result(trigger)
 
 
 class Effects:

@@ -4,21 +4,33 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from turnstate.driver.calls.keys import enter_earlier_keys
-from turnstate.driver.calls.outside import result_in_place_of
-from turnstate.driver.effects import Effects
-from turnstate.driver.event_queue import EventQueue
+from turnstate.driver.effects import Effects, EventQueue
+from turnstate.driver.presence import next_news, presence_in
+from turnstate.driver.results import result_in_place_of
 from turnstate.errors import StoreError
-from turnstate.journal.records import Heard, Letter, Record, Transition
+from turnstate.journal import call_events as c
+from turnstate.journal.records import Heard, Letter, Record, Started, Transition
 from turnstate.run.decide import decide
 from turnstate.run.duty import may_take_in
-from turnstate.run.effects import Effect
+from turnstate.run.effects import AwaitKey, Effect
 from turnstate.run.events import Event, LateResult, Stop
 from turnstate.run.folding import rewind
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-from turnstate.store.base import KeyTakenElsewhere, Lease, LedgerMoved, NewMessages, Posting, Store
+from turnstate.store.base import (
+    EarlierKeys,
+    KeyTakenElsewhere,
+    Lease,
+    LedgerMoved,
+    NewMessages,
+    Posting,
+    Store,
+)
+from turnstate.store.line import Activities
+from turnstate.support.waiters import until_any
+from turnstate.task.keys import BusinessKey
 
 
 async def drive(
@@ -110,3 +122,41 @@ async def _next_event(events: EventQueue, *, is_inner: bool) -> Event:
     if isinstance(event := events.popleft(), BaseException):
         raise event
     return event
+
+
+async def await_key(
+    store: Store, start: Started, events: EventQueue, order: AwaitKey
+) -> c.CallEvent:
+    """Return when the call that has the key has ended, or when nobody is driving its run."""
+    conversation, run_id = start.conversation_id, str(order.holder.run_id)
+    seen: object = "nothing yet"
+    while not events.stopped.done():
+        news = next_news(conversation)
+        change = store.until(conversation, partial(_differs, run_id, seen))
+        try:
+            # Asked first, as the run may end between the two questions.
+            is_driven = await store.is_driven(start, run_id)
+            if order.holder.id not in (await store.ledger(start)).started:
+                return c.KeyClaimed(order.call.id)
+            if not is_driven or presence_in(store).is_held_up(run_id):
+                return c.KeyInDoubt(order.call.id, doubt=order.holder.call_id)
+            await until_any(news, change, unless=events.stopped)
+        finally:
+            news.cancel()
+            change.cancel()
+        seen = seen if change.cancelled() else change.result().get(run_id)
+    return c.Withheld(order.call.id)
+
+
+def _differs(run_id: str, seen: object, activities: Activities) -> bool:
+    return activities.get(run_id) != seen
+
+
+async def enter_earlier_keys(store: Store, key: BusinessKey) -> None:
+    """Give the store the keys of the tool's writes from before its key was declared as it is."""
+    while ledgers := await store.ledgers_without_keys(key.tool, key.form):
+        for conversation, ledger in ledgers.items():
+            digests = {x.id: digest for x in ledger.entries() if (digest := key.digest_of(x))}
+            await store.add_keys(
+                EarlierKeys(conversation, ledger.length, key.tool, key.form, digests)
+            )

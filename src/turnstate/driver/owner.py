@@ -1,36 +1,52 @@
-"""Own a run: claim its lease, drive it, hear of stops, and let go."""
+"""Own a run for one caller: claim it, wait for its turn, prepare, drive, and release it."""
 
 import asyncio
+import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnstate.driver.calls.keys import await_key
-from turnstate.driver.calls.late_results import record_late
-from turnstate.driver.effects import Effects
-from turnstate.driver.event_queue import EventQueue
-from turnstate.driver.loop import drive
-from turnstate.driver.presence import POLL_SECONDS, presence_in
+from turnstate.conversation.compaction import text_to_summarise
+from turnstate.conversation.inheritance import holder_after, inheritance
+from turnstate.conversation.opening import Identity, Opening
+from turnstate.driver import results
+from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
+from turnstate.driver.delegation import delegate, require_resumable
+from turnstate.driver.effects import Effects, EventQueue
+from turnstate.driver.loop import await_key, drive
+from turnstate.driver.presence import listeners, next_news, presence_in
 from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import RunBusy
-from turnstate.journal.call_events import CallEvent
+from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
+from turnstate.journal.call_events import CallEvent, Decision
 from turnstate.journal.ledger import UNREAD, Ledger
-from turnstate.journal.records import Record, Transition
-from turnstate.journal.view_changes import Summarised, SummaryAsked
+from turnstate.journal.records import Heard, Record, Started, Transition
+from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAttempt
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
+from turnstate.protocols.base import Reader
 from turnstate.run import effects as fx
 from turnstate.run import events as e
+from turnstate.run.calls.waiting import events_for, still_fitting
+from turnstate.run.duty import duty_of, require_same_agent, require_same_duty
 from turnstate.run.folding import fold
+from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Sender, Verdict
+from turnstate.run.plan import Plan
+from turnstate.run.resuming.compatibility import (
+    TAKE_OVER,
+    require_same_protocol,
+    require_task_files,
+)
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
+from turnstate.store.line import Activities, ending_when_heard
+from turnstate.store.refusals import require_own_run, unknown_run
 from turnstate.support.blocking import on_shared_loop
 from turnstate.support.tasks import let_fail_quietly
+from turnstate.support.waiters import until_any
 from turnstate.transport.gate import Gate
 
 if TYPE_CHECKING:
@@ -47,32 +63,128 @@ def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
     return task
 
 
-class Owner(ABC):
-    """It serves one caller, on that caller's event loop."""
+class Owner:
+    """Serves one call of `start`, `resume` or `cancel`, on the caller's event loop."""
 
-    def __init__(self, runtime: Runtime, deps: Any = None, viewer: Viewer | None = None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        deps: Any = None,
+        viewer: Viewer | None = None,
+        *,
+        parent: Parent | None = None,
+        is_detached: bool = False,
+        on_superseded: Callable[[str], Awaitable[None]] | None = None,
+    ) -> None:
         self._runtime, self._deps, self._viewer = runtime, deps, viewer
+        self._parent, self._is_detached, self._on_superseded = parent, is_detached, on_superseded
         self._store, self._presence = runtime.store, presence_in(runtime.store)
-        self._events = EventQueue()
         self.loop = asyncio.get_running_loop()
-        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
-        self._preparing_seconds = 0.0
-        self._outer_tasks: tuple[str, ...] = ()
-        self._trace: RunTrace | None = None
-        self._held: Run | None = None
-        self._helping: tuple[Owner, asyncio.Future[Any]] | None = None
-        """Another owner, who drives someone else's run on this caller's behalf."""
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
         """The journal as far as it is stored."""
+        self._events = EventQueue()
+        self._stopped = self._events.stopped
+        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
+        self._held: Run | None = None
+        self._trace: RunTrace | None = None
+        self._preparing_seconds = 0.0
+        self._take_over = False
+        self._drops_files = bool(parent and parent.drops_files)
+        self._has_own_deps = deps is not None or parent is not None
+        self._identity: Identity | None = None
+        """That of the message which this owner sees through."""
+        self._verdict: Verdict | None = None
+        """The latest that the line has given on that message."""
+        self._adopter: tuple[Owner, asyncio.Future[Any]] | None = None
+        """Another owner, who drives a run ahead in the line on this caller's behalf."""
+        self._is_adopter = False
+        if parent and parent.stopped.done():
+            self.stop()
+        elif parent:
+            parent.stopped.add_done_callback(self._stop_once)
 
-    @abstractmethod
-    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
-        """Drive the inner run of a call to another agent."""
+    # What a caller asks for
 
-    @abstractmethod
-    async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
-        """Have a summary written, by a run that is in no store."""
+    async def start(self, request: RunRequest) -> Run:
+        self._identity, self._has_own_deps = Identity.of(request.opening), True
+        begin = self._send if request.opening.if_busy else self._start
+        run = await begin(request)
+        # The run that a steering message was left with is not its sender's to drive.
+        own_id = self._held.id if self._held else request.run_id
+        return await self._with_early_results(run) if run.id == own_id else run
+
+    async def enqueue(self, request: RunRequest) -> str:
+        """Store a run for someone else to drive."""
+        if await self._accept(request, lease := self._lease(request.run_id), has_deps=None):
+            await self._store.release(lease)
+        return lease.run_id
+
+    async def resume(
+        self, run_id: str, decisions: Sequence[Decision], take_over: bool = False
+    ) -> Run:
+        # An inner run was put to the checks before its outer run recorded anything.
+        self._take_over = take_over or self._parent is not None
+        self._drops_files |= take_over
+        may_leave_results = not self._parent and results.are_deliveries(decisions)
+        if decisions and not self._parent:
+            await self._find_deps(run_id)
+            run_id, decisions = await results.received(
+                self._runtime, run_id, decisions, self._deps, take_over=take_over
+            )
+        try:
+            run = await self._resume(run_id, decisions)
+        except RunBusy:
+            if not may_leave_results:
+                raise
+            run = await self._leave_results(run_id, decisions)
+        if run.state == TAKEN_IN:
+            return await self._follow(run_id, is_own=True)
+        if self._verdict and self._verdict.receiver and run.awaits_turn and run.kind != "final":
+            return await self._follow_receiver(run_id, self._verdict.receiver)
+        return await self._with_early_results(run)
+
+    async def cancel(self, run_id: str) -> Run:
+        """Ask the run's owner, present or next, to stop it. If it has none, stop it here."""
+        store = self._store
+        if self._presence.is_held_up(run_id):
+            raise UsageError(
+                f"Run {run_id!r} is on the event loop that this call blocks. Use `await cancel`."
+            )
+        for starter in self._presence.starters_of(run_id):
+            starter.stop_from_any_thread()
+        await self._presence.until_stored(run_id)
+        if (summary := require_own_run(await store.summary(run_id))).kind == "final":
+            return fold(await store.read(run_id))
+        if summary.parent and not self._parent and not await self._has_ended(summary.parent):
+            raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
+        run = fold(await store.read(run_id))
+        require_same_protocol(plan := self._runtime.serving(run).plan, run)
+        if any(hook.takes_context for hook in plan.hooks.at("after_call")):
+            await self._find_deps(run_id)
+        while True:
+            # Each time, as a message may be withdrawn, and sent again under the same id.
+            await store.ask_to_stop(run_id)
+            with suppress(RunBusy):
+                lease, run = await self._claim(run_id)
+                lease.is_stop_asked = True
+                run = await self._take_up(lease, run, lambda _: None)
+                if run.state == TAKEN_IN:
+                    require_own_run(await store.summary(run_id))
+                with suppress(UsageError):  # Early results wait for an agent that can resume.
+                    run = await self._with_early_results(run)
+                return run
+            await store.until(summary.conversation_id, partial(_needs_cancelling, run_id))
+
+    async def supersede(self, run_id: str) -> Run:
+        """Deny the calls that the run waits for, and end it."""
+        lease, run = await self._claim(run_id)
+        run = await self._take_up(lease, run, _superseding)
+        if self._on_superseded:
+            await self._on_superseded(run_id)
+        return run
+
+    # Stopping
 
     async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
         """Turn the caller's cancellation into an event, so that the run ends on a true record."""
@@ -89,68 +201,474 @@ class Owner(ABC):
     def stop(self) -> None:
         self._events.stop("cancel")
 
-    def leave(self) -> None:
-        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
-        self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
-        self._events.put(error)
-
-    async def _with_helper(self, helper: "Owner", work: Awaitable[Run]) -> Run | None:
-        """None if a stop comes first."""
-        self._helping = helper, (task := keep_alive(work))
-        await self._pause(None, task)
-        if not task.done():
-            return None
-        self._helping = None
-        return task.result()
-
-    async def _stop_helping(self) -> None:
-        """That run is not ours to cancel. It is let go between calls, so that none is in doubt."""
-        if self._helping is None:
-            return
-        (helper, task), self._helping = self._helping, None
-        while not task.done() and helper._held and helper._held.in_flight:
-            await asyncio.wait([task], timeout=POLL_SECONDS)
-        if not task.done():
-            helper.leave()
-        await asyncio.gather(task, return_exceptions=True)
-
     def stop_from_any_thread(self) -> None:
         with suppress(RuntimeError):  # The event loop has closed.
             self.loop.call_soon_threadsafe(self._stop_once)
 
     def _stop_once(self, *_: object) -> None:
-        """One cancellation can arrive by several ways, and a second would end a write's grace."""
-        if not self._events.stopped.done():
+        """Stop, unless that has begun. A second stop would end a write's grace."""
+        if not self._stopped.done():
             self.stop()
 
-    async def _pause(self, seconds: float | None, *work: asyncio.Future[Any]) -> None:
-        """Until the time is up, the work is done, or a stop comes. Raises if we are to leave."""
-        racers = [*work, self._events.stopped, self._leaving]
+    def leave(self) -> None:
+        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
+        self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
+        self._events.put(error)
+
+    async def _pause(self, work: asyncio.Future[Any], seconds: float | None = None) -> None:
+        """Wait until the work is done, the time is up, or a stop comes. Raise on `leave`."""
+        racers = [work, self._stopped, self._leaving]
         await asyncio.wait(racers, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if self._leaving.done():
             raise self._leaving.result()
 
-    def _seconds_left(self, run: Run | None) -> float | None:
-        limit = self._runtime.plan.limits.seconds
-        return limit and limit - self._preparing_seconds - (run.worked_seconds if run else 0)
+    async def _pause_until(self, conversation: str, holds: Callable[[Activities], bool]) -> None:
+        news = self._store.until(conversation, holds)
+        try:
+            await self._pause(news)
+        finally:
+            news.cancel()
+
+    # 1. Claim
 
     def _lease(self, run_id: str | None) -> Lease:
         run_id = run_id or f"run-{uuid.uuid4().hex[:16]}"
         return Lease(run_id, self._runtime.plan.limits.lease_seconds, self.stop_from_any_thread)
 
-    async def _claim(self, run_id: str) -> tuple[Lease, Run]:
-        held_briefly, lease = self._presence.recording_late, self._lease(run_id)
+    async def _start(self, request: RunRequest) -> Run:
+        """Begin a run that takes no place in a line."""
+        start, lease = None, self._lease(request.run_id)
+        with self._presence.starting(self, request.run_id):
+            if not await is_repeat(self._runtime, request, self._deps, self._parent):
+                prepared = await self._prepare(self._runtime, None, lease)
+                start = await self._create(prepared.plan, request, lease, self._deps is not None)
+        if start is None:
+            return await self.resume(lease.run_id, ())
+        async with self._holding(run := fold([start]), lease):
+            if run.holder:
+                prepared = await self._prepare(self._runtime.serving(run), None, lease)
+            event = e.Stop(self._stopped.result()) if self._stopped.done() else e.Begin()
+            await self._drive_on(prepared, run, lease, event)
+        return run
+
+    async def _send(self, request: RunRequest) -> Run:
+        """Put a message into its conversation's line, and return the run that answers it."""
         while True:
-            was_held = run_id in held_briefly
+            lease = self._lease(request.run_id)
+            try:
+                with self._presence.starting(self, request.run_id):
+                    start = await self._accept(request, lease, self._deps is not None)
+            except ConversationBlocked as blocked:
+                if await self._end_overdue_wait(blocked.run_id):
+                    continue
+                raise
+            if start:
+                return await self._see_through(fold([start]), lease)
+            # If the first sender is turned away, the id is free again.
+            with suppress(UnknownRun):
+                return await self._follow(lease.run_id, is_own=True)
+
+    async def _accept(
+        self, request: RunRequest, lease: Lease, has_deps: bool | None
+    ) -> Started | None:
+        """Store the run before it is prepared, so that its place does not depend on that."""
+        async with self._presence.lock_for(request.opening.conversation or lease.run_id):
+            if self._runtime.plan.limits.cost is not None:
+                await self._runtime.require_prices()
+            if await is_repeat(self._runtime, request, self._deps):
+                return None
+            return await self._create(self._runtime.plan, request, lease, has_deps)
+
+    async def _create(
+        self, plan: Plan, request: RunRequest, lease: Lease, has_deps: bool | None
+    ) -> Started | None:
+        began = self.loop.time()
+        start = await create(
+            self._runtime,
+            plan,
+            request,
+            lease,
+            deps=self._deps,
+            has_deps=has_deps,
+            parent=self._parent,
+            supersede=lambda run_id: Owner(self._runtime).supersede(run_id),
+        )
+        if plan.hooks.at("on_prompt"):
+            self._preparing_seconds += self.loop.time() - began
+        return start
+
+    async def _claim(self, run_id: str) -> tuple[Lease, Run]:
+        is_held_briefly, lease = (
+            partial(self._presence.is_recording_late, run_id),
+            self._lease(run_id),
+        )
+        while True:
+            was_held_briefly = is_held_briefly()
             try:
                 return lease, fold(await self._store.claim(lease))
             except RunBusy:
-                if not (was_held or run_id in held_briefly):
+                if not (was_held_briefly or is_held_briefly()):
                     raise
-            await asyncio.sleep(POLL_SECONDS)
+            await self._presence.until(run_id, lambda: not is_held_briefly())
+
+    async def _resume(self, run_id: str, decisions: Sequence[Decision]) -> Run:
+        runtime = self._runtime
+        if (await self._store.summary(run_id)).kind == "final":
+            # No claim, so that any number of callers can ask for an outcome at once.
+            run = fold(await self._store.read(run_id))
+            if not run.is_busy:
+                self._require_resumable(run, () if self._parent else decisions)
+                return run
+        await self._find_deps(run_id)
+        lease, run = await self._claim(run_id)
+        async with self._holding(run, lease):
+            if self._parent:
+                # All that was ever passed down comes again, and a result may have overtaken some.
+                early, decisions = [], still_fitting(run, decisions)
+            else:
+                early = results.early_for_inner_runs(run, decisions)
+                decisions = [x for x in decisions if x not in early]
+            self._require_resumable(run, decisions)
+            self._identity = self._identity or Identity.of(run.start)
+            if lease.is_stop_asked:
+                await self._drive_stop(run, lease)
+            if run.is_over:
+                return run
+            if self._deps is None and not (run.stopping or self._stopped.done()):
+                runtime.require_deps(run)
+            if run.awaits_turn:
+                if not (self._take_over or self._is_adopter):
+                    require_task_files(runtime.plan, run, TAKE_OVER)
+                await self._drive_in_turn(run, lease, "gone")
+                return run
+            if early:
+                await results.post(runtime, run_id, early)
+            await self._carry_on(run, lease, decisions)
+        return run
+
+    def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
+        plan, parent = self._runtime.serving(run).plan, run.start.parent
+        if run.kind != "final" and parent and not self._parent:
+            raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
+        if not self._take_over:
+            require_same_duty(plan, run)
+        if run.kind != "final":
+            require_same_protocol(plan, run)
+        events_for(run, decisions)
+
+    async def _has_ended(self, run_id: str) -> bool:
+        try:
+            return (await self._store.summary(run_id)).kind == "final"
+        except UnknownRun:
+            return True
+
+    async def _leave_results(self, run_id: str, deliveries: Sequence[Decision]) -> Run:
+        """Put results into the inbox of a run whose owner may be waiting for this very caller."""
+        await results.post(self._runtime, run_id, deliveries)
+        while True:
+            with suppress(RunBusy):
+                return await self._resume(run_id, ())
+            run = fold(await self._store.read(run_id))
+            if run.kind != "waiting" or self._stopped.done():
+                return run
+            await self._pause_until(
+                run.start.conversation_id, partial(_has_left, run_id, "waiting")
+            )
+
+    # 2. Wait for the turn
+
+    async def _see_through(self, message: Run, lease: Lease) -> Run:
+        """Return the run that answers a message which this owner has just stored."""
+        try:
+            try:
+                async with self._holding(message, lease):
+                    await self._drive_in_turn(message, lease, "waits")
+            except RunBusy as error:
+                if self._leaving.done() or (self._verdict and error is self._verdict.refusal):
+                    raise
+                # Its lease has gone to another owner. An error would say that it was not accepted.
+                return await self._follow(message.id, is_own=True)
+            receiver = self._verdict and self._verdict.receiver
+            if receiver and message.awaits_turn and message.kind != "final":
+                return await self._follow_receiver(message.id, receiver)
+        except UnknownRun:
+            # Nothing but its receiver can take an owned message away. So it was heard, and then the
+            # conversation was erased before the answer could be read.
+            state = self._verdict.state if self._verdict else "in_line"
+            was_heard = state == TAKEN_IN or (state == "in_line" and lease.age < lease.seconds)
+            if not (message.start.if_busy == "steer" and message.awaits_turn and was_heard):
+                raise
+            return fold([*message.journal, ending_when_heard(message)])
+        return message
+
+    async def _drive_in_turn(self, run: Run, lease: Lease, sender: Sender) -> None:
+        if run.start.is_blocked:
+            await self._drive_bare(run, lease, e.Begin())
+            return
+        state = "replacing" if run.start.if_busy == "replace" else "in_line"
+        message = LineMessage(run.start, state, sender)
+        try:
+            verdict = await self._wait_for_turn(run, lease, message)
+            if verdict and verdict.state == "at_front":
+                earlier = await self._store.earlier(run.id)
+                serving = self._runtime.held_by(holder_after(self._runtime.plan, earlier))
+                prepared = await self._prepare(serving, None, lease)
+            if verdict is None or (verdict.state == "at_front" and self._stopped.done()):
+                await self._drive_stop(run, lease)
+                return
+        except Exception:
+            self._verdict = await self._store.look(lease, message, "fail")
+            if self._verdict.state == TAKEN_IN:
+                return
+            raise
+        if verdict.refusal:
+            raise verdict.refusal
+        if verdict.state == "at_front":
+            inherited, duty = inheritance(prepared.plan, run.start, earlier)
+            await self._drive_on(prepared, run, lease, e.Admit(inherited, duty, self._drops_files))
+
+    async def _wait_for_turn(self, run: Run, lease: Lease, message: LineMessage) -> Verdict | None:
+        """Do what `line.yaml` says until the message's wait is over. Return None for a stop."""
+        if lease.arrival and lease.arrival.state == "at_front" and not self._stopped.done():
+            return lease.arrival
+        while not self._stopped.done():
+            self._verdict = verdict = await self._store.look(lease, message, "look")
+            if verdict.is_stopped:
+                return None
+            if verdict.state in ("at_front", *SET_ASIDE):
+                return verdict
+            if run.state != "queued":
+                await self._drive_bare(run, lease, e.Begin())
+                # A detached sender may leave after this first event.
+                message.sender = "detached" if self._is_detached else message.sender
+            if verdict.then is None:
+                return verdict
+            try:
+                for ahead in () if message.obstacle else verdict.ahead:
+                    self._require_not_held_up(ahead.run_id)
+                await self._move_line_on(run, verdict)
+                message.obstacle = None
+            except ConversationBlocked as obstacle:
+                message.obstacle = obstacle
+        return None
+
+    async def _move_line_on(self, run: Run, verdict: Verdict) -> None:
+        """Take up the front if the verdict says so, and return when the line has moved."""
+        front = verdict.ahead[0]
+        try:
+            if verdict.then == "supersede":
+                await self._adopt(front.run_id, Owner.supersede)
+            elif verdict.then == "adopt":
+                end = Owner.cancel if verdict.state == "replacing" else None
+                await self._adopt(front.run_id, end)
+        except (RunBusy, UnknownRun):
+            if self._leaving.done():
+                raise
+            return  # Another caller was quicker.
+        except UsageError as error:
+            raise ConversationBlocked(
+                f"Conversation {run.start.conversation!r} is held up by run {front.run_id!r}, "
+                f'which this agent cannot carry on. {error} Or cancel it with if_busy="replace".',
+                front.run_id,
+            ) from None
+        acts_on_front = run.start.if_busy in ("steer", "replace")
+
+        def has_moved(activities: Activities) -> bool:
+            own = activities.get(run.id)
+            if own is None or own.is_stop_wanted or own.kind == "final":
+                return True
+            now = activities.line[0]
+            return now is own or (now != front and (acts_on_front or not now.has_owner))
+
+        await self._pause_until(run.start.conversation_id, has_moved)
+
+    def _require_not_held_up(self, run_id: str) -> None:
+        if self._presence.is_held_up(run_id):
+            raise ConversationBlocked(
+                f"Run {run_id!r} is on the event loop that this call blocks. Use `await run`.",
+                run_id,
+            )
+
+    async def _end_overdue_wait(self, run_id: str) -> bool:
+        """Resume a run whose deadline has passed, and return whether it has moved.
+
+        Nobody drives a run that waits, so a deadline is noticed by whoever comes next.
+        """
+        with suppress(UsageError, RunBusy):
+            waits = fold(await self._store.read(run_id)).blocking_waits
+            if any(wait.is_overdue(time.time()) for wait in waits):
+                run = await self._adopt(run_id)
+                return run is not None and run.blocking_waits != waits
+        await self._dismiss_adopter()
+        return False
+
+    async def _adopt(
+        self, run_id: str, end: "Callable[[Owner, str], Awaitable[Run]] | None" = None
+    ) -> Run | None:
+        """Resume another sender's run, or `end` it. Return None if a stop comes first."""
+        deps = None
+        if not self._runtime.deps_for:
+            theirs = fold((await self._store.read(run_id))[:1]).start
+            if self._identity == Identity.of(theirs):
+                deps = self._deps
+            elif end is None:
+                raise UsageError(
+                    f"Run {run_id!r} was begun with another given= or other labels=, so these deps "
+                    "may be another user's. Resume it yourself, or give the agent a deps_for=."
+                )
+        adopter = Owner(self._runtime, deps, on_superseded=self._on_superseded)
+        adopter._is_adopter = True
+        task = keep_alive(end(adopter, run_id) if end else adopter.resume(run_id, ()))
+        self._adopter = adopter, task
+        await self._pause(task)
+        if not task.done():
+            return None
+        self._adopter = None
+        return task.result()
+
+    async def _dismiss_adopter(self) -> None:
+        """Let an adopted run go between its calls. It is not this caller's to cancel."""
+        if self._adopter is None:
+            return
+        (adopter, task), self._adopter = self._adopter, None
+        while not task.done() and (run := adopter._held) and run.in_flight:
+            await until_any(next_news(run.start.conversation_id), unless=task)
+        if not task.done():
+            adopter.leave()
+        await asyncio.gather(task, return_exceptions=True)
+
+    async def _follow_receiver(self, message_id: str, receiver: str) -> Run:
+        """Follow the run that a message was left with, and then its own if it was not heard."""
+        run = await self._follow(receiver)
+        heard = (record.id for record in run.journal if isinstance(record, Heard))
+        if run.kind != "final" or message_id in heard:
+            return run
+        return await self._follow(message_id, is_own=True)
+
+    async def _follow(self, run_id: str, *, is_own: bool = False) -> Run:
+        """Return the run as it next stops, whoever drives it. If nobody does, drive it here."""
+        while True:
+            summary = await self._store.summary(run_id)
+            if summary.kind != "working" or self._stopped.done():
+                run = fold(await self._store.read(run_id))
+                if is_own:
+                    require_same_agent(self._runtime.plan, run)
+                if run.state == WITHDRAWN:
+                    raise unknown_run(run_id)
+                if summary.receiver:
+                    run_id, is_own = summary.receiver, False
+                elif run.state != TAKEN_IN and (run.kind != "working" or self._stopped.done()):
+                    return run
+                continue
+            if summary.has_owner:
+                self._require_not_held_up(run_id)
+                await self._pause_until(
+                    summary.conversation_id, partial(_has_left, run_id, "working")
+                )
+                continue
+            try:
+                if not is_own:
+                    await self._adopt(run_id)
+                    await self._dismiss_adopter()
+                elif (run := await self.resume(run_id, ())).state != WITHDRAWN:
+                    return run
+            except RunBusy as error:
+                if isinstance(error, ConversationBlocked) or self._leaving.done():
+                    raise
+
+    # 3. Prepare
+
+    async def _find_deps(self, run_id: str) -> None:
+        """Ask the agent's `deps_for`, once, unless the caller has brought deps."""
+        if self._has_own_deps or self._runtime.deps_for is None:
+            return
+        self._has_own_deps = True
+        asking = self.loop.create_task(self._runtime.deps_of(run_id))
+        try:
+            await self._pause(asking)
+        finally:
+            is_unfinished = asking.cancel()
+        if not is_unfinished:
+            self._deps = asking.result()
+
+    async def _prepare(
+        self, runtime: Runtime, run: Run | None, lease: Lease, decisions: Sequence[Decision] = ()
+    ) -> Prepared:
+        """Get an agent and its model ready. After a stop or the deadline, return what there is."""
+        prepared = await runtime.connected()
+
+        async def complete() -> Prepared:
+            whole = await runtime.completed(prepared, self._deps, run)
+            if run:
+                if any(x.may_have_written and not whole.plan.delegates(x) for x in run.due):
+                    await self._store.listen_for_tool(lease)
+                await require_resumable(
+                    runtime,
+                    whole.plan,
+                    run,
+                    self._resume_event(run, lease, decisions),
+                    take_over=self._take_over,
+                    must_go_on=self._is_adopter,
+                )
+            return whole
+
+        if (run or not runtime.is_complete(prepared)) and not self._stopped.done():
+            began, task = self.loop.time(), self.loop.create_task(complete())
+            try:
+                await self._pause(task, self._seconds_left(None if run and run.stopping else run))
+            finally:
+                is_unfinished = task.cancel()
+            self._preparing_seconds += self.loop.time() - began
+            if not is_unfinished:
+                prepared = task.result()
+            elif not self._stopped.done():
+                self._events.stop("deadline")
+        if self._leaving.done():
+            raise self._leaving.result()
+        if (parent := self._parent) is None:
+            return prepared
+        limits = prepared.plan.limits.within(parent.budget.total_tokens, parent.budget.cost)
+        return replace(prepared, plan=replace(prepared.plan, limits=limits, outside=parent.outside))
+
+    def _seconds_left(self, run: Run | None) -> float | None:
+        limit = self._runtime.plan.limits.seconds
+        return limit and limit - self._preparing_seconds - (run.worked_seconds if run else 0)
+
+    def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> e.Resume:
+        late_news = self._runtime.tools.late_news(run)
+        return e.Resume(
+            decisions, late_news, lease.finds_tool_at_work, drops_files=self._drops_files
+        )
+
+    # 4. Drive
+
+    async def _carry_on(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> None:
+        """Drive a run that has begun before, with these decisions and the results in its inbox."""
+        runtime = self._runtime
+        posted = await results.posted(runtime, run) if run.unended else []
+        prepared = await self._prepare(runtime.serving(run), run, lease, [*decisions, *posted])
+        if self._stopped.done():
+            await self._drive_stop(run, lease)
+            # The stop may have ended a call that one of them was for.
+            posted = await results.posted(runtime, run) if posted else []
+        if not run.is_over:
+            duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
+            event = replace(self._resume_event(run, lease, [*decisions, *posted]), duty=duty)
+            await self._drive_on(prepared, run, lease, event)
+
+    async def _with_early_results(self, run: Run) -> Run:
+        """Take the results that came while the run was owned, now that it has been let go."""
+        if run.kind == "final" and any(call.took("delivered") for call in run.calls.values()):
+            await results.posted(self._runtime, run)
+        with suppress(RunBusy):
+            while run.kind == "waiting" and not self._parent:
+                if not await results.posted(self._runtime, run):
+                    break
+                run = await self._resume(run.id, ())
+        return run
 
     async def _take_up(self, lease: Lease, run: Run, news: Callable[[Run], e.Event | None]) -> Run:
-        """For an event that starts no tool, and so needs no preparation."""
+        """Hold a run for one event that starts no tool, and so needs no preparation."""
         async with self._holding(run, lease):
             if lease.is_stop_asked:
                 await self._drive_stop(run, lease)
@@ -158,45 +676,22 @@ class Owner(ABC):
                 await self._drive_bare(run, lease, event)
         return run
 
-    @asynccontextmanager
-    async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
-        runtime, live = self._runtime, self._presence.live
-        self.recorded, self._held, live[run.id] = list(run.journal), run, self
-        run.outer_tasks = self._outer_tasks
-        self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
-        failure = None
-        try:
-            yield
-            runtime.tools.forget_recorded(run.calls.values())
-            if run.start.parent is None:
-                await self._store.surround(run)  # The memory store may be about to forget them.
-        except BaseException as error:
-            failure = error
-            # This owner may claim the run again. A stop still shows in `stopped`.
-            self._events.clear()
-            raise
-        finally:
-            if trace:
-                trace.end(run, failure)
-            if live.get(run.id) is self:
-                del live[run.id]
-            overdue = runtime.tools.newly_overdue(run)
-            await self._store.release(lease, is_tool_at_work=bool(overdue))
-            for call in overdue:
-                on_shared_loop(
-                    record_late(
-                        runtime, lease, call, partial(self._record_apart, runtime, self._deps)
-                    )
-                )
-            await self._stop_helping()
+    async def _drive_on(self, prepared: Prepared, run: Run, lease: Lease, event: e.Event) -> None:
+        """Drive the run, and prepare anew whenever another model or agent takes over."""
+        await self._drive(prepared, run, lease, event)
+        while run.awaits_switch:
+            prepared = await self._prepare(self._runtime.serving(run), run, lease)
+            if self._stopped.done():
+                await self._drive_stop(run, lease)
+            else:
+                await self._drive(prepared, run, lease, e.Switch())
 
     async def _drive_stop(self, run: Run, lease: Lease) -> None:
-        if run.is_over:
-            return
-        stopped = self._events.stopped
-        trigger = stopped.result() if stopped.done() else "cancel"
-        event = e.Cancel(self._runtime.tools.late_news(run), trigger)
-        await self._drive_bare(run, lease, event)
+        if not run.is_over:
+            trigger = self._stopped.result() if self._stopped.done() else "cancel"
+            await self._drive_bare(
+                run, lease, e.Cancel(self._runtime.tools.late_news(run), trigger)
+            )
 
     async def _drive_bare(self, run: Run, lease: Lease, event: e.Event) -> None:
         await self._drive(await self._runtime.serving(run).for_stopping(), run, lease, event)
@@ -210,15 +705,28 @@ class Owner(ABC):
             plan = replace(plan, hooks=plan.hooks.then(outer_hooks))
         gate = endpoint.gate.get() if (endpoint := prepared.runtime.endpoint) else Gate(None)
         self.model = model = ModelClient(plan, prepared.connection, prepared.price, gate)
-        model.on_chunk = self._viewer.show_chunk if self._viewer else None
+        viewer, conversation, waiting = self._viewer, run.start.conversation_id, listeners()
+
+        def show_chunk(reader: Reader) -> None:
+            if viewer:
+                viewer.show_chunk(reader)
+            waiting.tell(conversation, None)
+
+        model.on_chunk = show_chunk
         effects = Effects(
-            *(plan, run, events, model, self._runtime.tools, self._deps, self._trace),
+            plan,
+            run,
+            events,
+            model,
+            self._runtime.tools,
+            self._deps,
+            self._trace,
             backoff=prepared.runtime.backoff,
             confirm_lease=partial(self._store.confirm, lease),
             await_key=partial(await_key, self._store, run.start, events),
             delegate=partial(self._delegate, run, lease),
             summarise=partial(self._summarise, run),
-            viewer=self._viewer,
+            viewer=viewer,
         )
         joins_line = isinstance(event, e.Begin) and run.awaits_turn
         if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch) and not joins_line:
@@ -228,7 +736,7 @@ class Owner(ABC):
         )
 
     async def _read_ledger(self, run: Run, event: e.Event) -> None:
-        """Read it before the first step that may need it. The store checks each later step."""
+        """Read the ledger before the first step that may need it. The store checks later steps."""
         if isinstance(event, e.Begin) and (run.awaits_turn or run.start.conversation is None):
             run.ledger = UNREAD if run.awaits_turn else Ledger()
         elif not isinstance(event, e.Switch):
@@ -241,12 +749,87 @@ class Owner(ABC):
         log_transitions(run, records)
         for observer in filter(None, [self._trace, self._viewer]):
             observer.show_records(run, records)
+        listeners().tell(run.start.conversation_id, None)
 
-    @classmethod
-    async def _record_apart(
-        cls, runtime: Runtime, deps: Any, run_id: str, news: Callable[[Run], e.Event | None]
-    ) -> None:
-        """Hold a run for a moment, from another event loop than its last owner's."""
-        owner = cls(runtime, deps)
-        run = fold(await runtime.store.claim(lease := owner._lease(run_id)))
-        await owner._take_up(lease, run, news)
+    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
+        parent = Parent(
+            run.start,
+            lease,
+            order.call,
+            order.budget,
+            order.outside,
+            self._stopped,
+            run.tasks,
+            self._drops_files,
+        )
+
+        def inner_owner(inner: Runtime) -> Owner:
+            own = self._viewer
+            viewer = own.for_inner_run(order.call.id, inner.plan.output) if own else None
+            return Owner(inner, self._deps, viewer, parent=parent)
+
+        return await delegate(order, self._runtime.serving(run), parent, inner_owner)
+
+    async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
+        """Have a summary written, by a run that is in no lasting store."""
+        runtime = self._runtime.serving(run).summariser(asked.strategy)
+        written = await Owner(runtime).start(RunRequest(Opening([text_to_summarise(run, asked)])))
+        attempts = ((x.request.at, x.fullest) for x in written.attempts)
+        return Summarised(
+            written.state,
+            [SummaryAttempt(at, x.at, x.reply, x.establishes) for at, x in attempts if x],
+        )
+
+    # 5. Release
+
+    @asynccontextmanager
+    async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
+        """Be known as the run's owner, and release it however the block ends."""
+        runtime = self._runtime
+        self.recorded, self._held, self._presence.live[run.id] = list(run.journal), run, self
+        run.outer_tasks = self._parent.tasks if self._parent else ()
+        self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
+        failure = None
+        try:
+            yield
+            runtime.tools.forget_recorded(run.calls.values())
+            if run.start.parent is None:
+                await self._store.surround(run)  # The memory store may be about to forget them.
+        except BaseException as error:
+            failure = error
+            # This owner may claim the run again. A stop still shows in `_stopped`.
+            self._events.clear()
+            raise
+        finally:
+            if trace:
+                trace.end(run, failure)
+            self._presence.let_go(run.id, self)
+            overdue = runtime.tools.newly_overdue(run)
+            await self._store.release(lease, is_tool_at_work=bool(overdue))
+            listeners().tell(run.start.conversation_id, None)
+            record = partial(_record_apart, runtime, self._deps)
+            for call in overdue:
+                on_shared_loop(results.record_late(runtime, lease, call, record))
+            await self._dismiss_adopter()
+
+
+async def _record_apart(
+    runtime: Runtime, deps: Any, run_id: str, news: Callable[[Run], e.Event | None]
+) -> None:
+    """Hold a run for a moment, from another event loop than its last owner's."""
+    owner = Owner(runtime, deps)
+    run = fold(await runtime.store.claim(lease := owner._lease(run_id)))
+    await owner._take_up(lease, run, news)
+
+
+def _superseding(run: Run) -> e.Event | None:
+    return e.Supersede() if run.state in ("awaiting_approval", "awaiting_result") else None
+
+
+def _has_left(run_id: str, kind: str, activities: Activities) -> bool:
+    """Return whether the run has no owner, or is no longer in a state of that kind."""
+    return not activities.has_owner(run_id) or activities[run_id].kind != kind
+
+
+def _needs_cancelling(run_id: str, activities: Activities) -> bool:
+    return not (activities.has_owner(run_id) and activities[run_id].is_stop_wanted)

@@ -1,8 +1,8 @@
-"""What this process is doing with each store's runs right now."""
+"""What this process is doing with each store's runs right now, and the ways to wait for that."""
 
 import asyncio
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -12,14 +12,13 @@ from turnstate.journal.records import Record
 from turnstate.store.base import Store
 from turnstate.support.blocking import BLOCKED_LOOPS
 from turnstate.support.forks import PerProcess
+from turnstate.support.waiters import Waiters, until_any
 
 if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
-POLL_SECONDS = 0.05
 
-
-class Driver(typing.Protocol):
+class LocalOwner(typing.Protocol):
     """Whoever drives a run in this process, as others see it."""
 
     loop: asyncio.AbstractEventLoop
@@ -31,48 +30,83 @@ class Driver(typing.Protocol):
 
 @dataclass
 class Presence:
-    starting: dict[Driver, str | None] = field(default_factory=dict)
-    """The ids of runs that are being prepared, and so are not in the store yet."""
-    live: dict[str, Driver] = field(default_factory=dict)
+    live: dict[str, LocalOwner] = field(default_factory=dict)
     """The runs that are being driven."""
-    recording_late: set[str] = field(default_factory=set)
-    """Runs that are held for a moment, only to take down a late result."""
+    _starting: dict[LocalOwner, str | None] = field(default_factory=dict)
+    """The ids of runs that are being prepared, and so are not in the store yet."""
+    _recording_late: set[str] = field(default_factory=set)
+    _locks: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    _waiters: Waiters[None] = field(default_factory=Waiters)
+    """By run id."""
 
-    _doors: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
-
-    def door_of(self, conversation: str) -> asyncio.Lock:
-        """Held while a message is stored, so that those of one event loop keep their order."""
-        return self._doors.setdefault((asyncio.get_running_loop(), conversation), asyncio.Lock())
+    def lock_for(self, conversation: str) -> asyncio.Lock:
+        """Return the lock under which one event loop's messages are stored, to keep their order."""
+        return self._locks.setdefault((asyncio.get_running_loop(), conversation), asyncio.Lock())
 
     @contextmanager
-    def announcing(self, driver: Driver, run_id: str | None) -> Iterator[None]:
-        self.starting[driver] = run_id
+    def starting(self, owner: LocalOwner, run_id: str | None) -> Iterator[None]:
+        self._starting[owner] = run_id
         try:
             yield
         finally:
-            del self.starting[driver]
+            del self._starting[owner]
+            self._waiters.tell(run_id or "", None)
 
-    def preparing(self, run_id: str) -> list[Driver]:
-        return [driver for driver, name in self.starting.copy().items() if name == run_id]
+    @contextmanager
+    def recording_late(self, run_id: str) -> Iterator[None]:
+        """Mark a run that is held for a moment, only to take down a late result."""
+        self._recording_late.add(run_id)
+        try:
+            yield
+        finally:
+            self._recording_late.discard(run_id)
+            self._waiters.tell(run_id, None)
 
-    async def until_prepared(self, run_id: str) -> None:
-        """A run that this process is still preparing is not in the store yet."""
-        while self.preparing(run_id) and not self.is_held_up(run_id):
-            await asyncio.sleep(POLL_SECONDS)
+    def let_go(self, run_id: str, owner: LocalOwner) -> None:
+        if self.live.get(run_id) is owner:
+            del self.live[run_id]
+        self._waiters.tell(run_id, None)
 
-    async def until_let_go(self, run_id: str) -> None:
-        while run_id in self.live and not self.is_held_up(run_id):
-            await asyncio.sleep(POLL_SECONDS)
+    def starters_of(self, run_id: str) -> list[LocalOwner]:
+        return [owner for owner, name in self._starting.copy().items() if name == run_id]
+
+    def is_recording_late(self, run_id: str) -> bool:
+        return run_id in self._recording_late
 
     def is_held_up(self, run_id: str) -> bool:
-        """Whether the run is on an event loop that waits for the present `_sync` call."""
-        drivers = [*self.preparing(run_id), self.live.get(run_id)]
-        return any(x and x.loop in BLOCKED_LOOPS.get() for x in drivers)
+        """Return whether the run is on an event loop that waits for the present `_sync` call."""
+        if not (blocked := BLOCKED_LOOPS.get()):
+            return False
+        owners = [*self.starters_of(run_id), self.live.get(run_id)]
+        return any(owner and owner.loop in blocked for owner in owners)
+
+    async def until_stored(self, run_id: str) -> None:
+        await self.until(run_id, lambda: not self.starters_of(run_id))
+
+    async def until(self, run_id: str, holds: Callable[[], bool]) -> None:
+        """Wait until something holds of the run here, unless this call is what holds it up."""
+        while not (holds() or self.is_held_up(run_id)):
+            changed = self._waiters.add(run_id, lambda _: True)
+            if holds():  # Another thread has just been quicker.
+                changed.cancel()
+            else:
+                await until_any(changed)
 
 
 _by_store = PerProcess(WeakKeyDictionary[Store, Presence])
+# Not by store, since the memory stores of two agents can share a conversation.
+_listeners = PerProcess(Waiters[None])
 
 
 def presence_in(store: Store) -> Presence:
     known = _by_store.get()
     return known.get(store) or known.setdefault(store, Presence())
+
+
+def listeners() -> Waiters[None]:
+    """Return, by conversation, who waits for a record, a delta or a release in this process."""
+    return _listeners.get()
+
+
+def next_news(conversation: str) -> asyncio.Future[None]:
+    return listeners().add(conversation, lambda _: True)

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from turnstate.driver.owner import keep_alive
-from turnstate.driver.presence import Driver, presence_in
+from turnstate.driver.owner import Owner, keep_alive
+from turnstate.driver.presence import LocalOwner, next_news, presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Session
-from turnstate.errors import HandedOver, UnknownRun
+from turnstate.errors import UnknownRun
 from turnstate.journal.call_events import InnerWaits, Wait
 from turnstate.journal.call_refs import CallRef
 from turnstate.journal.records import Record, Transition
@@ -17,28 +17,29 @@ from turnstate.observe.events import Progress
 from turnstate.observe.viewer import Viewer
 from turnstate.run.call import Call
 from turnstate.run.folding import apply, fold
+from turnstate.run.line import TAKEN_IN
 from turnstate.run.state import Run
 from turnstate.store.base import Store
+from turnstate.store.line import Activities
+from turnstate.store.summaries import RunSummary
 from turnstate.support.mailbox import Mailbox
 
-_LOCAL_POLL_SECONDS = 0.03
-_STORE_POLL_SECONDS = 0.25
 T = TypeVar("T")
 
 
 async def stream(
     runtime: Runtime,
-    work: Callable[[Session], Awaitable[Run]],
+    work: Callable[[Owner], Awaitable[Run]],
     deps: Any,
     last: Callable[[Run], Awaitable[T]],
     *,
     detach: bool,
 ) -> AsyncGenerator[Progress | T, None]:
-    """`last` makes the last event."""
+    """Do the work, and yield its events. `last` makes the last one of the run."""
     events = Mailbox[Progress | None]()
     viewer = Viewer(events.put, runtime.plan.output)
-    session = Session(runtime, deps, viewer, is_detached=detach)
-    task = keep_alive(session.guarded(lambda: work(session)))
+    owner = Owner(runtime, deps, viewer, is_detached=detach)
+    task = keep_alive(owner.guarded(lambda: work(owner)))
     task.add_done_callback(lambda _: events.put(None))
     try:
         while True:
@@ -58,33 +59,55 @@ async def stream(
 async def attach(
     runtime: Runtime, run_id: str, last: Callable[[Run], Awaitable[T]]
 ) -> AsyncGenerator[Progress | T, None]:
-    await presence_in(runtime.store).until_prepared(run_id)
-    while True:
-        try:
-            async for event in _replayed(runtime, run_id):
-                yield await last(event) if isinstance(event, Run) else event
-            return
-        except HandedOver as message:
-            run_id = message.receiver
+    """Yield a run's events from its start, or its receiver's once a message is taken in."""
+    await presence_in(runtime.store).until_stored(run_id)
+    summary = await runtime.store.summary(run_id)
+    if not summary.receiver:
+        async with aclosing(_replayed(runtime, summary)) as events:
+            async for event in events:
+                if not isinstance(event, Run):
+                    yield event
+                elif event.state != TAKEN_IN:
+                    yield await last(event)
+                    return
+        summary = await runtime.store.summary(run_id)
+    async with aclosing(attach(runtime, summary.receiver or run_id, last)) as rest:
+        async for shown in rest:
+            yield shown
 
 
-async def _replayed(runtime: Runtime, run_id: str) -> AsyncGenerator[Progress | Run, None]:
-    """Replay the journal, then follow it. It polls, so the run pays nothing for its viewers."""
+async def _replayed(runtime: Runtime, summary: RunSummary) -> AsyncGenerator[Progress | Run, None]:
+    """Replay the journal, and then follow it until nobody drives the run."""
     events: list[Progress] = []
-    follower = _Follower(runtime.store, run_id, Viewer(events.append, runtime.plan.output))
+    store, run_id, conversation = runtime.store, summary.run_id, summary.conversation_id
+    follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
+    seen: Activities | None = None
     while True:
-        run = await follower.catch_up()
-        batch, events[:] = events[:], []
-        for event in batch:
-            yield event
-        if follower.has_no_owner or run.is_over:
-            # An owner elsewhere is not waited for, as it may have died after its last record.
-            if run.is_over:
-                await presence_in(runtime.store).until_let_go(run_id)
-            yield run
-            return
-        if not batch:
-            await asyncio.sleep(_LOCAL_POLL_SECONDS if follower.driver else _STORE_POLL_SECONDS)
+        news = next_news(conversation)
+        try:
+            run = await follower.catch_up()
+            batch, events[:] = events[:], []
+            for event in batch:
+                yield event
+            if follower.has_no_owner or run.is_over:
+                break
+            if batch or not follower.is_settled:
+                continue
+            if follower.driver:
+                await news
+            else:
+                seen = await store.until(conversation, partial(_differs, run_id, seen))
+        finally:
+            news.cancel()
+    # An owner elsewhere is not waited for, as it may have died after its last record.
+    if run.is_over:
+        presence = presence_in(store)
+        await presence.until(run_id, lambda: run_id not in presence.live)
+    yield run
+
+
+def _differs(run_id: str, seen: Activities | None, now: Activities) -> bool:
+    return not now.has_owner(run_id) or now != seen
 
 
 class _Follower:
@@ -94,8 +117,10 @@ class _Follower:
         self._store, self._run_id, self._viewer = store, run_id, viewer
         self._run: Run | None = None
         self._inner: dict[str, _Follower] = {}
-        self.driver: Driver | None = None
+        self.driver: LocalOwner | None = None
         self.has_no_owner = False
+        self.is_settled = False
+        """Whether the latest reading found nothing new, and so knows who drives the run."""
 
     async def catch_up(self, until: list[Wait] | None = None) -> Run:
         """`until` holds an inner run at the wait that its outer run is about to show."""
@@ -104,6 +129,7 @@ class _Follower:
             self._run = fold([start])
         else:
             records = await self._new_records(len(self._run.journal))
+            self.is_settled = not records
         run = self._run
         for record in records:
             if until and run.kind == "waiting" and _named(run.blocking_waits) == _named(until):

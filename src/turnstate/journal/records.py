@@ -1,5 +1,6 @@
 """The records of a run. A record is plain data, and says what happened, never what to do."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -76,6 +77,11 @@ class Started:
     @property
     def is_blocked(self) -> bool:
         return block_in(self.verdicts) is not None
+
+    @property
+    def has_made_up_conversation(self) -> bool:
+        """Whether the conversation's id is one that turnstate makes up for a run without any."""
+        return re.fullmatch("auto-[0-9a-f]{32}", self.conversation_id) is not None
 
     @property
     def conversation_id(self) -> str:

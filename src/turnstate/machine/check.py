@@ -1,6 +1,7 @@
 """Walk a machine's whole graph, and refuse it at the first property that does not hold."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import takewhile
 
 from turnstate.errors import MachineError
@@ -80,6 +81,7 @@ def _names(machine: MachineSpec, vocabulary: Vocabulary) -> Faults:
         words.add(row.trigger)
     for promise in machine.promises:
         yield from _unknown("state", promise.sources + promise.dests, machine.states, promise.place)
+        yield from _unknown("action", promise.actions, vocabulary.actions, promise.place)
         yield from _unknown("word", promise.needs + promise.triggers, words, promise.place)
     yield from _unknown("state", machine.normal_path, machine.states, machine.place)
 
@@ -169,6 +171,16 @@ def _promise(machine: MachineSpec, promise: Promise) -> Faults:
     unmet = [row for row in paths.moves(machine) if not _meets(machine, row, needs)]
     sources = promise.sources or (machine.initial,)
     first = [row for row in unmet if row.source in sources and is_meant(row.trigger)]
+    if promise.actions:
+        # A row that stays in its state begins a path too.
+        first = [
+            replace(row, dest=row.dest or row.source)
+            for row in machine.rows
+            if row.source in sources
+            and is_meant(row.trigger)
+            and not {*promise.actions}.isdisjoint(row.after)
+            and not _meets(machine, row, needs)
+        ]
     if path := paths.shortest(first, unmet, promise.dests):
         message = (
             f"this breaks the promise at {promise.place}: {promise.says} The path below passes "

@@ -45,7 +45,7 @@ STATE_KEYS = (
 _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
 ROW_KEYS = ("source", "trigger", "sealed", "when", *_EDGE_KEYS)
 VETO_KEYS = ("instead_of", *_EDGE_KEYS)
-PROMISE_KEYS = ("says", "source", "trigger", "dest", "needs")
+PROMISE_KEYS = ("says", "source", "trigger", "action", "dest", "needs")
 
 
 @cache
@@ -221,8 +221,8 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
 def _promises(file: Fields) -> Iterator[Promise]:
     for value in file["promises"].items("'promises'") if "promises" in file else []:
         fields = value.fields("a promise", PROMISE_KEYS, required=["says", "dest", "needs"])
-        sources, triggers, dests, needs = (_words(fields, key) for key in PROMISE_KEYS[1:])
-        yield Promise(_text(fields, "says"), sources, triggers, dests, needs, value.place)
+        sources, triggers, actions, dests, needs = (_words(fields, x) for x in PROMISE_KEYS[1:])
+        yield Promise(_text(fields, "says"), sources, triggers, actions, dests, needs, value.place)
 
 
 def _edge(fields: Fields, place: Place) -> Row:

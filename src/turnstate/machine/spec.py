@@ -167,6 +167,8 @@ class Promise:
     says: str
     sources: tuple[str, ...]
     triggers: tuple[str, ...]
+    actions: tuple[str, ...]
+    """If there are any, the path begins with a row that does one of them."""
     dests: tuple[str, ...]
     needs: tuple[str, ...]
     place: Place

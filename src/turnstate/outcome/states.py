@@ -33,6 +33,8 @@ class State(StrEnum):
     FAILED = "failed"
     EXHAUSTED = "exhausted"
     CANCELLED = "cancelled"
+    TAKEN_IN = "taken_in"
+    WITHDRAWN = "withdrawn"
 
     @classmethod
     def named(cls, name: str) -> "State":

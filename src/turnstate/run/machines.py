@@ -16,6 +16,7 @@ from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
 from turnstate.protocols.base import from_path
 from turnstate.run.answer.acceptance import plain_truth
 from turnstate.run.calls.actions import CALL_VOCABULARY
+from turnstate.run.line import LINE_VOCABULARY
 from turnstate.run.loop.actions import RUN_VOCABULARY
 from turnstate.run.state import Run
 from turnstate.task.policy import Policy
@@ -28,6 +29,7 @@ OwnGuards = Iterable[OwnGuard] | Mapping[str, OwnGuard]
 Shown = Callable[[Run], object]
 """Makes of a run what a user's guards are given."""
 
+_VOCABULARIES = {"call": CALL_VOCABULARY, "line": LINE_VOCABULARY}
 _RESULT_FIELD = re.compile(r"result(\.[^.]+)*")
 
 
@@ -91,8 +93,9 @@ def _when(name: str, move: Move) -> bool:
 
 
 def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None) -> Machine:
-    is_call = spec.lineage[-1] == "call"
-    base = Vocabulary({}, {}) if spec.is_task else CALL_VOCABULARY if is_call else RUN_VOCABULARY
+    base = (
+        Vocabulary({}, {}) if spec.is_task else _VOCABULARIES.get(spec.lineage[-1], RUN_VOCABULARY)
+    )
     guards = dict(base.guards)
     for name in {*spec.own_guards, *own}:
         if name in guards:
@@ -104,7 +107,7 @@ def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None
         for name in (row.conditions[-1] for row in spec.rows if row.when):
             guards[name] = Guard(partial(_when, name))
     vocabulary = replace(base, guards=guards)
-    if spec.is_task or spec.shipped_parent in (None, "loop", "call"):
+    if spec.is_task or spec.shipped_parent in (None, "loop", *_VOCABULARIES):
         return Machine(spec, vocabulary, check_machine(spec, vocabulary))
     parent = _shipped(str(spec.shipped_parent))
     _check_own_rows_move(spec, parent.spec)

@@ -1,12 +1,12 @@
 """The interface of a store."""
 
-import math
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal.beginnings import Duty
@@ -23,7 +23,9 @@ from turnstate.journal.records import (
 )
 from turnstate.machine.graph import StepCounts
 from turnstate.run.folding import fold
+from turnstate.run.line import LineMessage, Verdict
 from turnstate.run.state import Run
+from turnstate.store.line import Activities
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 
 
@@ -49,6 +51,12 @@ class Lease:
     is_given_up: bool = False
     outer: "Lease | None" = None
     """For an inner run that is to be created, the lease on its outer run."""
+    conversation: str = ""
+    """That of the run. The store sets it."""
+    arrival: Verdict | None = None
+    """What the line has said to the message that `create` has just stored."""
+    withdrawal: Verdict | None = None
+    """The verdict by which that message was withdrawn, if one was."""
     messages_seen: Collection[str] = ()
     """The ids of the messages in the run's inbox that the next `append` was decided with."""
     renewed_at: tuple[float, float] = field(default_factory=now_by_both_clocks)
@@ -146,8 +154,8 @@ class Store(ABC):
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         """Begin a journal and own it. Returns the record as stored, or None if the id is taken.
 
-        A run with `if_busy` joins the end of its conversation's line, and one that steers leaves a
-        letter for the run at the front. Any other joins it only if it follows the latest.
+        A run with `if_busy` joins the end of its conversation's line, or is refused. Any other
+        joins it only if it follows the latest. A withdrawn message's id is free.
 
         `UnknownRun` says that the run which it follows is not here, or that it is an inner run
         that was begun before and is gone, or whose outer run is no longer this owner's.
@@ -201,27 +209,33 @@ class Store(ABC):
         """Keep them, unless their ledger has moved."""
 
     @abstractmethod
-    async def ahead_of(self, run_id: str) -> list[RunSummary]:
-        """The runs before it in the line that have not ended, from the front."""
+    async def activities(self, conversation: str) -> Activities: ...
+
+    @abstractmethod
+    def until(
+        self, conversation: str, is_awaited: Callable[[Activities], bool]
+    ) -> asyncio.Future[Activities]:
+        """Return a future for the moment, now or later, when the conversation passes the test.
+
+        The test runs on any thread. If the store fails, the future is done early, with no runs.
+        """
 
     @abstractmethod
     async def earlier(self, run_id: str) -> Run | None:
         """The run that it follows, with all before that. `RunBusy` if one of them has not ended."""
 
     @abstractmethod
-    async def withdraw(self, lease: Lease) -> None:
-        """Take a run that was never admitted out of the store.
+    async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
+        """Fire a trigger of `line.yaml` for an owned message, and do the store's part of the row.
 
-        One that has ended stays, since later histories may have it. Raises `HandedOver` if another
-        run has heard it, and `RunBusy` if it has another owner.
+        Raises `RunBusy` if the lease does not hold, unless that is because it has been taken in.
         """
 
     @abstractmethod
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
         """Put a letter in the run's inbox, unless its id has been there.
 
-        A message that steers must be in the line as a run, under its id. Any other raises
-        `RunEnded` if it comes too late.
+        A message raises `RunEnded` if it comes too late. One that steers is posted by `look`.
         """
 
     @abstractmethod
@@ -311,8 +325,6 @@ def as_letter(start: Started) -> Heard:
     return Heard(start.run_id, start.at, start.parts, start.verdicts, start)
 
 
-def later_than(start: Started, latest: RunSummary | None) -> Started:
-    """So that listings by time agree with the line, whatever the senders' clocks say."""
-    if latest is None or start.at > latest.started_at:
-        return start
-    return replace(start, at=math.nextafter(latest.started_at, math.inf))
+def inbox_key(run_id: str, letter_id: str, letter: Letter) -> str:
+    """Return a key that no other run's letter has. A message's id is made of its sender's words."""
+    return f"{run_id}\x01{letter_id}" if isinstance(letter, Heard) else letter_id

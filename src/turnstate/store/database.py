@@ -14,11 +14,22 @@ T = TypeVar("T")
 Execute = Callable[..., Sequence[Any]]
 """Takes SQL and a value for each `?`, and returns the rows.
 
-`{now}` is the database's clock. `{lock}(?)` locks a number until the transaction ends.
+`{now}` is the database's clock. `{lock}(?)` locks a number until the transaction ends, and
+`{for_update}` locks the rows that a query finds.
 """
 
 # Long enough for a database to restart.
 PATIENCE_SECONDS = 15.0
+_VALUES_AT_ONCE = 500
+
+
+def in_batches(execute: Execute, sql: str, values: Sequence[object], *first: object) -> list[Any]:
+    """Return the rows for any number of values, which stand for `{list}` and after `first`."""
+    rows: list[Any] = []
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        batch = values[start : start + _VALUES_AT_ONCE]
+        rows += execute(sql.replace("{list}", ", ".join("?" * len(batch))), *first, *batch)
+    return rows
 
 
 class Database(ABC):
@@ -45,6 +56,11 @@ class Database(ABC):
 
     async def scrub(self) -> None:  # noqa: B027
         """Wipe what is left of deleted rows, where that is ours to do. Raises `StoreError`."""
+
+    def glance(self, sql: str, *values: object) -> Sequence[Any]:
+        """Return the rows of one query, as cheaply as can be, and with no second try."""
+        rows: Sequence[Any] = self.run(lambda run: run(sql, *values), writes=False, patience=0)
+        return rows
 
     def describe(self, error: Exception) -> str:
         return " ".join(str(error).split())
@@ -79,6 +95,10 @@ class Database(ABC):
                 warn("store_retried", error)
             return self.retried(attempt, patience)
         except self.errors as error:
-            cause = self.describe(error).rstrip(".")
             # The driver's own exception can quote a password.
-            raise StoreError(f"The store {self.name} cannot be used: {cause}.") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> StoreError:
+        return StoreError(
+            f"The store {self.name} cannot be used: {self.describe(error).rstrip('.')}."
+        )

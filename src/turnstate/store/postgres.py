@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -54,7 +54,7 @@ logging.getLogger("psycopg").addHandler(logging.NullHandler())
 @lru_cache(maxsize=256)
 def _dialect(sql: str) -> bytes:
     now, lock = "date_part('epoch', clock_timestamp())", "pg_advisory_xact_lock"
-    return sql.format(now=now, lock=lock).replace("?", "%s").encode()
+    return sql.format(now=now, lock=lock, for_update="FOR UPDATE").replace("?", "%s").encode()
 
 
 def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> list[Any]:
@@ -93,7 +93,7 @@ class Postgres(Database):
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Any] | None = None
-        self._begin = b""
+        self._begin = self._enter_schema = b""
 
     def may_pass(self, error: BaseException) -> bool:
         """A first connection that fails is more likely a wrong URL than a restart."""
@@ -117,6 +117,18 @@ class Postgres(Database):
             connection.execute(self._begin)
             yield partial(_execute, connection)
 
+    def glance(self, sql: str, *values: object) -> Sequence[Any]:
+        """Send the query with its schema in one message, which is one transaction and one trip."""
+        if self._pool is None:
+            return super().glance(sql, *values)
+        statements = b";".join([self._enter_schema.replace(b"%", b"%%"), _dialect(sql)])
+        try:
+            with self._pool.connection() as connection, psycopg.ClientCursor(connection) as cursor:
+                cursor.execute(statements, values).nextset()
+                return cursor.fetchall()
+        except self.errors as error:
+            raise self._failure(error) from None
+
     def _set_up(self, connection: psycopg.Connection[Any]) -> None:
         """Choose the schema for all later transactions, and bring its tables up to date."""
         connection.execute(_BEGIN)
@@ -124,7 +136,7 @@ class Postgres(Database):
         execute("SELECT {lock}(?)", _SCHEMA_LOCK)
         options = connection.info.options
         chosen = search_path.choose_schema(execute, self._named_schema, options, self.name)
-        enter = _ENTER_SCHEMA.format(Identifier(chosen)).as_bytes(connection)
+        self._enter_schema = enter = _ENTER_SCHEMA.format(Identifier(chosen)).as_bytes(connection)
         connection.execute(enter)
         self._begin = b";".join([_BEGIN.encode(), enter])
         names = [name for (name,) in execute(_TABLES, chosen)]
@@ -138,8 +150,8 @@ class Postgres(Database):
         pool = ConnectionPool(
             kwargs=self._settings,
             min_size=1,
-            # One more than the threads, so that leases are renewed however busy those are.
-            max_size=self.threads + 1,
+            # Two more than the threads, for the renewal of leases and for the watcher.
+            max_size=self.threads + 2,
             timeout=_WAIT_SECONDS,
             reconnect_timeout=_WAIT_SECONDS,
             open=True,

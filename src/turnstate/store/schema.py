@@ -1,15 +1,19 @@
 """The tables of a SQL store, and how those of an earlier release are brought up to date."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
-from turnstate.journal.records import OpenedOnServer, Started
+from turnstate.journal.records import Heard, OpenedOnServer, Started
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store import ledger_migration
+from turnstate.store.base import inbox_key
 from turnstate.store.database import Execute
-from turnstate.store.statements import deletion, journals, lines, runs
+from turnstate.store.line import ending_when_heard
+from turnstate.store.statements import deletion, inboxes, journals, lines, runs
+from turnstate.store.summaries import prompt_start
 from turnstate.support.logs import logged
 
 _FORMAT_1 = (
@@ -111,6 +115,12 @@ _FORMAT_3 = (
     )""",
     "INSERT INTO turnstate_inner_runs "
     "SELECT conversation, digest FROM turnstate_keys WHERE call_id = ''",
+    # For a message that steers: the run that it is left with, or that has taken it in.
+    "ALTER TABLE turnstate_runs ADD COLUMN receiver TEXT",
+    "CREATE INDEX turnstate_runs_by_receiver ON turnstate_runs (receiver) "
+    "WHERE receiver IS NOT NULL",
+    "CREATE INDEX turnstate_runs_active ON turnstate_runs (conversation) "
+    "WHERE kind != 'final' OR epoch IS NOT NULL",
     "ALTER TABLE turnstate_on_server ADD COLUMN kind TEXT NOT NULL DEFAULT 'conversation'",
     "ALTER TABLE turnstate_on_server ADD COLUMN account TEXT NOT NULL DEFAULT ''",
 )
@@ -135,6 +145,49 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
     if found < encoding.FORMAT:
         ledger_migration.enter_all(execute)
         execute("DROP TABLE turnstate_keys")
+        _sort_inboxes(execute)
+
+
+def _sort_inboxes(execute: Execute) -> None:
+    """Tell apart the messages that format 2 kept under ids which a run could have too."""
+    for key, run_id, letter, state in execute(
+        "SELECT inbox.id, run_id, letter, state FROM turnstate_inbox AS inbox "
+        "LEFT JOIN turnstate_runs AS runs ON runs.id = inbox.id "
+        "WHERE letter IS NULL OR letter LIKE ?",
+        '{"tag":"heard"%',
+    ):
+        inboxes.discard(execute, key)
+        if letter is None and state is not None:
+            execute("UPDATE turnstate_runs SET receiver = ? WHERE id = ?", run_id, key)
+        elif key.startswith(f"{run_id}+"):
+            sql = "INSERT INTO turnstate_inbox VALUES (?, ?, ?)"
+            execute(sql, inbox_key(run_id, key, Heard(key, 0, [])), run_id, letter)
+        else:
+            with logged("run_not_indexed", StoreError, run_id=key):
+                _restore_taken_in(execute, key, fold(journals.read(execute, run_id)))
+
+
+def _restore_taken_in(execute: Execute, message_id: str, receiver: Run) -> None:
+    """Give a run back to a message whose own format 2 deleted when it was heard."""
+    for heard in (x for x in receiver.journal if isinstance(x, Heard) and x.id == message_id):
+        start = replace(receiver.start, run_id=message_id, history=[], inherited=None)
+        start = replace(start, at=heard.at, parts=heard.parts, verdicts=heard.verdicts)
+        message = fold([replace(start, if_busy="steer")])
+        ending = replace(ending_when_heard(message), at=heard.at)
+        execute(
+            "INSERT INTO turnstate_runs (id, state, kind, prompt, started_at, updated_at, length, "
+            "owned_until, model, agent, conversation, labels, receiver) "
+            "SELECT ?, ?, 'final', ?, ?, ?, 2, 0, model, agent, conversation, labels, id "
+            "FROM turnstate_runs WHERE id = ?",
+            message_id,
+            ending.dest,
+            prompt_start(start),
+            heard.at,
+            heard.at,
+            receiver.id,
+        )
+        records = encoding.encode([message.start, ending])
+        execute("INSERT INTO turnstate_records VALUES (?, 0, ?)", message_id, records)
 
 
 def _index_all(execute: Execute) -> None:

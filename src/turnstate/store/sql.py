@@ -7,17 +7,20 @@ from typing import Any, TypeVar
 
 from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal.ledger import Ledger
-from turnstate.journal.records import Heard, Letter, OpenedOnServer, Record, Started
+from turnstate.journal.records import Letter, OpenedOnServer, Record, Started
 from turnstate.machine.graph import StepCounts
+from turnstate.run.line import LineMessage, Verdict
 from turnstate.run.state import Run
 from turnstate.store.base import EarlierKeys, Lease, Posting, Store, StoredConversation
 from turnstate.store.commits import Commits
 from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
 from turnstate.store.keeper import Keeper, beat_seconds
-from turnstate.store.refusals import busy, unknown_run
+from turnstate.store.line import Activities
+from turnstate.store.refusals import busy
 from turnstate.store.run_cache import RunCache
 from turnstate.store.statements import deletion, inboxes, ledgers, lineage, lines, listing, runs
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
+from turnstate.store.watcher import Watcher
 from turnstate.support.forks import PerProcess
 from turnstate.support.logs import logged, warn
 from turnstate.support.threads import Threads
@@ -35,6 +38,7 @@ class _Process:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.keeper = Keeper(database)
+        self.watcher = Watcher(database)
         self.cache = RunCache()
         self.threads = Threads("turnstate-store", database.threads)
         self.commits = Commits(database, self.threads)
@@ -91,7 +95,10 @@ class SqlStore(Store):
         return acquired
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
-        return await self._acquire(self._process.commits.write, runs.create, lease, start)
+        stored = await self._acquire(self._process.commits.write, runs.create, lease, start)
+        if stored and lease.arrival:
+            self._tell_owners(lease.arrival.stops)
+        return stored
 
     async def claim(self, lease: Lease) -> list[Record]:
         # Alone, since it fills the cache with what it reads, which a group might yet roll back.
@@ -108,6 +115,7 @@ class SqlStore(Store):
             process.cache.keep_ledger(posting.conversation, posting.ledger, size)
         if is_stop_wanted:
             lease.note_stop()
+        process.watcher.note_change(lease.conversation)
 
     async def confirm(self, lease: Lease) -> None:
         if lease.age < lease.seconds / 2:
@@ -135,22 +143,24 @@ class SqlStore(Store):
     async def add_keys(self, keys: EarlierKeys) -> None:
         await self._run(ledgers.add_keys, keys)
 
-    async def ahead_of(self, run_id: str) -> list[RunSummary]:
-        return await self._run(lines.ahead_of, run_id, writes=False)
+    async def activities(self, conversation: str) -> Activities:
+        return (await self._run(listing.activities, [conversation], writes=False))[conversation]
+
+    def until(
+        self, conversation: str, is_awaited: Callable[[Activities], bool]
+    ) -> asyncio.Future[Activities]:
+        return self._process.watcher.until(conversation, is_awaited)
 
     async def earlier(self, run_id: str) -> Run | None:
         return await self._run(lineage.earlier, self._process.cache, run_id, writes=False)
 
-    async def withdraw(self, lease: Lease) -> None:
-        await self._run(runs.withdraw, lease)
+    async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
+        verdict = await self._process.commits.write(runs.look, lease, message, trigger)
+        self._tell_owners(verdict.stops)
+        return verdict
 
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
-        if isinstance(letter, Heard) and letter.sent_as:
-            await self._run(lines.readdress, letter_id, run_id)
-        elif isinstance(letter, Heard):
-            await self._run(inboxes.post_message, run_id, letter)
-        elif not await self._run(inboxes.post, run_id, letter_id, letter):
-            raise unknown_run(run_id)
+        await self._run(inboxes.post, run_id, letter_id, letter)
 
     async def inbox(self, run_id: str) -> dict[str, Letter]:
         return await self._run(inboxes.read, run_id, writes=False)
@@ -171,6 +181,7 @@ class SqlStore(Store):
         except StoreError as error:
             warn("run_not_released", error, run_id=lease.run_id)
             keeper.keep(lease, keeper.unreleased)
+        self._process.watcher.note_change(lease.conversation)
 
     async def listen_for_tool(self, lease: Lease) -> None:
         if lease.follows_silence and not lease.finds_tool_at_work:
@@ -184,9 +195,11 @@ class SqlStore(Store):
             await self._run(runs.end_work, lease, patience=_RELEASE_SECONDS)
 
     async def ask_to_stop(self, run_id: str) -> None:
-        family = await self._run(runs.ask_to_stop, run_id)
-        for lease in list(self._process.keeper.owned):
-            if lease.run_id in family:
+        self._tell_owners(await self._run(lines.ask_to_stop, run_id))
+
+    def _tell_owners(self, stopped: Collection[str]) -> None:
+        for lease in list(self._process.keeper.owned) if stopped else ():
+            if lease.run_id in stopped:
                 lease.note_stop()
 
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
@@ -207,6 +220,7 @@ class SqlStore(Store):
 
         if is_deleted := await self._run(remove):
             self._process.cache.clear()
+            self._process.watcher.note_change()
             with logged("deleted_rows_not_scrubbed", StoreError):
                 await database.empty_log()
         return is_deleted

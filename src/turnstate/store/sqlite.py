@@ -40,7 +40,7 @@ class _LogInUse(sqlite3.OperationalError):
 
 @lru_cache(maxsize=256)
 def _dialect(sql: str) -> str:
-    return sql.format(now="((julianday('now') - 2440587.5) * 86400)", lock="")
+    return sql.format(now="((julianday('now') - 2440587.5) * 86400)", lock="", for_update="")
 
 
 class _ClosedForForks:

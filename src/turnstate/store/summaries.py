@@ -36,6 +36,8 @@ class RunSummary:
     conversation_id: str = ""
     labels: dict[str, str] = field(default_factory=dict, hash=False)
     """As the run itself was given them."""
+    receiver: str | None = None
+    """For a message that is `taken_in`, the id of the run that has taken it in."""
 
     @property
     def is_interrupted(self) -> bool:

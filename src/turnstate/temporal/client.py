@@ -17,20 +17,20 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
 from turnstate.driver import arguments
-from turnstate.driver.calls import outside
-from turnstate.driver.request import After
-from turnstate.driver.session import Session
-from turnstate.errors import HandedOver, UnknownRun, UsageError
+from turnstate.driver.creation import After
+from turnstate.driver.owner import Owner
+from turnstate.driver.results import received
+from turnstate.errors import UnknownRun, UsageError
 from turnstate.journal.records import Decided, DecisionsRefused, IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.media import Parts
+from turnstate.store.refusals import require_own_run
 from turnstate.temporal.messages import NONCE, TASK_QUEUE, Assignment, Decisions, Status
 from turnstate.temporal.worker import handle_of, is_missing, nonce_of, runtime_of, tell_of_ending
 from turnstate.temporal.workflow import RunWorkflow
 
 T = TypeVar("T")
 
-_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.05, 1.0
 _ANSWER_SECONDS = 10.0
 
 
@@ -83,7 +83,7 @@ class TemporalAgent(Generic[T]):
         )
         if run_id is not None:
             await self._require_own_workflow(run_id)
-        run_id = await Session(self._runtime, self._deps).enqueue(request)
+        run_id = await Owner(self._runtime, self._deps).enqueue(request)
         lease_seconds = self._runtime.plan.limits.lease_seconds
         try:
             await self._client.start_workflow(
@@ -147,23 +147,18 @@ class TemporalAgent(Generic[T]):
 
         For a message that steers, it is the run that the message was left with.
         """
-        pause = _FIRST_POLL_SECONDS
-        while True:
-            try:
-                if stopped := await self._stopped_run(run_id):
-                    return await self._agent.runs.get(stopped)
-            except HandedOver as message:
-                run_id = message.receiver
-            await asyncio.sleep(pause := min(pause * 2, _LAST_POLL_SECONDS))
-
-    async def _stopped_run(self, run_id: str) -> str | None:
         store = self._runtime.store
-        if (summary := await store.summary(run_id)).kind != "working":
-            return run_id
-        for front in (await store.ahead_of(run_id))[:1] if summary.state == "queued" else ():
-            if front.kind == "waiting" and run_id in await store.inbox(front.run_id):
-                return front.run_id
-        return None
+        while True:
+            summary = await store.summary(run_id)
+            if summary.kind != "working" and not summary.receiver:
+                return await self._agent.runs.get(run_id)
+            seen = await store.activities(summary.conversation_id)
+            for front in seen.line[:1] if summary.state == "queued" else ():
+                if front.kind == "waiting" and run_id in await store.inbox(front.run_id):
+                    return await self._agent.runs.get(front.run_id)
+            run_id = summary.receiver or run_id
+            if run_id in seen and seen[run_id].kind == "working":
+                await store.until(summary.conversation_id, seen.__ne__)
 
     async def resume(
         self,
@@ -177,7 +172,7 @@ class TemporalAgent(Generic[T]):
     ) -> Outcome[T]:
         """As `Agent.resume`, on a worker."""
         given = arguments.decisions_of(approve, deny, settle, results, edit)
-        run_id, decisions = await outside.received(
+        run_id, decisions = await received(
             self._runtime, run_id, given, self._deps, take_over=self._take_over
         )
         decided, store = Decided([*decisions]), self._runtime.store
@@ -194,7 +189,7 @@ class TemporalAgent(Generic[T]):
         await self._clear_letters(run_id, sent)
         if not was_taken:
             # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
-            await Session(self._runtime).resume(run_id, decided.decisions)
+            await Owner(self._runtime).resume(run_id, decided.decisions)
         return await self._agent.runs.get(run_id)
 
     async def _clear_letters(self, run_id: str, sent: Decisions) -> str | None:
@@ -213,7 +208,7 @@ class TemporalAgent(Generic[T]):
 
     async def cancel(self, run_id: str) -> Outcome[T]:
         """As `Agent.cancel`, through the run's workflow."""
-        if (summary := await self._runtime.store.summary(run_id)).kind != "final":
+        if (summary := require_own_run(await self._runtime.store.summary(run_id))).kind != "final":
             if summary.parent:
                 raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
             await self._require_own_workflow(run_id)

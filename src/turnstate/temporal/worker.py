@@ -18,10 +18,9 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from turnstate.agent import Agent
 from turnstate.driver.arguments import resuming
-from turnstate.driver.owner import keep_alive
+from turnstate.driver.owner import Owner, keep_alive
 from turnstate.driver.runtime import Runtime
-from turnstate.driver.session import Neighbours, Session
-from turnstate.errors import HandedOver, RunBusy, TurnstateError, UnknownRun, UsageError
+from turnstate.errors import RunBusy, TurnstateError, UnknownRun, UsageError
 from turnstate.journal.records import Decided, DecisionsRefused
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
@@ -60,8 +59,8 @@ async def is_missing(store: Store, run_id: str, nonce: str | None) -> bool:
     """Whether the store lacks the run with that nonce. Without one, any run of that id counts."""
     try:
         return nonce not in (await nonce_of(store, run_id), None)
-    except UnknownRun as error:
-        return not isinstance(error, HandedOver)
+    except UnknownRun:
+        return True
 
 
 def worker(
@@ -87,7 +86,6 @@ def worker(
 
     if deps_for or deps is not None or runtime.deps_for is None:
         runtime = replace(runtime, deps_for=deps_of_worker)
-    neighbours = Neighbours(partial(tell_of_ending, client))
 
     @activity.defn(name="turnstate.advance")
     async def advance(step: Step) -> Status:
@@ -97,8 +95,8 @@ def worker(
                 if await is_missing(runtime.store, step.run_id, step.nonce):
                     return Status(ERASED, is_final=True, is_working=False)
                 async with _refusal_through_inbox(runtime.store, step):
-                    session = Session(runtime, neighbours=neighbours)
-                    return await _advance(session, runtime, step, take_over)
+                    owner = Owner(runtime, on_superseded=partial(tell_of_ending, client))
+                    return await _advance(owner, runtime, step, take_over)
         finally:
             beating.cancel()
 
@@ -169,8 +167,8 @@ async def _beat() -> None:
         activity.heartbeat()
 
 
-async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Status:
-    work = keep_alive(_work(session, runtime, step, take_over))
+async def _advance(owner: Owner, runtime: Runtime, step: Step, take_over: bool) -> Status:
+    work = keep_alive(_work(owner, runtime, step, take_over))
     try:
         run = await asyncio.shield(work)
     except asyncio.CancelledError:
@@ -178,7 +176,7 @@ async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bo
         # and the next try finds it busy or done; only a worker that stops has to let go of it.
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         if activity.is_worker_shutdown():
-            session.leave()
+            owner.leave()
             await asyncio.wait([work])
         raise
     if run.id != step.run_id:
@@ -193,9 +191,7 @@ async def _advance(session: Session, runtime: Runtime, step: Step, take_over: bo
 
 async def _status_of_steering(runtime: Runtime, message_id: str, receiver: Run) -> Status:
     """Until the receiver has heard it, the message may still need a run of its own."""
-    try:
-        await runtime.store.summary(message_id)
-    except HandedOver:
+    if (await runtime.store.summary(message_id)).receiver:
         return Status(receiver.state, is_final=True, is_working=False, length=len(receiver.journal))
     raise RunBusy(f"The message lies in the inbox of run {receiver.id!r}.")
 
@@ -217,14 +213,14 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
     return False
 
 
-async def _work(session: Session, runtime: Runtime, step: Step, take_over: bool) -> Run:
+async def _work(owner: Owner, runtime: Runtime, step: Step, take_over: bool) -> Run:
     if step.cancels:
-        return await session.cancel(step.run_id)
+        return await owner.cancel(step.run_id)
     if step.decisions and step.decisions.letter:
         letter = (await runtime.store.inbox(step.run_id)).get(step.decisions.letter)
         if not isinstance(letter, Decided):
             raise UsageError("The decisions are not in the run's inbox. Use TemporalAgent.resume.")
-        return await session.resume(step.run_id, letter.decisions, take_over)
+        return await owner.resume(step.run_id, letter.decisions, take_over)
     waiting = fold(await runtime.store.read(step.run_id)).waiting if step.expired else ()
     deny = {call.id: "Nobody answered in time." for call in waiting if call.id in step.expired}
-    return await resuming(step.run_id, (), deny, None, take_over)(session)
+    return await resuming(step.run_id, (), deny, None, take_over)(owner)

@@ -10,8 +10,10 @@ from turnstate.journal.beginnings import Duty
 from turnstate.journal.ledger import LedgerInMemory
 from turnstate.journal.records import Admitted, Letter, OpenedOnServer, Record, Started, Transition
 from turnstate.run.folding import fold
+from turnstate.run.line import SET_ASIDE, TAKEN_IN, Activity
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
+from turnstate.store.line import Activities, Line
 from turnstate.store.refusals import unended_before
 from turnstate.store.summaries import ConversationSummary, RunSummary, prompt_start
 
@@ -31,18 +33,38 @@ class Entry:
     """The run before it when it joined a line. `after=` brings the earlier run along itself."""
     inner: "list[Entry]" = field(default_factory=list)
     inbox: dict[str, Letter] = field(default_factory=dict)
-    heard: list[str] = field(default_factory=list)
+    heard: set[str] = field(default_factory=set)
+    """The ids of the messages from `send` that it has heard."""
+    place: int | None = None
+    receiver: str | None = None
 
     @property
     def has_ended(self) -> bool:
         return self.step is not None and self.step.kind == "final"
 
     @property
+    def state(self) -> str:
+        return self.step.dest if self.step else "ready"
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(
+            self.start.run_id,
+            self.place,
+            self.state,
+            self.step.kind if self.step else "working",
+            len(self.records),
+            (self.step or self.start).at,
+            self.owner is not None,
+            self.is_stop_asked,
+        )
+
+    @property
     def summary(self) -> RunSummary:
         start, step = self.start, self.step
         return RunSummary(
             start.run_id,
-            step.dest if step else "ready",
+            self.state,
             step.kind if step else "working",
             f"{start.protocol}:{start.model}",
             prompt_start(start),
@@ -54,12 +76,19 @@ class Entry:
             self.at_work is not None,
             start.conversation_id,
             dict(start.labels),
+            self.receiver if self.state == TAKEN_IN else None,
         )
 
     def family(self) -> "Iterator[Entry]":
         yield self
         for entry in self.inner:
             yield from entry.family()
+
+    def ask_to_stop(self) -> None:
+        for entry in self.family():
+            entry.is_stop_asked = entry.is_asked_for = True
+            if entry.owner:
+                entry.owner.note_stop()
 
     def as_run(self) -> Run:
         run = fold(self.records)
@@ -82,13 +111,15 @@ class Entry:
 
 
 @dataclass(eq=False)
-class Kept:
+class Kept(Line):
     """A conversation, for as long as the store has any run of it."""
 
     id: str
     in_memory: LedgerInMemory
     entries: dict[str, Entry] = field(default_factory=dict)
     line: list[Entry] = field(default_factory=list)
+    active: dict[str, Entry] = field(default_factory=dict)
+    """Those of the entries that have not ended, or that have an owner."""
     labels: dict[tuple[str, str], None] = field(default_factory=dict)
     """In the order in which they were last given."""
     on_server: set[OpenedOnServer] = field(default_factory=set)
@@ -119,33 +150,66 @@ class Kept:
                 nonces.add(run.start.nonce)
         return nonces
 
-    def unended(self, before: Entry | None = None) -> list[Entry]:
-        ahead = self.line[: self.line.index(before)] if before else self.line
-        return [entry for entry in ahead if not entry.has_ended]
+    def activities(self) -> Activities:
+        return Activities(entry.activity for entry in self.active.values())
+
+    def journal(self, run_id: str) -> list[Record]:
+        return self.entries[run_id].records
+
+    def stop(self, run_id: str) -> None:
+        self.entries[run_id].ask_to_stop()
+
+    def post(self, message_id: str, receiver: str) -> None:
+        self.entries[message_id].receiver = receiver
+
+    def set_aside(self, message_id: str, ending: Transition) -> None:
+        entry = self.entries[message_id]
+        entry.records.append(ending)
+        entry.step, entry.owner = ending, None
+        self.in_memory.driven.discard(message_id)
+        self._leave_line(entry, is_in_histories=False)
+        entry.follows = None
 
     def add(self, entry: Entry, *, is_in_line: bool) -> None:
-        self.entries[entry.start.run_id] = entry
-        self.line += [entry] * is_in_line
+        self.entries[entry.start.run_id] = self.active[entry.start.run_id] = entry
+        if is_in_line:
+            entry.place = (self.line[-1].place or 0) + 1 if self.line else 1
+            self.line.append(entry)
         for label in entry.start.labels.items():
             self.labels.pop(label, None)
             self.labels[label] = None
 
-    def remove(self, entry: Entry, *, is_in_histories: bool) -> None:
+    def remove(self, entry: Entry) -> None:
         del self.entries[entry.start.run_id]
-        self.line = [other for other in self.line if other is not entry]
-        for other in self.entries.values():
-            other.inbox.pop(entry.start.run_id, None)
-            if other.follows is entry and not is_in_histories:
+        self._leave_line(entry, is_in_histories=entry.has_ended)
+
+    def _leave_line(self, entry: Entry, *, is_in_histories: bool) -> None:
+        self.active.pop(entry.start.run_id, None)
+        self.line, entry.place = [other for other in self.line if other is not entry], None
+        for other in () if is_in_histories else self.entries.values():
+            if other.follows is entry:
                 other.follows = entry.follows
         if not self.line:
-            self.line = [x for x in self.entries.values() if not x.start.parent][-1:]
+            # A conversation is found by its line, so a branch takes the place of one that is gone.
+            self.line = self.branches()[-1:]
+            for branch in self.line:
+                branch.place = 1
+
+    def branches(self) -> list[Entry]:
+        others = (x for x in self.entries.values() if x.place is None and not x.start.parent)
+        return [entry for entry in others if entry.state not in SET_ASIDE]
 
     @property
     def summary(self) -> ConversationSummary:
         first, latest = self.line[0].summary, self.line[-1].summary
-        state = next((entry.summary for entry in self.unended()), latest).state
+        unended = self.activities().line
         return ConversationSummary(
-            *(self.id, state, latest.agent, first.prompt, first.started_at, latest.updated_at),
+            self.id,
+            unended[0].state if unended else latest.state,
+            latest.agent,
+            first.prompt,
+            first.started_at,
+            latest.updated_at,
             dict(self.labels.keys()),
             latest.cursor,
         )

@@ -1,12 +1,12 @@
 """The store's interface, on plain objects."""
 
+import asyncio
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from turnstate.errors import HandedOver
 from turnstate.journal.ledger import Ledger, LedgerInMemory
 from turnstate.journal.records import (
     Heard,
@@ -18,6 +18,7 @@ from turnstate.journal.records import (
 )
 from turnstate.journal.rulings import TaskMoved
 from turnstate.machine.graph import StepCounts
+from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.run.state import Run
 from turnstate.store import base
 from turnstate.store.base import (
@@ -29,19 +30,20 @@ from turnstate.store.base import (
     Store,
     StoredConversation,
 )
+from turnstate.store.line import Activities, verdict_for_missing
 from turnstate.store.memory.entries import Entry, Kept
 from turnstate.store.refusals import (
     busy,
-    check_beginnable,
     check_deletable,
     check_idle,
-    check_joinable,
     ended,
+    require_own_run,
     unknown_conversation,
     unknown_run,
 )
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary, position_of
 from turnstate.support.forks import PerProcess
+from turnstate.support.waiters import Waiters
 
 # A repeated approval or cancellation should still find the run that it ended.
 _RECENT_ENDINGS = 256
@@ -59,8 +61,7 @@ class MemoryStore(Store):
         self._entries: dict[str, Entry] = {}
         self._ended: deque[Entry] = deque()
         self._conversations: dict[str, Kept] = {}
-        self._receivers: dict[str, str] = {}
-        """The run that heard each message which steered."""
+        self._waiters = Waiters[Activities]()
         self._left_on_servers: dict[str, set[OpenedOnServer]] = {}
         """By conversation, from runs that have been deleted."""
         self._keys: dict[str, set[str]] = {}
@@ -68,20 +69,19 @@ class MemoryStore(Store):
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         with _LOCK.get():
-            if start.run_id in self._entries or start.run_id in self._receivers:
-                return None
+            if same := self._entries.get(start.run_id):
+                if same.state != WITHDRAWN:
+                    return None
+                self._forget(same)
             outer = None if start.parent is None else self._entry(start.parent)
-            name = start.conversation_id
+            lease.conversation = name = start.conversation_id
             kept = self._conversations.get(name) or Kept(name, start.in_memory)
             latest = kept.line[-1] if kept.line else None
-            unended = kept.unended() if start.if_busy else []
-            if latest and start.if_busy:
-                check_joinable(start, lease.seconds, [x.summary for x in unended])
-            if latest is None:
-                check_beginnable(start)
-            else:
+            summary = latest.summary if latest else None
+            start, lease.arrival = kept.arrive(start, summary, lease.seconds)
+            if latest:
                 is_named = is_named or latest.is_named
-                start = replace(base.later_than(start, latest.summary), in_memory=kept.in_memory)
+                start = replace(start, in_memory=kept.in_memory)
             is_named = is_named or start.is_chat or bool(start.labels)
             entry = Entry(start, [start], is_named, lease, start.duty)
             entry.follows = latest if start.if_busy else None
@@ -93,8 +93,8 @@ class MemoryStore(Store):
                 kept.in_memory.ledger = kept.in_memory.ledger.with_missing(earlier.ledger)
             if outer:
                 outer.inner.append(entry)
-            if unended and start.if_busy == "steer":
-                unended[0].inbox[start.run_id] = base.as_letter(start)
+            if lease.arrival:
+                kept.carry_out(start.run_id, lease.arrival)
             self._entries[start.run_id], self._conversations[name] = entry, kept
             return start
 
@@ -103,7 +103,8 @@ class MemoryStore(Store):
             entry = self._entry(lease.run_id)
             if entry.owner:
                 raise busy(lease.run_id)
-            entry.owner = lease
+            entry.owner, lease.conversation = lease, entry.start.conversation_id
+            self._kept(entry).active[lease.run_id] = entry
             entry.start.in_memory.driven.add(lease.run_id)
             lease.is_stop_asked = entry.is_stop_asked
             lease.finds_tool_at_work = entry.at_work is not None
@@ -115,7 +116,7 @@ class MemoryStore(Store):
         with _LOCK.get():
             if len((entry := self._owned(lease)).records) != sequence:
                 raise busy(lease.run_id)
-            if entry.inbox or lease.messages_seen:
+            if entry.inbox or lease.messages_seen or len(self._kept(entry).active) > 1:
                 base.require_messages_seen(lease, records, lambda: self._inbox(entry))
             if posting:
                 self._post(entry.start.in_memory, posting)
@@ -127,43 +128,59 @@ class MemoryStore(Store):
             for record in records:
                 if isinstance(record, Heard | OpenedOnServer):
                     self._note(entry, record)
+            self._tell_waiters(lease.conversation)
 
     def _note(self, entry: Entry, record: Heard | OpenedOnServer) -> None:
         if isinstance(record, OpenedOnServer):
             self._kept(entry).on_server.add(record)
+        elif record.sent_as:
+            self._kept(entry).take_in(record.id, entry.start.run_id)
         else:
-            if sent := self._kept(entry).entries.get(record.id):
-                self._forget(sent, is_in_histories=False)
             entry.inbox.pop(record.id, None)
-            entry.heard.append(record.id)
-            self._receivers[record.id] = entry.start.run_id
+            entry.heard.add(record.id)
 
-    async def ahead_of(self, run_id: str) -> list[RunSummary]:
+    async def activities(self, conversation: str) -> Activities:
         with _LOCK.get():
-            entry = self._entry(run_id)
-            return [ahead.summary for ahead in self._kept(entry).unended(entry)]
+            return self._activities(conversation)
+
+    def _activities(self, conversation: str) -> Activities:
+        kept = self._conversations.get(conversation)
+        return kept.activities() if kept else Activities()
+
+    def until(
+        self, conversation: str, is_awaited: Callable[[Activities], bool]
+    ) -> asyncio.Future[Activities]:
+        with _LOCK.get():
+            future = self._waiters.add(conversation, is_awaited)
+            self._tell_waiters(conversation)
+            return future
+
+    def _tell_waiters(self, conversation: str) -> None:
+        if conversation in self._waiters:
+            self._waiters.tell(conversation, self._activities(conversation))
 
     async def earlier(self, run_id: str) -> Run | None:
         with _LOCK.get():
             return self._entry(run_id).earlier()
 
-    async def withdraw(self, lease: Lease) -> None:
+    async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         with _LOCK.get():
-            if receiver := self._receivers.get(lease.run_id):
-                raise HandedOver(lease.run_id, receiver)
-            if lease.run_id in self._entries and not (entry := self._owned(lease)).has_ended:
+            entry = self._entries.get(lease.run_id)
+            if entry is None or entry.start.nonce != message.start.nonce:
+                return verdict_for_missing(lease.run_id, trigger)
+            if entry.state == TAKEN_IN:
+                return Verdict(TAKEN_IN, receiver=entry.receiver)
+            kept = self._kept(self._owned(lease))
+            verdict = kept.look(message, trigger, lease.seconds)
+            if not kept.line:
                 self._forget(entry)
+            return verdict
 
     async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
         with _LOCK.get():
-            steers = isinstance(letter, Heard) and letter.sent_as
-            if letter_id in self._receivers or (steers and letter_id not in self._entries):
+            if letter_id in (entry := self._entry(run_id)).heard:
                 return
-            if (
-                (entry := self._entry(run_id)).has_ended
-                and isinstance(letter, Heard)
-                and not steers
-            ):
+            if entry.has_ended and isinstance(letter, Heard):
                 raise ended(run_id)
             entry.inbox.setdefault(letter_id, letter)
 
@@ -172,12 +189,10 @@ class MemoryStore(Store):
             return self._inbox(entry) if (entry := self._entries.get(run_id)) else {}
 
     def _inbox(self, entry: Entry) -> dict[str, Letter]:
-        return {
-            letter_id: letter
-            for letter_id, letter in entry.inbox.items()
-            if not (sent := self._entries.get(letter_id))
-            or not (sent.is_stop_asked or sent.has_ended)
-        }
+        others = self._kept(entry).active.values()
+        left = (x for x in others if x.receiver == entry.start.run_id)
+        steering = (x.start for x in left if not (x.is_stop_asked or x.has_ended))
+        return {start.run_id: base.as_letter(start) for start in steering} | entry.inbox
 
     async def discard(self, letter_id: str) -> None:
         with _LOCK.get():
@@ -227,19 +242,24 @@ class MemoryStore(Store):
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
         with _LOCK.get():
             entry = self._entries.get(lease.run_id)
-            if not (entry and entry.owner is lease):
-                return
-            entry.start.in_memory.driven.discard(lease.run_id)
-            entry.owner = None
-            entry.at_work = lease if is_tool_at_work else entry.at_work
-            if entry.is_named or entry.start.parent is not None:
-                return
-            if not entry.is_asked_for:
-                self._forget(entry)
-            elif entry.summary.kind == "final":
-                self._ended.append(entry)
-                if len(self._ended) > _RECENT_ENDINGS:
-                    self._forget(self._ended.popleft())
+            if entry and entry.owner is lease:
+                entry.at_work = lease if is_tool_at_work else entry.at_work
+                self._let_go(entry)
+            self._tell_waiters(lease.conversation)
+
+    def _let_go(self, entry: Entry) -> None:
+        entry.start.in_memory.driven.discard(entry.start.run_id)
+        entry.owner = None
+        if entry.has_ended:
+            del self._kept(entry).active[entry.start.run_id]
+        if entry.is_named or entry.start.parent is not None:
+            return
+        if not entry.is_asked_for:
+            self._forget(entry)
+        elif entry.has_ended:
+            self._ended.append(entry)
+            if len(self._ended) > _RECENT_ENDINGS:
+                self._forget(self._ended.popleft())
 
     async def end_work(self, lease: Lease) -> None:
         if (entry := self._entries.get(lease.run_id)) and entry.at_work is lease:
@@ -247,10 +267,7 @@ class MemoryStore(Store):
 
     async def ask_to_stop(self, run_id: str) -> None:
         with _LOCK.get():
-            for entry in self._entry(run_id).family():
-                entry.is_stop_asked = entry.is_asked_for = True
-                if entry.owner:
-                    entry.owner.note_stop()
+            self._entry(run_id).ask_to_stop()
 
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
         return self._entry(run_id).records[start:]
@@ -268,6 +285,7 @@ class MemoryStore(Store):
                 for run in runs
                 if query.labels.items() <= run.labels.items()
                 and query.conversation in (None, run.conversation_id)
+                and (query.states or run.state not in SET_ASIDE)
                 and not (query.is_stuck and (run.kind == "final" or run.has_owner or run.parent))
             ),
         )
@@ -296,9 +314,7 @@ class MemoryStore(Store):
     async def read_conversation(self, conversation: str) -> StoredConversation:
         with _LOCK.get():
             kept = self._conversation(conversation)
-            line = {*kept.line}
-            branches = [x for x in kept.entries.values() if not (x in line or x.start.parent)]
-            runs = ([entry.as_run() for entry in part] for part in (kept.line, branches))
+            runs = ([entry.as_run() for entry in part] for part in (kept.line, kept.branches()))
             return StoredConversation(kept.summary, next(runs), next(runs), kept.in_memory.ledger)
 
     async def delete_conversation(
@@ -335,7 +351,7 @@ class MemoryStore(Store):
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
         with _LOCK.get():
-            if (entry := self._entry(run_id)).start.parent is not None:
+            if require_own_run((entry := self._entry(run_id)).summary).parent is not None:
                 return False
             check_deletable([member.summary for member in entry.family()], force)
             if opened := (kept := self._kept(entry)).on_server:
@@ -343,23 +359,27 @@ class MemoryStore(Store):
             self._forget(entry)
             kept.deleted[entry.start.nonce] = {member.start.nonce for member in entry.family()}
             kept.detach_deleted()
+            self._tell_waiters(kept.id)
             return True
 
-    def _forget(self, entry: Entry, *, is_in_histories: bool = True) -> None:
-        if self._entries.get(entry.start.run_id) is not entry:
+    def _forget(self, entry: Entry) -> None:
+        if self._entries.get(run_id := entry.start.run_id) is not entry:
             return
         kept = self._kept(entry)
-        for member in entry.family():
+        left_with_it = [x for x in kept.entries.values() if x.receiver == run_id]
+        for member in [*entry.family(), *(x for x in left_with_it if x.state == TAKEN_IN)]:
             self._unlist(member)
-            kept.remove(member, is_in_histories=is_in_histories and member.has_ended)
-        if not kept.entries:
+            kept.remove(member)
+        for message in left_with_it:
+            message.receiver = None
+        if not kept.line:
+            for member in kept.entries.values():
+                self._unlist(member)
             del self._conversations[kept.id]
 
     def _unlist(self, entry: Entry) -> None:
         del self._entries[entry.start.run_id]
         entry.start.in_memory.driven.discard(entry.start.run_id)
-        for message_id in entry.heard:
-            del self._receivers[message_id]
         if entry.is_asked_for and entry in self._ended:
             self._ended.remove(entry)
 
@@ -373,8 +393,7 @@ class MemoryStore(Store):
 
     def _entry(self, run_id: str) -> Entry:
         if (entry := self._entries.get(run_id)) is None:
-            receiver = self._receivers.get(run_id)
-            raise HandedOver(run_id, receiver) if receiver else unknown_run(run_id)
+            raise unknown_run(run_id)
         return entry
 
     def _owned(self, lease: Lease) -> Entry:

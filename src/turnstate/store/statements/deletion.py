@@ -5,9 +5,15 @@ from collections.abc import Collection, Sequence
 
 from turnstate.errors import UnknownRun
 from turnstate.journal.records import OpenedOnServer
+from turnstate.run.line import TAKEN_IN
 from turnstate.store.database import Execute
-from turnstate.store.refusals import check_deletable, check_idle, unknown_conversation
-from turnstate.store.statements import inboxes, ledgers, lines, listing
+from turnstate.store.refusals import (
+    check_deletable,
+    check_idle,
+    require_own_run,
+    unknown_conversation,
+)
+from turnstate.store.statements import ledgers, lines, listing
 
 _BY_CONVERSATION = (
     "turnstate_ledger",
@@ -40,7 +46,7 @@ def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) ->
         if deleted:
             return True
         raise
-    if lines.conversation_of(execute, runs[0].parent):
+    if lines.conversation_of(execute, require_own_run(runs[0]).parent):
         return False
     check_deletable(runs, force)
     remove(execute, conversation, family)
@@ -50,7 +56,9 @@ def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) ->
 
 def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
     for run_id in run_ids:
-        execute("DELETE FROM turnstate_inbox WHERE run_id = ? OR id = ?", run_id, run_id)
+        execute("DELETE FROM turnstate_inbox WHERE run_id = ?", run_id)
+        remove_set_aside(execute, f"receiver = ? AND state = '{TAKEN_IN}'", run_id)
+        execute("UPDATE turnstate_runs SET receiver = NULL WHERE receiver = ?", run_id)
         _hide(execute, conversation, run_id)
     # Those that nothing follows, again and again. A run that has not ended is in no history.
     # An inner run stays as long as its outer one, since later runs know what it looked up.
@@ -69,8 +77,8 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
     # A conversation is found by its line, so a branch takes the place of one that is gone.
     if not lines.latest_in(execute, conversation)[0] and not execute(
         "UPDATE turnstate_runs SET place = 1 WHERE id = (SELECT id FROM turnstate_runs "
-        "WHERE conversation = ? AND NOT is_deleted ORDER BY parent IS NULL DESC, started_at DESC "
-        "LIMIT 1) RETURNING 1",
+        f"WHERE conversation = ? AND NOT is_deleted AND {listing.HAS_TURN} "
+        "ORDER BY parent IS NULL DESC, started_at DESC LIMIT 1) RETURNING 1",
         conversation,
     ):
         _erase_conversation(execute, conversation)
@@ -80,12 +88,21 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
         execute(_ERASE_JOURNAL, run_id)
 
 
-def remove_heard(execute: Execute, conversation: str, message_id: str, receiver: str) -> None:
-    """The message is in its receiver's journal now."""
-    if _unlist(execute, conversation, message_id):
+def leave_histories(execute: Execute, conversation: str, message_id: str) -> None:
+    """Let the runs behind a message that has left the line follow the run before it."""
+    ((follows,),) = execute("SELECT follows FROM turnstate_runs WHERE id = ?", message_id)
+    execute("UPDATE turnstate_runs SET follows = NULL WHERE id = ?", message_id)
+    _relink(execute, conversation, message_id, follows)
+    if not lines.latest_in(execute, conversation)[0]:
+        remove(execute, conversation, [])
+
+
+def remove_set_aside(execute: Execute, condition: str, *values: object) -> None:
+    """Remove messages that were taken in or withdrawn. No other run needs them."""
+    sql = f"DELETE FROM turnstate_runs WHERE NOT {listing.HAS_TURN} AND {condition} RETURNING id"
+    for (message_id,) in execute(sql, *values):
         execute(_ERASE_JOURNAL, message_id)
-    inboxes.discard(execute, message_id)
-    inboxes.post(execute, receiver, message_id, None)
+        execute("DELETE FROM turnstate_inbox WHERE run_id = ?", message_id)
 
 
 def _hide(execute: Execute, conversation: str, run_id: str) -> None:
@@ -93,7 +110,7 @@ def _hide(execute: Execute, conversation: str, run_id: str) -> None:
     hidden = f"\x01{secrets.token_hex(12)}"
     execute(
         "UPDATE turnstate_runs SET id = ?, is_deleted = TRUE, prompt = '', labels = NULL, "
-        "place = NULL, epoch = NULL WHERE id = ?",
+        "place = NULL, epoch = NULL, receiver = NULL WHERE id = ?",
         *(hidden, run_id),
     )
     execute("UPDATE turnstate_records SET run_id = ? WHERE run_id = ?", hidden, run_id)

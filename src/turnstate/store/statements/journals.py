@@ -1,18 +1,16 @@
 """Read journals as they are stored."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
 from turnstate.journal.records import Record, Started
-from turnstate.store.database import Execute
+from turnstate.store.database import Execute, in_batches
+from turnstate.store.refusals import unknown_run
 from turnstate.store.run_cache import Version
 from turnstate.store.statements import listing
-
-_AT_ONCE = 500
 
 
 def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
@@ -25,13 +23,13 @@ def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
         # It is there after all. On PostgreSQL, it may have been begun between two statements.
         rows = execute(sql, run_id, start)
     if not (rows or start):
-        raise listing.missing(execute, run_id)
+        raise unknown_run(run_id)
     return decoded(run_id, rows, start)
 
 
 def versions_of(execute: Execute, run_ids: Sequence[str]) -> list[Version]:
-    sql = "SELECT id, started_at, updated_at FROM turnstate_runs WHERE id IN ({})"
-    return [tuple(row) for row in _for_each(execute, sql, run_ids)]
+    sql = "SELECT id, started_at, updated_at FROM turnstate_runs WHERE id IN ({list})"
+    return [tuple(row) for row in in_batches(execute, sql, run_ids)]
 
 
 def rows_of(execute: Execute, run_ids: Sequence[str]) -> dict[Version, list[tuple[int, str]]]:
@@ -39,18 +37,12 @@ def rows_of(execute: Execute, run_ids: Sequence[str]) -> dict[Version, list[tupl
     sql = (
         "SELECT id, started_at, updated_at, position, records "
         "FROM turnstate_runs JOIN turnstate_records ON run_id = id "
-        "WHERE id IN ({}) ORDER BY position"
+        "WHERE id IN ({list}) ORDER BY position"
     )
     rows = defaultdict(list)
-    for row in _for_each(execute, sql, run_ids):
+    for row in in_batches(execute, sql, run_ids):
         rows[row[:3]].append(row[3:])
     return rows
-
-
-def _for_each(execute: Execute, sql: str, run_ids: Sequence[str]) -> Iterator[Any]:
-    for first in range(0, len(run_ids), _AT_ONCE):
-        batch = run_ids[first : first + _AT_ONCE]
-        yield from execute(sql.format(", ".join("?" * len(batch))), *batch)
 
 
 def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> list[Record]:

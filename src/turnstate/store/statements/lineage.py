@@ -9,7 +9,7 @@ from turnstate.run.folding import fold, with_earlier
 from turnstate.run.state import Run
 from turnstate.store.base import StoredConversation
 from turnstate.store.database import Execute
-from turnstate.store.refusals import unended_before, unknown_conversation
+from turnstate.store.refusals import unended_before, unknown_conversation, unknown_run
 from turnstate.store.run_cache import Cached, RunCache
 from turnstate.store.statements import journals, ledgers, lines, listing
 from turnstate.store.summaries import Query
@@ -52,7 +52,8 @@ def read_conversation(execute: Execute, cache: RunCache, conversation: str) -> S
     line, branches = list[Run](), list[Run]()
     for run_id, started_at, updated_at, place in execute(
         "SELECT id, started_at, updated_at, place FROM turnstate_runs WHERE conversation = ? "
-        "AND NOT is_deleted AND (parent IS NULL OR place > 0) ORDER BY place DESC, started_at DESC",
+        f"AND NOT is_deleted AND (parent IS NULL OR place > 0) AND {listing.HAS_TURN} "
+        "ORDER BY place DESC, started_at DESC",
         conversation,
     ):
         run = cached.run if (cached := cache.get((run_id, started_at, updated_at))) else None
@@ -74,7 +75,7 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
     depth = _FIRST_DEPTH
     while True:
         if not (chain := execute(_CHAIN, run_id, depth)):
-            raise listing.missing(execute, run_id)
+            raise unknown_run(run_id)
         known = [cache.get(row[:3]) for row in chain[skipped:]]
         if any(known) or not chain[-1][4]:
             break

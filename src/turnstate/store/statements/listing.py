@@ -1,21 +1,22 @@
 """Find runs and conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
-from turnstate.errors import HandedOver, UnknownRun
 from turnstate.journal.encoding import steps_in
 from turnstate.journal.records import Started
 from turnstate.machine.graph import StepCounts
-from turnstate.store.database import Execute
+from turnstate.run.line import SET_ASIDE, TAKEN_IN, Activity
+from turnstate.store.database import Execute, in_batches
+from turnstate.store.line import Activities
 from turnstate.store.refusals import unknown_run
-from turnstate.store.statements import inboxes
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary, cursor_at
 
 _RUNS = (
     "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
-    "parent, at_work_until > {now}, conversation, labels FROM turnstate_runs AS runs "
-    "WHERE NOT is_deleted"
+    "parent, at_work_until > {now}, conversation, labels, receiver "
+    "FROM turnstate_runs AS runs WHERE NOT is_deleted"
 )
 _LINE = "FROM turnstate_runs AS other WHERE other.conversation = runs.conversation AND other.place"
 _STATE = f"coalesce((SELECT state {_LINE} > 0 AND kind != 'final' ORDER BY place LIMIT 1), state)"
@@ -25,6 +26,13 @@ _CONVERSATIONS = (
     f"(SELECT started_at {_LINE} > 0 ORDER BY place LIMIT 1), updated_at, started_at, id "
     f"FROM turnstate_runs AS runs WHERE place > 0 AND NOT EXISTS (SELECT 1 {_LINE} > runs.place)"
 )
+_ACTIVITIES = (
+    "SELECT conversation, id, place, state, kind, length, updated_at, owned_until > {now}, "
+    "is_stop_wanted FROM turnstate_runs WHERE (kind != 'final' OR epoch IS NOT NULL) "
+    "AND conversation IN "
+)
+HAS_TURN = f"state NOT IN {SET_ASIDE}"
+"""The condition that leaves out the messages which were taken in or withdrawn."""
 _Filters = list[tuple[Any, ...]]
 
 
@@ -44,11 +52,10 @@ def note_labels(execute: Execute, start: Started) -> None:
 
 
 def _summary(row: Any) -> RunSummary:
-    *fields, has_owner, agent, parent, is_at_work, conversation, text = row
-    labels = dict(line.split("\t") for line in (text or "").split("\n") if line)
-    return RunSummary(
-        *fields, bool(has_owner), agent, parent, bool(is_at_work), conversation, labels
-    )  # type: ignore[call-arg]
+    *fields, has_owner, agent, parent, is_at_work, conversation, labels, receiver = row
+    run = RunSummary(*fields, bool(has_owner), agent, parent, bool(is_at_work), conversation)  # type: ignore[call-arg]
+    run.labels.update(dict(line.split("\t") for line in (labels or "").split("\n") if line))
+    return replace(run, receiver=receiver) if run.state == TAKEN_IN else run
 
 
 def runs_where(execute: Execute, condition: str, *values: object) -> list[RunSummary]:
@@ -58,12 +65,14 @@ def runs_where(execute: Execute, condition: str, *values: object) -> list[RunSum
 def summary(execute: Execute, run_id: str) -> RunSummary:
     for run in runs_where(execute, "id = ?", run_id):
         return run
-    raise missing(execute, run_id)
+    raise unknown_run(run_id)
 
 
-def missing(execute: Execute, run_id: str) -> UnknownRun:
-    receiver = inboxes.receiver_of(execute, run_id)
-    return HandedOver(run_id, receiver) if receiver else unknown_run(run_id)
+def activities(execute: Execute, conversations: Collection[str]) -> dict[str, Activities]:
+    found = {conversation: Activities() for conversation in conversations}
+    for conversation, *fields in in_batches(execute, _ACTIVITIES + "({list})", [*conversations]):
+        found[conversation][fields[0]] = Activity(*fields)
+    return found
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:
@@ -71,8 +80,10 @@ def find(execute: Execute, query: Query) -> list[RunSummary]:
         ("replace(labels, ?, '') != labels", as_text({name: value}))
         for name, value in query.labels.items()
     ]
-    stuck = " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL" * query.is_stuck
-    return list(map(_summary, _page(execute, _RUNS + stuck, query, "state", own_labels)))
+    sql = _RUNS if query.states else f"{_RUNS} AND {HAS_TURN}"
+    if query.is_stuck:
+        sql += " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL"
+    return list(map(_summary, _page(execute, sql, query, "state", own_labels)))
 
 
 def find_conversations(execute: Execute, query: Query) -> list[ConversationSummary]:

@@ -1,15 +1,17 @@
-"""Own a run, and add to its journal."""
+"""Create a run, own it, and add to its journal."""
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import cast
 
-from turnstate.errors import HandedOver, UnknownRun
 from turnstate.journal import encoding
-from turnstate.journal.records import Heard, OpenedOnServer, Record, Started
+from turnstate.journal.records import Heard, OpenedOnServer, Record, Started, Transition
+from turnstate.run.line import TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.store import base
-from turnstate.store.base import Lease, Posting
-from turnstate.store.database import Execute
+from turnstate.store.base import Lease, NewMessages, Posting
+from turnstate.store.database import Execute, in_batches
+from turnstate.store.line import Activities, Line, verdict_for_missing
 from turnstate.store.refusals import busy, unknown_run
 from turnstate.store.run_cache import RunCache
 from turnstate.store.statements import deletion, inboxes, journals, ledgers, lineage, lines, listing
@@ -21,24 +23,76 @@ _MARK_AT_WORK = (
 )
 
 
+@dataclass
+class _SqlLine(Line):
+    execute: Execute
+    conversation: str
+
+    def activities(self) -> Activities:
+        return listing.activities(self.execute, [self.conversation])[self.conversation]
+
+    def journal(self, run_id: str) -> list[Record]:
+        return journals.read(self.execute, run_id)
+
+    def stop(self, run_id: str) -> None:
+        lines.ask_to_stop(self.execute, run_id)
+
+    def post(self, message_id: str, receiver: str) -> None:
+        sql = "UPDATE turnstate_runs SET receiver = ? WHERE id = ? AND coalesce(receiver, '') != ?"
+        self.execute(sql, receiver, message_id, receiver)
+
+    def set_aside(self, message_id: str, ending: Transition) -> None:
+        rows = self.execute(
+            "UPDATE turnstate_runs SET state = ?, kind = 'final', length = length + 1, "
+            "updated_at = {now}, epoch = NULL, owned_until = 0, place = NULL "
+            "WHERE id = ? AND kind != 'final' RETURNING length",
+            ending.dest,
+            message_id,
+        )
+        if not rows:
+            raise NewMessages  # It has been cancelled since its receiver read the inbox.
+        self.execute(_ADD_ENTRY, message_id, rows[0][0] - 1, encoding.encode([ending]))
+        deletion.leave_histories(self.execute, self.conversation, message_id)
+
+
 def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
+    lease.conversation = start.conversation_id
     if start.conversation is not None:
         lines.lock(execute, start.conversation)
-    if _holds(execute, lease):
-        return cast(Started, journals.read(execute, start.run_id)[0])
-    if inboxes.receiver_of(execute, start.run_id) or lines.conversation_of(execute, start.run_id):
-        return None
+    for epoch, state in execute(
+        "SELECT epoch, state FROM turnstate_runs WHERE id = ?", start.run_id
+    ):
+        if epoch == lease.epoch:
+            return cast(Started, journals.read(execute, start.run_id)[0])
+        if state != WITHDRAWN:
+            return None
+        deletion.remove_set_aside(execute, "id = ?", start.run_id)
     if lease.outer and not _locked_conversation(execute, lease.outer):
         raise unknown_run(start.run_id)
-    start, place = lines.place_for(execute, start, lease.seconds)
+    line, place, follows = _SqlLine(execute, start.conversation_id), cast(int | None, 1), None
+    if start.conversation is not None:
+        latest_id, last_place = lines.latest_in(execute, start.conversation)
+        follows = latest_id if start.if_busy else lines.stored_earlier(execute, start)
+        place = last_place + 1 if latest_id in (None, follows) else None
+        latest = listing.summary(execute, latest_id) if latest_id else None
+        start, lease.arrival = line.arrive(start, latest, lease.seconds)
     if not execute(
         "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, agent, parent, "
         "conversation, place, follows, labels, epoch, owned_until) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {now} + ?) ON CONFLICT DO NOTHING RETURNING 1",
-        *(start.run_id, f"{start.protocol}:{start.model}", prompt_start(start)),
-        *(start.at, start.at, start.duty and start.duty.agent, start.parent),
-        *(start.conversation_id, place.number, place.follows, listing.as_text(start.labels)),
-        *(lease.epoch, lease.seconds),
+        start.run_id,
+        f"{start.protocol}:{start.model}",
+        prompt_start(start),
+        start.at,
+        start.at,
+        start.duty and start.duty.agent,
+        start.parent,
+        start.conversation_id,
+        place,
+        follows,
+        listing.as_text(start.labels),
+        lease.epoch,
+        lease.seconds,
     ):
         return None
     if start.parent_call and not note_inner_run(
@@ -49,9 +103,31 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
     listing.note_labels(execute, start)
     if start.inherited and start.inherited.ledger:
         ledgers.add_missing(execute, start.conversation_id, start.inherited.ledger)
-    if start.if_busy == "steer" and place.front:
-        inboxes.post(execute, place.front, start.run_id, None)
+    if lease.arrival:
+        line.carry_out(start.run_id, lease.arrival)
     return start
+
+
+def look(execute: Execute, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
+    lines.lock(execute, lease.conversation)
+    sql = (
+        "SELECT epoch, state, receiver FROM turnstate_runs WHERE id = ? AND started_at = ? "
+        "{for_update}"
+    )
+    for epoch, state, receiver in execute(sql, lease.run_id, message.start.at):
+        if state == TAKEN_IN:
+            return Verdict(TAKEN_IN, receiver=receiver)
+        if state == WITHDRAWN:
+            break
+        if epoch != lease.epoch:
+            raise busy(lease.run_id)
+        verdict = _SqlLine(execute, lease.conversation).look(message, trigger, lease.seconds)
+        lease.withdrawal = verdict if verdict.state == WITHDRAWN else None
+        return verdict
+    # If a commit lands unacknowledged, the work is done again.
+    if lease.withdrawal:
+        return lease.withdrawal
+    return verdict_for_missing(lease.run_id, trigger)
 
 
 def note_inner_run(execute: Execute, conversation: str, run_id: str, outer_call: str) -> bool:
@@ -59,11 +135,6 @@ def note_inner_run(execute: Execute, conversation: str, run_id: str, outer_call:
     digest = hashlib.sha256(f" {run_id} {outer_call}".encode()).hexdigest()
     sql = "INSERT INTO turnstate_inner_runs VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1"
     return bool(execute(sql, conversation, digest))
-
-
-def _holds(execute: Execute, lease: Lease) -> bool:
-    sql = "SELECT 1 FROM turnstate_runs WHERE id = ? AND epoch = ?"
-    return bool(execute(sql, lease.run_id, lease.epoch))
 
 
 def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
@@ -76,12 +147,13 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
     rows = execute(
         "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ? "
         "WHERE id = ? AND (owned_until <= {now} OR epoch = ?) "
-        "RETURNING is_stop_wanted, at_work_until > {now}",
+        "RETURNING is_stop_wanted, at_work_until > {now}, conversation",
         *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
     )
     if not rows:
         raise busy(listing.summary(execute, lease.run_id).run_id)
-    lease.is_stop_asked, lease.finds_tool_at_work = map(bool, rows[0])
+    lease.is_stop_asked, lease.finds_tool_at_work = map(bool, rows[0][:2])
+    lease.conversation = rows[0][2]
     return lineage.read(execute, cache, lease.run_id, 0)
 
 
@@ -94,8 +166,8 @@ def append(
 ) -> tuple[bool, int]:
     """Returns whether someone has asked for a stop, and how many characters were added."""
     text, step = encoding.encode(records), base.latest_step(records)
-    if heard := [record.id for record in records if isinstance(record, Heard)]:
-        lines.lock_for(execute, lease.run_id)
+    if heard := [record for record in records if isinstance(record, Heard)]:
+        lines.lock(execute, lease.conversation)
     elif posting and posting.ledger.length > posting.seen:
         lines.lock(execute, posting.conversation)
     if rows := execute(
@@ -115,7 +187,10 @@ def append(
             if isinstance(record, OpenedOnServer):
                 deletion.note_on_server(execute, rows[0][1], record)
         for message in heard:
-            deletion.remove_heard(execute, rows[0][1], message, lease.run_id)
+            if message.sent_as:
+                _SqlLine(execute, lease.conversation).take_in(message.id, lease.run_id)
+            else:
+                inboxes.note_heard(execute, lease.run_id, message)
     elif not (
         rows := execute(
             "SELECT is_stop_wanted FROM turnstate_runs JOIN turnstate_records ON run_id = id "
@@ -137,41 +212,28 @@ def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
     return rows[0][0] if rows else None
 
 
-def withdraw(execute: Execute, lease: Lease) -> None:
-    try:
-        conversation = lines.lock_for(execute, lease.run_id)
-        lines.change_family(execute, lease.run_id, "length = length")
-        run = listing.summary(execute, lease.run_id)
-    except HandedOver:
-        raise
-    except UnknownRun:
-        return
-    if not _holds(execute, lease):
-        raise busy(lease.run_id)
-    if run.kind != "final":
-        deletion.remove(execute, conversation, [lease.run_id])
-
-
 def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> dict[Lease, bool]:
-    """Returns the owned leases that still hold, each with whether someone wants its run stopped."""
-    # In one order everywhere, so that two processes cannot deadlock.
-    holding, is_owned = {}, set(owned)
-    for lease in sorted([*owned, *at_work], key=lambda lease: lease.run_id):
-        until, epoch = ("owned", "epoch") if lease in is_owned else ("at_work", "at_work_epoch")
-        rows = execute(
-            f"UPDATE turnstate_runs SET {until}_until = {{now}} + ? WHERE id = ? AND {epoch} = ? "
-            "RETURNING is_stop_wanted",
-            *(lease.seconds, lease.run_id, lease.epoch),
+    """Return the owned leases that still hold, each with whether someone wants its run stopped."""
+    is_stop_wanted: dict[int, bool] = {}
+    for seconds in sorted({lease.seconds for lease in owned}):
+        alike = sorted((x for x in owned if x.seconds == seconds), key=lambda x: x.run_id)
+        epochs = ", ".join(f"{lease.epoch:d}" for lease in alike)
+        # Locked in one order everywhere, so that two processes cannot deadlock.
+        sql = (
+            "UPDATE turnstate_runs SET owned_until = {now} + ? WHERE id IN (SELECT id FROM "
+            f"turnstate_runs WHERE id IN ({{list}}) AND epoch IN ({epochs}) ORDER BY id "
+            "{for_update}) RETURNING epoch, is_stop_wanted"
         )
-        if lease in is_owned and rows:
-            holding[lease] = bool(rows[0][0])
-        elif lease in is_owned and not lease.is_given_up:
+        is_stop_wanted.update(in_batches(execute, sql, [x.run_id for x in alike], seconds))
+    for lease in owned:
+        if lease.epoch not in is_stop_wanted and not lease.is_given_up:
             # The run has been taken over, while this process may be inside one of its tools.
-            execute(
-                f"{_MARK_AT_WORK} AND (at_work_epoch = ? OR at_work_until <= {{now}})",
-                *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
-            )
-    return holding
+            sql = f"{_MARK_AT_WORK} AND (at_work_epoch = ? OR at_work_until <= {{now}})"
+            execute(sql, lease.epoch, lease.seconds, lease.run_id, lease.epoch)
+    for lease in at_work:
+        sql = f"{_MARK_AT_WORK} AND at_work_epoch = ?"
+        execute(sql, lease.epoch, lease.seconds, lease.run_id, lease.epoch)
+    return {x: bool(is_stop_wanted[x.epoch]) for x in owned if x.epoch in is_stop_wanted}
 
 
 def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:
@@ -192,9 +254,3 @@ def end_work(execute: Execute, lease: Lease) -> None:
         "WHERE id = ? AND at_work_epoch = ?",
         *(lease.run_id, lease.epoch),
     )
-
-
-def ask_to_stop(execute: Execute, run_id: str) -> list[str]:
-    if not (family := lines.change_family(execute, run_id, "is_stop_wanted = TRUE")):
-        raise unknown_run(run_id)
-    return family

@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversations import Conversations
-from turnstate.errors import HandedOver, UnknownConversation, UnknownRun, UsageError
+from turnstate.errors import UnknownConversation, UnknownRun, UsageError
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph, StepCounts
 from turnstate.observe.report.bidi import isolated
@@ -86,10 +86,9 @@ class Pages:
         return self._page(page, given=request.query_params, rows=rows, older=older)
 
     async def run(self, request: Request) -> Response:
-        try:
-            summary = await self._store.summary(checked_run_id(request.query_params.get("id", "")))
-        except HandedOver as message:
-            return RedirectResponse(_link("run", id=message.receiver))
+        summary = await self._store.summary(checked_run_id(request.query_params.get("id", "")))
+        if summary.receiver:
+            return RedirectResponse(_link("run", id=summary.receiver))
 
         async def content() -> Mapping[str, Any]:
             outcome = await self._runs.get(summary.run_id)

@@ -1,27 +1,32 @@
-"""Results that come from outside: find their call, screen them, and keep those that come early."""
+"""Results that reach a run by another way than its own call: delivered, settled or late."""
 
-from collections.abc import Sequence
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-from turnstate.driver.calls.settlements import settle_in_ledger
+from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import UnknownRun, UsageError
+from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.call_events import Decision, Delivery
+from turnstate.journal.call_events import Decision, Delivery, Returned
 from turnstate.journal.call_refs import CallRef
-from turnstate.journal.ledger import Entry
+from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.records import Posted
+from turnstate.run import events as e
 from turnstate.run.call import Call, as_call, wait_for_server
 from turnstate.run.calls.waiting import events_for, has_taken
 from turnstate.run.duty import require_same_duty
 from turnstate.run.events import Event, Waited
 from turnstate.run.folding import fold
 from turnstate.run.hooks import Hook
+from turnstate.run.ledger.settling import Doubted, entry_meant_by, require_same_result, settled
 from turnstate.run.state import Run
-from turnstate.store.base import Store
+from turnstate.store.base import Lease, LedgerMoved, Posting, Store
+from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, context_of
 from turnstate.tools.hooks import after_call, brings_content, deadline_in
 from turnstate.tools.results import flaw_in_result
@@ -233,3 +238,86 @@ async def _is_of_use(runtime: Runtime, run: Run, delivery: Decision) -> bool:
         return _is_needed(run, delivery, await _addressee(runtime, run, delivery))
     except UsageError:
         return False
+
+
+Screen = Callable[[Entry, c.FoundApplied], Awaitable[c.FoundApplied]]
+
+
+async def settle_in_ledger(
+    runtime: Runtime, run: Run, decisions: Sequence[c.Decision], screen: Screen
+) -> list[c.Decision]:
+    """Enter all such settlements or none. Returns the decisions that are for the run itself."""
+    while True:
+        run.ledger = ledger = seen = await runtime.store.ledger(run.start)
+        doubted, others = cache(partial(_causes_of_doubt, runtime, seen)), []
+        for decision in decisions:
+            verdict, entry = decision.verdict, entry_meant_by(decision, run)
+            new = entry and settled(entry, verdict, doubted)
+            if new is None:
+                others.append(decision)
+            if entry and new and new is not entry:
+                if isinstance(verdict, c.FoundApplied) and verdict.result is not None:
+                    new = settled(entry, await screen(entry, verdict), doubted) or new
+                if new.id not in _causes_of_doubt(runtime, ledger.with_change(new)):
+                    new = replace(new, cleared_at=time.time())
+                ledger = ledger.with_change(new)
+            elif entry and not _may_change_results(runtime):
+                require_same_result(entry, verdict, run)
+        with suppress(LedgerMoved):
+            if ledger is not seen:
+                await runtime.store.amend(
+                    run.start, Posting(run.start.conversation_id, seen.length, ledger)
+                )
+            return others
+
+
+def _may_change_results(runtime: Runtime) -> bool:
+    return any(agent.plan.hooks.at("after_call") for _, agent in runtime.at_each_depth())
+
+
+def _causes_of_doubt(runtime: Runtime, ledger: Ledger) -> Doubted:
+    causes: dict[str, list[str]] = {}
+    for depth, agent in runtime.at_each_depth():
+        policy = agent.plan.policy
+        for subject, doubt in ledger.fold(policy.fold_at(depth)).doubts() if policy else ():
+            waivers = causes.setdefault(doubt.cause.id, [])
+            if doubt.lacks == "waiver":
+                waivers.append(subject)
+        for key in filter(None, (tool.business_key for tool in agent.toolbox.local.values())):
+            for entry in key.unreadable(ledger):
+                causes.setdefault(entry.id, []).append(key.subject)
+    return causes
+
+
+Recorder = Callable[[str, Callable[[Run], e.Event | None]], Awaitable[None]]
+
+
+async def record_late(runtime: Runtime, earlier: Lease, call: Call, record: Recorder) -> None:
+    """Wait for a thread that outlasted its run's owner, and write down what it returns."""
+    run_id, store, has_warned = earlier.run_id, runtime.store, False
+    try:
+        while await runtime.tools.late_result(call, run_id):
+            try:
+                with presence_in(store).recording_late(run_id):
+                    await record(run_id, partial(_late_news, runtime, call))
+                return
+            except RunBusy:
+                await store.until(earlier.conversation, lambda runs: not runs.has_owner(run_id))
+            except StoreError as error:
+                if not has_warned:
+                    warn("late_result_delayed", error, run_id=run_id, call_id=call.id)
+                has_warned = True
+                await asyncio.sleep(earlier.seconds / 10)
+            except Exception as error:
+                warn("late_result_lost", error, run_id=run_id, call_id=call.id)
+                return
+    finally:
+        await runtime.store.end_work(earlier)
+
+
+def _late_news(runtime: Runtime, call: Call, run: Run) -> e.Event | None:
+    news = runtime.tools.late_news(run).get(call.id)
+    if not (news and run.is_busy):
+        return news
+    # Carrying on is left for `resume`, which has the run's `deps`.
+    return e.LateResult(news) if isinstance(news, Returned) else None

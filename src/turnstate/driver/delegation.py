@@ -3,17 +3,16 @@
 import asyncio
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from turnstate.conversation.opening import Opening
-from turnstate.driver.calls.agent_tool import AgentTool
-from turnstate.driver.request import RunRequest
+from turnstate.driver.agent_tool import AgentTool
+from turnstate.driver.creation import Parent, RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
-from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
@@ -23,32 +22,16 @@ from turnstate.run.calls.waiting import has_taken
 from turnstate.run.duty import require_same_duty
 from turnstate.run.folding import fold
 from turnstate.run.ledger.server_writes import accounts_of, waits_inside
-from turnstate.run.plan import Outside, Plan
+from turnstate.run.plan import Plan
 from turnstate.run.resuming.compatibility import TAKE_OVER, require_task_files
 from turnstate.run.resuming.resumption import checked_events
 from turnstate.run.state import Run
-from turnstate.store.base import Lease
 from turnstate.support.logs import warn
-
-_RETRY_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Outer:
-    """What an inner run has of the run that started it."""
-
-    start: Started
-    lease: Lease
-    call: Call
-    budget: fx.Budget
-    outside: Outside
-    stopped: "asyncio.Future[StopTrigger]"
-    tasks: tuple[str, ...]
-    drops_files: bool
+from turnstate.support.waiters import until_any
 
 
-class InnerSession(typing.Protocol):
-    """A session, as far as an outer run needs one."""
+class InnerOwner(typing.Protocol):
+    """What an outer run needs of the owner of an inner one."""
 
     async def start(self, request: RunRequest, /) -> Run: ...
 
@@ -107,8 +90,8 @@ async def require_resumable(
 async def delegate(
     order: fx.Delegate,
     runtime: Runtime,
-    outer: Outer,
-    open_session: Callable[[Runtime], InnerSession],
+    parent: Parent,
+    owner_for: Callable[[Runtime], InnerOwner],
 ) -> c.CallEvent:
     call = order.call
     while True:
@@ -116,8 +99,8 @@ async def delegate(
             inner = _inner_runtime(runtime, call) or runtime.standing_in_for(
                 fold(await runtime.store.read(call.inner_run_id))
             )
-            session = open_session(replace(inner, outer_hooks=order.outside.hooks))
-            run = await _advance(session, order, runtime.toolbox.local.get(call.name))
+            owner = owner_for(replace(inner, outer_hooks=order.outside.hooks))
+            run = await _advance(owner, order, runtime.toolbox.local.get(call.name))
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
                 ledger = await inner.store.ledger(run.start) if run.has_server_work else Ledger()
@@ -126,7 +109,7 @@ async def delegate(
             return c.Interrupted(call.id, "Its run was interrupted.")
         except RunBusy:
             # The inner run's lease can outlast the outer one's by a moment.
-            if outer.stopped.done():
+            if parent.stopped.done():
                 order = replace(order, is_stopping=True)
         except UnknownRun:
             waits = call.inner_waits or ()
@@ -134,26 +117,29 @@ async def delegate(
                 return c.Errored(call.id, "It was stopped, and has no run.")
             return c.Interrupted(call.id, "Its run is not in the store, and may have been deleted.")
         except UsageError as error:
-            warn("inner_run_refused", error, run_id=outer.start.run_id, call_id=call.id)
+            warn("inner_run_refused", error, run_id=parent.start.run_id, call_id=call.id)
             if call.inner_waits and not order.is_stopping:
                 return c.InnerWaits(call.id, str(error), waits=call.inner_waits)
             return c.Interrupted(call.id, str(error))
-        await asyncio.sleep(_RETRY_SECONDS)
+        is_free = runtime.store.until(
+            parent.start.conversation_id, lambda runs: not runs.has_owner(call.inner_run_id)
+        )
+        await until_any(is_free, unless=None if order.is_stopping else parent.stopped)
 
 
-async def _advance(session: InnerSession, order: fx.Delegate, tool: object) -> Run:
+async def _advance(owner: InnerOwner, order: fx.Delegate, tool: object) -> Run:
     call = order.call
     if order.is_stopping:
-        run = await session.cancel(call.inner_run_id)
+        run = await owner.cancel(call.inner_run_id)
         verdicts = [x for x in call.forwarded if x.answers != "awaiting_approval"]
         is_news = run.kind != "final" and not all(has_taken(run, x) for x in verdicts)
-        return await session.resume(run.id, verdicts) if is_news else run
+        return await owner.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
     if call.inner_waits is None or call.path[-1].trigger == "start":
         if not isinstance(tool, AgentTool):
             raise UsageError(f"{call.name} was an agent and no longer is.")
-        return await session.start(RunRequest(Opening([tool.prompt_for(call)]), call.inner_run_id))
-    return await session.resume(call.inner_run_id, call.forwarded)
+        return await owner.start(RunRequest(Opening([tool.prompt_for(call)]), call.inner_run_id))
+    return await owner.resume(call.inner_run_id, call.forwarded)
 
 
 def _may_have_had_effects(run: Run) -> bool:

@@ -1,21 +1,24 @@
 """Leave a message with a run, in whichever process that is."""
 
-import asyncio
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from turnstate.conversation.opening import Opening
-from turnstate.driver.presence import POLL_SECONDS, presence_in
+from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import Blocked, HandedOver, RunBusy, UnknownRun, UsageError
+from turnstate.errors import Blocked, RunBusy, UnknownRun, UsageError
 from turnstate.journal.records import Heard
 from turnstate.journal.verdicts import block_in
 from turnstate.run.duty import require_same_agent, require_same_hooks
 from turnstate.run.folding import fold
+from turnstate.run.line import TAKEN_IN, WITHDRAWN
 from turnstate.run.state import Run
 from turnstate.store.base import Store
+from turnstate.store.line import Activities
+from turnstate.store.refusals import unknown_run
 from turnstate.tools.declare import context_of
 from turnstate.tools.hooks import on_prompt
 
@@ -23,8 +26,8 @@ from turnstate.tools.hooks import on_prompt
 async def send(
     runtime: Runtime, run_id: str, opening: Opening, message_id: str | None, deps: Any
 ) -> str:
-    """Returns the id that the message has in transcripts."""
-    run = await _receiver(runtime, run_id)
+    """Store the message in the inbox, and return the id that it has in transcripts."""
+    run = await _receiver(runtime.store, run_id)
     if run.start.parent:
         raise UsageError(f"Run {run.id!r} is part of {run.start.parent!r}. Send it to that one.")
     require_same_agent(runtime.plan, run)
@@ -56,18 +59,20 @@ async def _require_same_text(store: Store, run: Run, message: Heard) -> None:
             raise UsageError("That message_id was sent with another text. Choose a new one.")
 
 
-async def _receiver(runtime: Runtime, run_id: str) -> Run:
-    await presence_in(runtime.store).until_prepared(run_id)
-    try:
-        return await _once_admitted(runtime.store, run_id)
-    except HandedOver as message:
-        return fold(await runtime.store.read(message.receiver))
+async def _receiver(store: Store, run_id: str) -> Run:
+    """Return the run once it is admitted or queued. Until then it may yet be withdrawn."""
+    await presence_in(store).until_stored(run_id)
+    while True:
+        summary = await store.summary(run_id)
+        run = fold(await store.read(run_id := summary.receiver or run_id))
+        if run.state == WITHDRAWN:
+            raise unknown_run(run_id)
+        is_undecided = run.awaits_turn and run.state == "ready" and summary.has_owner
+        if is_undecided and not presence_in(store).is_held_up(run_id):
+            await store.until(summary.conversation_id, partial(_has_moved, run))
+        elif run.state != TAKEN_IN:
+            return run
 
 
-async def _once_admitted(store: Store, run_id: str) -> Run:
-    """Or once it is queued. Until its turn, a run may yet be withdrawn, and its inbox with it."""
-    while (run := fold(await store.read(run_id))).awaits_turn and run.state == "ready":
-        if presence_in(store).is_held_up(run_id) or not (await store.summary(run_id)).has_owner:
-            return fold(await store.read(run_id))
-        await asyncio.sleep(POLL_SECONDS)
-    return run
+def _has_moved(run: Run, activities: Activities) -> bool:
+    return not activities.has_owner(run.id) or activities[run.id].length != len(run.journal)

@@ -1,0 +1,105 @@
+name: line
+doc: A message's life in its conversation's line, from its arrival until its own run begins.
+initial: sent
+normal_path: [sent, in_line, at_front]
+
+# The front is the first run of the line that has not ended. A store fires `look` inside the
+# transaction that acts on it: when a message arrives, and again whenever the line has moved.
+states:
+  sent:
+    kind: working
+    doc: It has reached the store, which has kept nothing yet.
+    triggers: [look]
+  in_line:
+    kind: waiting
+    doc: It is stored, and runs ahead of it have not ended.
+    triggers: [look, heard, fail]
+  replacing:
+    kind: waiting
+    doc: It is stored, and has told the runs ahead of it to stop.
+    triggers: [look, fail]
+  at_front: {kind: final, accepting: true, doc: Every run ahead has ended. Its own run begins.}
+  taken_in: {kind: final, doc: Another run has taken the message in.}
+  withdrawn: {kind: final, doc: "The message was not accepted, and is in no history."}
+  left:
+    kind: final
+    doc: Nobody waits for it now. It stays in the line for whoever carries the conversation on.
+
+transitions:
+  # A prompt that a hook has blocked is about to end, and so waits for nothing.
+  - {source: sent, trigger: look, conditions: prompt_was_blocked, dest: in_line}
+  - {source: [sent, in_line, replacing], trigger: look, conditions: line_is_clear, dest: at_front}
+
+  - {source: sent, trigger: look, conditions: [steers, front_takes_it_in], dest: in_line,
+     after: post}
+  - {source: sent, trigger: look, conditions: replaces,
+     unless: [front_is_in_doubt, front_awaits_write, front_is_anothers], dest: replacing,
+     after: stop}
+  - {source: sent, trigger: look, conditions: front_waits, dest: withdrawn, after: refuse}
+  # A run that is at work can be stopped, whoever's it is.
+  - {source: sent, trigger: look, conditions: replaces, dest: replacing, after: stop}
+  # Or a process that has died would make the conversation busy for ever.
+  - {source: sent, trigger: look, conditions: rejects, unless: line_is_abandoned, dest: withdrawn,
+     after: refuse}
+  - {source: sent, trigger: look, dest: in_line}
+
+  - {source: in_line, trigger: look, conditions: [steers, front_waits, front_takes_it_in],
+     dest: left, after: post}
+  - {source: replacing, trigger: look, conditions: front_waits,
+     unless: [front_is_in_doubt, front_awaits_write, front_is_anothers, has_obstacle], dest: null,
+     after: [stop, supersede]}
+
+  # Only a person can move the line on. A sender who has gone cannot send the message again.
+  - {source: [in_line, replacing], trigger: look, conditions: [is_held_up, sender_is_detached],
+     dest: null, after: wait}
+  - {source: [in_line, replacing], trigger: look, conditions: [is_held_up, sender_is_gone],
+     dest: left, after: refuse}
+  - {source: in_line, trigger: look, conditions: is_held_up, dest: withdrawn, after: refuse}
+  # It has stopped others, so an error would not mean that nothing has changed.
+  - {source: replacing, trigger: look, conditions: is_held_up, dest: left}
+
+  - {source: in_line, trigger: look, conditions: [steers, front_is_interrupted, front_takes_it_in],
+     dest: null, after: [post, adopt]}
+  - {source: in_line, trigger: look, conditions: [steers, front_takes_it_in], dest: null,
+     after: [post, wait]}
+  - {source: in_line, trigger: look, conditions: front_is_interrupted, dest: null, after: adopt}
+  - {source: in_line, trigger: look, dest: null, after: wait}
+  - {source: replacing, trigger: look, conditions: front_is_interrupted, dest: null,
+     after: [stop, adopt]}
+  - {source: replacing, trigger: look, dest: null, after: [stop, wait]}
+
+  - {source: in_line, trigger: heard, dest: taken_in}
+  # Its owner has met an error. A sender who hears of that will send the message again.
+  - {source: [in_line, replacing], trigger: fail, conditions: sender_waits, dest: withdrawn}
+  - {source: [in_line, replacing], trigger: fail, dest: left}
+
+# A promise with `action` is about the paths whose first row has one of those actions.
+promises:
+  - says: No message begins before every run ahead of it has ended.
+    dest: at_front
+    needs: line_is_clear
+  - says: No message passes a write in doubt.
+    source: [sent, in_line, replacing]
+    action: supersede
+    dest: &anywhere [in_line, replacing, at_front, taken_in, withdrawn, left]
+    needs: not front_is_in_doubt
+  - says: No message ends the wait for a write's result.
+    source: [sent, in_line, replacing]
+    action: supersede
+    dest: *anywhere
+    needs: not front_awaits_write
+  - says: No message denies the calls of another agent's run.
+    source: [sent, in_line, replacing]
+    action: supersede
+    dest: *anywhere
+    needs: not front_is_anothers
+  - says: A refused message has changed nothing. It has stopped no run, and denied no call.
+    source: [sent, in_line, replacing]
+    action: [stop, supersede]
+    dest: withdrawn
+    needs: fail
+  - says: A message is left only with a run that owes all that its own would.
+    source: [sent, in_line, replacing]
+    action: post
+    dest: *anywhere
+    needs: front_takes_it_in

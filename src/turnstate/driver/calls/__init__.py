@@ -1,1 +1,0 @@
-"""What the driver does for calls, besides running a tool."""

@@ -1,0 +1,228 @@
+"""The guards and actions of `line.yaml`: what a message does, given the runs ahead of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from turnstate.errors import ConversationBlocked, RunBusy, TurnstateError, UsageError
+from turnstate.journal.records import Started
+from turnstate.machine.spec import Guards, Kind, Vocabulary
+from turnstate.run.duty import may_take_in
+from turnstate.run.state import Run
+
+TAKEN_IN, WITHDRAWN = SET_ASIDE = "taken_in", "withdrawn"
+"""The endings of a message that gets no turn of its own. Its run leaves the line."""
+
+Sender = Literal["waits", "detached", "gone"]
+"""Whether a message's sender waits for its outcome, may have left, or is not its owner at all."""
+
+
+class Activity(NamedTuple):
+    """What others need to know of a run that has not ended, or that has an owner."""
+
+    run_id: str
+    place: int | None
+    """In its conversation's line. None for a branch or an inner run."""
+    state: str
+    kind: Kind
+    length: int
+    """Of its journal."""
+    updated_at: float
+    has_owner: bool
+    is_stop_wanted: bool
+
+
+@dataclass
+class LineMessage:
+    """A message that has not had its turn, as its owner knows it."""
+
+    start: Started
+    state: str = "sent"
+    """In `line.yaml`."""
+    sender: Sender = "waits"
+    obstacle: ConversationBlocked | None = None
+    """Why its owner cannot move a run ahead of it on."""
+
+
+@dataclass
+class Verdict:
+    """What a row has decided. The store stops, posts and withdraws, and the owner does the rest."""
+
+    state: str
+    ahead: Sequence[Activity] = ()
+    stops: list[str] = field(default_factory=list)
+    receiver: str | None = None
+    """The run that is to take the message in, or that has."""
+    refusal: TurnstateError | None = None
+    then: Literal["wait", "adopt", "supersede"] | None = None
+    is_stopped: bool = False
+    """Whether no row was asked, since the message's own run has been told to stop."""
+
+
+@dataclass
+class LineFacts:
+    message: LineMessage
+    verdict: Verdict
+    lease_seconds: float
+    read: Callable[[str], Run]
+
+    @property
+    def front(self) -> Activity:
+        return self.verdict.ahead[0]
+
+    @cached_property
+    def front_run(self) -> Run:
+        return self.read(self.front.run_id)
+
+
+GUARDS = Guards()
+guard = GUARDS.add
+
+
+@guard
+def prompt_was_blocked(facts: LineFacts) -> bool:
+    return facts.message.start.is_blocked
+
+
+@guard
+def rejects(facts: LineFacts) -> bool:
+    return facts.message.start.if_busy == "reject"
+
+
+@guard
+def replaces(facts: LineFacts) -> bool:
+    return facts.message.start.if_busy == "replace"
+
+
+@guard
+def steers(facts: LineFacts) -> bool:
+    return facts.message.start.if_busy == "steer"
+
+
+@guard
+def sender_waits(facts: LineFacts) -> bool:
+    return facts.message.sender == "waits"
+
+
+@guard
+def sender_is_detached(facts: LineFacts) -> bool:
+    return facts.message.sender == "detached"
+
+
+@guard
+def sender_is_gone(facts: LineFacts) -> bool:
+    return facts.message.sender == "gone"
+
+
+@guard
+def line_is_clear(facts: LineFacts) -> bool:
+    return not facts.verdict.ahead
+
+
+@guard
+def line_is_abandoned(facts: LineFacts) -> bool:
+    """Return whether no run ahead has had an owner for a whole lease."""
+    idle_since = facts.message.start.at - facts.lease_seconds
+    return all(not run.has_owner and run.updated_at < idle_since for run in facts.verdict.ahead)
+
+
+@guard
+def front_waits(facts: LineFacts) -> bool:
+    """Return whether the front waits for a person or a result. With an owner, it is going on."""
+    return facts.front.kind == "waiting" and not facts.front.has_owner
+
+
+@guard
+def front_is_interrupted(facts: LineFacts) -> bool:
+    return facts.front.kind == "working" and not facts.front.has_owner
+
+
+@guard
+def front_is_in_doubt(facts: LineFacts) -> bool:
+    return facts.front.state == "unknown_effect"
+
+
+@guard
+def front_awaits_write(facts: LineFacts) -> bool:
+    """Return whether it waits for a write's result. To cancel would leave the write in doubt."""
+    waits = facts.front_run.waits
+    return any(wait.state == "awaiting_result" and wait.terms.effect != "read" for wait in waits)
+
+
+@guard
+def front_is_anothers(facts: LineFacts) -> bool:
+    theirs, ours = facts.front_run.duty, facts.message.start.duty
+    return bool(theirs and ours and theirs.agent != ours.agent)
+
+
+@guard
+def front_takes_it_in(facts: LineFacts) -> bool:
+    return may_take_in(facts.front_run, facts.message.start)
+
+
+@guard
+def has_obstacle(facts: LineFacts) -> bool:
+    obstacle = facts.message.obstacle
+    return obstacle is not None and any(x.run_id == obstacle.run_id for x in facts.verdict.ahead)
+
+
+@guard
+def is_held_up(facts: LineFacts) -> bool:
+    return front_waits(facts) or has_obstacle(facts)
+
+
+def wait(facts: LineFacts) -> None:
+    facts.verdict.then = "wait"
+
+
+def adopt(facts: LineFacts) -> None:
+    facts.verdict.then = "adopt"
+
+
+def supersede(facts: LineFacts) -> None:
+    facts.verdict.then = "supersede"
+
+
+def post(facts: LineFacts) -> None:
+    facts.verdict.receiver = facts.front.run_id
+
+
+def stop(facts: LineFacts) -> None:
+    at_work = (run for run in facts.verdict.ahead if run.kind == "working")
+    facts.verdict.stops = [run.run_id for run in at_work if not run.is_stop_wanted]
+
+
+def refuse(facts: LineFacts) -> None:
+    facts.verdict.refusal = facts.message.obstacle if has_obstacle(facts) else _refusal(facts)
+
+
+def _refusal(facts: LineFacts) -> TurnstateError:
+    """Return an error that says what holds the conversation up, and what to do about it."""
+    name, front = facts.message.start.conversation, facts.front
+    if not front_waits(facts):
+        return RunBusy(f"Conversation {name!r} is busy with run {front.run_id!r}.")
+    if replaces(facts) and front_is_anothers(facts) and not front_is_in_doubt(facts):
+        return UsageError(f"Run {front.run_id!r} belongs to another agent. Replace it with that.")
+    if front_is_in_doubt(facts):
+        remedy = "a call whose effect is not known. Settle it with resume(settle=...)"
+    elif front_awaits_write(facts):
+        remedy = "the result of a call that may have changed something. Pass that first, with "
+        remedy += "resume(results=...)"
+    elif front.state == "awaiting_result":
+        remedy = "a result. Pass that with resume(results=...)"
+    else:
+        remedy = 'a decision. Approve or deny its calls, or deny them with if_busy="replace"'
+    if steers(facts):
+        other_way = "It cannot take this message in, since it was begun with other checks"
+    else:
+        other_way = 'Or leave the message with that run, by if_busy="steer"'
+    return ConversationBlocked(
+        f"Conversation {name!r} waits in run {front.run_id!r} for {remedy}. {other_way}.",
+        front.run_id,
+    )
+
+
+LINE_VOCABULARY = Vocabulary(
+    GUARDS, {action.__name__: action for action in (wait, refuse, stop, supersede, post, adopt)}
+)

@@ -1,0 +1,72 @@
+"""Wake whoever in this process waits for a SQL store, with one query for all of them."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from turnstate.errors import StoreError
+from turnstate.store.database import Database
+from turnstate.store.line import Activities
+from turnstate.store.statements import listing
+from turnstate.support.waiters import Waiters
+
+# Another process's change is seen within this time. LISTEN would not work behind a pooler.
+TICK_SECONDS = 0.07
+
+
+class Watcher:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiters = Waiters[Activities]()
+        self._changed = threading.Condition()
+        self._due: set[str] = set()
+        """The conversations to look at now, without waiting for the next tick."""
+        self._is_running = False
+
+    def until(
+        self, conversation: str, is_awaited: Callable[[Activities], bool]
+    ) -> asyncio.Future[Activities]:
+        future = self._waiters.add(conversation, is_awaited)
+        self.note_change(conversation)
+        return future
+
+    def note_change(self, conversation: str | None = None) -> None:
+        """Have a conversation looked at, or else all of them, since this process has changed it."""
+        if conversation is None:
+            self._look_soon(self._waiters.waited_for())
+        elif conversation in self._waiters:
+            self._look_soon([conversation])
+
+    def _look_soon(self, conversations: Collection[str]) -> None:
+        with self._changed:
+            self._due.update(conversations)
+            self._changed.notify()
+            if conversations and not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, name="turnstate-watcher", daemon=True).start()
+
+    def _run(self) -> None:
+        next_tick = time.monotonic() + TICK_SECONDS
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._due, next_tick - time.monotonic())
+                due, self._due = self._due, set()
+                if is_tick := time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + TICK_SECONDS
+                    due = set(self._waiters.waited_for())
+                    if not due:
+                        self._is_running = False
+                        return
+            self._look(due, is_tick=is_tick)
+
+    def _look(self, conversations: Collection[str], *, is_tick: bool) -> None:
+        try:
+            found = listing.activities(self._database.glance, conversations)
+        except StoreError:
+            # Each waiter then asks the store itself, and so waits for it or gets the error.
+            for conversation in conversations if is_tick else ():
+                self._waiters.tell(conversation, Activities(), to_all=True)
+            return
+        for conversation, activities in found.items():
+            self._waiters.tell(conversation, activities)

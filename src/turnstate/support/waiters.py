@@ -1,0 +1,69 @@
+"""Wait for a condition without polling it. Any thread may wake a waiter on any event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Waiters(Generic[T]):
+    """Futures by key, each with a test of the news that it waits for."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._by_key: dict[str, dict[asyncio.Future[T], Callable[[T], bool]]] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._by_key
+
+    def waited_for(self) -> list[str]:
+        with self._lock:
+            return list(self._by_key)
+
+    def add(self, key: str, is_awaited: Callable[[T], bool]) -> asyncio.Future[T]:
+        """Return a future for the first news that passes the test. Cancel it to stop waiting."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            self._by_key.setdefault(key, {})[future] = is_awaited
+        future.add_done_callback(partial(self._remove, key))
+        return future
+
+    def tell(self, key: str, news: T, *, to_all: bool = False) -> None:
+        if key not in self._by_key:
+            return
+        with self._lock:
+            waiting = list(self._by_key.get(key, {}).items())
+        for future, is_awaited in waiting:
+            if to_all or is_awaited(news):
+                self._remove(key, future)
+                _resolve(future, news)
+
+    def _remove(self, key: str, future: asyncio.Future[T]) -> None:
+        with self._lock:
+            if (waiting := self._by_key.get(key)) is not None:
+                waiting.pop(future, None)
+                if not waiting:
+                    del self._by_key[key]
+
+
+def _resolve(future: asyncio.Future[T], value: T) -> None:
+    if asyncio._get_running_loop() is not future.get_loop():
+        with suppress(RuntimeError):  # The event loop has closed.
+            future.get_loop().call_soon_threadsafe(_resolve, future, value)
+    elif not future.done():
+        future.set_result(value)
+
+
+async def until_any(*waits: asyncio.Future[Any], unless: asyncio.Future[Any] | None = None) -> None:
+    """Wait for the first of these, or for `unless`. Then cancel all but `unless`."""
+    try:
+        await asyncio.wait(
+            [*waits, unless] if unless else waits, return_when=asyncio.FIRST_COMPLETED
+        )
+    finally:
+        for wait in waits:
+            wait.cancel()
