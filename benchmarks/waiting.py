@@ -138,4 +138,4 @@ def main() -> None:
         "ms to the next message, across processes: median, worst",
     ]
     heads = ["Measure", "SQLite: % of a core, or ms", "PostgreSQL: round trips a second, or ms"]
-    print_table(heads, [list(row) for row in zip(measures, *columns, strict=True)])
+    print_table("Waiting", heads, [list(row) for row in zip(measures, *columns, strict=True)])
