@@ -33,10 +33,11 @@ def lost_run() -> Outcome[Any]:
         return agent.run_sync("Refund my order. My postcode is 0150.", run_id="ticket-881")
 
 
-def readme_picture() -> str:
-    """The path of the README's first example, which is run for it."""
-    readme = (FOLDER.parents[1] / "README.md").read_text(encoding="utf-8")
-    task, code = re.findall(r"```(?:yaml|python)\n(.*?)```", readme, re.DOTALL)[:2]
+def orders_picture() -> str:
+    """Run the example of one copy for each order in docs/rules.md, and draw its path."""
+    page = (FOLDER.parent / "rules.md").read_text(encoding="utf-8")
+    _, section = page.split("### One copy for each order")
+    task, code = re.findall(r"```(?:yaml|python)\n(.*?)```", section, re.DOTALL)[:2]
     names: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(None):
         Path("orders.yaml").write_text(task, encoding="utf-8")
@@ -69,7 +70,7 @@ def _helpdesk(folder: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    (FOLDER / "orders.svg").write_text(readme_picture(), encoding="utf-8")
+    (FOLDER / "orders.svg").write_text(orders_picture(), encoding="utf-8")
     for name, source in MACHINES.items():
         (FOLDER / f"{name}.svg").write_text(diagram(source, "svg"), encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder, chromium_page() as page:

@@ -18,8 +18,9 @@ from devtools import reference
 from examples import orders
 from tests.support.doc_pages import blocks, run_page
 from tests.support.paths import ROOT
-from turnstate import Limits, mcp_servers
+from turnstate import Limits, mcp_servers, tool
 from turnstate.cli import exit_status
+from turnstate.testing import ScriptedModel, call, say
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -34,8 +35,30 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page(page, models):
-    outcome = run_page(page, models).get("outcome")
-    assert outcome is None or outcome.ok or page.stem == "testing", outcome.explanation
+    run_page(page, models)
+
+
+def test_the_rule_in_the_readme(tmp_path):
+    @tool(effect="read")
+    def find_order(order_id: str) -> dict[str, str]:
+        return {"customer": order_id}
+
+    def issue_refund(order_id: str) -> str:
+        return "refunded"
+
+    (task := tmp_path / "refunds.yaml").write_text(blocks(ROOT / "README.md", "yaml")[0])
+    script = [
+        call(issue_refund, order_id="ann"),
+        call(find_order, order_id="ann") + call(find_order, order_id="bob"),
+        call(issue_refund, order_id="bob"),
+        call(issue_refund, order_id="ann"),
+        say("Done."),
+    ]
+    with ScriptedModel("ollama", script) as model:
+        agent = model.agent(tools=[find_order, issue_refund], task=task)
+        outcome = agent.run_sync("Refund my order.", given={"user": "ann"})
+    refunds = [made.state for made in outcome.calls if made.name == "issue_refund"]
+    assert refunds == ["forbidden", "forbidden", "succeeded"]
 
 
 def test_the_mcp_file(tmp_path):

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from devtools.diagrams import FOLDER, MACHINES, lost_run, readme_picture
+from devtools.diagrams import FOLDER, MACHINES, lost_run, orders_picture
 from tests.support.command_line import invoke, run
 from tests.support.nasty import NASTY, nasty_machine
 from turnstate import UsageError, diagram, load_machine
@@ -25,8 +25,8 @@ def test_the_diagrams_in_the_docs_are_fresh(name):
     assert words(stored) == words(diagram(MACHINES[name], "svg")), "run `make diagrams`"
 
 
-def test_the_picture_of_the_readmes_example_is_fresh():
-    assert words((FOLDER / "orders.svg").read_text(encoding="utf-8")) == words(readme_picture())
+def test_the_picture_of_the_orders_example_is_fresh():
+    assert words((FOLDER / "orders.svg").read_text(encoding="utf-8")) == words(orders_picture())
 
 
 @pytest.mark.parametrize("name", shipped_machines())

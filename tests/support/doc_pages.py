@@ -30,6 +30,7 @@ def obliging(request):
 
 
 def run_page(page, serve, **names):
+    """Run a page's examples in order. Each must leave any `outcome` completed."""
     code = blocks(page, "python")
     serve("OLLAMA_HOST", "ollama")
     serve("ANTHROPIC_BASE_URL", "messages")
@@ -42,4 +43,6 @@ def run_page(page, serve, **names):
             compiled = compile(text, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if pending := eval(compiled, names):
                 loop.run(pending)
+            outcome = names.get("outcome")
+            assert outcome is None or outcome.ok, f"{outcome.explanation}\n\n{text}"
     return names
