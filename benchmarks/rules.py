@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.contenders import print_table
 from turnstate.auditing.audit import Auditor
-from turnstate.auditing.files import ERRORS, conversations_in_file
+from turnstate.auditing.logs import ERRORS, conversations_in_file
 from turnstate.run.machines import policy_for
 
 _ROOT = Path(__file__).parents[1]

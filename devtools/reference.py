@@ -19,9 +19,9 @@ MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal", "turnstate.ui
 INTERNAL = {
     "Call": "path wire terms recorded_result repeats media inner_waits forwarded is_still_running "
     "rival is_due has_ended ref evidence values may_have_written signature waits took note move",
-    "Context": "knowledge",
+    "Context": "snapshot",
     "Limits": "within",
-    "MCPServer": "listing tool require_no_slips",
+    "MCPServer": "listing tool refuse_misspelt",
     "Media": "is_image url filename",
     "Outcome": "journal",
     "ReceivedRequest": "rendered",

@@ -48,10 +48,10 @@ if TYPE_CHECKING:
     from turnstate.outcome.outcome import Outcome
     from turnstate.outcome.states import State
     from turnstate.outcome.turns import Turn
-    from turnstate.protocols.history.message import Message, MessageCall
+    from turnstate.protocols.history.messages import Message, MessageCall
     from turnstate.protocols.media import Media
     from turnstate.protocols.reply import Usage
-    from turnstate.protocols.server_actions import ServerAction
+    from turnstate.protocols.server_tools import ServerAction
     from turnstate.run.answer.acceptance import Answer, receipt
     from turnstate.run.call import Call
     from turnstate.run.limits import Limits
@@ -137,7 +137,7 @@ _MODULES = {
     "journal.rulings": ("BrokenRule", "TaskMoved"),
     "conversations": ("Conversations",),
     "outcome.conversation": ("Conversation",),
-    "protocols.history.message": ("Message", "MessageCall"),
+    "protocols.history.messages": ("Message", "MessageCall"),
     "journal.receipts": ("Receipt",),
     "journal.records": ("Transition",),
     "journal.verdicts": ("HookVerdict",),
@@ -163,7 +163,7 @@ _MODULES = {
     "outcome.turns": ("Turn",),
     "protocols.media": ("Media",),
     "protocols.reply": ("Usage",),
-    "protocols.server_actions": ("ServerAction",),
+    "protocols.server_tools": ("ServerAction",),
     "run.answer.acceptance": ("Answer", "receipt"),
     "run.call": ("Call",),
     "run.limits": ("Limits",),

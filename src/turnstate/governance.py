@@ -7,8 +7,8 @@ from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime, require_needed_tools
 from turnstate.protocols.server_tools import writing_tools
 from turnstate.run.plan import Plan
-from turnstate.task.fitting import ToolTypes, check_fit, named_tools, ungoverned_writes
 from turnstate.task.policy import Policy
+from turnstate.task.typecheck import ToolTypes, check_fit, named_tools, ungoverned_writes
 from turnstate.tools.base import Tool
 from turnstate.tools.signature import origin_of
 from turnstate.tools.toolbox import Toolbox

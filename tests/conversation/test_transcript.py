@@ -7,7 +7,7 @@ import pytest
 from tests.support.shop import PAY, play
 from turnstate import Media, Message, MessageCall, receipt, tool
 from turnstate.conversation.view import View
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.run.folding import apply, fold
 from turnstate.testing import call, cut, say
 

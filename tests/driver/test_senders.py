@@ -11,7 +11,7 @@ import pytest
 from tests.support.chatting import said
 from tests.support.teller import PROCESSES, exit_code
 from turnstate import Agent, Applied, Limits, NotApplied, tool
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.store.database import Database
 from turnstate.store.statements import runs
 from turnstate.testing import call, say

@@ -12,7 +12,7 @@ from tests.support.shop import LOOK, PAY, on_screen, quick, states
 from turnstate import Agent, Limits, Media, Model, UsageError, receipt, tool
 from turnstate.journal.view_changes import ModelChanged
 from turnstate.protocols.faults import Fault
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.protocols.reply import Usage
 from turnstate.run import events as e
 from turnstate.testing import (

@@ -34,7 +34,7 @@ from turnstate import (
 from turnstate.journal import call_events as c
 from turnstate.run import events as e
 from turnstate.testing import call, say
-from turnstate.tools.endings import Noted, Unsettled
+from turnstate.tools.results import Noted, Unsettled
 
 CARD = "4111111111111111"
 

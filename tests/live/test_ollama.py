@@ -14,7 +14,7 @@ from tests.support.paths import ROOT
 from tests.support.prompts import LONG_TEXT
 from tests.support.shop import states
 from turnstate import Agent, Conversations, Limits, Model, tool
-from turnstate.protocols.ollama.translation import as_native
+from turnstate.protocols.ollama import as_native
 from turnstate.testing import ScriptedModel, call, say, think
 from turnstate.transport.connection import Connection
 

@@ -12,9 +12,7 @@ from openai.types.responses.response import IncompleteDetails
 
 from tests.support.shop import PAY, play, quick
 from turnstate import Agent, MachineError, State, diagram
-from turnstate.protocols import PROTOCOLS
-from turnstate.protocols.messages import reader as messages
-from turnstate.protocols.responses import reader as responses
+from turnstate.protocols import PROTOCOLS, messages, responses
 from turnstate.run.machines import load_machine
 from turnstate.testing import end_with, refuse, say, truncate
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.shop import LOOK, PAY, Shop, play, quick, rendered
 from turnstate.outcome.captured import explain_body
 from turnstate.protocols import PROTOCOLS
-from turnstate.protocols.ollama.reader import OllamaReader
+from turnstate.protocols.ollama import OllamaReader
 from turnstate.testing import ScriptedModel, pause, say, sweep, think
 from turnstate.testing.wire import WIRES
 

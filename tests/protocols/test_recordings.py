@@ -6,7 +6,7 @@ from tests.support.recordings import each_recording, load
 from tests.support.shop import quick
 from turnstate.outcome.captured import explain_body
 from turnstate.protocols import PROTOCOLS
-from turnstate.protocols.wire.receiver import Receiver
+from turnstate.protocols.receiver import Receiver
 from turnstate.testing import ScriptedModel, raw
 
 # What the API needs to see again, wherever in an item it stands.

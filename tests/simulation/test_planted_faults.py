@@ -14,7 +14,7 @@ from turnstate.driver import arguments, effects, loop, results
 from turnstate.driver.owner import Owner
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
-from turnstate.protocols.wire.receiver import Receiver
+from turnstate.protocols.receiver import Receiver
 from turnstate.run import step
 from turnstate.run.folding import fold
 from turnstate.run.ledger import standings
@@ -24,7 +24,7 @@ from turnstate.store.memory.store import MemoryStore
 from turnstate.store.statements import ledgers
 from turnstate.task import keys
 from turnstate.task.keys import BusinessKey, KeyRuling
-from turnstate.task.standing import Standing
+from turnstate.task.policy import PolicyView
 from turnstate.tools import hooks
 from turnstate.tools.runner import ToolRunner
 
@@ -66,7 +66,7 @@ async def giving(value):
 
 @planted("rule", "refund")
 def rules_are_not_asked(wrap):
-    wrap(Standing, "judge", lambda real, *_, **__: ([], []))
+    wrap(PolicyView, "judge", lambda real, *_, **__: ([], []))
 
 
 @planted("rule", "refund", "clerk")

@@ -3,7 +3,7 @@
 import asyncio
 
 from turnstate import tool
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.testing import call, say
 
 

@@ -12,7 +12,7 @@ from tests.support.command_line import COMMAND
 from tests.support.paths import ROOT
 from turnstate import Agent, Context, Deferred, Limits, MCPServer, Media, ToolError, tool
 from turnstate.errors import ReportedError
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.testing import call, cut, say, stall, think
 
 TASK = ROOT / "tests" / "support" / "helpdesk.yaml"

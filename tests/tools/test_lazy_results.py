@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from tests.support.shop import play
 from turnstate import Applied, ToolError, receipt, tool
 from turnstate.testing import call, say
-from turnstate.tools import lazy
+from turnstate.tools import invocation
 
 SCRIPT = [call("pay"), say("Paid.")]
 
@@ -102,7 +102,7 @@ async def test_an_endless_iterator_meets_the_timeout_and_stops(chat, is_async):
 
 @each_kind
 async def test_an_endless_iterator_without_a_timeout(chat, is_async, monkeypatch):
-    monkeypatch.setattr(lazy, "MAX_ITEMS", 100)
+    monkeypatch.setattr(invocation, "MAX_ITEMS", 100)
     outcome = await play(chat, SCRIPT, tools=[declared(itertools.count, is_async)])
     assert outcome.state == "unknown_effect"
 

@@ -14,7 +14,7 @@ from turnstate import MCPServer, UsageError, mcp_servers, receipt
 from turnstate.driver.runtime import Runtime
 from turnstate.governance import survey
 from turnstate.testing import call, say
-from turnstate.tools.mcp import link
+from turnstate.tools.mcp import connection
 
 DONE = say("Done.")
 KEY = "key-s3cr3t-1"
@@ -35,7 +35,7 @@ async def test_a_run_keeps_its_list_and_the_next_gets_the_new_one(chat, script, 
         return call("look") if len(chat.requests) == 1 else DONE
 
     # The old list would do for a server that is this slow, had it not told of the change.
-    monkeypatch.setattr(link, "_LISTING_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "_LISTING_SECONDS", 0.05)
     chat.play(model)
     async with MCPServer(**script.entry) as server:
         agent = chat.agent(tools=[server])
@@ -44,7 +44,7 @@ async def test_a_run_keeps_its_list_and_the_next_gets_the_new_one(chat, script, 
 
 
 async def test_a_busy_server_does_not_hold_up_the_next_run(chat, script, monkeypatch):
-    monkeypatch.setattr(link, "_LISTING_SECONDS", 0.05)
+    monkeypatch.setattr(connection, "_LISTING_SECONDS", 0.05)
     chat.play([DONE, DONE])
     async with MCPServer(**script.entry) as server:
         await (agent := chat.agent(tools=[server])).run("Go.")

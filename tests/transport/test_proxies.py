@@ -10,7 +10,7 @@ from tests.support.shop import quick
 from tests.support.sockets import FAR_HOST, WHOLE, answering, serving
 from turnstate import Agent, MCPServer
 from turnstate.support import http
-from turnstate.support.proxies import proxy_for
+from turnstate.support.http import proxy_for
 from turnstate.testing import say
 
 REFUSAL = b"HTTP/1.1 407 Proxy Authentication Required\r\ncontent-length: 0\r\n\r\n"

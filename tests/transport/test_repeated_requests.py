@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.shop import PAY, play
 from turnstate.testing import say
-from turnstate.transport.encoding import BodyEncoder
-from turnstate.transport.sockets.client import AiohttpClient
+from turnstate.transport.aiohttp_client import AiohttpClient
+from turnstate.transport.client import BodyEncoder
 
 
 @pytest.mark.parametrize("later", [["a", "b", "c"], ["x", "b", "c"], ["b"], ["c", "d"], []])

@@ -31,8 +31,7 @@ from tests.support.sockets import (
 from turnstate import Agent
 from turnstate.support import http
 from turnstate.testing import say
-from turnstate.transport.sockets.body import pour
-from turnstate.transport.sockets.client import AiohttpClient
+from turnstate.transport.aiohttp_client import AiohttpClient, pour
 
 
 def agent_at(url=None, **settings):

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from turnstate.auditing.files import ERRORS, as_time, conversations_in_file
+from turnstate.auditing.logs import ERRORS, as_time, conversations_in_file
 from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
 from turnstate.auditing.stores import conversations_in_store
 from turnstate.conversation.opening import checked_given
@@ -21,8 +21,7 @@ from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
-from turnstate.task.policy import Policy
-from turnstate.task.standing import Governor, Standing, is_undecided
+from turnstate.task.policy import Governor, Policy, PolicyView, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _NO_RESULT = "The task files need its result, which the log does not show."
@@ -70,7 +69,7 @@ class Audit:
         return not (self.blocked or self.unchecked)
 
     def to_dict(self) -> Object:
-        """Plain JSON data, under the names of the attributes."""
+        """Return plain JSON data, under the names of the attributes."""
         return asdict(self) | {"ok": self.ok}
 
 
@@ -119,7 +118,7 @@ def audit(
 
 
 def _is_store(source: str | os.PathLike[str] | Store) -> bool:
-    """By its name, since to open a SQLite file here would drop this process's locks on it."""
+    """Tell a store by its name. To open a SQLite file would drop the process's locks on it."""
     if isinstance(source, Store) or is_postgres(source):
         return True
     if not (path := Path(source).expanduser()).exists():
@@ -166,7 +165,7 @@ class Auditor:
             self._report_unread(conversation, call)
 
     def _needs_result(self, names: tuple[str, ...]) -> bool:
-        """Whether the tool sets a fact, or moves a machine on some condition."""
+        """Return whether the tool sets a fact, or moves a machine on some condition."""
         rows = (row for task in self._policy.tasks for row in task.spec.rows)
         is_guarded = any(row.trigger in names and (row.conditions or row.unless) for row in rows)
         return is_guarded or bool(self._policy.sources_for(names))
@@ -182,7 +181,7 @@ class Auditor:
         )
 
     def _task_of(self, run: PastRun, tasks: dict[PastRun, str], ledger: Ledger) -> str:
-        """Return the run's task under these files, which may leave an earlier task undone."""
+        """Return the run's task under the audited files, which may leave an earlier one undone."""
         unplaced, each = [], run
         while each not in tasks:
             unplaced.append(each)
@@ -193,14 +192,14 @@ class Auditor:
             before = tasks[each.earlier] if each.earlier else None
             is_same = each.is_same_task
             if before and is_same is None:
-                is_same = bool(Standing(self._governor, ledger, [before]).shortfalls())
+                is_same = bool(PolicyView(self._governor, ledger, [before]).shortfalls())
             tasks[each] = before if before and is_same else f"task {len(tasks)}"
         return tasks[run]
 
     def _broken_by(self, call: Entry, ledger: Ledger) -> list[BrokenRule]:
         self._audit.calls += 1
         self._called.update(call.names)
-        return Standing(self._governor, ledger, call.tasks).judge(call)[1]
+        return PolicyView(self._governor, ledger, call.tasks).judge(call)[1]
 
     def _report(self, found: Finding, is_blind: bool) -> list[Finding]:
         """Add a finding to the list that it belongs in, and return that list."""
@@ -234,7 +233,10 @@ class Auditor:
 
 
 def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:
-    """After a missed result, it is the log's fault if a fact is lacking or a state is wrong."""
+    """Return whether the files gave a verdict.
+
+    After a missed result, a fact that is lacking or a state that is wrong is the log's fault.
+    """
     if is_blind and (broken.error or broken.rule is None):
         return False
     return not is_undecided(broken)

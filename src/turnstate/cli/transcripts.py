@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from turnstate.cli.streams import one_line
 from turnstate.outcome.wording import as_json_text
-from turnstate.protocols.history.message import Message
+from turnstate.protocols.history.messages import Message
 from turnstate.support.escaping import harmless
 
 _MARGIN = 11

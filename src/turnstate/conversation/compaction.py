@@ -16,7 +16,7 @@ from turnstate.conversation.transcript import (
 )
 from turnstate.journal.view_changes import Compacted, NotCompacted, Span, SummaryAsked
 from turnstate.protocols.base import ToolResult
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
 from turnstate.protocols.media import Media, Parts
 from turnstate.run.state import Run
 from turnstate.run.strategies import DropResults, Strategy, Summarise

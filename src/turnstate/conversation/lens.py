@@ -16,10 +16,10 @@ from turnstate.conversation.transcript import (
 from turnstate.journal.view_changes import Mended, Place, Span
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import ToolResult
+from turnstate.protocols.faults import MendName
 from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.history.normalising import CARRY_ON
 from turnstate.protocols.history.translation import Origin, as_plain_call, plain_turn, translated
-from turnstate.protocols.objections import MendName
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call

@@ -11,9 +11,9 @@ from turnstate.conversation.transcript import (
     UserMessage,
 )
 from turnstate.journal.view_changes import Mended, NotMended
+from turnstate.protocols.faults import MendName, Reach
 from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.history.normalising import Normaliser
-from turnstate.protocols.objections import MendName, Reach
 from turnstate.protocols.values import JSON
 from turnstate.run.state import Run
 

@@ -11,8 +11,7 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
-from turnstate.protocols.history.message import Message, MessageCall
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import Message, MessageCall, read_history
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import copied
 from turnstate.run.call import Call

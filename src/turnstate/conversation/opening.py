@@ -12,7 +12,7 @@ from turnstate.journal.beginnings import Inheritance
 from turnstate.journal.records import IfBusy, Started
 from turnstate.journal.verdicts import HookVerdict
 from turnstate.protocols.base import Protocol
-from turnstate.protocols.history.formats import foreign_mark
+from turnstate.protocols.history.shapes import foreign_mark
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, Object, clean_text, wellformed
 from turnstate.run.duty import duty_of

@@ -9,8 +9,8 @@ import pydantic
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
-from turnstate.protocols.schemas.references import simplify
-from turnstate.protocols.schemas.shown import for_any_server
+from turnstate.protocols.schema_dialects import for_any_server
+from turnstate.protocols.schemas import simplify
 from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.validation import Invalid, require_written_dates, validate
 from turnstate.run.call import Call

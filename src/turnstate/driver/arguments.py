@@ -22,9 +22,8 @@ from turnstate.protocols.values import JSON, clean_text
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
-from turnstate.tools.endings import with_result
-from turnstate.tools.invocation import as_raised
-from turnstate.tools.lazy import lazy_parts
+from turnstate.tools.invocation import as_raised, lazy_parts
+from turnstate.tools.results import with_result
 
 Prompt = str | Parts | None
 History = Sequence[Any] | None

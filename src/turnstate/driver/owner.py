@@ -44,8 +44,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.store.line import Activities, ending_when_heard
 from turnstate.store.refusals import require_own_run, unknown_run
-from turnstate.support.blocking import on_shared_loop
-from turnstate.support.tasks import let_fail_quietly
+from turnstate.support.blocking import let_fail_quietly, on_shared_loop
 from turnstate.support.waiters import until_any
 from turnstate.transport.gate import Gate
 

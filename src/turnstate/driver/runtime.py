@@ -23,7 +23,7 @@ from turnstate.store.memory.store import MemoryStore
 from turnstate.store.summaries import RunSummary
 from turnstate.support.logs import warn
 from turnstate.support.threads import in_thread
-from turnstate.task.fitting import named_tools
+from turnstate.task.typecheck import named_tools
 from turnstate.tools import invocation
 from turnstate.tools.base import Tool
 from turnstate.tools.runner import ToolRunner

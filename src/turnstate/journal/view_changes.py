@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from turnstate.journal.tags import tagged
+from turnstate.protocols.faults import MendName
 from turnstate.protocols.history.translation import Origin
-from turnstate.protocols.objections import MendName
 from turnstate.protocols.reply import Reply
 
 

@@ -15,7 +15,7 @@ Fields = Mapping[str, Value]
 
 
 def read_business(files: Sequence[Fields]) -> Business:
-    """`files` are a file and those that it extends."""
+    """Read the task keys of `files`, which are a file and the files that it extends."""
     per, lasts = (next((x[key] for x in files if key in x), None) for key in ("per", "lasts"))
     return Business(
         lasts is not None and _choice(lasts, "'lasts'", ("task", "conversation")) == "conversation",

@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from turnstate.errors import MachineError
 from turnstate.machine import paths
-from turnstate.machine.cycles import endless_cycle
 from turnstate.machine.document import suggest
+from turnstate.machine.paths import endless_cycle
 from turnstate.machine.spec import (
     ANY_WIRE_WORD,
     MachineSpec,
@@ -55,7 +55,7 @@ def _row_fault(machine: MachineSpec, row: Row, message: str) -> MachineError:
 
 
 def _path_fault(machine: MachineSpec, message: str, path: paths.Path) -> MachineError:
-    """The row to mend is most likely the one from the file that is nearest to the user."""
+    """Return an error that blames the path's row from the file nearest to the user."""
     blamed = min(reversed(path), key=lambda row: machine.files.index(row.place.file))
     return _fault(blamed.place, message, path)
 

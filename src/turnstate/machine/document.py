@@ -88,7 +88,7 @@ class Value:
         return self.text(what)
 
     def formula(self, what: str) -> Formula:
-        """A list or a mapping in YAML's brackets is taken as it is written."""
+        """Read an expression. A list or a mapping in YAML's brackets is taken as it is written."""
         if self.is_empty:
             raise self.place.error(f"{what} is empty. Write an expression.")
         if self.node.tag == _CORE_TAG + "timestamp":

@@ -49,42 +49,43 @@ def _edge_lines(graph: Graph, edge: Edge) -> list[str]:
     if more := len(labels) - len(shown):
         lines.append(f"and {more} more")
     if edge.count:
-        times = f"{edge.count:,} time{'s' * (edge.count > 1)}"
-        return [times + ", by any of:" * (len(labels) > 1), *lines]
+        times = f"{edge.count:,} times" if edge.count > 1 else "1 time"
+        return [f"{times}, by any of:" if len(labels) > 1 else times, *lines]
     if graph.per or not edge.steps:
         return lines
     numbers = ", ".join(map(str, edge.steps[:_NUMBERS_PER_EDGE]))
-    return [f"#{numbers}{', …' * (len(edge.steps) > _NUMBERS_PER_EDGE)}", *lines]
+    if len(edge.steps) > _NUMBERS_PER_EDGE:
+        numbers += ", …"
+    return [f"#{numbers}", *lines]
 
 
 def _node_lines(node: Node) -> list[str]:
     tools = textwrap.wrap(f"tools: {', '.join(node.tools)}", _LABEL_WIDTH, break_long_words=False)
     like = [f"(ends like {node.ends_like})"] if node.ends_like else []
     more = len(node.keys) - _KEYS_SHOWN
-    keys = ", ".join(node.keys[:_KEYS_SHOWN]) + f" and {more} more" * (more > 0)
+    keys = ", ".join(node.keys[:_KEYS_SHOWN])
+    if more > 0:
+        keys += f" and {more} more"
     here = textwrap.wrap(f"now here: {keys}", _LABEL_WIDTH, max_lines=4) if keys else []
     return [node.name, *like, *(tools if node.tools else []), *here]
 
 
 def _rule_lines(guarded: Guarded) -> list[str]:
-    return [
-        f"{guarded.tool} must pass",
-        *(
-            f"{'✗' if rule in guarded.broken else '•'} {rule}"
-            + ", or be approved" * (rule in guarded.approvals)
-            for rule in guarded.rules
-        ),
-    ]
+    lines = [f"{guarded.tool} must pass"]
+    for rule in guarded.rules:
+        line = f"✗ {rule}" if rule in guarded.broken else f"• {rule}"
+        lines.append(f"{line}, or be approved" if rule in guarded.approvals else line)
+    return lines
 
 
 def _states_with(graph: Graph, guarded: Guarded) -> list[Node]:
-    """Where the tool is legal, unless that is everywhere."""
+    """Return the states where the tool is legal, or none if it is legal everywhere."""
     found = [node for node in graph.states if guarded.tool in node.tools]
     return found if len(found) < len(graph.states) else []
 
 
 def _direction(graph: Graph) -> str:
-    """Many edges out of one state take less room stacked than side by side."""
+    """Choose the layout. Many edges out of one state take less room stacked than side by side."""
     fan = max(Counter(edge.source for edge in graph.edges).values(), default=0)
     return "LR" if fan > _WIDEST_FAN else "TB"
 
@@ -148,8 +149,9 @@ def _dot_text(*lines: str, end: str = "\\n") -> str:
 def _dot_node(graph: Graph, node: Node, node_id: str) -> str:
     fill, stroke = _COLOURS[node.kind]
     is_faint = graph.has_path and not node.is_visited
+    classes = f"{node.kind} faint" if is_faint else node.kind
     return (
-        f'  {node_id} [id={node_id}, class="{node.kind}{" faint" * is_faint}", '
+        f'  {node_id} [id={node_id}, class="{classes}", '
         f'label={_dot_text(*_node_lines(node))}, fillcolor="{"white" if is_faint else fill}", '
         f'color="{_TAKEN if node.is_current else stroke}", penwidth={3 if node.is_current else 1}]'
     )
@@ -190,7 +192,8 @@ def _dot_rules(graph: Graph, ids: dict[str | None, str]) -> Iterator[str]:
             f'  {x} -> r{number} [style=dotted, dir=none, color="{stroke}"]' for x in states
         )
         yield from (f"  {{rank=same; {x}; r{number}}}" for x in states if len(states) == 1)
-        loose += [number] * (not states)
+        if not states:
+            loose.append(number)
     # In rows of three, and not in one wide line.
     yield from (f"  r{a} -> r{b} [style=invis]" for a, b in zip(loose, loose[3:], strict=False))
 
@@ -244,6 +247,6 @@ FORMATS: dict[str, Callable[[Graph], str | bytes]] = {
 
 
 def for_notebook(graph: Graph) -> dict[str, str]:
-    """JupyterLab draws Mermaid by itself; other front ends need the picture."""
+    """Return a picture if Graphviz is there, or else Mermaid, which JupyterLab draws itself."""
     picture = {"image/svg+xml": to_svg(graph)} if find_spec("pygraphviz") else {}
     return picture or {"text/vnd.mermaid": to_mermaid(graph)}

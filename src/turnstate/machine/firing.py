@@ -88,12 +88,12 @@ class Machine:
         return self._pattern(state, trigger) is not None
 
     def ignores(self, state: str, trigger: str) -> bool:
-        """Whether the trigger comes too late: a final state takes none, and others list theirs."""
+        """Return whether a trigger comes too late: the state is final, or `ignores` lists it."""
         spec = self.spec.states[state]
         return spec.kind == "final" or trigger in spec.ignores
 
     def spends(self, row: Row) -> bool:
-        """Whether the row is taken only while some of a limit is left."""
+        """Return whether the row is taken only while some of a limit is left."""
         return any(self._vocabulary.guards[name].spends for name in row.conditions)
 
     def fire(self, state: str, trigger: str, subject: object, on_row: OnRow | None = None) -> Row:
@@ -104,7 +104,7 @@ class Machine:
         return self._trigger(self._acting, _Cursor(state, subject, on_row), trigger)
 
     def peek(self, state: str, trigger: str, subject: object) -> Row:
-        """The row that would be taken if every limit were used up. No action is done.
+        """Return the row that would be taken if every limit were used up. No action is done.
 
         That skips all retries, and so tells what the trigger establishes by itself.
         """

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from turnstate.machine.spec import MachineSpec
 
-Step = tuple[str, str, str]
+TakenEdge = tuple[str, str, str]
 """Source, trigger and destination."""
 StepCounts = Counter[tuple[str, str, str]]
 """By machine, source and destination."""
@@ -69,7 +69,7 @@ class Graph:
 
     @classmethod
     def of(cls, machine: MachineSpec, *, detail: bool = False) -> Self:
-        """With `detail`, labels name the rows' guards. Those of a task machine always do."""
+        """Return a machine's graph. Labels name the guards with `detail`, or for a task machine."""
         normal = set(pairwise(machine.normal_path))
         edges: dict[tuple[str | None, str], Edge] = {}
         # The plainest rows lead, since a label may have to be shortened.
@@ -82,7 +82,8 @@ class Graph:
                 pair = (None if is_shared else row.source, row.dest)
                 edge = edges.setdefault(pair, Edge(*pair, is_normal=pair in normal))
                 label = row.label if detail or machine.is_task else row.trigger_label
-                edge.labels += [label] * (label not in edge.labels)
+                if label not in edge.labels:
+                    edge.labels.append(label)
         for source, dest in list(edges):
             like = machine.states[source].ends_like if source else None
             if like and source != dest and (like, dest) in edges:
@@ -103,10 +104,16 @@ class Graph:
         for rule in machine.business.rules:
             for tool in rule.tools:
                 guarded.setdefault(tool, Guarded(tool, [])).rules.append(rule.name)
-                guarded[tool].approvals += [rule.name] * rule.asks_approval
+                if rule.asks_approval:
+                    guarded[tool].approvals.append(rule.name)
         return cls(
-            *(machine.name, machine.initial, nodes, [edges[pair] for pair in pairs], detail),
-            *(list(guarded.values()), machine.business.per),
+            machine.name,
+            machine.initial,
+            nodes,
+            [edges[pair] for pair in pairs],
+            is_detailed=detail,
+            guarded=list(guarded.values()),
+            per=machine.business.per,
         )
 
     @classmethod
@@ -126,8 +133,8 @@ class Graph:
     def has_path(self) -> bool:
         return any(node.is_current for node in self.states)
 
-    def mark_path(self, steps: Iterable[Step], current: str | None, key: str = "") -> Self:
-        """A run may have used an older or an extended machine, so what is missing is added.
+    def mark_path(self, steps: Iterable[TakenEdge], current: str | None, key: str = "") -> Self:
+        """Mark a run's path, and add what an older or an extended machine had on it.
 
         For a machine with `per`, it is called for each `key`.
         """
@@ -138,18 +145,20 @@ class Graph:
             edge = edges.setdefault((source, dest), Edge(source, dest, [trigger]))
             label = f"{key}: #{number} {trigger}" if key else trigger
             edge.steps.append(number)
-            edge.taken_by += [label] * (label not in edge.taken_by)
+            if label not in edge.taken_by:
+                edge.taken_by.append(label)
             visited += [source, dest]
         for name in visited:
             nodes.setdefault(name, Node(name, "final")).is_visited = True
         if current:
             nodes[current].is_current = True
-            nodes[current].keys += [key] * bool(key)
+            if key:
+                nodes[current].keys.append(key)
         self.states, self.edges = list(nodes.values()), list(edges.values())
         return self
 
     def mark_counts(self, counts: StepCounts) -> Self:
-        """A step that is drawn as another state's, or as that of many, counts there."""
+        """Put counts on the edges. A step that is drawn as another edge counts there."""
         edges = {(edge.source, edge.dest): edge for edge in self.edges}
         nodes = {node.name: node for node in self.states}
         for edge in self.edges:
@@ -166,7 +175,7 @@ class Graph:
         return self
 
     def only_path(self) -> "Graph":
-        """The path, with the normal one around it for comparison."""
+        """Return the path, with the normal one around it for comparison."""
         edges = [edge for edge in self.edges if edge.steps or edge.is_normal]
         names = {self.initial, *(name for edge in edges for name in (edge.source, edge.dest))}
         nodes = [node for node in self.states if node.name in names or node.is_visited]

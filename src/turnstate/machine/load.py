@@ -99,7 +99,7 @@ def read_machine(source: str | Path) -> MachineSpec:
 
 
 def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:
-    """Empty for a task file that has rules or facts alone."""
+    """Return the first state, or an empty text for a task file with rules or facts alone."""
     keys = {key: value for file in files for key, value in file.items()}
     if keys.keys() & {"rules", "facts", "let"} and not (states or "initial" in keys):
         for key in keys.keys() & {"per", "tools", "transitions", "promises"}:
@@ -123,7 +123,7 @@ def _declared_states(file: Fields) -> dict[str, Value]:
 
 
 def _is_task(root: Fields) -> bool:
-    """Only a task machine lists tools, and it alone has no triggers of turnstate's."""
+    """Return whether a file is a task machine: it lists tools, or no triggers of turnstate's."""
     states = _declared_states(root).items()
     keys = {
         key for name, value in states for key in value.fields(f"the state {name!r}", STATE_KEYS)
@@ -132,7 +132,7 @@ def _is_task(root: Fields) -> bool:
 
 
 def _stays(states: Mapping[str, StateSpec], rows: list[Row]) -> Iterator[Row]:
-    """In a task machine, a receipt for which no row holds leaves the state as it is."""
+    """Yield the rows that keep a task machine in its state when no other row holds."""
     decided = {(row.source, row.trigger) for row in rows if not row.is_guarded}
     for state in states.values():
         for tool in state.triggers:
@@ -192,7 +192,7 @@ def _flag(fields: Fields, key: str) -> bool:
 
 
 def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> StateSpec:
-    """`common_tools` is None unless this is a task machine."""
+    """Read a state. `common_tools` is None except in a task machine."""
     what = f"the state {name!r}"
     if common_tools is None:
         fields = value.fields(what, {*STATE_KEYS} - {"tools", "ends"}, required=["kind"])

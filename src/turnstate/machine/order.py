@@ -20,7 +20,7 @@ class Table:
 
 
 def in_order(files: list[list[Row]], vetoes: list[Veto]) -> Table:
-    """A child's rows come before its parent's, except for those that the parent has sealed."""
+    """Order the rows: a child's before its parent's, except any that the parent has sealed."""
     rows = [row for file in reversed(files) for row in file if row.is_sealed]
     rows += [row for file in files for row in file if not row.is_sealed]
     table, groups = Table(), dict[tuple[str, str], list[Row]]()

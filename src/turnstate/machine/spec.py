@@ -157,7 +157,9 @@ class Row:
 
     @property
     def label(self) -> str:
-        return self.trigger_label + f" [{self.guard_label}]" * self.is_guarded
+        if self.is_guarded:
+            return f"{self.trigger_label} [{self.guard_label}]"
+        return self.trigger_label
 
 
 @dataclass(frozen=True)
@@ -210,7 +212,7 @@ class MachineSpec:
         return groups
 
     def actions_of(self, row: Row) -> tuple[str, ...]:
-        """The row's own actions, and then those of the state that it enters."""
+        """Return the row's own actions, and then the actions of the state that it enters."""
         return (*row.after, *(self.states[row.dest].on_enter if row.dest else ()))
 
     def triggers_from(self, state: str) -> set[str]:

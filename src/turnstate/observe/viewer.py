@@ -9,7 +9,7 @@ from turnstate.journal.records import Checked, Record, Replied, Requested, Trans
 from turnstate.journal.rulings import TaskMoved
 from turnstate.observe import events as v
 from turnstate.protocols.base import Aside, Reader
-from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import JSON, clean_text
 from turnstate.run.answer.output import OutputType

@@ -8,8 +8,8 @@ from turnstate.journal.records import Replied, Requested, Started
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.model_spec import ModelSpec
+from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.wire.receiver import Receiver
 from turnstate.run.facts import Facts
 from turnstate.run.folding import fold
 from turnstate.run.machines import load_machine

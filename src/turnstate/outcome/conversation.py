@@ -10,7 +10,7 @@ from turnstate.journal.ledger import Ledger
 from turnstate.outcome.doubts import Doubt, doubts_in
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.states import State
-from turnstate.protocols.history.message import Message
+from turnstate.protocols.history.messages import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.values import Object
 from turnstate.run.answer.output import OutputType

@@ -8,7 +8,7 @@ from turnstate.journal.call_refs import CallRef
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.protocols.values import Object, copied
 from turnstate.run.state import Run
-from turnstate.task.learning import why_unsure
+from turnstate.task.facts import why_unsure
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
-from turnstate.protocols.history.message import Message
+from turnstate.protocols.history.messages import Message
 from turnstate.protocols.reply import Usage
-from turnstate.protocols.server_actions import ServerAction
+from turnstate.protocols.server_tools import ServerAction
 from turnstate.protocols.values import JSON, Object, copied
 from turnstate.run.answer.output import OutputType
 from turnstate.run.answer.places import RESULT, read_at

@@ -8,8 +8,8 @@ from typing import ClassVar, NamedTuple
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.server_actions import ServerAction
-from turnstate.protocols.values import JSON, Object, text_in
+from turnstate.protocols.server_tools import ServerAction
+from turnstate.protocols.values import JSON, Object, text_in, without
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,10 @@ class Reader(ABC):
 
     @abstractmethod
     def reply(self) -> Reply:
-        """The content so far. The receiver adds how the response ended."""
+        """Return the content so far. The receiver adds how the response ended."""
 
     def end(self) -> None:  # noqa: B027
-        """The server ended the body on purpose."""
+        """Note that the server ended the body on purpose."""
 
     @property
     def is_closed(self) -> bool:
@@ -93,7 +93,7 @@ class Reader(ABC):
         return self.trigger is not None
 
     def _call_id(self, given: JSON, earlier: Sequence[WireCall]) -> str:
-        """Results are paired by id, so a missing or repeated one is replaced, in history too."""
+        """Return the id to pair the result by. A missing or repeated one is replaced."""
         call_id = text_in(given)
         if call_id and all(call.id != call_id for call in earlier):
             return call_id
@@ -129,29 +129,38 @@ class Protocol(ABC):
 
     @abstractmethod
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
-        """A turn of the model's, with these calls after its text."""
+        """Return the model's turn with `calls` after its text."""
 
     @abstractmethod
     def output_format(self, schema: Object) -> Object:
-        """The request fields that ask for this schema; empty if the protocol cannot express it."""
+        """Return the request fields that ask for `schema`, or none if the protocol cannot."""
 
     @abstractmethod
     def body(self, request: Request) -> Object:
-        """The history goes at the end of the list under `history_field` afterwards."""
+        """Return a request's body. The history is later appended to its `history_field`."""
 
     @abstractmethod
     def results(self, results: Sequence[ToolResult]) -> list[JSON]: ...
 
     @abstractmethod
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
-        """`earlier` is the part already read, when a stream is resumed."""
+        """Return a reader for one response. For a resumed stream, `earlier` is the part read."""
 
     @abstractmethod
     def user_content(self, parts: Parts) -> Object:
-        """The fields of a user's message that holds media."""
+        """Return the fields of a user's message that holds media."""
 
-    @abstractmethod
-    def unanswered_calls(self, history: Sequence[Object]) -> list[str]: ...
+    def unanswered_calls(self, history: Sequence[Object]) -> list[str]:
+        """Return the ids of calls without a result. Results may lack ids, so they go by order."""
+        waiting: list[str] = []
+        for message in history:
+            if message.get("role") == "tool":
+                waiting = waiting[1:]
+            elif waiting:
+                break
+            else:
+                waiting = [str(call.get("id")) for call in message.get("tool_calls") or ()]
+        return waiting
 
     def user_message(self, *parts: str | Media) -> JSON:
         if all(isinstance(part, str) for part in parts):
@@ -159,31 +168,31 @@ class Protocol(ABC):
         return {"role": "user", **self.user_content(parts)}
 
     def model_turn(self, text: str) -> list[Object]:
-        """Without reasoning. The text may be empty, if calls are to follow."""
+        """Return a turn without reasoning. The text may be empty, if calls are to follow."""
         return [{"role": "assistant", "content": text}]
 
     def carried_over(self, history: Sequence[JSON], *, has_prompt: bool) -> list[JSON]:
-        """An ended run's conversation, in the form that a new run may send."""
+        """Return an ended run's conversation, in the form that a new run may send."""
         return list(history)
 
     def built_in(self, declaration: Mapping[str, JSON]) -> tuple[str, str] | None:
-        """The name and the type of the calls to a provider's tool, if it is the client's to run."""
+        """Return the name and call type of a provider's tool, if it is the client's to run."""
         return None
 
     def runs_on_server(self, call: WireCall) -> bool:
-        """Whether the call only asks for leave to run one of the server's own tools."""
+        """Return whether the call only asks for leave to run one of the server's own tools."""
         return False
 
     def needs_confirmation(self, call: WireCall) -> bool:
-        """Whether the provider wants a person to allow this call."""
+        """Return whether the provider wants a person to allow the call."""
         return False
 
     def stored_at(self, response_id: str, after_event: int | None = None) -> str:
-        """The path at which a response is read again: whole, or as a stream from some event."""
+        """Return the path to read a response again: whole, or as a stream from some event."""
         raise NotImplementedError
 
     def cancelled_at(self, response_id: str) -> str:
-        """The path at which a background job is cancelled."""
+        """Return the path at which a background job is cancelled."""
         raise NotImplementedError
 
     def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
@@ -200,28 +209,15 @@ class Protocol(ABC):
 
 
 def unforced(choice: JSON) -> JSON:
-    """A `tool_choice` that leaves the model free to answer, and is otherwise the same."""
+    """Return a `tool_choice` that leaves the model free to answer, and is otherwise the same."""
     if not isinstance(choice, dict):
         return "auto" if choice == "required" else choice
     if choice.get("type") in ("any", "tool"):
-        return {key: value for key, value in choice.items() if key != "name"} | {"type": "auto"}
+        return without(choice, "name") | {"type": "auto"}
     if choice.get("type") == "allowed_tools":
-        is_nested = "allowed_tools" in choice
-        return overlay(choice, at_path("allowed_tools." * is_nested + "mode", "auto"))
+        path = "allowed_tools.mode" if "allowed_tools" in choice else "mode"
+        return overlay(choice, at_path(path, "auto"))
     return choice if choice.get("type") in ("auto", "none") else "auto"
-
-
-def unanswered_in_messages(history: Sequence[Object]) -> list[str]:
-    """For Chat and Ollama, whose results follow their calls. Ollama's may lack ids."""
-    waiting: list[str] = []
-    for message in history:
-        if message.get("role") == "tool":
-            waiting = waiting[1:]
-        elif waiting:
-            break
-        else:
-            waiting = [str(call.get("id")) for call in message.get("tool_calls") or ()]
-    return waiting
 
 
 def overlay(body: Object, fields: Mapping[str, JSON]) -> Object:
@@ -256,5 +252,5 @@ def system_messages(request: Request) -> list[JSON]:
 
 
 def present(**fields: JSON) -> Object:
-    """The fields that have a value. Servers reject an empty `tools` list or a null `system`."""
+    """Return the fields that have a value. Servers reject an empty `tools` or a null `system`."""
     return {key: value for key, value in fields.items() if value}

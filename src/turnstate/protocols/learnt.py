@@ -26,7 +26,7 @@ _NOTHING = Tuning()
 
 
 @dataclass(eq=False)
-class Memory:
+class TuningCache:
     """One for each `Model`. It holds only what a request has then succeeded with."""
 
     _kept: Tuning = _NOTHING
@@ -42,7 +42,7 @@ class Memory:
         )
 
     def keep(self, tuning: Tuning, since: Tuning) -> None:
-        """Only what is new, since a run may bring along what another server has taught it."""
+        """Remember only what is new, since a run may bring along what another server taught it."""
         if tuning == since:
             return
         news = Tuning(

@@ -39,7 +39,7 @@ class Media:
 
     @classmethod
     def from_bytes(cls, data: bytes, type: str, name: str = "") -> Self:
-        """From the content of a file."""
+        """Make one from the content of a file."""
         return cls(type, base64.b64encode(data).decode(), name)
 
     @property
@@ -55,7 +55,7 @@ class Media:
         return self.name or "document.pdf"
 
     def __str__(self) -> str:
-        """What stands for it in text. Different content reads differently."""
+        """Return what stands for the media in text. Different content reads differently."""
         digest = hashlib.sha256(self.base64.encode()).hexdigest()[:12]
         return f"[{' '.join(filter(None, [self.type, self.name, digest]))}]"
 
@@ -70,7 +70,7 @@ class ImageLimit:
     """Along either side."""
 
     def passed_by(self, data: str) -> str | None:
-        """In words, the limit that an image in base64 is over."""
+        """Describe the limit that an image in base64 is over, if any."""
         if self.base64_bytes and len(data) > self.base64_bytes:
             return f"{self.base64_bytes * 3 / 4 / 2**20:.3g} MiB"
         if self.pixels and _longest_side(data) > self.pixels:

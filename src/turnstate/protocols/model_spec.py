@@ -10,7 +10,7 @@ from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.protocols import ALIASES, PROTOCOLS, server_tools
 from turnstate.protocols.base import Protocol, from_path, present
-from turnstate.protocols.learnt import Memory
+from turnstate.protocols.learnt import TuningCache
 from turnstate.protocols.server_state import WAYS, ServerState
 from turnstate.protocols.values import JSON, Object
 
@@ -39,7 +39,7 @@ class ModelSpec:
     server_state: ServerState | None = None
     text_calls: bool = False
     route: Route = Route()
-    memory: Memory = field(default_factory=Memory, compare=False)
+    memory: TuningCache = field(default_factory=TuningCache, compare=False)
 
     @cached_property
     def server_tool_types(self) -> list[str]:
@@ -84,7 +84,7 @@ class ModelSpec:
         return bool(self.params.get("context_management"))
 
     def for_plain_text(self) -> "ModelSpec":
-        """Without tools, and without leaving anything on the server."""
+        """Return the model without tools, and set to leave nothing on the server."""
         dropped = {*_ABOUT_TOOLS, *filter(self.params.get, _ABOUT_STORING)}
         params = {key: value for key, value in self.params.items() if key not in dropped}
         return replace(self, params=params, server_state=None, text_calls=False)
@@ -103,7 +103,7 @@ def checked_model(
     server_state: ServerState | None,
     text_calls: bool,
 ) -> tuple[ModelSpec, dict[str, str]]:
-    """The model, and the headers that its requests need."""
+    """Return the model, and the headers that its requests need."""
     protocol, name = _parse(model)
     fields = _checked_params(params, protocol)
     if isinstance(betas := fields.pop("betas", []), str):

@@ -154,9 +154,9 @@ class Reply:
 
     @property
     def was_compacted(self) -> bool:
-        """Whether the server has put a summary of its own in place of all before this turn."""
+        """Whether the server has put a summary of its own in place of all earlier turns."""
         return "compaction" in self.server_items
 
     def saying(self, text: str | None) -> "Reply":
-        """With this as its answer, unless that is None."""
+        """Return the reply with `text` as its answer, or unchanged for None."""
         return self if text is None else replace(self, text=text, answer=text, last_text=text)

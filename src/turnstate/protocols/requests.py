@@ -1,19 +1,32 @@
-"""Build an agent's requests: first all but the history, and then the whole body."""
+"""Build an agent's requests, and adjust them after a response was cut or the server objected."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from turnstate.protocols import faults
 from turnstate.protocols.base import Request, ToolSchema, at_path, from_path, overlay, unforced
 from turnstate.protocols.history.normalising import CACHE_MARK, with_cache_mark
 from turnstate.protocols.learnt import Addition, Tuning
 from turnstate.protocols.model_spec import CacheMark, ModelSpec
+from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.server_state import WAYS, Anchor, Way, basis_for
 from turnstate.protocols.values import JSON, Object
 
 DEFAULT_CAP = 8192
 _NEED_TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}
+
+
+_SMALLEST_CAP = 256
+_CAP_GROWTH_LIMIT = 4
+_MAX_OBJECTIONS = 6
+_OLLAMA_DEFAULT_WINDOW = 4096
+# The cache of an 8B model takes about 4 GiB at this size, which a laptop can still bear.
+_WINDOW_CEILING = 32768
+# Ollama stops a few tokens short of the window's very end.
+_WINDOW_SLACK = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +108,11 @@ class RequestBuilder:
         is_format_alone = has_format and self._format and "format_beside_tools" in self.without
         tools = [] if is_format_alone else self._declared_tools
         request = Request(
-            *(model.name, self._instructions, tools, tuning.window, container),
+            model.name,
+            self._instructions,
+            tools,
+            tuning.window,
+            container,
             wants_usage="usage" not in self.without,
             may_be_stored=model.stores_responses,
         )
@@ -107,7 +124,9 @@ class RequestBuilder:
         if container and "container" in model.params:
             given = model.params["container"]
             body["container"] = given | {"id": container} if isinstance(given, dict) else given
-        parts = ["always", "first" if is_first_turn else "later", *["format"] * has_format]
+        parts = ["always", "first" if is_first_turn else "later"]
+        if has_format:
+            parts.append("format")
         # A prompt that shrank for want of the tools must not pass for one that the server cut.
         size = 0 if is_format_alone else sum(self._size_of[part] for part in parts)
         return Draft(
@@ -115,7 +134,7 @@ class RequestBuilder:
         )
 
     def body(self, draft: Draft, history: Sequence[JSON], anchor: Anchor | None) -> Object:
-        """With an anchor, the part of the history that the server holds is left out."""
+        """Return the whole body. With an anchor, what the server holds already is left out."""
         if draft.marks_cache:
             history = with_cache_mark(history)
         name = self.model.protocol.history_field
@@ -148,7 +167,7 @@ class RequestBuilder:
 
     @cached_property
     def _format_silences_tools(self) -> bool:
-        """Local servers force every token to fit the format, and do not show it to the model."""
+        """Whether a format keeps the model from calling tools, as it does on local servers."""
         model, cannot_have_both = self.model, "format_beside_tools" in self.without
         return model.route.is_imitation or model.protocol.format_silences_tools or cannot_have_both
 
@@ -184,7 +203,89 @@ class RequestBuilder:
 
     @cached_property
     def _later_params(self) -> Mapping[str, JSON]:
-        """A model that must call a tool in every turn could never answer."""
+        """The params after the first turn. A model that must always call could never answer."""
         if (choice := self.model.params.get("tool_choice")) is None:
             return self._first_params
         return {**self._first_params, "tool_choice": unforced(choice)}
+
+
+@dataclass(frozen=True, slots=True)
+class Tuner:
+    """Each change is None when nothing is left to try."""
+
+    builder: RequestBuilder
+    tuning: Tuning
+    cap: int | None
+    cap_field: str | None
+    """The token cap of the latest request, and where it stood."""
+    replies: Sequence[Reply]
+    """To each request of this turn so far."""
+    draft: Callable[[Tuning], Draft]
+
+    def raised_cap(self) -> Tuning | None:
+        if not (first := self.builder.first_cap):
+            return None
+        tuning = self.tuning
+        cap = self.builder.cap_with(tuning) or first
+        ceilings = tuning.cap_ceiling or first * _CAP_GROWTH_LIMIT, tuning.server_cap
+        larger = min(cap * 2, *filter(None, ceilings))
+        return replace(tuning, cap=larger) if larger > cap else None
+
+    def adjusted_cap(self) -> Tuning | None:
+        """Meet a 400 about the cap: use the field's other name, or less if the value was ours."""
+        model, error = self.builder.model, self.replies[-1].error
+        complaints = sum(bool(x.error and x.error.objects_to_cap) for x in self.replies)
+        if not (error and self.cap) or model.cap_is_in_params or complaints > _MAX_OBJECTIONS:
+            return None
+        other_names = [name for name in model.protocol.cap_fields if name != self.cap_field]
+        if faults.TO_CAP_NAME.search(error.message) and other_names and not self.tuning.cap_field:
+            return replace(self.tuning, cap_field=other_names[0])
+        if not self.builder.first_cap:
+            return None
+        if shared := faults.shared_limit_in(error.message, self.cap):
+            # Half is left for the prompts of later turns and runs.
+            smaller = min(self.cap // 2, shared.tokens // 2, shared.tokens - shared.prompt)
+            lasting = shared.tokens // 2
+        else:
+            named = (
+                x for x in faults.largest_caps_in(error.message) if _SMALLEST_CAP <= x < self.cap
+            )
+            smaller = max(named, default=self.cap // 2)
+            lasting = 0 if error.is_context_overflow else smaller
+        if smaller < _SMALLEST_CAP:
+            return None
+        server_cap = lasting or self.tuning.server_cap
+        return replace(self.tuning, cap=smaller, cap_ceiling=smaller, server_cap=server_cap)
+
+    def concession(self) -> Tuning | None:
+        """Give up an addition that the server objects to. Each can be given up only once."""
+        error, tuning = self.replies[-1].error, self.tuning
+        if not error or error.status not in faults.STATUSES:
+            return None
+        for addition, words in faults.TO_ADDITIONS:
+            if re.search(words, error.message, re.IGNORECASE) and addition not in tuning.without:
+                less = replace(tuning, without=sorted([*tuning.without, addition]))
+                # What the user set is laid over our fields, and so stays as it is.
+                if self.draft(less) != self.draft(tuning):
+                    return less
+        return None
+
+    def filled_window(self) -> bool:
+        usage = self.replies[-1].usage
+        if usage is None or (self.cap and usage.output_tokens >= self.cap):
+            return False
+        return usage.total_tokens >= self._current_window() - _WINDOW_SLACK
+
+    def wider_window(self) -> Tuning | None:
+        if self.builder.model.fixed_window:
+            return None
+        # What was asked for counts too, or a server that ignores it would be asked for ever.
+        current = max(self._current_window(), self.tuning.window or 0)
+        own_limit = (self.replies[-1].window or Window()).maximum or _WINDOW_CEILING
+        wider = min(max(current * 2, _OLLAMA_DEFAULT_WINDOW), own_limit, _WINDOW_CEILING)
+        return replace(self.tuning, window=wider) if wider > current else None
+
+    def _current_window(self) -> int:
+        measured = (self.replies[-1].window or Window()).current
+        chosen = self.builder.model.fixed_window or self.tuning.window
+        return int(measured or chosen or _OLLAMA_DEFAULT_WINDOW)

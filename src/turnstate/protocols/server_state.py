@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, without
 
 ServerState = Literal["previous_response_id", "conversation", "thread"]
 
@@ -27,7 +27,7 @@ class Way:
 
 def _continue_thread(body: Object, message_id: str, held: int) -> Object:
     # A thread keeps the system prompt and the tools that it was created with.
-    rest = {key: value for key, value in body.items() if key not in ("system", "tools")}
+    rest = without(body, "system", "tools")
     thread = {"type": "continue", "previous_message_id": message_id}
     return rest | {"messages": body["messages"][held:], "thread": thread}
 
@@ -64,7 +64,7 @@ class Anchor:
 
     @property
     def can_branch(self) -> bool:
-        """Two runs can follow one, and an object that grows with each would mix them up."""
+        """Whether two runs can follow it. An object that grows with each would mix them up."""
         return _way_of(self.basis).opened_at is None
 
 
@@ -77,6 +77,6 @@ def _way_of(basis: str) -> Way:
 
 
 def anchor_after(basis: str, first: Reply, last: Reply) -> Anchor | None:
-    """From the first and the last reply of the attempt that was kept."""
+    """Return the anchor that the first and the last reply of the kept attempt give, if any."""
     held_as = first.conversation if _way_of(basis).opened_at else last.response_id
     return Anchor(held_as, basis) if held_as and last.history and not last.is_altered else None

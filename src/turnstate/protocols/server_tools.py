@@ -1,10 +1,16 @@
-"""Which tools that a server runs by itself may change the world."""
+"""The tools that a server runs by itself: which may change the world, and what they did."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
 
-from turnstate.protocols.values import JSON
+from turnstate.protocols.values import JSON, Object
 
+SERVER_CALLS = {"server_tool_use", "mcp_tool_use"}
+"""The blocks in which Messages calls them."""
 # Searches and lookups, and tools that the client runs. Any other name may have effects.
 _HARMLESS = re.compile(
     r"(web_search|web_fetch|file_search|x_search|tool_search|mcp_list_tools|clock|advisor"
@@ -15,29 +21,114 @@ _HARMLESS = re.compile(
 _HIDDEN_TOOLS = ("mcp_servers", "prompt")
 
 
+_FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
+
+
 def may_have_effects(tool_name: str) -> bool:
     return not _HARMLESS.match(tool_name)
 
 
 def declared_types(params: Mapping[str, JSON]) -> list[str]:
-    """The types of the tools in `params` that are not plain functions."""
+    """Return the types of the tools in `params` that are not plain functions."""
     types = [str(tool.get("type") or "function") for tool in params.get("tools", ())]
     hidden = [field for field in _HIDDEN_TOOLS if params.get(field)]
     return [name for name in types if name not in ("function", "custom")] + hidden
 
 
 def declared_names(params: Mapping[str, JSON]) -> set[str]:
-    """The names under which the model can call the tools in `params`."""
+    """Return the names under which the model can call the tools in `params`."""
     return {str(tool.get("function", tool).get("name")) for tool in params.get("tools", ())}
 
 
 def writing_tools(params: Mapping[str, JSON]) -> list[list[str]]:
-    """For each tool in `params` that may have effects, the names that it goes by."""
+    """Return, for each tool in `params` that may have effects, the names that it goes by."""
     declared = [
         [tool.get("server_label"), tool.get("mcp_server_name"), tool.get("name"), tool["type"]]
         for tool in params.get("tools", ())
         if may_have_effects(str(tool.get("type") or "function"))
     ]
     declared += [[server.get("name"), "mcp_servers"] for server in params.get("mcp_servers") or ()]
-    declared += [["prompt"]] * bool(params.get("prompt"))
+    if params.get("prompt"):
+        declared.append(["prompt"])
     return [[str(name) for name in names if name] for names in declared]
+
+
+@dataclass(frozen=True)
+class ServerAction:
+    """One use of a tool that the provider runs itself, such as its web search."""
+
+    id: str
+    name: str
+    arguments: JSON
+    state: Literal["succeeded", "failed", "unknown"]
+    result: JSON = None
+    server: str | None = None
+    """The label of a remote MCP server."""
+
+    @property
+    def may_write(self) -> bool:
+        """Whether it may have changed something: all but searches, fetches and the like."""
+        return self.server is not None or may_have_effects(self.name)
+
+
+def in_blocks(blocks: Iterable[Object]) -> Iterator[ServerAction]:
+    """Yield the actions in Messages blocks. A result can open a later response than its call."""
+    blocks = list(blocks)
+    results = {str(block.get("tool_use_id")): block for block in blocks}
+    for block in blocks:
+        if str(block.get("type")) in SERVER_CALLS:
+            result = results.get(call_id := str(block.get("id")))
+            content = result and result.get("content")
+            has_failed = result and (result.get("is_error") or _is_failure(content))
+            yield ServerAction(
+                call_id,
+                str(block.get("name")),
+                block.get("input"),
+                "unknown" if not result else "failed" if has_failed else "succeeded",
+                content,
+                block.get("server_name"),
+            )
+
+
+def _is_failure(content: JSON) -> bool:
+    if isinstance(content, list):
+        return any(map(_is_failure, content))
+    if not isinstance(content, dict):
+        return False
+    outcome = content.get("outcome")
+    return bool(
+        str(content.get("type")).endswith("_error")
+        or content.get("return_code")
+        or (isinstance(outcome, dict) and outcome.get("exit_code", 1))
+    )
+
+
+def in_items(items: Iterable[Object], client_ids: set[str]) -> Iterator[ServerAction]:
+    """Yield the actions in Responses items. A result is in its call, or in an output item."""
+    items = list(items)
+    outputs = {str(x.get("call_id")): x for x in items if str(x.get("type")).endswith("_output")}
+    for item in items:
+        kind, call_id = str(item.get("type")), item.get("call_id")
+        if not (kind.endswith("_call") or kind == "program") or str(call_id) in client_ids:
+            continue
+        if kind == "function_call":
+            continue
+        needs_output = kind in ("shell_call", "program")
+        ending = outputs.get(str(call_id), {} if needs_output else item) if call_id else item
+        status, result = ending.get("status"), ending.get("output")
+        has_failed = status == "failed" or ending.get("error") or _is_failure(result)
+        has_succeeded = status == "completed" or (status is None and result is not None)
+        arguments = item.get("arguments") or item.get("action") or item.get("code")
+        if kind == "mcp_call":
+            with suppress(ValueError, TypeError, RecursionError):
+                arguments = json.loads(str(arguments))
+        else:
+            result = {key: value for key, value in ending.items() if key not in _FRAME}
+        yield ServerAction(
+            str(item.get("id") or call_id),
+            str(item.get("name") or kind.removesuffix("_call")),
+            arguments,
+            "failed" if has_failed else "succeeded" if has_succeeded else "unknown",
+            ending.get("error") or result,
+            item.get("server_label"),
+        )

@@ -120,11 +120,15 @@ def parse_exactly(text: str) -> JSON:
     return value
 
 
+def without(original: Object, *fields: str) -> Object:
+    return {key: value for key, value in original.items() if key not in fields}
+
+
 def copied(value: JSON) -> JSON:
-    """A deep copy, many times quicker than `copy.deepcopy`."""
+    """Return a deep copy, many times quicker than `copy.deepcopy`."""
     return pickle.loads(pickle.dumps(value)) if isinstance(value, dict | list) else value
 
 
 def elements_as_json(values: list[JSON]) -> bytes:
-    """Without the list's own brackets."""
+    """Encode a list as JSON, without its own brackets."""
     return to_json(values)[1:-1]

@@ -10,7 +10,7 @@ from turnstate.journal.records import Heard
 from turnstate.journal.rulings import Ruled
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import WireCall
-from turnstate.protocols.tuning import Tuner
+from turnstate.protocols.requests import Tuner
 from turnstate.run.call import Call
 from turnstate.run.ledger.entries import as_started
 from turnstate.run.ledger.standings import judge

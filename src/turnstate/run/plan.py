@@ -26,8 +26,7 @@ from turnstate.run.hooks import Hook, Hooks
 from turnstate.run.limits import Limits
 from turnstate.run.strategies import Strategy
 from turnstate.task.keys import BusinessKey
-from turnstate.task.policy import Policy
-from turnstate.task.standing import Governor
+from turnstate.task.policy import Governor, Policy
 
 
 class ToolPlan(typing.Protocol):

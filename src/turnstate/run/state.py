@@ -21,8 +21,8 @@ from turnstate.protocols.faults import Fault
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.server_actions import ServerAction
 from turnstate.protocols.server_state import Anchor
+from turnstate.protocols.server_tools import ServerAction
 from turnstate.protocols.values import Object
 from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server

@@ -11,7 +11,6 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from turnstate.support.forks import PerProcess
-from turnstate.support.tasks import let_fail_quietly
 from turnstate.support.threads import THREADS
 
 T = TypeVar("T")
@@ -141,7 +140,7 @@ def _is_loop_running() -> bool:
 
 
 def run_blocking(work: Work[T]) -> T:
-    """Run the work on this thread or, if a loop is running here, on a thread beside it.
+    """Run the work on the caller's thread or, if a loop is running there, on one beside it.
 
     Ctrl-C cancels the work, waits for it to wind down, and is then raised again.
     """
@@ -151,8 +150,13 @@ def run_blocking(work: Work[T]) -> T:
 
 
 def on_shared_loop(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    """For turnstate's own work that must outlive the caller's event loop."""
+    """Start turnstate's own work on a loop that outlives the caller's."""
     future = asyncio.run_coroutine_threadsafe(work, _shared.get().in_background())
     _background.add(future)
     future.add_done_callback(_background.discard)
     return future
+
+
+def let_fail_quietly(task: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging its error as never retrieved. Whoever waits still gets it."""
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())

@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -31,11 +32,15 @@ _PLAIN_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[\d.]+")
 _TOKEN_IN_PATH = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.~=:%-]{16,}")
 # These write a request's URL, or an error that quotes it.
 _LIBRARY_LOGGERS = (
-    *("httpx2", "client", "mcp.client.client"),
-    *("httpcore2.http11", "httpcore2.http2", "httpcore2.proxy"),
-    *("mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher"),
-    *("mcp.client.sse", "mcp.client.oauth", "mcp.client.auth.oauth2"),
-)
+    "httpx2", "client", "mcp.client.client",
+    "httpcore2.http11", "httpcore2.http2", "httpcore2.proxy",
+    "mcp.client.stdio", "mcp.client.streamable_http", "mcp.shared.jsonrpc_dispatcher",
+    "mcp.client.sse", "mcp.client.oauth", "mcp.client.auth.oauth2",
+)  # fmt: skip
+
+
+# Older ones have long expired, and each one that is kept costs a pass over every result.
+_TOKENS_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Secrets:
         return Secrets(self.certain | other.certain, self.possible | other.possible)
 
     def hide(self, text: str) -> str:
-        """For an error or a log line, where a credential may have been encoded or cut short."""
+        """Hide credentials in an error or a log line, even encoded or cut short."""
         for secret in (spellings := _spellings(self.certain | self.possible)):
             if len(secret) < _LONG:
                 text = _without_word(text, secret)
@@ -57,7 +62,7 @@ class Secrets:
         return text
 
     def hide_in_data(self, data: Any) -> Any:
-        """For a result, of which only whole and certain credentials are taken out."""
+        """Hide credentials in a result, but only whole and certain ones."""
         if isinstance(data, dict):
             return {self.hide_in_data(key): self.hide_in_data(data[key]) for key in data}
         if isinstance(data, list):
@@ -71,7 +76,7 @@ class Secrets:
 
     @contextmanager
     def hidden_in_logs(self) -> Iterator[None]:
-        """For what the HTTP and MCP libraries log in this task, and in the tasks that it starts."""
+        """Hide credentials in the HTTP and MCP libraries' logs, in a task and its children."""
         token = _in_use.set(self)
         try:
             yield
@@ -100,7 +105,7 @@ def _without_word(text: str, secret: str) -> str:
 
 
 def _without_beginnings(text: str, beginning: str, secrets: list[str]) -> str:
-    """Tokens of one issuer begin alike, so the longest match among them all is taken out."""
+    """Hide the longest match among all the secrets, since tokens of one issuer begin alike."""
     kept, position = [], 0
     while (start := text.find(beginning, position)) >= 0:
         kept += [text[position:start], HIDDEN]
@@ -135,7 +140,7 @@ def _in_value(name: str, value: str) -> Secrets:
 
 
 def _in_login(user: str, password: str) -> list[str]:
-    """A token can stand in the place of the user's name."""
+    """Return the secrets of a login, where a token can stand in the place of the user's name."""
     return [password or user, base64.b64encode(f"{user}:{password}".encode()).decode()]
 
 
@@ -173,7 +178,7 @@ def in_request(url: object, headers: Iterable[tuple[str, str]]) -> Secrets:
 
 
 def in_fields(data: object, name: str = "", *, depth: int = 8) -> Secrets:
-    """In JSON data or an environment: the values under a telling name, and those inside URLs."""
+    """Find secrets in JSON data or an environment: under a telling name, or inside a URL."""
     if isinstance(data, str):
         return _in_value(name, data)
     if isinstance(data, Mapping) and name == "headers":
@@ -186,7 +191,7 @@ def in_fields(data: object, name: str = "", *, depth: int = 8) -> Secrets:
 
 
 def in_command(words: Sequence[str]) -> Secrets:
-    """As in `--token VALUE`, `--token=VALUE`, `TOKEN=VALUE` and `Authorization: VALUE`."""
+    """Find secrets in `--token X`, `--token=X`, `TOKEN=X` and `Authorization: X`."""
     words = [*words, *(part for word in words if " " in word for part in word.split())]
     pairs = [
         *((flag if flag[:1] == "-" else "", word) for flag, word in pairwise(["", *words])),
@@ -215,3 +220,24 @@ def hide_in_logs_of(client: object) -> None:
 
 for _name in _LIBRARY_LOGGERS:
     logging.getLogger(_name).addFilter(_hide_in_record)
+
+
+class SecretsAndTokens(Secrets):
+    """Hides the secrets that it was given, and the tokens that it has been told of since."""
+
+    def __init__(self, given: Secrets) -> None:
+        super().__init__(given.certain, given.possible)
+        self._given = self._all = given
+        self._sent = deque[str](maxlen=_TOKENS_KEPT)
+
+    def note(self, authorization: str | None) -> None:
+        """Take in the `Authorization` header of a request."""
+        if authorization and authorization not in self._sent:
+            self._sent.append(authorization)
+            self._all = self._given | in_fields(list(self._sent), "authorization")
+
+    def hide(self, text: str) -> str:
+        return self._all.hide(text)
+
+    def hide_in_data(self, data: Any) -> Any:
+        return self._all.hide_in_data(data)

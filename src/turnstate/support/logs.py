@@ -12,7 +12,7 @@ _STANDARD_LOGGER.addHandler(logging.NullHandler())
 
 
 def logger_for(level: int) -> Any:
-    """None unless the application asked for logs: structlog by itself prints to stdout."""
+    """Return a logger only if the application asked for logs. structlog would use stdout."""
     if "structlog" not in sys.modules and not _STANDARD_LOGGER.isEnabledFor(level):
         return None
     import structlog
@@ -38,7 +38,7 @@ def warn(event: str, error: BaseException | None = None, **names: object) -> Non
 
 @contextmanager
 def logged(event: str, *kinds: type[BaseException], **names: object) -> Iterator[None]:
-    """Like `contextlib.suppress`, with a warning."""
+    """Suppress the given kinds of exception, and log a warning for each."""
     try:
         yield
     except kinds as error:

@@ -23,6 +23,6 @@ class Mailbox(deque[T]):
             self._arrival.set_result(None)
 
     def arrival(self) -> asyncio.Future[None]:
-        """Done at the next `put`. Cancelling it loses no item."""
+        """Return a future that is done at the next `put`. Cancelling it loses no item."""
         self._arrival = asyncio.get_running_loop().create_future()
         return self._arrival

@@ -24,7 +24,7 @@ _ONLY_IN = {
 
 
 @dataclass(eq=False)
-class Bound:
+class BoundExpression:
     """An expression, with the facts and lets that its file can name."""
 
     expression: Expression
@@ -36,8 +36,8 @@ class Bound:
         return [self.names[name] for name in sorted(map(str, variables)) if name in self.names]
 
     @cached_property
-    def with_lets(self) -> "list[Bound]":
-        """Itself, and each let that it depends on."""
+    def with_lets(self) -> "list[BoundExpression]":
+        """The expression itself, and each let that it depends on."""
         lets = (let.value for let in self.uses if isinstance(let, Let))
         return list(dict.fromkeys([self, *(each for let in lets for each in let.with_lets)]))
 
@@ -52,7 +52,7 @@ class Bound:
 
     @cached_property
     def depends_on_given(self) -> bool:
-        """Through its lets or its facts too."""
+        """Whether it reads `given`, by itself or through its lets or facts."""
         for each in (found := [self]):
             further = [*each.with_lets, *(bound for fact in each.facts for bound in fact.bounds)]
             found += [bound for bound in dict.fromkeys(further) if bound not in found]
@@ -63,17 +63,17 @@ class Bound:
 class Let:
     name: str
     place: Place
-    value: Bound
+    value: BoundExpression
 
 
 @dataclass(eq=False)
 class Source:
     tools: tuple[str, ...]
     place: Place
-    value: Bound
-    when: Bound | None
-    key: Bound | None
-    each: Bound | None
+    value: BoundExpression
+    when: BoundExpression | None
+    key: BoundExpression | None
+    each: BoundExpression | None
 
 
 @dataclass(eq=False)
@@ -81,15 +81,15 @@ class Fact:
     name: str
     place: Place
     sources: list[Source]
-    initial: Bound | None
+    initial: BoundExpression | None
 
     @cached_property
-    def bounds(self) -> list[Bound]:
+    def bounds(self) -> list[BoundExpression]:
         return [x for s in self.sources for x in (s.value, s.when, s.key, s.each) if x]
 
     @property
     def subject(self) -> str:
-        """As in `Entry.waived`."""
+        """The fact's name in `Entry.waived`."""
         return f"fact {self.name}"
 
     @property
@@ -100,7 +100,7 @@ class Fact:
 @dataclass(eq=False)
 class Rule:
     spec: RuleSpec
-    require: Bound
+    require: BoundExpression
 
 
 @dataclass(eq=False)
@@ -111,21 +111,21 @@ class Definitions:
     names: dict[str, Fact | Let] = field(default_factory=dict)
     own: list[Fact | Let] = field(default_factory=list)
     rules: list[Rule] = field(default_factory=list)
-    conditions: dict[str, Bound] = field(default_factory=dict)
+    conditions: dict[str, BoundExpression] = field(default_factory=dict)
     """Each row's `when`, by its name as a guard."""
 
-    def bind(self, formula: Formula) -> Bound:
-        return Bound(Expression(formula), self.names)
+    def bind(self, formula: Formula) -> BoundExpression:
+        return BoundExpression(Expression(formula), self.names)
 
 
 def machines_read(files: Sequence[Definitions]) -> set[str | None]:
-    """Those whose states some expression reads. None stands for all."""
+    """Return the machines whose states some expression reads. None stands for all."""
     bounds = (bound for file in files for bound, _, _ in _expressions(file))
     return {name for bound in bounds for name in bound.expression.fields_of("states")}
 
 
 def define(specs: Sequence[MachineSpec]) -> list[Definitions]:
-    """A file's own names come first. It can use another file's if only one has that name."""
+    """Bind each file's names: its own first, then any that only one other file has."""
     files = list(map(_parsed, specs))
     everywhere: dict[str, list[Fact | Let]] = {}
     for named in (named for file in files for named in file.own):
@@ -165,7 +165,7 @@ def _parsed(spec: MachineSpec) -> Definitions:
 
 
 def _fact(file: Definitions, spec: FactSpec) -> Fact:
-    def bind(formula: Formula | None) -> Bound | None:
+    def bind(formula: Formula | None) -> BoundExpression | None:
         return file.bind(formula) if formula else None
 
     sources = [
@@ -175,8 +175,8 @@ def _fact(file: Definitions, spec: FactSpec) -> Fact:
     return Fact(spec.name, spec.place, sources, bind(spec.initial))
 
 
-def _expressions(file: Definitions) -> Iterator[tuple[Bound, frozenset[str], bool]]:
-    """Each with the built-in names that it may see, and whether it is a condition."""
+def _expressions(file: Definitions) -> Iterator[tuple[BoundExpression, frozenset[str], bool]]:
+    """Yield each expression, the built-in names it may see, and whether it is a condition."""
     for named in file.own:
         if isinstance(named, Let):
             yield named.value, BUILT_IN, False
@@ -195,7 +195,7 @@ def _expressions(file: Definitions) -> Iterator[tuple[Bound, frozenset[str], boo
 
 
 def _check_names(
-    bound: Bound,
+    bound: BoundExpression,
     everywhere: Mapping[str, list[Fact | Let]],
     machines: list[str],
     is_condition: bool,
@@ -228,7 +228,7 @@ def _depth(let: Let, way: list[Let], depths: dict[Let, int]) -> int:
     return depths[let]
 
 
-def _check_visible(bound: Bound, visible: frozenset[str]) -> None:
+def _check_visible(bound: BoundExpression, visible: frozenset[str]) -> None:
     place = bound.expression.place
     for each in bound.with_lets:
         for name in sorted((each.expression.variables & BUILT_IN) - visible):

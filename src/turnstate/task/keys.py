@@ -11,7 +11,7 @@ from rpds import HashTrieMap, HashTrieSet
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.journal.receipts import Receipt
 from turnstate.protocols.values import JSON
-from turnstate.task.learning import why_unsure
+from turnstate.task.facts import why_unsure
 from turnstate.task.tables import loosely
 
 _Uses: TypeAlias = "HashTrieMap[str | None, tuple[tuple[str | None, Entry], ...]]"
@@ -70,7 +70,7 @@ class BusinessKey:
         return key and _digest(self.tool, _loosely(key))
 
     def ruling(self, ledger: Ledger, call: Entry, taken: frozenset[str]) -> KeyRuling:
-        """`taken` are the digests that other conversations are known to have."""
+        """Decide on a call by its key. `taken` are the digests other conversations have."""
         if (key := self._key_of(call.content)) is None:
             return KeyRuling(refusal="its business key could not be worked out.")
         uses = ledger.fold(self)
@@ -147,6 +147,6 @@ _ERRORED_WRITES = _ErroredWrites()
 
 
 def has_errored(ledger: Ledger, call: Entry) -> bool:
-    """Whether the very same write has reported an error before, and nobody has settled that."""
+    """Return whether the very same write has reported an error that nobody has settled."""
     errored = ledger.fold(_ERRORED_WRITES)
     return bool(errored) and any(signature in errored for signature in call.signatures)

@@ -101,7 +101,7 @@ class Table:
         return replace(self, whole_doubt=self.whole_doubt or doubt)
 
     def _spelt(self, key: Key, entry: Entry) -> "HashTrieMap[str, _Spelling]":
-        """A write's spelling stands for good. Until then it is that of the latest look-up."""
+        """Note a key's spelling. A write's stands for good; until then, the latest look-up's."""
         known = self.spellings.get(loose := loosely(key))
         if known is None:
             return self.spellings.insert(loose, _Spelling((key,), entry, len(self.spellings)))
@@ -112,7 +112,7 @@ class Table:
         return self.spellings.insert(loose, _Spelling(keys, entry, known.number))
 
     def other_spelling(self, key: Key) -> Key:
-        """Return the known key that this one merely resembles, or None."""
+        """Return the known key that `key` merely resembles, or None."""
         known = self.spellings.get(loosely(key))
         return None if known is None or key in known.keys else known.keys[0]
 

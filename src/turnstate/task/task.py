@@ -13,7 +13,7 @@ from turnstate.machine import paths
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph
 from turnstate.task.cel.values import Failed, as_key
-from turnstate.task.learning import why_unsure
+from turnstate.task.facts import why_unsure
 from turnstate.task.tables import (
     Doubt,
     InDoubt,
@@ -69,7 +69,7 @@ class Task:
         return Graph.of(self.spec).to_dict()
 
     def shares_a_tool_with(self, graph: dict[str, Any]) -> bool:
-        """Whether it may be the file that was drawn so, under another name."""
+        """Return whether it may be the file that was drawn so, under another name."""
         theirs = _tools_in(graph)
         return not theirs or not theirs.isdisjoint(_tools_in(self.graph))
 
@@ -77,11 +77,11 @@ class Task:
         return TaskStart(self.name, self.spec.initial, self.per, lasts=self.lasts)
 
     def name_for(self, names: tuple[str, ...]) -> str:
-        """Return the one of a tool's names that this file uses, or else the first."""
+        """Return the one of a tool's names that the file uses, or else the first."""
         return next((name for name in names if name in self.tools), names[0])
 
     def governs(self, tool: str, *, is_inner: bool) -> bool:
-        """One machine for the whole agent lists every legal tool. Any other knows only its own."""
+        """Return whether the machine rules on a tool. One for the whole agent rules on all."""
         return tool in self.tools or bool(self.spec.states and not (self.per or is_inner))
 
     def key_in(self, entry: Entry) -> str:
@@ -119,7 +119,7 @@ class Task:
         try:
             key = self.key_in(entry)
         except Failed:
-            if _needed_leave(entry) and not is_waived:
+            if _may_have_written(entry) and not is_waived:
                 why = f"{entry.name} ran without its {self.per}"
                 return copies.wholly_in_doubt(Doubt(entry, why, lacks="waiver")), None
             return copies, None
@@ -128,7 +128,7 @@ class Task:
         state = self.state_in(copies, key)
         if earlier is None and self.allows(state, move.tool):
             return self._after_legal(copies, key, state, move)
-        if not _needed_leave(entry):
+        if not _may_have_written(entry):
             return copies, None
         if not is_waived:
             why = f"{entry.name} ran, which {self.name} would not have allowed"
@@ -204,7 +204,7 @@ class Task:
         return [row.dest for row in self.spec.groups.get((state, tool), ()) if row.dest]
 
     def _may_stay(self, state: str, move: Move) -> bool:
-        """Whether that allows nothing more than any of a read's rows would, but to look again."""
+        """Return whether staying allows no more than any of a read's rows, but to look again."""
         here = self.spec.states[state]
         legal = {*here.triggers} - {move.tool}
         return not (self.is_read or move.entry.is_write) and all(
@@ -225,7 +225,7 @@ class Task:
         return f" for {self.per} {shown(key)}" if self.per and key else ""
 
     def refusal(self, state: str, key: str, tool: str) -> str:
-        """What the model is told about a call that is not legal now."""
+        """Return what the model is told about a call that is not legal now."""
         goals = [name for name in self.spec.states if self.allows(name, tool)]
         if way := self._way(state, goals, ()):
             return f"{tool} is not allowed yet{self._about(key)}. This must succeed first: {way}."
@@ -233,7 +233,7 @@ class Task:
         return f"{tool} is not allowed any more{self._about(key)} in this {scope}."
 
     def is_done_in(self, states: Iterable[str | None]) -> bool:
-        """Whether the task is done if these are the states of the copies that have moved."""
+        """Return whether the task is done when the copies that have moved are in `states`."""
         goals = {name for name, spec in self.spec.states.items() if spec.is_accepting}
         return ({*states} - {None} or {self.spec.initial}) <= goals
 
@@ -269,8 +269,8 @@ def subject_of(machine: str) -> str:
     return f"machine {machine}"
 
 
-def _needed_leave(entry: Entry) -> bool:
-    """Whether the call itself may have changed something. An inner agent's calls stand alone."""
+def _may_have_written(entry: Entry) -> bool:
+    """Return whether the call itself may have changed something, apart from any inner run."""
     return entry.is_write and entry.inner_run is None and entry.status != "repeated"
 
 

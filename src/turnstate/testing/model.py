@@ -1,5 +1,6 @@
 """A model that plays a script, over real HTTP, in any of the four protocols."""
 
+import itertools
 import json
 import re
 import threading
@@ -17,17 +18,68 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.protocols import ALIASES
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.limits import Limits
-from turnstate.testing.memory import Forgotten, ServerMemory
 from turnstate.testing.objections import SERVERS
-from turnstate.testing.replay import steps_of
-from turnstate.testing.script import Step, http_error
+from turnstate.testing.script import Step, http_error, steps_of
 from turnstate.testing.server import Answer, LoopbackServer
 from turnstate.testing.wire import WIRES
 from turnstate.testing.wire.base import Rejected, Rendered, Turn, encode
 
+_PAGE = 20
+
+
 _JSON = {"content-type": "application/json"}
 _OUTPUT_TOKENS = 10
 _CAP_WHEN_NONE = 4096
+
+
+class Forgotten(Exception):
+    """The request builds on something that the server does not have."""
+
+
+class ServerMemory:
+    def __init__(self) -> None:
+        self.histories: dict[str, list[Object]] = {}
+        self.items: dict[str, dict[str, Object]] = {}
+        """By conversation and id. As on the real server, they outlive their conversation."""
+        self._numbers = itertools.count(1)
+
+    def open_conversation(self) -> str:
+        self.histories[name := f"conv_{next(self._numbers)}"] = []
+        return name
+
+    def answer(self, method: str, name: str, item: str | None) -> Object:
+        """Answer a request for a conversation, or for an `item` of it. An empty one lists all."""
+        if name not in self.histories:
+            raise Forgotten(name)
+        items = self.items.setdefault(name, {})
+        if method == "GET":
+            return {"object": "list", "data": [{"id": x} for x in items][:_PAGE]}
+        if item is None:
+            del self.histories[name]
+        else:
+            items.pop(item, None)
+        return {"id": item or name, "deleted": True}
+
+    def recall(self, body: Object) -> list[Object]:
+        thread = body.get("thread") or {}
+        name = body.get("previous_response_id") or body.get("conversation")
+        if not (name := name or thread.get("previous_message_id")):
+            return []
+        if name not in self.histories:
+            raise Forgotten(name)
+        # A thread's reply can be continued only once.
+        return self.histories.pop(name) if thread else self.histories[name]
+
+    def remember(self, body: Object, history: list[Object], response: Object) -> None:
+        if name := body.get("conversation"):
+            said = enumerate(history + response["output"])
+            self.items[name] = {f"item_{number}": item for number, item in said}
+            self.histories[name] = history + response["output"]
+        if "output" in response and body.get("store") is not False:
+            self.histories[response["id"]] = history + response["output"]
+        elif body.get("thread"):
+            reply = {"role": "assistant", "content": response["content"]}
+            self.histories[response["id"]] = [*history, reply]
 
 
 @dataclass
@@ -86,7 +138,7 @@ class ScriptedModel:
 
     @classmethod
     def from_run(cls, outcome: Outcome[Any] | Conversation, protocol: str | None = None) -> Self:
-        """A model that says again what it said in a run, or in each run of a conversation.
+        """Make a model that says again what it said in a run, or in each of a conversation's.
 
         Text, calls and endings are replayed. Reasoning and the server's own tools are not.
         """
@@ -131,7 +183,7 @@ class ScriptedModel:
         return [step for step in steps if step.ending != "pause" or self.protocol == "messages"]
 
     def agent(self, **settings: Any) -> Agent[Any]:
-        """An agent that talks to this model and, unless you pass `limits`, retries at once."""
+        """Make an agent that talks to the model and, unless you pass `limits`, retries at once."""
         settings.setdefault("limits", Limits(backoff_seconds=0))
         return Agent(self.name, base_url=self.base_url, **settings)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import cycle, pairwise, takewhile
 
 from turnstate.protocols.base import from_path
-from turnstate.protocols.history.parts import IMAGES
+from turnstate.protocols.history.shapes import IMAGES
 from turnstate.protocols.media import ImageLimit, image_type
 from turnstate.protocols.values import JSON, Object
 
@@ -19,7 +19,7 @@ _MANY_IMAGES, _MOST_IMAGES = 20, 100
 
 
 def _tokens(body: Object) -> tuple[int, int]:
-    """The prompt's, at four characters each, and the cap."""
+    """Return the prompt's tokens, at four characters each, and the cap."""
     prompt = json.dumps([body["messages"], body.get("tools")])
     return len(prompt) // 4, body.get("max_tokens") or body.get("max_completion_tokens") or 0
 
@@ -88,7 +88,7 @@ def _gemini(body: Object) -> Objections:
 
 
 def _alternating(body: Object) -> Objections:
-    """Mistral's templates count neither calls nor their results."""
+    """Object to roles that do not alternate. Mistral's templates count no calls or results."""
     speakers = (x["role"] for x in body["messages"] if not x.get("tool_calls"))
     roles = [role for role in speakers if role in ("user", "assistant")]
     if any(role != wanted for role, wanted in zip(roles, cycle(["user", "assistant"]))):

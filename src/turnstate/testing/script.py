@@ -1,10 +1,15 @@
-"""The steps of a script. Each is one reply, in no protocol's words."""
+"""The steps of a script, written out or taken from a stored run.
+
+Each step is one reply, in no protocol's words.
+"""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.turns import Turn
 from turnstate.protocols.values import Object
 
 
@@ -53,11 +58,11 @@ class Step:
         return replace(other, parts=self.parts + other.parts)
 
     def with_usage(self, input_tokens: int, output_tokens: int) -> "Step":
-        """Report these token counts."""
+        """Report the given token counts."""
         return replace(self, tokens=(input_tokens, output_tokens))
 
     def in_chunks(self, *sizes: int) -> "Step":
-        """Send the body in network chunks of these sizes, over and over."""
+        """Send the body in network chunks of the given sizes, over and over."""
         if not sizes or min(sizes) < 1:
             raise ValueError("Chunk sizes must be 1 or more.")
         return replace(self, chunk_sizes=sizes)
@@ -71,28 +76,28 @@ _NOTHING = Step()
 
 
 def say(text: str) -> Step:
-    """Text."""
+    """Reply with text."""
     return Step((Part("text", text),) if text else ())
 
 
 def think(text: str) -> Step:
-    """Reasoning, with the signature or ciphertext that must come back untouched."""
+    """Reply with reasoning, and the signature or ciphertext that must come back untouched."""
     return Step((Part("thinking", text),))
 
 
 def call(tool: Any, arguments: Mapping[str, Any] | str | None = None, /, **named: Any) -> Step:
-    """A call to a tool, or to a name. A string goes out as the arguments' text, valid or not."""
+    """Call a tool, or a name. A string goes out as the arguments' text, valid or not."""
     text = arguments if isinstance(arguments, str) else json.dumps({**(arguments or {}), **named})
     return Step((Part("call", text, getattr(tool, "__name__", tool)),))
 
 
 def server_call(name: str = "web_search") -> Step:
-    """A tool that the server runs itself. Chat and Ollama have no such items, and send nothing."""
+    """Use a tool that the server runs itself. Chat and Ollama have none, and send nothing."""
     return Step((Part("server_call", '{"query": "news"}', name),))
 
 
 def item(fields: Object) -> Step:
-    """A Responses output item or a Messages block, exactly as given."""
+    """Send a Responses output item or a Messages block, exactly as given."""
     return Step((Part("item", json.dumps(fields)),))
 
 
@@ -109,7 +114,7 @@ def truncate(step: Step = _NOTHING, *, admit: bool = True) -> Step:
 
 
 def pause(step: Step | None = None) -> Step:
-    """Messages' `pause_turn`. Other servers carry on by themselves, so they skip this step."""
+    """End with Messages' `pause_turn`. Other servers carry on by themselves, and skip the step."""
     return replace(step or server_call(), ending="pause")
 
 
@@ -141,7 +146,7 @@ def stream_error(
 
 
 def queued(step: Step, *, polls: int = 1) -> Step:
-    """A Responses background job that is still in progress for the first `polls` reads."""
+    """Reply as a Responses background job that is in progress for the first `polls` reads."""
     return replace(step, polls=polls, is_stored=True)
 
 
@@ -152,12 +157,46 @@ def http_error(
     code: str | None = None,
     headers: Mapping[str, str] | None = None,
 ) -> Step:
-    """Turn the request down with this status."""
+    """Turn the request down with `status`."""
     error = {"type": "error", "message": message, "code": code}
     return Step(canned=Canned(status, headers or {}, error=error))
 
 
 def raw(body: str | bytes, *, content_type: str = "text/event-stream", status: int = 200) -> Step:
-    """Answer with exactly these bytes."""
+    """Answer with exactly the bytes of `body`."""
     data = body.encode() if isinstance(body, str) else body
     return Step(canned=Canned(status, {"content-type": content_type}, data))
+
+
+def steps_of(outcome: Outcome[Any]) -> Iterator[Step]:
+    """Yield a step for each attempt that reached the server, with its text, calls and ending."""
+    for turn in outcome.turns:
+        if turn.transport == "http_error" and turn.error:
+            yield http_error(turn.error.status or 500, turn.error.message, code=turn.error.code)
+        elif turn.transport != "not_sent":
+            yield _ended_like(turn, _content(turn))
+
+
+def _content(turn: Turn) -> Step:
+    step = say(turn.content.text)
+    for asked in turn.content.calls:
+        step += call(asked.name, asked.text)
+    return step
+
+
+def _ended_like(turn: Turn, step: Step) -> Step:
+    if turn.transport == "stream_error" and turn.error:
+        return stream_error(step, type=turn.error.type or "error", message=turn.error.message)
+    if turn.transport not in ("complete", "retrieved"):
+        return cut(step)
+    match turn.generation.status:
+        case "finished":
+            return step
+        case "refused":
+            return refuse(step)
+        case "incomplete":
+            return truncate(step)
+        case "paused":
+            return pause(step if step.parts else None)
+    reason = ".".join(filter(None, [turn.generation.reason, turn.generation.detail]))
+    return end_with(reason, step)

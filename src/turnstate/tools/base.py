@@ -19,11 +19,15 @@ from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-from turnstate.support.code_digests import code_digest
 from turnstate.support.logs import warn
 from turnstate.task.keys import BusinessKey
 from turnstate.tools.declare import Context, ToolOptions, context_of, name_of
-from turnstate.tools.sameness import business_key, changed_by_validation, fingerprint_of
+from turnstate.tools.sameness import (
+    business_key,
+    changed_by_validation,
+    code_digest,
+    fingerprint_of,
+)
 from turnstate.tools.signature import deps_type, result_schema_of, takes_context
 
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -71,7 +75,7 @@ class Tool(ABC):
 
     @abstractmethod
     def validated(self, text: str) -> dict[str, Any]:
-        """Raises `Invalid`."""
+        """Parse and validate a call's arguments. Raises `Invalid`."""
 
     @abstractmethod
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]: ...
@@ -87,11 +91,11 @@ class Tool(ABC):
         return self.schema.parameters
 
     def result_schema(self) -> Object | None:
-        """None unless the tool says what it returns."""
+        """Return the schema of the result, or None unless the tool says what it returns."""
         return result_schema_of(self.made_of) if self.made_of else None
 
     def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """For rules, to which 2 and 2.0 differ: each number has the type that is declared."""
+        """Give each number its declared type, since 2 and 2.0 differ to a rule."""
         return arguments
 
     def is_for(self, declared: object) -> bool:
@@ -128,7 +132,7 @@ class Tool(ABC):
         )
 
     def needs_approval_now(self, call: Call, run: Run, plan: Plan, deps: object) -> bool:
-        """What it sees can change with each call before this one, so it is no part of the terms."""
+        """Ask the approval rule with the context, which each earlier call may have changed."""
         try:
             arguments = self.validated(call.wire.text)
         except Invalid:
@@ -138,13 +142,13 @@ class Tool(ABC):
     def helper(
         self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context[Any] | None
     ) -> Callable[[], Any]:
-        """A reconciler, an approval rule or a key function, ready to call."""
+        """Return a reconciler, an approval rule or a key function, ready to call."""
         names, contexts = self._wanted_by(helper)
         chosen = arguments if names is None else {name: arguments.get(name) for name in names}
         return functools.partial(helper, **chosen, **dict.fromkeys(contexts, context))
 
     def _names_wanted_by(self, helper: Callable[..., Any]) -> tuple[list[str] | None, list[str]]:
-        """Which arguments it takes (None for all), and under which names the context."""
+        """Return the arguments that a helper takes (None for all), and its context's names."""
         arguments, contexts, takes_all = [], [], False
         for p in inspect.signature(helper).parameters.values():
             if p.kind is p.VAR_KEYWORD:
@@ -195,7 +199,7 @@ class Tool(ABC):
         return content.key if is_alike else None
 
     def _is_plain(self, name: str) -> bool:
-        """Whether the argument is the same in a key as in JSON, unlike a time or a decimal."""
+        """Return whether an argument is the same in a key as in JSON. A time or decimal is not."""
         schema = self._properties[name]
         return schema.get("type") in ("string", "integer") and "format" not in schema
 

@@ -27,7 +27,7 @@ from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.declare import context_of
 from turnstate.tools.hooks import on_answer
-from turnstate.tools.lazy import Collected
+from turnstate.tools.invocation import Collected
 
 
 @dataclass
@@ -57,17 +57,17 @@ class _Findings:
 
 
 async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
-    """The hooks come first, so that what they put in its place is checked too."""
+    """Put the answer to the hooks and then to the checks, which so see any replacement."""
     if not plan.hooks.at("on_answer"):
         return await _checked(plan, run, None, deps)
     # Commentary beside the answer is shown too.
     text = run.answer if run.ending_call else run.reply.text
-    passage = await on_answer(plan, text, context_of(plan, run, None, deps))
-    if block := passage.block:
-        return Checked([block.reason], False, verdicts=passage.verdicts, exception=block.exception)
-    replacement = passage.value if passage.is_changed else None
+    hooked = await on_answer(plan, text, context_of(plan, run, None, deps))
+    if block := hooked.block:
+        return Checked([block.reason], False, verdicts=hooked.verdicts, exception=block.exception)
+    replacement = hooked.value if hooked.is_changed else None
     checked = await _checked(plan, run, replacement, deps)
-    return replace(checked, verdicts=passage.verdicts, replacement=replacement)
+    return replace(checked, verdicts=hooked.verdicts, replacement=replacement)
 
 
 async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> Checked:
@@ -135,7 +135,7 @@ def _broken(run: Run, what: str, exception: BaseException) -> Checked:
 def _read_answer(
     plan: Plan, run_id: str, reply: Reply, receipt: Receipt | None
 ) -> tuple[Any, str | None, bool]:
-    """The output, or what is wrong with the answer, and whether that is only its form."""
+    """Return the output, the answer's flaw if it has one, and whether only its form is wrong."""
     if receipt:
         try:
             return (

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, cast, get_args, overload
 from turnstate.errors import UsageError
 from turnstate.journal.receipts import Effect, Receipt
 from turnstate.run.call import Call
-from turnstate.run.ledger.standings import Knowledge
+from turnstate.run.ledger.standings import PolicySnapshot
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 
@@ -31,7 +31,7 @@ class Context(Generic[D]):
     idempotency_key: str
     """The same for every try at this call, and for no other call."""
     conversation_id: str = ""
-    knowledge: Knowledge | None = field(default=None, repr=False, compare=False)
+    snapshot: PolicySnapshot | None = field(default=None, repr=False, compare=False)
     on_progress: Callable[[str, float | None], None] | None = field(
         default=None, repr=False, compare=False
     )
@@ -47,17 +47,17 @@ class Context(Generic[D]):
     @functools.cached_property
     def facts(self) -> dict[str, Any]:
         """Those of the task files when the call started, by name. What is in doubt is left out."""
-        return self.knowledge.facts() if self.knowledge else {}
+        return self.snapshot.facts() if self.snapshot else {}
 
     @functools.cached_property
     def receipts(self) -> list[Receipt]:
         """Those in the conversation's ledger when the call started, the oldest first."""
-        return self.knowledge.receipts() if self.knowledge else []
+        return self.snapshot.receipts() if self.snapshot else []
 
 
 def context_of(plan: Plan, run: Run, call: Call | None, deps: Any) -> Context[Any]:
     ids = (call.id, call.idempotency_key) if call else ("", "")
-    return Context(deps, run.id, *ids, run.start.conversation_id, Knowledge(plan, run, ids[1]))
+    return Context(deps, run.id, *ids, run.start.conversation_id, PolicySnapshot(plan, run, ids[1]))
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,8 @@ from pydantic.fields import FieldInfo
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
-from turnstate.protocols.schemas.references import simplify
-from turnstate.protocols.schemas.shown import for_any_server
-from turnstate.protocols.schemas.walking import subschemas
+from turnstate.protocols.schema_dialects import for_any_server
+from turnstate.protocols.schemas import simplify, subschemas
 from turnstate.protocols.values import Object
 from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
 from turnstate.run.answer.unions import has_lookalikes
@@ -118,7 +117,7 @@ class FunctionTool(Tool):
         }
 
     def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A default such as `rate: float = 1` is not validated."""
+        """Turn a default such as `rate: float = 1` into a float, since it is not validated."""
         return arguments | {
             p.name: float(arguments[p.name])
             for p in self._parameters

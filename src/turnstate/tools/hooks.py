@@ -11,7 +11,7 @@ from turnstate.conversation.opening import Opening
 from turnstate.errors import USER_FAILURES, Blocked
 from turnstate.journal import call_events as c
 from turnstate.journal.verdicts import HookVerdict, block_in, have_changed
-from turnstate.protocols.history.parts import user_words, with_user_words
+from turnstate.protocols.history.shapes import user_words, with_user_words
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import JSON, clean_text, copied
 from turnstate.run.answer.validation import to_json_data
@@ -22,7 +22,7 @@ from turnstate.run.plan import Plan
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.declare import Context
-from turnstate.tools.endings import Unsettled
+from turnstate.tools.results import Unsettled
 
 E = TypeVar("E", bound=c.CallEvent)
 
@@ -32,7 +32,7 @@ _LONGEST_REASON = 2000
 
 
 @dataclass
-class Passage:
+class HookResult:
     """A value on its way through the hooks."""
 
     value: Any
@@ -54,15 +54,17 @@ async def _through(
     checked: Callable[[object], JSON],
     context: Context[Any],
     deadline: float = math.inf,
-) -> Passage:
+) -> HookResult:
     """Hand each hook what the one before it left.
 
     `checked` raises for what a hook may not return. `deadline` is on the monotonic clock.
     """
-    passage = Passage(value)
+    hooked = HookResult(value)
     for hook in hooks:
-        handed = copied(passage.value)
-        arguments = [*arguments_for(handed), *[context] * hook.takes_context]
+        handed = copied(hooked.value)
+        arguments = list(arguments_for(handed))
+        if hook.takes_context:
+            arguments.append(context)
         seconds = min(_SECONDS, deadline - time.monotonic())
         ending = await invocation.call(partial(hook.function, *arguments), seconds)
         verdict = partial(HookVerdict, hook.name, hook.point)
@@ -73,12 +75,12 @@ async def _through(
             except USER_FAILURES as flaw:
                 error = flaw
             else:
-                passage.verdicts.append(verdict("passed" if new == passage.value else "replaced"))
-                passage.value = new
+                hooked.verdicts.append(verdict("passed" if new == hooked.value else "replaced"))
+                hooked.value = new
                 continue
         if isinstance(error, Blocked):
             reason = clean_text(str(error))[:_LONGEST_REASON] or "It is not allowed."
-            return Passage(None, [*passage.verdicts, verdict("blocked", reason)])
+            return HookResult(None, [*hooked.verdicts, verdict("blocked", reason)])
         warn("hook_failed", error, hook=hook.name, point=hook.point, run_id=context.run_id)
         what = (
             f"returned {error}"
@@ -86,8 +88,8 @@ async def _through(
             else f"raised {type(error).__name__}"
         )
         reason = f"The hook {hook.name}.{hook.point} {what}."
-        return Passage(None, [*passage.verdicts, verdict("blocked", reason, error)])
-    return passage
+        return HookResult(None, [*hooked.verdicts, verdict("blocked", reason, error)])
+    return hooked
 
 
 class _Unusable(Exception):
@@ -110,7 +112,7 @@ async def on_prompt(plan: Plan, opening: Opening, context: Context[Any]) -> Open
         return opening
     deadline = deadline_in(plan.limits.seconds)
 
-    async def ask(text: str, *, may_be_empty: bool = False) -> Passage:
+    async def ask(text: str, *, may_be_empty: bool = False) -> HookResult:
         def checked(value: object) -> str:
             if not ((new := _text(value)).strip() or may_be_empty):
                 raise _Unusable("an empty prompt")
@@ -121,26 +123,26 @@ async def on_prompt(plan: Plan, opening: Opening, context: Context[Any]) -> Open
     items, verdicts = [], list[HookVerdict]()
     for item in opening.history:
         if (words := user_words(item)).strip():
-            passage = await ask(words)
-            verdicts += (x for x in passage.verdicts if x.verdict != "passed" and x not in verdicts)
-            if passage.block:
+            hooked = await ask(words)
+            verdicts += (x for x in hooked.verdicts if x.verdict != "passed" and x not in verdicts)
+            if hooked.block:
                 return replace(opening, parts=[], history=[], verdicts=verdicts)
-            item = with_user_words(item, passage.value) if passage.is_changed else item
+            item = with_user_words(item, hooked.value) if hooked.is_changed else item
         items.append(item)
     if not (parts := opening.parts):
         return replace(opening, history=items, verdicts=verdicts)
     media = [part for part in parts if isinstance(part, Media)]
     text = "\n\n".join(part for part in parts if isinstance(part, str))
-    passage = await ask(text, may_be_empty=bool(media))
-    verdicts += passage.verdicts
-    if passage.block:
+    hooked = await ask(text, may_be_empty=bool(media))
+    verdicts += hooked.verdicts
+    if hooked.block:
         return replace(opening, parts=[], history=[], verdicts=verdicts)
-    if passage.is_changed:
-        parts = [passage.value, *media] if passage.value.strip() else media
+    if hooked.is_changed:
+        parts = [hooked.value, *media] if hooked.value.strip() else media
     return replace(opening, parts=parts, history=items, verdicts=verdicts)
 
 
-async def on_answer(plan: Plan, text: str, context: Context[Any]) -> Passage:
+async def on_answer(plan: Plan, text: str, context: Context[Any]) -> HookResult:
     return await _through(plan.hooks.at("on_answer"), text, lambda x: [x], _text, context)
 
 
@@ -157,18 +159,18 @@ async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEv
         return [replace(call, arguments=arguments)]
 
     hooks = plan.hooks.at("before_call")
-    passage = await _through(hooks, call.wire.arguments, arguments_for, checked, context)
-    if block := passage.block:
+    hooked = await _through(hooks, call.wire.arguments, arguments_for, checked, context)
+    if block := hooked.block:
         return c.CallBlocked(
-            call.id, block.reason, verdicts=passage.verdicts, exception=block.exception
+            call.id, block.reason, verdicts=hooked.verdicts, exception=block.exception
         )
-    is_changed = passage.value != call.wire.arguments
-    terms = terms_with(plan, call.wire, passage.value) if is_changed else None
-    return c.Screened(call.id, passage.verdicts, terms)
+    is_changed = hooked.value != call.wire.arguments
+    terms = terms_with(plan, call.wire, hooked.value) if is_changed else None
+    return c.Screened(call.id, hooked.verdicts, terms)
 
 
 def brings_content(event: object) -> bool:
-    """Whether it holds a tool's own words, and the hooks have yet to see them."""
+    """Return whether it holds a tool's own words, and the hooks have yet to see them."""
     kinds = c.WithResult | c.Declined | c.Errored | c.FailedOutside
     if isinstance(event, c.Interrupted):
         return isinstance(event.exception, Unsettled) and not event.verdicts
@@ -194,18 +196,16 @@ async def _with_result(
     def arguments_for(result: JSON) -> list[object]:
         return [replace(call, state="succeeded", result=result, error=None), result]
 
-    passage = await _through(hooks, event.result, arguments_for, to_json_data, context, deadline)
-    event = replace(event, verdicts=passage.verdicts)
+    hooked = await _through(hooks, event.result, arguments_for, to_json_data, context, deadline)
+    event = replace(event, verdicts=hooked.verdicts)
     # An MCP tool's text beside its data is what the model reads.
-    if event.note and event.result is not None and not passage.is_changed:
+    if event.note and event.result is not None and not hooked.is_changed:
         said = await _through(hooks, event.note, arguments_for, _text, context, deadline)
-        return replace(event, note=said.value, verdicts=[*passage.verdicts, *said.verdicts])
-    if block := passage.block:
+        return replace(event, note=said.value, verdicts=[*hooked.verdicts, *said.verdicts])
+    if block := hooked.block:
         note = f"The call succeeded, but its result is withheld: {block.reason}"
         return replace(event, result=None, media=[], note=note, exception=block.exception)
-    return (
-        replace(event, result=passage.value, media=[], note=None) if passage.is_changed else event
-    )
+    return replace(event, result=hooked.value, media=[], note=None) if hooked.is_changed else event
 
 
 async def _with_error(
@@ -218,7 +218,7 @@ async def _with_error(
     def arguments_for(text: str) -> list[object]:
         return [replace(call, state="failed", error=text), text]
 
-    passage = await _through(hooks, event.message or "", arguments_for, _text, context, deadline)
-    message = f"The message is withheld: {passage.block.reason}" if passage.block else passage.value
-    exception = None if passage.is_changed else event.exception
-    return replace(event, message=message, verdicts=passage.verdicts, exception=exception)
+    hooked = await _through(hooks, event.message or "", arguments_for, _text, context, deadline)
+    message = f"The message is withheld: {hooked.block.reason}" if hooked.block else hooked.value
+    exception = None if hooked.is_changed else event.exception
+    return replace(event, message=message, verdicts=hooked.verdicts, exception=exception)

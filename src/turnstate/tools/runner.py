@@ -15,9 +15,8 @@ from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Applied, Context, NotApplied
-from turnstate.tools.endings import event_of, with_result
 from turnstate.tools.invocation import Ending, Invocation
-from turnstate.tools.results import flaw_in_result
+from turnstate.tools.results import event_of, flaw_in_result, with_result
 
 _RECONCILE_SECONDS = 60
 _UNFIT = "The call succeeded, but its result is not known."
@@ -125,7 +124,7 @@ class ToolRunner:
                     self._overdue.pop(call.idempotency_key, None)
 
     def newly_overdue(self, run: Run) -> list[Call]:
-        """The calls that outlast the run's owner, and that nobody waits for yet."""
+        """Return the calls that outlast the run's owner, and that nobody waits for yet."""
         found = []
         for call in run.due:
             running = self._overdue.get(call.idempotency_key)

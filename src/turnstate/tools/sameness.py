@@ -1,13 +1,19 @@
-"""When two calls count as the same: by their business key, or by all their values."""
+"""When two calls count as the same, by their business key or by all their values.
+
+A digest of the user's code tells whether a key is still made in the same way.
+"""
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 import pydantic
@@ -26,7 +32,7 @@ _HIDDEN_SECRET = str(pydantic.SecretStr("x"))
 
 
 def business_key(key: Any) -> str:
-    """Equal keys as equal text, in every process and release, since stored keys are compared."""
+    """Return a key as text. Stored keys are compared, so it is the same in every release."""
     return with_times_in_utc(json.dumps(_canonical(key, is_key=True), sort_keys=True))
 
 
@@ -64,7 +70,7 @@ def changed_by_validation(
 def _as_given(
     written: JSON, data: JSON, value: Any, path: list[str | int], exact: list[ExactNumber]
 ) -> JSON:
-    """`data` is `value` as JSON, in which a secret is hidden and a Decimal is text."""
+    """Return `data`, the JSON of `value`, with its secrets as written and Decimals as numbers."""
     if isinstance(data, dict) and isinstance(value, dict):
         before = written if isinstance(written, dict) else {}
         parts = zip(data.items(), value.values(), strict=True)
@@ -87,7 +93,7 @@ def _digest(text: object) -> str:
 
 
 def _canonical(value: Any, *, is_key: bool) -> Any:
-    """Equal values as equal JSON: a set has no order, and 1.50 is 1.5."""
+    """Return equal values as equal JSON: a set has no order, and 1.50 is 1.5."""
     canonical = partial(_canonical, is_key=is_key)
     if isinstance(value, pydantic.BaseModel):
         value = dict(value)
@@ -111,3 +117,33 @@ def _canonical(value: Any, *, is_key: bool) -> Any:
     if type(value) in (float, Decimal):
         return _EXACTLY.to_sci_string(_EXACTLY.normalize(Decimal(str(value))))
     return to_json_data(value)
+
+
+def code_digest(definition: object) -> str:
+    """Return a short digest of plain data, of the functions in it, and of what they call."""
+    return hashlib.sha256(repr(list(_code_parts(definition, set()))).encode()).hexdigest()[:8]
+
+
+def _code_parts(value: object, seen: set[int]) -> Iterator[object]:
+    if isinstance(value, str | bytes | int | float | None):
+        yield value
+    elif isinstance(value, Mapping):
+        # Pydantic's references hold memory addresses, and its metadata serves only JSON Schema.
+        for key in (key for key in value if key not in ("ref", "schema_ref", "metadata")):
+            yield from _code_parts([key, value[key]], seen)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _code_parts(part, seen)
+    elif isinstance(value, CodeType):
+        yield from _code_parts([value.co_code, value.co_names, value.co_consts], seen)
+    elif isinstance(function := getattr(value, "__func__", value), FunctionType):
+        if id(function) not in seen:
+            seen.add(id(function))
+            yield from _code_parts([function.__code__, _called_by(function)], seen)
+    elif inspect.isroutine(value):
+        yield value.__qualname__
+
+
+def _called_by(function: FunctionType) -> list[FunctionType]:
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    return [x for x in named if isinstance(x, FunctionType)]

@@ -1,9 +1,13 @@
-"""A tool whose arguments a raw JSON Schema describes."""
+"""A tool whose arguments a raw JSON Schema describes.
+
+The schema's patterns may be JavaScript's regular expressions, or Python's.
+"""
 
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
 
@@ -12,18 +16,63 @@ import regex
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
-from turnstate.protocols.schemas.references import bundled, simplify
-from turnstate.protocols.schemas.shown import for_any_server
-from turnstate.protocols.schemas.walking import admits, subschemas
+from turnstate.protocols.schema_dialects import for_any_server
+from turnstate.protocols.schemas import admits, bundled, simplify, subschemas
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import Invalid
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, options_of
-from turnstate.tools.ecma import Validator, searcher
 from turnstate.tools.signature import annotation_of, deps_type, is_context, origin_of
+
+_Errors = Iterator[jsonschema.ValidationError]
+
+# A pattern that backtracks could otherwise hold up the whole process.
+_MATCHING_SECONDS = 0.25
+_TOKEN = regex.compile(r"\\u\{(\w{1,6})\}|\\.|\[\^\]|\[(?:\\.|[^\]\\])*\]|\$", regex.DOTALL)
+_AS_IN_PYTHON = {"$": r"\Z", "[^]": r"[\s\S]"}
+
 
 _ERRORS_SHOWN = 8
 _ERROR_LENGTH = 300
+
+
+@lru_cache(maxsize=1024)
+def searcher(pattern: str) -> Callable[[str], object]:
+    """Compile a pattern to a search, which may raise `TimeoutError`. Raises `regex.error`."""
+
+    def translated(token: regex.Match[str]) -> str:
+        return f"\\U{token[1]:0>8}" if token[1] else _AS_IN_PYTHON.get(token[0], token[0])
+
+    return partial(regex.compile(_TOKEN.sub(translated, pattern)).search, timeout=_MATCHING_SECONDS)
+
+
+def _pattern(validator: Any, pattern: str, value: JSON, schema: Object) -> _Errors:
+    if isinstance(value, str) and not searcher(pattern)(value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: Object, value: JSON, schema: Object) -> _Errors:
+    for pattern, part in patterns.items() if isinstance(value, dict) else ():
+        for name in filter(searcher(pattern), value):
+            yield from validator.descend(value[name], part, path=name)
+
+
+def _other_properties(validator: Any, allowed: JSON, value: JSON, schema: Object) -> _Errors:
+    if isinstance(value, dict):
+        searches = list(map(searcher, schema.get("patternProperties", ())))
+        others = {x: y for x, y in value.items() if not any(search(x) for search in searches)}
+        plain = jsonschema.Draft202012Validator.VALIDATORS["additionalProperties"]
+        yield from plain(validator, allowed, others, {"properties": schema.get("properties", {})})
+
+
+Validator: Any = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+    jsonschema.Draft202012Validator,
+    {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _other_properties,
+    },
+)
 
 
 class SchemaTool(Tool):

@@ -15,7 +15,7 @@ from turnstate.tools.declare import Context, name_of
 
 
 def origin_of(function: Any) -> tuple[Any, set[str]]:
-    """The function under all wrappers and partials, and the keywords that those have bound."""
+    """Return the function under all wrappers and partials, and the keywords they have bound."""
     bound: set[str] = set()
     while isinstance(function := inspect.unwrap(function), functools.partial):
         bound |= function.keywords.keys()
@@ -46,7 +46,7 @@ def takes_context(function: Any, parameter: inspect.Parameter) -> bool:
 
 
 def deps_type(function: Any, parameter: inspect.Parameter) -> Any:
-    """The `D` of a parameter that is a `Context[D]`."""
+    """Return the `D` of a parameter that is a `Context[D]`."""
     try:
         return next(iter(get_args(annotation_of(function, parameter))), Any)
     except UsageError:
@@ -64,7 +64,7 @@ class _MarkingDecimals(GenerateJsonSchema):
 
 
 def result_schema_of(function: Any) -> Object | None:
-    """None for a return type that is missing, or that does not say what is recorded."""
+    """Return the schema of a function's return type, if the type says what is recorded."""
     try:
         returned = inspect.signature(function).return_annotation
         parameter = inspect.Parameter("result", inspect.Parameter.KEYWORD_ONLY, annotation=returned)

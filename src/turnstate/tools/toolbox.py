@@ -31,16 +31,16 @@ class ToolSource(ABC):
     """The names of all its tools so far, also of those that are not offered."""
 
     @abstractmethod
-    def require_no_slips(self, listed: Collection[str]) -> None:
-        """Refuse an exclusion that any source may be meant by, and that is nearly one of these."""
+    def refuse_misspelt(self, listed: Collection[str]) -> None:
+        """Refuse an exclusion, meant for any source, that is nearly a name in `listed`."""
 
     @abstractmethod
     async def listing(self) -> Mapping[str, Any]:
-        """What the server says of each tool now, by its own name. Raises `SourceUnavailable`."""
+        """Return the server's tools now, by their own names. Raises `SourceUnavailable`."""
 
     @abstractmethod
     def tool(self, listed: Any, name: str) -> Tool:
-        """Raises `UsageError` for a tool that cannot be used."""
+        """Make a tool of an entry in the listing. Raises `UsageError` if it cannot be used."""
 
 
 class AllTools(dict[str, Tool]):
@@ -65,7 +65,7 @@ class Toolbox:
     def __init__(
         self, given: Iterable[AnyTool], protocol: Protocol, like: "Toolbox | None" = None
     ) -> None:
-        """Tools that `like` has made of the same functions are used again."""
+        """Sort the given tools, reusing any that `like` has made of the same functions."""
         made = {id(x.made_of): x for x in like.local.values()} if like else {}
         if callable(given) or isinstance(given, Mapping | Tool | ToolSource):
             raise UsageError("tools must be a list.")
@@ -88,17 +88,17 @@ class Toolbox:
                     )
 
     async def all_tools(self) -> AllTools:
-        """The same object for as long as the servers list the same tools."""
+        """Return every tool: the same object for as long as the servers list the same tools."""
         listings = await asyncio.gather(*(source.listing() for source in self.sources))
         if (tools := self._latest) is None or tools.listings != listings:
             listed = [name for source in self.sources for name in source.ever_listed]
             for source in self.sources:
-                source.require_no_slips(listed)
+                source.refuse_misspelt(listed)
             self._latest = tools = self._named(listings)
         return tools
 
     def _named(self, listings: list[Mapping[str, Any]]) -> AllTools:
-        """A server's tool keeps its name if it can, and otherwise gets the server's in front.
+        """Name each server's tool: by its own name if it can, or with the server's in front.
 
         Task files know it by both, unless one is the name of another of the agent's tools.
         """

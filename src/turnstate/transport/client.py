@@ -1,26 +1,31 @@
 """A run's requests to its model: generate, read again by id, cancel."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from turnstate.journal.records import OpenedOnServer, ServerObjectKind
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
-from turnstate.protocols.values import Object
+from turnstate.protocols.values import JSON, Object, elements_as_json, without
 from turnstate.run.effects import Retrieve
 from turnstate.run.loop.guards import MAX_RETRY_AFTER
 from turnstate.run.plan import Plan
 from turnstate.support.logs import logged, warn
 from turnstate.transport.connection import CannotSend, Connection
-from turnstate.transport.encoding import BodyEncoder, Encoded
-from turnstate.transport.exchange import Exchange
-from turnstate.transport.failures import not_sent
+from turnstate.transport.exchange import Exchange, not_sent
 from turnstate.transport.gate import Gate
 from turnstate.transport.prices import Price
 
 _CANCEL_SECONDS = 5
+
+
+Encoded = tuple[list[JSON], Sequence[bytes]]
+"""Items of a history, and their JSON in pieces that commas join."""
+
+# Instructions, where a protocol sends them as messages.
+_MOST_LEADING_ITEMS = 2
 
 
 class ModelClient:
@@ -51,7 +56,7 @@ class ModelClient:
         on_response_id: Callable[[str], None] | None,
         on_opened: Callable[[OpenedOnServer], Awaitable[None]],
     ) -> Reply:
-        """`is_whole` says that the body holds all of the history."""
+        """Ask the model for a reply. `is_whole` says that the body holds all of the history."""
         reader = self._plan.protocol.reader(id_prefix)
         reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
         self._is_retrieval, self._longest_wait = False, longest_wait
@@ -67,7 +72,7 @@ class ModelClient:
         return reply
 
     def on_server(self, object_id: str, kind: ServerObjectKind) -> OpenedOnServer:
-        """Describe an object that one of this client's requests has made."""
+        """Describe an object that one of the client's requests has made."""
         connection = self._connection
         assert isinstance(connection, Connection)
         return OpenedOnServer(object_id, connection.public_url, kind, connection.account)
@@ -120,7 +125,7 @@ class ModelClient:
         self._exchange, self._position = None, position
 
     def reader_at(self, position: int) -> Reader | None:
-        """The response under way, for a viewer who has read the journal up to its request."""
+        """Return the response under way, if a viewer has read the journal up to its request."""
         exchange = self._exchange
         return (
             exchange.reader
@@ -129,7 +134,7 @@ class ModelClient:
         )
 
     def snapshot(self) -> Reply:
-        """What is known of the response under way."""
+        """Return what is known of the response under way."""
         if self._exchange is None:
             return Reply(transport="abandoned")
         reply = self._exchange.snapshot()
@@ -168,3 +173,34 @@ def _as_retrieval(reply: Reply) -> Reply:
     if reply.transport == "unfinished" or is_too_large:
         return reply
     return replace(reply, trigger="not_retrieved")
+
+
+class BodyEncoder:
+    """One for each run. A history only grows, so each of its items is encoded once."""
+
+    def __init__(self, history_field: str) -> None:
+        self._field = history_field
+        self._items: list[JSON] = []
+        self._encoded: list[bytes] = []
+
+    def encode(self, body: Object, past: Callable[[], Encoded]) -> bytes:
+        """Return the body as JSON. `past` gives what earlier runs have encoded already."""
+        field = self._field
+        history, known = body[field], len(self._items)
+        # Lists compare their items by identity first, so this is quick.
+        if not known or history[:known] != self._items:
+            known, self._encoded = _start_of(history, *past())
+        self._encoded.append(elements_as_json(history[known:]))
+        self._items = history
+        rest = elements_as_json([without(body, field)])
+        items = b",".join(filter(None, self._encoded))
+        return b'%s,"%s":[%s]}' % (rest[:-1], field.encode(), items)
+
+
+def _start_of(
+    history: list[JSON], past: list[JSON], pieces: Sequence[bytes]
+) -> tuple[int, list[bytes]]:
+    for place, item in enumerate(history[: _MOST_LEADING_ITEMS + 1] if past else ()):
+        if item is past[0] and history[place : place + len(past)] == past:
+            return place + len(past), [elements_as_json(history[:place]), *pieces]
+    return 0, []

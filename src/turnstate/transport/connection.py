@@ -75,18 +75,18 @@ class Connection(ABC):
         """Close what we opened. A client of the user's is left alone."""
 
     async def window(self, model: str, reply: Reply) -> Window | None:
-        """The context window's size, where the server can tell and the reply makes it matter."""
+        """Return the context window's size, if the server can tell and it matters to the reply."""
         return None
 
     async def ask(self, method: str, path: str, body: Object | None = None) -> Object:
-        """A small request on the side."""
-        return dict((await self.whole(method, path, body)).json())
+        """Make a small request on the side, and return its JSON."""
+        return dict((await self.fetch(method, path, body)).json())
 
     async def ask_beside(
         self, method: str, path: str, body: Object | None = None, seconds: float = _LOOKUP_SECONDS
     ) -> tuple[int, JSON]:
-        """The status and the JSON, if any, at a path beside /v1 on the same server."""
-        response = await self.whole(method, str(self.url_at(path, "/v1")), body, seconds)
+        """Return the status and the JSON, if any, at a path beside /v1 on the same server."""
+        response = await self.fetch(method, str(self.url_at(path, "/v1")), body, seconds)
         try:
             return response.status_code, response.json()
         except (ValueError, httpx2.ResponseNotRead):
@@ -96,7 +96,7 @@ class Connection(ABC):
         root = self.url.raw_path.decode().partition("?")[0].rstrip("/").removesuffix(in_place_of)
         return self.url.copy_with(path=root + path)
 
-    async def whole(
+    async def fetch(
         self, method: str, path: str, body: Object | None = None, seconds: float = _LOOKUP_SECONDS
     ) -> httpx2.Response:
         async with asyncio.timeout(seconds):
@@ -120,12 +120,12 @@ class Connection(ABC):
 
     @cached_property
     def public_url(self) -> str:
-        """For messages. It holds no credential."""
+        """The URL for messages. It holds no credential."""
         url = str(self.url.copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
         return in_url(url).hide(url)
 
 
 def _is_same_server(old: httpx2.URL, new: httpx2.URL) -> bool:
-    """The step from http to https counts too, between their default ports."""
+    """Return whether two URLs are on one server. A step to https on the default ports counts."""
     is_upgrade = new.scheme == "https" and old.port is None
     return (old.host, old.port) == (new.host, new.port) and (old.scheme == new.scheme or is_upgrade)

@@ -16,7 +16,7 @@ from turnstate.transport.own_client import keep_loops_apart
 
 if TYPE_CHECKING:
     from turnstate.transport.connection import Connection
-    from turnstate.transport.ollama_window import WindowCheck
+    from turnstate.transport.ollama import WindowCheck
 
 _LIBRARIES = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "httpx2"}
 _imported: set[str] = set()
@@ -52,7 +52,7 @@ class Endpoint:
         )
 
     async def connection(self) -> "Connection":
-        """One for each event loop, since sockets belong to the loop that opened them."""
+        """Return the running event loop's connection. Sockets belong to the loop they began on."""
         loop, library = asyncio.get_running_loop(), _LIBRARIES[self._protocol]
         if library not in _imported:
             # This takes seconds, in which the application's other tasks should go on.
@@ -69,8 +69,7 @@ class Endpoint:
         return by_loop[loop][0]
 
     def _connect(self) -> "Connection":
-        from turnstate.transport.ollama import OllamaConnection
-        from turnstate.transport.ollama_window import WindowCheck
+        from turnstate.transport.ollama import OllamaConnection, WindowCheck
         from turnstate.transport.sdk import SDKS, SdkConnection
 
         if (sdk := SDKS.get(self._protocol)) is None:
@@ -83,7 +82,7 @@ class Endpoint:
 
 
 def url_variable(protocol: str) -> str:
-    """The environment variable that says where a model without a `base_url` is."""
+    """Return the environment variable that says where a model without a `base_url` is."""
     from turnstate.transport.ollama import URL_VARIABLE
     from turnstate.transport.sdk import SDKS
 
@@ -91,7 +90,7 @@ def url_variable(protocol: str) -> str:
 
 
 async def _close_with_loop(connection: "Connection") -> AsyncGenerator[None, None]:
-    """asyncio finalises a generator when its loop ends or it is dropped: no `close()` to forget."""
+    """Close the connection when asyncio finalises the generator, at the latest with its loop."""
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ async def erase_on_servers(
     connections: Sequence[Connection],
     gone: set[OpenedOnServer],
 ) -> None:
-    """Delete the objects, and add each to `gone`. Raises unless that is all of them.
+    """Delete the objects, and add each to `gone`. Raises if any is left.
 
     A server also says "not found" to another project's key. So we believe it only from the
     credentials that made the object, or once ours have deleted something else that those made.
@@ -76,7 +76,7 @@ async def _erase(connection: Connection, held: OpenedOnServer) -> bool:
         return await _delete(connection, path)
     if held.kind == "job":
         # A crash may have left it at work. One that has ended may answer with an error.
-        await connection.whole("POST", responses.cancelled_at(held.id))
+        await connection.fetch("POST", responses.cancelled_at(held.id))
     return await _delete(connection, responses.stored_at(held.id))
 
 
@@ -89,7 +89,7 @@ async def _erase_items(connection: Connection, path: str) -> None:
 
 
 async def _listed(connection: Connection, path: str) -> set[str]:
-    response = await connection.whole("GET", path)
+    response = await connection.fetch("GET", path)
     if response.status_code in _NO_LISTING:
         return set()
     if not response.is_success:
@@ -98,7 +98,7 @@ async def _listed(connection: Connection, path: str) -> set[str]:
 
 
 async def _delete(connection: Connection, path: str) -> bool:
-    response = await connection.whole("DELETE", path)
+    response = await connection.fetch("DELETE", path)
     if not (response.is_success or response.status_code == _NOT_FOUND):
         raise NotErased(f"HTTP {response.status_code}")
     return response.is_success

@@ -20,14 +20,14 @@ class Gate:
         self._closed_until = 0.0
 
     def pause(self, seconds: float) -> float:
-        """Returns the time at which this pause ends."""
+        """Hold requests back for `seconds`, and return the time at which the pause ends."""
         with self._lock:
             self._closed_until = max(self._closed_until, end := time.monotonic() + seconds)
         return end
 
     @asynccontextmanager
     async def passage(self, own_pause: float | None, longest_wait: float) -> AsyncIterator[float]:
-        """Yields what is left of a pause that is too long to sit out, or else 0.
+        """Wait for a turn. Yield what is left of a pause that is too long to sit out, or 0.
 
         A run that began a pause does its own waiting, by its own strategy.
         """

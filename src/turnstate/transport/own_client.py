@@ -51,7 +51,7 @@ class _PoolForEachLoop:
 
 
 def keep_loops_apart(client: Any, library: str) -> None:
-    """For an httpx2 client, or an SDK's around one. A transport without a pool is left alone."""
+    """Give an httpx2 client, or an SDK's, a pool for each event loop, if it has a pool at all."""
     http, package = _http_client_of(client, library)
     require_parts(package, http, "_transport", "_mounts")
     with _installing.get():

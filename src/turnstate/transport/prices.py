@@ -12,7 +12,7 @@ _OPEN_WEIGHTS = "gpt-oss"
 
 
 def find_price(protocol: str, model: str, url: str | None) -> Price | None:
-    """The list price at a known host. Any other host is taken for a proxy to the vendor."""
+    """Return the list price at a known host. Any other is taken for a proxy to the vendor."""
     if protocol not in _VENDORS:
         return None
     import genai_prices

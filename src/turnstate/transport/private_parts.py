@@ -10,7 +10,7 @@ from turnstate.errors import UsageError
 
 
 def require_parts(package: str, owner: object, *names: str) -> None:
-    """Raise unless `owner`, an object of that package, has all these attributes."""
+    """Raise unless `owner`, an object from `package`, has every attribute in `names`."""
     for name in names:
         if not hasattr(owner, name):
             raise unsupported(package, f"{type(owner).__name__}.{name}")

@@ -15,8 +15,8 @@ from turnstate.protocols.model_spec import CacheMark, Route
 from turnstate.protocols.values import Object
 from turnstate.support.credentials import hide_in_logs_of, in_fields, in_request
 from turnstate.support.http import TIMEOUT
+from turnstate.transport.aiohttp_client import AiohttpClient
 from turnstate.transport.connection import CannotSend, Connection
-from turnstate.transport.sockets.client import AiohttpClient
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from turnstate.auditing import audit as auditing
 from turnstate.auditing.audit import Audit, Finding
-from turnstate.auditing.files import ERRORS
+from turnstate.auditing.logs import ERRORS
 from turnstate.cli import options as o
 from turnstate.cli.inputs import given_in, guards_in
 from turnstate.cli.streams import deliver, one_line

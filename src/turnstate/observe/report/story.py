@@ -13,7 +13,7 @@ from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.history.mends import MENDS
-from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.media import Media, Parts
 from turnstate.run.call import Call
 from turnstate.run.machines import load_machine

@@ -10,19 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from turnstate.protocols.base import Protocol, at_path, from_path, overlay
-from turnstate.protocols.history import parts
+from turnstate.protocols.faults import MendName
+from turnstate.protocols.history import shapes
+from turnstate.protocols.history.messages import messages_in
 from turnstate.protocols.history.normalising import CARRY_ON, HAVE_RESULTS, NOTHING
-from turnstate.protocols.history.reading import messages_in
-from turnstate.protocols.objections import MendName
-from turnstate.protocols.values import Object
+from turnstate.protocols.values import Object, without
 
 Items = list[Object]
 
-_REASONING_PARTS = ("thinking", "redacted_thinking")
-_REASONING_FIELDS = (
-    *("reasoning", "reasoning_content", "reasoning_details", "thinking"),
-    *("extra_content", "thought_signature"),
-)
+_REASONING_FIELDS = (*shapes.REASONING_FIELDS, "extra_content", "thought_signature")
 _SIGNATURE = "extra_content.google.thought_signature"
 _LONGEST_TEXT = 2000
 
@@ -46,7 +42,7 @@ def _with_reasoning(text: str, item: Object) -> Object:
 
 
 def _with_signature(item: Object) -> Object:
-    """Google documents this value for calls that Gemini did not make."""
+    """Sign a turn's first call with the value Google documents for calls Gemini did not make."""
     if not (calls := item.get("tool_calls")) or from_path(calls[0], _SIGNATURE):
         return item
     signed = overlay(calls[0], at_path(_SIGNATURE, "skip_thought_signature_validator"))
@@ -54,7 +50,7 @@ def _with_signature(item: Object) -> Object:
 
 
 def _close_tool_loop(items: Items, protocol: Protocol) -> Items:
-    """Servers ask for their own reasoning only in the turns since the user last spoke."""
+    """Add a user's turn after results. Servers want their reasoning only since the latest one."""
     if not (items and any(x.role == "tool" for x in messages_in(items[-1]))):
         return items
     return [*items, *protocol.model_turn(HAVE_RESULTS), protocol.user_message(CARRY_ON)]
@@ -71,30 +67,32 @@ def _without_reasoning(item: Object) -> Object:
     if item.get("role") != "assistant" and item.get("type") != "function_call":
         return item
     # On Responses, an item's id binds it to the reasoning before it.
-    plain = parts.without(item, "id", *_REASONING_FIELDS)
+    plain = without(item, "id", *_REASONING_FIELDS)
     if calls := plain.get("tool_calls"):
-        plain["tool_calls"] = [parts.without(call, *_REASONING_FIELDS) for call in calls]
-    plain = parts.with_parts(plain, lambda x: None if x.get("type") in _REASONING_PARTS else x)
+        plain["tool_calls"] = [without(call, *_REASONING_FIELDS) for call in calls]
+    plain = shapes.with_parts(
+        plain, lambda x: None if x.get("type") in shapes.REASONING_PARTS else x
+    )
     return plain | {"content": NOTHING} if plain.get("content") == [] else plain
 
 
 def _retell_server_work(items: Items, protocol: Protocol) -> Items:
-    """The model must still know what a server's tool has done, or it could do that again."""
+    """Put the work of a server's tools as text, so that the model does not do it again."""
 
     def as_text(work: Object) -> str:
         return f"[A tool of the server's: {_cut(json.dumps(work, ensure_ascii=False))}]"
 
     def retold(part: Object) -> Object:
         if str(part.get("type")).endswith(("_tool_use", "_tool_result")):
-            return parts.note_for(part, as_text(part))
-        return parts.without(part, "citations")
+            return shapes.note_for(part, as_text(part))
+        return without(part, "citations")
 
     mended: Items = []
     for item in items:
         if str(item.get("type")).endswith("_call") and "call_id" not in item:
             mended += protocol.model_turn(as_text(item))
         else:
-            mended.append(parts.with_parts(item, retold))
+            mended.append(shapes.with_parts(item, retold))
     return mended
 
 
@@ -102,12 +100,12 @@ def _without_media(kinds: Collection[str], item: Object) -> Object:
     def left_out(part: Object) -> Object:
         if part.get("type") not in kinds:
             return part
-        return parts.note_for(part, _not_taken(is_image=part["type"] in parts.IMAGES))
+        return shapes.note_for(part, _not_taken(is_image=part["type"] in shapes.IMAGES))
 
     if item.get("images") and "image" in kinds:  # Ollama has them beside the text.
         text = f"{item.get('content') or ''}\n\n{_not_taken(is_image=True)}".lstrip()
-        return parts.without(item, "images") | {"content": text}
-    return parts.with_parts(item, left_out)
+        return without(item, "images") | {"content": text}
+    return shapes.with_parts(item, left_out)
 
 
 def _not_taken(*, is_image: bool) -> str:
@@ -122,14 +120,14 @@ def _cut(text: str) -> str:
 
 
 def _drop_refused(items: Items, _: Protocol) -> Items:
-    """A `history=` loses only what no turn of the model's has followed."""
+    """Leave out the user's words and media that no turn of the model's has followed."""
     turns = (place + 1 for place, item in enumerate(items) if item.get("role") == "assistant")
     answered = max(turns, default=0)
     mended = items[:answered]
     for item in items[answered:]:
-        item = _without_media((*parts.IMAGES, *parts.PDFS), item)
-        if parts.user_words(item):
-            item = parts.with_user_words(item, "[Left out: a message that was refused.]")
+        item = _without_media((*shapes.IMAGES, *shapes.PDFS), item)
+        if shapes.user_words(item):
+            item = shapes.with_user_words(item, "[Left out: a message that was refused.]")
         mended.append(item)
     return mended
 
@@ -147,14 +145,15 @@ MENDS: dict[MendName, Mend] = {
     "retell_server_work": Mend("the work of server tools was put as text", _retell_server_work),
     # It is about neighbours, so the `Normaliser` does it.
     "alternate_roles": Mend("short turns were added so that roles alternate", lambda x, _: x),
-    "drop_images": Mend("images were left out", _of_each(partial(_without_media, parts.IMAGES))),
-    "drop_pdfs": Mend("PDFs were left out", _of_each(partial(_without_media, parts.PDFS))),
+    "drop_images": Mend("images were left out", _of_each(partial(_without_media, shapes.IMAGES))),
+    "drop_pdfs": Mend("PDFs were left out", _of_each(partial(_without_media, shapes.PDFS))),
     "drop_media": Mend(
         "older images or PDFs were left out",
-        _of_each(partial(_without_media, (*parts.IMAGES, *parts.PDFS))),
+        _of_each(partial(_without_media, (*shapes.IMAGES, *shapes.PDFS))),
     ),
     "cut_texts": Mend(
-        "an earlier text that did not fit was cut", _of_each(partial(parts.with_texts, change=_cut))
+        "an earlier text that did not fit was cut",
+        _of_each(partial(shapes.with_texts, change=_cut)),
     ),
     "drop_refused": Mend("a message that was refused was left out", _drop_refused),
 }

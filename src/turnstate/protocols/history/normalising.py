@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from turnstate.protocols.base import Protocol
-from turnstate.protocols.history.parts import IMAGES, changed, note_for
+from turnstate.protocols.history.shapes import IMAGES, changed, image_in, note_for
 from turnstate.protocols.media import image_type
 from turnstate.protocols.values import JSON, Object
 
@@ -43,7 +43,7 @@ class Normaliser:
         return self._items
 
     def _turn_before(self, role: JSON) -> list[JSON]:
-        """Return the turn that must come between the latest item and one with this role."""
+        """Return the turn that must come between the latest item and one with `role`."""
         protocol = self._protocol
         latest = self._items[-1].get("role") if self._items else "system"
         if (latest, role) == ("tool", "user") and protocol.needs_turn_after_results:
@@ -57,7 +57,7 @@ class Normaliser:
         return []
 
     def _item(self, item: Object) -> Object:
-        """No two protocols use one shape differently."""
+        """Return an item of any protocol with its ids, names and parts put right."""
         changes: Object = {}
         if (kind := item.get("type")) == "function_call":
             changes = {
@@ -99,7 +99,7 @@ class Normaliser:
             if isinstance(part.get("content"), list):
                 changes["content"] = self._parts(part["content"])
             return changed(part, changes)
-        if kind not in IMAGES or not (data := _image_in(part)):
+        if kind not in IMAGES or not (data := image_in(part)):
             return part
         if limit := self._protocol.image_limit.passed_by(data):
             return note_for(
@@ -134,12 +134,6 @@ def _has_content(content: JSON) -> bool:
     return bool(content.strip() if isinstance(content, str) else content)
 
 
-def _image_in(part: Object) -> str | None:
-    source = part.get("source") or part.get("image_url")
-    found = source.get("data") or source.get("url") if isinstance(source, dict) else source
-    return found.rpartition(";base64,")[2] if isinstance(found, str) else None
-
-
 def _with_type(image: Object, real: str) -> Object:
     """Return the image under the type of its bytes, whatever its file was called."""
     if isinstance(source := image.get("source"), dict):
@@ -148,7 +142,7 @@ def _with_type(image: Object, real: str) -> Object:
     url = holder["url"] if holder else image["image_url"]
     if url.startswith(f"data:{real};"):
         return image
-    url = f"data:{real};base64,{_image_in(image)}"
+    url = f"data:{real};base64,{image_in(image)}"
     return image | {"image_url": holder | {"url": url} if holder else url}
 
 

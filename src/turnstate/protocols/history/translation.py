@@ -6,17 +6,23 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from turnstate.protocols.base import Protocol, ToolResult
-from turnstate.protocols.history.reading import read_history
+from turnstate.protocols.history.messages import read_history
+from turnstate.protocols.history.shapes import (
+    IMAGES,
+    PDFS,
+    REASONING_FIELDS,
+    REASONING_PARTS,
+    TEXTS,
+    objects,
+)
 from turnstate.protocols.reply import Reply, WireCall, function_call
 from turnstate.protocols.values import JSON, Object
 
-_CARRIED = {None, "message", "text", "output_text", "input_text", "image", "image_url"} | {
-    *("input_image", "input_file", "file", "document", "tool_use", "tool_result"),
-    *("function_call", "function_call_output"),
-}
-_REASONING = {"reasoning", "reasoning_content", "reasoning_details", "thinking"} | {
-    "redacted_thinking"
-}
+_CARRIED = {
+    *TEXTS, *IMAGES, *PDFS, None, "message",
+    "tool_use", "tool_result", "function_call", "function_call_output",
+}  # fmt: skip
+_REASONING = {*REASONING_FIELDS, *REASONING_PARTS}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,28 +38,33 @@ class Origin:
         return f"{self.protocol}:{self.model}"
 
     def is_like(self, other: "Origin") -> bool:
-        """Whether the two are taken to be on one server."""
+        """Return whether the two are taken to be on one server."""
         return (self.protocol, self.rank) == (other.protocol, other.rank)
 
     def takes_as_it_is(self, reply: Reply, writer: "Origin") -> bool:
-        """Another model's reasoning can get a request rejected, but its server's work is of use."""
+        """Return whether a reply needs no translation.
+
+        Another model's reasoning can get a request rejected, but its server's work is of use.
+        """
         has_own_parts = reply.server_items or any(x.type != "function" for x in reply.calls)
         return self == writer or (self.is_like(writer) and bool(has_own_parts))
 
 
 def as_plain_call(call_id: str, name: str, arguments: JSON) -> WireCall:
-    """With an id that every server takes: Mistral wants nine letters and digits."""
+    """Return a call with an id that every server takes: Mistral wants nine letters and digits."""
     digest = hashlib.sha256(call_id.encode()).hexdigest()[:9]
     return function_call(digest, name, arguments if isinstance(arguments, dict) else {})
 
 
 def plain_turn(protocol: Protocol, text: str, calls: Sequence[WireCall]) -> list[JSON]:
     turn = protocol.model_turn(text := text if text.strip() else "")
-    return protocol.turn_with_calls(turn, calls) if calls else list(turn) * bool(text)
+    if calls:
+        return protocol.turn_with_calls(turn, calls)
+    return list(turn) if text else []
 
 
 def translated(history: Sequence[Object], protocol: Protocol) -> Iterator[JSON]:
-    """From any protocol's JSON."""
+    """Yield a history, from any protocol's JSON, as the items of `protocol`."""
     unanswered: list[tuple[str, WireCall]] = []
     for place, (role, run) in enumerate(groupby(read_history(history), lambda x: x.role)):
         messages = list(run)
@@ -75,14 +86,14 @@ def translated(history: Sequence[Object], protocol: Protocol) -> Iterator[JSON]:
             yield from protocol.results(results) if results else ()
         else:
             for said in messages:
-                yield protocol.user_message(*[said.text] * bool(said.text), *said.media)
+                words = [said.text] if said.text else []
+                yield protocol.user_message(*words, *said.media)
 
 
 def not_carried(history: Sequence[Object]) -> set[str]:
-    """The kinds of thing in it that a translation leaves out."""
+    """Return the kinds of thing in a history that a translation leaves out."""
     kinds = set()
     for item in history:
-        blocks = item["content"] if isinstance(item.get("content"), list) else ()
-        kinds |= {part.get("type") for part in [item, *blocks] if isinstance(part, dict)}
+        kinds |= {part.get("type") for part in [item, *objects(item.get("content"))]}
         kinds |= {name for name in _REASONING if item.get(name)}
     return {"reasoning" if kind in _REASONING else str(kind) for kind in kinds - _CARRIED}

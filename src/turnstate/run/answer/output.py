@@ -8,7 +8,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json
 
 from turnstate.errors import UsageError
-from turnstate.protocols.schemas.references import simplify
+from turnstate.protocols.schemas import simplify
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
 from turnstate.run.answer.markup import after_reasoning
 from turnstate.run.answer.places import unwrapped

@@ -14,8 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import pydantic
 
 from turnstate.errors import UsageError
-from turnstate.protocols.schemas.references import simplify
-from turnstate.protocols.schemas.walking import subschemas
+from turnstate.protocols.schemas import simplify, subschemas
 from turnstate.protocols.values import Object
 
 _CONTAINERS = (list, tuple, dict)

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from turnstate.errors import USER_FAILURES
-from turnstate.protocols.schemas.walking import admits, alternatives, type_of
+from turnstate.protocols.schemas import admits, alternatives, type_of
 from turnstate.protocols.values import JSON, Object, wellformed
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from turnstate.protocols.reply import WireCall
-from turnstate.protocols.schemas.walking import admits, alternatives, choices_of, type_of
+from turnstate.protocols.schemas import admits, alternatives, choices_of, type_of
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
 
 _MOST_NOTES = 20

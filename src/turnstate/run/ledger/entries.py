@@ -7,8 +7,7 @@ from itertools import takewhile
 
 from turnstate.journal.call_events import CONFIRMED
 from turnstate.journal.ledger import Content, Entry, Ledger, Status
-from turnstate.protocols.server_actions import ServerAction
-from turnstate.protocols.server_tools import may_have_effects
+from turnstate.protocols.server_tools import ServerAction, may_have_effects
 from turnstate.run.call import STARTED, Call
 from turnstate.run.state import Run
 

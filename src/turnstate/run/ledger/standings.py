@@ -10,7 +10,7 @@ from turnstate.journal.records import Record
 from turnstate.journal.rulings import BrokenRule, Ruled, StatesDoubted, StatesRefolded, TasksChanged
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-from turnstate.task.standing import Governor, Standing
+from turnstate.task.policy import Governor, PolicyView
 
 
 def governors(plan: Plan) -> list[Governor]:
@@ -21,10 +21,10 @@ def governors(plan: Plan) -> list[Governor]:
     return [*outside.governors, Governor(plan.policy, outside.depth, plan.team.others_tasks)]
 
 
-def own_standing(plan: Plan, run: Run) -> Standing | None:
+def own_standing(plan: Plan, run: Run) -> PolicyView | None:
     if plan.policy is None:
         return None
-    return Standing(Governor(plan.policy, len(run.outer_tasks)), run.ledger, run.tasks)
+    return PolicyView(Governor(plan.policy, len(run.outer_tasks)), run.ledger, run.tasks)
 
 
 def missing_files(plan: Plan, run: Run) -> list[str]:
@@ -45,7 +45,7 @@ def judge(plan: Plan, run: Run, call_id: str, entry: Entry) -> Ruled:
         says = "The rules for this task are not at hand, so no tool can run. Tell the user so."
         ruled.broken.append(BrokenRule(name, None, says, error="the agent lacks this task file"))
     for governor in governors(plan):
-        passed, broken = Standing(governor, run.ledger, run.tasks).judge(entry)
+        passed, broken = PolicyView(governor, run.ledger, run.tasks).judge(entry)
         ruled.passed.extend(passed)
         ruled.broken.extend(broken)
     return ruled
@@ -87,7 +87,7 @@ def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]
         yield StatesDoubted(causes)
 
 
-class Knowledge:
+class PolicySnapshot:
     """For a tool or a hook: what was known when it was started. It is worked out if asked."""
 
     def __init__(self, plan: Plan, run: Run, own_id: str = "") -> None:
@@ -96,7 +96,7 @@ class Knowledge:
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {}
         for governor in governors(self._plan):
-            facts |= Standing(governor, self._ledger, self._tasks).facts(self._own_id)
+            facts |= PolicyView(governor, self._ledger, self._tasks).facts(self._own_id)
         return facts
 
     def receipts(self) -> list[Receipt]:

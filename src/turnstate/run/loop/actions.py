@@ -8,8 +8,8 @@ from turnstate.journal.call_events import Terms
 from turnstate.machine.spec import Action, Vocabulary
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import WireCall
+from turnstate.protocols.requests import Tuner
 from turnstate.protocols.server_tools import may_have_effects
-from turnstate.protocols.tuning import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
 from turnstate.run.calls.vetting import terms_of

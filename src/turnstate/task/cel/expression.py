@@ -127,11 +127,12 @@ class Expression:
         return {text: compiled(node) for text, node in _longest_paths(self.tree, frozenset(TYPES))}
 
     def fields_of(self, variable: str) -> set[str | None]:
-        """Return those that it reads of the variable. None stands for any other use of it."""
+        """Return the fields of `variable` that are read. None stands for any other use of it."""
         found = [(x, x.parts[:1]) for x, bound in walk(self.tree) if variable not in bound]
         own = Node("name", variable)
         fields = [x.name for x, parts in found if x.kind in ("field", "has") and parts == (own,)]
-        return {*fields, *[None] * (sum(x == own for x, _ in found) > len(fields))}
+        has_other_uses = sum(x == own for x, _ in found) > len(fields)
+        return {*fields, None} if has_other_uses else {*fields}
 
 
 def _may_be(kind: str | None, wanted: str) -> bool:
@@ -139,7 +140,7 @@ def _may_be(kind: str | None, wanted: str) -> bool:
 
 
 def _may_meet(*kinds: str | None) -> bool:
-    """Whether values of these types can be compared, or be the two sides of a choice."""
+    """Return whether values of `kinds` can be compared, or be the two sides of a choice."""
     return len(known := {*kinds} - {None, "null_type"}) < 2 or known == {"int", "double"}
 
 

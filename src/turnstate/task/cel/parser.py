@@ -25,7 +25,7 @@ _ESCAPED = dict(zip("abfnrtv\\?\"'`", "\a\b\f\n\r\t\v\\?\"'`", strict=True))
 
 
 def parse(text: str) -> Node:
-    """Raises `Failed` with the cause."""
+    """Return an expression's tree. Raises `Failed` with the cause."""
     try:
         tree: Any = _parser().parse(text)
     except lark.UnexpectedCharacters as error:

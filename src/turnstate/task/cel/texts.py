@@ -9,15 +9,7 @@ from typing import Any
 import regex
 
 from turnstate.task.cel import times
-from turnstate.task.cel.values import (
-    Failed,
-    Rows,
-    Type,
-    as_dict,
-    read,
-    require_small,
-    rounded,
-)
+from turnstate.task.cel.values import Failed, Rows, Type, as_dict, read, require_small, rounded
 
 _PLACES_SHOWN = 30
 # A pattern that backtracks could otherwise hold up the whole process.

@@ -1,4 +1,4 @@
-"""What the four scripted protocols share."""
+"""What the four scripted protocols share: rendering a reply, and checking a request."""
 
 import json
 import re
@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TypeVar
 
+from turnstate.protocols.schemas import subschemas
 from turnstate.protocols.values import JSON, Object
 from turnstate.testing.script import Step
 
 T = TypeVar("T")
 REFUSAL = "I cannot help with that."
+
+
+_ANTHROPIC_PROPERTY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 class Rejected(Exception):
@@ -43,7 +47,7 @@ class Rendered:
 
     @property
     def signal_offset(self) -> int:
-        """A body that is shorter than this lacks the terminal signal."""
+        """The length below which a body lacks the terminal signal."""
         return len(b"".join(self.content + self.ending[: self.signal_frames]).rstrip())
 
 
@@ -90,7 +94,7 @@ def halves(text: str) -> list[str]:
 
 
 def interleaved(streams: Sequence[Sequence[T]]) -> Iterator[T]:
-    """Parallel calls arrive a piece of each at a time."""
+    """Take a piece of each stream at a time, as parallel calls arrive."""
     return (piece for row in zip_longest(*streams) for piece in row if piece is not None)
 
 
@@ -111,7 +115,7 @@ def require_legal_name(name: str) -> None:
 
 
 def check_tool_messages(messages: list[Object]) -> None:
-    """In Chat and Ollama, each call's result follows its assistant message directly."""
+    """Require, as Chat and Ollama do, that results directly follow their assistant message."""
     due: list[str] = []
     for message in messages:
         if message["role"] == "tool":
@@ -127,3 +131,32 @@ def check_tool_messages(messages: list[Object]) -> None:
         require(len(set(due)) == len(due), "two calls have one id")
     require(not due, f"these calls have no result: {due}")
     require(messages[-1]["role"] != "assistant", "the history ends with the assistant")
+
+
+def _check_root(name: str, schema: Object) -> None:
+    require(schema.get("type") == "object", f"the schema of {name} is not of the type object")
+    for keyword in schema.keys() & {"anyOf", "oneOf", "allOf"}:
+        require(False, f"the schema of {name} has {keyword} at its root")
+    for part in subschemas(schema):
+        require(not isinstance(part.get("items"), list), f"{name} has a tuple of draft 7")
+
+
+def check_for_openai(function: Object) -> None:
+    require_legal_name(name := function["name"])
+    if not (schema := function.get("parameters")):
+        return
+    _check_root(name, schema)
+    for part in subschemas(schema):
+        require(part.get("type") != "array" or "items" in part, f"an array of {name} has no items")
+        if function.get("strict") and part.get("type") == "object":
+            is_closed = part.get("additionalProperties") is False
+            is_required = {*part.get("properties", ())} == {*part.get("required", ())}
+            require(is_closed and is_required, f"the strict schema of {name} leaves a choice")
+
+
+def check_for_anthropic(tool: Object) -> None:
+    require_legal_name(name := tool["name"])
+    _check_root(name, tool["input_schema"])
+    for part in subschemas(tool["input_schema"]):
+        for key in part.get("properties", ()):
+            require(_ANTHROPIC_PROPERTY.fullmatch(key), f"{name} has a property named {key!r}")

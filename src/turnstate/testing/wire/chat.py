@@ -8,6 +8,7 @@ from turnstate.testing.wire.base import (
     Turn,
     Wire,
     as_object,
+    check_for_openai,
     check_tool_messages,
     halves,
     interleaved,
@@ -15,7 +16,6 @@ from turnstate.testing.wire.base import (
     require_legal_name,
     sse,
 )
-from turnstate.testing.wire.declarations import check_for_openai
 
 _FIELDS = {"text": "content", "thinking": "reasoning_content"}
 
@@ -28,7 +28,9 @@ class ChatWire(Wire):
         message: Object = {"role": "assistant", "content": None}
         deltas = [dict(message)]
         words = [(_FIELDS[part.kind], part.text) for part in step.parts if part.kind in _FIELDS]
-        for key, text in words + [("refusal", REFUSAL)] * (step.ending == "refusal"):
+        if step.ending == "refusal":
+            words.append(("refusal", REFUSAL))
+        for key, text in words:
             message[key] = (message.get(key) or "") + text
             deltas += [{key: piece} for piece in halves(text)]
         streams = []

@@ -12,20 +12,20 @@ from turnstate.testing.wire.base import (
     Turn,
     Wire,
     as_object,
+    check_for_anthropic,
     halves,
     interleaved,
     require,
     require_legal_name,
     sse,
 )
-from turnstate.testing.wire.declarations import check_for_anthropic
 
 _IMAGES = ImageLimit(base64_bytes=10_485_760, pixels=8000)
 _REASONS = {"refusal": "refusal", "cap": "max_tokens", "pause": "pause_turn"}
 
 
 def _blocks(part: Part, suffix: str, has_run: bool) -> list[tuple[Object, Object, list[Object]]]:
-    """Each block three ways: whole, as it starts, and as its deltas."""
+    """Return each block three ways: whole, as it starts, and as its deltas."""
     if part.kind == "item":
         return [(json.loads(part.text), json.loads(part.text), [])]
     if part.kind in ("text", "thinking"):

@@ -11,13 +11,13 @@ from turnstate.testing.wire.base import (
     Turn,
     Wire,
     as_object,
+    check_for_openai,
     halves,
     interleaved,
     require,
     require_legal_name,
     sse,
 )
-from turnstate.testing.wire.declarations import check_for_openai
 
 _DELTAS = {
     "text": "response.output_text.delta",

@@ -1,4 +1,7 @@
-"""What became of an MCP request on its way over HTTP. The `mcp` package does not pass that on."""
+"""What became of a request to an MCP server, and whether the server may have acted on it.
+
+The `mcp` package does not say what happened on the way over HTTP, so the clients here note it.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -7,7 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx2
+from mcp import types
+from mcp.client import MCPMessage, SendNext
 from mcp.client.oauth import OAuthError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+
+from turnstate.errors import UsageError
 
 # No connection was made, or the server wanted a token that could not be had.
 _UNDELIVERED = (
@@ -18,6 +26,16 @@ _UNDELIVERED = (
     OAuthError,
 )
 _SEND_IT_ELSEWHERE = (307, 308)
+
+
+_NOT_SIGNED_IN = (401, 403)
+_TOO_MANY_REQUESTS = 429
+# A tool's own code may raise these too, and after some effect.
+_TURNED_DOWN = (
+    types.INVALID_PARAMS,
+    types.METHOD_NOT_FOUND,
+    types.MISSING_REQUIRED_CLIENT_CAPABILITY,
+)
 
 
 @dataclass
@@ -31,7 +49,7 @@ class Delivery:
     error: Exception | None = None
 
     def was_turned_away(self, statuses: Collection[int]) -> bool:
-        """Whether its only request never arrived, or got one of these statuses."""
+        """Return whether the only request never arrived, or got one of `statuses`."""
         is_undelivered = isinstance(self.error, _UNDELIVERED)
         return self.requests == 1 and (is_undelivered or self.status in statuses)
 
@@ -90,3 +108,108 @@ class HangingUpClient(TrackingClient):
     async def _hang_up(self) -> None:
         if self._events:
             await self._events.aclose()
+
+
+class InputNeeded(Exception):
+    """The server answered a call with a question for the user."""
+
+    def __init__(self, questions: list[Any], has_begun: bool) -> None:
+        self.questions, self.has_begun = questions, has_begun
+
+
+async def without_questions(message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+    """Raise `InputNeeded` for a question, which the `mcp` package would call a bad request."""
+    result = await send(message)
+    asked = result.get("inputRequests")
+    if result.get("resultType") != "input_required" or not (asked and isinstance(asked, dict)):
+        return result
+    # Without a state, the server expects the same call again from its beginning.
+    has_begun = any(x.get("requestState") is not None for x in (result, message.params))
+    raise InputNeeded([x.get("params") for x in asked.values() if isinstance(x, dict)], has_begun)
+
+
+@dataclass(eq=False)
+class RequestFailed(Exception):
+    error: Exception
+    delivery: Delivery
+    cause: str
+    """In words, without secrets."""
+    was_turned_away: bool
+    """Whether HTTP alone shows that the server did not take it."""
+
+    @property
+    def code(self) -> int | None:
+        return self.error.code if isinstance(self.error, MCPError) else None
+
+    @property
+    def was_not_taken(self) -> bool:
+        if isinstance(self.error, InputNeeded):
+            return not self.error.has_begun
+        return self.was_turned_away or self.code == types.URL_ELICITATION_REQUIRED
+
+    @property
+    def spares_the_session(self) -> bool:
+        """Whether it is about the user or the rate of requests, which no new session would mend."""
+        return (
+            isinstance(self.error, OAuthError | InputNeeded)
+            or self.code == types.URL_ELICITATION_REQUIRED
+            or self.delivery.status == _TOO_MANY_REQUESTS
+        )
+
+    def was_refused_like(self, other: "RequestFailed") -> bool:
+        """Return whether both got the same redirect or client error, which no tool has caused.
+
+        A 5xx does not count: the call itself may be what brought the server down.
+        """
+        status = self.delivery.status
+        return (
+            300 <= status < 500 and self.delivery.requests == 1 and status == other.delivery.status
+        )
+
+    @property
+    def was_turned_down(self) -> bool:
+        """Whether the server says that the call failed, though not that nothing happened."""
+        return isinstance(self.error, InputNeeded) or self.code in _TURNED_DOWN
+
+
+def first_of(error: BaseException) -> BaseException:
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def cause_of(error: BaseException, delivery: Delivery) -> str:
+    """Put a failure in words. A library's own text is left out, as it may quote a URL or header."""
+    error = first_of(delivery.error or error)
+    if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, OAuthError):
+        return f"signing in failed with {type(error).__name__}: {error.error_code or error.reason}"
+    if isinstance(error, UsageError | httpx2.ProxyError):
+        return f"{type(error).__name__}: {error}"
+    if isinstance(error, InputNeeded):
+        return _links_in(error.questions) or "it has a question, and elicitation is not supported"
+    if delivery.status in _NOT_SIGNED_IN and not _links_of(error):
+        return f"HTTP {delivery.status}: it wants a valid token, from auth= or in headers"
+    status = f"HTTP {delivery.status}" if delivery.status >= 300 else ""
+    # For a redirect, the `mcp` package makes up a message that quotes where it leads.
+    if not isinstance(error, MCPError) or 300 <= delivery.status < 400:
+        return status or type(error).__name__
+    if isinstance(error, ConnectionClosedError):
+        return status or "the connection was closed"
+    said = _links_of(error) or f"error {error.code}: {error.message}"
+    return f"{status}, {said}" if status else said
+
+
+def _links_of(error: BaseException) -> str:
+    if not (isinstance(error, MCPError) and error.code == types.URL_ELICITATION_REQUIRED):
+        return ""
+    asked = error.data.get("elicitations") if isinstance(error.data, dict) else None
+    return _links_in(asked) if isinstance(asked, list) else ""
+
+
+def _links_in(questions: list[Any]) -> str:
+    """Name the pages that the server wants the user to visit, most often to sign in."""
+    return "; ".join(
+        f"the user must first open {x['url']} - {x.get('message') or 'no reason is given'}"
+        for x in questions
+        if isinstance(x, dict) and x.get("url")
+    )

@@ -2,16 +2,32 @@
 
 import io
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from turnstate.errors import UsageError, needs_extra
 from turnstate.support.logs import warn
-from turnstate.tools.mcp import backslashes
 
 MAX_FILE_BYTES = 256 * 1024
 _EDITORS_FOLDERS = (".vscode", ".cursor", ".github", ".claude")
+
+
+_BACKSLASH_REMEDY = "A single backslash begins an escape. In a path, write / or two backslashes."
+
+_COMMENT_OR_STRING = re.compile(
+    r"""//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?)""", re.DOTALL
+)
+_DOUBLED = "\0"
+# Either JSON does not have the escape, or nobody means it, as with the backspace in `\bin`.
+_NO_ESCAPE = re.compile(r"""\\(?!["'/nrt\r\n]|u[0-9a-fA-F]{4})""")
+_AFTER_A_DRIVE = re.compile(r"(?<![\w\\])[A-Za-z]:\\(?!/)")
+_FOLDER_OR_ESCAPE = re.compile(r"[^\s\\]\\[nrt]\w")
+_START_OF_A_PATH = re.compile(
+    rf"(?:\$\{{[^}}]*\}}|%\w+%|(?<!\w)[.~])\\[nrt]\w|\w{_DOUBLED}\w|^.{_DOUBLED}"
+)
 
 
 class ServerFile:
@@ -35,27 +51,27 @@ class ServerFile:
     def _parsed(self) -> Any:
         with needs_extra("mcp", "An MCP server"):
             import json5
-        misread = list(backslashes.misread_strings(self.text))
+        misread = list(_misread_strings(self.text))
         try:
             # Editors allow comments and trailing commas in these files.
             document = json5.loads(self.text, allow_duplicate_keys=False)
             self._misread = {json5.loads(literal): line for literal, line in misread}
         except (ValueError, RecursionError) as error:
             cause = str(error).replace("<string>:", "line ")
-            hint = f" See line {misread[0][1]}. {backslashes.REMEDY}" if misread else ""
+            hint = f" See line {misread[0][1]}. {_BACKSLASH_REMEDY}" if misread else ""
             raise UsageError(f"{self.path}: this is not valid JSON ({cause}).{hint}") from None
         return document
 
     def require_as_written(self, value: str) -> None:
-        """Asked only of the values that are used, since the file may hold other settings too."""
+        """Refuse a value in use whose backslashes were misread. Unused settings may stay so."""
         if line := self._misread.get(value):
             raise UsageError(
-                f"line {line} seems to hold a Windows path. {backslashes.REMEDY} "
+                f"line {line} seems to hold a Windows path. {_BACKSLASH_REMEDY} "
                 "For a line break or a tab, write \\u000a or \\u0009."
             )
 
     def starting_folder(self, cwd: str | None) -> os.PathLike[str] | str | None:
-        """Editors start a project's servers in the project."""
+        """Return where a server starts. Editors start a project's servers in the project."""
         if self._project is None:
             return cwd
         return self._project / cwd if cwd else _WhileItExists(self._project)
@@ -75,7 +91,7 @@ class _WhileItExists(os.PathLike[str]):
 
 
 def _is_the_users(path: Path) -> bool:
-    """Such a file serves every project."""
+    """Return whether a file is the user's own, which serves every project."""
     folder = path.absolute().parent
     return (
         folder == Path.home()
@@ -86,7 +102,7 @@ def _is_the_users(path: Path) -> bool:
 
 
 def _project_of(path: Path) -> Path | None:
-    """None unless the file is where a program looks for the servers of one project."""
+    """Return the project that a file belongs to, if it is where programs look for one."""
     # `resolve` would follow a link out of the project.
     path = Path(os.path.normpath(path.absolute()))
     if _is_the_users(path):
@@ -103,7 +119,7 @@ def _part(data: Any, *keys: str) -> dict[str, Any]:
 
 
 def _servers_part(parsed: Any, workspace: Path) -> dict[str, Any]:
-    """The same shape, wherever a program keeps its servers."""
+    """Return the document in one shape, wherever a program keeps its servers."""
     document = _part(parsed)
     if project := _part(document, "projects", workspace.as_posix()):  # Claude Code's own file.
         servers = _part(document, "mcpServers") | _part(project, "mcpServers")
@@ -129,8 +145,8 @@ def read_env_file(path: Path) -> dict[str, str]:
         if is_malformed:
             raise UsageError(f"{path}: line {line} is not NAME=VALUE.")
         quoted = written.partition("=")[2].strip()
-        if value and quoted[0] == '"' and value not in quoted and backslashes.is_misread(quoted):
-            raise UsageError(f"{path}: line {line}: {backslashes.REMEDY} Or leave out the quotes.")
+        if value and quoted[0] == '"' and value not in quoted and _has_single_backslashes(quoted):
+            raise UsageError(f"{path}: line {line}: {_BACKSLASH_REMEDY} Or leave out the quotes.")
         if key and value is not None:
             variables[key] = value
     return variables
@@ -148,3 +164,23 @@ def _text_of(path: Path) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise UsageError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _has_single_backslashes(literal: str) -> bool:
+    """Return whether a quoted string, as written, seems a path with single backslashes."""
+    text = literal.replace("\\\\", _DOUBLED)
+    if _NO_ESCAPE.search(text) or _AFTER_A_DRIVE.search(text):
+        return True
+    if not _FOLDER_OR_ESCAPE.search(text):
+        return False
+    # Lines of prose and PEM keys have spaces, and none of the signs of a path.
+    return " " not in text or bool(
+        _START_OF_A_PATH.search(text) or re.search(rf":{_DOUBLED}", text)
+    )
+
+
+def _misread_strings(text: str) -> Iterator[tuple[str, int]]:
+    """Yield, as written and with its line, each JSON string with single backslashes."""
+    for found in _COMMENT_OR_STRING.finditer(text):
+        if found[1] and _has_single_backslashes(found[1]):
+            yield found[1], text.count("\n", 0, found.start()) + 1

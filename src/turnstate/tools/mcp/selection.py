@@ -46,11 +46,11 @@ class Selection:
         return is_kept and not _is_among(name, self.drops + self.shared_drops, str.casefold)
 
     def unmatched(self, listed: Collection[str]) -> list[str]:
-        """Return the names to drop that drop none of these, so that a slip can be pointed out."""
+        """Return the names to drop that match nothing `listed`, and so may be misspelt."""
         return [x for x in self.drops if x != "*" and not _drops_any(x, listed)]
 
-    def slips(self, listed: Collection[str]) -> list[str]:
-        """Return the shared names to drop that drop none of these, and look much like one."""
+    def misspelt(self, listed: Collection[str]) -> list[str]:
+        """Return the shared names to drop that match nothing `listed`, but nearly do."""
         unmatched = (x for x in self.shared_drops if not _drops_any(x, listed))
         return [x for x in unmatched if get_close_matches(x.casefold(), listed, 1, _MUCH_ALIKE)]
 
@@ -122,13 +122,13 @@ def servers_kept(document: Mapping[str, Any], servers: Collection[str]) -> Calla
         if isinstance(value, list | dict):
             selection.read(key, value, _SERVERS)
     # Such a list may name the servers of other files too.
-    for name in Selection(shared_drops=selection.drops).slips(servers):
+    for name in Selection(shared_drops=selection.drops).misspelt(servers):
         raise UsageError(f"there is no server {name!r} to switch off. {suggest(name, servers)}")
     return selection
 
 
 def tools_kept(document: Mapping[str, Any], server: str, entry: Mapping[str, Any]) -> Selection:
-    """A key that may take tools away and is not understood is refused, and not passed over."""
+    """Return the tools that an entry keeps. An unknown key that may take some away is refused."""
     selection = _kept_by_whole_file(document, server)
     for key, value in _given(entry):
         word = _word(key)
@@ -143,7 +143,7 @@ def tools_kept(document: Mapping[str, Any], server: str, entry: Mapping[str, Any
 
 
 def _kept_by_whole_file(document: Mapping[str, Any], server: str) -> Selection:
-    """The top of a file speaks of every server's tools, and of its own program's too."""
+    """Read the top of a file, which speaks of every server's tools and of its program's own."""
     said = Selection()
     for key, value in _given(document):
         if _word(key) == "permissions" and isinstance(value, dict):
@@ -169,7 +169,7 @@ def _kept_by_whole_file(document: Mapping[str, Any], server: str) -> Selection:
 
 
 def _of_server(server: str, names: list[str]) -> list[str]:
-    """Some programs write a tool as `mcp__SERVER__TOOL`, and all of them as `mcp__SERVER`."""
+    """Return the names that concern a server, without any `mcp__SERVER__` in front."""
     ours = []
     for name in names:
         owner, _, tool = name.removeprefix("mcp__").partition("__")
@@ -196,7 +196,7 @@ def _refuse_if_it_asks_first(key: str, value: Any) -> None:
 
 
 def _read_tools(selection: Selection, key: str, value: Any) -> None:
-    """A list of those to keep; or lists of both kinds; or a switch for each tool."""
+    """Read a list of tools to keep, or lists to keep and to drop, or a switch for each tool."""
     if not isinstance(value, dict):
         selection.keeps.append(_names(key, value))
         return

@@ -12,19 +12,19 @@ from turnstate.journal.receipts import Effect
 from turnstate.machine.document import suggest
 from turnstate.support import credentials
 from turnstate.support.blocking import on_shared_loop
+from turnstate.support.credentials import SecretsAndTokens
 from turnstate.support.escaping import checked_headers
 from turnstate.support.forks import PerProcess
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import ToolOptions
 from turnstate.tools.mcp.selection import Selection
-from turnstate.tools.mcp.tokens import SecretsAndTokens
 from turnstate.tools.toolbox import ToolSource, legal_name
 
 if TYPE_CHECKING:
     import httpx2
     import mcp.types
 
-    from turnstate.tools.mcp.link import Link
+    from turnstate.tools.mcp.connection import Link
 
 T = TypeVar("T")
 Names = Collection[str] | Callable[[str], object]
@@ -75,7 +75,7 @@ class MCPServer(ToolSource):
         with needs_extra("mcp", "An MCP server"):
             from httpx2 import Auth
 
-            from turnstate.tools.mcp.link import Link
+            from turnstate.tools.mcp.connection import Link
             from turnstate.tools.mcp.transports import OVER_HTTP, Stdio, Transport
         if transport not in OVER_HTTP:
             raise UsageError(
@@ -106,14 +106,14 @@ class MCPServer(ToolSource):
 
     @property
     def _link(self) -> "Link":
-        """A forked child starts a server of its own, and leaves its parent's alone."""
+        """The process's link. A forked child starts its own server, and leaves its parent's."""
         return self._links.get()
 
     def __repr__(self) -> str:
         return f"MCPServer(name={self.name!r})"
 
     async def listing(self) -> dict[str, "mcp.types.Tool"]:
-        from turnstate.tools.mcp.listing import is_for_the_model
+        from turnstate.tools.mcp.remote_tools import is_for_the_model
 
         atexit.unregister(self.close)
         atexit.register(self.close)
@@ -136,9 +136,9 @@ class MCPServer(ToolSource):
             and _is_among(name, wanted)
         }
 
-    def require_no_slips(self, listed: Collection[str]) -> None:
+    def refuse_misspelt(self, listed: Collection[str]) -> None:
         if isinstance(self._wanted, Selection):
-            for name in self._wanted.slips(listed):
+            for name in self._wanted.misspelt(listed):
                 raise UsageError(
                     f"No MCP server has the excluded tool {name!r}. {suggest(name, listed)}"
                 )
@@ -153,7 +153,7 @@ class MCPServer(ToolSource):
                 )
 
     def tool(self, listed: "mcp.types.Tool", name: str) -> Tool:
-        from turnstate.tools.mcp.tool import RemoteTool
+        from turnstate.tools.mcp.remote_tools import RemoteTool
 
         own_name = listed.name
         hints = listed.annotations if self._trust else None
@@ -205,12 +205,12 @@ class MCPServer(ToolSource):
         on_shared_loop(self._link.close()).result()
 
     async def aclose(self) -> None:
-        """`close`, for async code."""
+        """Stop the server and wait for it, from async code."""
         atexit.unregister(self.close)
         await self._from_any_loop(self._link.close())
 
     async def _from_any_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        """A connection belongs to one event loop, and an agent may be used from several."""
+        """Do the work on the shared event loop, to which the connection belongs."""
         with self._secrets.hidden_in_logs():
             future = on_shared_loop(work)
         return await asyncio.wrap_future(future)

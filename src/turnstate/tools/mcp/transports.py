@@ -13,10 +13,15 @@ from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from turnstate.support.credentials import SecretsAndTokens
 from turnstate.support.http import client_settings
-from turnstate.tools.mcp.delivery import Delivery, HangingUpClient, TrackingClient
-from turnstate.tools.mcp.failures import cause_of, first_of
-from turnstate.tools.mcp.tokens import SecretsAndTokens
+from turnstate.tools.mcp.delivery import (
+    Delivery,
+    HangingUpClient,
+    TrackingClient,
+    cause_of,
+    first_of,
+)
 
 # What a server that speaks only SSE answers to the first request of streamable HTTP.
 _WRONG_TRANSPORT = (400, 404, 405)
@@ -34,7 +39,7 @@ class Transport:
         raise NotImplementedError
 
     def fallback(self, handshake: Delivery) -> "Transport | None":
-        """What to try next, after the handshake has failed."""
+        """Return what to try next, after the handshake has failed."""
         return None
 
     def cause_of(self, error: BaseException, delivery: Delivery) -> str:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from turnstate.conversation.messages import messages_of
 from turnstate.journal.verdicts import block_in
 from turnstate.outcome.outcome import Outcome, run_of
-from turnstate.protocols.history.reading import reasoning_in
+from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.call import Call, as_call
 from turnstate.ui.endpoints import wording

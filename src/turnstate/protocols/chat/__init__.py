@@ -1,1 +1,0 @@
-"""Chat Completions, as OpenAI and many other servers speak it."""

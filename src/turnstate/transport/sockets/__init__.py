@@ -1,1 +1,0 @@
-"""The default way onto the network, which is aiohttp."""
