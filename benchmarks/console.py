@@ -14,8 +14,8 @@ from benchmarks.contenders import print_table
 from examples.orders import QUESTION, find_order
 from turnstate.store.locate import open_store
 from turnstate.testing import ScriptedModel, call, say
-from turnstate.ui.console.app import console
 from turnstate.ui.console.pages import Pages
+from turnstate.ui.console.server import console
 
 RUNS = 100_000
 _PAGES = {

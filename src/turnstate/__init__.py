@@ -41,7 +41,6 @@ if TYPE_CHECKING:
         PreviewRetracted,
         Reasoning,
     )
-    from turnstate.observe.report import report, write_report
     from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
     from turnstate.outcome.doubts import Doubt
@@ -52,6 +51,7 @@ if TYPE_CHECKING:
     from turnstate.protocols.media import Media
     from turnstate.protocols.reply import Usage
     from turnstate.protocols.server_tools import ServerAction
+    from turnstate.reporting import report, write_report
     from turnstate.run.answer.acceptance import Answer, receipt
     from turnstate.run.call import Call
     from turnstate.run.limits import Limits
@@ -144,7 +144,7 @@ _MODULES = {
     "run.strategies": ("drop_results", "summarise"),
     "media_files": ("read_media",),
     "model": ("Model",),
-    "observe.report": ("report", "write_report"),
+    "reporting": ("report", "write_report"),
     "observe.events": (
         "CallFinished",
         "CallPreview",

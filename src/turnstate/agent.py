@@ -150,9 +150,12 @@ class Agent(Generic[T]):
         return conversations_of(self._runtime)
 
     def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
-        """The same agent on another store. Its runs get `label` as their `outcome.label`."""
+        """Return the same agent on another store. Its runs get `label` as their `outcome.label`.
+
+        The command line keeps the id of its options there. It is unrelated to `labels=`.
+        """
         other = copy.copy(self)
-        other._runtime = replace(self._runtime, store=open_store(store), label=label)
+        other._runtime = replace(self._runtime, store=open_store(store), launch_id=label)
         return other
 
     async def run(

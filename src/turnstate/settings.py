@@ -181,7 +181,7 @@ def build_runtime(
         deps_for=settings.get("deps_for"),
     )
     if like:
-        agent = replace(agent, tools=like.tools, label=like.label)
+        agent = replace(agent, tools=like.tools, launch_id=like.launch_id)
     fallbacks = [
         agent.variant(plan=replace(plan, model=x, machine=machine_for(x)), endpoint=its_endpoint)
         for x, its_endpoint in _fallbacks(settings.get("fallback") or (), toolbox, spec)

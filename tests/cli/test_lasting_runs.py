@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.command_line import invoke, run
 from turnstate import Runs
-from turnstate.cli.home import default_store
+from turnstate.cli.stores import default_store
 from turnstate.testing import call, http_error, say
 
 TOOLS = """
@@ -34,6 +34,8 @@ def call_id(chat, tmp_path):
 )
 def test_an_edit_a_message_and_a_result(chat, call_id, option, value, told):
     assert invoke("resume", "r", "--edit", f"{call_id}=5").exit_code == 2
+    repeated = invoke("resume", "r", "--edit", f'{call_id}={{"rows": 9, "rows": 5}}')
+    assert (repeated.exit_code, "not valid JSON" in repeated.stderr) == (2, True)
     waiting = invoke("resume", "r", "--edit", f'{call_id}={{"rows": 5}}')
     assert (waiting.exit_code, f"{option} {call_id}=" in waiting.stderr) == (13, True)
     assert invoke("send", "r", "Hurry.").exit_code == 0

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.command_line import COMMAND, invoke, options_for, run
 from turnstate import Runs
-from turnstate.cli.home import default_store, home
+from turnstate.cli.stores import default_store, home
 from turnstate.testing import call, cut, say
 
 TOOLS = """

@@ -13,8 +13,7 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.recordings import each_recording, load
 from tests.support.shop import play, quick
 from turnstate import Applied, Runs, StoreError, report, tool
-from turnstate.observe.report.bidi import isolated
-from turnstate.observe.report.rendering import readable
+from turnstate.reporting.rendering import isolated, readable
 from turnstate.testing import ScriptedModel, call, raw, say
 
 

@@ -15,15 +15,16 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.till import ask
 from turnstate import Context, Limits, Runs, StoreError, diagram, tool
 from turnstate.testing import call, say
-from turnstate.ui.console.app import console
-from turnstate.ui.console.desk import Desk
+from turnstate.ui.console.actions import Actions
 from turnstate.ui.console.pages import Pages
+from turnstate.ui.console.server import console
 
 
 class Site:
     def __init__(self, agent, ledger, *, can_act=True, **settings):
-        desk, self.agent, self.ledger = Desk(agent, **settings) if can_act else None, agent, ledger
-        app = console(Pages(agent._runtime.store, desk, lambda _: False), desk, "secret")
+        self.agent, self.ledger = agent, ledger
+        actions = Actions(agent, **settings) if can_act else None
+        app = console(Pages(agent._runtime.store, actions, lambda _: False), actions, "secret")
         transport = httpx2.ASGITransport(app)
         self.client = httpx2.AsyncClient(transport=transport, base_url="http://localhost:1/secret/")
 

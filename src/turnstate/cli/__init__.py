@@ -12,7 +12,7 @@ import typer
 import typer.core
 
 from turnstate.cli import exit_status
-from turnstate.cli.streams import OutputLost, complain, complain_in_lines, deliver, lose_output
+from turnstate.cli.streams import OutputLost, discard_stdout, print_err, print_err_lines, print_out
 from turnstate.errors import MachineError, NotErased, RunBusy, RunEnded, StoreError, TurnstateError
 
 SUMMARIES = {
@@ -34,7 +34,16 @@ SUMMARIES = {
     "schema": "Print the JSON Schema of machine files, for editors.",
     "explain": "Say what captured responses establish, and what may happen next.",
 }
-"""Each command is the function of that name, in the module of that name in `commands`."""
+_MODULES = {
+    "resume": "run",
+    "send": "run",
+    "cancel": "run",
+    "runs": "listing",
+    "conversations": "listing",
+    "report": "pictures",
+    "diagram": "pictures",
+}
+"""The module in `commands` of each command that has none of its own name."""
 
 
 class _Commands(typer.core.TyperGroup):
@@ -47,23 +56,24 @@ class _Commands(typer.core.TyperGroup):
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if (name := args[0]) in SUMMARIES:
-            command = getattr(importlib.import_module(f"{__name__}.commands.{name}"), name)
+            module = importlib.import_module(f"{__name__}.commands.{_MODULES.get(name, name)}")
+            command = getattr(module, name)
             alone = typer.Typer(add_completion=False, rich_markup_mode=None)
             help = f"{SUMMARIES[name]}\n\n{inspect.getdoc(command) or ''}".strip()
-            alone.command(name, help=help)(_exiting(command))
+            alone.command(name, help=help)(_with_exit_status(command))
             self.add_command(typer.main.get_command(alone))
         return super().resolve_command(ctx, args)
 
 
 class _App(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Typer writes the help text itself."""
+        """Run the app, and report a full disk even if Typer itself was writing the help."""
         try:
             return super().__call__(*args, **kwargs)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            complain(f"error: {lose_output(error)}")
+            print_err(f"error: {discard_stdout(error)}")
             sys.exit(exit_status.OTHER)
 
 
@@ -85,13 +95,13 @@ _STATUS_BY_ERROR = {
 }
 
 
-def _exiting(command: Callable[..., int]) -> Callable[..., None]:
+def _with_exit_status(command: Callable[..., int]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_errors_as_one_line(**options: Any) -> None:
         try:
             status = command(**options)
         except TurnstateError as error:
-            (complain_in_lines if isinstance(error, MachineError) else complain)(f"error: {error}")
+            (print_err_lines if isinstance(error, MachineError) else print_err)(f"error: {error}")
             statuses = (x for kind, x in _STATUS_BY_ERROR.items() if isinstance(error, kind))
             status = next(statuses, exit_status.USAGE)
         raise typer.Exit(status)
@@ -102,13 +112,13 @@ def _exiting(command: Callable[..., int]) -> Callable[..., None]:
 def _print_version() -> int:
     from importlib.metadata import version
 
-    deliver(f"turnstate {version('turnstate')}")
+    print_out(f"turnstate {version('turnstate')}")
     return 0
 
 
 def _on_version(is_asked: bool) -> None:
     if is_asked:
-        _exiting(_print_version)()
+        _with_exit_status(_print_version)()
 
 
 @app.callback()

@@ -5,6 +5,8 @@ USAGE = 2
 BUSY = 3
 STORE = 4
 ENDED = 5
+AUDIT_BLOCKED = 6
+AUDIT_UNCHECKED = 7
 BY_STATE = {
     "completed": 0,
     "awaiting_approval": 10,

@@ -32,7 +32,7 @@ def read_prompt(argument: str | None, *, is_needed: bool) -> str | None:
 
 
 def read_lines() -> Iterator[str]:
-    """Those of stdin that are not blank, each as soon as it comes."""
+    """Yield the lines of stdin that are not blank, each as soon as it comes."""
     lines = iter(partial(sys.stdin.buffer.readline, MAX_PROMPT_BYTES + 1), b"")
     return filter(None, map(_decoded, lines))
 
@@ -82,7 +82,7 @@ def _import(path: Path) -> ModuleType:
 
 
 def tools_in(path: Path) -> list[Callable[..., Any]]:
-    """The functions marked `@tool` or, if none is, the file's own public functions."""
+    """Load the functions marked `@tool` or, if none is, the file's own public functions."""
     module = _import(path)
     public = [v for k, v in vars(module).items() if inspect.isfunction(v) and k[0] != "_"]
     declared = [function for function in public if hasattr(function, "tool_options")]
@@ -93,7 +93,7 @@ def tools_in(path: Path) -> list[Callable[..., Any]]:
 
 
 def guards_in(path: Path | None) -> dict[str, Callable[..., Any]]:
-    """The file's own public functions, other than its tools."""
+    """Load the file's own public functions, other than its tools."""
     if path is None:
         return {}
     module = _import(path)

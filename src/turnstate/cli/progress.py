@@ -9,7 +9,8 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from turnstate.cli.streams import complain, one_line
+from turnstate.cli.display import CALL_WIDTH, describe_call
+from turnstate.cli.streams import one_line, print_err
 from turnstate.journal.records import Transition
 from turnstate.journal.rulings import TaskMoved
 from turnstate.observe.events import (
@@ -22,23 +23,16 @@ from turnstate.observe.events import (
     Progress,
     Reasoning,
 )
-from turnstate.outcome.wording import call_text
 from turnstate.run.call import Call
 from turnstate.support.escaping import harmless
 
 _PREVIEW_LINES = 12
 _PREVIEW_CHARACTERS = 4000
-_CALL_WIDTH = 100
 _NOTES = {"generating": " (the text is a preview)", "queued": " (behind an earlier message)"}
 
 
-def describe_call(call: Call, limit: int | None = _CALL_WIDTH) -> str:
-    # In full, spaces and all, when a person is to decide on it.
-    return one_line(call_text(call), limit) if limit else harmless(call_text(call))
-
-
 def _finished_line(call: Call) -> str:
-    why = f": {one_line(call.error, _CALL_WIDTH)}" if call.error and call.result is None else ""
+    why = f": {one_line(call.error, CALL_WIDTH)}" if call.error and call.result is None else ""
     return f"{describe_call(call)} {call.state}{why}"
 
 
@@ -74,7 +68,7 @@ class _LiveView:
                 self._spinner.update(text=Text(describe_call(call), "cyan"))
             case CallProgress(message=message, share=share):
                 done = "" if share is None else f" ({share:.0%})"
-                self._spinner.update(text=Text(one_line(message, _CALL_WIDTH) + done, "cyan"))
+                self._spinner.update(text=Text(one_line(message, CALL_WIDTH) + done, "cyan"))
             case TaskMoved(machine=name, key=key, dest=dest):
                 line = f"{f'{name} {key}'.strip()}: {dest or 'not known'}"
                 self._console.print(Text(one_line(line), "magenta"))
@@ -85,7 +79,7 @@ class _LiveView:
 
 def _show_plainly(event: Progress) -> None:
     if isinstance(event, CallFinished):
-        complain(_finished_line(event.call))
+        print_err(_finished_line(event.call))
 
 
 @contextmanager

@@ -14,13 +14,13 @@ from typing import Any
 
 import typer
 
-from turnstate.cli import inputs
-from turnstate.cli.decisions import Decisions, ask_for_approvals
+from turnstate.choices import Decisions
+from turnstate.cli.decisions import ask_for_approvals, expand_all
 from turnstate.cli.exit_status import BY_STATE
-from turnstate.cli.home import default_store, existing_runs, latest_run, store_option
-from turnstate.cli.launch import Launch
+from turnstate.cli.launch import LaunchOptions
 from turnstate.cli.progress import progress_display
-from turnstate.cli.streams import complain
+from turnstate.cli.stores import default_store, existing_runs, latest_run, store_option
+from turnstate.cli.streams import print_err
 from turnstate.errors import UnknownRun, UsageError
 from turnstate.observe.events import Progress
 from turnstate.outcome.outcome import Outcome
@@ -33,7 +33,7 @@ _SAME_PRESS_SECONDS = 0.3
 class Runner:
     def __init__(
         self,
-        launch: Launch,
+        launch: LaunchOptions,
         store: str | None,
         *,
         earlier_run: str | None = None,
@@ -46,10 +46,10 @@ class Runner:
             launch = launch if latest is None else _continuing(launch, latest)
         launch = launch.with_default_model()
         agent = launch.build()
-        self.deps = inputs.object_in(launch.deps, "--deps") if launch.deps else None
+        self.deps = launch.load_deps()
         own = agent.runs.durable_store
         self.agent = agent.with_store(store or own or default_store(), label=launch.remember())
-        self.where = store_option(store) or " --agent ..." * bool(own)
+        self.where = store_option(store) or (" --agent ..." if own else "")
         """The options that find its runs."""
         self._loop = asyncio.Runner()
 
@@ -59,13 +59,13 @@ class Runner:
     def start(self, prompt: str | None, run_id: str | None, **options: Any) -> Outcome[Any]:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
         events = self.agent.stream(prompt, deps=self.deps, run_id=run_id, **options)
-        if (outcome := self._watched(run_id, events)).run_id != run_id:
-            complain(f"The message was left with run {outcome.run_id}.")
+        if (outcome := self._drive(run_id, events)).run_id != run_id:
+            print_err(f"The message was left with run {outcome.run_id}.")
         return self.with_approvals(outcome)
 
     def resume(self, run_id: str, decisions: Decisions, *, take_over: bool = False) -> Outcome[Any]:
-        decisions.spell_out_all(self.agent.runs.get_sync(run_id))
-        return self.with_approvals(self._resumed(run_id, decisions, take_over))
+        expand_all(decisions, self.agent.runs.get_sync(run_id))
+        return self.with_approvals(self._resume(run_id, decisions, take_over))
 
     def send(self, run_id: str, text: str) -> None:
         self.agent.send_sync(run_id, text, deps=self.deps)
@@ -74,22 +74,22 @@ class Runner:
         """Ask the person at the terminal, if there is one, for as long as they decide."""
         while decisions := ask_for_approvals(outcome):
             try:
-                outcome = self._resumed(outcome.run_id, decisions)
+                outcome = self._resume(outcome.run_id, decisions)
             except UsageError as error:
                 now = self.agent.runs.get_sync(outcome.run_id)
                 if now.waiting == outcome.waiting:
                     raise
-                complain(f"Someone else has decided meanwhile. {error}")
+                print_err(f"Someone else has decided meanwhile. {error}")
                 outcome = now
         return outcome
 
-    def _resumed(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Outcome[Any]:
+    def _resume(self, run_id: str, decisions: Decisions, take_over: bool = False) -> Outcome[Any]:
         events = self.agent.resume_stream(
             run_id, deps=self.deps, take_over=take_over, **vars(decisions)
         )
-        return self._watched(run_id, events)
+        return self._drive(run_id, events)
 
-    def _watched(self, run_id: str, events: Events) -> Outcome[Any]:
+    def _drive(self, run_id: str, events: Events) -> Outcome[Any]:
         # Stdout is for the answer alone, whatever a tool prints.
         with redirect_stdout(sys.stderr):
             return self._loop.run(self._watch(run_id, events))
@@ -112,7 +112,7 @@ class Runner:
 
 @contextmanager
 def _one_ctrl_c_at_a_time() -> Iterator[None]:
-    """A wrapper may pass one key press on twice, and a second Ctrl-C ends the program."""
+    """Ignore a Ctrl-C that a wrapper passes on twice, since a second one ends the program."""
     handler, latest = signal.getsignal(signal.SIGINT), -math.inf
     if not (callable(handler) and threading.current_thread() is threading.main_thread()):
         yield
@@ -131,8 +131,8 @@ def _one_ctrl_c_at_a_time() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _continuing(given: Launch, earlier: Outcome[Any]) -> Launch:
-    if remembered := Launch.recall(earlier.label):
+def _continuing(given: LaunchOptions, earlier: Outcome[Any]) -> LaunchOptions:
+    if remembered := LaunchOptions.of_run(earlier):
         return given.over(remembered)
     if given.model:
         return given

@@ -1,4 +1,4 @@
-"""Text from models, tools and servers stays text on a terminal."""
+"""Write to stdout and stderr. Text from models, tools and servers stays text on a terminal."""
 
 import os
 import sys
@@ -19,12 +19,20 @@ def one_line(text: str, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
-def complain(message: str) -> None:
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def print_err(message: str) -> None:
     print(one_line(message), file=sys.stderr, flush=True)
 
 
-def deliver(text: str) -> None:
-    """A pipe gets the exact text, as UTF-8. A terminal gets it with control characters shown."""
+def print_err_lines(message: str) -> None:
+    print(harmless(message), file=sys.stderr, flush=True)
+
+
+def print_out(text: str) -> None:
+    """Print the exact text as UTF-8, except that a terminal is shown control characters."""
     text = harmless(text) if sys.stdout.isatty() else text
     with writing_to_stdout() as stdout:
         stdout.write(text.encode(errors="replace") + b"\n")
@@ -39,14 +47,10 @@ def writing_to_stdout() -> Iterator[BinaryIO]:
     except BrokenPipeError:
         raise  # Its reader has seen enough, which needs no message.
     except OSError as error:
-        raise lose_output(error) from None
+        raise discard_stdout(error) from None
 
 
-def lose_output(error: OSError) -> OutputLost:
+def discard_stdout(error: OSError) -> OutputLost:
     # Python would try again at exit, and print a second error.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return OutputLost(f"Cannot write to stdout: {error.strerror}.")
-
-
-def complain_in_lines(message: str) -> None:
-    print(harmless(message), file=sys.stderr, flush=True)

@@ -1,8 +1,6 @@
 """A caller's arguments, checked, as work for a owner."""
 
-import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
@@ -18,7 +16,7 @@ from turnstate.journal.records import IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.media import Parts
-from turnstate.protocols.values import JSON, clean_text
+from turnstate.protocols.values import clean_text
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
 from turnstate.tools.declare import Applied, NotApplied
@@ -177,15 +175,6 @@ def _edit(arguments: Mapping[str, Any], call_id: str) -> c.Verdict:
         return c.Edited(call_id, to_json_data(dict(arguments)))
     except USER_FAILURES:
         raise UsageError("The arguments in edit= must be JSON data.") from None
-
-
-def typed_result(text: str) -> JSON:
-    """What a person has typed as a result. It is JSON only if that loses nothing, as 1.10 would."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text)
-        if isinstance(value, dict | list | str) or json.dumps(value, allow_nan=False) == text:
-            return value
-    return text
 
 
 def _is_keyed(given: object) -> bool:

@@ -141,7 +141,7 @@ async def create(
         at=time.time(),
         has_deps=bool(has_deps),
     )
-    start = replace(start, label=runtime.label)
+    start = replace(start, label=runtime.launch_id)
     if parent:
         lease.outer = parent.lease
         start = replace(start, parent=parent.start.run_id, parent_call=str(parent.call.ref))

@@ -68,7 +68,8 @@ class Runtime:
     """The agents to which it can hand a conversation, by name, under its limits and checks."""
     outer_hooks: Sequence[Hook] = ()
     """Those of the runs around this one."""
-    label: str | None = None
+    launch_id: str | None = None
+    """How the agent was started. It is stored with each run, as `Started.label`."""
     deps_for: DepsFor | None = None
     is_unattended: bool = False
     """No caller is there to get an exception, so instructions that keep failing end the run."""

@@ -48,6 +48,7 @@ class Started:
     inherited: Inheritance | None = None
     """From `after=`."""
     label: str | None = None
+    """The launch id, from `Agent.with_store`. It is none of the `labels`."""
     labels: dict[str, str] = field(default_factory=dict)
     tasks: list[TaskStart] = field(default_factory=list)
     given: Object = field(default_factory=dict)

@@ -30,7 +30,8 @@ _LONGEST_WORD = 80
 
 
 def start_trace(run: Run, agent_name: str | None, with_content: bool) -> "RunTrace | None":
-    """None unless the application records spans, which it cannot without importing the API."""
+    """Start a run's trace, or return None if the application records no spans."""
+    # An application cannot record spans without importing the API.
     if "opentelemetry.trace" not in sys.modules:
         return None
     from opentelemetry import trace
@@ -77,7 +78,7 @@ class RunTrace:
         """The calls' spans by call id, and the attempt's under None."""
 
     def context_for(self, call_id: str | None) -> contextvars.Context:
-        """In it, the spans of a tool or an HTTP client become children of ours."""
+        """Return a context in which the spans of a tool or an HTTP client are children of ours."""
         from opentelemetry import context, trace
 
         variables = contextvars.copy_context()

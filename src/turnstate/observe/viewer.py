@@ -35,7 +35,7 @@ class Viewer:
         self._text = ""
 
     def for_inner_run(self, call_id: str, output: OutputType | None) -> "Viewer":
-        """An inner agent's words have not passed the outer one's `on_answer`."""
+        """Make a viewer that wraps an inner run's events, and hides what `on_answer` has to see."""
         unscreened = v.Preview | v.PreviewRetracted | v.Reasoning | v.CallPreview
 
         def emit(event: v.Progress) -> None:
@@ -70,7 +70,7 @@ class Viewer:
                 self._show_aside(aside)
 
     def show_records(self, run: Run, records: Sequence[Record]) -> None:
-        """`run` has them applied already."""
+        """Emit the events for records that are already applied to `run`."""
         attempt = len(run.attempts) - sum(isinstance(record, Requested) for record in records)
         if not self._ids["run_id"] and attempt:
             self._is_held_back = run.attempts[attempt - 1].request.is_held_back
@@ -90,7 +90,7 @@ class Viewer:
                 case TaskMoved():
                     self.emit(replace(record, **self._ids))
                 case Transition(call_id=None):
-                    self._show_step(run, record)
+                    self._show_transition(run, record)
                 case Transition(call_id=str(call_id), dest="running"):
                     self.emit(v.CallStarted(_as_of(run.calls[call_id], record), **self._ids))
                 case Transition(call_id=str(call_id), kind="final"):
@@ -99,7 +99,7 @@ class Viewer:
     def show_progress(self, call: Call, message: str, share: float | None) -> None:
         self.emit(v.CallProgress(call.id, clean_text(message), share, **self._ids))
 
-    def _show_step(self, run: Run, step: Transition) -> None:
+    def _show_transition(self, run: Run, step: Transition) -> None:
         # After a sound answer, `ready` means that another message has come.
         stands = step.dest in _TEXT_STANDS or (self._has_passed and step.dest == "ready")
         if step.source in _TEXT_IS_OPEN and not stands:
@@ -151,7 +151,7 @@ class Viewer:
 
 
 def _so_far(output: OutputType, pieces: list[str], count: int) -> JSON:
-    """Only if asked, since to parse after every piece takes quadratic time."""
+    """Parse the output so far, on demand: to parse after every piece takes quadratic time."""
     return output.so_far("".join(pieces[:count]))
 
 

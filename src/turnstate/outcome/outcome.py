@@ -58,7 +58,7 @@ class Outcome(Generic[T]):
         self.handed_to = run.holder
         """The `name` of the agent that has the conversation, if that is another one."""
         self.label = run.start.label
-        """As given to `Agent.with_store`."""
+        """As given to `Agent.with_store`. It is none of the `labels`."""
         self.started_at = run.start.at
         """As a Unix time."""
         self.given = copied(run.start.given)

@@ -1,1 +1,1 @@
-"""A file for each command."""
+"""The commands. Each is a function of its own name, which returns the exit status."""

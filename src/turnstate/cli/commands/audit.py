@@ -9,14 +9,14 @@ from typer import Argument, Option
 from turnstate.auditing import audit as auditing
 from turnstate.auditing.audit import Audit, Finding
 from turnstate.auditing.logs import ERRORS
+from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.inputs import given_in, guards_in
-from turnstate.cli.streams import deliver, one_line
+from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
 from turnstate.outcome.wording import as_json_text, broken_rule_text
 
 _CALL_WIDTH = 160
-_BLOCKED, _UNCHECKED = 6, 7
 
 
 def audit(
@@ -52,10 +52,10 @@ def audit(
         errors=errors,
         guards=guards_in(guards),
     )
-    deliver(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
+    print_out(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
     if found.blocked:
-        return _BLOCKED
-    return _UNCHECKED if found.unchecked else 0
+        return exit_status.AUDIT_BLOCKED
+    return exit_status.AUDIT_UNCHECKED if found.unchecked else 0
 
 
 def _lines(found: Audit) -> Iterator[str]:

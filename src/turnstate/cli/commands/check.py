@@ -10,7 +10,7 @@ from typer import Argument, Option
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.inputs import guards_in
-from turnstate.cli.streams import complain_in_lines, deliver
+from turnstate.cli.streams import counted, print_err_lines, print_out
 from turnstate.errors import MachineError
 from turnstate.machine.firing import Machine
 from turnstate.machine.load import shipped_machines
@@ -36,7 +36,7 @@ def check(
         try:
             machines[source] = load_to_draw(source, own_guards)
         except MachineError as error:
-            complain_in_lines(str(error))
+            print_err_lines(str(error))
             status = exit_status.OTHER
     tasks = [machine for machine in machines.values() if machine.spec.is_task]
     try:
@@ -44,21 +44,21 @@ def check(
         about_agent = list(_about_agent(agent, policy)) if agent and not status else []
     except MachineError as error:
         # It may only lack the facts of a file that did not load.
-        complain_in_lines(
+        print_err_lines(
             "The other task files can be checked once that is mended." if status else str(error)
         )
         machines = {source: x for source, x in machines.items() if not x.spec.is_task}
         status, about_agent = exit_status.OTHER, []
     for line in [*(line for pair in machines.items() for line in _proved(*pair)), *about_agent]:
-        deliver(harmless(line))
+        print_out(harmless(line))
     return status
 
 
 def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
     spec, business = machine.spec, machine.spec.business
-    parts = [f"{len(spec.states)} states, {len(spec.rows)} rows"] * bool(spec.states)
+    parts = [f"{len(spec.states)} states, {len(spec.rows)} rows"] if spec.states else []
     counts = {"fact": len(business.facts), "rule": len(business.rules)}
-    parts += (f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items() if count)
+    parts += (counted(count, noun) for noun, count in counts.items() if count)
     yield f"{source}: ok ({', '.join(parts) or 'lets alone'})"
     yield from (f"  {proved}" for proved in machine.proved)
     if business.facts or business.lets or business.rules or any(row.when for row in spec.rows):
@@ -66,10 +66,12 @@ def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
 
 
 def _about_agent(reference: str, policy: Policy | None) -> Iterator[str]:
-    from turnstate.cli.launch import Launch
+    from turnstate.cli.launch import LaunchOptions
     from turnstate.governance import survey
 
-    own, writes = run_blocking(partial(survey, Launch(agent=reference).build()._runtime, policy))
+    own, writes = run_blocking(
+        partial(survey, LaunchOptions(agent=reference).build()._runtime, policy)
+    )
     for task in own.tasks if own and not policy else ():
         yield from _proved(task.spec.place.file, task.machine)
     if own:

@@ -11,9 +11,9 @@ from typer import Argument, Option
 
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
-from turnstate.cli.home import existing_store, hinting_at_conversation
-from turnstate.cli.launch import Launch
-from turnstate.cli.streams import complain
+from turnstate.cli.launch import LaunchOptions
+from turnstate.cli.stores import existing_store, hinting_at_conversation
+from turnstate.cli.streams import counted, print_err
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversations import Conversations, erase_all
 from turnstate.errors import RunBusy, TurnstateError, UnknownConversation, UsageError
@@ -57,7 +57,7 @@ def delete(
 def _conversations(store: str | None, agent: str | None) -> tuple[Store, Conversations]:
     if agent is None:
         return (opened := existing_store(store)), Conversations(opened)
-    built = Launch(agent=agent).build()
+    built = LaunchOptions(agent=agent).build()
     own = None if store else built.runs.durable_store
     opened = own or existing_store(store)
     return opened, built.with_store(opened).conversations
@@ -73,19 +73,19 @@ async def _delete_runs(source: str | None, run_ids: list[str], force: bool) -> i
             if await runs.delete(run_id, force=force):
                 deleted[summary.conversation_id] += 1
             else:
-                complain(
+                print_err(
                     f"error: Run {run_id!r} is an inner run. Delete its outer run, "
                     f"{summary.parent!r}."
                 )
         except (UsageError, RunBusy) as error:
-            complain(f"error: {error}")
+            print_err(f"error: {error}")
     await store.scrub()
-    complain(f"Deleted {_counted(deleted.total(), 'run')}.")
+    print_err(f"Deleted {counted(deleted.total(), 'run')}.")
     for name in deleted:
         if await store.left_on_servers(name):
-            complain(f"A server still holds conversation {name!r}. Erase it with --conversation.")
+            print_err(f"A server still holds conversation {name!r}. Erase it with --conversation.")
         elif await runs.find(conversation=name, limit=1):
-            complain(
+            print_err(
                 f"What was said may stay in the history of conversation {name!r}. Erase it with "
                 "--conversation."
             )
@@ -95,8 +95,8 @@ async def _delete_runs(source: str | None, run_ids: list[str], force: bool) -> i
 async def _erase_named(erase: _Erase, names: list[str]) -> int:
     refusals = await erase(names)
     for error in refusals.values():
-        complain(f"error: {error}")
-    complain(f"Erased {_counted(len(names) - len(refusals), 'conversation')}.")
+        print_err(f"error: {error}")
+    print_err(f"Erased {counted(len(names) - len(refusals), 'conversation')}.")
     return exit_status.OTHER if refusals else 0
 
 
@@ -113,16 +113,12 @@ async def _erase_idle(erase: _Erase, runs: Runs, days: float, force: bool) -> in
         if isinstance(error, RunBusy):
             kept.add(name)
         elif not isinstance(error, UnknownConversation):
-            complain(f"error: {error}")
+            print_err(f"error: {error}")
             status = exit_status.OTHER
-    complain(f"Deleted {_counted(sum(old[x] for x in names if x not in refusals), 'run')}.")
+    print_err(f"Deleted {counted(sum(old[x] for x in names if x not in refusals), 'run')}.")
     if kept:
-        complain(
-            f"Kept {_counted(sum(old[name] for name in kept), 'old run')} of "
-            f"{_counted(len(kept), 'conversation')} with a later run, or one that has not ended."
+        print_err(
+            f"Kept {counted(sum(old[name] for name in kept), 'old run')} of "
+            f"{counted(len(kept), 'conversation')} with a later run, or one that has not ended."
         )
     return status
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.inputs import guards_in
-from turnstate.cli.streams import complain, deliver, one_line
+from turnstate.cli.streams import one_line, print_err, print_out
 from turnstate.errors import UsageError
 from turnstate.outcome.captured import Reading, explain_body
 from turnstate.outcome.outcome import Outcome
@@ -45,11 +45,11 @@ def explain(
             with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
                 reading = explain_body(spoken, iter(partial(file.read, _CHUNK_BYTES), b""), rows)
         except OSError as error:
-            complain(f"error: cannot read {path}: {error.strerror}.")
+            print_err(f"error: cannot read {path}: {error.strerror}.")
             status = exit_status.OTHER
         else:
             lines = [_json_line(path, reading)] if as_json else _prose(path, reading)
-            deliver("\n".join(lines))
+            print_out("\n".join(lines))
     return status
 
 

@@ -11,17 +11,15 @@ from typing import Annotated, Any
 from typer import Argument
 
 from turnstate.cli import options as o
-from turnstate.cli.ending import next_commands, output_text
-from turnstate.cli.home import (
+from turnstate.cli.display import as_pairs, next_commands, output_text, transcript_lines
+from turnstate.cli.launch import LaunchOptions
+from turnstate.cli.stores import (
     existing_conversations,
     existing_runs,
     hinting_at_conversation,
     store_option,
 )
-from turnstate.cli.launch import Launch
-from turnstate.cli.listing import as_pairs
-from turnstate.cli.streams import deliver, one_line
-from turnstate.cli.transcripts import transcript_lines
+from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
 from turnstate.outcome import wording
 from turnstate.outcome.conversation import Conversation
@@ -43,21 +41,21 @@ def show(
         raise UsageError("Name a run, or pass --conversation ID, but not both.")
     if conversation is not None:
         chat = existing_conversations(store).get_sync(conversation)
-        deliver(json.dumps(chat.to_dict()) if as_json else "\n".join(_conversation(chat, store)))
+        print_out(json.dumps(chat.to_dict()) if as_json else "\n".join(_conversation(chat, store)))
         return 0
     with hinting_at_conversation(store, str(run_id)):
         outcome = existing_runs(store).get_sync(str(run_id))
     if as_json:
-        deliver(json.dumps(outcome.to_dict()))
+        print_out(json.dumps(outcome.to_dict()))
     else:
         lines = [*_overview(outcome), *_calls(outcome), *_attempts(outcome)]
-        deliver(harmless("\n".join([*lines, *_next(outcome, store)])))
+        print_out(harmless("\n".join([*lines, *_next(outcome, store)])))
     return 0
 
 
 def _next(outcome: Outcome[Any], store: str | None) -> list[str]:
     # A run that was started from Python does not say where its agent is.
-    agent_option = "" if Launch.recall(outcome.label) else " --agent FILE.py:NAME"
+    agent_option = "" if LaunchOptions.of_run(outcome) else " --agent FILE.py:NAME"
     commands = next_commands(outcome, store_option(store) + agent_option)
     return ["", "Next", *commands] if commands else []
 
@@ -69,7 +67,7 @@ def _conversation(chat: Conversation, store: str | None) -> Iterator[str]:
         yield _row("known", current.explanation, None)
     if chat.labels:
         yield _row("labels", as_pairs(chat.labels), None)
-    branches = f"; {len(chat.branches)} more on branches" * bool(chat.branches)
+    branches = f"; {len(chat.branches)} more on branches" if chat.branches else ""
     yield _row("runs", f"{len(chat.runs)}, the latest {chat.runs[-1].run_id}{branches}")
     yield _row("tokens", wording.usage_text(chat.usage))
     yield ""
@@ -130,7 +128,7 @@ def _calls(outcome: Outcome[Any]) -> Iterator[str]:
 
 def _attempts(outcome: Outcome[Any]) -> Iterator[str]:
     for number, turn in enumerate(outcome.turns, 1):
-        notes = [turn.model] * (turn.model != outcome.model)
+        notes = [turn.model] if turn.model != outcome.model else []
         notes += [f"request {turn.request_id}"] if turn.request_id else []
         notes += [f"{turn.seconds:.1f} s"] if turn.seconds is not None else []
         yield ""

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Option
 
 from turnstate.agent import Agent
-from turnstate.cli import exit_status, inputs
+from turnstate.cli import exit_status
 from turnstate.cli import options as o
-from turnstate.cli.launch import Launch
-from turnstate.cli.streams import complain
+from turnstate.cli.launch import LaunchOptions
+from turnstate.cli.streams import print_err
 
 _CREDENTIALS = ("api_key", "rpc_metadata")
 # The last is Ctrl-Break, which only Windows has.
@@ -33,8 +33,8 @@ def worker(
     max_runs: Annotated[int, Option(min=1, help="How many at once.")] = 100,
 ) -> int:
     server = {"target_host": address, "namespace": namespace}
-    built = Launch(agent=agent, deps=deps).build()
-    given = inputs.object_in(deps, "--deps") if deps else None
+    launch = LaunchOptions(agent=agent, deps=deps)
+    built, given = launch.build(), launch.load_deps()
     built = built.with_store(store) if store else built
     return asyncio.run(_serve(built, given, server, task_queue, max_runs))
 
@@ -52,14 +52,14 @@ async def _serve(
     try:
         client = await Client.connect(**settings)
     except RuntimeError:
-        complain(
+        print_err(
             f"error: cannot connect to Temporal at {settings['target_host']}. "
             "Start it with `temporal server start-dev`, or pass --address."
         )
         return exit_status.OTHER
     stopping = _event_for_signals()
     async with temporal.worker(client, agent, task_queue=queue, deps=deps, max_runs=max_runs):
-        complain(f"Working on the task queue {queue!r}. Ctrl-C stops.")
+        print_err(f"Working on the task queue {queue!r}. Ctrl-C stops.")
         await stopping.wait()
     return 0
 
@@ -70,7 +70,7 @@ def _with_options(profile: Mapping[str, Any], options: dict[str, str | None]) ->
     settings = {"target_host": "localhost:7233", **profile, **given}
     is_elsewhere = profile.get("target_host") not in (None, settings["target_host"])
     if is_elsewhere and any(key in profile for key in _CREDENTIALS):
-        complain(f"Temporal's key and headers are for {profile['target_host']}, and are not sent.")
+        print_err(f"Temporal's key and headers are for {profile['target_host']}, and are not sent.")
         return {key: value for key, value in settings.items() if key not in _CREDENTIALS}
     return settings
 

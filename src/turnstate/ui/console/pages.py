@@ -13,23 +13,22 @@ from urllib.parse import urlencode
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 
+from turnstate.choices import Commands
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversations import Conversations
 from turnstate.errors import UnknownConversation, UnknownRun, UsageError
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph, StepCounts
-from turnstate.observe.report.bidi import isolated
-from turnstate.observe.report.choices import Commands
-from turnstate.observe.report.rendering import assets, environment
-from turnstate.observe.report.replay import picture_of, replay_of
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.outcome.states import State
 from turnstate.protocols import PROTOCOLS
+from turnstate.reporting.rendering import assets, environment, isolated
+from turnstate.reporting.replay import picture_of, replay_of
 from turnstate.run.machines import load_machine
 from turnstate.runs import Runs
 from turnstate.store.base import Store
 from turnstate.store.summaries import Query, RunSummary, position_of
-from turnstate.ui.console.desk import Desk
+from turnstate.ui.console.actions import Actions
 
 _PAGE_SIZE, _RUNS_IN_A_CHAT = 50, 20
 _Content = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -37,15 +36,19 @@ _Content = Callable[[], Awaitable[Mapping[str, Any]]]
 
 class Pages:
     def __init__(
-        self, store: Store, desk: Desk | None, is_remembered: Callable[[str | None], bool]
+        self, store: Store, actions: Actions | None, is_remembered: Callable[[Outcome[Any]], bool]
     ) -> None:
-        """`is_remembered` says of a run's label whether the command line knows its agent."""
-        self._store, self._desk, self._is_remembered = store, desk, is_remembered
+        """Load the templates. `is_remembered` tells if the command line knows a run's agent."""
+        self._store, self._actions, self._is_remembered = store, actions, is_remembered
         self._runs, self._conversations = Runs(store), Conversations(store)
         self._templates = environment(__package__)
         self._assets = assets(self._templates, "report", "console", "decisions", "composer")
         self._assets["policy"] += "; connect-src 'self'; form-action 'self'; base-uri 'none'"
-        self._templates.globals |= {"link": _link, "can_act": desk is not None, "states": [*State]}
+        self._templates.globals |= {
+            "link": _link,
+            "can_act": actions is not None,
+            "states": [*State],
+        }
         self._templates.globals |= {"commands_for": self._commands_for}
         self._counted: tuple[float, StepCounts] | None = None
         self._counting = asyncio.Lock()
@@ -111,7 +114,7 @@ class Pages:
             try:
                 line = (await self._conversations.get(name)).runs
             except UnknownConversation:
-                if self._desk is None:
+                if self._actions is None:
                     raise
                 line = []
             shown = [await self._with_inner_runs(run) for run in line[-(most or len(line)) :]]
@@ -142,14 +145,16 @@ class Pages:
         )
 
     def _machines(self) -> dict[str, Machine]:
-        plans = [each.plan for each in self._desk.agent._runtime.everyone()] if self._desk else []
+        plans = (
+            [each.plan for each in self._actions.agent._runtime.everyone()] if self._actions else []
+        )
         own = [plan.machine for plan in plans]
         own += (task.machine for plan in plans if plan.policy for task in plan.policy.tasks)
         shipped = map(load_machine, [*PROTOCOLS, "call"])
         return {machine.spec.name: machine for machine in [*own, *shipped]}
 
     async def _counts(self) -> StepCounts:
-        """Counted afresh once ten times as long has passed as the last count took."""
+        """Return the edges' counts, which are kept for ten times as long as counting took."""
         async with self._counting:
             if self._counted is None or (now := time.monotonic()) > self._counted[0]:
                 began, counts = time.monotonic(), await self._store.count_steps()
@@ -162,7 +167,7 @@ class Pages:
         return Outcome(await self._store.surround(run))
 
     def _commands_for(self, outcome: Outcome[Any]) -> Commands:
-        return Commands(run_of(outcome), "" if self._is_remembered(outcome.label) else None, None)
+        return Commands(run_of(outcome), "" if self._is_remembered(outcome) else None, None)
 
     async def _live(
         self,
@@ -172,9 +177,9 @@ class Pages:
         content: _Content,
         run_ids: Sequence[str] = (),
     ) -> Response:
-        """The whole page or, for a browser that names the version it has, only what is new."""
-        desk = self._desk
-        problems = [desk.problems[x] for x in run_ids if x in desk.problems] if desk else []
+        """Render the whole page or, for a browser that names its version, only what is new."""
+        failures = self._actions.problems if self._actions else {}
+        problems = [failures[x] for x in run_ids if x in failures]
         version = hashlib.sha256(repr([summaries, problems]).encode()).hexdigest()[:16]
         if (known := request.headers.get("x-version")) is None:
             return self._page(name, version=version, problems=problems, **await content())
@@ -183,11 +188,8 @@ class Pages:
             template = self._templates.get_template(f"{name}_page.html")
             context = template.new_context({"problems": problems, **await content()})
             html = "".join(template.blocks["live"](context))
-        draft = (
-            next((desk.drafts[x] for x in run_ids[::-1] if x in desk.drafts), None)
-            if desk
-            else None
-        )
+        drafts = self._actions.drafts if self._actions else {}
+        draft = next((drafts[x] for x in run_ids[::-1] if x in drafts), None)
         news = {
             "version": version,
             "html": html,

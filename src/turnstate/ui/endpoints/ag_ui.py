@@ -14,9 +14,15 @@ from starlette.routing import Route
 from turnstate.errors import ToolError
 from turnstate.protocols.values import Object
 from turnstate.ui.endpoints import page, web
+from turnstate.ui.endpoints.handler import ChatRequest, Decision, RunStream
 from turnstate.ui.endpoints.items import CallItem, Item, Text, items_of
-from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
-from turnstate.ui.endpoints.visit import Decision, Sent, Showing
+from turnstate.ui.endpoints.settings import (
+    AgentSource,
+    Authorize,
+    EndpointConfig,
+    EndpointSettings,
+    Permissions,
+)
 
 _ANSWER_SCHEMA = {
     "type": "object",
@@ -28,23 +34,23 @@ _ANSWER_SCHEMA = {
 def ag_ui(
     agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
 ) -> Starlette:
-    """An ASGI app that serves the agent's conversations to AG-UI clients.
+    """Make an ASGI app that serves the agent's conversations to AG-UI clients.
 
     `authorize` is an async function of the request and the conversation's id, which returns the
     `deps` or raises. `agent` may be a function of those `deps`.
     """
-    policy = Policy(agent, authorize, **settings)
+    config = EndpointConfig(agent, authorize, **settings)
 
     async def run(request: Request) -> Response:
-        request, body = await web.read(policy, request, _Input)
-        rights = await web.admitted(policy, request, body.thread_id)
-        showing = await web.visit(request, rights, body.thread_id).take(_sent_in(body))
-        return web.event_stream(_Writer(body).events(showing, rights))
+        request, body = await web.parse_body(config, request, _Input)
+        handler = await web.handler_for(config, request, body.thread_id)
+        shown = await handler.handle(_request_in(body))
+        return web.event_stream(_Writer(body).events(shown, handler.permissions))
 
     return web.app_of([Route("/", run, methods=["POST"])])
 
 
-class _Message(web.Shape):
+class _Message(web.RequestModel):
     id: str
     role: str
     content: Any = None
@@ -59,12 +65,12 @@ class _Message(web.Shape):
         )
 
 
-class _Answer(web.Shape):
+class _Answer(web.RequestModel):
     approved: bool
     reason: str | None = None
 
 
-class _Resume(web.Shape):
+class _Resume(web.RequestModel):
     interrupt_id: str
     status: Literal["resolved", "cancelled"]
     payload: _Answer | None = None
@@ -78,18 +84,18 @@ class _Resume(web.Shape):
         return Decision(self.interrupt_id, self.payload.approved, self.payload.reason or "")
 
 
-class _Input(web.Shape):
+class _Input(web.RequestModel):
     thread_id: str
     run_id: str = Field(max_length=200)
     messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
     resume: list[_Resume] = Field([], fail_fast=True, max_length=web.MOST_ITEMS)
 
 
-def _sent_in(body: _Input) -> Sent:
+def _request_in(body: _Input) -> ChatRequest:
     said = [x for x in body.messages if x.role in ("user", "assistant", "tool")]
     newest = max((place for place, x in enumerate(said) if x.role == "user"), default=-1)
     after = said[newest + 1 :]
-    return Sent(
+    return ChatRequest(
         Text(said[-1].id, "user", said[-1].text) if said and not after else None,
         [entry.decision for entry in body.resume],
         {
@@ -107,15 +113,15 @@ class _Writer:
         self._earlier: list[Object] = []
 
     async def events(
-        self, showing: Showing | None, rights: Rights
+        self, shown: RunStream | None, permissions: Permissions
     ) -> AsyncGenerator[Object | str, None]:
         yield {"type": "RUN_STARTED", **self._ids, "protocolVersion": "1.0"}
-        if showing is None:
+        if shown is None:
             yield {"type": "MESSAGES_SNAPSHOT", "messages": []}
             yield {"type": "RUN_FINISHED", **self._ids}
             return
-        self._earlier = [x for run in showing.earlier for x in _messages(items_of(run, rights))]
-        async for change in showing.changes:
+        self._earlier = [x for run in shown.earlier for x in _messages(items_of(run, permissions))]
+        async for change in shown.changes:
             for event in self._write(change):
                 yield event
 

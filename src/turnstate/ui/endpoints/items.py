@@ -11,10 +11,20 @@ from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.call import Call, as_call
-from turnstate.ui.endpoints import wording
-from turnstate.ui.endpoints.policy import Rights
+from turnstate.ui.endpoints.settings import Permissions
 
 Role = Literal["user", "assistant", "reasoning"]
+
+# A call's own error can hold internals, so a page gets one of these.
+_CALL_ERRORS = {
+    "denied": "The call was denied.",
+    "forbidden": "The call is not allowed.",
+    "blocked": "The call is not allowed.",
+    "failed": "The call failed.",
+    "errored": "The call failed, possibly after some effect.",
+    "repeated": "This was done before, and was not done again.",
+    "handed_over": "The call was left to the model's server.",
+}
 
 
 @dataclass(frozen=True)
@@ -41,19 +51,21 @@ class CallItem:
 
     @property
     def error(self) -> str | None:
-        return wording.of_call(self.state) if self.has_ended and self.state != "succeeded" else None
+        if not self.has_ended or self.state == "succeeded":
+            return None
+        return _CALL_ERRORS.get(self.state, "The call was not run.")
 
 
 Item = Text | CallItem
 
 
 def run_prefix(conversation: str) -> str:
-    """With the id of a page's message after it, it is a run id that no other conversation has."""
+    """Return what goes before a message's id to make a run id that no other conversation has."""
     return f"ui-{hashlib.sha256(conversation.encode()).hexdigest()[:32]}-"
 
 
 def message_id(outcome: Outcome[Any]) -> str:
-    """The page's own id for the message that began the run."""
+    """Return the page's own id for the message that began the run."""
     return outcome.run_id.removeprefix(run_prefix(outcome.conversation_id))
 
 
@@ -66,7 +78,7 @@ def kind_of(outcome: Outcome[Any]) -> str:
 
 
 def front_of(runs: Sequence[Outcome[Any]]) -> Outcome[Any] | None:
-    """The first that has not ended."""
+    """Return the first run that has not ended."""
     return next((run for run in runs if kind_of(run) != "final"), None)
 
 
@@ -75,46 +87,50 @@ def status_of(outcome: Outcome[Any]) -> Object:
 
 
 def _arguments_of(call: Call) -> JSON:
-    """With the defaults, since whoever approves a call approves those too."""
+    """Return the arguments with their defaults, which an approval covers too."""
     return call.terms.defaults | call.arguments
 
 
 def _has_passed_hooks(call: Call) -> bool:
-    """Whether its arguments have. Those of a call that ends the run have `on_answer` to come."""
+    """Tell whether hooks have passed the arguments. A call that ends the run awaits `on_answer`."""
     if block_in([verdict for verdict in call.verdicts if verdict.point == "before_call"]):
         return False
     was_asked_about = any(step.dest == "awaiting_approval" for step in call.path)
     return was_asked_about or (call.tries > 0 and not call.terms.ends_run)
 
 
-def call_item(call: Call, rights: Rights) -> CallItem:
+def call_item(call: Call, permissions: Permissions) -> CallItem:
     item = CallItem(call.id, call.name, _arguments_of(call) if _has_passed_hooks(call) else {})
     if not call.has_ended:
         return item
-    is_shown = call.state == "succeeded" and not call.terms.ends_run and rights.may_see_result(call)
+    is_shown = (
+        call.state == "succeeded" and not call.terms.ends_run and permissions.may_see_result(call)
+    )
     return replace(item, state=call.state, result=call.result if is_shown else None)
 
 
 def waiting_calls(outcome: Outcome[Any]) -> dict[str, Call]:
-    """By the id under which each is answered. A result may come while an approval is awaited."""
+    """Return the waiting calls by id. A result may come while an approval is awaited."""
     if kind_of(outcome) != "waiting":
         return {}
     deferred = (as_call(x) for x in run_of(outcome).waits if x.state == "awaiting_result")
     return {call.id: call for call in [*deferred, *outcome.waiting]}
 
 
-def _questions_of(outcome: Outcome[Any], rights: Rights) -> Iterator[CallItem]:
-    """The calls that wait for this page."""
+def _questions_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[CallItem]:
+    """Yield the calls that wait for the page's answer."""
     for ref, call in waiting_calls(outcome).items():
-        if rights.may_answer(call):
+        if permissions.may_answer(call):
             call_id, state = ref.partition(".")[0], call.state.removeprefix("awaiting_")
             yield CallItem(call_id, call.name, _arguments_of(call), state, question=ref)
 
 
-def at_rest(outcome: Outcome[Any], rights: Rights) -> tuple[dict[str, Item], list[CallItem]]:
-    """The items of a run that has stopped, by id, and its questions for this page."""
-    shown = {item.id: item for item in items_of(outcome, rights)}
-    questions = list(_questions_of(outcome, rights))
+def final_items(
+    outcome: Outcome[Any], permissions: Permissions
+) -> tuple[dict[str, Item], list[CallItem]]:
+    """Return the items of a run that has stopped, by id, and its questions for the page."""
+    shown = {item.id: item for item in items_of(outcome, permissions)}
+    questions = list(_questions_of(outcome, permissions))
     if any(question.state == "approval" for question in questions):
         # Vercel's client sends no decision while another call is open, such as an inner agent's.
         unended = {x.id for x in shown.values() if isinstance(x, CallItem) and not x.has_ended}
@@ -123,8 +139,8 @@ def at_rest(outcome: Outcome[Any], rights: Rights) -> tuple[dict[str, Item], lis
     return shown, questions
 
 
-def items_of(outcome: Outcome[Any], rights: Rights) -> Iterator[Item]:
-    """What stands of a run, without its questions."""
+def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
+    """Yield what stands of a run, without its questions."""
     run, own_id = run_of(outcome), message_id(outcome)
     kept = ((number, x) for number, x in enumerate(outcome.turns, 1) if x.in_history)
     is_screened = any(attempt.request.is_held_back for attempt in run.attempts)
@@ -143,6 +159,6 @@ def items_of(outcome: Outcome[Any], rights: Rights) -> Iterator[Item]:
             yield Text(text_id(own_id, "assistant", number), "assistant", message.text)
         for call in (run.calls[x.id] for x in message.calls):
             if call.tries or call.has_ended or call.took("approve") or call.waits:
-                yield call_item(call, rights)
+                yield call_item(call, permissions)
     if run.ending_call and outcome.reply:
         yield Text(text_id(own_id, "assistant", 0), "assistant", outcome.reply)

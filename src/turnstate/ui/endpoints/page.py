@@ -11,13 +11,26 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object, copied
 from turnstate.run.call import Call
 from turnstate.ui.endpoints import items as i
-from turnstate.ui.endpoints import wording
-from turnstate.ui.endpoints.policy import Rights
+from turnstate.ui.endpoints.settings import Permissions
+
+# An outcome's explanation can hold internals, so a page gets one of these.
+_RUN_ERRORS = {
+    "awaiting_approval": "This is waiting for an approval.",
+    "awaiting_result": "This is waiting for a result.",
+    "unknown_effect": "It is not known whether an action took effect. Someone has to check.",
+    "rejected": "No answer passed the checks.",
+    "blocked": "The message or its answer was blocked.",
+    "refused": "The model declined to answer.",
+    "incomplete": "The answer was cut off.",
+    "unknown_disconnect": "The connection to the model was lost.",
+    "exhausted": "A limit was reached before there was an answer.",
+    "cancelled": "This was cancelled.",
+}
 
 
 @dataclass(frozen=True)
 class Redraw:
-    """These replace all that the page shows of the run."""
+    """The items replace all that the page shows of the run."""
 
     items: list[i.Item]
 
@@ -41,7 +54,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Finished:
-    """With an answer, or else with `questions` for the page."""
+    """The run has stopped with an answer, or else with `questions` for the page."""
 
     questions: list[i.CallItem]
 
@@ -56,12 +69,12 @@ Change = Redraw | Opened | i.Text | Closed | i.CallItem | Status | Finished | Fa
 
 
 class Page:
-    """It starts from a run as that stood, and passes over the events which led up to there."""
+    """What a page shows of one run. It begins at a snapshot, and skips the events before it."""
 
-    def __init__(self, start: Outcome[Any], rights: Rights, *, is_new: bool) -> None:
-        self._rights, self._message = rights, i.message_id(start)
+    def __init__(self, start: Outcome[Any], permissions: Permissions, *, is_new: bool) -> None:
+        self._permissions, self._message = permissions, i.message_id(start)
         self._status = copied(i.status_of(start))
-        items = list(i.items_of(start, rights))
+        items = list(i.items_of(start, permissions))
         self._past: set[Transition | TaskMoved] = {*start.path, *start.task_path}
         is_reading = start.state in ("generating", "retrieving", "answered")
         self._settled = len(start.turns) - is_reading
@@ -78,7 +91,7 @@ class Page:
         yield self._redraw()
         yield Status(copied(self._status))
 
-    def take(self, event: v.Progress) -> Iterator[Change]:
+    def apply(self, event: v.Progress) -> Iterator[Change]:
         match event:
             case v.Preview() | v.Reasoning() if event.attempt > self._settled:
                 role: i.Role = "assistant" if isinstance(event, v.Preview) else "reasoning"
@@ -90,7 +103,7 @@ class Page:
                 self._items.pop(i.text_id(self._message, "reasoning", event.attempt), None)
                 yield self._redraw()
             case v.CallStarted() | v.CallFinished() if event.call.is_due or self._has_calls:
-                yield from self._show(i.call_item(event.call, self._rights))
+                yield from self._show(i.call_item(event.call, self._permissions))
             case v.CallStarted() | v.CallFinished():
                 # A read can start before its response has ended, which may yet be lost.
                 self._early[event.call_id] = event.call
@@ -98,7 +111,7 @@ class Page:
                 early, self._early = self._early, {}
                 self._has_calls = event.dest == "pending_tool"
                 for call in early.values() if self._has_calls else ():
-                    yield from self._show(i.call_item(call, self._rights))
+                    yield from self._show(i.call_item(call, self._permissions))
                 if event not in self._past:
                     self._status["state"] = event.dest
                     yield Status(copied(self._status))
@@ -111,21 +124,22 @@ class Page:
                 yield Status(copied(self._status))
 
     def end(self, outcome: Outcome[Any]) -> Iterator[Change]:
-        """Whatever the events were, the page is left with what the journal holds."""
+        """Leave the page with what the journal holds, whatever the events were."""
         yield from self.close()
-        true, questions = i.at_rest(outcome, self._rights)
-        for item in true.values():
+        stored, questions = i.final_items(outcome, self._permissions)
+        for item in stored.values():
             if isinstance(item, i.CallItem) and item.id not in self._items:
                 yield from self._show(item)
-        if _gist(true) != _gist(self._items):
-            self._items = true
+        if _without_reasoning(stored) != _without_reasoning(self._items):
+            self._items = stored
             yield self._redraw()
         yield from questions
         yield Status(i.status_of(outcome))
         if questions or outcome.state in ("completed", "awaiting_user"):
             yield Finished(questions)
         else:
-            yield Failed(outcome.state.value, wording.of_run(outcome.state))
+            sentence = _RUN_ERRORS.get(outcome.state, "The assistant could not finish.")
+            yield Failed(outcome.state.value, sentence)
 
     def close(self) -> Iterator[Change]:
         if text := self._open:
@@ -153,8 +167,8 @@ class Page:
         return Redraw(list(self._items.values()))
 
 
-def _gist(items: dict[str, i.Item]) -> dict[str, i.Item | None]:
-    """Stored reasoning can be worded unlike what was streamed, which is no cause to draw again."""
+def _without_reasoning(items: dict[str, i.Item]) -> dict[str, i.Item | None]:
+    """Blank out reasoning, whose stored words can differ from those that were streamed."""
     return {
         k: None if isinstance(x, i.Text) and x.role == "reasoning" else x for k, x in items.items()
     }

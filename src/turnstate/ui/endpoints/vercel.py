@@ -18,9 +18,15 @@ from turnstate.errors import ToolError
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object
 from turnstate.ui.endpoints import items, page, web
+from turnstate.ui.endpoints.handler import ChatRequest, Decision, RunStream
 from turnstate.ui.endpoints.items import CallItem, Item, Text
-from turnstate.ui.endpoints.policy import AgentSource, Authorize, EndpointSettings, Policy, Rights
-from turnstate.ui.endpoints.visit import Decision, Sent, Showing, Visit
+from turnstate.ui.endpoints.settings import (
+    AgentSource,
+    Authorize,
+    EndpointConfig,
+    EndpointSettings,
+    Permissions,
+)
 
 _ANSWER = "#answer"
 
@@ -28,32 +34,33 @@ _ANSWER = "#answer"
 def vercel(
     agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
 ) -> Starlette:
-    """An ASGI app that serves the agent's conversations to `useChat` of Vercel's AI SDK.
+    """Make an ASGI app that serves the agent's conversations to `useChat` of Vercel's AI SDK.
 
     `authorize` is an async function of the request and the conversation's id, which returns the
     `deps` or raises. `agent` may be a function of those `deps`.
     """
-    policy = Policy(agent, authorize, **settings)
+    config = EndpointConfig(agent, authorize, **settings)
 
     async def send(request: Request) -> Response:
-        request, body = await web.read(policy, request, _Input)
-        rights = await web.admitted(policy, request, body.id)
-        if showing := await web.visit(request, rights, body.id).take(_sent_in(body)):
-            return _response(showing)
+        request, body = await web.parse_body(config, request, _Input)
+        handler = await web.handler_for(config, request, body.id)
+        if shown := await handler.handle(_request_in(body)):
+            return _response(shown)
         raise HTTPException(400, "A conversation begins with a message of the user.")
 
     async def stream(request: Request) -> Response:
-        rights = await web.admitted(policy, request, conversation := request.path_params["id"])
-        showing = await web.visit(request, rights, conversation).take(Sent())
-        return _response(showing) if showing else Response(None, 204, web.PRIVATE)
+        handler = await web.handler_for(config, request, request.path_params["id"])
+        shown = await handler.handle(ChatRequest())
+        return _response(shown) if shown else Response(None, 204, web.PRIVATE)
 
     async def messages(request: Request) -> Response:
-        rights = await web.admitted(policy, request, conversation := request.path_params["id"])
-        runs = await Visit(rights, conversation).runs()
+        handler = await web.handler_for(config, request, request.path_params["id"])
+        runs = await handler.runs()
         # The client answers only its last message's calls.
         if (front := items.front_of(runs)) is not None:
             runs = runs[: runs.index(front) + 1]
-        return JSONResponse([x for run in runs for x in _messages(run, rights)], 200, web.PRIVATE)
+        shown = [message for run in runs for message in _messages(run, handler.permissions)]
+        return JSONResponse(shown, 200, web.PRIVATE)
 
     return web.app_of(
         [
@@ -64,13 +71,13 @@ def vercel(
     )
 
 
-class _Approval(web.Shape):
+class _Approval(web.RequestModel):
     id: str
     approved: bool | None = None
     reason: str | None = None
 
 
-class _Part(web.Shape):
+class _Part(web.RequestModel):
     type: str
     text: Any = None
     state: str = ""
@@ -80,33 +87,33 @@ class _Part(web.Shape):
     error_text: str | None = None
 
 
-class _Message(web.Shape):
+class _Message(web.RequestModel):
     id: str
     role: str
     parts: Any
     """Checked only for the one message that counts, as thousands would take seconds."""
 
 
-class _Parts(web.Shape):
+class _Parts(web.RequestModel):
     parts: list[_Part] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
 
 
-class _Input(web.Shape):
+class _Input(web.RequestModel):
     id: str
     messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
     message_id: str | None = None
 
 
-def _sent_in(body: _Input) -> Sent:
+def _request_in(body: _Input) -> ChatRequest:
     said = [x for x in body.messages if x.role in ("user", "assistant")]
     if not said:
-        return Sent()
+        return ChatRequest()
     # A message that was refused stays on the page, after the one whose call is being answered.
     newest = next((x for x in said if (x.id, x.role) == (body.message_id, "assistant")), said[-1])
-    with web.refusing_bad_shapes():
+    with web.refusing_invalid_data():
         parts = _Parts.model_validate({"parts": newest.parts}).parts
     if newest.role == "user":
-        return Sent(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in parts])))
+        return ChatRequest(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in parts])))
     decisions, results = [], {}
     for part in parts:
         if part.state == "approval-responded":
@@ -117,15 +124,15 @@ def _sent_in(body: _Input) -> Sent:
             results[part.tool_call_id] = part.output
         elif part.state == "output-error":
             results[part.tool_call_id] = ToolError(part.error_text or "The page gave no reason.")
-    return Sent(None, decisions, results, newest.id.removesuffix(_ANSWER))
+    return ChatRequest(None, decisions, results, newest.id.removesuffix(_ANSWER))
 
 
 def _answer_id(run: Outcome[Any]) -> str:
     return items.message_id(run) + _ANSWER
 
 
-def _messages(run: Outcome[Any], rights: Rights) -> Iterator[Object]:
-    shown, questions = items.at_rest(run, rights)
+def _messages(run: Outcome[Any], permissions: Permissions) -> Iterator[Object]:
+    shown, questions = items.final_items(run, permissions)
     shown |= {question.id: question for question in questions}
     if isinstance(prompt := shown.pop(items.message_id(run), None), Text):
         yield {"id": prompt.id, "role": "user", "parts": [{"type": "text", "text": prompt.text}]}
@@ -160,14 +167,14 @@ def _call_fields(call: CallItem) -> Object:
     return {"toolCallId": call.id, "providerExecuted": call.state != "result"}
 
 
-def _response(showing: Showing) -> Response:
-    return web.event_stream(_chunks(showing), **{"x-vercel-ai-ui-message-stream": "v1"})
+def _response(shown: RunStream) -> Response:
+    return web.event_stream(_chunks(shown), **{"x-vercel-ai-ui-message-stream": "v1"})
 
 
-async def _chunks(showing: Showing) -> AsyncGenerator[Object | str, None]:
-    yield {"type": "start", "messageId": _answer_id(showing.run)}
-    async for change in showing.changes:
-        for chunk in _write(change, items.message_id(showing.run)):
+async def _chunks(shown: RunStream) -> AsyncGenerator[Object | str, None]:
+    yield {"type": "start", "messageId": _answer_id(shown.run)}
+    async for change in shown.changes:
+        for chunk in _write(change, items.message_id(shown.run)):
             yield chunk
     yield "[DONE]"
 

@@ -19,45 +19,39 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from turnstate.conversation.names import checked_conversation_id
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
-from turnstate.ui.endpoints.policy import Policy, Rights
-from turnstate.ui.endpoints.visit import Visit
+from turnstate.ui.endpoints.handler import RequestHandler
+from turnstate.ui.endpoints.settings import EndpointConfig, Permissions
 
 PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-_VISITS = "turnstate.visits"
+_HANDLERS = "turnstate.handlers"
 MOST_ITEMS = 10_000
 KEEP_ALIVE_SECONDS = 15.0
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """A part of a request. Fields that it does not name are dropped."""
 
     model_config = ConfigDict(alias_generator=to_camel, strict=True)
 
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=RequestModel)
 
 
 def app_of(routes: Sequence[Route]) -> Starlette:
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_outlasting_runs)],
+        middleware=[Middleware(_waiting_for_runs)],
         exception_handlers={HTTPException: _refusal},
     )
 
 
-def visit(request: Request, rights: Rights, conversation: str) -> Visit:
-    """The request lasts as long as any run that this sets going, even if its page has left."""
-    request.scope[_VISITS].append(made := Visit(rights, conversation))
-    return made
-
-
-def _outlasting_runs(app: ASGIApp) -> ASGIApp:
+def _waiting_for_runs(app: ASGIApp) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        visits = scope[_VISITS] = list[Visit]()
+        handlers = scope[_HANDLERS] = list[RequestHandler]()
         with suppress(ClientDisconnect):
             await app(scope, receive, send)
-        for each in visits:
-            await each.outlast_runs()
+        for each in handlers:
+            await each.wait_for_runs()
 
     return serve
 
@@ -69,22 +63,29 @@ async def _refusal(_: Request, error: Exception) -> Response:
     return kind(error.detail, error.status_code, {**PRIVATE, **(error.headers or {})})
 
 
-async def admitted(policy: Policy, request: Request, conversation: str) -> Rights:
-    """Raises `HTTPException` unless this request may use the conversation."""
-    if not _is_own_site(request) and request.headers.get("origin") not in policy.origins:
+async def handler_for(
+    config: EndpointConfig, request: Request, conversation: str
+) -> RequestHandler:
+    """Return a handler for the conversation, or raise `HTTPException` if the user may not use it.
+
+    The request then lasts as long as any run that the handler starts, even if its page has left.
+    """
+    if not _is_own_site(request) and request.headers.get("origin") not in config.origins:
         raise HTTPException(403, "The request comes from a site that is not among the origins.")
     try:
         checked_conversation_id(conversation)
     except UsageError as error:
         raise HTTPException(400, str(error)) from None
     try:
-        deps = await policy.authorize(request, conversation)
+        deps = await config.authorize(request, conversation)
     except PermissionError:
         deps = None
     # Whoever writes `return user == owner`, or `return sessions.get(cookie)`, means no.
     if deps is None or deps is False:
         raise HTTPException(403, "You may not use this conversation.")
-    return Rights(policy, deps)
+    handler = RequestHandler(Permissions(config, deps), conversation)
+    request.scope[_HANDLERS].append(handler)
+    return handler
 
 
 def _is_own_site(request: Request) -> bool:
@@ -95,33 +96,33 @@ def _is_own_site(request: Request) -> bool:
     return origin is None or origin.partition("://")[2] == headers.get("host")
 
 
-async def read(policy: Policy, request: Request, shape: type[S]) -> tuple[Request, S]:
-    """The body, and a request from which `authorize` can read that again."""
+async def parse_body(config: EndpointConfig, request: Request, model: type[S]) -> tuple[Request, S]:
+    """Parse the body. Return a request from which `authorize` can read it again, and the result."""
     # A form cannot send this type, and another site's script needs the server's leave for it.
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "The Content-Type must be application/json.")
-    too_large = HTTPException(413, f"A request may have {policy.max_bytes:,} bytes at most.")
+    too_large = HTTPException(413, f"A request may have {config.max_bytes:,} bytes at most.")
     declared, received = request.headers.get("content-length", ""), 0
-    if declared.isdecimal() and float(declared) > policy.max_bytes:
+    if declared.isdecimal() and float(declared) > config.max_bytes:
         raise too_large
 
     async def receive() -> Message:
         nonlocal received
         message = await request.receive()
-        if (received := received + len(message.get("body", b""))) > policy.max_bytes:
+        if (received := received + len(message.get("body", b""))) > config.max_bytes:
             raise too_large
         return message
 
     bounded = Request(request.scope, receive)
     try:
-        with refusing_bad_shapes():
-            return bounded, shape.model_validate_json(await bounded.body())
+        with refusing_invalid_data():
+            return bounded, model.model_validate_json(await bounded.body())
     except ClientDisconnect:
         raise HTTPException(400, "The request broke off.") from None
 
 
 @contextmanager
-def refusing_bad_shapes() -> Iterator[None]:
+def refusing_invalid_data() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
@@ -131,14 +132,14 @@ def refusing_bad_shapes() -> Iterator[None]:
 
 
 def text_in(parts: Sequence[tuple[object, Any]]) -> str:
-    """Of parts that are each a type and a text."""
+    """Join the texts of parts that are each a type and a text."""
     if not all(kind == "text" and isinstance(text, str) for kind, text in parts):
         raise HTTPException(400, "A message or a result may hold only text, and no files.")
     return "\n\n".join(text for _, text in parts)
 
 
 def event_stream(events: AsyncGenerator[Object | str, None], **headers: str) -> Response:
-    """Server-sent events. A string is sent as it is, and anything else as JSON."""
+    """Respond with server-sent events. A string is sent as it is, and anything else as JSON."""
     all_headers: Mapping[str, str] = {**PRIVATE, "x-accel-buffering": "no", **headers}
     return StreamingResponse(_frames(events), 200, all_headers, "text/event-stream")
 

@@ -1,10 +1,13 @@
-"""The console's routes, and who may use them."""
+"""Serve the console on loopback: its routes, and who may use them."""
 
 import secrets
+import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 from urllib.parse import parse_qsl
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -12,8 +15,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from turnstate.errors import RunBusy, StoreError, TurnstateError, UnknownRun
-from turnstate.ui.console.desk import Desk
+from turnstate.errors import RunBusy, StoreError, TurnstateError, UnknownRun, UsageError
+from turnstate.outcome.outcome import Outcome
+from turnstate.store.base import Store
+from turnstate.ui.console.actions import Actions
 from turnstate.ui.console.pages import Pages
 
 _MOST_BYTES = 2**20
@@ -21,8 +26,31 @@ _OWN_NAMES = ("127.0.0.1", "localhost")
 _STATUS_BY_ERROR = {UnknownRun: 404, RunBusy: 409, StoreError: 503, TurnstateError: 400}
 
 
-def console(pages: Pages, desk: Desk | None, token: str) -> ASGIApp:
-    """The token is the first part of every path. A cookie would also go to other local ports."""
+def serve(
+    store: Store,
+    actions: Actions | None,
+    port: int,
+    is_remembered: Callable[[Outcome[Any]], bool],
+    announce: Callable[[str], None],
+) -> None:
+    """Serve until interrupted. `announce` gets the address, which holds a new secret."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UsageError(f"Cannot listen on port {port}: {error.strerror}.") from None
+    token = secrets.token_urlsafe(24)
+    app = console(Pages(store, actions, is_remembered), actions, token)
+    # An access log would hold the token.
+    config = uvicorn.Config(
+        app, lifespan="off", ws="none", access_log=False, log_config=None, proxy_headers=False
+    )
+    with listener:
+        announce(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
+        uvicorn.Server(config).run([listener])
+
+
+def console(pages: Pages, actions: Actions | None, token: str) -> ASGIApp:
+    """Make the app. The token begins every path, as a cookie would also go to other local ports."""
 
     def status_of(error: Exception) -> int:
         return next(status for kind, status in _STATUS_BY_ERROR.items() if isinstance(error, kind))
@@ -43,12 +71,12 @@ def console(pages: Pages, desk: Desk | None, token: str) -> ASGIApp:
             "machines": pages.machines,
         }.items()
     ]
-    for path, action in {"send": desk.send, "act": desk.act}.items() if desk else ():
-        routes.append(Route(f"/{token}/{path}", partial(_submitted, action), methods=["POST"]))
+    for path, action in {"send": actions.send, "act": actions.act}.items() if actions else ():
+        routes.append(Route(f"/{token}/{path}", partial(_handle_form, action), methods=["POST"]))
     app = Starlette(routes=routes, exception_handlers={TurnstateError: refused})
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and _is_welcome(scope, token):
+        if scope["type"] == "http" and _is_authorized(scope, token):
             await app(scope, receive, send)
         elif scope["type"] == "http":
             refusal = "Open the address that `turnstate console` printed when it started."
@@ -57,7 +85,7 @@ def console(pages: Pages, desk: Desk | None, token: str) -> ASGIApp:
     return guarded
 
 
-def _is_welcome(scope: Scope, token: str) -> bool:
+def _is_authorized(scope: Scope, token: str) -> bool:
     headers = Headers(scope=scope)
     host, given = headers.get("host", ""), [*scope["path"].split("/"), ""][1]
     # Another site can point a name of its own at this machine, and so seem to be this origin.
@@ -66,7 +94,7 @@ def _is_welcome(scope: Scope, token: str) -> bool:
     return secrets.compare_digest(given.encode(), token.encode()) and is_own_name and is_own_page
 
 
-async def _submitted(
+async def _handle_form(
     action: Callable[[dict[str, str]], Awaitable[None]], request: Request
 ) -> Response:
     body = b""

@@ -25,7 +25,7 @@ def default_store() -> Path:
 
 
 def existing_store(store: str | None) -> Store:
-    """Looking at a store does not create one."""
+    """Open a store without creating one."""
     if store is None:
         return open_store(default_store() if default_store().exists() else None)
     opened = open_store(store)
@@ -43,7 +43,7 @@ def existing_conversations(store: str | None) -> Conversations:
 
 
 def latest_run(store: str | None, conversation: str) -> Outcome[Any] | None:
-    """None if the conversation is yet to begin."""
+    """Return a conversation's latest outer run, or None if it is yet to begin."""
     if not (is_postgres(store) or Path(store or default_store()).expanduser().exists()):
         return None
     runs = existing_runs(store)
@@ -52,7 +52,7 @@ def latest_run(store: str | None, conversation: str) -> Outcome[Any] | None:
 
 
 def store_option(store: str | None) -> str:
-    """For a command that the user can paste. A URL is left out, since it may hold a password."""
+    """Return `--store` for a command to paste. A URL is left out, as it may hold a password."""
     return f" --store {'...' if is_postgres(store) else shlex.quote(store)}" if store else ""
 
 

@@ -1,22 +1,18 @@
-"""What a person does through the console, and the runs that this sets going."""
+"""What a person does through the console: send a message, decide on a call, or cancel."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from turnstate.agent import Agent
-from turnstate.driver.arguments import typed_result
-from turnstate.driver.owner import keep_alive
-from turnstate.errors import ToolError, TurnstateError, UsageError
+from turnstate.choices import Decisions
+from turnstate.errors import TurnstateError, UsageError
 from turnstate.journal.records import Transition
 from turnstate.observe import events as v
 from turnstate.outcome.outcome import Outcome
-from turnstate.protocols.values import Unreadable, parse_exactly
 from turnstate.support.logs import warn
-from turnstate.tools.declare import Applied, NotApplied
-
-Events = AsyncGenerator[v.Progress | Outcome[Any], None]
+from turnstate.ui.detached import Events, Listener, start_detached
 
 _TEXT_IS_OPEN = ("retrieving", "answered")
 
@@ -29,7 +25,7 @@ class Draft:
     reasoning: str = ""
     doing: str = ""
 
-    def take(self, event: v.Progress) -> None:
+    def apply(self, event: v.Progress) -> None:
         match event:
             case v.Preview():
                 self.text += event.text
@@ -48,7 +44,7 @@ class Draft:
 
 
 @dataclass
-class Desk:
+class Actions:
     agent: Agent[Any]
     deps: Any = None
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -57,7 +53,7 @@ class Desk:
     """A function of a conversation's id, in place of `deps`."""
     drafts: dict[str, Draft] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
-    """By run id, what was raised after the request that set it going had been answered."""
+    """By run id, what was raised after the request that started it had been answered."""
     _begun_here: set[str] = field(default_factory=set)
 
     async def send(self, form: Mapping[str, str]) -> None:
@@ -67,7 +63,7 @@ class Desk:
         events = self.agent.stream(
             text, run_id=run_id, conversation=conversation, detach=True, **sender
         )
-        await self._set_going(run_id, events)
+        await self._start(run_id, events)
 
     async def act(self, form: Mapping[str, str]) -> None:
         run_id, choice = form.get("run", ""), form.get("choice", "")
@@ -76,12 +72,14 @@ class Desk:
             return
         # A stray Enter in the box must not turn the number 42 into a text.
         value = form.get("value", "").replace("\r\n", "\n").strip()
-        decisions = _decisions(choice, form.get("call", ""), value)
+        decisions = Decisions()
+        if choice != "resume":
+            decisions.add(choice, form.get("call", ""), value or None)
         conversation = (await self.agent.runs.get(run_id)).conversation_id
         is_left_to_agent = await self._is_left_to_agent(conversation)
         deps = None if is_left_to_agent else await self._deps_in(conversation)
-        await self._set_going(
-            run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **decisions)
+        await self._start(
+            run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **vars(decisions))
         )
 
     async def _sender_in(self, conversation: str) -> dict[str, Any]:
@@ -97,7 +95,7 @@ class Desk:
         return {"deps": await self._deps_in(conversation), **self.options}
 
     async def _is_left_to_agent(self, conversation: str) -> bool:
-        """Whether the agent's own `deps_for` says whose conversation it is."""
+        """Tell whether the agent's own `deps_for` says whose conversation it is."""
         if self.deps_for or self.agent._runtime.deps_for is None:
             return False
         return self.deps is None or not await self._is_own(conversation)
@@ -113,13 +111,13 @@ class Desk:
         return self.deps
 
     async def _is_own(self, conversation: str) -> bool:
-        """Whether it is new, or was last spoken in with the options that this console has."""
+        """Tell whether a conversation is new, or was last spoken in with the console's options."""
         latest = await self._latest_in(conversation)
         if latest is None:
             self._begun_here.add(conversation)
         if latest is None or conversation in self._begun_here:
             return True
-        return latest.label is not None and latest.label == self.agent._runtime.label
+        return latest.label is not None and latest.label == self.agent._runtime.launch_id
 
     async def _latest_in(self, conversation: str) -> Outcome[Any] | None:
         for run in await self.agent.runs.find(conversation=conversation, limit=1):
@@ -128,20 +126,16 @@ class Desk:
             return await self.agent.runs.get(run.run_id)
         return None
 
-    async def _set_going(self, run_id: str, events: Events) -> None:
-        """What refuses it comes before the first event, and so reaches the person who asked."""
-        first = await anext(events)
+    async def _start(self, run_id: str, events: Events) -> None:
+        await start_detached(events, self._drafting(run_id))
         self.problems.pop(run_id, None)
-        keep_alive(self._follow(run_id, first, events))
 
-    async def _follow(self, run_id: str, first: v.Progress | Outcome[Any], events: Events) -> None:
+    @contextmanager
+    def _drafting(self, run_id: str) -> Iterator[Listener]:
+        """Keep a draft of a run while it works, and note an error that ends it."""
         self.drafts[run_id] = draft = Draft()
         try:
-            async with aclosing(events):
-                event: v.Progress | Outcome[Any] = first
-                while not isinstance(event, Outcome):
-                    draft.take(event)
-                    event = await anext(events)
+            yield draft.apply
         except Exception as error:
             warn("console_run_failed", error, run_id=run_id)
             is_ours = isinstance(error, TurnstateError)
@@ -149,33 +143,3 @@ class Desk:
         finally:
             if self.drafts.get(run_id) is draft:
                 del self.drafts[run_id]
-
-
-def _decisions(choice: str, call: str, value: str) -> dict[str, Any]:
-    match choice:
-        case "resume":
-            return {}
-        case "approve":
-            return {"approve": [call]}
-        case "deny":
-            return {"deny": {call: value}}
-        case "edit":
-            return {"edit": {call: _arguments(value)}}
-        case "applied":
-            return {"settle": {call: Applied(typed_result(value) if value else None)}}
-        case "not-applied":
-            return {"settle": {call: NotApplied()}}
-        case "result" if not value:
-            raise UsageError('Type the result first. For an empty text, type "".')
-        case "result":
-            return {"results": {call: typed_result(value)}}
-        case "error":
-            return {"results": {call: ToolError(value or "It had no effect.")}}
-    raise UsageError(f"There is no choice {choice!r}.")
-
-
-def _arguments(text: str) -> Any:
-    try:
-        return parse_exactly(text)
-    except (ValueError, Unreadable) as error:
-        raise UsageError(f"The arguments are not valid JSON ({error}).") from None

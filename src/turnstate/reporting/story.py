@@ -32,7 +32,7 @@ _ATTEMPTS: dict[str, str] = {
 
 
 def tone_of(state: str, kind: str | None = None) -> Tone:
-    """Of a run or a call."""
+    """Return the tone in which a state of a run or a call is shown."""
     kind = kind or _kinds().get(state, "final")
     if state in ("completed", "succeeded"):
         return "good"
@@ -62,8 +62,8 @@ def is_notable(call: Call) -> bool:
 
 
 @dataclass(frozen=True)
-class Said:
-    kind = "said"
+class UserMessage:
+    kind = "message"
     text: str
     media: Sequence[Media]
 
@@ -76,9 +76,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Told:
-    """An attempt."""
-
+class AttemptItem:
     kind = "attempt"
     number: int
     turn: Turn
@@ -93,42 +91,42 @@ class Told:
 
 
 @dataclass(frozen=True)
-class Fold:
+class FoldedAttempts:
     """Attempts in a row at which nothing went wrong."""
 
     kind = "fold"
-    attempts: list[Told]
+    attempts: list[AttemptItem]
 
     @property
     def calls(self) -> int:
-        return sum(len(told.turn.actions) for told in self.attempts)
+        return sum(len(attempt.turn.actions) for attempt in self.attempts)
 
 
-Item = Said | Note | Told | Fold
+Item = UserMessage | Note | AttemptItem | FoldedAttempts
 
 
 def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
     def is_routine(item: Item) -> bool:
-        return isinstance(item, Told) and bool(item.turn.actions) and not item.is_notable
+        return isinstance(item, AttemptItem) and bool(item.turn.actions) and not item.is_notable
 
     for is_folded, group in groupby(_items(run_of(outcome)), is_routine):
         items = list(group)
         if is_folded and len(items) >= _SHORTEST_FOLD:
-            yield Fold([item for item in items if isinstance(item, Told)])
+            yield FoldedAttempts([item for item in items if isinstance(item, AttemptItem)])
         else:
             yield from items
 
 
 def troubles_of(outcome: Outcome[Any], within: str = "") -> Iterator[tuple[str, Tone, str, str]]:
-    """For each thing that went wrong: where on the page it is, its tone, a label and a line."""
-    for told in (x for x in _items(run_of(outcome)) if isinstance(x, Told)):
-        if told.tone == "bad":
-            error = told.turn.error.message if told.turn.error else told.turn.generation.reason
-            line = (
-                f"Attempt {told.number}: {' '.join(told.problems) or error or 'no ending was read'}"
-            )
-            yield attempt_anchor(outcome, told.number), "bad", told.label, within + line
-        for call in told.turn.actions:
+    """Yield each thing that went wrong: its place on the page, its tone, a label and a line."""
+    for attempt in (x for x in _items(run_of(outcome)) if isinstance(x, AttemptItem)):
+        if attempt.tone == "bad":
+            turn = attempt.turn
+            error = turn.error.message if turn.error else turn.generation.reason
+            why = " ".join(attempt.problems) or error or "no ending was read"
+            line = f"Attempt {attempt.number}: {why}"
+            yield attempt_anchor(outcome, attempt.number), "bad", attempt.label, within + line
+        for call in attempt.turn.actions:
             if inner := outcome.inner_runs.get(call.id):
                 yield from troubles_of(inner, f"{within}{call.name} > ")
             if is_notable(call) and call.has_ended:
@@ -148,9 +146,9 @@ def attempt_anchor(outcome: Outcome[Any], number: int) -> str:
     return f"attempt-{start.nonce[:8]}-{number}" if start.parent else f"attempt-{number}"
 
 
-def _said(parts: Parts) -> Said:
+def _user_message(parts: Parts) -> UserMessage:
     text = "\n\n".join(part for part in parts if isinstance(part, str))
-    return Said(text, [part for part in parts if isinstance(part, Media)])
+    return UserMessage(text, [part for part in parts if isinstance(part, Media)])
 
 
 def _items(run: Run) -> Iterator[Item]:
@@ -162,11 +160,11 @@ def _items(run: Run) -> Iterator[Item]:
             case r.Started(parts=[]):
                 yield Note("This run has no prompt. It carries on an earlier task.")
             case r.Started() | r.Heard():
-                yield _said(record.parts)
+                yield _user_message(record.parts)
             case r.Requested():
-                yield _told(run, *next(attempts))
+                yield _attempt_item(run, *next(attempts))
             case v.ModelChanged(to=model, left_out=left_out):
-                without = f" Not passed on: {', '.join(left_out)}." * bool(left_out)
+                without = f" Not passed on: {', '.join(left_out)}." if left_out else ""
                 yield Note(f"{model} takes over.{without}")
             case v.HandedOff(agent=agent):
                 yield Note(f"The conversation goes to {agent or 'the first agent'}.")
@@ -182,15 +180,19 @@ def _items(run: Run) -> Iterator[Item]:
                 yield Note(f"{record.model} was asked for a summary. {used}.", text)
 
 
-def _told(run: Run, number: int, attempt: Attempt) -> Told:
+def _attempt_item(run: Run, number: int, attempt: Attempt) -> AttemptItem:
     turn, checked = turn_of(attempt), attempt.checked
     is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
     label, tone = _verdict(run, attempt, turn, is_sound)
     is_unscreened = attempt.request.is_held_back and bool(turn.content.calls or not checked)
     stands = (is_sound or (attempt.is_kept and not checked)) and not is_unscreened
     text = turn.content.text if attempt.replacement is None else attempt.replacement
-    return Told(
-        *(number, turn, label, tone, checked.problems if checked else ()),
+    return AttemptItem(
+        number=number,
+        turn=turn,
+        label=label,
+        tone=tone,
+        problems=checked.problems if checked else (),
         reasoning=reasoning_in(turn.content.items),
         shown_text=text if stands else "",
         is_notable=tone == "bad" or any(_has_trouble(run, call) for call in attempt.calls),

@@ -1,4 +1,4 @@
-"""One request's dealings with a conversation, whichever protocol it came by."""
+"""Handle one request to a conversation, whichever protocol it came by."""
 
 import asyncio
 import json
@@ -16,7 +16,6 @@ from turnstate.agent import Agent
 from turnstate.conversation.opening import Identity, Opening, checked_given
 from turnstate.driver.arguments import Given, Labels
 from turnstate.driver.creation import says_the_same
-from turnstate.driver.owner import keep_alive
 from turnstate.errors import (
     ConversationBlocked,
     RunBusy,
@@ -28,9 +27,10 @@ from turnstate.errors import (
 from turnstate.journal.records import Heard
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.logs import logged, warn
-from turnstate.ui.endpoints import items, wording
+from turnstate.ui.detached import Events, start_detached
+from turnstate.ui.endpoints import items
 from turnstate.ui.endpoints.page import Change, Failed, Page
-from turnstate.ui.endpoints.policy import Rights
+from turnstate.ui.endpoints.settings import Permissions
 
 _MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _CALL_WAITS = "A call is waiting. Send a new message only after it has been answered."
@@ -45,8 +45,8 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Sent:
-    """All that can count of a request. With nothing in it, the page only looks."""
+class ChatRequest:
+    """What a request asks for. With nothing in it, the page only looks."""
 
     message: items.Text | None = None
     decisions: Sequence[Decision] = ()
@@ -57,24 +57,24 @@ class Sent:
 
 
 @dataclass(frozen=True)
-class Showing:
-    """The run that a request comes to, and those before it."""
+class RunStream:
+    """The run that a request is answered with, its changes, and the runs before it."""
 
     earlier: list[Outcome[Any]]
     run: Outcome[Any]
     changes: AsyncGenerator[Change, None]
 
 
-class Visit:
-    def __init__(self, rights: Rights, conversation: str) -> None:
-        self._rights, self._conversation = rights, conversation
-        self._policy, self._deps = rights.policy, rights.deps
-        source = rights.policy.agent
-        self._agent = source if isinstance(source, Agent) else source(rights.deps)
+class RequestHandler:
+    def __init__(self, permissions: Permissions, conversation: str) -> None:
+        self.permissions, self._conversation = permissions, conversation
+        self._config, self._deps = permissions.config, permissions.deps
+        source = permissions.config.agent
+        self._agent = source if isinstance(source, Agent) else source(permissions.deps)
         self._driven: list[asyncio.Future[None]] = []
 
-    async def outlast_runs(self) -> None:
-        """A server that is told to stop waits for its requests, and so then for these runs."""
+    async def wait_for_runs(self) -> None:
+        """Wait for the runs that were started, so that a server which stops waits for them too."""
         while driven := [task for task in self._driven if not task.done()]:
             await asyncio.wait(driven)
 
@@ -84,22 +84,22 @@ class Visit:
         except UnknownConversation:
             return []
 
-    async def take(self, sent: Sent) -> Showing | None:
-        """None if there is no conversation to show. A refusal raises, and has changed nothing."""
-        runs, message = await self.runs(), sent.message
+    async def handle(self, asked: ChatRequest) -> RunStream | None:
+        """Act on a request. Return None if there is no conversation. A refusal changes nothing."""
+        runs, message = await self.runs(), asked.message
         steering = (x.id for run in runs for x in run.journal if isinstance(x, Heard))
         if message and message.id in steering:
             message = None  # The application sent it, and the page has only shown it.
         front = items.front_of(runs)
-        if front is not None and any(x.id in items.waiting_calls(front) for x in sent.decisions):
-            await self._answer(front, sent)  # A message after it is one that was refused before.
-            return self._showing(runs, front)
+        if front is not None and any(x.id in items.waiting_calls(front) for x in asked.decisions):
+            await self._answer(front, asked)  # A message after it is one that was refused before.
+            return self._stream_of(runs, front)
         if message and not any(items.message_id(x) == message.id for x in runs):
             run = await self._send(message, front)
             earlier = [x for x in runs if x.run_id != run.run_id]
-            return Showing(earlier, run, self._follow(run, is_new=True))
+            return RunStream(earlier, run, self._follow(run, is_new=True))
         if not runs:
-            if sent.decisions or sent.results:
+            if asked.decisions or asked.results:
                 raise HTTPException(404, "There is no such conversation.")
             return None
         if message:
@@ -107,12 +107,12 @@ class Visit:
             await self._require_same_text(run, message.text)
         else:
             current = runs[-1] if front is None else front
-            run = next((x for x in runs if items.message_id(x) == sent.about), current)
-        await self._answer(run, sent)
-        return self._showing(runs, run)
+            run = next((x for x in runs if items.message_id(x) == asked.about), current)
+        await self._answer(run, asked)
+        return self._stream_of(runs, run)
 
-    def _showing(self, runs: list[Outcome[Any]], run: Outcome[Any]) -> Showing:
-        return Showing(runs[: runs.index(run)], run, self._follow(run, is_new=False))
+    def _stream_of(self, runs: list[Outcome[Any]], run: Outcome[Any]) -> RunStream:
+        return RunStream(runs[: runs.index(run)], run, self._follow(run, is_new=False))
 
     async def _send(self, message: items.Text, front: Outcome[Any] | None) -> Outcome[Any]:
         if not _MESSAGE_ID.fullmatch(message.id):
@@ -135,7 +135,7 @@ class Visit:
             detach=True,
         )
         try:
-            await self._set_going(events)
+            await self._start(events)
         except ConversationBlocked:
             raise HTTPException(409, _CALL_WAITS) from None
         except RunBusy:
@@ -150,9 +150,9 @@ class Visit:
         return await self._agent.runs.get(run_id)
 
     async def _require_room_behind(self, front: Outcome[Any]) -> None:
-        """The agent would store a blocked message, or one behind a lost run.
+        """Refuse a message behind a run that waits or was lost.
 
-        The page would then have that as its last, and could not answer a question before it.
+        The agent would store it, and a page cannot answer a question before its last message.
         """
         if items.kind_of(front) == "waiting":
             if not _is_overdue(front):
@@ -161,17 +161,17 @@ class Visit:
             await self._resume(front)
             raise HTTPException(409, _STILL_AT_WORK)
 
-    async def _answer(self, run: Outcome[Any], sent: Sent) -> None:
-        """What answers no waiting call is a repeat, stale or made up, and is passed over."""
+    async def _answer(self, run: Outcome[Any], asked: ChatRequest) -> None:
+        """Resume with the answers to waiting calls. Others are repeated, stale or made up."""
         waiting = items.waiting_calls(run)
-        decisions = [x for x in sent.decisions if x.id in waiting]
+        decisions = [x for x in asked.decisions if x.id in waiting]
         refs = {ref.partition(".")[0]: ref for ref in waiting}
-        results = {refs[key]: value for key, value in sent.results.items() if key in refs}
+        results = {refs[key]: value for key, value in asked.results.items() if key in refs}
         for ref, state in [
             *((x.id, "awaiting_approval") for x in decisions),
             *((ref, "awaiting_result") for ref in results),
         ]:
-            if waiting[ref].state != state or not self._rights.may_answer(waiting[ref]):
+            if waiting[ref].state != state or not self.permissions.may_answer(waiting[ref]):
                 what = "decide on" if state == "awaiting_approval" else "give the result of"
                 raise HTTPException(403, f"You may not {what} the call {ref}.")
         approve = {x.id for x in decisions if x.is_approved}
@@ -184,12 +184,12 @@ class Visit:
             await self._resume(run, approve=sorted(approve), deny=deny, results=results)
 
     async def _resume(self, run: Outcome[Any], **answers: Any) -> None:
-        """If another request was quicker, as after a double click, this one only looks on."""
-        agent, deps = await self._carrier_of(run)
+        """Resume a run, unless another request was quicker, as after a double click."""
+        agent, deps = await self._agent_and_deps_for(run)
         events = agent.resume_stream(run.run_id, deps=deps, detach=True, **answers)
         try:
             with suppress(RunBusy):
-                await self._set_going(events)
+                await self._start(events)
         except UsageError:
             if len((await self._agent.runs.get(run.run_id)).journal) == len(run.journal):
                 raise
@@ -198,7 +198,7 @@ class Visit:
         page = None
         try:
             for may_resume in (True, False):
-                page = Page(run, self._rights, is_new=is_new and may_resume)
+                page = Page(run, self.permissions, is_new=is_new and may_resume)
                 for change in page.begin():
                     yield change
                 async with aclosing(self._agent.attach(run.run_id)) as events:
@@ -206,7 +206,7 @@ class Visit:
                         if isinstance(event, Outcome):
                             run = event
                             continue
-                        for change in page.take(event):
+                        for change in page.apply(event):
                             yield change
                 if not (may_resume and self._needs_resuming(run)):
                     break
@@ -221,28 +221,26 @@ class Visit:
             warn("endpoint_failed", error, run_id=run.run_id)
             for change in page.close() if page else ():
                 yield change
-            yield Failed("server_error", wording.BROKEN)
+            yield Failed("server_error", "The server could not go on.")
 
-    async def _set_going(self, events: AsyncGenerator[Any, None]) -> None:
-        """By the first event of a detached run, what was sent has been stored or refused."""
-        await anext(events)
-        self._driven.append(keep_alive(_exhaust(events)))
+    async def _start(self, events: Events) -> None:
+        self._driven.append(await start_detached(events, logged("endpoint_run_failed", Exception)))
 
     @cached_property
     def _labels(self) -> Labels:
-        return self._policy.labels(self._deps) if self._policy.labels else None
+        return self._config.labels(self._deps) if self._config.labels else None
 
     @cached_property
     def _given(self) -> Given:
-        return self._policy.given(self._deps) if self._policy.given else None
+        return self._config.given(self._deps) if self._config.given else None
 
     def _is_own(self, run: Outcome[Any]) -> bool:
         own = Opening(labels=dict(self._labels or {}), given=checked_given(self._given))
         return Identity.of(own) == Identity.of(run_of(run).start)
 
-    async def _carrier_of(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:
-        """Return the agent and the deps for a run. A visitor's own serve only that visitor's."""
-        source, runtime = self._policy.agent, self._agent._runtime
+    async def _agent_and_deps_for(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:
+        """Return the agent and the deps for a run. A user's own serve only that user's runs."""
+        source, runtime = self._config.agent, self._agent._runtime
         if runtime.deps_for:
             deps = await runtime.deps_of(run.run_id)
             return source if isinstance(source, Agent) else source(deps), deps
@@ -254,7 +252,7 @@ class Visit:
         raise HTTPException(403, "Another user began this run, so you cannot carry it on.")
 
     def _needs_resuming(self, run: Outcome[Any]) -> bool:
-        """Whether its process was lost or a deadline has passed, and this visit can see to it."""
+        """Tell whether a run is lost or overdue, and the request may resume it."""
         if not (_is_overdue(run) or items.kind_of(run) == "working"):
             return False
         is_from_a_page = run.run_id.startswith(items.run_prefix(self._conversation))
@@ -268,19 +266,13 @@ class Visit:
             )
 
     def _require_short(self, what: str, text: str) -> None:
-        if len(text) > (most := self._policy.max_characters):
+        if len(text) > (most := self._config.max_characters):
             raise HTTPException(413, f"{what} may have {most:,} characters at most.")
 
 
 def _is_overdue(run: Outcome[Any]) -> bool:
     deadlines = (x.deadline for x in run.waiting if x.state == "awaiting_result")
     return any(deadline and deadline <= time.time() for deadline in deadlines)
-
-
-async def _exhaust(events: AsyncGenerator[Any, None]) -> None:
-    with logged("endpoint_run_failed", Exception):
-        async for _ in events:
-            pass
 
 
 def _as_text(value: object) -> str:

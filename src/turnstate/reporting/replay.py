@@ -14,7 +14,7 @@ from turnstate.outcome.outcome import Outcome, run_of
 
 
 @dataclass(frozen=True)
-class Step:
+class TimelineEntry:
     seconds: float
     number: int | None
     """As on the diagram, for a step of the run's own machine."""
@@ -28,7 +28,7 @@ class Step:
     """The id of its call or its attempt on the page."""
 
 
-def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Step]:
+def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[TimelineEntry]:
     ids = {name: node_ids(graph) for name, graph in graphs.items()}
     names = {call.id: call.name for call in outcome.calls}
     now = {"run": "ready"}
@@ -52,33 +52,36 @@ def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Ste
         if machine and step.dest:
             now[copy] = step.dest
             lights.append(f"{machine}-{ids[machine][step.source]}_{ids[machine][step.dest]}")
-        number += machine == "run"
-        attempt += machine == "run" and step.dest == "generating"
+        if machine == "run":
+            number += 1
+            if step.dest == "generating":
+                attempt += 1
         where = ((copy.partition(" ")[0], state) for copy, state in now.items())
         lights += [
             f"{name}-{ids[name][state]}" for name, state in where if state in ids.get(name, ())
         ]
-        yield Step(
-            step.at - outcome.started_at,
-            number if machine == "run" else None,
-            subject,
-            step.source,
-            step.trigger,
-            step.dest or "unknown",
-            [*lights, f"attempt-{attempt}"],
-            f"call-{step.call_id}" if step.call_id else f"attempt-{attempt}" if attempt else None,
+        attempt_anchor = f"attempt-{attempt}" if attempt else None
+        yield TimelineEntry(
+            seconds=step.at - outcome.started_at,
+            number=number if machine == "run" else None,
+            subject=subject,
+            source=step.source,
+            trigger=step.trigger,
+            dest=step.dest or "unknown",
+            lights=[*lights, f"attempt-{attempt}"],
+            anchor=f"call-{step.call_id}" if step.call_id else attempt_anchor,
         )
 
 
 def picture_of(name: str, graph: Graph) -> str:
-    """Graphviz has escaped the text. Two pictures on one page need ids of their own."""
+    """Draw a graph as SVG, with ids that begin with `name`. Graphviz has escaped the text."""
     svg = re.sub(r"<title>.*?</title>", "", to_svg(graph), flags=re.DOTALL)
     return svg.replace('<g id="', f'<g id="{name}-')
 
 
 @dataclass(frozen=True)
 class Replay:
-    steps: list[Step]
+    steps: list[TimelineEntry]
     pictures: list[tuple[str, str]]
     """Each with its title."""
     whole_machine: str

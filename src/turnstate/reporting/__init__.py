@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, BinaryIO
 
-from turnstate.observe.report.choices import Commands
-from turnstate.observe.report.rendering import assets, environment
-from turnstate.observe.report.replay import replay_of
+from turnstate.choices import Commands
 from turnstate.outcome.graphs import Drawable
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.reporting.rendering import assets, environment
+from turnstate.reporting.replay import replay_of
 
 _OWNER_ONLY = 0o600
 _templates = cache(environment)
@@ -24,7 +24,7 @@ def report(
     agent: str | None = None,
     deps: str | None = None,
 ) -> str:
-    """The page for a run. It holds the conversation, so save it with `write_report`.
+    """Return the page for a run. It holds the conversation, so save it with `write_report`.
 
     `agent` and `deps`, each as `FILE.py:NAME`, complete the shell commands on the page.
     """

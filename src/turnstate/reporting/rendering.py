@@ -3,25 +3,36 @@
 import base64
 import hashlib
 import re
+import unicodedata
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import jinja2
+from markupsafe import Markup, escape
 
-from turnstate.observe.report import choices, story
-from turnstate.observe.report.bidi import has_right_to_left, isolated
+from turnstate import choices
 from turnstate.outcome import wording
 from turnstate.protocols.values import JSON
+from turnstate.reporting import story
 from turnstate.support.escaping import harmless
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _NOT_PLAIN_TEXT = re.compile(r'|true|false|null|-?\d+(\.\d+)?([eE][-+]?\d+)?|\[.*]|{.*}|".*"')
 _FIRST_CHARACTERS, _FIRST_LINES = 1500, 16
+# A string that was cut short lacks its closing quote, so each also ends with its line.
+_STRING = re.compile(
+    r"""
+      (?<!\w) " (?P<json> (?: '"'"' | [^"\\\n] | \\. )* ) "?  # '"'"' is the shell's apostrophe.
+    | (?: (?<=[\[{(]) | (?<=[,:]\ ) ) ' (?P<python> (?: [^'\\\n] | \\. )* ) '?
+    """,
+    re.VERBOSE,
+)
+_RIGHT_TO_LEFT = frozenset({"R", "AL", "AN"})
 
 
 def environment(*packages: str) -> jinja2.Environment:
-    """It finds the templates of these packages too."""
-    loaders = [jinja2.PackageLoader(name) for name in (*packages, "turnstate.observe.report")]
+    """Make an environment with the report's templates and those of `packages`."""
+    loaders = [jinja2.PackageLoader(name) for name in (*packages, "turnstate.reporting")]
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
@@ -38,7 +49,7 @@ def environment(*packages: str) -> jinja2.Environment:
 
 
 def assets(templates: jinja2.Environment, *names: str) -> dict[str, str]:
-    """The styles and the scripts of these names, to go inside a page."""
+    """Return the named styles and scripts, to go inside a page."""
     assert templates.loader
     style, script = (
         "".join(templates.loader.get_source(templates, f"{name}.{kind}")[0] for name in names)
@@ -53,19 +64,19 @@ def when(at: float) -> str:
 
 
 def beginning(text: str) -> str:
-    """As much as is shown before a reader asks for the rest."""
+    """Return as much of a text as is shown before a reader asks for the rest."""
     return "".join(text[:_FIRST_CHARACTERS].splitlines(keepends=True)[:_FIRST_LINES])
 
 
 def unmistakable(value: JSON) -> JSON:
-    """Quotes a text that is blank, or that looks like another kind of value."""
+    """Quote a text that is blank, or that looks like another kind of value."""
     if isinstance(value, str) and _NOT_PLAIN_TEXT.fullmatch(value.strip()):
         return wording.as_json_text(value)
     return value
 
 
 def readable(value: JSON) -> str:
-    """Like JSON, except that a text keeps its line breaks."""
+    """Format a value like JSON, except that a text keeps its line breaks."""
     return value if isinstance(value, str) else "\n".join(_lines(value, "", ""))
 
 
@@ -76,10 +87,12 @@ def _lines(value: JSON, indent: str, label: str) -> Iterator[str]:
         yield f"{indent}{label}".rstrip()
         yield from (f"{indent}  {line}" for line in value.split("\n"))
     elif isinstance(value, dict | list) and (has_breaks or len(text) > 60):
-        yield from [f"{indent}{label}".rstrip()] * bool(label)
+        if label:
+            yield f"{indent}{label}".rstrip()
+            indent += "  "
         pairs = value.items() if isinstance(value, dict) else ((None, x) for x in value)
         for key, part in pairs:
-            yield from _lines(part, indent + "  " * bool(label), _label(key))
+            yield from _lines(part, indent, _label(key))
     else:
         yield f"{indent}{label}{text}"
 
@@ -89,3 +102,30 @@ def _label(key: str | None) -> str:
         return "- "
     # Only a quoted string is isolated, and a bare key would turn its whole line round.
     return f"{wording.as_json_text(key) if has_right_to_left(key) else key}: "
+
+
+def has_right_to_left(text: str) -> bool:
+    """Tell whether a text has a letter, a mark or a digit that is laid out from the right."""
+    if text.isascii():
+        return False
+    return not _RIGHT_TO_LEFT.isdisjoint(map(unicodedata.bidirectional, set(text)))
+
+
+def isolated(text: str) -> Markup:
+    """Return the text as HTML in which each quoted right-to-left string is a `<bdi>` of its own.
+
+    A browser lays `["A", "B"]` out as `["B", "A"]` when both strings are Hebrew or Arabic, since it
+    takes the quotes and the comma between them for a part of one right-to-left phrase. A `<bdi>`
+    adds no character, so a command that is copied from the page is still exact.
+    """
+    text = harmless(text)
+    if not has_right_to_left(text):
+        return escape(text)
+    pieces: list[str] = []
+    done = 0
+    for found in _STRING.finditer(text):
+        start, end = found.span("python" if found["json"] is None else "json")
+        if has_right_to_left(string := text[start:end]):
+            pieces += [text[done:start], Markup("<bdi>{}</bdi>").format(string)]
+            done = end
+    return Markup().join([*pieces, text[done:]])

@@ -40,7 +40,9 @@ class EndpointSettings(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Policy:
+class EndpointConfig:
+    """The checked arguments of `ag_ui` or `vercel`."""
+
     agent: AgentSource
     authorize: Authorize
     user_decides: Calls = ()
@@ -75,24 +77,24 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Rights:
-    """A policy as it holds for one user, whom `authorize` has let in."""
+class Permissions:
+    """What one user, whom `authorize` has let in, may see and do."""
 
-    policy: Policy
+    config: EndpointConfig
     deps: Any
 
     def may_answer(self, call: Call) -> bool:
-        """Whether the page may give this waiting call what it waits for."""
+        """Tell whether the page may give a waiting call what it waits for."""
         if call.state == "awaiting_result":
-            return call.name in self.policy.browser_tools
+            return call.name in self.config.browser_tools
         # A rule such as "large refunds need approval" does not mean the customer's own.
-        if call.broken_rules and not callable(self.policy.user_decides):
+        if call.broken_rules and not callable(self.config.user_decides):
             return False
-        return call.state == "awaiting_approval" and self._covers(self.policy.user_decides, call)
+        return call.state == "awaiting_approval" and self._covers(self.config.user_decides, call)
 
     def may_see_result(self, call: Call) -> bool:
-        policy = self.policy
-        return call.name in policy.browser_tools or self._covers(policy.show_results, call)
+        config = self.config
+        return call.name in config.browser_tools or self._covers(config.show_results, call)
 
     def _covers(self, calls: Calls, call: Call) -> bool:
         if not callable(calls):
