@@ -17,8 +17,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 MODULES = ("turnstate", "turnstate.testing", "turnstate.temporal", "turnstate.ui")
 # Members that other modules of the package need, and users do not.
 INTERNAL = {
-    "Call": "path wire terms recorded_result repeats media inner_waits forwarded is_still_running "
-    "rival is_due has_ended ref evidence values may_have_written signature waits took note move",
+    "Call": "wire spec path media internal values has_ended ref may_have_written may_take_result "
+    "signature waits took",
     "Context": "snapshot",
     "Limits": "within",
     "MCPServer": "listing tool refuse_misspelt",

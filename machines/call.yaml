@@ -94,7 +94,7 @@ transitions:
   # a write, or a read that moves the task or sets a fact, waits until every call before it has
   # ended. Calls of one tool whose results come from outside may wait side by side.
   - {source: &unstarted [queued, awaiting_approval], trigger: start,
-     unless: [only_reads, earlier_calls_ended, joins_deferred_calls], dest: null}
+     conditions: write_must_wait, dest: null}
   - {source: *unstarted, trigger: start, conditions: moves_task, unless: earlier_calls_ended,
      dest: null}
   - {source: *unstarted, trigger: start, conditions: only_reads, unless: reads_may_start,
@@ -219,7 +219,7 @@ promises:
       outside, so none follows one in doubt.
     source: queued
     dest: [running, handed_over]
-    needs: [only_reads, earlier_calls_ended, joins_deferred_calls]
+    needs: not write_must_wait
   - says: A call that waits for approval cannot start without it.
     source: awaiting_approval
     dest: [running, handed_over]

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from turnstate.agent import Agent
     from turnstate.auditing.audit import Audit, Finding, audit
     from turnstate.conversations import Conversations
-    from turnstate.journal.receipts import Receipt
+    from turnstate.journal.call_events import HookVerdict
+    from turnstate.journal.ledger import Receipt
     from turnstate.journal.records import Transition
-    from turnstate.journal.rulings import BrokenRule, TaskMoved
-    from turnstate.journal.verdicts import HookVerdict
+    from turnstate.journal.task_records import BrokenRule, TaskMoved
     from turnstate.media_files import read_media
     from turnstate.model import Model
     from turnstate.observe.events import (
@@ -43,8 +43,7 @@ if TYPE_CHECKING:
     )
     from turnstate.outcome.conversation import Conversation
     from turnstate.outcome.diagrams import diagram
-    from turnstate.outcome.doubts import Doubt
-    from turnstate.outcome.outcome import Outcome
+    from turnstate.outcome.outcome import Doubt, Outcome
     from turnstate.outcome.states import State
     from turnstate.outcome.turns import Turn
     from turnstate.protocols.history.messages import Message, MessageCall
@@ -56,7 +55,7 @@ if TYPE_CHECKING:
     from turnstate.run.call import Call
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
-    from turnstate.run.strategies import drop_results, summarise
+    from turnstate.run.plan import drop_results, summarise
     from turnstate.runs import Runs
     from turnstate.store.summaries import ConversationSummary, RunSummary
     from turnstate.tools.declare import Applied, Context, NotApplied, tool
@@ -134,14 +133,14 @@ __all__ = [
 _MODULES = {
     "agent": ("Agent",),
     "auditing.audit": ("Audit", "Finding", "audit"),
-    "journal.rulings": ("BrokenRule", "TaskMoved"),
+    "journal.task_records": ("BrokenRule", "TaskMoved"),
     "conversations": ("Conversations",),
     "outcome.conversation": ("Conversation",),
     "protocols.history.messages": ("Message", "MessageCall"),
-    "journal.receipts": ("Receipt",),
+    "journal.ledger": ("Receipt",),
     "journal.records": ("Transition",),
-    "journal.verdicts": ("HookVerdict",),
-    "run.strategies": ("drop_results", "summarise"),
+    "journal.call_events": ("HookVerdict",),
+    "run.plan": ("drop_results", "summarise"),
     "media_files": ("read_media",),
     "model": ("Model",),
     "reporting": ("report", "write_report"),
@@ -157,8 +156,7 @@ _MODULES = {
         "Reasoning",
     ),
     "outcome.diagrams": ("diagram",),
-    "outcome.doubts": ("Doubt",),
-    "outcome.outcome": ("Outcome",),
+    "outcome.outcome": ("Doubt", "Outcome"),
     "outcome.states": ("State",),
     "outcome.turns": ("Turn",),
     "protocols.media": ("Media",),

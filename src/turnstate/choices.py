@@ -12,9 +12,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from turnstate.errors import ToolError, UsageError
-from turnstate.journal.call_refs import CallRef
-from turnstate.outcome.doubts import Doubt
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.journal.call_events import CallRef
+from turnstate.outcome.outcome import Doubt, Outcome, run_of
 from turnstate.outcome.wording import as_json_text
 from turnstate.protocols.values import JSON, Unreadable, parse_exactly
 from turnstate.run.call import Call
@@ -245,7 +244,7 @@ def pending_calls(outcome: Outcome[Any]) -> Iterator[PendingCall]:
     run = run_of(outcome)
     if run.kind == "working":
         for call in (x for x in run.in_flight.values() if x.tries):
-            ref, may_settle = str(call.ref), call.may_have_written and not call.terms.delegates
+            ref, may_settle = str(call.ref), call.may_have_written and not call.spec.delegates
             yield PendingCall(ref, call, [], _settlement_choices(ref) if may_settle else [])
     for waiting in run.waiting if run.kind == "waiting" else ():
         call, within = _innermost(run, waiting)
@@ -287,7 +286,7 @@ class Commands:
     @property
     def blanks(self) -> list[str]:
         """List the options that the reader has to fill in."""
-        needs_deps = self.run.duty and self.run.duty.has_deps and self.agent != ""
+        needs_deps = self.run.requirements and self.run.requirements.has_deps and self.agent != ""
         blanks = ["agent"] if self.agent is None else []
         if needs_deps and not self.deps:
             blanks.append("deps")
@@ -310,7 +309,7 @@ class Commands:
     def python(self, choice: Choice) -> str:
         if choice is CANCEL:
             return f"agent.cancel_sync({self.run.id!r})"
-        deps = "deps=deps" if self.run.duty and self.run.duty.has_deps else ""
+        deps = "deps=deps" if self.run.requirements and self.run.requirements.has_deps else ""
         arguments = filter(None, [repr(self.run.id), choice.keyword, deps])
         imports = "import turnstate; " if "turnstate." in choice.keyword else ""
         return f"{imports}agent.resume_sync({', '.join(arguments)})"

@@ -20,10 +20,8 @@ from turnstate.protocols.values import clean_text
 from turnstate.run import machines
 from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.output import output_type
-from turnstate.run.hooks import hooks_of
 from turnstate.run.limits import Limits
-from turnstate.run.plan import Plan
-from turnstate.run.strategies import DEFAULT, Strategy, Summarise
+from turnstate.run.plan import DEFAULT_COMPACTION, Plan, Strategy, Summarise, hooks_of
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.summaries import RunSummary
 from turnstate.task.policy import Policy
@@ -166,7 +164,9 @@ def build_runtime(
         policy=policy,
         agent=_name(settings.get("name")),
         hooks=hooks_of(settings.get("hooks") or ()),
-        compaction=_strategies(settings["compact"], model) if "compact" in settings else DEFAULT,
+        compaction=_strategies(settings["compact"], model)
+        if "compact" in settings
+        else DEFAULT_COMPACTION,
     )
     agent = Runtime(
         lambda plan, _: plan,

@@ -10,8 +10,7 @@ from turnstate.errors import UsageError
 from turnstate.governance import require_fit, require_no_way_round, require_one_tool_for_a_name
 from turnstate.machine.firing import Machine
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
-from turnstate.run.plan import Plan, Team
-from turnstate.run.strategies import DEFAULT
+from turnstate.run.plan import DEFAULT_COMPACTION, Plan, Team
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import Toolbox
@@ -99,16 +98,16 @@ def _flaws(first: Plan, others: Mapping[str, Runtime]) -> Iterator[str]:
 
 def _under(first: Plan, other: Plan, team: Team) -> Plan:
     """The run stays the first agent's, with all that its caller relies on."""
-    team = replace(team, holders_checks=other.done_when, holders_hook_names=other.hooks.names)
+    team = replace(team, active_checks=other.done_when, active_hook_names=other.hooks.names)
     return replace(
         other,
-        compaction=first.compaction if other.compaction is DEFAULT else other.compaction,
+        compaction=first.compaction if other.compaction is DEFAULT_COMPACTION else other.compaction,
         agent=first.agent,
         limits=first.limits,
         output=first.output,
         done_when=first.done_when,
         hooks=other.hooks.then(first.hooks.all),
-        team=replace(team, holder=other.agent),
+        team=replace(team, active_agent=other.agent),
     )
 
 
@@ -151,5 +150,5 @@ def _with_checks(
             raise UsageError(f"done_when wants a receipt of {check.tool!r}, which is not in tools.")
         return replace(check, on_server=True)
 
-    team = replace(plan.team, holders_checks=list(map(resolved, plan.team.holders_checks)))
+    team = replace(plan.team, active_checks=list(map(resolved, plan.team.active_checks)))
     return replace(plan, tools=tools, done_when=list(map(resolved, plan.done_when)), team=team)

@@ -10,8 +10,7 @@ from tests.support.stores import change
 from turnstate import Deferred, StoreError, UnknownRun, tool
 from turnstate.driver import results
 from turnstate.driver.owner import Owner
-from turnstate.journal.call_events import Decision, Delivered
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef, Decision, Delivered
 from turnstate.run.line import LineMessage
 from turnstate.store.base import Lease
 from turnstate.testing import call, say

@@ -7,7 +7,7 @@ import pytest
 from tests.support.by_hand import Hand, declared
 from turnstate import ConversationBlocked, MachineError, load_machine
 from turnstate.journal import call_events as c
-from turnstate.journal.verdicts import HookVerdict
+from turnstate.journal.call_events import HookVerdict
 from turnstate.machine.check import check_machine
 from turnstate.machine.firing import Machine
 from turnstate.machine.load import shipped_machines

@@ -24,8 +24,7 @@ from turnstate import (
     tool,
 )
 from turnstate.driver.owner import Owner
-from turnstate.journal.call_events import Decision, Delivered, Forwarded
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef, Decision, Delivered, Forwarded
 from turnstate.testing import call, say
 
 DONE = say("Done.")

@@ -31,8 +31,7 @@ from turnstate import (
     tool,
 )
 from turnstate.journal import encoding, format_1
-from turnstate.journal.call_events import Decision, Denied
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef, Decision, Denied
 from turnstate.journal.records import Decided, DecisionsRefused, Posted
 from turnstate.journal.tags import KINDS
 from turnstate.run.folding import fold

@@ -332,7 +332,7 @@ def test_compacting_ends_even_if_it_keeps_crashing():
 def test_a_stop_ends_it(trigger, state, events):
     hand = compacting().tell(trouble("http_error", status=400, code="context_length_exceeded"))
     assert hand.tell(*events, e.Stop(trigger), Compacted(0.5)).run.state == state
-    assert not hand.run.compactions
+    assert not hand.run.edits.compactions
 
 
 async def test_a_guard_of_your_own_that_fails(chat, tmp_path):

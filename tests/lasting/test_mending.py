@@ -398,7 +398,7 @@ def test_mending_goes_on_after_a_crash_and_ends_in_any_case():
 @pytest.mark.parametrize(("trigger", "state"), [("cancel", "cancelled"), ("deadline", "exhausted")])
 def test_a_stop_ends_it(trigger, state):
     hand = Hand().tell(trouble("http_error", status=400, **DAMAGED), Stop(trigger))
-    assert (hand.tell(Mended("drop_images", None)).run.state, hand.run.mends) == (state, [])
+    assert (hand.tell(Mended("drop_images", None)).run.state, hand.run.edits.mends) == (state, [])
 
 
 async def test_a_guard_of_your_own_that_fails(chat, tmp_path):

@@ -151,8 +151,7 @@ def test_the_order_of_writes_is_proved_from_the_row_that_keeps_it(write):
     assert any("every call before it has ended" in x for x in load_machine("call").proved)
     text = load.shipped_machines()["call"].read_text()
     loosened = text.replace(
-        "unless: [only_reads, earlier_calls_ended,",
-        "unless: [only_reads, is_idempotent, earlier_calls_ended,",
+        "conditions: write_must_wait,", "conditions: write_must_wait, unless: is_idempotent,"
     )
     assert "every call before it has ended" in failure(write(loosened))[0]
 

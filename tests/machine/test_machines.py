@@ -13,6 +13,7 @@ from openai.types.responses.response import IncompleteDetails
 from tests.support.shop import PAY, play, quick
 from turnstate import Agent, MachineError, State, diagram
 from turnstate.protocols import PROTOCOLS, messages, responses
+from turnstate.run.line import SET_ASIDE
 from turnstate.run.machines import load_machine
 from turnstate.testing import end_with, refuse, say, truncate
 
@@ -57,7 +58,9 @@ def test_every_item_type_of_the_sdks_has_an_executor():
 
 
 def test_the_state_enum_is_the_machines_states():
-    assert set(State) == {name for p in PROTOCOLS for name in load_machine(p).spec.states}
+    of_runs = {name for p in PROTOCOLS for name in load_machine(p).spec.states}
+    assert set(State) == of_runs | {*SET_ASIDE}
+    assert {*SET_ASIDE} <= load_machine("line").spec.states.keys()
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.shop import LOOK, PAY, quick
 from turnstate import MachineError, load_machine, tool
-from turnstate.run.loop.actions import ACTIONS
-from turnstate.run.loop.guards import GUARDS
+from turnstate.run.loop_actions import ACTIONS
+from turnstate.run.loop_guards import GUARDS
 from turnstate.testing import ScriptedModel, call, cut, end_with, http_error, pause, say, truncate
 
 

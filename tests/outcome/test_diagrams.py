@@ -35,7 +35,8 @@ def test_every_state_is_drawn_and_parallel_edges_are_merged(name):
     assert [node["name"] for node in graph["states"]] == list(load_machine(name).spec.states)
     pairs = [(edge["source"], edge["dest"]) for edge in graph["edges"]]
     assert len(set(pairs)) == len(pairs)
-    assert [source for source, dest in pairs if dest in ("cancelled", "skipped")] == [None]
+    folded = [source for source, dest in pairs if dest in ("cancelled", "skipped")]
+    assert folded == ([] if name == "line" else [None])
 
 
 def test_a_users_names_stay_text(tmp_path):

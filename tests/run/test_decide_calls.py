@@ -8,7 +8,7 @@ from tests.support.by_hand import Hand, declared, wire
 from turnstate import Agent
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.protocols.reply import function_call
 from turnstate.run import events as e
@@ -217,8 +217,8 @@ def test_a_resume_without_news_changes_nothing():
 
 def test_a_thread_is_at_work_until_a_new_owner_finds_it_gone():
     hand = asking("pay").tell(c.Interrupted(FIRST, is_still_running=True))
-    assert hand.resume(finds_tool_at_work=True).run.calls[FIRST].is_still_running
-    assert not hand.resume().run.calls[FIRST].is_still_running
+    assert hand.resume(finds_tool_at_work=True).run.calls[FIRST].internal.is_still_running
+    assert not hand.resume().run.calls[FIRST].internal.is_still_running
     assert hand.states == ["unknown"]
 
 

@@ -8,17 +8,15 @@ import pytest
 
 from devtools.simulation.choices import setup_from
 from devtools.simulation.schedule import play
-from turnstate.conversation.lens import Lens
 from turnstate.conversation.transcript import CallResults
+from turnstate.conversation.view import Renderer
 from turnstate.driver import arguments, effects, loop, results
 from turnstate.driver.owner import Owner
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
 from turnstate.protocols.receiver import Receiver
-from turnstate.run import step
+from turnstate.run import policy, resuming, update
 from turnstate.run.folding import fold
-from turnstate.run.ledger import standings
-from turnstate.run.resuming import resumption
 from turnstate.run.state import Run
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.statements import ledgers
@@ -71,12 +69,12 @@ def rules_are_not_asked(wrap):
 
 @planted("rule", "refund", "clerk")
 def inner_agents_are_free_of_the_outer_rules(wrap):
-    wrap(standings, "governors", lambda real, plan: [] if plan.outside.depth else real(plan))
+    wrap(policy, "governors", lambda real, plan: [] if plan.parent_policy.depth else real(plan))
 
 
 @planted("rule", "refund", "transfer_to_billing")
 def a_handoff_sheds_the_rules(wrap):
-    wrap(standings, "governors", lambda real, plan: [] if plan.holder else real(plan))
+    wrap(policy, "governors", lambda real, plan: [] if plan.active_agent else real(plan))
 
 
 @planted("denial", "ship")
@@ -114,7 +112,7 @@ def a_deleted_run_takes_its_writes_along(wrap):
 
 @planted("once", "refund", where=lambda x: is_quiet(x) and x.tool_trouble > 0.2)
 def a_write_that_errored_had_no_effect(wrap):
-    wrap(step, "status_of", lambda real, *given: real(*given).replace("errored", "void"))
+    wrap(update, "status_of", lambda real, *given: real(*given).replace("errored", "void"))
 
 
 @planted("once", "ship", where=lambda x: x.build.ships_once_in_store and len(x.conversations) > 1)
@@ -160,7 +158,7 @@ def compaction_drops_results_and_keeps_their_calls(wrap):
     def told(real, lens, entry):
         return (pair for pair in real(lens, entry) if pair[0].id not in lens.shown_of)
 
-    wrap(Lens, "told", told)
+    wrap(Renderer, "results_of", told)
 
 
 @planted("request", "note", where=lambda x: x.model_trouble > 0.1)
@@ -168,7 +166,7 @@ def a_fallback_is_not_shown_the_results(wrap):
     def items(real, lens, entry):
         return [] if lens.origin.rank and isinstance(entry, CallResults) else real(lens, entry)
 
-    wrap(Lens, "items", items)
+    wrap(Renderer, "items", items)
 
 
 @planted("hook", "refund", where=lambda x: x.build.has_hooks)
@@ -214,7 +212,7 @@ def a_new_owner_starts_a_write_again(wrap):
         for call in [x for x in step.run.unended.values() if x.state == "unknown"]:
             step.take_call_event(c.FoundNotApplied(call.id))
 
-    wrap(resumption, "_catch_up", catch_up)
+    wrap(resuming, "_catch_up", catch_up)
 
 
 @planted("cut", "note", where=lambda x: x.model_trouble > 0.1 and x.build.protocol == "ollama")

@@ -7,16 +7,23 @@ from dataclasses import replace
 import pytest
 
 from turnstate import RunBusy, UnknownRun, UsageError
-from turnstate.journal.beginnings import Duty
 from turnstate.journal.call_events import Returned
-from turnstate.journal.records import Started, Transition, TurnKept
+from turnstate.journal.records import Requirements, Started, Transition, TurnKept
 from turnstate.store.base import Lease
 from turnstate.store.summaries import Query
 
 
 def started(run_id="r", at=1.0, prompt="Hi"):
     return Started(
-        at, run_id, run_id, "chat", "m", "chat", [prompt], [{"content": prompt}], duty=Duty()
+        at,
+        run_id,
+        run_id,
+        "chat",
+        "m",
+        "chat",
+        [prompt],
+        [{"content": prompt}],
+        duty=Requirements(),
     )
 
 

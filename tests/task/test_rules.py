@@ -20,7 +20,7 @@ from turnstate import (
     report,
     tool,
 )
-from turnstate.journal.rulings import TaskDrawn
+from turnstate.journal.task_records import TaskDrawn
 from turnstate.testing import call
 
 

@@ -15,7 +15,7 @@ from turnstate.auditing.stores import conversations_in_store
 from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Entry, Ledger
-from turnstate.journal.rulings import BrokenRule
+from turnstate.journal.task_records import BrokenRule
 from turnstate.protocols.values import Object
 from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store

@@ -10,7 +10,7 @@ from turnstate.auditing.past import PastChange, PastConversation, PastRun
 from turnstate.errors import UnknownRun
 from turnstate.journal.ledger import Entry
 from turnstate.protocols.values import Object
-from turnstate.run.ledger.entries import as_started
+from turnstate.run.ledger import as_started
 from turnstate.run.state import Run
 from turnstate.store.base import Store, StoredConversation
 from turnstate.store.summaries import Query
@@ -27,7 +27,7 @@ async def conversations_in_store(
             listed = sorted([*stored.line, *stored.branches], key=lambda run: run.start.at)
             # Copies, since the store's cache shares its runs with others.
             listed = [replace(run, ledger=stored.ledger, inner={}) for run in listed]
-            if any(agent in (None, run.duty and run.duty.agent) for run in listed):
+            if any(agent in (None, run.requirements and run.requirements.agent) for run in listed):
                 runs = [await store.surround(run) for run in listed]
                 yield PastConversation(summary.id, list(_changes(stored, runs, agent, given)))
 
@@ -56,7 +56,9 @@ def _moment(entry: Entry) -> tuple[float, bool]:
 
 def _past_runs(listed: list[Run], agent: str | None) -> dict[str, PastRun]:
     """Return, by the nonce of each run and of its inner runs, the message that it belongs to."""
-    counted = {x.start.nonce for x in listed if agent in (None, x.duty and x.duty.agent)}
+    counted = {
+        x.start.nonce for x in listed if agent in (None, x.requirements and x.requirements.agent)
+    }
     read: dict[str, PastRun] = {}
     by_id: dict[str | None, PastRun] = {}
 

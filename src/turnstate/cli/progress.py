@@ -12,7 +12,7 @@ from rich.text import Text
 from turnstate.cli.display import CALL_WIDTH, describe_call
 from turnstate.cli.streams import one_line, print_err
 from turnstate.journal.records import Transition
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.task_records import TaskMoved
 from turnstate.observe.events import (
     CallFinished,
     CallProgress,

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from turnstate.conversation.lens import Lens
 from turnstate.conversation.phrases import compacted, shortened
 from turnstate.conversation.transcript import (
     CallResults,
@@ -14,12 +13,13 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
+from turnstate.conversation.view import Renderer
 from turnstate.journal.view_changes import Compacted, NotCompacted, Span, SummaryAsked
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.history.messages import read_history
 from turnstate.protocols.media import Media, Parts
+from turnstate.run.plan import DropResults, Strategy, Summarise
 from turnstate.run.state import Run
-from turnstate.run.strategies import DropResults, Strategy, Summarise
 
 # In characters, as are all sizes here. An image costs about a thousand tokens.
 _MEDIA_SIZE = 4000
@@ -41,7 +41,7 @@ class _Shown:
 def next_step(
     run: Run, strategies: Sequence[Strategy], at: float
 ) -> Compacted | SummaryAsked | NotCompacted:
-    """That of the first strategy which can still do something."""
+    """Return the next step of the first strategy that can still do something."""
     view = _Sized(run)
     for place, strategy in enumerate(strategies):
         if isinstance(strategy, DropResults):
@@ -49,50 +49,48 @@ def next_step(
                 return step
         elif asked := view.summarising(place, strategy, at):
             return asked
-    if run.has_overflowed and DropResults(None) in strategies and (step := view.cutting()):
+    if run.edits.has_overflowed and DropResults(None) in strategies and (step := view.cutting()):
         return step
     return NotCompacted()
 
 
 def text_to_summarise(run: Run, asked: SummaryAsked) -> str:
-    lens, lines = Lens(run, run.origin), list[str]()
-    for shown in _entries(lens):
-        lines += _lines(lens, shown.entry)
+    renderer, lines = Renderer(run, run.origin), list[str]()
+    for shown in _entries(renderer):
+        lines += _lines(renderer, shown.entry)
         if shown.end == asked.span:
             break
-    earlier = f"Summary of what came before: {lens.summary}\n\n" if lens.summary else ""
+    earlier = f"Summary of what came before: {renderer.summary}\n\n" if renderer.summary else ""
     return shortened(earlier + "\n\n".join(lines), asked.most_read)
 
 
 class _Sized:
     def __init__(self, run: Run) -> None:
-        self._run, self._lens = run, (lens := Lens(run, run.origin))
-        entries = list(_entries(lens))
+        self._run, self._renderer = run, (renderer := Renderer(run, run.origin))
+        entries = list(_entries(renderer))
         # The model reads nothing from before a summary that its server has made.
         turns = ((place, x.entry) for place, x in enumerate(entries))
         start = max(
             (n for n, x in turns if isinstance(x, ModelTurn) and x.reply.was_compacted), default=0
         )
         self._entries = entries[start:]
-        self._size = max(1, sum(x.size for x in self._entries) + len(lens.summary or ""))
+        self._size = max(1, sum(x.size for x in self._entries) + len(renderer.summary or ""))
         self._seen = max(
             (n for n, x in enumerate(self._entries) if isinstance(x.entry, ModelTurn)), default=0
         )
         """The place of the model's latest turn. It has seen nothing after that."""
-        self._past = self._seen if run.turns or not run.start.parts else len(self._entries)
+        self._past = self._seen if run.spent.turns or not run.start.parts else len(self._entries)
         """Where the work at hand begins, which no summary may stand for."""
-        self._least = 1 if run.has_overflowed else self._size * _SHARE_WORTH_A_CACHE
+        self._least = 1 if run.edits.has_overflowed else self._size * _SHARE_WORTH_A_CACHE
 
     def _reads(self, entries: Sequence[_Shown]) -> list[tuple[str, ToolResult]]:
         results = (x.entry for x in entries if isinstance(x.entry, CallResults))
-        told = (pair for entry in results for pair in self._lens.told(entry))
+        told = (pair for entry in results for pair in self._renderer.results_of(entry))
         return [(call.id, result) for call, result in told if call.effect == "read"]
 
     def dropping(self, keep: int | None) -> Compacted | None:
-        seen, unseen = (
-            self._reads(self._entries[: self._seen]),
-            self._reads(self._entries[self._seen :]),
-        )
+        seen = self._reads(self._entries[: self._seen])
+        unseen = self._reads(self._entries[self._seen :])
         if keep is not None:
             seen = seen[: max(0, len(seen) + len(unseen) - keep)]
         dropped, freed = {}, 0
@@ -106,7 +104,7 @@ class _Sized:
     def cutting(self) -> Compacted | None:
         cut, freed = {}, 0
         for call_id, told in self._reads(self._entries[self._seen :]):
-            half = self._lens.shown_of.get(call_id, len(told.text)) // 2
+            half = self._renderer.shown_of.get(call_id, len(told.text)) // 2
             if half >= _SHORTEST_CUT or told.media:
                 cut[call_id] = half if half >= _SHORTEST_CUT else _SHORTEST_CUT
                 freed += _size(told.parts) - min(cut[call_id], len(told.text))
@@ -121,7 +119,7 @@ class _Sized:
         model = strategy.model or str(self._run.origin)
         if (most := self._most_for(place, model)) < _WORTH_A_SUMMARY:
             return None
-        earlier = size = len(self._lens.summary or "")
+        earlier = size = len(self._renderer.summary or "")
         span = None
         for shown in self._entries[: self._past]:
             is_task_at_hand = shown.is_own and isinstance(shown.entry, UserMessage)
@@ -140,55 +138,60 @@ class _Sized:
         return SummaryAsked(at, place, model, span, summarised, most_read, self._size)
 
     def _most_for(self, place: int, model: str) -> int:
-        """How much one summary may stand for. Nothing, once its model has failed."""
+        """Return how much one summary may stand for: nothing, once its model has failed."""
         run, most = self._run, self._size // 2
         for summary in (
-            x for x in run.summaries if x.asked.strategy == place and x.asked.model == model
+            x for x in run.edits.summaries if x.asked.strategy == place and x.asked.model == model
         ):
             if summary.ended is None:
                 continue
             last = summary.ended.attempts[-1].reply if summary.ended.attempts else None
             if last and last.error and last.error.is_context_overflow:
                 most = min(most, summary.asked.most_read // 3)
-            elif not summary.is_used and (summary.turn == run.turns or not run.has_overflowed):
+            elif not summary.is_used and (
+                summary.turn == run.spent.turns or not run.edits.has_overflowed
+            ):
                 return 0
         return most
 
 
-def _entries(lens: Lens) -> Iterator[_Shown]:
-    for run in lens.runs:
+def _entries(renderer: Renderer) -> Iterator[_Shown]:
+    for run in renderer.runs:
         entries = Transcript(run).entries()
-        for place in range(lens.summarised_in(run, entries), len(entries)):
+        for place in range(renderer.summarised_in(run, entries), len(entries)):
             entry, end = entries[place], Span(run.start.nonce, place + 1)
-            yield _Shown(entry, end, _size_of(lens, entry), run is lens.runs[-1])
+            yield _Shown(entry, end, _size_of(renderer, entry), run is renderer.runs[-1])
 
 
 def _size(parts: Parts) -> int:
     return sum(_MEDIA_SIZE if isinstance(part, Media) else len(part) for part in parts)
 
 
-def _size_of(lens: Lens, entry: Entry) -> int:
+def _size_of(renderer: Renderer, entry: Entry) -> int:
     match entry:
         case UserMessage():
-            return sum(_size([x.text, *x.media]) for x in read_history(lens.items(entry)))
+            return sum(_size([x.text, *x.media]) for x in read_history(renderer.items(entry)))
         case CallResults():
-            return sum(_size(told.parts) for _, told in lens.told(entry))
-    return _size(list(_lines(lens, entry)))
+            return sum(_size(told.parts) for _, told in renderer.results_of(entry))
+    return _size(list(_lines(renderer, entry)))
 
 
-def _lines(lens: Lens, entry: Entry) -> Iterator[str]:
+def _lines(renderer: Renderer, entry: Entry) -> Iterator[str]:
     match entry:
         case Earlier():
-            for message in read_history(lens.items(entry)):
+            for message in read_history(renderer.items(entry)):
                 calls = message.calls if message.role == "assistant" else ()
                 yield f"{message.role.capitalize()}: {message.text}"
                 yield from (f"Assistant calls {x.name}({json.dumps(x.arguments)})" for x in calls)
         case UserMessage():
-            for message in read_history(lens.items(entry)):
+            for message in read_history(renderer.items(entry)):
                 said = " ".join([message.text, *map(str, message.media)]).strip()
                 yield f"{'System' if entry.is_ours else 'User'}: {said}"
         case ModelTurn():
-            yield from [f"Assistant: {entry.text}"] * bool(entry.text)
+            if entry.text:
+                yield f"Assistant: {entry.text}"
             yield from (f"Assistant calls {x.name}({x.text})" for x in entry.reply.calls)
         case CallResults():
-            yield from (f"Result of {call.name}: {told.text}" for call, told in lens.told(entry))
+            yield from (
+                f"Result of {call.name}: {told.text}" for call, told in renderer.results_of(entry)
+            )

@@ -60,18 +60,22 @@ def refused(call: Call, told: ToolResult) -> ToolResult:
 
 
 def summary_for_model(summary: str, writes: Sequence[Call]) -> str:
-    """The writes come from the journal, since a summary that forgot one would invite a second."""
+    """Word a summary for the model, with the writes in the part that it stands for.
+
+    The writes come from the journal, since a summary that forgot one would invite a second.
+    """
     lines = [
         shortened(f"{call.name}({call.wire.text}): {_result(call, None).text}", _WRITE_LENGTH)
         for call in writes[-_MOST_WRITES_NAMED:]
     ]
     which = "The calls" if len(lines) == len(writes) else f"The latest of {len(writes)} calls"
-    named = [f"{which} in that part that may have changed something:", *lines] * bool(lines)
-    return "\n".join([_SUMMARY, summary, *named])
+    if lines:
+        lines.insert(0, f"{which} in that part that may have changed something:")
+    return "\n".join([_SUMMARY, summary, *lines])
 
 
 def _result(call: Call, limit: int | None) -> ToolResult:
-    if first := call.repeats:
+    if first := call.internal.repeats:
         arguments = json.dumps(first.arguments, ensure_ascii=False)
         told = (
             f"Not run again: this was done before, with the arguments {arguments}. "
@@ -86,8 +90,8 @@ def _result(call: Call, limit: int | None) -> ToolResult:
         state = "forbidden" if call.state == "contested" and error else call.state
         text = _WITHOUT_RESULT[state].format(error=error).strip()
         return ToolResult(call.wire, text, True, was_approved=was_approved)
-    text = call.note_for_model or _as_text(call.recorded_result)
-    data = call.recorded_result if limit is None or len(text) <= limit else None
+    text = call.internal.note_for_model or _as_text(call.internal.recorded_result)
+    data = call.internal.recorded_result if limit is None or len(text) <= limit else None
     return ToolResult(call.wire, shortened(text, limit), False, data, call.media, was_approved)
 
 

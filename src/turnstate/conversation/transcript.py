@@ -1,16 +1,17 @@
 """A run's transcript: who said what, read from the journal, in the same terms on every protocol."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from turnstate.conversation.phrases import repair_request, result_for_model
+from turnstate.conversation.phrases import NOT_ACCEPTED, repair_request, result_for_model
 from turnstate.journal import records as r
 from turnstate.journal.view_changes import OF_HISTORY, Place
 from turnstate.protocols.base import ToolResult
+from turnstate.protocols.history.messages import Message, MessageCall, read_history
 from turnstate.protocols.history.translation import Origin
-from turnstate.protocols.media import Parts
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.values import JSON
+from turnstate.protocols.values import JSON, copied
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 
@@ -72,7 +73,7 @@ _NO_REPLY, _NO_VERDICT = r.Replied(0, Reply(), ""), r.Checked([])
 
 
 class Transcript:
-    """It follows a run as that goes on, and reads each record once."""
+    """Follows a run as it goes on, and reads each record once."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -122,13 +123,13 @@ class Transcript:
                 self._entries.append(
                     UserMessage([request], is_ours=True, at=self._replied.at, place=self._place)
                 )
-            case r.Told():
+            case r.ServerWritesReported():
                 self._entries.append(
                     UserMessage(
                         [record.text], is_ours=True, at=self._run.start.at, place=self._place
                     )
                 )
-            case r.Heard():
+            case r.MessageReceived():
                 self._entries.append(
                     UserMessage(record.parts, at=record.at, id=record.id, place=self._place)
                 )
@@ -138,7 +139,10 @@ class Transcript:
         checked = self._checked
         replacement = checked.replacement if checked else None
         return ModelTurn(
-            *(replied.reply.saying(replacement).text, replied.reply, attempt.origin, replied.at),
+            replied.reply.saying(replacement).text,
+            replied.reply,
+            attempt.origin,
+            replied.at,
             is_rejected=bool(checked and checked.problems and not checked.lacks_only_evidence),
             due=self._due,
             is_replaced=replacement is not None,
@@ -158,3 +162,60 @@ def _opening_of(start: r.Started, origin: Origin) -> Iterator[Entry]:
         )
     if start.inherited and start.inherited.nudge:
         yield UserMessage([start.inherited.nudge], is_ours=True, at=start.at, place=place)
+
+
+def messages_up_to(run: Run) -> list[Message]:
+    """Return the messages from the conversation's first to the run's last."""
+    return [message for each in reversed(list(run.lineage())) for message in messages_of(each)]
+
+
+def messages_of(run: Run) -> Iterator[Message]:
+    for number, message in enumerate(_said_in(run)):
+        yield message if message.id else replace(message, id=f"{run.id}#{number}")
+
+
+def _said_in(run: Run) -> Iterator[Message]:
+    for entry in Transcript(run).entries():
+        match entry:
+            case Earlier():
+                yield from _with_repairs_marked(read_history(entry.items))
+            case UserMessage(parts=parts, is_ours=is_ours):
+                text = "\n\n".join(part for part in parts if isinstance(part, str))
+                media = [part for part in parts if isinstance(part, Media)]
+                if entry.as_sent:
+                    text, media = next((x.text, x.media) for x in read_history([entry.as_sent]))
+                yield Message(
+                    "system" if is_ours else "user",
+                    text,
+                    media,
+                    [],
+                    is_ours,
+                    run.id,
+                    entry.at,
+                    entry.id,
+                )
+            case ModelTurn():
+                calls = list(map(_shown, entry.due))
+                text = "" if entry.is_held_back else entry.text
+                yield Message("assistant", text, [], calls, entry.is_rejected, run.id, entry.at)
+            case CallResults():
+                for call, told in zip(entry.calls, entry.results, strict=True):
+                    at = call.path[-1].at
+                    yield Message(
+                        "tool", told.text, [*told.media], [_shown(call)], False, run.id, at
+                    )
+
+
+def _shown(call: Call) -> MessageCall:
+    result = receipt.result if (receipt := call.receipt) else None
+    return MessageCall(call.id, call.name, copied(call.wire.arguments), call.state, result)
+
+
+def _with_repairs_marked(messages: list[Message]) -> list[Message]:
+    """Mark turnstate's own requests, which a vendor's JSON shows only by their words."""
+    for place, message in enumerate(messages):
+        if message.role == "user" and message.text.startswith(NOT_ACCEPTED):
+            messages[place] = replace(message, role="system", is_internal=True)
+            if place and messages[place - 1].role == "assistant":
+                messages[place - 1] = replace(messages[place - 1], is_internal=True)
+    return messages

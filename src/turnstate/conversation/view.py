@@ -1,15 +1,159 @@
-"""The view: the transcript as a request sends it to the model."""
+"""The view: the transcript as a request sends it to one model, after compactions and mends."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from turnstate.conversation.lens import Lens
-from turnstate.conversation.transcript import ModelTurn, Transcript
-from turnstate.protocols.history.normalising import Normaliser
-from turnstate.protocols.history.translation import Origin
+from turnstate.conversation.phrases import compacted, refused, summary_for_model
+from turnstate.conversation.transcript import (
+    CallResults,
+    Earlier,
+    Entry,
+    ModelTurn,
+    Transcript,
+    UserMessage,
+)
+from turnstate.journal.view_changes import Mended, Place, Span
+from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.base import ToolResult
+from turnstate.protocols.faults import MendName
+from turnstate.protocols.history.mends import MENDS
+from turnstate.protocols.history.normalising import CARRY_ON, Normaliser
+from turnstate.protocols.history.translation import Origin, as_plain_call, plain_turn, translated
+from turnstate.protocols.reply import WireCall
 from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, elements_as_json
+from turnstate.run.call import Call
 from turnstate.run.state import Run
+
+
+class Renderer:
+    """Puts a conversation's entries in one model's format, with the run's edits so far."""
+
+    def __init__(self, run: Run, origin: Origin, *, trying: Mended | None = None) -> None:
+        self.origin, self.protocol = origin, PROTOCOLS[origin.protocol]
+        self.runs = list(run.lineage())[::-1]
+        self.shown_of: dict[str, int] = {}
+        """By call id, how many characters of a result are left."""
+        self.summary: str | None = None
+        self._span: Span | None = None
+        self._summarised_in = ""
+        self._mends: list[tuple[MendName, Collection[Place] | None]] = []
+        compaction = mend = None
+        for each in self.runs:
+            nonce = each.start.nonce
+            for number, (record, summary) in enumerate(each.edits.compactions):
+                compaction = nonce, number
+                self.shown_of |= record.results
+                if record.summarised:
+                    self.summary, self._span = summary, record.summarised
+                    self._summarised_in = nonce
+            if mends := each.mends_in_force:
+                self._take(mends)
+                mend = nonce, len(mends)
+        self._take([trying] if trying else [])
+        self.key: object = origin, compaction, mend
+        """The same for two renderers that show the same."""
+
+    def _take(self, mends: list[Mended]) -> None:
+        for mend in (mend for mend in mends if mend.reader in (None, self.origin)):
+            self._mends.append((mend.mend, None if mend.entries is None else set(mend.entries)))
+
+    @property
+    def alternates(self) -> bool:
+        """Whether the server wants the user and the model to speak in turn."""
+        return any(name == "alternate_roles" for name, _ in self._mends)
+
+    def _mends_of(self, entry: Entry) -> list[MendName]:
+        return [name for name, places in self._mends if places is None or entry.place in places]
+
+    @cached_property
+    def _wholly_summarised(self) -> dict[str, Run]:
+        nonces = [run.start.nonce for run in self.runs]
+        end = nonces.index(self._span.nonce) if self._span else 0
+        return dict(zip(nonces[:end], self.runs, strict=False))
+
+    def summarised_in(self, run: Run, entries: list[Entry]) -> int:
+        """Count the run's entries for which the summary stands."""
+        if self._span and self._span.nonce == run.start.nonce:
+            return self._span.entries
+        return len(entries) if run.start.nonce in self._wholly_summarised else 0
+
+    def shown(self, run: Run, entries: list[Entry]) -> list[Entry]:
+        """Return the entries that the model reads, with a summary in place of the oldest.
+
+        The words of the user whose task is at hand outlast a summary.
+        """
+        count = self.summarised_in(run, entries)
+        if not (self._span and self._span.nonce == run.start.nonce):
+            return entries[count:]
+        gone, is_at_hand = entries[:count], run.start.nonce == self._summarised_in
+        words = [x for x in gone if isinstance(x, UserMessage) and is_at_hand and not x.is_ours]
+        earlier = (
+            x for each in self._wholly_summarised.values() for x in Transcript(each).entries()
+        )
+        calls = (call for x in [*earlier, *gone] if isinstance(x, CallResults) for call in x.calls)
+        writes = [call for call in calls if call.effect != "read" and call.tries]
+        summary = UserMessage([summary_for_model(self.summary or "", writes)], is_ours=True)
+        return [*words, summary, *entries[count:]]
+
+    def results_of(self, entry: CallResults) -> Iterator[tuple[Call, ToolResult]]:
+        was_refused = "drop_refused" in self._mends_of(entry)
+        for call, told in zip(entry.calls, entry.results, strict=True):
+            told = refused(call, told) if was_refused else told
+            characters = self.shown_of.get(call.id)
+            yield call, told if characters is None else compacted(told, characters)
+
+    def items(self, entry: Entry) -> list[JSON]:
+        items = self._unmended(entry)
+        for name in self._mends_of(entry):
+            items = MENDS[name].change(items, self.protocol)
+        return items
+
+    def _unmended(self, entry: Entry) -> list[JSON]:
+        protocol = self.protocol
+        match entry:
+            case Earlier():
+                is_native = self.origin.is_like(entry.origin)
+                return entry.items if is_native else list(translated(entry.items, protocol))
+            case UserMessage(as_sent=as_sent) if as_sent:
+                # Only format 1 kept this, and there the run names its protocol.
+                return self._as_first_sent(as_sent)
+            case UserMessage():
+                return [protocol.user_message(*entry.parts)]
+            case ModelTurn() if self._is_native(entry):
+                return entry.reply.history
+            case ModelTurn():
+                turn = plain_turn(
+                    protocol, entry.text, list(map(_as_asked, entry.due, entry.reply.calls))
+                )
+                # Only its own server takes a history that ends in the middle of a turn.
+                if turn and entry.is_paused:
+                    return [*turn, protocol.user_message(CARRY_ON)]
+                return turn
+            case CallResults():
+                return self._results(entry)
+
+    def _as_first_sent(self, message: JSON) -> list[JSON]:
+        if self.origin.protocol == self.runs[0].start.protocol:
+            return [message]
+        return list(translated([message], self.protocol))
+
+    def _is_native(self, turn: ModelTurn) -> bool:
+        return not turn.is_replaced and self.origin.takes_as_it_is(turn.reply, turn.origin)
+
+    def _results(self, entry: CallResults) -> list[JSON]:
+        if not self._is_native(entry.turn):
+            told = (replace(x, call=_as_asked(call, x.call)) for call, x in self.results_of(entry))
+            return self.protocol.results(list(told))
+        results = [told for _, told in self.results_of(entry)]
+        if entry.as_sent and results == entry.results:
+            return entry.as_sent
+        return self.protocol.results(results)
+
+
+def _as_asked(call: Call, wire: WireCall) -> WireCall:
+    return as_plain_call(call.id, wire.name, wire.arguments)
 
 
 @dataclass
@@ -17,11 +161,11 @@ class _Rendered:
     """What a run adds to the history. A protocol may alter the latest items when it goes on."""
 
     key: object
-    """That of the lens."""
+    """The `key` of the renderer that made it."""
     settled: list[JSON]
     """The items before the run's prompt that no earlier run has settled."""
     open: list[JSON]
-    """Those from the latest prompt on."""
+    """The items from the latest prompt on."""
     normaliser: Normaliser | None = None
     """One that has read all the settled items so far. Only the latest run keeps it."""
 
@@ -37,11 +181,11 @@ class View:
     """
 
     def __init__(self, run: Run) -> None:
-        self._run, self._lens = run, (lens := Lens(run, run.origin))
+        self._run, self._renderer = run, (renderer := Renderer(run, run.origin))
         self._made_for = _edits_of(run)
         self._transcript = Transcript(run)
-        self._past = _rendered(lens, lens.runs[:-1])
-        self._items = _joined(lens, self._past, has_prompt=run.interrupts)
+        self._past = _rendered(renderer, renderer.runs[:-1])
+        self._items = _joined(renderer, self._past, has_prompt=run.has_new_input)
         self._entries_read: int | None = None
         self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
 
@@ -50,9 +194,9 @@ class View:
         return self._made_for != _edits_of(self._run)
 
     def items(self) -> list[JSON]:
-        entries, lens, read = self._transcript.entries(), self._lens, self._entries_read
-        for entry in lens.shown(self._run, entries) if read is None else entries[read:]:
-            self._items += lens.items(entry)
+        entries, renderer, read = self._transcript.entries(), self._renderer, self._entries_read
+        for entry in renderer.shown(self._run, entries) if read is None else entries[read:]:
+            self._items += renderer.items(entry)
             if isinstance(entry, ModelTurn):
                 self._up_to_latest_turn = len(self._items)
         self._entries_read = len(entries)
@@ -65,7 +209,7 @@ class View:
 
     @cached_property
     def _normaliser(self) -> Normaliser:
-        normaliser = Normaliser(self._lens.protocol, alternates=self._lens.alternates)
+        normaliser = Normaliser(self._renderer.protocol, alternates=self._renderer.alternates)
         if not self._past:
             return normaliser
         for rendered in reversed(self._past):
@@ -77,12 +221,12 @@ class View:
         return normaliser.copy()
 
     def encoded_past(self) -> tuple[list[JSON], list[bytes]]:
-        """The items that earlier runs have settled, and each run's as JSON."""
+        """Return the items that earlier runs have settled, and each run's as JSON."""
         parts = self._past
         return [item for part in parts for item in part.settled], [part.encoded for part in parts]
 
     def located(self, anchor: Anchor | None) -> Anchor | None:
-        """The anchor, with the number of items that the server holds."""
+        """Return the anchor, with the number of items that the server holds."""
         if anchor is None:
             return None
         self.items()
@@ -90,31 +234,37 @@ class View:
 
 
 def _edits_of(run: Run) -> object:
-    return run.origin, len(run.compactions), len(run.mends)
+    return run.origin, len(run.edits.compactions), len(run.edits.mends)
 
 
 def items_before(earlier: Run, origin: Origin, *, has_prompt: bool) -> list[JSON]:
-    """The history with which a run begins that follows `earlier`."""
-    lens = Lens(earlier, origin)
-    return _joined(lens, _rendered(lens, lens.runs), has_prompt=has_prompt)
+    """Return the history with which a run begins that follows `earlier`."""
+    renderer = Renderer(earlier, origin)
+    return _joined(renderer, _rendered(renderer, renderer.runs), has_prompt=has_prompt)
 
 
-def _joined(lens: Lens, past: list[_Rendered], *, has_prompt: bool) -> list[JSON]:
-    latest = lens.protocol.carried_over(past[-1].open, has_prompt=has_prompt) if past else []
+def _joined(renderer: Renderer, past: list[_Rendered], *, has_prompt: bool) -> list[JSON]:
+    latest = renderer.protocol.carried_over(past[-1].open, has_prompt=has_prompt) if past else []
     return [item for part in past for item in part.settled] + latest
 
 
-def _rendered(lens: Lens, runs: list[Run]) -> list[_Rendered]:
+def _rendered(renderer: Renderer, runs: list[Run]) -> list[_Rendered]:
     past: list[_Rendered] = []
     for run in runs:
-        if (rendered := run.rendered) is None or rendered.key != lens.key:
-            run.rendered = rendered = _render(lens, run, past[-1].open if past else [])
+        if (rendered := run.rendered) is None or rendered.key != renderer.key:
+            run.rendered = rendered = _render(renderer, run, past[-1].open if past else [])
         past.append(rendered)
     return past
 
 
-def _render(lens: Lens, run: Run, open_items: list[JSON]) -> _Rendered:
-    has_prompt = run.interrupts
-    before = lens.protocol.carried_over(open_items, has_prompt=has_prompt)
-    own = [item for x in lens.shown(run, Transcript(run).entries()) for item in lens.items(x)]
-    return _Rendered(lens.key, before, own) if has_prompt else _Rendered(lens.key, [], before + own)
+def _render(renderer: Renderer, run: Run, open_items: list[JSON]) -> _Rendered:
+    has_prompt = run.has_new_input
+    before = renderer.protocol.carried_over(open_items, has_prompt=has_prompt)
+    own = [
+        item for x in renderer.shown(run, Transcript(run).entries()) for item in renderer.items(x)
+    ]
+    return (
+        _Rendered(renderer.key, before, own)
+        if has_prompt
+        else _Rendered(renderer.key, [], before + own)
+    )

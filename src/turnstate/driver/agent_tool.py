@@ -11,8 +11,12 @@ from turnstate.errors import UsageError
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schema_dialects import for_any_server
 from turnstate.protocols.schemas import simplify
-from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
-from turnstate.run.answer.validation import Invalid, require_written_dates, validate
+from turnstate.run.answer.validation import (
+    Invalid,
+    require_written_dates,
+    validate,
+    with_usable_typed_dicts,
+)
 from turnstate.run.call import Call
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, ToolOptions, tool

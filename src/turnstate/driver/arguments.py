@@ -11,7 +11,7 @@ from turnstate.driver.creation import After, RunRequest
 from turnstate.driver.owner import Owner
 from turnstate.errors import USER_FAILURES, ToolError, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef
 from turnstate.journal.records import IfBusy
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.base import Protocol

@@ -7,25 +7,27 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from turnstate.conversation.inheritance import require_continuable, require_final, with_own_copy
 from turnstate.conversation.opening import (
     Opening,
     has_same_words,
     part_of,
+    require_continuable,
+    require_final,
     require_same_conversation,
     require_same_sender,
     start_record,
+    with_own_copy,
 )
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, UnknownRun, UsageError
+from turnstate.journal.call_events import block_in, have_changed
 from turnstate.journal.records import Started, StopTrigger
-from turnstate.journal.verdicts import block_in, have_changed
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run import effects as fx
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, WITHDRAWN
-from turnstate.run.plan import Outside, Plan
+from turnstate.run.plan import ParentPolicy, Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store, latest_step
 from turnstate.tools.declare import Context
@@ -55,7 +57,7 @@ class Parent:
     lease: Lease
     call: Call
     budget: fx.Budget
-    outside: Outside
+    parent_policy: ParentPolicy
     stopped: "asyncio.Future[StopTrigger]"
     tasks: tuple[str, ...]
     drops_files: bool

@@ -18,13 +18,11 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.call import Call
-from turnstate.run.calls.waiting import has_taken
-from turnstate.run.duty import require_same_duty
 from turnstate.run.folding import fold
-from turnstate.run.ledger.server_writes import accounts_of, waits_inside
+from turnstate.run.ledger import accounts_of, waits_inside
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import TAKE_OVER, require_task_files
-from turnstate.run.resuming.resumption import checked_events
+from turnstate.run.requirements import TAKE_OVER, require_compatible_agent, require_task_files
+from turnstate.run.resuming import checked_events, has_taken
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
 from turnstate.support.waiters import until_any
@@ -76,7 +74,7 @@ async def require_resumable(
             serving = inner.serving(inner_run)
             prepared = await serving.with_all_tools(await serving.connected())
             if not take_over:
-                require_same_duty(prepared.plan, inner_run)
+                require_compatible_agent(prepared.plan, inner_run)
             await require_resumable(
                 serving,
                 prepared.plan,
@@ -99,7 +97,7 @@ async def delegate(
             inner = _inner_runtime(runtime, call) or runtime.standing_in_for(
                 fold(await runtime.store.read(call.inner_run_id))
             )
-            owner = owner_for(replace(inner, outer_hooks=order.outside.hooks))
+            owner = owner_for(replace(inner, outer_hooks=order.parent_policy.hooks))
             run = await _advance(owner, order, runtime.toolbox.local.get(call.name))
             # A doubt that a late result has just cleared up only needs another resume.
             if run.kind == "final" or run.waiting:
@@ -112,14 +110,14 @@ async def delegate(
             if parent.stopped.done():
                 order = replace(order, is_stopping=True)
         except UnknownRun:
-            waits = call.inner_waits or ()
+            waits = call.internal.inner_waits or ()
             if order.is_stopping and all(x.state == "awaiting_approval" for x in waits):
                 return c.Errored(call.id, "It was stopped, and has no run.")
             return c.Interrupted(call.id, "Its run is not in the store, and may have been deleted.")
         except UsageError as error:
             warn("inner_run_refused", error, run_id=parent.start.run_id, call_id=call.id)
-            if call.inner_waits and not order.is_stopping:
-                return c.InnerWaits(call.id, str(error), waits=call.inner_waits)
+            if call.internal.inner_waits and not order.is_stopping:
+                return c.InnerWaits(call.id, str(error), waits=call.internal.inner_waits)
             return c.Interrupted(call.id, str(error))
         is_free = runtime.store.until(
             parent.start.conversation_id, lambda runs: not runs.has_owner(call.inner_run_id)
@@ -131,15 +129,15 @@ async def _advance(owner: InnerOwner, order: fx.Delegate, tool: object) -> Run:
     call = order.call
     if order.is_stopping:
         run = await owner.cancel(call.inner_run_id)
-        verdicts = [x for x in call.forwarded if x.answers != "awaiting_approval"]
+        verdicts = [x for x in call.internal.forwarded if x.answers != "awaiting_approval"]
         is_news = run.kind != "final" and not all(has_taken(run, x) for x in verdicts)
         return await owner.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
-    if call.inner_waits is None or call.path[-1].trigger == "start":
+    if call.internal.inner_waits is None or call.path[-1].trigger == "start":
         if not isinstance(tool, AgentTool):
             raise UsageError(f"{call.name} was an agent and no longer is.")
         return await owner.start(RunRequest(Opening([tool.prompt_for(call)]), call.inner_run_id))
-    return await owner.resume(call.inner_run_id, call.forwarded)
+    return await owner.resume(call.inner_run_id, call.internal.forwarded)
 
 
 def _may_have_had_effects(run: Run) -> bool:

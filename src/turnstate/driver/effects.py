@@ -131,7 +131,7 @@ class Effects:
                 self._spawn(partial(self._delegate, effect), call.id)
             case fx.Reconcile(call=call) if self.events.stopped.done():
                 # The stop may have been dealt with already, and then nothing else would report.
-                unasked = c.FoundNothing(call.id, is_still_running=call.is_still_running)
+                unasked = c.FoundNothing(call.id, is_still_running=call.internal.is_still_running)
                 self.events.put(unasked)
             case fx.Reconcile(call=call):
                 tool, limit = self._tool(call), self._plan.limits.result_bytes

@@ -11,13 +11,13 @@ from turnstate.driver.presence import next_news, presence_in
 from turnstate.driver.results import result_in_place_of
 from turnstate.errors import StoreError
 from turnstate.journal import call_events as c
-from turnstate.journal.records import Heard, Letter, Record, Started, Transition
+from turnstate.journal.records import Letter, MessageReceived, Record, Started, Transition
 from turnstate.run.decide import decide
-from turnstate.run.duty import may_take_in
 from turnstate.run.effects import AwaitKey, Effect
 from turnstate.run.events import Event, LateResult, Stop
 from turnstate.run.folding import rewind
 from turnstate.run.plan import Plan
+from turnstate.run.requirements import may_take_in
 from turnstate.run.state import Run
 from turnstate.store.base import (
     EarlierKeys,
@@ -103,8 +103,8 @@ def _rests_on_ledger(record: Record) -> bool:
     return isinstance(record, Transition) and record.call_id is not None
 
 
-def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[Heard]:
-    sent = (x for x in inbox.values() if isinstance(x, Heard))
+def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[MessageReceived]:
+    sent = (x for x in inbox.values() if isinstance(x, MessageReceived))
     return sorted(
         (x for x in sent if x.sent_as is None or may_take_in(run, x.sent_as)), key=lambda x: x.at
     )

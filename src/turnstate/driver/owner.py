@@ -10,8 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnstate.conversation.compaction import text_to_summarise
-from turnstate.conversation.inheritance import holder_after, inheritance
-from turnstate.conversation.opening import Identity, Opening
+from turnstate.conversation.opening import Identity, Opening, active_agent_after, inheritance
 from turnstate.driver import results
 from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
 from turnstate.driver.delegation import delegate, require_resumable
@@ -22,7 +21,7 @@ from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
 from turnstate.journal.call_events import CallEvent, Decision
 from turnstate.journal.ledger import UNREAD, Ledger
-from turnstate.journal.records import Heard, Record, Started, Transition
+from turnstate.journal.records import MessageReceived, Record, Started, Transition
 from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAttempt
 from turnstate.observe.log import log_transitions
 from turnstate.observe.tracing import RunTrace, start_trace
@@ -30,16 +29,18 @@ from turnstate.observe.viewer import Viewer
 from turnstate.protocols.base import Reader
 from turnstate.run import effects as fx
 from turnstate.run import events as e
-from turnstate.run.calls.waiting import events_for, still_fitting
-from turnstate.run.duty import duty_of, require_same_agent, require_same_duty
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Sender, Verdict
 from turnstate.run.plan import Plan
-from turnstate.run.resuming.compatibility import (
+from turnstate.run.requirements import (
     TAKE_OVER,
+    require_compatible_agent,
+    require_same_agent,
     require_same_protocol,
     require_task_files,
+    requirements_of,
 )
+from turnstate.run.resuming import events_for, still_fitting
 from turnstate.run.state import Run
 from turnstate.store.base import Lease
 from turnstate.store.line import Activities, ending_when_heard
@@ -244,7 +245,7 @@ class Owner:
         if start is None:
             return await self.resume(lease.run_id, ())
         async with self._holding(run := fold([start]), lease):
-            if run.holder:
+            if run.active_agent:
                 prepared = await self._prepare(self._runtime.serving(run), None, lease)
             event = e.Stop(self._stopped.result()) if self._stopped.done() else e.Begin()
             await self._drive_on(prepared, run, lease, event)
@@ -350,7 +351,7 @@ class Owner:
         if run.kind != "final" and parent and not self._parent:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
         if not self._take_over:
-            require_same_duty(plan, run)
+            require_compatible_agent(plan, run)
         if run.kind != "final":
             require_same_protocol(plan, run)
         events_for(run, decisions)
@@ -410,7 +411,7 @@ class Owner:
             verdict = await self._wait_for_turn(run, lease, message)
             if verdict and verdict.state == "at_front":
                 earlier = await self._store.earlier(run.id)
-                serving = self._runtime.held_by(holder_after(self._runtime.plan, earlier))
+                serving = self._runtime.held_by(active_agent_after(self._runtime.plan, earlier))
                 prepared = await self._prepare(serving, None, lease)
             if verdict is None or (verdict.state == "at_front" and self._stopped.done()):
                 await self._drive_stop(run, lease)
@@ -423,8 +424,10 @@ class Owner:
         if verdict.refusal:
             raise verdict.refusal
         if verdict.state == "at_front":
-            inherited, duty = inheritance(prepared.plan, run.start, earlier)
-            await self._drive_on(prepared, run, lease, e.Admit(inherited, duty, self._drops_files))
+            inherited, requirements = inheritance(prepared.plan, run.start, earlier)
+            await self._drive_on(
+                prepared, run, lease, e.Admit(inherited, requirements, self._drops_files)
+            )
 
     async def _wait_for_turn(self, run: Run, lease: Lease, message: LineMessage) -> Verdict | None:
         """Do what `line.yaml` says until the message's wait is over. Return None for a stop."""
@@ -539,7 +542,7 @@ class Owner:
     async def _follow_receiver(self, message_id: str, receiver: str) -> Run:
         """Follow the run that a message was left with, and then its own if it was not heard."""
         run = await self._follow(receiver)
-        heard = (record.id for record in run.journal if isinstance(record, Heard))
+        heard = (record.id for record in run.journal if isinstance(record, MessageReceived))
         if run.kind != "final" or message_id in heard:
             return run
         return await self._follow(message_id, is_own=True)
@@ -627,11 +630,13 @@ class Owner:
         if (parent := self._parent) is None:
             return prepared
         limits = prepared.plan.limits.within(parent.budget.total_tokens, parent.budget.cost)
-        return replace(prepared, plan=replace(prepared.plan, limits=limits, outside=parent.outside))
+        return replace(
+            prepared, plan=replace(prepared.plan, limits=limits, parent_policy=parent.parent_policy)
+        )
 
     def _seconds_left(self, run: Run | None) -> float | None:
         limit = self._runtime.plan.limits.seconds
-        return limit and limit - self._preparing_seconds - (run.worked_seconds if run else 0)
+        return limit and limit - self._preparing_seconds - (run.spent.seconds if run else 0)
 
     def _resume_event(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> e.Resume:
         late_news = self._runtime.tools.late_news(run)
@@ -651,8 +656,12 @@ class Owner:
             # The stop may have ended a call that one of them was for.
             posted = await results.posted(runtime, run) if posted else []
         if not run.is_over:
-            duty = duty_of(prepared.plan, run.duty, has_deps=self._deps is not None)
-            event = replace(self._resume_event(run, lease, [*decisions, *posted]), duty=duty)
+            requirements = requirements_of(
+                prepared.plan, run.requirements, has_deps=self._deps is not None
+            )
+            event = replace(
+                self._resume_event(run, lease, [*decisions, *posted]), requirements=requirements
+            )
             await self._drive_on(prepared, run, lease, event)
 
     async def _with_early_results(self, run: Run) -> Run:
@@ -756,7 +765,7 @@ class Owner:
             lease,
             order.call,
             order.budget,
-            order.outside,
+            order.parent_policy,
             self._stopped,
             run.tasks,
             self._drops_files,

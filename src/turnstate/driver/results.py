@@ -12,18 +12,17 @@ from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.call_events import Decision, Delivery, Returned
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef, Decision, Delivery, Returned
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.records import Posted
 from turnstate.run import events as e
 from turnstate.run.call import Call, as_call, wait_for_server
-from turnstate.run.calls.waiting import events_for, has_taken
-from turnstate.run.duty import require_same_duty
 from turnstate.run.events import Event, Waited
 from turnstate.run.folding import fold
-from turnstate.run.hooks import Hook
-from turnstate.run.ledger.settling import Doubted, entry_meant_by, require_same_result, settled
+from turnstate.run.ledger import Doubted, entry_meant_by, require_same_result, settled
+from turnstate.run.plan import Hook
+from turnstate.run.requirements import require_compatible_agent
+from turnstate.run.resuming import events_for, has_taken
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, LedgerMoved, Posting, Store
 from turnstate.support.logs import warn
@@ -75,7 +74,7 @@ async def received(
         run = fold(await store.read(run_id))
         # Another agent would lack the hooks, and its result may be stored before any other check.
         if not take_over:
-            require_same_duty(runtime.serving(run).plan, run)
+            require_compatible_agent(runtime.serving(run).plan, run)
         if has_settlements:
             screen = partial(_screened_for_ledger, runtime, run, deps)
             decisions = await settle_in_ledger(runtime, run, decisions, screen)

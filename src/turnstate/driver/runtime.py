@@ -13,11 +13,9 @@ from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.acceptance import ReceiptCheck
-from turnstate.run.hooks import Hook
 from turnstate.run.machines import load_machine
-from turnstate.run.plan import Plan
+from turnstate.run.plan import Hook, Plan, Summarise
 from turnstate.run.state import Run
-from turnstate.run.strategies import Summarise
 from turnstate.store.base import Store
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.summaries import RunSummary
@@ -124,7 +122,7 @@ class Runtime:
 
     def serving(self, run: Run) -> "Runtime":
         """The agent and the model whose turn it is. A deployment may have changed the models."""
-        holder, rank = run.next_server
+        holder, rank = run.next_agent_and_rank
         agent = self.team.get(holder or "", self)
         models = [agent, *agent.fallbacks]
         chosen = models[min(rank, len(models) - 1)]
@@ -170,8 +168,10 @@ class Runtime:
     def needs_deps_for(self, run: Run) -> bool:
         """Whether the run had deps, and something here can read them."""
         # A journal of format 1 does not say, so there the tools' types have to.
-        needs_them = Runtime._reads_deps if run.duty else Runtime._needs_deps
-        return (not run.duty or run.duty.has_deps) and any(map(needs_them, self.everyone()))
+        needs_them = Runtime._reads_deps if run.requirements else Runtime._needs_deps
+        return (not run.requirements or run.requirements.has_deps) and any(
+            map(needs_them, self.everyone())
+        )
 
     def require_deps(self, run: Run) -> None:
         """Refuse to go on without the run's deps, which would spend its approvals on failures."""
@@ -189,7 +189,7 @@ class Runtime:
             self.instructions is not None
             or any(kind is not NoneType for kind in self._deps_types())
             or any(not isinstance(check, ReceiptCheck) for check in self.plan.done_when)
-            or any(not isinstance(check, ReceiptCheck) for check in self.plan.team.holders_checks)
+            or any(not isinstance(check, ReceiptCheck) for check in self.plan.team.active_checks)
             or any(hook.takes_context and hook.point != "on_prompt" for hook in self.plan.hooks.all)
         )
 

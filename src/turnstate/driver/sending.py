@@ -10,11 +10,11 @@ from turnstate.conversation.opening import Opening
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import Blocked, RunBusy, UnknownRun, UsageError
-from turnstate.journal.records import Heard
-from turnstate.journal.verdicts import block_in
-from turnstate.run.duty import require_same_agent, require_same_hooks
+from turnstate.journal.call_events import block_in
+from turnstate.journal.records import MessageReceived
 from turnstate.run.folding import fold
 from turnstate.run.line import TAKEN_IN, WITHDRAWN
+from turnstate.run.requirements import require_same_agent, require_same_hooks
 from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.line import Activities
@@ -41,20 +41,20 @@ async def send(
     if block := block_in(opening.verdicts):
         raise Blocked(block.reason) from block.exception
     name = f"{run.id}+{message_id or uuid.uuid4().hex[:12]}"
-    message = Heard(name, time.time(), list(opening.parts), opening.verdicts)
+    message = MessageReceived(name, time.time(), list(opening.parts), opening.verdicts)
     await runtime.store.post(run.id, name, message)
     if message_id:
         await _require_same_text(runtime.store, run, message)
     return name
 
 
-async def _require_same_text(store: Store, run: Run, message: Heard) -> None:
+async def _require_same_text(store: Store, run: Run, message: MessageReceived) -> None:
     # The inbox first, since a message moves from there into the journal.
     waiting = (await store.inbox(run.id)).values()
     stored = [*waiting, *run.journal]
     with suppress(UnknownRun):  # The memory store has forgotten the run since.
         stored += await store.read(run.id, len(run.journal))
-    for first in (x for x in stored if isinstance(x, Heard) and x.id == message.id):
+    for first in (x for x in stored if isinstance(x, MessageReceived) and x.id == message.id):
         if first.parts != message.parts:
             raise UsageError("That message_id was sent with another text. Choose a new one.")
 

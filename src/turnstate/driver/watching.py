@@ -10,8 +10,7 @@ from turnstate.driver.owner import Owner, keep_alive
 from turnstate.driver.presence import LocalOwner, next_news, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UnknownRun
-from turnstate.journal.call_events import InnerWaits, Wait
-from turnstate.journal.call_refs import CallRef
+from turnstate.journal.call_events import CallRef, InnerWaits, Wait
 from turnstate.journal.records import Record, Transition
 from turnstate.observe.events import Progress
 from turnstate.observe.viewer import Viewer
@@ -160,7 +159,7 @@ class _Follower:
         return await self._store.read(self._run_id, known)
 
     async def _show_inner(self, call: Call, until: list[Wait] | None = None) -> None:
-        if not (call.terms.delegates and call.tries):
+        if not (call.spec.delegates and call.tries):
             return
         if call.id not in self._inner:
             viewer = self._viewer.for_inner_run(call.id, None)

@@ -1,26 +1,85 @@
-"""The records of what happens to a tool call. Each is a trigger of `call.yaml`."""
+"""The records of what happens to a tool call, and their parts. Each is a trigger of `call.yaml`."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal, Self
 
 import pydantic
 
-from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import Effect, Evidence, ExactNumber, Receipt
-from turnstate.journal.rulings import BrokenRule
+from turnstate.journal.ledger import Effect, Evidence, ExactNumber, Receipt
 from turnstate.journal.tags import from_data, tagged
-from turnstate.journal.verdicts import HookVerdict
+from turnstate.journal.task_records import BrokenRule
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON, Object
+
+_TEXT = re.compile(r"(.*?)(?:\.([2-9]|[1-9][0-9]{1,8}))?", re.DOTALL)
+
+Point = Literal["on_prompt", "before_call", "after_call", "on_answer"]
 
 CONFIRMED = "A person confirmed that this call succeeded."
 """What the model is told in place of a result that nobody has."""
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class CallRef:
+    """The name by which a person approves or settles a call, such as `1a2b-3/4c5d-1.2`."""
+
+    path: tuple[str, ...]
+    """Call ids, from one of this run's calls down through the inner runs that it started."""
+    round: int = 1
+    """It goes up each time that the call is tried or asked about again, so no old word counts."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = _TEXT.fullmatch(text)
+        assert found, "every text fits"
+        return cls(tuple(found[1].split("/")), int(found[2] or 1))
+
+    def __str__(self) -> str:
+        path = "/".join(self.path)
+        return path if self.round == 1 else f"{path}.{self.round}"
+
+    @property
+    def is_inner(self) -> bool:
+        return len(self.path) > 1
+
+    def inside(self, outer_call_id: str) -> "CallRef":
+        """Return the same call, as the outer run names it."""
+        return CallRef((outer_call_id, *self.path), self.round)
+
+    def inner(self) -> "CallRef":
+        """Return the same call, as the inner run names it."""
+        return CallRef(self.path[1:], self.round)
+
+
+@dataclass(frozen=True, slots=True)
+class HookVerdict:
+    """What one hook made of a prompt, a call, a result or an answer."""
+
+    hook: str
+    """The name of its class."""
+    point: Point
+    """The method that was asked."""
+    verdict: Literal["passed", "replaced", "blocked"]
+    reason: str = ""
+    """Why it blocked."""
+    exception: BaseException | None = field(default=None, compare=False, repr=False)
+    """What a hook that failed raised. It is there only in the process that asked."""
+
+
+def block_in(verdicts: Sequence[HookVerdict]) -> HookVerdict | None:
+    return next((x for x in verdicts if x.verdict == "blocked"), None)
+
+
+def have_changed(verdicts: Sequence[HookVerdict]) -> bool:
+    return any(x.verdict != "passed" for x in verdicts)
+
+
+@dataclass(frozen=True, slots=True)
+class CallSpec:
     """What follows for a call from its tool and its arguments."""
 
     effect: Effect | None
@@ -55,7 +114,7 @@ class Wait:
     state: str
     """`awaiting_approval`, `awaiting_result` or `unknown`."""
     wire: WireCall
-    terms: Terms
+    terms: CallSpec
     error: str | None
     tries: int
     broken_rules: list[BrokenRule] = field(default_factory=list)
@@ -107,7 +166,6 @@ class Finding(CallEvent):
 
 
 @tagged("returned")
-@dataclass(frozen=True, slots=True)
 class Returned(WithResult):
     """The tool returned."""
 
@@ -115,7 +173,6 @@ class Returned(WithResult):
 
 
 @tagged("declined")
-@dataclass(frozen=True, slots=True)
 class Declined(WithoutResult):
     """The tool said that this try had no effect."""
 
@@ -123,7 +180,6 @@ class Declined(WithoutResult):
 
 
 @tagged("errored")
-@dataclass(frozen=True, slots=True)
 class Errored(WithoutResult):
     """The tool reported an error, possibly after some effect."""
 
@@ -131,7 +187,6 @@ class Errored(WithoutResult):
 
 
 @tagged("interrupted")
-@dataclass(frozen=True, slots=True)
 class Interrupted(WithoutResult):
     """The tool raised, timed out or was stopped."""
 
@@ -140,7 +195,6 @@ class Interrupted(WithoutResult):
 
 
 @tagged("withheld")
-@dataclass(frozen=True, slots=True)
 class Withheld(CallEvent):
     """A stop came while the start was being recorded, so the tool was not called."""
 
@@ -148,7 +202,6 @@ class Withheld(CallEvent):
 
 
 @tagged("owner_lost")
-@dataclass(frozen=True, slots=True)
 class OwnerLost(WithoutResult):
     """The run has a new owner, who found the call under way."""
 
@@ -157,7 +210,6 @@ class OwnerLost(WithoutResult):
 
 
 @tagged("thread_ended")
-@dataclass(frozen=True, slots=True)
 class ThreadEnded(CallEvent):
     """A new owner found that the thread which outlasted the call is gone."""
 
@@ -165,7 +217,6 @@ class ThreadEnded(CallEvent):
 
 
 @tagged("approved")
-@dataclass(frozen=True, slots=True)
 class Approved(CallEvent):
     """A person allowed the call."""
 
@@ -173,29 +224,26 @@ class Approved(CallEvent):
 
 
 @tagged("edited")
-@dataclass(frozen=True, slots=True)
 class Edited(CallEvent):
     """A person allowed the call with other arguments."""
 
     trigger = "edit"
     arguments: Object
-    terms: Terms | None = None
+    terms: CallSpec | None = None
     """Filled in by the run whose call it is."""
 
 
 @tagged("screened")
-@dataclass(frozen=True, slots=True)
 class Screened(CallEvent):
     """The hooks let the call go ahead."""
 
     trigger = "passed"
     verdicts: list[HookVerdict]
-    terms: Terms | None = None
+    terms: CallSpec | None = None
     """Set if they have changed its arguments."""
 
 
 @tagged("call_blocked")
-@dataclass(frozen=True, slots=True)
 class CallBlocked(WithoutResult):
     """A hook stopped the call."""
 
@@ -203,7 +251,6 @@ class CallBlocked(WithoutResult):
 
 
 @tagged("deferred")
-@dataclass(frozen=True, slots=True)
 class WasDeferred(CallEvent):
     """The tool said that its result will come from outside."""
 
@@ -212,7 +259,6 @@ class WasDeferred(CallEvent):
 
 
 @tagged("delivered")
-@dataclass(frozen=True, slots=True)
 class Delivered(WithResult):
     """The result came from outside."""
 
@@ -220,7 +266,6 @@ class Delivered(WithResult):
 
 
 @tagged("failed_outside")
-@dataclass(frozen=True, slots=True)
 class FailedOutside(WithoutResult):
     """Word came from outside that the call had no effect."""
 
@@ -228,7 +273,6 @@ class FailedOutside(WithoutResult):
 
 
 @tagged("expired")
-@dataclass(frozen=True, slots=True)
 class Expired(WithoutResult):
     """The deadline for a result from outside has passed."""
 
@@ -237,7 +281,6 @@ class Expired(WithoutResult):
 
 
 @tagged("denied")
-@dataclass(frozen=True, slots=True)
 class Denied(WithoutResult):
     """A person said no."""
 
@@ -245,7 +288,6 @@ class Denied(WithoutResult):
 
 
 @tagged("superseded")
-@dataclass(frozen=True, slots=True)
 class Superseded(WithoutResult):
     """The conversation went on while the call waited for approval."""
 
@@ -254,7 +296,6 @@ class Superseded(WithoutResult):
 
 
 @tagged("found_applied")
-@dataclass(frozen=True, slots=True)
 class FoundApplied(WithResult):
     """A reconciler or a person found that the call had its effect."""
 
@@ -262,7 +303,6 @@ class FoundApplied(WithResult):
 
 
 @tagged("found_not_applied")
-@dataclass(frozen=True, slots=True)
 class FoundNotApplied(Finding):
     """A reconciler or a person found that the call had no effect."""
 
@@ -270,7 +310,6 @@ class FoundNotApplied(Finding):
 
 
 @tagged("found_nothing")
-@dataclass(frozen=True, slots=True)
 class FoundNothing(Finding):
     """The reconciler could not tell."""
 
@@ -278,7 +317,6 @@ class FoundNothing(Finding):
 
 
 @tagged("key_claimed")
-@dataclass(frozen=True, slots=True)
 class KeyClaimed(CallEvent):
     """The call that it waited for, which had the same business key, has ended."""
 
@@ -286,7 +324,6 @@ class KeyClaimed(CallEvent):
 
 
 @tagged("key_taken")
-@dataclass(frozen=True, slots=True)
 class KeyTaken(CallEvent):
     """Another call has used the business key, and this is its receipt."""
 
@@ -295,7 +332,6 @@ class KeyTaken(CallEvent):
 
 
 @tagged("key_in_doubt")
-@dataclass(frozen=True, slots=True)
 class KeyInDoubt(CallEvent):
     """Another call has the business key, or may have, and there is no receipt to give."""
 
@@ -306,7 +342,6 @@ class KeyInDoubt(CallEvent):
 
 
 @tagged("inner_waits")
-@dataclass(frozen=True, slots=True)
 class InnerWaits(WithoutResult):
     """The agent behind the call waits for word from outside."""
 
@@ -339,7 +374,6 @@ class Decision:
 
 
 @tagged("forwarded")
-@dataclass(frozen=True, slots=True)
 class Forwarded(CallEvent):
     """The inner run is resumed, with these decisions."""
 

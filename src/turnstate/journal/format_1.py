@@ -6,8 +6,8 @@ One record stays one record, so positions in a journal hold. No class of today i
 from collections.abc import Callable
 from dataclasses import asdict
 
-from turnstate.journal.call_refs import CallRef
-from turnstate.journal.receipts import with_times_in_utc
+from turnstate.journal.call_events import CallRef
+from turnstate.journal.ledger import with_times_in_utc
 from turnstate.protocols.values import Object
 
 _SAME_FIELDS = {

@@ -1,20 +1,25 @@
-"""A conversation's ledger: every call that was started in it, and what is known of its effect.
+"""A conversation's ledger: every call that was started in it, its effect, and its receipt.
 
-Facts, machines' states, business keys and audits are all folds of it.
+Facts, machines' states, business keys and audits are all folds of the ledger.
 """
 
 import json
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from rpds import HashTrieMap
 
-from turnstate.journal.call_refs import short_id
-from turnstate.journal.receipts import Effect, ExactNumber, Receipt
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, copied
+
+Effect = Literal["read", "idempotent", "write"]
+
+
+_TIME_WITH_OFFSET = re.compile(r'"(\d{4}-\d\d-\d\dT[\d:.]+[+-]\d\d:\d\d)"')
 
 T = TypeVar("T")
 
@@ -27,6 +32,65 @@ Status = Literal["started", "succeeded", "errored", "failed", "void", "repeated"
 - `void`: it had no effect, and counts for nothing.
 - `repeated`: it did not run, and its task takes an earlier call's receipt for its own.
 """
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Evidence that a call succeeded. `arguments` and `result` are JSON data."""
+
+    id: str
+    """The id of the call."""
+    name: str
+    """The name of the tool."""
+    arguments: Object
+    result: JSON
+    effect: Effect
+    key: str | None = None
+    """The business key of a tool that is declared `once`."""
+    on_server: bool = False
+    """Whether the provider ran the tool."""
+    validated: Object | None = field(default=None, repr=False)
+    """Format 2 kept here the arguments that validation had changed."""
+
+    def copy(self) -> "Receipt":
+        """Return a receipt whose data can be changed without changing the original."""
+        return replace(self, arguments=copied(self.arguments), result=copied(self.result))
+
+
+@dataclass(frozen=True, slots=True)
+class ExactNumber:
+    """A decimal in a call's arguments that has more digits than a float."""
+
+    path: list[str | int]
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """Format 2's copy of a receipt for the rules, with the arguments that the tool was given."""
+
+    receipt: Receipt
+    at: float
+    given: Object | None = None
+
+
+def with_times_in_utc(key: str) -> str:
+    """Rewrite a business key's JSON text, so that one instant is always written the same way."""
+
+    def in_utc(found: re.Match[str]) -> str:
+        try:
+            instant = datetime.fromisoformat(found[1]).astimezone(UTC)
+        except (ValueError, OverflowError):
+            return found[0]
+        return f'"{instant.isoformat().removesuffix("+00:00")}Z"'
+
+    return _TIME_WITH_OFFSET.sub(in_utc, key)
+
+
+def short_id(entry_id: str) -> str:
+    """Return the id by which people know a call, from the one that it has in the ledger."""
+    nonce, _, number = entry_id.rpartition("-")
+    return f"{nonce[:8]}-{number}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +161,7 @@ class Entry:
 
     @property
     def receipt(self) -> Receipt:
-        """With the arguments that the tool was given. Its data is the ledger's own."""
+        """Its receipt, with the arguments that the tool was given. The data is the ledger's own."""
         content = self.content
         (result,) = content.result or (None,)
         is_on_server = self.server_id is not None
@@ -113,7 +177,7 @@ class Entry:
 
     @property
     def signatures(self) -> list[tuple[str, str]]:
-        """One is shared with each call to the same tool with the same arguments."""
+        """A pair for each name, shared by all calls to the same tool with the same arguments."""
         arguments = json.dumps(self.content.arguments, sort_keys=True)
         return [(name, arguments) for name in self.names]
 
@@ -203,14 +267,14 @@ class Ledger:
         return ledger
 
     def with_missing(self, other: "Ledger") -> "Ledger":
-        """Add what another store's ledger knows, and this one does not."""
+        """Add the entries and endings that only another store's ledger knows."""
         if self._includes(other):
             return self
         news = (x for x in other.entries() if _is_news(x, self.get(x.id)))
         return self.with_changes(replace(entry, run_id=None, claims=None) for entry in news)
 
     def _includes(self, other: "Ledger") -> bool:
-        """Whether it is that very ledger, or was made from it."""
+        """Whether the ledger is `other`, or was made from it."""
         later = islice(self._back_to(None), max(0, self.length - other.length), None)
         return other._latest is None or next(later, None) is other._latest
 

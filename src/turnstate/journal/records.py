@@ -2,35 +2,81 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
-from turnstate.journal.call_events import CallEvent, Decision, Terms
-from turnstate.journal.ledger import LedgerInMemory
-from turnstate.journal.rulings import (
-    NotFollowed,
-    Ruled,
-    StatesDoubted,
-    StatesRefolded,
-    TaskDrawn,
-    TaskMoved,
-    TasksChanged,
-)
+from turnstate.journal.call_events import CallEvent, CallSpec, Decision, HookVerdict, block_in
+from turnstate.journal.ledger import Evidence, Ledger, LedgerInMemory, Receipt
 from turnstate.journal.tags import tagged
-from turnstate.journal.verdicts import HookVerdict, block_in
+from turnstate.journal.task_records import TaskRecord, TaskStart
 from turnstate.journal.view_changes import ViewChange
 from turnstate.machine.spec import Kind
+from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, Object
 
 StopTrigger = Literal["cancel", "deadline"]
 IfBusy = Literal["wait", "reject", "replace", "steer"]
 
 
-@tagged("started")
 @dataclass(frozen=True, slots=True)
+class RequiredReceipt:
+    """A receipt without which the run cannot be `completed`."""
+
+    tool: str
+    on_server: bool = False
+    conditions: int = 0
+    """How many of the checks for this tool have a `where`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Requirements:
+    """Which agent a run belongs to, and the receipts, deps and hooks that it needs."""
+
+    agent: str | None = None
+    owed: list[RequiredReceipt] = field(default_factory=list)
+    has_deps: bool = False
+    hooks: list[str] = field(default_factory=list)
+    """Each as `CLASS.METHOD`."""
+    holders: "Requirements | None" = None
+    """The requirements of the agent that has been handed the conversation, while it has it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inheritance:
+    """What a run takes over from the one before it. What was said stays in that run's journal."""
+
+    after: str | None = None
+    nudge: str | None = None
+    """What turnstate says in place of a prompt, to carry on a task after an answer."""
+    is_same_task: bool = False
+    states: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    """Format 2 copied those of the machines that carry on, by machine and key."""
+    container: str | None = None
+    tuning: Tuning = field(default_factory=Tuning)
+    anchor: Anchor | None = None
+    is_ahead_of_anchor: bool = False
+    origin: Origin | None = None
+    """The model that last read the conversation, unless it is the one that the run names."""
+    holder: str | None = None
+    """The agent to which the conversation has been handed."""
+    receipts: list[Receipt] = field(default_factory=list)
+    """The receipts of the task so far, if the earlier run is not in the same store."""
+    done_once: list[Receipt] = field(default_factory=list)
+    errored: list[str] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    """Formats 1 and 2 made these three copies. The migration has entered them in the ledger."""
+    task: str | None = None
+    """The id of the task that carries on, if the earlier run is not in the same store."""
+    ledger: Ledger | None = field(default=None, compare=False, repr=False)
+    """For the store to enter: that of the earlier run, if it is not in the same store."""
+    earlier: Any = field(default=None, compare=False, repr=False)
+    """The earlier run itself, folded. The store puts it here when it reads this one."""
+
+
+@tagged("started")
 class Started:
     at: float
     run_id: str
@@ -50,6 +96,7 @@ class Started:
     label: str | None = None
     """The launch id, from `Agent.with_store`. It is none of the `labels`."""
     labels: dict[str, str] = field(default_factory=dict)
+    """From `labels=`: a caller finds the run by them."""
     tasks: list[TaskStart] = field(default_factory=list)
     given: Object = field(default_factory=dict)
     is_under_rules: bool = False
@@ -57,7 +104,7 @@ class Started:
     parent: str | None = None
     """The run that started this one through `as_tool`."""
     parent_call: str | None = None
-    duty: Duty | None = None
+    duty: Requirements | None = None
     """None for a run of format 1, which did not record it."""
     conversation: str | None = None
     """None if this run begins a conversation that has no name, and so is named after the nonce."""
@@ -66,13 +113,13 @@ class Started:
     if_busy: IfBusy | None = None
     """Set if the run takes a place in its conversation's line, and waits to be `Admitted`."""
     verdicts: list[HookVerdict] = field(default_factory=list)
-    """Those of the hooks on the prompt. One that they blocked is not here."""
+    """What the hooks said of the prompt. A prompt that they blocked is not in `parts`."""
     in_memory: LedgerInMemory = field(default_factory=LedgerInMemory, compare=False, repr=False)
     """For the memory store, which may forget the run while its conversation can still go on."""
 
     @property
     def prompt(self) -> str | None:
-        """As text, in which a short note stands for each image or PDF."""
+        """The prompt as text, in which a short note stands for each image or PDF."""
         return "\n\n".join(map(str, self.parts)) or None
 
     @property
@@ -90,7 +137,6 @@ class Started:
 
 
 @tagged("admitted")
-@dataclass(frozen=True, slots=True)
 class Admitted:
     """Every run ahead of this one in its conversation has ended."""
 
@@ -98,8 +144,7 @@ class Admitted:
 
 
 @tagged("heard")
-@dataclass(frozen=True, slots=True)
-class Heard:
+class MessageReceived:
     """A user's message joins the run at work. One that steers has its `run_id` as `id`."""
 
     id: str
@@ -111,7 +156,6 @@ class Heard:
 
 
 @tagged("decided")
-@dataclass(frozen=True, slots=True)
 class Decided:
     """A person's decisions, while they lie in a run's inbox."""
 
@@ -119,7 +163,6 @@ class Decided:
 
 
 @tagged("decisions_refused")
-@dataclass(frozen=True, slots=True)
 class DecisionsRefused:
     """Why a worker did not take a `Decided`, for its sender to read in the run's inbox."""
 
@@ -127,14 +170,13 @@ class DecisionsRefused:
 
 
 @tagged("posted")
-@dataclass(frozen=True, slots=True)
 class Posted:
     """A call's result from outside, which came while someone was driving the run."""
 
     decision: Decision
 
 
-Letter = Heard | Decided | DecisionsRefused | Posted
+Letter = MessageReceived | Decided | DecisionsRefused | Posted
 """What anyone may put in a run's inbox in the store."""
 
 
@@ -143,7 +185,6 @@ ServerObjectKind = Literal["conversation", "response", "job"]
 
 
 @tagged("opened_on_server")
-@dataclass(frozen=True, slots=True)
 class OpenedOnServer:
     """An object that holds all or part of the conversation on a server, and is ours to erase."""
 
@@ -156,15 +197,13 @@ class OpenedOnServer:
 
 
 @tagged("duty_changed")
-@dataclass(frozen=True, slots=True)
-class DutyChanged:
+class RequirementsChanged:
     """Another agent has taken the run over, or its own has other checks now."""
 
-    duty: Duty
+    duty: Requirements
 
 
 @tagged("transition")
-@dataclass(frozen=True, slots=True)
 class Transition:
     """A change of state in the run's machine or, when `call_id` is set, in one call's.
 
@@ -187,7 +226,6 @@ class Transition:
 
 
 @tagged("ignored")
-@dataclass(frozen=True, slots=True)
 class Ignored:
     """A trigger came too late to matter, as a timer does after a cancellation."""
 
@@ -197,7 +235,6 @@ class Ignored:
 
 
 @tagged("requested")
-@dataclass(frozen=True, slots=True)
 class Requested:
     at: float
     cap: int | None
@@ -216,7 +253,6 @@ class Requested:
 
 
 @tagged("acknowledged")
-@dataclass(frozen=True, slots=True)
 class Acknowledged:
     """The id of a background job, by which it can be found after a crash."""
 
@@ -224,7 +260,6 @@ class Acknowledged:
 
 
 @tagged("recovered")
-@dataclass(frozen=True, slots=True)
 class Recovered:
     """A new owner found the run at work. The time since the last record was not work."""
 
@@ -232,7 +267,6 @@ class Recovered:
 
 
 @tagged("replied")
-@dataclass(frozen=True, slots=True)
 class Replied:
     at: float
     reply: Reply
@@ -241,28 +275,24 @@ class Replied:
 
 
 @tagged("tuned")
-@dataclass(frozen=True, slots=True)
 class Tuned:
     tuning: Tuning
 
 
 @tagged("turn_kept")
-@dataclass(frozen=True, slots=True)
 class TurnKept:
     """The latest reply enters the history."""
 
 
 @tagged("call_opened")
-@dataclass(frozen=True, slots=True)
 class CallOpened:
     id: str
     asked: int | WireCall
     """Its place among the latest reply's calls, or the call itself if that reply is not in yet."""
-    terms: Terms
+    terms: CallSpec
 
 
 @tagged("forbidden")
-@dataclass(frozen=True, slots=True)
 class Forbidden:
     """Format 1's word for why the task machine did not allow a call."""
 
@@ -271,7 +301,6 @@ class Forbidden:
 
 
 @tagged("calls_due")
-@dataclass(frozen=True, slots=True)
 class CallsDue:
     """The calls of the turn just kept, in the model's order."""
 
@@ -279,7 +308,6 @@ class CallsDue:
 
 
 @tagged("key_settled")
-@dataclass(frozen=True, slots=True)
 class KeySettled:
     """Format 2's note that a call had used its business key for good, or gave it back."""
 
@@ -288,7 +316,6 @@ class KeySettled:
 
 
 @tagged("server_write_settled")
-@dataclass(frozen=True, slots=True)
 class ServerWriteSettled:
     """A person has said what became of a write by one of the server's own tools."""
 
@@ -298,8 +325,7 @@ class ServerWriteSettled:
 
 
 @tagged("told")
-@dataclass(frozen=True, slots=True)
-class Told:
+class ServerWritesReported:
     """The model is told of the server's writes in responses that are not in the history."""
 
     text: str
@@ -308,7 +334,6 @@ class Told:
 
 
 @tagged("results_returned")
-@dataclass(frozen=True, slots=True)
 class ResultsReturned:
     """The model is told what became of the calls that were due."""
 
@@ -321,7 +346,6 @@ class ResultsReturned:
 
 
 @tagged("checked")
-@dataclass(frozen=True, slots=True)
 class Checked:
     """The latest reply was put to the agent's checks. Without problems, it has passed."""
 
@@ -349,13 +373,11 @@ class Checked:
 
 
 @tagged("repair_asked")
-@dataclass(frozen=True, slots=True)
 class RepairAsked:
     """The model is told the problems of its latest answer."""
 
 
 @tagged("stopping")
-@dataclass(frozen=True, slots=True)
 class Stopping:
     trigger: StopTrigger
 
@@ -363,18 +385,12 @@ class Stopping:
 Record = (
     Started
     | Admitted
-    | Heard
+    | MessageReceived
     | OpenedOnServer
-    | DutyChanged
+    | RequirementsChanged
     | Transition
     | Ignored
-    | TaskMoved
-    | TaskDrawn
-    | TasksChanged
-    | StatesRefolded
-    | StatesDoubted
-    | NotFollowed
-    | Ruled
+    | TaskRecord
     | Requested
     | Acknowledged
     | Recovered
@@ -387,7 +403,7 @@ Record = (
     | Forbidden
     | KeySettled
     | ServerWriteSettled
-    | Told
+    | ServerWritesReported
     | ResultsReturned
     | Checked
     | RepairAsked

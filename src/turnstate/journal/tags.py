@@ -9,13 +9,13 @@ import dataclasses
 from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, TypeVar, dataclass_transform
 
 import pydantic
 
 from turnstate.protocols.values import Object
 
-T = TypeVar("T", bound=type)
+T = TypeVar("T")
 
 KINDS: dict[str, type] = {}
 """By tag."""
@@ -24,11 +24,13 @@ _TAGS: dict[type, str] = {}
 _CONFIG = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
 
 
-def tagged(tag: str) -> Callable[[T], T]:
-    """Make a dataclass a kind of record."""
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def tagged(tag: str) -> Callable[[type[T]], type[T]]:
+    """Make a class a kind of record: a frozen dataclass that is stored under the tag."""
 
-    def register(kind: T) -> T:
+    def register(plain: type[T]) -> type[T]:
         assert tag not in KINDS, f"two kinds of record are tagged {tag!r}"
+        kind = dataclasses.dataclass(frozen=True, slots=True)(plain)
         KINDS[tag], _TAGS[kind] = kind, tag
         return kind
 
@@ -51,7 +53,7 @@ def required_fields(tag: str) -> list[str]:
 
 
 def to_data(instance: object) -> Object:
-    """The stored fields of any dataclass, one level deep, with its tag if it has one."""
+    """Return the stored fields of any dataclass, one level deep, with its tag if it has one."""
     kind: type = type(instance)
     data = {"tag": _TAGS[kind]} if kind in _TAGS else {}
     for name, default in _defaults(kind):
@@ -71,6 +73,9 @@ def read_as(kind: type, fields: Object) -> Any:
 
 
 def from_data(data: Object) -> Any:
-    """Raises `ValueError`, `LookupError` or `TypeError` for what is no record of this release."""
+    """Make a record of its data.
+
+    Data that is no record of this release raises `ValueError`, `LookupError` or `TypeError`.
+    """
     fields = dict(data)
     return read_as(KINDS[fields.pop("tag")], fields)

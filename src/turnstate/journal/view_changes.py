@@ -1,7 +1,7 @@
 """The records that make a request differ from what was said: who reads it, and what is left out."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from turnstate.journal.tags import tagged
 from turnstate.protocols.faults import MendName
@@ -9,8 +9,14 @@ from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.reply import Reply
 
 
-@tagged("model_changed")
 @dataclass(frozen=True, slots=True)
+class ViewEvent:
+    """A record of compacting or mending, which is also a trigger of `loop.yaml`."""
+
+    trigger: ClassVar[str]
+
+
+@tagged("model_changed")
 class ModelChanged:
     """Another model reads the conversation from here on."""
 
@@ -20,7 +26,6 @@ class ModelChanged:
 
 
 @tagged("handed_off")
-@dataclass(frozen=True, slots=True)
 class HandedOff:
     """Another agent has the conversation from here on."""
 
@@ -37,10 +42,10 @@ class Span:
 
 
 @tagged("compacted")
-@dataclass(frozen=True, slots=True)
-class Compacted:
+class Compacted(ViewEvent):
     """The view is made smaller, for this run and all that follow it."""
 
+    trigger = "compacted"
     share_left: float
     """How large it is now, as a share of what it was."""
     results: dict[str, int] = field(default_factory=dict)
@@ -50,14 +55,15 @@ class Compacted:
 
 
 @tagged("not_compacted")
-@dataclass(frozen=True, slots=True)
-class NotCompacted:
+class NotCompacted(ViewEvent):
     """Nothing more can be left out."""
+
+    trigger = "not_compacted"
 
 
 @tagged("summary_asked")
-@dataclass(frozen=True, slots=True)
-class SummaryAsked:
+class SummaryAsked(ViewEvent):
+    trigger = "summary_due"
     at: float
     strategy: int
     """Its place in `compact=`."""
@@ -79,8 +85,8 @@ class SummaryAttempt:
 
 
 @tagged("summarised")
-@dataclass(frozen=True, slots=True)
-class Summarised:
+class Summarised(ViewEvent):
+    trigger = "summarised"
     state: str
     """How the asking ended, as a run would."""
     attempts: list[SummaryAttempt]
@@ -98,13 +104,13 @@ OF_HISTORY = -1
 
 
 @tagged("mended")
-@dataclass(frozen=True, slots=True)
-class Mended:
+class Mended(ViewEvent):
     """A part of the history that a server has rejected is left out or replaced.
 
     It holds for later runs too, once a response has come after it.
     """
 
+    trigger = "mended"
     mend: MendName
     reader: Origin | None
     """The model for which it holds. None for all."""
@@ -113,18 +119,10 @@ class Mended:
 
 
 @tagged("not_mended")
-@dataclass(frozen=True, slots=True)
-class NotMended:
+class NotMended(ViewEvent):
     """No mend is left that would meet the server's objection."""
 
+    trigger = "not_mended"
 
-ViewChange = (
-    ModelChanged
-    | HandedOff
-    | Compacted
-    | NotCompacted
-    | SummaryAsked
-    | Summarised
-    | Mended
-    | NotMended
-)
+
+ViewChange = ModelChanged | HandedOff | ViewEvent

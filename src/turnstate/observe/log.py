@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from turnstate.journal.records import Record, Transition
-from turnstate.journal.rulings import Ruled, TaskMoved
+from turnstate.journal.task_records import Ruled, TaskMoved
 from turnstate.run.state import Run
 from turnstate.support.logs import logger_for, warn
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from turnstate.journal import records as r
-from turnstate.journal.rulings import Ruled, TaskMoved
+from turnstate.journal.task_records import Ruled, TaskMoved
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from turnstate.journal.records import Checked, Record, Replied, Requested, Transition
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.task_records import TaskMoved
 from turnstate.observe import events as v
 from turnstate.protocols.base import Aside, Reader
 from turnstate.protocols.history.messages import reasoning_in

@@ -1,1 +1,1 @@
-"""What a run comes to, as data, in words and in pictures. No I/O."""
+"""What a run comes to, as data, in words and in pictures."""

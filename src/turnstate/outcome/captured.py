@@ -10,11 +10,10 @@ from turnstate.protocols.base import Protocol
 from turnstate.protocols.model_spec import ModelSpec
 from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.run.facts import Facts
 from turnstate.run.folding import fold
 from turnstate.run.machines import load_machine
 from turnstate.run.plan import Plan
-from turnstate.run.step import show_own_guards
+from turnstate.run.update import Facts, show_own_guards
 
 _WHAT_MAY_FOLLOW = {
     "answered": "The answer goes to the agent's checks; only they can make the run completed.",

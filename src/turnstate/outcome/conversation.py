@@ -5,10 +5,9 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from turnstate.conversation.messages import messages_of, messages_up_to
+from turnstate.conversation.transcript import messages_of, messages_up_to
 from turnstate.journal.ledger import Ledger
-from turnstate.outcome.doubts import Doubt, doubts_in
-from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.outcome import Doubt, Outcome, doubts_in
 from turnstate.outcome.states import State
 from turnstate.protocols.history.messages import Message
 from turnstate.protocols.reply import Usage
@@ -70,7 +69,7 @@ class Conversation:
         return sum((run.usage for run in [*self.runs, *self.branches]), Usage())
 
     def to_dict(self) -> Object:
-        """Plain JSON data, under the names of the attributes. A run is its id and its state."""
+        """Return plain JSON data, under the names of the attributes. A run is its id and state."""
         runs, branches = (
             [{"run_id": run.run_id, "state": run.state.value} for run in part]
             for part in (self.runs, self.branches)

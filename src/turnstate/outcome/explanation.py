@@ -4,15 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, takewhile
 
-from turnstate.journal.verdicts import block_in
+from turnstate.journal.call_events import block_in
 from turnstate.journal.view_changes import ModelChanged
 from turnstate.machine.spec import ANY_WIRE_WORD
 from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.server_tools import may_have_effects
 from turnstate.run.answer.markup import WRITTEN_CALL
 from turnstate.run.call import RAN_ON_SERVER, Call
-from turnstate.run.loop.guards import MAX_RETRY_AFTER
+from turnstate.run.loop_guards import MAX_RETRY_AFTER
 from turnstate.run.state import Run
 
 _QUOTE_LIMIT = 300
@@ -44,7 +43,10 @@ _NEXT_STEPS = {
 
 
 def explain_run(run: Run, *, for_model: bool = False) -> str:
-    """A model is not told why a row failed, since that may quote what was given."""
+    """Explain a run in one line.
+
+    A model is not told why a row failed, since the reason may quote what was given.
+    """
     if run.state == "unknown_effect":
         sentences = _unknown_effect(run)
     elif run.state == "awaiting_approval":
@@ -55,7 +57,7 @@ def explain_run(run: Run, *, for_model: bool = False) -> str:
         sentences = _unfinished(run)
     else:
         sentences = _ending(run)
-    doubts = {} if for_model else run.state_doubts
+    doubts = {} if for_model else run.task.doubts
     failed_rows = [
         f"A state is in doubt until call {call_id} is settled: {_quote(why)}."
         for call_id, why in islice(doubts.items(), _MOST_DOUBTS)
@@ -126,17 +128,17 @@ def _detours(run: Run) -> Iterator[str]:
         yield f"The fallback {change.to} took over."
     if left_out := sorted({kind for change in changes for kind in change.left_out}):
         yield f"What another model left was not passed on: {_quote(', '.join(left_out))}."
-    if run.holder:
-        yield f"The agent {run.holder!r} has the conversation."
-    if count := len(run.compactions):
+    if run.active_agent:
+        yield f"The agent {run.active_agent!r} has the conversation."
+    if count := len(run.edits.compactions):
         yield f"The conversation was compacted {'once' if count == 1 else f'{count} times'}."
     helped = (x for x in run.mends_in_force if x.entries != [])
     if mends := dict.fromkeys(MENDS[x.mend].says for x in helped):
         yield f"The history was mended for the server: {'; '.join(mends)}."
-    for summary in [x for x in run.summaries if x.ended and not x.is_used][-1:]:
+    for summary in [x for x in run.edits.summaries if x.ended and not x.is_used][-1:]:
         yield f"A summary was not used: {summary.why_unused}."
-    if run.kind == "final" and run.unanswered:
-        yield f"Messages that were not answered: {len(run.unanswered)}."
+    if run.kind == "final" and run.turn.unanswered:
+        yield f"Messages that were not answered: {len(run.turn.unanswered)}."
 
 
 def _ending(run: Run) -> Iterator[str]:
@@ -160,11 +162,12 @@ def _ending(run: Run) -> Iterator[str]:
             yield from _about_reply(run, fullest.reply)
     if run.state == "unrecognized" and last.pattern == ANY_WIRE_WORD:
         yield f"To give it a meaning, add a row for {_quote(last.trigger)!r} to your own machine."
-    if run.state == "unknown_disconnect" and _server_may_have_acted(run):
+    server_may_have_acted = run.has_approved_server_call or run.attempt.shows_server_write
+    if run.state == "unknown_disconnect" and server_may_have_acted:
         yield "A tool that the server runs may have had effects; check before you go on."
     if run.state == "incomplete" and last.trigger in ("http_error", *_NO_WAY_LEFT):
         yield _OVERFLOW
-        if run.holder:
+        if run.active_agent:
             yield "The model is that of the agent which has the conversation, so change it there."
     elif step := _NEXT_STEPS.get(run.state):
         go_on = "send another message" if run.start.is_chat else "run again with after="
@@ -176,12 +179,6 @@ def _invalid_calls(run: Run) -> Iterator[str]:
     if latest:
         yield f"The model's latest calls were invalid, and did not run: {_quote(_names(latest))}."
         yield _sentence(_quote(latest[0].error or ""))
-
-
-def _server_may_have_acted(run: Run) -> bool:
-    seen = (name for x in run.attempt.replies for name in x.reply.server_items)
-    was_approved = any(call.state == "handed_over" for call in run.calls.values())
-    return was_approved or any(map(may_have_effects, seen))
 
 
 def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
@@ -225,13 +222,14 @@ def _calls(run: Run) -> Iterator[str]:
         yield f"Started on the server, with no result: {names}. See doubts, and settle that."
     forbidden = (call for call in run.calls.values() if call.state == "forbidden" and _rules(call))
     yield from dict.fromkeys(f"{call.name} was blocked by {_rules(call)}." for call in forbidden)
-    if run.task_state:
-        yield f"The task is {run.task_state!r}."
+    if run.task.state:
+        yield f"The task is {run.task.state!r}."
 
 
 def _rules(call: Call) -> str:
     names = [broken.rule for broken in call.broken_rules if broken.rule]
-    return f"the rule{'s' * (len(names) > 1)} {', '.join(names)}" if names else ""
+    noun = "rules" if len(names) > 1 else "rule"
+    return f"the {noun} {', '.join(names)}" if names else ""
 
 
 def _lost_attempts(run: Run) -> Iterator[str]:

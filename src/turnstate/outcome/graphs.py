@@ -11,7 +11,10 @@ Drawable = MachineSource | Machine | None
 
 
 def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Graph:
-    """With a run, "task" stands for its first task file as it was then, and "task:NAME" for any."""
+    """Return a machine's graph, with the run's path if there is a run.
+
+    With a run, "task" stands for its first task file as it was then, and "task:NAME" for any.
+    """
     if run is None:
         if machine is None:
             raise UsageError("Name a machine to draw, or a run.")
@@ -19,7 +22,7 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
     if isinstance(machine, str) and machine.partition(":")[0] == "task":
         return _with_task_path(_as_it_was(run, machine.partition(":")[2]), run)
     if (spec := _loaded(machine or run.origin.protocol).spec).is_task:
-        if not run.task_files:
+        if not run.task.files:
             raise UsageError(f"Run {run.id!r} has no task machine.")
         return _with_task_path(Graph.of(spec), run)
     if spec.lineage[-1] != "loop":
@@ -29,7 +32,7 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
 
 
 def _as_it_was(run: Run, name: str) -> Graph:
-    if not (names := [task.name for task in run.task_files]):
+    if not (names := [task.name for task in run.task.files]):
         raise UsageError(f"Run {run.id!r} has no task machine.")
     if name and name not in names:
         raise UsageError(f"Run {run.id!r} has no task file {name!r}. {suggest(name, names)}")
@@ -39,8 +42,8 @@ def _as_it_was(run: Run, name: str) -> Graph:
 
 
 def _with_task_path(graph: Graph, run: Run) -> Graph:
-    for key, state in sorted(run.task_states.get(graph.name, {}).items()):
-        own = (x for x in run.task_path if (x.machine, x.key) == (graph.name, key) and not x.why)
+    for key, state in sorted(run.task.states.get(graph.name, {}).items()):
+        own = (x for x in run.task.path if (x.machine, x.key) == (graph.name, key) and not x.why)
         graph.mark_path([(x.source, x.trigger, x.dest) for x in own if x.dest], state, key)
     for guarded in graph.guarded:
         calls = (x for x in run.calls.values() if (x.name, x.state) == (guarded.tool, "forbidden"))

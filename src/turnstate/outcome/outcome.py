@@ -1,19 +1,18 @@
-"""What a run comes to."""
+"""What a run comes to, and the calls that it leaves in doubt."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
-from turnstate.conversation.messages import messages_of, messages_up_to
+from turnstate.conversation.transcript import messages_of, messages_up_to
 from turnstate.conversation.view import View
 from turnstate.errors import NotCompleted, UsageError
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.call_events import CallRef, HookVerdict, block_in
+from turnstate.journal.ledger import Entry, Ledger, Receipt
 from turnstate.journal.records import Record, Transition
-from turnstate.journal.rulings import TaskMoved
-from turnstate.journal.verdicts import HookVerdict, block_in
+from turnstate.journal.task_records import TaskMoved
 from turnstate.machine.draw import for_notebook
-from turnstate.outcome.doubts import Doubt, doubts_in
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.graphs import graph_of
 from turnstate.outcome.states import State
@@ -22,14 +21,71 @@ from turnstate.protocols.history.messages import Message
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_tools import ServerAction
 from turnstate.protocols.values import JSON, Object, copied
-from turnstate.run.answer.output import OutputType
-from turnstate.run.answer.places import RESULT, read_at
+from turnstate.run.answer.output import RESULT, OutputType, read_at
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.task.facts import why_unsure
 
 T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A call that leaves something unknown, and whose `id` a person can settle with `resume`."""
+
+    id: str
+    name: str
+    """The name of the tool."""
+    arguments: Object
+    why: str
+    lacks: Literal["effect", "result"] | None
+    """What is not known of it. None if a file or a key cannot account for what is known."""
+
+
+def doubts_in(ledger: Ledger, run: Run) -> list[Doubt]:
+    """List the writes of unknown effect, and the calls that the run's task files had doubts of."""
+    blamed = {call_id: (why, at) for call_id, why, at in _blamed_in(run)}
+    found = []
+    for entry in ledger.entries():
+        blame, at = blamed.get(entry.call_id, (None, 0))
+        is_current = at >= max(entry.at, entry.cleared_at)
+        if why := _why(entry, blame if is_current else None):
+            ref, arguments = CallRef((entry.call_id,), entry.round), entry.content.arguments
+            found.append(Doubt(str(ref), entry.name, copied(arguments), why, _lack_of(entry)))
+    return found
+
+
+def _lack_of(entry: Entry) -> Literal["effect", "result"] | None:
+    if why_unsure(entry) or not entry.is_write:
+        return "effect"
+    return None if entry.content.result else "result"
+
+
+def _why(entry: Entry, blame: str | None) -> str | None:
+    if entry.status == "started" and entry.run_id and entry.server_id is None:
+        return blame and f"{entry.name} is open in run {entry.run_id!r}, and is settled there"
+    if entry.is_in_doubt and (blame or entry.inner_run is None):
+        return why_unsure(entry)
+    return None if entry.status == "void" else blame
+
+
+def _blamed_in(run: Run) -> Iterator[tuple[str, str, float]]:
+    """Yield the id of each call that the run had a doubt of, with why and when."""
+    for call_id, why in run.task.doubts.items():
+        yield call_id, why, run.path[-1].at if run.path else run.start.at
+    for call in run.calls.values():
+        for broken in (broken for broken in call.broken_rules if broken.doubt):
+            yield str(broken.doubt), broken.error or broken.says, call.path[-1].at
+        if call.internal.rival:
+            yield (
+                call.internal.rival,
+                f"it may have the business key of call {call.id}",
+                call.path[-1].at,
+            )
+    for inner in run.inner.values():
+        yield from _blamed_in(inner)
 
 
 class Outcome(Generic[T]):
@@ -53,9 +109,9 @@ class Outcome(Generic[T]):
         """The latest one, as `PROTOCOL:NAME`."""
         self.prompt = run.start.prompt
         """The user's prompt as text. None if the run carries on an earlier task."""
-        self.agent = run.duty.agent if run.duty else None
+        self.agent = run.requirements.agent if run.requirements else None
         """The `name` of the agent whose run it is."""
-        self.handed_to = run.holder
+        self.handed_to = run.active_agent
         """The `name` of the agent that has the conversation, if that is another one."""
         self.label = run.start.label
         """As given to `Agent.with_store`. It is none of the `labels`."""
@@ -63,19 +119,22 @@ class Outcome(Generic[T]):
         """As a Unix time."""
         self.given = copied(run.start.given)
         """As passed in `given=`."""
-        self.task_names = [task.name for task in run.task_files]
+        self.task_names = [task.name for task in run.task.files]
         """The `name` of each task file."""
         self.task_name = next(iter(self.task_names), None)
-        self.task_state = run.task_state
+        self.task_state = run.task.state
         """The state of the task machine. Of several, the first that has no `per`."""
 
     @cached_property
     def task_states(self) -> dict[str, str | dict[str, str | None] | None]:
-        """By machine. For one with `per`, the state of each key that has moved. None is a doubt."""
+        """The state of each task machine, or with `per` of each key that has moved.
+
+        None is a doubt.
+        """
         return {
             file.name: dict(sorted(copies.items())) if file.per else copies[""]
-            for file in self._run.task_files
-            if (copies := self._run.task_states.get(file.name)) is not None
+            for file in self._run.task.files
+            if (copies := self._run.task.states.get(file.name)) is not None
         }
 
     def __repr__(self) -> str:
@@ -85,7 +144,7 @@ class Outcome(Generic[T]):
         return for_notebook(graph_of(None, self._run).only_path())
 
     def __bool__(self) -> bool:
-        """`if outcome:` must not pass for a run that failed."""
+        """Return `ok`, so that `if outcome:` does not pass for a run that failed."""
         return self.ok
 
     @property
@@ -101,7 +160,7 @@ class Outcome(Generic[T]):
         if verdict.value:
             return cast(T, verdict.value[0])
         if kind := self._output_type:
-            parse = kind.parse if self._run.duty else kind.parse_as_first_released
+            parse = kind.parse if self._run.requirements else kind.parse_as_first_released
             try:
                 if self._run.ending_call and verdict.replacement is None:
                     return cast(T, kind.parse_result(self._output_data))
@@ -158,7 +217,7 @@ class Outcome(Generic[T]):
     @cached_property
     def summaries(self) -> list[Turn]:
         """Every attempt at a summary. One that was used is `in_history`."""
-        return [turn for summary in self._run.summaries for turn in turns_of_summary(summary)]
+        return [turn for summary in self._run.edits.summaries for turn in turns_of_summary(summary)]
 
     @property
     def verdicts(self) -> list[HookVerdict]:
@@ -168,7 +227,7 @@ class Outcome(Generic[T]):
     @property
     def unanswered(self) -> list[Message]:
         """The messages that reached the run, but that the model has not replied to."""
-        ids = {message.id for message in self._run.unanswered}
+        ids = {message.id for message in self._run.turn.unanswered}
         return [x for x in messages_of(self._run) if x.id in ids] if ids else []
 
     @property
@@ -204,7 +263,7 @@ class Outcome(Generic[T]):
 
     @property
     def usage_by_model(self) -> dict[str, Usage]:
-        """The same, with its cost, by each model's `PROTOCOL:NAME`."""
+        """The tokens and their cost, by each model's `PROTOCOL:NAME`."""
         totals: dict[str, Usage] = {}
         inner = (pair for call in self.calls for pair in call.usage_by_model.items())
         for model, usage in [*self._own_usage(), *inner]:
@@ -241,7 +300,7 @@ class Outcome(Generic[T]):
     @property
     def task_path(self) -> list[TaskMoved]:
         """The task machines' changes of state, in order."""
-        return list(self._run.task_path)
+        return list(self._run.task.path)
 
     @property
     def history(self) -> list[JSON]:
@@ -265,7 +324,7 @@ class Outcome(Generic[T]):
         return ended_by.exception if ended_by else None
 
     def to_dict(self) -> Object:
-        """Plain JSON data, under the names of the attributes. `output` is None unless `ok`.
+        """Return plain JSON data, under the names of the attributes. `output` is None unless `ok`.
 
         The calls are under each of `turns`, as its `actions`. History and transcript are left out.
         """
@@ -302,13 +361,8 @@ def _fields(source: object, names: str) -> Object:
 
 
 def _call_to_dict(call: Call) -> Object:
-    broken = {"broken_rules": list(map(asdict, call.broken_rules))}
-    return (
-        _fields(
-            call, "id provider_id name arguments effect state result error tries undone deadline"
-        )
-        | broken
-    )
+    names = "id provider_id name arguments effect state result error tries undone deadline"
+    return _fields(call, names) | {"broken_rules": list(map(asdict, call.broken_rules))}
 
 
 def _turn_to_dict(turn: Turn) -> Object:
@@ -324,7 +378,7 @@ def _turn_to_dict(turn: Turn) -> Object:
 
 
 def run_of(outcome: Outcome[Any]) -> Run:
-    """Afresh, since a caller may have changed what the outcome handed out."""
+    """Fold the outcome's run afresh, since a caller may have changed what it handed out."""
     run = fold(outcome.journal, outcome._run.earlier)
     run.inner, run.kept_in = outcome._run.inner, outcome._run.kept_in
     run.ledger = outcome._run.ledger

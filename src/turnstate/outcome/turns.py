@@ -115,7 +115,7 @@ def turn_of(attempt: Attempt) -> Turn:
 
 
 def turns_of_summary(summary: Summary) -> list[Turn]:
-    """One that was under way when the run stopped is a lost attempt."""
+    """Return a summary's attempts. One that was under way when the run stopped counts as lost."""
     asked = summary.asked
     protocol, _, name = asked.model.partition(":")
     origin = Origin(protocol, name)

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from turnstate.journal.records import Heard
-from turnstate.journal.rulings import BrokenRule
+from turnstate.journal.records import MessageReceived
+from turnstate.journal.task_records import BrokenRule
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.turns import Turn
 from turnstate.protocols.reply import Usage
@@ -60,35 +60,38 @@ def as_json_text(value: Any) -> str:
 
 
 def call_text(call: Call) -> str:
-    """With the defaults that the tool will use, since those are part of what runs."""
+    """Write a call with the defaults that the tool will use, which are part of what runs."""
     if call.arguments is None:
         return f"{call.name}({call.wire.text})"
-    arguments = call.arguments | call.terms.defaults
+    arguments = call.arguments | call.spec.defaults
     return f"{call.name}({as_json_text(arguments) if arguments else ''})"
 
 
 def call_fate(call: Call) -> str:
     # An agent behind a call is started again after each wait, which repeats nothing.
-    tries = f" ({call.tries} tries)" if call.tries > 1 and not call.terms.delegates else ""
+    tries = f" ({call.tries} tries)" if call.tries > 1 and not call.spec.delegates else ""
     last = (call.path[-1].source, call.path[-1].trigger) if call.path else ("", "")
     fate = _FOUND.get(last) or _CALL.get(call.state, "has not started")
-    who = " and then a ".join(call.changed_by)
-    return fate + tries + f", with arguments that a {who} changed" * bool(who)
+    if who := " and then a ".join(call.changed_by):
+        return f"{fate}{tries}, with arguments that a {who} changed"
+    return fate + tries
 
 
 def broken_rule_text(broken: BrokenRule) -> str:
-    """Which rule it was, and what it saw."""
+    """Say which rule was broken, and what it saw."""
     who = f"{broken.task}: " + (f"rule {broken.rule}" if broken.rule else "the state")
     what = "could not be checked" if broken.error else "forbids it"
     what = "wants approval" if broken.asks_approval else what
     cause = f" ({broken.error})" if broken.error else ""
     saw = ", ".join(f"{path} = {as_json_text(value)}" for path, value in broken.saw.items())
-    return f"{who} {what}{cause}" + f"; it saw {saw}" * bool(saw)
+    return f"{who} {what}{cause}; it saw {saw}" if saw else f"{who} {what}{cause}"
 
 
-def heard(outcome: Outcome[Any]) -> list[str]:
-    """The messages that steered the run."""
-    return ["\n\n".join(map(str, x.parts)) for x in outcome.journal if isinstance(x, Heard)]
+def steering_messages(outcome: Outcome[Any]) -> list[str]:
+    """Return the messages that steered the run."""
+    return [
+        "\n\n".join(map(str, x.parts)) for x in outcome.journal if isinstance(x, MessageReceived)
+    ]
 
 
 def usage_text(usage: Usage | None) -> str:
@@ -101,7 +104,8 @@ def usage_text(usage: Usage | None) -> str:
     if usage.cost is not None:
         text += f", ${usage.cost:.4f}"
     if lost := usage.unknown_attempts:
-        text += f", plus {lost} attempt{'s' * (lost > 1)} of unknown size and cost"
+        noun = "attempts" if lost > 1 else "attempt"
+        text += f", plus {lost} {noun} of unknown size and cost"
     return text
 
 
@@ -111,18 +115,18 @@ def four_facts(turn: Turn) -> dict[str, str]:
     if error := turn.error:
         transport += f" ({f'{error.status}, ' if error.status else ''}{error.message})"
     reason = "/".join(filter(None, [generation.reason, generation.detail]))
-    parts = [
-        *([f"{len(content.text):,} characters of text"] if content.text else []),
-        *(f"a call to {call.name}" for call in content.calls),
-        *(f"the server's {item}" for item in content.server_items),
-        *(["a refusal"] if content.refusal is not None else []),
-    ]
+    parts = [f"{len(content.text):,} characters of text"] if content.text else []
+    parts += (f"a call to {call.name}" for call in content.calls)
+    parts += (f"the server's {item}" for item in content.server_items)
+    if content.refusal is not None:
+        parts.append("a refusal")
+    no_actions = "none (its calls were not run)" if content.calls else "none"
     actions = [f"{call.name} {call_fate(call)}" for call in turn.actions]
     return {
         "transport": transport,
         "generation": generation.status + (f" (the provider said {reason!r})" if reason else ""),
         "content": ", ".join(parts) or "nothing",
-        "actions": "; ".join(actions) or "none" + " (its calls were not run)" * bool(content.calls),
+        "actions": "; ".join(actions) or no_actions,
     }
 
 
@@ -135,7 +139,7 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
         if action.state == "unknown" and (outcome.waiting or not action.may_write):
             yield f"What came of the server's {action.name}."
     for call in outcome.calls:
-        if call.state == "errored" and call.terms.delegates:
+        if call.state == "errored" and call.spec.delegates:
             yield f"Whether {call_text(call)} had some effect before its error."
     inner = [as_call(wait) for call in outcome.calls for wait in call.waits if wait.ref.is_inner]
     for call in [*outcome.calls, *inner]:
@@ -154,5 +158,5 @@ def unknowns(outcome: Outcome[Any]) -> Iterator[str]:
         yield "How the run will end."
     lost = [str(n) for n, t in enumerate(outcome.turns, 1) if t.generation.status == "unknown"]
     if lost:
-        attempts = f"attempt{'s' * (len(lost) > 1)} {', '.join(lost)}"
+        attempts = ("attempts " if len(lost) > 1 else "attempt ") + ", ".join(lost)
         yield f"Whether the model finished in {attempts}, and how many tokens that took."

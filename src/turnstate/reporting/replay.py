@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from turnstate.journal import records as r
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.task_records import TaskMoved
 from turnstate.machine.draw import node_ids, to_svg
 from turnstate.machine.graph import Graph
 from turnstate.outcome.graphs import Drawable, graph_of

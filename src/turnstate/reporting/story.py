@@ -152,14 +152,14 @@ def _user_message(parts: Parts) -> UserMessage:
 
 
 def _items(run: Run) -> Iterator[Item]:
-    attempts, summaries = enumerate(run.attempts, 1), iter(run.summaries)
+    attempts, summaries = enumerate(run.attempts, 1), iter(run.edits.summaries)
     for record in run.journal:
         match record:
             case r.Started() if record.is_blocked:
                 yield Note("A hook blocked the prompt, which was not stored.")
             case r.Started(parts=[]):
                 yield Note("This run has no prompt. It carries on an earlier task.")
-            case r.Started() | r.Heard():
+            case r.Started() | r.MessageReceived():
                 yield _user_message(record.parts)
             case r.Requested():
                 yield _attempt_item(run, *next(attempts))

@@ -5,13 +5,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
+from typing import NamedTuple
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.call_refs import CallRef, short_id
-from turnstate.journal.receipts import Effect, Receipt
-from turnstate.journal.rulings import BrokenRule
-from turnstate.journal.verdicts import HookVerdict
+from turnstate.journal.ledger import Effect, Receipt, short_id
+from turnstate.journal.task_records import BrokenRule
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall, function_call
 from turnstate.protocols.values import JSON, Object, copied
@@ -19,6 +18,32 @@ from turnstate.protocols.values import JSON, Object, copied
 STARTED = ("running", "backing_off", "reconciling")
 IN_FLIGHT = (*STARTED, "claiming", "screening")
 RAN_ON_SERVER = "The server ran it, and no result was read."
+
+
+class CallInternals(NamedTuple):
+    """The loop's bookkeeping for a call. It never changes, so a copy of a call stays as it was."""
+
+    is_due: bool = False
+    """False for an early read until its turn is kept."""
+    is_screened: bool = False
+    """Whether the hooks have passed the arguments that the call has now."""
+    first_signature: str | None = None
+    """The signature that the call had before its arguments were changed."""
+    edits: tuple[Object, ...] = ()
+    approved_rules: frozenset[tuple[str, str | None]] = frozenset()
+    """By file and name, the broken rules that a person has seen and allowed."""
+    rival: str | None = None
+    """The id of the call in doubt that may have its business key."""
+    repeats: Receipt | None = None
+    """The receipt of the earlier call with the same business key, which it stood down for."""
+    recorded_result: JSON = None
+    """The journal's own, from which the history is made. Users may change `Call.result`."""
+    note_for_model: str | None = None
+    """What the model is told in place of the result."""
+    inner_waits: list[c.Wait] | None = None
+    """What its inner run waited for when it last did. None if it never has."""
+    forwarded: Sequence[c.Decision] = ()
+    is_still_running: bool = False
 
 
 @dataclass(slots=True)
@@ -43,41 +68,27 @@ class Call:
     """Why the task files forbade it or wanted it approved, when they were last asked."""
     passed_rules: list[str] = field(default_factory=list, repr=False)
     """The names of the rules that held then."""
-    verdicts: list[HookVerdict] = field(default_factory=list, repr=False)
+    verdicts: list[c.HookVerdict] = field(default_factory=list, repr=False)
     """What the hooks said of the call and of its result."""
     deadline: float | None = field(default=None, repr=False)
     """For a result from outside, as a Unix time."""
     changed_by: tuple[str, ...] = field(default=(), repr=False)
     """`person` or `hook`, for each that has changed the arguments that the model wrote."""
-    first_signature: str | None = field(default=None, repr=False)
-    is_screened: bool = field(default=False, repr=False)
     is_approved: bool = field(default=False, repr=False)
-    """Each holds only for the arguments that the call has now."""
-    edits: list[Object] = field(default_factory=list, repr=False)
-    usage_by_model: dict[str, Usage] = field(default_factory=dict, repr=False)
-    rival: str | None = field(default=None, repr=False)
-    """The id of the call in doubt that may have its business key."""
-    approved_rules: set[tuple[str, str | None]] = field(default_factory=set, repr=False)
-    """By file and name, the broken rules that a person has seen and allowed."""
-    path: list[r.Transition] = field(default_factory=list, repr=False)
+    """Whether a person has allowed it, with the arguments that it has now."""
     idempotency_key: str = field(default="", repr=False)
-    wire: WireCall = field(repr=False, kw_only=True)
-    terms: c.Terms = field(repr=False, kw_only=True)
-    recorded_result: JSON = field(default=None, repr=False)
-    """The journal's own, from which the history is made. Users may change what they are handed."""
-    note_for_model: str | None = field(default=None, repr=False)
-    """What the model is told in place of the result."""
-    repeats: Receipt | None = field(default=None, repr=False)
-    """The earlier call with the same business key, which this one stood down for."""
-    media: list[Media] = field(default_factory=list, repr=False)
+    """The same for each try of the call, and unique in any store."""
     usage: Usage | None = field(default=None, repr=False)
     """What the agent behind an `as_tool` call has used."""
-    inner_waits: list[c.Wait] | None = field(default=None, repr=False)
-    """What its inner run waited for when it last did. None if it never has."""
-    forwarded: list[c.Decision] = field(default_factory=list, repr=False)
-    is_still_running: bool = field(default=False, repr=False)
-    is_due: bool = field(default=False, repr=False)
-    """False for an early read until its turn is kept."""
+    usage_by_model: dict[str, Usage] = field(default_factory=dict, repr=False)
+    """`usage`, by each model's `PROTOCOL:NAME`."""
+
+    # The remaining fields are not public.
+    wire: WireCall = field(repr=False, kw_only=True)
+    spec: c.CallSpec = field(repr=False, kw_only=True)
+    path: list[r.Transition] = field(default_factory=list, repr=False)
+    media: list[Media] = field(default_factory=list, repr=False)
+    internal: CallInternals = field(default=CallInternals(), repr=False)
 
     @property
     def provider_id(self) -> str:
@@ -91,38 +102,41 @@ class Call:
 
     @property
     def receipt(self) -> Receipt | None:
-        """None unless the call succeeded, or an earlier one with its business key did."""
+        """Its receipt.
+
+        None unless the call succeeded, or an earlier one with its business key did.
+        """
         if self.state != "succeeded" or self.effect is None:
-            return self.repeats and self.repeats.copy()
-        arguments, result = copied(self.wire.arguments), copied(self.recorded_result)
-        return Receipt(self.id, self.name, arguments, result, self.effect, self.terms.key)
+            return self.internal.repeats and self.internal.repeats.copy()
+        arguments, result = copied(self.wire.arguments), copied(self.internal.recorded_result)
+        return Receipt(self.id, self.name, arguments, result, self.effect, self.spec.key)
 
     @property
     def values(self) -> Object:
         """The arguments as the tool is given them."""
-        return dict(self.terms.defaults | self.wire.arguments | (self.terms.validated or {}))
+        return dict(self.spec.defaults | self.wire.arguments | (self.spec.validated or {}))
 
     @property
     def has_ended(self) -> bool:
         return bool(self.path) and self.path[-1].kind == "final"
 
     @property
-    def ref(self) -> CallRef:
+    def ref(self) -> c.CallRef:
         # Once a person may have seen it in doubt, a reconciler's finding begins a new round too.
         since_doubt = dropwhile(lambda step: step.source != "unknown", self.path)
         retried = sum((x.trigger, x.dest) == ("not_applied", "queued") for x in since_doubt)
         asked = sum(step.dest == "awaiting_approval" for step in self.path)
-        return CallRef((self.id,), retried + max(asked, 1))
+        return c.CallRef((self.id,), retried + max(asked, 1))
 
     @property
     def may_have_written(self) -> bool:
-        """It was started, and nothing is known of its effect yet."""
+        """Whether it was started, and nothing is known of its effect yet."""
         return self.effect != "read" and self.state in (*STARTED, "unknown")
 
     @property
     def may_take_result(self) -> bool:
-        """A result from outside can be quicker than the tool that waits for it."""
-        return self.state in (*STARTED, "unknown", "awaiting_result") and not self.terms.delegates
+        """Whether a result from outside fits, which can come before the tool has returned."""
+        return self.state in (*STARTED, "unknown", "awaiting_result") and not self.spec.delegates
 
     @property
     def inner_run_id(self) -> str:
@@ -131,13 +145,16 @@ class Call:
 
     @property
     def signature(self) -> str:
-        return json.dumps([self.name, self.wire.arguments | self.terms.defaults], sort_keys=True)
+        return json.dumps([self.name, self.wire.arguments | self.spec.defaults], sort_keys=True)
 
     @property
     def waits(self) -> list[c.Wait]:
         """What it waits for from outside: a word on itself, or on calls of its inner run."""
         if self.state == "held":
-            return [replace(wait, ref=wait.ref.inside(self.id)) for wait in self.inner_waits or ()]
+            return [
+                replace(wait, ref=wait.ref.inside(self.id))
+                for wait in self.internal.inner_waits or ()
+            ]
         if not self.path or self.path[-1].kind != "waiting":
             return []
         return [
@@ -145,7 +162,7 @@ class Call:
                 self.ref,
                 self.state,
                 self.wire,
-                self.terms,
+                self.spec,
                 self.error,
                 self.tries,
                 self.broken_rules,
@@ -156,91 +173,106 @@ class Call:
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
 
-    def note(self, event: c.CallEvent) -> None:
-        """Take in what an event says. Which state follows is for the machine to decide."""
-        match event:
-            case c.WithResult():
-                self.recorded_result, self.result = event.result, copied(event.result)
-                self.media, self.note_for_model = event.media, event.note
-                self.error = event.note if event.result is None else None
-            case c.WithoutResult():
-                self.error = event.message
-            case c.KeyTaken():
-                self.repeats = event.receipt
-            case c.KeyInDoubt():
-                self.error, self.rival = event.message, event.doubt
-            case c.Forwarded():
-                self.forwarded += event.decisions
-            case c.WasDeferred():
-                self.deadline, self.error = event.deadline, None
-            case c.Edited(terms=c.Terms() as terms):
-                self._change(terms, "person")
-                self.is_screened = False
-                self.edits.append(event.arguments)
-            case c.Screened():
-                self.verdicts, self.is_screened = self.verdicts + event.verdicts, True
-                if event.terms:
-                    self._change(event.terms, "hook")
-                    self.is_approved = False
-        if isinstance(event, c.InnerWaits):
-            self.inner_waits = event.waits
-        if isinstance(event, c.WithResult | c.WithoutResult):
-            self.exception, self.usage = (
-                event.exception or self.exception,
-                event.usage or self.usage,
-            )
-            self.usage_by_model = event.usage_by_model or self.usage_by_model
-            self.verdicts = self.verdicts + event.verdicts
-        elif isinstance(event, c.Finding):
-            self.exception = self.exception or event.exception
-        self.is_still_running = c.says_still_running(event)
 
-    def _change(self, terms: c.Terms, by: str) -> None:
-        assert terms.read_as
-        self.first_signature = self.first_signature or self.signature
-        self.changed_by = (*(other for other in self.changed_by if other != by), by)
-        self.terms, self.wire = terms, terms.read_as
-        self.arguments = copied(self.wire.arguments)
+def apply_event(call: Call, event: c.CallEvent) -> None:
+    """Take in what an event says. Which state follows is for the machine to decide."""
+    internal = call.internal
+    match event:
+        case c.WithResult():
+            internal = internal._replace(recorded_result=event.result, note_for_model=event.note)
+            call.result, call.media = copied(event.result), event.media
+            call.error = event.note if event.result is None else None
+        case c.InnerWaits():
+            internal = internal._replace(inner_waits=event.waits)
+            call.error = event.message
+        case c.WithoutResult():
+            call.error = event.message
+        case c.KeyTaken():
+            internal = internal._replace(repeats=event.receipt)
+        case c.KeyInDoubt():
+            internal = internal._replace(rival=event.doubt)
+            call.error = event.message
+        case c.Forwarded():
+            internal = internal._replace(forwarded=(*internal.forwarded, *event.decisions))
+        case c.WasDeferred():
+            call.deadline, call.error = event.deadline, None
+        case c.Edited(terms=c.CallSpec() as spec):
+            _change_arguments(call, spec, "person")
+            edits = (*internal.edits, event.arguments)
+            internal = call.internal._replace(is_screened=False, edits=edits)
+        case c.Screened():
+            if event.terms:
+                _change_arguments(call, event.terms, "hook")
+                call.is_approved = False
+            internal = call.internal._replace(is_screened=True)
+            call.verdicts = call.verdicts + event.verdicts
+    if isinstance(event, c.WithResult | c.WithoutResult):
+        call.exception = event.exception or call.exception
+        call.usage = event.usage or call.usage
+        call.usage_by_model = event.usage_by_model or call.usage_by_model
+        call.verdicts = call.verdicts + event.verdicts
+    elif isinstance(event, c.Finding):
+        call.exception = call.exception or event.exception
+    if (is_still_running := c.says_still_running(event)) != internal.is_still_running:
+        internal = internal._replace(is_still_running=is_still_running)
+    call.internal = internal
 
-    def move(self, step: r.Transition) -> None:
-        self.path.append(step)
-        self.state = step.dest
-        self.tries += step.dest == "running"
-        if step.trigger in ("approve", "edit"):
-            self.is_approved = True
-            self.approved_rules |= {(broken.task, broken.rule) for broken in self.broken_rules}
-        self.tries -= (step.source, step.trigger) == ("running", "withheld")
-        if step.trigger == "not_applied" and step.dest != "unknown":
-            self.error = "The call was interrupted and had no effect."
+
+def _change_arguments(call: Call, spec: c.CallSpec, by: str) -> None:
+    assert spec.read_as
+    if call.internal.first_signature is None:
+        call.internal = call.internal._replace(first_signature=call.signature)
+    call.changed_by = (*(other for other in call.changed_by if other != by), by)
+    call.spec, call.wire = spec, spec.read_as
+    call.arguments = copied(call.wire.arguments)
+
+
+def apply_transition(call: Call, step: r.Transition) -> None:
+    call.path.append(step)
+    call.state = step.dest
+    if step.dest == "running":
+        call.tries += 1
+    if (step.source, step.trigger) == ("running", "withheld"):
+        call.tries -= 1
+    if step.trigger in ("approve", "edit"):
+        call.is_approved = True
+        seen = call.internal.approved_rules | {(x.task, x.rule) for x in call.broken_rules}
+        call.internal = call.internal._replace(approved_rules=seen)
+    if step.trigger == "not_applied" and step.dest != "unknown":
+        call.error = "The call was interrupted and had no effect."
 
 
 def wait_for_server(entry_id: str, name: str, arguments: JSON) -> c.Wait:
     """Describe a write by one of the server's own tools as a call that waits to be settled."""
-    ref = CallRef((short_id(entry_id),))
+    ref = c.CallRef((short_id(entry_id),))
     wire = function_call(str(ref), name, arguments if isinstance(arguments, dict) else {})
-    return c.Wait(ref, "unknown", wire, c.Terms("write"), RAN_ON_SERVER, tries=1)
+    return c.Wait(ref, "unknown", wire, c.CallSpec("write"), RAN_ON_SERVER, tries=1)
 
 
 def as_call(wait: c.Wait) -> Call:
     """Return a call of an inner run or of the server, as far as this run knows it."""
-    wire, terms = wait.wire, wait.terms
+    wire, spec = wait.wire, wait.terms
     return Call(
-        *(str(wait.ref), wire.name, copied(wire.arguments), terms.effect, wait.state),
+        str(wait.ref),
+        wire.name,
+        copied(wire.arguments),
+        spec.effect,
+        wait.state,
         error=wait.error,
         tries=wait.tries,
         broken_rules=wait.broken_rules,
         deadline=wait.deadline,
         wire=wire,
-        terms=terms,
+        spec=spec,
     )
 
 
 def fingerprint(calls: Sequence[Call]) -> str:
-    """The same for two rounds with the same calls and results, whatever their ids or order.
+    """Digest a round's calls and results, whatever their ids or order.
 
-    It is empty for a round of nothing but polls.
+    The digest is empty for a round of nothing but polls.
     """
-    if not (calls := [x for x in calls if not (x.terms.polls and x.state == "succeeded")]):
+    if not (calls := [x for x in calls if not (x.spec.polls and x.state == "succeeded")]):
         return ""
     rows = [
         json.dumps([call.name, call.arguments, call.state, call.result, call.error], sort_keys=True)

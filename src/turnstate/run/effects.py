@@ -8,7 +8,7 @@ from turnstate.protocols.reply import Reply
 from turnstate.protocols.requests import Draft
 from turnstate.protocols.server_state import Anchor
 from turnstate.run.call import Call
-from turnstate.run.plan import Outside
+from turnstate.run.plan import ParentPolicy
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ class Delegate:
     call: Call
     budget: Budget
     is_stopping: bool
-    outside: Outside
+    parent_policy: ParentPolicy
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,17 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from turnstate.journal.beginnings import Duty, Inheritance
 from turnstate.journal.call_events import CallEvent, Decision, Returned
-from turnstate.journal.records import Acknowledged, Checked, OpenedOnServer, StopTrigger
-from turnstate.journal.view_changes import (
-    Compacted,
-    Mended,
-    NotCompacted,
-    NotMended,
-    Summarised,
-    SummaryAsked,
+from turnstate.journal.records import (
+    Acknowledged,
+    Checked,
+    Inheritance,
+    OpenedOnServer,
+    Requirements,
+    StopTrigger,
 )
+from turnstate.journal.view_changes import ViewEvent
 from turnstate.protocols.reply import Reply, WireCall
 
 
@@ -27,7 +26,7 @@ class Admit:
     """The run's turn has come in its conversation."""
 
     inherited: Inheritance | None
-    duty: Duty
+    requirements: Requirements
     drops_files: bool = False
 
 
@@ -63,7 +62,7 @@ class Resume:
     """Approvals, denials, settlements and results."""
     late_news: LateNews
     finds_tool_at_work: bool
-    duty: Duty | None = None
+    requirements: Requirements | None = None
     drops_files: bool = False
     """Whether the run goes on without the task files that the agent lacks."""
 
@@ -92,12 +91,7 @@ Event = (
     Begin
     | Admit
     | Switch
-    | Compacted
-    | NotCompacted
-    | Mended
-    | NotMended
-    | SummaryAsked
-    | Summarised
+    | ViewEvent
     | Reply
     | OpenedOnServer
     | Acknowledged

@@ -9,45 +9,44 @@ from rpds import HashTrieMap
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal import task_records as t
 from turnstate.journal import view_changes as v
-from turnstate.journal.beginnings import Inheritance, TaskStart
-from turnstate.journal.ledger import UNREAD, Ledger
-from turnstate.journal.receipts import Receipt
-from turnstate.journal.rulings import (
-    Ruled,
-    StatesDoubted,
-    StatesRefolded,
-    TaskDrawn,
-    TaskMoved,
-    TasksChanged,
-)
+from turnstate.journal.ledger import UNREAD, Ledger, Receipt
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_state import anchor_after
 from turnstate.protocols.values import copied
-from turnstate.run.call import IN_FLIGHT, Call
-from turnstate.run.state import Attempt, Run, Summary
+from turnstate.run.call import IN_FLIGHT, Call, apply_event, apply_transition
+from turnstate.run.state import (
+    Attempt,
+    CurrentTurn,
+    Run,
+    ServerSide,
+    Spending,
+    Summary,
+    TaskProgress,
+)
 
 _NO_STATES: "HashTrieMap[str, str | None]" = HashTrieMap()
 
 
 def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
-    """`earlier` is the run that it follows, where the records do not bring that along."""
+    """Add up a run. `earlier` is the run before it, where the records do not bring one along."""
     start = records[0]
     assert isinstance(start, r.Started)
+    graphs = {task.name: task.graph for task in start.tasks if task.graph}
     run = Run(
         start,
         Origin(start.protocol, start.model),
+        TaskProgress(start.run_id if start.parent else start.nonce, graphs=graphs),
         start.duty,
         # A blocked prompt never gets its turn, and so leaves the conversation as it was.
         awaits_turn=start.if_busy is not None or start.is_blocked,
         earlier=earlier,
         journal=[start],
-        last_seen=start.at,
-        is_ahead_of_anchor=bool(start.parts),
-        task_id=start.run_id if start.parent else start.nonce,
-        task_graphs={task.name: task.graph for task in start.tasks if task.graph},
+        spent=Spending(counted_until=start.at),
+        server=ServerSide(is_ahead_of_anchor=bool(start.parts)),
     )
     _take_files(run, start.tasks)
     _inherit(run, start.inherited)
@@ -57,7 +56,7 @@ def fold(records: Sequence[r.Record], earlier: Run | None = None) -> Run:
 
 
 def rewind(run: Run, length: int, ledger: Ledger) -> None:
-    """Take back the records from there on, which were not stored, and go on from that ledger."""
+    """Take back the records after `length`, which were not stored, and go on from `ledger`."""
     then = fold(run.journal[:length], run.earlier)
     then.ledger, then.outer_tasks = ledger, run.outer_tasks
     for each in fields(run):
@@ -65,7 +64,7 @@ def rewind(run: Run, length: int, ledger: Ledger) -> None:
 
 
 def with_earlier(records: Sequence[r.Record], earlier: Run | None) -> list[r.Record]:
-    """The records, bringing that run along as the one before."""
+    """Return the records, with `earlier` attached as the run before."""
     return [
         replace(record, inherited=replace(record.inherited, earlier=earlier))
         if isinstance(record, r.Started | r.Admitted) and record.inherited
@@ -83,44 +82,46 @@ def _unfolded(journals: Sequence[Sequence[r.Record]], ledger: Ledger | None) -> 
     return run
 
 
-def _take_files(run: Run, files: list[TaskStart]) -> None:
-    """A machine that the run had before keeps its states, and any other is in its first."""
-    before = {(file.name, file.per): run.task_states.get(file.name) for file in run.task_files}
-    run.task_files, run.task_states = files, {}
+def _take_files(run: Run, files: list[t.TaskStart]) -> None:
+    """Set the run's task files. A machine that it had keeps its states, and a new one starts."""
+    before = {(file.name, file.per): run.task.states.get(file.name) for file in run.task.files}
+    run.task.files, run.task.states = files, {}
     for file in (file for file in files if file.state != ""):
         first = _NO_STATES if file.per else _NO_STATES.insert("", file.state)
-        run.task_states[file.name] = before.get((file.name, file.per)) or first
+        run.task.states[file.name] = before.get((file.name, file.per)) or first
 
 
-def _inherit(run: Run, inherited: Inheritance | None) -> None:
+def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
     if inherited is None:
         return
     run.inherited, run.earlier = inherited, inherited.earlier or run.earlier
-    run.tuning, run.container, run.anchor = inherited.tuning, inherited.container, inherited.anchor
-    run.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
-    run.origin, run.holder = run.first_origin, inherited.holder
+    run.server.tuning = inherited.tuning
+    run.server.container = inherited.container
+    run.server.anchor = inherited.anchor
+    run.server.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
+    run.origin, run.active_agent = run.first_origin, inherited.holder
     earlier = [latest_at_work(run.earlier)] if run.earlier else []
     if inherited.is_same_task:
-        run.task_id = inherited.task or next((x.task_id for x in earlier), run.task_id)
-    for file in (file for file in run.task_files if file.name in run.task_states):
+        run.task.id = inherited.task or next((x.task.id for x in earlier), run.task.id)
+    for file in (file for file in run.task.files if file.name in run.task.states):
         if file.lasts and run.earlier:
             _carry_states(run, file, run.earlier.lineage())
         elif inherited.is_same_task:
             _carry_states(run, file, earlier)
-    run.task_states |= {name: HashTrieMap(copies) for name, copies in inherited.states.items()}
+    run.task.states |= {name: HashTrieMap(copies) for name, copies in inherited.states.items()}
 
 
-def _carry_states(run: Run, file: TaskStart, earlier: Iterable[Run]) -> None:
-    """Other agents may have had the conversation since a machine was last in use."""
+def _carry_states(run: Run, file: t.TaskStart, earlier: Iterable[Run]) -> None:
+    """Take a machine's states from the latest run that had it, which may be some agents ago."""
     for other in (other for other in earlier if not other.awaits_turn):
-        is_same = any((x.name, x.per) == (file.name, file.per) for x in other.task_files)
-        if is_same and file.name in other.task_states:
-            run.task_states[file.name] = other.task_states[file.name]
+        is_same = any((x.name, x.per) == (file.name, file.per) for x in other.task.files)
+        if is_same and file.name in other.task.states:
+            run.task.states[file.name] = other.task.states[file.name]
             return
 
 
 def latest_at_work(earlier: Run) -> Run:
-    """A run that was cancelled in the line adds its prompt, and nothing else."""
+    """Return the latest run that got its turn. One cancelled in the line adds only its prompt."""
     return next((run for run in earlier.lineage() if not run.awaits_turn), earlier)
 
 
@@ -144,123 +145,126 @@ def apply(run: Run, record: r.Record) -> None:
         case r.CallsDue(call_ids=call_ids):
             run.due = [run.calls[call_id] for call_id in call_ids]
             for call, wire in zip(run.due, run.reply.calls, strict=True):
-                call.wire, call.is_due = call.terms.read_as or wire, True
+                call.wire = call.spec.read_as or wire
+                call.internal = call.internal._replace(is_due=True)
             run.unended = {call.id: call for call in run.due if not call.has_ended}
         case c.CallEvent():
             _note_call(run, run.calls[record.call_id], record)
         case r.ResultsReturned(fingerprint=fingerprint):
-            run.due, run.is_ahead_of_anchor = [], True
+            run.due, run.server.is_ahead_of_anchor = [], True
             if fingerprint:
-                run.stale_rounds = run.stale_rounds + 1 if fingerprint in run.rounds_seen else 0
-                run.rounds_seen.add(fingerprint)
+                is_stale = fingerprint in run.spent.rounds_seen
+                run.spent.stale_rounds = run.spent.stale_rounds + 1 if is_stale else 0
+                run.spent.rounds_seen.add(fingerprint)
         case r.Checked():
             run.verdict = run.attempt.checked = record
         case r.Forbidden(call_id=call_id, message=message):
             run.calls[call_id].error = message
         case r.RepairAsked():
-            run.is_ahead_of_anchor = True
-            run.repairs += 1
-            run.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
+            run.server.is_ahead_of_anchor = True
+            run.spent.repairs += 1
+            run.turn.wants_format = bool(run.verdict and run.verdict.lacks_only_format)
         case r.Admitted(inherited=inherited):
             run.awaits_turn = False
             _inherit(run, inherited)
-        case r.Heard():
-            run.is_ahead_of_anchor, run.wants_format = True, False
-            run.unanswered.append(record)
+        case r.MessageReceived():
+            run.server.is_ahead_of_anchor, run.turn.wants_format = True, False
+            run.turn.unanswered.append(record)
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
-        case TaskMoved():
+        case t.TaskMoved():
             # A copy whose row could not be evaluated, and that stays, is as if it was not tried.
             if not (record.why and record.dest):
                 _set_states(run, record.machine, {record.key: record.dest})
-            run.task_path.append(record)
+            run.task.path.append(record)
             if record.ends_run and (call := run.calls[record.call_id]).receipt:
                 run.ending_call = run.ending_call or call
-        case TaskDrawn(name=name, graph=graph):
-            run.task_graphs[name] = graph
-        case TasksChanged(tasks=files):
+        case t.TaskDrawn(name=name, graph=graph):
+            run.task.graphs[name] = graph
+        case t.TasksChanged(tasks=files):
             _take_files(run, files)
-        case StatesRefolded(machine=machine):
+        case t.StatesRefolded(machine=machine):
             if record.is_whole:
-                run.task_states[machine] = _NO_STATES
+                run.task.states[machine] = _NO_STATES
             _set_states(run, machine, record.states)
-        case StatesDoubted(causes=causes):
-            run.state_doubts = causes
+        case t.StatesDoubted(causes=causes):
+            run.task.doubts = causes
         case r.ServerWriteSettled(entry_id=entry_id):
-            run.server_settlements[entry_id] = record
-        case r.Told(about=about):
-            run.anchor = None
-            run.told.update(about)
-        case Ruled():
+            run.server.settlements[entry_id] = record
+        case r.ServerWritesReported(about=about):
+            run.server.anchor = None
+            run.server.reported_writes.update(about)
+        case t.Ruled():
             _note_ruling(run.calls[record.call_id], record)
-        case r.DutyChanged(duty=duty):
-            run.duty = duty
+        case r.RequirementsChanged(duty=requirements):
+            run.requirements = requirements
         case r.Recovered(at=at):
-            run.last_seen = at
+            run.spent.counted_until = at
         case r.Tuned(tuning=tuning):
-            run.tuning = tuning
+            run.server.tuning = tuning
         case r.Stopping(trigger=trigger):
             run.stopping = trigger
         case v.ModelChanged() | v.HandedOff() | v.Compacted() | v.Mended():
             _edit_view(run, record)
         case v.NotCompacted():
-            run.is_compact = True
+            run.turn.is_compact = True
         case v.SummaryAsked():
-            run.summaries.append(Summary(record, run.turns))
+            run.edits.summaries.append(Summary(record, run.spent.turns))
         case v.Summarised():
-            run.summaries[-1].ended = record
+            run.edits.summaries[-1].ended = record
             for attempt in record.attempts:
                 _count(run, attempt.reply.usage, 1)
 
 
 def _set_states(run: Run, machine: str, states: dict[str, str | None]) -> None:
-    run.task_states[machine] = run.task_states.get(machine, _NO_STATES).update(states)
+    run.task.states[machine] = run.task.states.get(machine, _NO_STATES).update(states)
 
 
 def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted | v.Mended) -> None:
-    run.anchor, run.edited_at = None, len(run.attempts)
+    run.server.anchor, run.edits.latest_at = None, len(run.attempts)
     match record:
         case v.Mended():
-            run.mends.append(record)
+            run.edits.mends.append(record)
         case v.ModelChanged():
             is_same_server = record.to.is_like(run.origin)
-            run.origin, run.tuning, run.retries = record.to, Tuning(), 0
-            run.container = run.container if is_same_server else None
+            run.origin, run.server.tuning, run.turn.retries = record.to, Tuning(), 0
+            run.server.container = run.server.container if is_same_server else None
         case v.HandedOff():
-            run.holder, run.handoff, run.handoffs = record.agent, None, run.handoffs + 1
+            run.active_agent, run.handoff = record.agent, None
+            run.spent.handoffs += 1
         case v.Compacted():
-            run.compactions.append((record, run.summaries[-1].text if record.summarised else None))
+            summary = run.edits.summaries[-1].text if record.summarised else None
+            run.edits.compactions.append((record, summary))
             if record.summarised:
-                run.summaries[-1].is_used = True
+                run.edits.summaries[-1].is_used = True
             # To read again what was left out is no lack of progress.
-            run.rounds_seen.clear()
+            run.spent.rounds_seen.clear()
 
 
 def _count(run: Run, usage: Usage | None, sign: int) -> None:
     if usage:
-        run.tokens += sign * usage.total_tokens
-        run.cost += sign * (usage.cost or 0)
+        run.spent.tokens += sign * usage.total_tokens
+        run.spent.cost += sign * (usage.cost or 0)
 
 
 def _keep_turn(run: Run) -> None:
     attempt, reply = run.attempts[-1], run.reply
     attempt.is_kept = True
-    run.container = reply.container or run.container
-    run.turns += 1
-    run.compaction_steps, run.is_compact, run.unanswered = 0, False, []
-    run.mending_steps, run.mends_that_helped = 0, len(run.mends)
-    run.turn_start, run.retries, run.wants_format = len(run.attempts), 0, False
-    run.has_uncounted_turn |= reply.usage is None
-    run.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
-    basis, run.is_ahead_of_anchor = attempt.request.basis, False
-    run.anchor = None
+    run.server.container = reply.container or run.server.container
+    run.spent.turns += 1
+    run.turn = CurrentTurn(first_attempt=len(run.attempts))
+    run.edits.mends_that_helped = len(run.edits.mends)
+    run.spent.has_uncounted_turn |= reply.usage is None
+    run.spent.has_unpriced_turn |= reply.usage is None or reply.usage.cost is None
+    basis, run.server.is_ahead_of_anchor = attempt.request.basis, False
+    run.server.anchor = None
     if basis and attempt.replacement is None:
-        run.anchor = anchor_after(basis, attempt.replies[0].reply, reply)
+        run.server.anchor = anchor_after(basis, attempt.replies[0].reply, reply)
 
 
 def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
     used_before = call.usage
-    call.note(event)
+    apply_event(call, event)
     if call.usage is not used_before:
         _count(run, used_before, -1)
         _count(run, call.usage, 1)
@@ -268,25 +272,25 @@ def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
 
 def _tick(run: Run, at: float) -> None:
     if run.kind == "working" and not run.awaits_turn:
-        run.worked_seconds += max(0, at - run.last_seen)
-    run.last_seen = at
+        run.spent.seconds += max(0, at - run.spent.counted_until)
+    run.spent.counted_until = at
 
 
 def _move_run(run: Run, step: r.Transition) -> None:
     _tick(run, step.at)
     run.path.append(step)
     run.state, run.kind = step.dest, step.kind
-    run.retries += step.dest == "backing_off"
-    run.mending_steps += step.dest == "mending"
+    run.turn.retries += step.dest == "backing_off"
+    run.turn.mending_steps += step.dest == "mending"
     if step.dest == "compacting":
-        run.compaction_steps += 1
+        run.turn.compaction_steps += 1
         if step.source != "summarising":
-            run.has_overflowed = step.trigger != "send"
+            run.edits.has_overflowed = step.trigger != "send"
 
 
 def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     _tick(run, step.at)
-    call.move(step)
+    apply_transition(call, step)
     if step.kind == "final":
         run.unended.pop(call.id, None)
     if step.dest in IN_FLIGHT:
@@ -294,46 +298,50 @@ def _move_call(run: Run, call: Call, step: r.Transition) -> None:
     else:
         run.in_flight.pop(call.id, None)
     if step.dest == "repeated":
-        call.repeats = call.repeats or _first_receipt(run, call)
-        call.result, call.error = copied(call.repeats and call.repeats.result), None
-    if call.terms.ends_run and step.dest in ("succeeded", "repeated"):
+        first = call.internal.repeats or _first_receipt(run, call)
+        call.internal = call.internal._replace(repeats=first)
+        call.result, call.error = copied(first and first.result), None
+    if call.spec.ends_run and step.dest in ("succeeded", "repeated"):
         run.ending_call = run.ending_call or call
-    if call.terms.hands_to and step.dest == "succeeded":
+    if call.spec.hands_to and step.dest == "succeeded":
         run.handoff = call
 
 
 def _first_receipt(run: Run, call: Call) -> Receipt | None:
-    """Formats 1 and 2 did not record the receipt of a repeated call if the history had it."""
-    key = call.name, call.terms.key
+    """Find the receipt of a repeated call, which formats 1 and 2 left to the history."""
+    key = call.name, call.spec.key
     for each in run.lineage():
-        same = (x.receipt for x in each.calls.values() if (x.name, x.terms.key) == key)
+        same = (x.receipt for x in each.calls.values() if (x.name, x.spec.key) == key)
         for receipt in filter(None, [*same, *each.inherited.done_once]):
             if (receipt.name, receipt.key) == key:
                 return receipt
     return None
 
 
-def _note_ruling(call: Call, ruled: Ruled) -> None:
+def _note_ruling(call: Call, ruled: t.Ruled) -> None:
     call.passed_rules, call.broken_rules = ruled.passed, ruled.broken
     if call.state == "forbidden":
         call.error = " ".join(dict.fromkeys(broken.says for broken in ruled.forbidding))
 
 
 def _open_call(run: Run, opened: r.CallOpened) -> None:
-    asked, terms = opened.asked, opened.terms
-    wire = terms.read_as or (run.reply.calls[asked] if isinstance(asked, int) else asked)
+    asked, spec = opened.asked, opened.terms
+    wire = spec.read_as or (run.reply.calls[asked] if isinstance(asked, int) else asked)
     run.calls[opened.id] = call = Call(
-        *(opened.id, wire.name, copied(wire.arguments), terms.effect),
-        error=terms.problem,
+        opened.id,
+        wire.name,
+        copied(wire.arguments),
+        spec.effect,
+        error=spec.problem,
         idempotency_key=f"{run.start.nonce}-{len(run.calls) + 1}",
         wire=wire,
-        terms=terms,
+        spec=spec,
     )
     run.attempts[-1].calls.append(call)
 
 
 def _flattened(run: Run) -> tuple[Any, ...]:
-    """As a flat list, since a long conversation would be too deep to pickle or to copy."""
+    """Reduce a run to a flat list, since a long conversation is too deep to pickle or copy."""
     journals = [with_earlier(each.journal, None) for each in run.lineage()][::-1]
     return _unfolded, (journals, None if run.ledger is UNREAD else run.ledger)
 

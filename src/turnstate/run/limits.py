@@ -68,7 +68,7 @@ class Limits:
                 raise UsageError(f"Limits.{name} must be {wanted}, {bound}; got {value!r}.")
 
     def within(self, total_tokens: int | None, cost: float | None) -> "Limits":
-        """For an inner run. What is left of the outer run's budget may be nothing."""
+        """Narrow the limits to what is left of an outer run's budget, which may be nothing."""
         narrower = copy.copy(self)
         for name, left in (("total_tokens", total_tokens), ("cost", cost)):
             bounds = [bound for bound in (getattr(self, name), left) if bound is not None]
@@ -76,6 +76,6 @@ class Limits:
         return narrower
 
     def for_one_answer(self) -> "Limits":
-        """For a summary, which the run that asks for it pays and times."""
+        """Return the limits for a summary, which the run that asks for it pays and times."""
         unbounded = replace(self, total_tokens=None, cost=None, seconds=None, output_tokens=None)
         return replace(unbounded, turns=1, repairs=0)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from turnstate.errors import ConversationBlocked, RunBusy, TurnstateError, UsageError
 from turnstate.journal.records import Started
 from turnstate.machine.spec import Guards, Kind, Vocabulary
-from turnstate.run.duty import may_take_in
+from turnstate.run.requirements import may_take_in
 from turnstate.run.state import Run
 
 TAKEN_IN, WITHDRAWN = SET_ASIDE = "taken_in", "withdrawn"
@@ -152,7 +152,7 @@ def front_awaits_write(facts: LineFacts) -> bool:
 
 @guard
 def front_is_anothers(facts: LineFacts) -> bool:
-    theirs, ours = facts.front_run.duty, facts.message.start.duty
+    theirs, ours = facts.front_run.requirements, facts.message.start.duty
     return bool(theirs and ours and theirs.agent != ours.agent)
 
 

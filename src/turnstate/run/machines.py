@@ -15,9 +15,9 @@ from turnstate.machine.load import read_machine, shipped_machines
 from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
 from turnstate.protocols.base import from_path
 from turnstate.run.answer.acceptance import plain_truth
-from turnstate.run.calls.actions import CALL_VOCABULARY
+from turnstate.run.call_actions import CALL_VOCABULARY
 from turnstate.run.line import LINE_VOCABULARY
-from turnstate.run.loop.actions import RUN_VOCABULARY
+from turnstate.run.loop_actions import RUN_VOCABULARY
 from turnstate.run.state import Run
 from turnstate.task.policy import Policy
 from turnstate.task.task import Move

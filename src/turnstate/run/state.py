@@ -10,10 +10,8 @@ from rpds import HashTrieMap
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
-from turnstate.journal.beginnings import Duty, Inheritance, TaskStart
-from turnstate.journal.ledger import UNREAD, Ledger
-from turnstate.journal.receipts import Effect, Receipt
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.ledger import UNREAD, Effect, Ledger, Receipt
+from turnstate.journal.task_records import TaskMoved, TaskStart
 from turnstate.journal.view_changes import Compacted, Mended, Summarised, SummaryAsked
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
@@ -22,7 +20,7 @@ from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_state import Anchor
-from turnstate.protocols.server_tools import ServerAction
+from turnstate.protocols.server_tools import ServerAction, may_have_effects
 from turnstate.protocols.values import Object
 from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server
@@ -59,6 +57,11 @@ class Attempt:
         return not (first.transport == "not_sent" or was_turned_away)
 
     @property
+    def shows_server_write(self) -> bool:
+        """Whether a reply holds work by a tool of the server's that may have effects."""
+        return any(may_have_effects(name) for x in self.replies for name in x.reply.server_items)
+
+    @property
     def fullest(self) -> r.Replied | None:
         """The latest reply that told something about the response itself."""
         telling = (x for x in reversed(self.replies) if x.reply.response_id or x.reply.text)
@@ -80,12 +83,10 @@ class Summary:
         if self.text is not None:
             return "it was no shorter"
         error = self.ended.attempts[-1].reply.error if self.ended.attempts else None
-        cause = (
-            f" ({f'HTTP {error.status}: ' * bool(error.status)}{error.message[:200]})"
-            if error
-            else ""
-        )
-        return f"it ended {self.ended.state}{cause}"
+        if error is None:
+            return f"it ended {self.ended.state}"
+        status = f"HTTP {error.status}: " if error.status else ""
+        return f"it ended {self.ended.state} ({status}{error.message[:200]})"
 
     @property
     def text(self) -> str | None:
@@ -96,14 +97,130 @@ class Summary:
 
 
 @dataclass(slots=True)
+class Spending:
+    """How much of its `Limits` a run has used."""
+
+    turns: int = 0
+    repairs: int = 0
+    handoffs: int = 0
+    tokens: int = 0
+    cost: float = 0
+    has_uncounted_turn: bool = False
+    has_unpriced_turn: bool = False
+    rounds_seen: set[str] = field(default_factory=set)
+    """The fingerprint of each round of calls and results."""
+    stale_rounds: int = 0
+    """How many rounds in a row had been seen before."""
+    seconds: float = 0
+    counted_until: float = 0
+    """The time up to which `seconds` are counted."""
+
+
+@dataclass(slots=True)
+class CurrentTurn:
+    """What has happened since a response was last kept. It starts afresh with each turn."""
+
+    first_attempt: int = 0
+    """An index into `Run.attempts`."""
+    retries: int = 0
+    wants_format: bool = False
+    compaction_steps: int = 0
+    is_compact: bool = False
+    """Whether nothing more could be left out."""
+    mending_steps: int = 0
+    unanswered: list[r.MessageReceived] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class ServerSide:
+    """What the model's server accepts, what it holds, and what its own tools have written."""
+
+    tuning: Tuning = field(default_factory=Tuning)
+    container: str | None = None
+    anchor: Anchor | None = None
+    is_ahead_of_anchor: bool = False
+    """Whether something was said since the model's latest turn."""
+    settlements: dict[str, r.ServerWriteSettled] = field(default_factory=dict)
+    """By entry id."""
+    reported_writes: set[str] = field(default_factory=set)
+    """The writes that the model has been told of, as in `ServerWritesReported.about`."""
+
+
+@dataclass(slots=True)
+class TaskProgress:
+    """A run's task files, and where their machines stand."""
+
+    id: str
+    """The nonce of the run that began the task. An inner run's is its own id."""
+    files: list[TaskStart] = field(default_factory=list)
+    states: "dict[str, HashTrieMap[str, str | None]]" = field(default_factory=dict)
+    """By machine and key, as the journal tells them. Runs share what is the same."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """By call id, why the call leaves a machine's state in doubt."""
+    graphs: dict[str, Object] = field(default_factory=dict)
+    """Only the graphs that differ from an earlier run's."""
+    path: list[TaskMoved] = field(default_factory=list)
+
+    @property
+    def state(self) -> str | None:
+        """The state of the first machine without `per`."""
+        names = (file.name for file in self.files if file.state != "" and not file.per)
+        return next((self.states[name][""] for name in names), None)
+
+
+@dataclass(slots=True)
+class ViewEdits:
+    """The compactions and mends by which a run has changed what the model is shown."""
+
+    compactions: list[tuple[Compacted, str | None]] = field(default_factory=list)
+    """Each with the text of its summary."""
+    summaries: list[Summary] = field(default_factory=list)
+    has_overflowed: bool = False
+    """Whether the latest compaction was begun because the server found the request too long."""
+    mends: list[Mended] = field(default_factory=list)
+    mends_that_helped: int = 0
+    """How many of the mends a kept turn has followed."""
+    latest_at: int = -1
+    """How many attempts there were when the view was last changed in any way but by growing."""
+
+
+@dataclass(slots=True)
 class Run:
     start: r.Started
     origin: Origin
     """The model that reads the conversation."""
-    duty: Duty | None = None
-    inherited: Inheritance = field(default=Inheritance())
+    task: TaskProgress
+    requirements: r.Requirements | None = None
+    inherited: r.Inheritance = field(default=r.Inheritance())
     awaits_turn: bool = False
     """Whether it is in a conversation's line and has not been admitted. It may have ended there."""
+    state: str = "ready"
+    kind: Kind = "working"
+    stopping: r.StopTrigger | None = None
+    journal: list[r.Record] = field(default_factory=list)
+    path: list[r.Transition] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    verdict: r.Checked | None = None
+
+    calls: dict[str, Call] = field(default_factory=dict)
+    due: list[Call] = field(default_factory=list)
+    """The calls whose results the model has yet to be told."""
+    unended: dict[str, Call] = field(default_factory=dict)
+    """The due calls that have not reached a final state, in the model's order."""
+    in_flight: dict[str, Call] = field(default_factory=dict)
+    ending_call: Call | None = None
+    """The call whose receipt ends the run, and whose result is the output."""
+    handoff: Call | None = None
+    """The call that is about to hand the conversation on."""
+    active_agent: str | None = None
+    """The agent to which the conversation has been handed."""
+
+    spent: Spending = field(default_factory=Spending)
+    turn: CurrentTurn = field(default_factory=CurrentTurn)
+    server: ServerSide = field(default_factory=ServerSide)
+    edits: ViewEdits = field(default_factory=ViewEdits)
+
+    # The rest is not in the run's own journal.
     earlier: "Run | None" = field(default=None, compare=False, repr=False)
     """The run before it in its conversation, which has ended."""
     inner: "dict[str, Run]" = field(default_factory=dict, compare=False, repr=False)
@@ -115,76 +232,7 @@ class Run:
     ledger: Ledger = field(default=UNREAD, compare=False, repr=False)
     """Its conversation's, as last read, and with the run's own changes since."""
     outer_tasks: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Those of the runs around it, the outermost first. Its owner knows them."""
-    state: str = "ready"
-    kind: Kind = "working"
-    journal: list[r.Record] = field(default_factory=list)
-    path: list[r.Transition] = field(default_factory=list)
-    attempts: list[Attempt] = field(default_factory=list)
-    calls: dict[str, Call] = field(default_factory=dict)
-    due: list[Call] = field(default_factory=list)
-    """The calls whose results the model has yet to be told."""
-    unended: dict[str, Call] = field(default_factory=dict)
-    """Those of them that have not reached a final state, in the model's order."""
-    in_flight: dict[str, Call] = field(default_factory=dict)
-    tuning: Tuning = field(default_factory=Tuning)
-    container: str | None = None
-    verdict: r.Checked | None = None
-    stopping: r.StopTrigger | None = None
-    turns: int = 0
-    turn_start: int = 0
-    """The index of the current turn's first attempt."""
-    retries: int = 0
-    repairs: int = 0
-    tokens: int = 0
-    cost: float = 0
-    has_uncounted_turn: bool = False
-    has_unpriced_turn: bool = False
-    anchor: Anchor | None = None
-    is_ahead_of_anchor: bool = False
-    """Whether something was said since the model's latest turn."""
-    rounds_seen: set[str] = field(default_factory=set)
-    stale_rounds: int = 0
-    wants_format: bool = False
-    worked_seconds: float = 0
-    last_seen: float = 0
-    task_id: str = ""
-    """The nonce of the run that began its task. An inner run's is its own id."""
-    task_files: list[TaskStart] = field(default_factory=list)
-    task_states: "dict[str, HashTrieMap[str, str | None]]" = field(default_factory=dict)
-    """By machine and key, as the journal tells them. Runs share what is the same."""
-    state_doubts: dict[str, str] = field(default_factory=dict)
-    """By call id, why that call leaves a machine's state in doubt."""
-    task_graphs: dict[str, Object] = field(default_factory=dict)
-    """Those that differ from an earlier run's."""
-    server_settlements: dict[str, r.ServerWriteSettled] = field(default_factory=dict)
-    """By entry id."""
-    told: set[str] = field(default_factory=set)
-    ending_call: Call | None = None
-    """The call whose receipt ends the run, and whose result is the output."""
-    task_path: list[TaskMoved] = field(default_factory=list)
-    holder: str | None = None
-    """The agent to which the conversation has been handed."""
-    handoff: Call | None = None
-    """The call that is about to hand it on."""
-    handoffs: int = 0
-    compactions: list[tuple[Compacted, str | None]] = field(default_factory=list)
-    """Each with the text of its summary."""
-    summaries: list[Summary] = field(default_factory=list)
-    compaction_steps: int = 0
-    """In this turn."""
-    has_overflowed: bool = False
-    """Whether the latest compaction was begun because the server found the request too long."""
-    is_compact: bool = False
-    """Whether nothing more could be left out in this turn."""
-    mends: list[Mended] = field(default_factory=list)
-    mends_that_helped: int = 0
-    """How many of them a kept turn has followed."""
-    mending_steps: int = 0
-    """In this turn."""
-    edited_at: int = -1
-    """How many attempts there were when the view was last changed in any way but by growing."""
-    unanswered: list[r.Heard] = field(default_factory=list)
+    """The task ids of the runs around it, the outermost first. Its owner knows them."""
 
     @property
     def id(self) -> str:
@@ -192,34 +240,41 @@ class Run:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return (*self.outer_tasks, self.task_id)
+        return (*self.outer_tasks, self.task.id)
 
     @property
-    def interrupts(self) -> bool:
+    def has_new_input(self) -> bool:
         """Whether it begins with new words for the model, and does not merely carry a turn on."""
-        return bool(self.start.parts or self.told)
+        return bool(self.start.parts or self.server.reported_writes)
 
     @property
     def first_origin(self) -> Origin:
-        """That in whose words `start.history` is."""
+        """The model in whose format `start.history` is."""
         return self.inherited.origin or Origin(self.start.protocol, self.start.model)
 
     @property
     def mends_in_force(self) -> list[Mended]:
-        """Those that hold now. One that did not help would only cost the model what it hides."""
-        return self.mends[: self.mends_that_helped] if self.kind == "final" else self.mends
+        """The mends that hold now.
+
+        One that did not help would only cost the model what it hides.
+        """
+        return (
+            self.edits.mends[: self.edits.mends_that_helped]
+            if self.kind == "final"
+            else self.edits.mends
+        )
 
     @property
     def awaits_switch(self) -> bool:
         return self.state in ("falling_back", "handing_off") and not self.in_flight
 
     @property
-    def next_server(self) -> tuple[str | None, int]:
+    def next_agent_and_rank(self) -> tuple[str | None, int]:
         """The agent that is to carry it on, and the rank of that agent's model."""
         if self.state == "handing_off" and self.handoff:
-            return self.handoff.terms.hands_to, 0
+            return self.handoff.spec.hands_to, 0
         rank = self.origin.rank if self.attempts else 0
-        return self.holder, rank + (self.state == "falling_back")
+        return self.active_agent, rank + (self.state == "falling_back")
 
     @property
     def is_bound_to_protocol(self) -> bool:
@@ -227,18 +282,21 @@ class Run:
 
     @property
     def id_prefix(self) -> str:
-        """For the ids of the latest response's calls, where the server gives none."""
+        """The prefix for the ids of the latest response's calls, where the server gives none."""
         return f"{self.start.nonce[:8]}_{len(self.attempts)}"
 
     @property
     def reply(self) -> Reply:
-        """The latest attempt's. A user's row may ask before there is one, and gets a blank."""
+        """The latest attempt's reply.
+
+        A user's row may ask before there is one, and gets a blank.
+        """
         replies = self.attempt.replies
         return replies[-1].reply if replies else Reply()
 
     @property
     def attempt(self) -> Attempt:
-        """The latest, or a blank before the first request."""
+        """The latest attempt, or a blank before the first request."""
         if self.attempts:
             return self.attempts[-1]
         return Attempt(r.Requested(0, None, None, False), origin=self.origin)
@@ -249,17 +307,11 @@ class Run:
         return self.reply.saying(self.attempt.replacement)
 
     @property
-    def task_state(self) -> str | None:
-        """That of the first machine without `per`."""
-        names = (task.name for task in self.task_files if task.state != "" and not task.per)
-        return next((self.task_states[name][""] for name in names), None)
-
-    @property
     def answer(self) -> str:
         if self.ending_call is None or self.attempt.replacement is not None:
             return self.answering.answer
         result = self.ending_call.receipt and self.ending_call.receipt.result
-        if result is None and self.ending_call.note_for_model:
+        if result is None and self.ending_call.internal.note_for_model:
             return ""  # The result is missing.
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
@@ -270,11 +322,11 @@ class Run:
 
     @property
     def is_over(self) -> bool:
-        """Nothing more will be recorded."""
+        """Whether nothing more will be recorded."""
         return self.kind == "final" and not self.is_busy
 
     def lineage(self) -> "Iterator[Run]":
-        """This run, and then each one that it follows, back to the conversation's first."""
+        """Yield the run, and then each one that it follows, back to the conversation's first."""
         run: Run | None = self
         while run:
             yield run
@@ -284,21 +336,21 @@ class Run:
         """Yield its lineage, back to the latest run in which the model had a turn."""
         for run in self.lineage():
             yield run
-            if run.turns:
+            if run.spent.turns:
                 return
 
     def at_this_task(self) -> "Iterator[Run]":
-        """Its lineage, back to the run that began its task."""
+        """Yield its lineage, back to the run that began its task."""
         for run in self.lineage():
             yield run
             if not (run.inherited.is_same_task or (run.awaits_turn and run is not self)):
                 return
 
     def graph_of_task(self, name: str) -> Object | None:
-        return next(filter(None, (run.task_graphs.get(name) for run in self.lineage())), None)
+        return next(filter(None, (run.task.graphs.get(name) for run in self.lineage())), None)
 
     def receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
-        """Those of the whole task, which may have begun in an earlier run."""
+        """Return the receipts of the whole task, which may have begun in an earlier run."""
         found: list[Receipt] = []
         for run in self.at_this_task():
             found[:0] = run.own_receipts(seen_by_model=seen_by_model or run is not self)
@@ -306,7 +358,7 @@ class Run:
         return list({(receipt.on_server, receipt.id): receipt for receipt in found}.values())
 
     def own_receipts(self, *, seen_by_model: bool = False) -> list[Receipt]:
-        calls = (call for call in self.calls.values() if call.is_due or not seen_by_model)
+        calls = (call for call in self.calls.values() if call.internal.is_due or not seen_by_model)
         found = list(filter(None, (call.receipt for call in calls)))
         return found + [_receipt_of(x) for x in self.server_actions() if x.state == "succeeded"]
 
@@ -315,11 +367,15 @@ class Run:
         replies = (replied.reply for attempt in self.attempts for replied in attempt.replies)
         return self.attempt.request.may_write or any(reply.server_items for reply in replies)
 
+    @property
+    def has_approved_server_call(self) -> bool:
+        return any(call.state == "handed_over" for call in self.calls.values())
+
     def numbered_server_actions(self) -> dict[str, ServerAction]:
-        """Return them by their ids in the ledger, with what a person has said of them."""
+        """Return the server's actions by their ids in the ledger, as a person has settled them."""
         found = {}
         for number, action in enumerate(_server_actions(self.attempts), 1):
-            if settled := self.server_settlements.get(entry_id := f"{self.start.nonce}-s{number}"):
+            if settled := self.server.settlements.get(entry_id := f"{self.start.nonce}-s{number}"):
                 state: Any = "succeeded" if settled.is_applied else "failed"
                 action = replace(action, state=state, result=settled.result)
             found[entry_id] = action
@@ -331,10 +387,10 @@ class Run:
         return list(self.numbered_server_actions().values())
 
     def unknown_server_writes(self) -> dict[str, ServerAction]:
-        """Return those that may have run. A call that a kept turn left open has not, as yet."""
+        """Return the server's writes that may have run. One that a kept turn left open has not."""
         actions = self.numbered_server_actions().items()
         unknown = {name: x for name, x in actions if x.state == "unknown" and x.may_write}
-        since = self.attempts[self.turn_start :]
+        since = self.attempts[self.turn.first_attempt :]
         if unknown and PROTOCOLS[self.origin.protocol].leaves_server_calls_open:
             # With a call's result for an answer, the server would run it for a later message.
             return unknown if self.ending_call or any(x.has_begun for x in since) else {}
@@ -354,7 +410,7 @@ class Run:
 
     @property
     def blocking_waits(self) -> list[c.Wait]:
-        """Those that hold the run up. An approval is not asked for while an effect is in doubt."""
+        """The waits that hold the run up. No approval is asked for while an effect is in doubt."""
         state = _CALLS_BY_STATE.get(self.state, "awaiting_approval")
         return [wait for wait in self.waits if wait.state == state]
 
@@ -369,7 +425,7 @@ class Run:
         ]
 
     def lost_reply(self) -> Reply | None:
-        """What is known of the response that was under way when the run's owner was lost."""
+        """Return what is known of the response that was under way when the run's owner was lost."""
         if self.state != "generating":
             return None
         cause = Fault("the process that was reading the response was lost", should_retry=True)

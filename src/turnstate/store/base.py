@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from turnstate.errors import StoreError, UnknownRun
-from turnstate.journal.beginnings import Duty
 from turnstate.journal.ledger import UNREAD, Entry, Ledger
 from turnstate.journal.records import (
-    DutyChanged,
-    Heard,
     Letter,
+    MessageReceived,
     OpenedOnServer,
     Record,
     Requested,
+    Requirements,
+    RequirementsChanged,
     Started,
     Transition,
 )
@@ -139,7 +139,7 @@ class Store(ABC):
         if run.ledger is UNREAD:
             run.ledger = await self.ledger(run.start)
         for call in run.calls.values():
-            if call.terms.delegates and call.tries and call.id not in run.inner:
+            if call.spec.delegates and call.tries and call.id not in run.inner:
                 with suppress(UnknownRun, StoreError):
                     inner = fold(await self.read(call.inner_run_id))
                     inner.ledger, inner.outer_tasks = run.ledger, run.tasks
@@ -307,24 +307,26 @@ def latest_step(records: Sequence[Record]) -> Transition | None:
 def require_messages_seen(
     lease: Lease, records: Sequence[Record], inbox: Callable[[], Mapping[str, Letter]]
 ) -> None:
-    heard = {x.id for x in records if isinstance(x, Heard) and x.id in lease.messages_seen}
+    heard = {
+        x.id for x in records if isinstance(x, MessageReceived) and x.id in lease.messages_seen
+    }
     if heard and not heard <= inbox().keys():
         raise NewMessages  # One has been cancelled or withdrawn since.
     step = latest_step(records)
     if (step and step.kind == "final") or any(isinstance(x, Requested) for x in records):
         for letter_id, letter in inbox().items():
-            if isinstance(letter, Heard) and letter_id not in lease.messages_seen:
+            if isinstance(letter, MessageReceived) and letter_id not in lease.messages_seen:
                 raise NewMessages
 
 
-def latest_duty(records: Sequence[Record]) -> Duty | None:
-    return next((x.duty for x in reversed(records) if isinstance(x, DutyChanged)), None)
+def latest_duty(records: Sequence[Record]) -> Requirements | None:
+    return next((x.duty for x in reversed(records) if isinstance(x, RequirementsChanged)), None)
 
 
-def as_letter(start: Started) -> Heard:
-    return Heard(start.run_id, start.at, start.parts, start.verdicts, start)
+def as_letter(start: Started) -> MessageReceived:
+    return MessageReceived(start.run_id, start.at, start.parts, start.verdicts, start)
 
 
 def inbox_key(run_id: str, letter_id: str, letter: Letter) -> str:
     """Return a key that no other run's letter has. A message's id is made of its sender's words."""
-    return f"{run_id}\x01{letter_id}" if isinstance(letter, Heard) else letter_id
+    return f"{run_id}\x01{letter_id}" if isinstance(letter, MessageReceived) else letter_id

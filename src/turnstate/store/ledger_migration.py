@@ -7,12 +7,11 @@ from dataclasses import replace
 from turnstate.errors import StoreError
 from turnstate.journal import call_events as c
 from turnstate.journal import encoding
-from turnstate.journal.ledger import Content, Entry, Ledger
-from turnstate.journal.receipts import Evidence, Receipt
+from turnstate.journal.ledger import Content, Entry, Evidence, Ledger, Receipt
 from turnstate.journal.records import Transition
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
-from turnstate.run.ledger.entries import as_repeat, as_started, server_entries, status_of
+from turnstate.run.ledger import as_repeat, as_started, server_entries, status_of
 from turnstate.run.state import Run
 from turnstate.store.database import Execute
 from turnstate.store.statements import journals, ledgers
@@ -119,14 +118,14 @@ class _Migration:
             # Format 1 does not say whether an agent is behind a call.
             inner = (
                 call.inner_run_id
-                if call.terms.delegates or call.inner_run_id in self._runs
+                if call.spec.delegates or call.inner_run_id in self._runs
                 else None
             )
             self._enter(replace(as_started(run, call, step.at), run_id=run_id, inner_run=inner))
-        elif step.dest == "repeated" and call.repeats:
-            if call.repeats.id not in self._by_call_id:
-                self._enter(_copy(call.repeats, run, ("",)))
-            first = self._by_call_id[call.repeats.id]
+        elif step.dest == "repeated" and call.internal.repeats:
+            if call.internal.repeats.id not in self._by_call_id:
+                self._enter(_copy(call.internal.repeats, run, ("",)))
+            first = self._by_call_id[call.internal.repeats.id]
             self._enter(as_repeat(first, call.idempotency_key, run.tasks, step.at))
 
     def _enter_keys(self, own: set[str]) -> None:

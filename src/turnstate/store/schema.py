@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
-from turnstate.journal.records import Heard, OpenedOnServer, Started
+from turnstate.journal.records import MessageReceived, OpenedOnServer, Started
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store import ledger_migration
@@ -161,7 +161,7 @@ def _sort_inboxes(execute: Execute) -> None:
             execute("UPDATE turnstate_runs SET receiver = ? WHERE id = ?", run_id, key)
         elif key.startswith(f"{run_id}+"):
             sql = "INSERT INTO turnstate_inbox VALUES (?, ?, ?)"
-            execute(sql, inbox_key(run_id, key, Heard(key, 0, [])), run_id, letter)
+            execute(sql, inbox_key(run_id, key, MessageReceived(key, 0, [])), run_id, letter)
         else:
             with logged("run_not_indexed", StoreError, run_id=key):
                 _restore_taken_in(execute, key, fold(journals.read(execute, run_id)))
@@ -169,7 +169,9 @@ def _sort_inboxes(execute: Execute) -> None:
 
 def _restore_taken_in(execute: Execute, message_id: str, receiver: Run) -> None:
     """Give a run back to a message whose own format 2 deleted when it was heard."""
-    for heard in (x for x in receiver.journal if isinstance(x, Heard) and x.id == message_id):
+    for heard in (
+        x for x in receiver.journal if isinstance(x, MessageReceived) and x.id == message_id
+    ):
         start = replace(receiver.start, run_id=message_id, history=[], inherited=None)
         start = replace(start, at=heard.at, parts=heard.parts, verdicts=heard.verdicts)
         message = fold([replace(start, if_busy="steer")])
@@ -241,5 +243,5 @@ def _index(execute: Execute, run: Run) -> None:
             deletion.note_on_server(execute, conversation, OpenedOnServer(held_as, ""))
     for call in (call for call in run.calls.values() if call.tries):
         # The journal does not say whether an agent is behind such a call, so one may be.
-        if call.effect == "idempotent" and (call.may_have_written or call.inner_waits):
+        if call.effect == "idempotent" and (call.may_have_written or call.internal.inner_waits):
             runs.note_inner_run(execute, conversation, call.inner_run_id, str(call.ref))

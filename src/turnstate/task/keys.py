@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 from rpds import HashTrieMap, HashTrieSet
 
-from turnstate.journal.ledger import Content, Entry, Ledger
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import Content, Entry, Ledger, Receipt
 from turnstate.protocols.values import JSON
 from turnstate.task.facts import why_unsure
 from turnstate.task.tables import loosely

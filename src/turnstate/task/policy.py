@@ -8,7 +8,7 @@ from typing import Any
 from rpds import HashTrieMap, HashTrieSet
 
 from turnstate.journal.ledger import Entry, Ledger
-from turnstate.journal.rulings import BrokenRule, TaskMoved
+from turnstate.journal.task_records import BrokenRule, TaskMoved
 from turnstate.machine.firing import Machine
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read

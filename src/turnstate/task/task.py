@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from turnstate.journal.beginnings import TaskStart
-from turnstate.journal.ledger import Entry
-from turnstate.journal.receipts import Receipt
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.ledger import Entry, Receipt
+from turnstate.journal.task_records import TaskMoved, TaskStart
 from turnstate.machine import paths
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph

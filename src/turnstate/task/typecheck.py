@@ -7,7 +7,7 @@ values of different types for unequal, so a mistaken `!=` would let every call t
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from turnstate.journal.receipts import Effect
+from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import Place
 from turnstate.protocols.schemas import union_paths

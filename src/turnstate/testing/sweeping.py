@@ -156,5 +156,5 @@ def _breaches(
     if turn and turn.in_history:
         yield "the lost response entered the history"
     for call in turn.actions if turn else ():
-        if call.tries and (call.effect != "read" or call.is_due):
+        if call.tries and (call.effect != "read" or call.internal.is_due):
             yield f"{call.name} ran without the terminal signal"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from turnstate.errors import USER_FAILURES, UsageError
-from turnstate.journal.call_events import Terms
+from turnstate.journal.call_events import CallSpec
 from turnstate.journal.ledger import Content
 from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.reply import WireCall
@@ -101,21 +101,21 @@ class Tool(ABC):
     def is_for(self, declared: object) -> bool:
         return declared is self or declared is self.made_of
 
-    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> Terms:
+    def vet(self, wire: WireCall, *, may_have_twin: bool = False) -> CallSpec:
         try:
             arguments = self.validated(wire.text)
             key = self._key(arguments) if self.options.once else None
         except Invalid as error:
             if error.__cause__:
                 warn("argument_check_failed", error.__cause__, tool=self.name)
-            return Terms(self.effect, f"Invalid arguments: {error}")
+            return CallSpec(self.effect, f"Invalid arguments: {error}")
         defaults = {
             name: schema["default"]
             for name, schema in self._properties.items()
             if name not in wire.arguments and isinstance(schema, dict) and "default" in schema
         }
         validated, exact = changed_by_validation(defaults | wire.arguments, self.typed(arguments))
-        return Terms(
+        return CallSpec(
             self.effect,
             needs_approval=not self.asks_with_context and self._needs_approval(arguments, None),
             key=key,

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from turnstate.errors import USER_FAILURES
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import Receipt
 from turnstate.journal.records import Checked
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import clean_text
@@ -16,12 +16,13 @@ from turnstate.run.answer.markup import (
     describes_a_call,
     is_only_thinking,
     is_prose,
+    unwrapped,
 )
-from turnstate.run.answer.places import RESULT, TEXT, place_of, unwrapped
+from turnstate.run.answer.output import RESULT, TEXT, place_of
 from turnstate.run.answer.validation import Invalid
-from turnstate.run.duty import checks_for
-from turnstate.run.ledger.standings import shortfalls
 from turnstate.run.plan import Plan
+from turnstate.run.policy import shortfalls
+from turnstate.run.requirements import checks_for
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
 from turnstate.tools import invocation

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
-from turnstate.journal.receipts import Effect, Receipt
+from turnstate.journal.ledger import Effect, Receipt
 from turnstate.run.call import Call
-from turnstate.run.ledger.standings import PolicySnapshot
 from turnstate.run.plan import Plan
+from turnstate.run.policy import PolicySnapshot
 from turnstate.run.state import Run
 
 D = TypeVar("D", covariant=True)

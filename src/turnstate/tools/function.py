@@ -16,9 +16,14 @@ from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schema_dialects import for_any_server
 from turnstate.protocols.schemas import simplify, subschemas
 from turnstate.protocols.values import Object
-from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
-from turnstate.run.answer.unions import has_lookalikes
-from turnstate.run.answer.validation import DATE_FORMATS, Invalid, require_written_dates, validate
+from turnstate.run.answer.output import has_lookalikes
+from turnstate.run.answer.validation import (
+    DATE_FORMATS,
+    Invalid,
+    require_written_dates,
+    validate,
+    with_usable_typed_dicts,
+)
 from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context, options_of
 from turnstate.tools.signature import admits_none, annotation_of, deps_type, is_context, origin_of

@@ -10,15 +10,14 @@ from typing import Any, TypeVar, cast
 from turnstate.conversation.opening import Opening
 from turnstate.errors import USER_FAILURES, Blocked
 from turnstate.journal import call_events as c
-from turnstate.journal.verdicts import HookVerdict, block_in, have_changed
+from turnstate.journal.call_events import HookVerdict, block_in, have_changed
 from turnstate.protocols.history.shapes import user_words, with_user_words
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import JSON, clean_text, copied
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.call import Call
-from turnstate.run.calls.vetting import terms_with
-from turnstate.run.hooks import Hook
-from turnstate.run.plan import Plan
+from turnstate.run.plan import Hook, Plan
+from turnstate.run.vetting import spec_with
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
 from turnstate.tools.declare import Context
@@ -151,7 +150,7 @@ async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEv
         if not isinstance(value, dict):
             raise _Unusable(f"a {type(value).__name__}, where it may return arguments or None")
         arguments = to_json_data(value)
-        if arguments != call.wire.arguments and terms_with(plan, call.wire, arguments).problem:
+        if arguments != call.wire.arguments and spec_with(plan, call.wire, arguments).problem:
             raise _Unusable("arguments that the tool does not take")
         return arguments
 
@@ -165,7 +164,7 @@ async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEv
             call.id, block.reason, verdicts=hooked.verdicts, exception=block.exception
         )
     is_changed = hooked.value != call.wire.arguments
-    terms = terms_with(plan, call.wire, hooked.value) if is_changed else None
+    terms = spec_with(plan, call.wire, hooked.value) if is_changed else None
     return c.Screened(call.id, hooked.verdicts, terms)
 
 

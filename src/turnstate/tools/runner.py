@@ -130,7 +130,7 @@ class ToolRunner:
             running = self._overdue.get(call.idempotency_key)
             if running is None or running in self._watched or call.has_ended:
                 continue
-            if running.ending is None or call.is_still_running:
+            if running.ending is None or call.internal.is_still_running:
                 self._watched.add(running)
                 found.append(call)
         return found

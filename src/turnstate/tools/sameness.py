@@ -20,7 +20,7 @@ import pydantic
 from pydantic_core import to_jsonable_python
 
 from turnstate.errors import USER_FAILURES
-from turnstate.journal.receipts import ExactNumber, with_times_in_utc
+from turnstate.journal.ledger import ExactNumber, with_times_in_utc
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import to_json_data
 

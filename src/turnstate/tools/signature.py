@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
-from turnstate.run.answer.typed_dicts import with_usable_typed_dicts
+from turnstate.run.answer.validation import with_usable_typed_dicts
 from turnstate.tools.declare import Context, name_of
 
 

@@ -10,7 +10,7 @@ from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
 from turnstate.protocols.values import JSON, Object, elements_as_json, without
 from turnstate.run.effects import Retrieve
-from turnstate.run.loop.guards import MAX_RETRY_AFTER
+from turnstate.run.loop_guards import MAX_RETRY_AFTER
 from turnstate.run.plan import Plan
 from turnstate.support.logs import logged, warn
 from turnstate.transport.connection import CannotSend, Connection

@@ -88,7 +88,7 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield _row("known", outcome.explanation, None)
     yield from (_row("not known", unknown) for unknown in wording.unknowns(outcome))
     yield _row("prompt", outcome.prompt or "(none: it carries on an earlier task)")
-    yield from (_row("and then", text) for text in wording.heard(outcome))
+    yield from (_row("and then", text) for text in wording.steering_messages(outcome))
     if outcome.ok:
         yield _row("answer", output_text(outcome), None)
     elif outcome.reply:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import Receipt
 
 
 @dataclass(frozen=True)
@@ -40,21 +40,21 @@ class ReceiptCheck:
 
 
 def plain_truth(verdict: object) -> bool:
-    """What a plain function answered. Work that it left undone is true in Python, but not here."""
+    """Take a function's answer as true or false. Refuse a coroutine or generator that never ran."""
     if isinstance(verdict, Awaitable | Iterator | AsyncIterator):
         raise TypeError(f"expected true or false, got a {type(verdict).__name__} that never ran")
     return bool(verdict)
 
 
 def receipt(tool: object, where: Callable[[Receipt], object] | None = None) -> ReceiptCheck:
-    """A `done_when` check: a call to `tool` succeeded in this task, and `where` holds for it."""
+    """Make a `done_when` check that a call to `tool` succeeded in the task, and meets `where`."""
     if isinstance(tool, str):
         return ReceiptCheck(tool, where)
     return ReceiptCheck(getattr(tool, "__name__", None) or getattr(tool, "name", ""), where, tool)
 
 
 def complaint(check: Check, verdict: object) -> str | None:
-    """What to tell the model about a check's verdict, or None if it passed."""
+    """Return what to tell the model about a check's verdict, or None if it passed."""
     if isinstance(verdict, str) and verdict:
         return verdict
     if verdict:

@@ -1,10 +1,16 @@
 """Text that looks like an answer and is none: a model's reasoning, or a call that it wrote out.
 
 A server's parser should take both out of the text. One that does not know the model leaves them in.
+Where a response holds nothing but such calls, they can be taken from its text.
 """
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
+
+from turnstate.protocols.base import Protocol
+from turnstate.protocols.reply import Reply, WireCall, function_call
+from turnstate.protocols.values import JSON, Unreadable, parse_exactly
 
 WRITTEN_CALL = "It spells out a call to"
 
@@ -56,9 +62,23 @@ _CALLS_BY_NAME = (
     r"""\A\s*\[?\{\s*"name"\s*:\s*"(NAME)"\s*\}\]?\s*\Z""",
 )
 
+# Only a response that ended normally is read, so an open fence does not mean that JSON is missing.
+_FENCED = re.compile(r"```(?:json)?(.*?)(?:```)?", re.DOTALL | re.IGNORECASE)
+
+_TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
+_LEADING_MARK = re.compile(r"\A(?:\[TOOL_CALLS\]|<\|python_tag\|>)")
+_FUNCTION = re.compile(r"<function=([\w-]+)>\s*(.*)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+# Markup inside a value means that a tag is missing, and null may be meant as a word or as none.
+_UNCLEAR_VALUE = re.compile(r"</?(parameter|function)\b|\A(null|None)\Z")
+_SHAPES = ({"name"}, {"name", "arguments"}, {"name", "parameters"})
+
 
 def after_reasoning(text: str) -> str:
-    """The text without the reasoning that it begins with. What is never closed runs to the end."""
+    """Return the text without the reasoning that it begins with.
+
+    Reasoning that is never closed runs to the end.
+    """
     position = 0
     while True:
         position = _SPACE.match(text, position).end()  # type: ignore[union-attr]
@@ -88,12 +108,12 @@ def is_only_thinking(text: str) -> bool:
 
 
 def describes_a_call(fields: Collection[str]) -> bool:
-    """Whether an output type with these fields has the shape of a call on purpose."""
+    """Whether an output type with the given fields has the shape of a call on purpose."""
     return any(name in fields for name in _ARGUMENT_FIELDS)
 
 
 def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
-    """The tool that this text tries to call. Prose that merely names a tool is not a call."""
+    """Name the tool that the text tries to call. Prose that merely names a tool is no call."""
     answer = after_reasoning(text)
     if mentioned := "|".join(re.escape(name) for name in tool_names if name in text):
         for spelling in _CALLS_BY_NAME:
@@ -106,3 +126,63 @@ def call_written_as_text(text: str, tool_names: Collection[str]) -> str | None:
 def is_prose(text: str) -> bool:
     """Whether the text is words for a person, with no attempt at JSON."""
     return "{" not in text and not text.lstrip().startswith(("[", "```"))
+
+
+def unwrapped(text: str) -> tuple[str, list[str]]:
+    """Strip what models put around JSON. Return the rest, and in words what was stripped."""
+    rest = without_reasoning(text).rstrip()
+    undone = [] if rest == text.strip() else ["reasoning came before the JSON"]
+    fenced = _FENCED.fullmatch(rest)
+    return (fenced[1], [*undone, "the JSON stood in a code block"]) if fenced else (rest, undone)
+
+
+def with_text_calls(
+    reply: Reply, protocol: Protocol, names: Collection[str], id_prefix: str
+) -> Reply:
+    """Turn the reply's text into calls, if all of it is whole calls to the named tools."""
+    if reply.calls or reply.server_items or reply.refusal is not None:
+        return reply
+    text = _LEADING_MARK.sub("", unwrapped(reply.text)[0]).strip()
+    try:
+        bodies = (
+            [x[1] for x in _all_of(_TAGGED, text)] if text.startswith("<tool_call>") else [text]
+        )
+        written = [each for body in bodies for each in _calls_in(body.strip())]
+    except (ValueError, Unreadable):
+        return reply
+    calls: list[WireCall] = []
+    for name, arguments in written:
+        call = function_call(f"call_{id_prefix}_{len(calls)}", name, arguments)
+        calls.append(replace(call, undone=["the call was written as text", *call.undone]))
+    if not calls or any(call.problem or call.name not in names for call in calls):
+        return reply
+    # The text stays. A template that parses no calls seldom shows any, and a model that does not
+    # see its own call makes it again.
+    history = protocol.turn_with_calls(reply.history, calls)
+    return replace(
+        reply, text="", answer="", last_text="", calls=calls, history=history, is_altered=True
+    )
+
+
+def _all_of(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    found, position = [], 0
+    while position < len(text):
+        if not (match := pattern.match(text, position)):
+            raise ValueError("other text stands between them")
+        found.append(match)
+        position = match.end()
+    return found
+
+
+def _calls_in(body: str) -> list[tuple[str, JSON]]:
+    if function := _FUNCTION.fullmatch(body):
+        pairs = [(found[1], found[2]) for found in _all_of(_PARAMETER, function[2])]
+        if len(arguments := dict(pairs)) < len(pairs):
+            raise ValueError("a parameter is given twice")
+        if any(map(_UNCLEAR_VALUE.search, arguments.values())):
+            raise ValueError("a value has two readings")
+        return [(function[1], arguments)]
+    entries = value if isinstance(value := parse_exactly(body), list) else [value]
+    if not all(isinstance(x, dict) and {*x} - {"type"} in _SHAPES for x in entries):
+        raise ValueError("it is no call")
+    return [(str(x["name"]), x.get("arguments", x.get("parameters"))) for x in entries]

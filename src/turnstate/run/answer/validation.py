@@ -1,12 +1,26 @@
 """Validate a model's JSON against a Python type, and turn Python values into JSON."""
 
 import re
-from typing import Any, Literal, TypeVar
+import sys
+import typing
+from types import UnionType
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
+import typing_extensions
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
-from turnstate.errors import USER_FAILURES
+from turnstate.errors import USER_FAILURES, UsageError
 from turnstate.protocols.schemas import admits, alternatives, type_of
 from turnstate.protocols.values import JSON, Object, wellformed
 
@@ -47,14 +61,14 @@ def _is_coercion(error: ErrorDetails) -> bool:
 
 
 def to_json_data(value: Any) -> JSON:
-    """Raises whatever pydantic or the value's own serialisers raise."""
+    """Turn a value into JSON data. Whatever its serialisers raise is passed on."""
     if isinstance(value, str):
         return wellformed(str.__str__(value))
     return wellformed(to_jsonable_python(value))
 
 
 def require_written_dates(value: JSON, schema: JSON, root: Object, path: str) -> None:
-    """pydantic would take 20240102 for a number of seconds, and so for a day in 1970."""
+    """Refuse a number for a date: pydantic would take 20240102 for seconds, and so for 1970."""
     members = alternatives(schema, root)
     if isinstance(value, dict | list):
         for name, part in value.items() if isinstance(value, dict) else enumerate(value):
@@ -72,3 +86,35 @@ def _schema_at(schema: Object, name: str | int) -> JSON:
             "type": "null"
         }
     return [*schema.get("prefixItems", ())[name:], schema.get("items")][0]
+
+
+def with_usable_typed_dicts(annotation: Any, inside: tuple[Any, ...] = ()) -> Any:
+    """Remake each `TypedDict` as one of `typing_extensions`, which pydantic needs before 3.12."""
+    if sys.version_info >= (3, 12):
+        return annotation
+    if typing.is_typeddict(annotation):
+        return _remade(annotation, inside)
+    origin, parts = get_origin(annotation), get_args(annotation)
+    usable = tuple(with_usable_typed_dicts(part, inside) for part in parts)
+    if all(new is old for new, old in zip(usable, parts, strict=True)):
+        return annotation
+    remade: Any = Union if origin is UnionType else Annotated if origin is Annotated else origin
+    return remade[usable]
+
+
+def _remade(kind: Any, inside: tuple[Any, ...]) -> Any:
+    if kind in inside:
+        raise UsageError(
+            f"{kind.__name__} refers to itself. On Python 3.11, import its TypedDict from "
+            "typing_extensions."
+        )
+    fields = {}
+    for name, hint in typing.get_type_hints(kind, include_extras=True).items():
+        need: Any = Required if name in kind.__required_keys__ else NotRequired
+        if get_origin(hint) in (Required, NotRequired):
+            need, (hint,) = get_origin(hint), get_args(hint)
+        fields[name] = need[with_usable_typed_dicts(hint, (*inside, kind))]
+    make: Any = typing_extensions.TypedDict
+    remade = make(kind.__name__, fields)
+    remade.__doc__ = kind.__doc__
+    return remade

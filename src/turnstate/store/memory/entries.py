@@ -6,9 +6,16 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from turnstate.errors import RunBusy
-from turnstate.journal.beginnings import Duty
 from turnstate.journal.ledger import LedgerInMemory
-from turnstate.journal.records import Admitted, Letter, OpenedOnServer, Record, Started, Transition
+from turnstate.journal.records import (
+    Admitted,
+    Letter,
+    OpenedOnServer,
+    Record,
+    Requirements,
+    Started,
+    Transition,
+)
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, Activity
 from turnstate.run.state import Run
@@ -24,7 +31,7 @@ class Entry:
     records: list[Record]
     is_named: bool
     owner: Lease | None
-    duty: Duty | None
+    duty: Requirements | None
     step: Transition | None = None
     is_asked_for: bool = False
     is_stop_asked: bool = False

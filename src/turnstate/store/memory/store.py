@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from turnstate.journal.ledger import Ledger, LedgerInMemory
 from turnstate.journal.records import (
-    Heard,
     Letter,
+    MessageReceived,
     OpenedOnServer,
     Record,
     Started,
     Transition,
 )
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.task_records import TaskMoved
 from turnstate.machine.graph import StepCounts
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.run.state import Run
@@ -126,11 +126,11 @@ class MemoryStore(Store):
                 entry.step = step
                 entry.is_asked_for = entry.is_asked_for or step.kind == "waiting"
             for record in records:
-                if isinstance(record, Heard | OpenedOnServer):
+                if isinstance(record, MessageReceived | OpenedOnServer):
                     self._note(entry, record)
             self._tell_waiters(lease.conversation)
 
-    def _note(self, entry: Entry, record: Heard | OpenedOnServer) -> None:
+    def _note(self, entry: Entry, record: MessageReceived | OpenedOnServer) -> None:
         if isinstance(record, OpenedOnServer):
             self._kept(entry).on_server.add(record)
         elif record.sent_as:
@@ -180,7 +180,7 @@ class MemoryStore(Store):
         with _LOCK.get():
             if letter_id in (entry := self._entry(run_id)).heard:
                 return
-            if entry.has_ended and isinstance(letter, Heard):
+            if entry.has_ended and isinstance(letter, MessageReceived):
                 raise ended(run_id)
             entry.inbox.setdefault(letter_id, letter)
 

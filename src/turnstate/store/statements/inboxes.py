@@ -6,7 +6,7 @@ once it is heard, so that it is safe to send again.
 """
 
 from turnstate.journal import encoding
-from turnstate.journal.records import Heard, Letter, Started
+from turnstate.journal.records import Letter, MessageReceived, Started
 from turnstate.store.base import as_letter, inbox_key
 from turnstate.store.database import Execute
 from turnstate.store.refusals import ended, unknown_run
@@ -23,7 +23,7 @@ def post(execute: Execute, run_id: str, letter_id: str, letter: Letter) -> None:
         run_id,
         encoding.encode_letter(letter),
     )
-    if is_new and isinstance(letter, Heard) and rows[0][0] == "final":
+    if is_new and isinstance(letter, MessageReceived) and rows[0][0] == "final":
         raise ended(run_id)
 
 
@@ -39,13 +39,13 @@ def read(execute: Execute, run_id: str) -> dict[str, Letter]:
     ):
         if place is None:
             letter = encoding.decode_letter(text)
-            letters[letter.id if isinstance(letter, Heard) else key] = letter
+            letters[letter.id if isinstance(letter, MessageReceived) else key] = letter
         elif isinstance(start := encoding.decode(text, key)[0], Started):
             letters.setdefault(key, as_letter(start))
     return letters
 
 
-def note_heard(execute: Execute, run_id: str, message: Heard) -> None:
+def note_heard(execute: Execute, run_id: str, message: MessageReceived) -> None:
     key = inbox_key(run_id, message.id, message)
     execute("UPDATE turnstate_inbox SET letter = NULL WHERE id = ?", key)
 

@@ -12,7 +12,7 @@ from turnstate.errors import StoreError
 from turnstate.journal import encoding
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.run.folding import fold
-from turnstate.run.ledger.entries import contents_in
+from turnstate.run.ledger import contents_in
 from turnstate.store.base import EarlierKeys, LedgerMoved, Posting
 from turnstate.store.database import Execute
 from turnstate.store.run_cache import RunCache

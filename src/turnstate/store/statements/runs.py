@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from turnstate.journal import encoding
-from turnstate.journal.records import Heard, OpenedOnServer, Record, Started, Transition
+from turnstate.journal.records import MessageReceived, OpenedOnServer, Record, Started, Transition
 from turnstate.run.line import TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.store import base
 from turnstate.store.base import Lease, NewMessages, Posting
@@ -166,7 +166,7 @@ def append(
 ) -> tuple[bool, int]:
     """Returns whether someone has asked for a stop, and how many characters were added."""
     text, step = encoding.encode(records), base.latest_step(records)
-    if heard := [record for record in records if isinstance(record, Heard)]:
+    if heard := [record for record in records if isinstance(record, MessageReceived)]:
         lines.lock(execute, lease.conversation)
     elif posting and posting.ledger.length > posting.seen:
         lines.lock(execute, posting.conversation)

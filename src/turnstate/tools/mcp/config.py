@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pydantic
 
 from turnstate.errors import UsageError
-from turnstate.journal.receipts import Effect
+from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
 from turnstate.support.credentials import in_fields
 from turnstate.support.logs import warn

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from turnstate.errors import ToolError, UsageError, needs_extra
-from turnstate.journal.receipts import Effect
+from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
 from turnstate.support import credentials
 from turnstate.support.blocking import on_shared_loop

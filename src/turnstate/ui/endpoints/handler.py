@@ -24,7 +24,7 @@ from turnstate.errors import (
     UnknownRun,
     UsageError,
 )
-from turnstate.journal.records import Heard
+from turnstate.journal.records import MessageReceived
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.logs import logged, warn
 from turnstate.ui.detached import Events, start_detached
@@ -87,7 +87,7 @@ class RequestHandler:
     async def handle(self, asked: ChatRequest) -> RunStream | None:
         """Act on a request. Return None if there is no conversation. A refusal changes nothing."""
         runs, message = await self.runs(), asked.message
-        steering = (x.id for run in runs for x in run.journal if isinstance(x, Heard))
+        steering = (x.id for run in runs for x in run.journal if isinstance(x, MessageReceived))
         if message and message.id in steering:
             message = None  # The application sent it, and the page has only shown it.
         front = items.front_of(runs)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from turnstate.conversation.messages import messages_of
-from turnstate.journal.verdicts import block_in
+from turnstate.conversation.transcript import messages_of
+from turnstate.journal.call_events import block_in
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.values import JSON, Object
@@ -88,7 +88,7 @@ def status_of(outcome: Outcome[Any]) -> Object:
 
 def _arguments_of(call: Call) -> JSON:
     """Return the arguments with their defaults, which an approval covers too."""
-    return call.terms.defaults | call.arguments
+    return call.spec.defaults | call.arguments
 
 
 def _has_passed_hooks(call: Call) -> bool:
@@ -96,7 +96,7 @@ def _has_passed_hooks(call: Call) -> bool:
     if block_in([verdict for verdict in call.verdicts if verdict.point == "before_call"]):
         return False
     was_asked_about = any(step.dest == "awaiting_approval" for step in call.path)
-    return was_asked_about or (call.tries > 0 and not call.terms.ends_run)
+    return was_asked_about or (call.tries > 0 and not call.spec.ends_run)
 
 
 def call_item(call: Call, permissions: Permissions) -> CallItem:
@@ -104,7 +104,7 @@ def call_item(call: Call, permissions: Permissions) -> CallItem:
     if not call.has_ended:
         return item
     is_shown = (
-        call.state == "succeeded" and not call.terms.ends_run and permissions.may_see_result(call)
+        call.state == "succeeded" and not call.spec.ends_run and permissions.may_see_result(call)
     )
     return replace(item, state=call.state, result=call.result if is_shown else None)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from turnstate.journal.records import Transition
-from turnstate.journal.rulings import TaskMoved
+from turnstate.journal.task_records import TaskMoved
 from turnstate.observe import events as v
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object, copied
@@ -102,7 +102,9 @@ class Page:
                 self._items.pop(i.text_id(self._message, "assistant", event.attempt), None)
                 self._items.pop(i.text_id(self._message, "reasoning", event.attempt), None)
                 yield self._redraw()
-            case v.CallStarted() | v.CallFinished() if event.call.is_due or self._has_calls:
+            case v.CallStarted() | v.CallFinished() if (
+                event.call.internal.is_due or self._has_calls
+            ):
                 yield from self._show(i.call_item(event.call, self._permissions))
             case v.CallStarted() | v.CallFinished():
                 # A read can start before its response has ended, which may yet be lost.

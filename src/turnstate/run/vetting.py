@@ -1,21 +1,62 @@
-"""Undo the ways in which models encode arguments, where the schema leaves one reading."""
+"""Vet a call that the model has asked for: find its tool, decode and check its arguments."""
 
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from difflib import get_close_matches
 
-from turnstate.protocols.reply import WireCall
+from turnstate.journal.call_events import CallSpec
+from turnstate.protocols.history.normalising import CHANNEL_MARK
+from turnstate.protocols.reply import WireCall, function_call
 from turnstate.protocols.schemas import admits, alternatives, choices_of, type_of
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
+from turnstate.run.plan import Plan
 
 _MOST_NOTES = 20
 _NUMBER = re.compile(r'"(?:[^"\\]|\\.)*"|(-?\d+(?:\.\d+|(?=[eE]))(?:[eE][-+]?\d+)?)')
 
 
+def spec_of(plan: Plan, wire: WireCall, *, may_have_twin: bool = False) -> CallSpec:
+    """Vet a call. `may_have_twin` says that another call of the response may be the same."""
+    if plan.protocol.runs_on_server(wire):
+        return CallSpec("write", needs_approval=True)
+    if (tool := plan.handler(wire)) is None:
+        name, mark, _ = wire.name.partition(CHANNEL_MARK)
+        named = replace(wire, name=name, undone=[*wire.undone, "markup followed the name"])
+        if mark and plan.handler(named):
+            spec = spec_of(plan, named, may_have_twin=may_have_twin)
+            return replace(spec, read_as=spec.read_as or named)
+        known = get_close_matches(wire.name[:200], plan.tools, n=20, cutoff=0)
+        hint = f"The tools are: {', '.join(known)}." if known else "There are no tools."
+        return CallSpec(None, f"There is no tool named {wire.name!r}. {hint}")
+    if wire.problem:
+        return CallSpec(
+            tool.effect, f"Invalid arguments: {wire.problem}. They were: {wire.text[:2000]}"
+        )
+    spec = tool.vet(wire, may_have_twin=may_have_twin)
+    is_typed = not tool.schema.is_raw
+    if spec.problem and (meant := decoded(wire, tool.meant, is_typed=is_typed)):
+        spec = tool.vet(meant, may_have_twin=may_have_twin)
+        spec = spec if spec.problem else replace(spec, read_as=meant)
+    return replace(spec, needs_approval=True) if plan.protocol.needs_confirmation(wire) else spec
+
+
+def spec_with(plan: Plan, wire: WireCall, arguments: Object) -> CallSpec:
+    """Vet the same call with other arguments."""
+    if wire.type != "function":
+        return CallSpec(None, "The arguments of a provider's own kind of call cannot be changed.")
+    other = function_call(wire.id, wire.name, arguments, echo=wire.echo)
+    spec = spec_of(plan, other, may_have_twin=True)
+    return replace(spec, read_as=spec.read_as or other)
+
+
 def decoded(wire: WireCall, schema: Object, *, is_typed: bool) -> WireCall | None:
-    """The call as it must have been meant. None if nothing in it is encoded."""
+    """Undo the ways in which models encode arguments, where the schema leaves one reading.
+
+    Return None if nothing in the call is encoded.
+    """
     decoder = _Decoder(schema, is_typed)
     arguments = decoder.value(wire.arguments, schema, "")
     if not decoder.undone:
@@ -85,7 +126,10 @@ class _Decoder:
         return kept
 
     def _null_means_default(self, name: str, schema: Object, *, is_parameter: bool) -> bool:
-        """Without a default, null may be meant to clear a value, and leaving it out would not."""
+        """Whether null stands for the field's default.
+
+        Without a default, null may be meant to clear a value, and leaving it out would not.
+        """
         part = schema.get("properties", {}).get(name)
         if not isinstance(part, dict) or name in schema.get("required", ()):
             return False
@@ -94,7 +138,7 @@ class _Decoder:
 
 
 def _has_its_tag(value: JSON, member: Object) -> bool:
-    """False for a member of a union whose fixed words the value does not have."""
+    """Whether the value has the fixed words that mark a member of a union."""
     parts = member.get("properties", {}).items() if isinstance(value, dict) else ()
     tags = {name: choices_of(part) for name, part in parts if isinstance(part, dict)}
     return all(

@@ -1,4 +1,4 @@
-"""Find the call that each word from outside is meant for: this run's own, or an inner run's."""
+"""Resume a run that waits or has lost its owner, and match each decision to its call."""
 
 import json
 from collections.abc import Sequence
@@ -7,8 +7,14 @@ from dataclasses import replace
 
 from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
+from turnstate.journal import records as r
+from turnstate.run import events as e
 from turnstate.run.call import Call
+from turnstate.run.plan import Plan
+from turnstate.run.requirements import require_compatible_tools
 from turnstate.run.state import Run
+from turnstate.run.update import RunUpdate, Takeover
+from turnstate.run.vetting import spec_with
 
 _VERBS = {
     c.Approved: "approved",
@@ -21,8 +27,87 @@ _VERBS = {
 }
 
 
+def checked_events(plan: Plan, run: Run, event: e.Resume) -> dict[str, c.CallEvent]:
+    """Turn the decisions into events of the run's calls, or refuse the resume."""
+    events = events_for(run, event.decisions)
+    require_compatible_tools(plan, run, events)
+    for edit in [x for x in events.values() if isinstance(x, c.Edited)]:
+        events[edit.call_id] = _vetted(plan, run.calls[edit.call_id], edit)
+    for call_id in (x.call_id for x in events.values() if isinstance(x, c.FoundNotApplied)):
+        late = event.late_news.get(call_id)
+        if c.says_still_running(late) if late else event.finds_tool_at_work:
+            raise UsageError(
+                f"Call {call_id} is still running in a thread, so it may yet be applied. "
+                "Resume the run once it has finished."
+            )
+    return events
+
+
+def _vetted(plan: Plan, call: Call, edit: c.Edited) -> c.Edited:
+    spec = spec_with(plan, call.wire, edit.arguments)
+    if problem := "It was started before." if call.tries else spec.problem:
+        raise UsageError(
+            f"Call {call.ref} ({call.name}) cannot be edited so, and still waits. {problem}"
+        )
+    return replace(edit, terms=spec)
+
+
+def resume(update: RunUpdate, event: e.Resume) -> None:
+    run = update.run
+    events = expiries(run, update.at) | checked_events(update.plan, run, event)
+    if event.requirements and event.requirements != run.requirements and run.kind != "final":
+        update.record(r.RequirementsChanged(event.requirements))
+    if run.kind != "final":
+        update.restate_tasks(drops_files=event.drops_files)
+    known, kind = len(run.journal), run.kind
+    update.takeover = Takeover(False, events, event.late_news, event.finds_tool_at_work)
+    _catch_up(update, event.late_news)
+    for call_event in events.values():
+        update.take_call_event(call_event)
+    update.has_news = len(run.journal) > known
+    if run.state in ("falling_back", "handing_off"):
+        update.fire("switched")
+    else:
+        update.fire("resume" if kind == "waiting" else "recover")
+
+
+def give_up_calls(update: RunUpdate, event: e.Cancel) -> None:
+    """Record what is known of a lost owner's calls before a cancellation, and start nothing."""
+    run = update.run
+    if run.due and run.in_flight and not run.stopping:
+        update.record(r.Stopping(event.trigger))
+    update.takeover = Takeover(came_to_stop=True)
+    _catch_up(update, {x.call_id: x for x in event.late_news.values() if isinstance(x, c.Returned)})
+
+
+def _catch_up(update: RunUpdate, late_news: e.LateNews) -> None:
+    """Record what has become of the started calls while nobody drove their run."""
+    run = update.run
+    if run.is_busy:
+        update.record(r.Recovered(update.at))
+    for call in list((run.in_flight | run.unended).values()):
+        if not update.plan.call_machine.accepts(call.state, "recover"):
+            continue
+        late, steps_so_far = late_news.get(call.id), len(call.path)
+        if late and not isinstance(late, c.Interrupted):
+            update.take_call_event(late)
+        if len(call.path) > steps_so_far:
+            continue
+        if call.id in run.in_flight:
+            update.record(c.OwnerLost(call.id))
+        elif call.internal.is_still_running and _has_thread_ended(update.takeover, late):
+            update.record(c.ThreadEnded(call.id))
+        update.fire_call(call, "recover")
+
+
+def _has_thread_ended(takeover: Takeover, late: c.CallEvent | None) -> bool:
+    if late:
+        return not c.says_still_running(late)
+    return not (takeover.finds_tool_at_work or takeover.came_to_stop)
+
+
 def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEvent]:
-    """By call id, what the decisions that are new mean for this run's calls.
+    """Return, by call id, what the decisions that are new mean for this run's calls.
 
     Repeating a decision is harmless. One that contradicts an earlier one, or fits no call, raises.
     """
@@ -41,7 +126,7 @@ def events_for(run: Run, decisions: Sequence[c.Decision]) -> dict[str, c.CallEve
 
 
 def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]:
-    """Those that are new to the run, and that it could take."""
+    """Return the decisions that are new to the run, and that it could take."""
     fitting = []
     for decision in decisions:
         with suppress(UsageError):
@@ -51,7 +136,7 @@ def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]
 
 
 def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
-    """By call id, what it means that a deadline for a result has passed."""
+    """Return, by call id, an event for each result whose deadline has passed."""
     return {
         call.id: c.Forwarded(call.id) if call.state == "held" else c.Expired(call.id)
         for call in run.unended.values()
@@ -65,7 +150,7 @@ def _as_recorded(call: Call, verdict: c.Verdict) -> c.Verdict:
         return verdict
     # As text, since Python takes 1 and True for equal.
     before, after = (
-        json.dumps(call.terms.defaults | arguments, sort_keys=True)
+        json.dumps(call.spec.defaults | arguments, sort_keys=True)
         for arguments in (call.wire.arguments, verdict.arguments)
     )
     return c.Approved(call.id) if before == after else verdict
@@ -80,14 +165,14 @@ def has_taken(run: Run, decision: c.Decision) -> bool:
         return False
     if decision.ref.is_inner:
         same = decision.ref.inner(), _gist(decision.verdict)
-        return any((x.ref, _gist(x.verdict)) == same for x in call.forwarded)
+        return any((x.ref, _gist(x.verdict)) == same for x in call.internal.forwarded)
     if isinstance(decision.verdict, c.FoundApplied | c.Delivered):
         return call.state == "succeeded"
     if isinstance(decision.verdict, c.FoundNotApplied) and call.state == "failed":
         return True  # The tool has said the same, perhaps after the person was asked.
     if isinstance(decision.verdict, c.FoundNotApplied) and decision.ref == call.ref:
         return call.took("not_applied") and not call.may_have_written
-    if isinstance(decision.verdict, c.Edited) and decision.verdict.arguments in call.edits:
+    if isinstance(decision.verdict, c.Edited) and decision.verdict.arguments in call.internal.edits:
         return True
     verdict = _as_recorded(call, decision.verdict)
     if isinstance(verdict, c.Edited):
@@ -125,5 +210,5 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
         return True
     if has_taken(run, decision):
         return False
-    late = " Its deadline had passed." * call.took("expired")
+    late = " Its deadline had passed." if call.took("expired") else ""
     raise UsageError(f"Call {ref} ({call.name}) cannot be {verb}: its state is {call.state}.{late}")

@@ -1,15 +1,18 @@
-"""The guards of the run machines. Each is a pure question about the run and its latest reply."""
+"""The guards of `loop.yaml` and the protocols' machines. A guard only reads."""
 
+import json
 from itertools import pairwise, takewhile
 
-from turnstate.journal.records import Requested, ServerWriteSettled
+from turnstate.journal import call_events as c
+from turnstate.journal import records as r
+from turnstate.journal.view_changes import Compacted
 from turnstate.machine.spec import Guards
 from turnstate.protocols import server_tools
 from turnstate.protocols.reply import WireCall
 from turnstate.run.call import Call
-from turnstate.run.facts import Facts
-from turnstate.run.ledger.standings import missing_files
+from turnstate.run.policy import missing_files
 from turnstate.run.state import Run
+from turnstate.run.update import Facts
 
 # A server that asks for a longer wait is not coming back soon enough for an agent's caller.
 MAX_RETRY_AFTER = 120
@@ -18,6 +21,11 @@ _MAX_RETRY_AFTER_WITH_FALLBACK = 5
 
 GUARDS = Guards()
 guard, spends = GUARDS.add, GUARDS.spending
+
+# Each step about halves the view, so this is ample.
+_MOST_IN_A_TURN = 24
+_MOST_MENDS_IN_A_TURN = 16
+_CHARACTERS_PER_TOKEN = 4
 
 
 @spends("place in line")
@@ -37,41 +45,41 @@ def has_sent_messages(facts: Facts) -> bool:
 
 @guard
 def has_messages(facts: Facts) -> bool:
-    """Where a server's own call is still open, a user's words have to wait for its result."""
+    """Whether a user's message can be taken now. It waits while a server's own call is open."""
     if not facts.messages:
         return False
     run, protocol = facts.run, facts.plan.protocol
-    if not run.turns:
+    if not run.spent.turns:
         return bool(run.start.parts)
-    kept = run.attempts[run.turn_start - 1]
+    kept = run.attempts[run.turn.first_attempt - 1]
     latest = kept.replies[-1].reply.history
     return kept.origin != run.origin or protocol.carried_over(latest, has_prompt=True) == latest
 
 
 @spends("turns")
 def turns_left(facts: Facts) -> bool:
-    return facts.run.turns < facts.plan.limits.turns
+    return facts.run.spent.turns < facts.plan.limits.turns
 
 
 @guard
 def tokens_left(facts: Facts) -> bool:
     limit = facts.plan.limits.total_tokens
-    return limit is None or facts.run.tokens < limit
+    return limit is None or facts.run.spent.tokens < limit
 
 
 @guard
 def cost_left(facts: Facts) -> bool:
     limit = facts.plan.limits.cost
-    return limit is None or facts.run.cost < limit
+    return limit is None or facts.run.spent.cost < limit
 
 
 @guard
 def usage_is_known(facts: Facts) -> bool:
-    """A limit on something that the server does not report would hold nothing back."""
+    """Whether the server reports what the limits count. If not, they would hold nothing back."""
     limits, run = facts.plan.limits, facts.run
-    if limits.total_tokens is not None and run.has_uncounted_turn:
+    if limits.total_tokens is not None and run.spent.has_uncounted_turn:
         return False
-    return limits.cost is None or not run.has_unpriced_turn
+    return limits.cost is None or not run.spent.has_unpriced_turn
 
 
 @spends("shortening")
@@ -81,7 +89,7 @@ def was_shortened(facts: Facts) -> bool:
 
 @guard
 def making_progress(facts: Facts) -> bool:
-    return facts.run.stale_rounds < facts.plan.limits.repeats
+    return facts.run.spent.stale_rounds < facts.plan.limits.repeats
 
 
 @spends("tool_calls")
@@ -94,7 +102,7 @@ def tool_calls_left(facts: Facts) -> bool:
 @spends("retries")
 def retries_left(facts: Facts) -> bool:
     can_wait = (facts.fault.retry_after or 0) <= longest_wait(facts)
-    return can_wait and facts.run.retries < facts.plan.limits.retries
+    return can_wait and facts.run.turn.retries < facts.plan.limits.retries
 
 
 def longest_wait(facts: Facts) -> float:
@@ -102,19 +110,21 @@ def longest_wait(facts: Facts) -> float:
 
 
 def has_fallback(facts: Facts) -> bool:
-    """Another model is not shown what a server's own tools have done, and could do it again."""
+    """Whether another model can take over.
+
+    It would not be shown what a server's own tools have done, and could do the same again.
+    """
     if not facts.plan.has_fallback:
         return False
-    runs = list(facts.run.at_this_task())
-    replies = (x.reply for run in runs for attempt in run.attempts for x in attempt.replies)
-    seen = (name for reply in replies for name in reply.server_items)
-    was_approved = any(call.state == "handed_over" for run in runs for call in run.calls.values())
-    return not (was_approved or any(map(server_tools.may_have_effects, seen)))
+    return not any(
+        run.has_approved_server_call or any(x.shows_server_write for x in run.attempts)
+        for run in facts.run.at_this_task()
+    )
 
 
 @spends("repairs")
 def repairs_left(facts: Facts) -> bool:
-    return facts.run.repairs < facts.plan.limits.repairs
+    return facts.run.spent.repairs < facts.plan.limits.repairs
 
 
 @guard
@@ -134,9 +144,9 @@ def lacks_only_evidence(facts: Facts) -> bool:
 
 @guard
 def safe_to_regenerate(facts: Facts) -> bool:
-    """No tool that the server runs may have had effects, whether declared or only seen."""
-    seen = [name for x in facts.run.attempt.replies for name in x.reply.server_items]
-    return not any(map(server_tools.may_have_effects, [*facts.plan.model.server_tool_types, *seen]))
+    """Whether no tool that the server runs may have had effects, whether declared or only seen."""
+    is_declared = any(map(server_tools.may_have_effects, facts.plan.model.server_tool_types))
+    return not (is_declared or facts.run.attempt.shows_server_write)
 
 
 @guard
@@ -146,7 +156,7 @@ def has_client_calls(facts: Facts) -> bool:
 
 @guard
 def has_unhandled_calls(facts: Facts) -> bool:
-    """An invented tool name can be corrected. A real tool without a handler cannot."""
+    """Whether a real tool that has no handler was called. An invented name can be corrected."""
     plan = facts.plan
     return any(
         call.type != "function" or call.name in plan.model.server_tool_names
@@ -171,8 +181,11 @@ def has_cut_items(facts: Facts) -> bool:
 
 
 def _counts_are_comparable(facts: Facts) -> bool:
-    """With server tools or compaction, honest counts pass the cap and fall between turns."""
-    plan, turn = facts.plan, facts.run.attempts[max(0, facts.run.turn_start - 1) :]
+    """Whether token counts can be compared between turns.
+
+    With server tools or compaction, honest counts pass the cap and fall between turns.
+    """
+    plan, turn = facts.plan, facts.run.attempts[max(0, facts.run.turn.first_attempt - 1) :]
     if plan.model.server_tool_types or plan.model.edits_context:
         return False
     return plan.model.route.is_imitation and not any(
@@ -208,11 +221,14 @@ def prompt_may_be_cut(facts: Facts) -> bool:
 
 
 def _input_fell(facts: Facts) -> bool:
-    """Within a tool loop the history only grows. If the rest did not shrink, nor can the count."""
+    """Whether the server counted less input than in the turn before.
+
+    Within a tool loop the history only grows. If the rest did not shrink, nor can the count.
+    """
     run = facts.run
-    if not run.turn_start or run.edited_at >= run.turn_start:
+    if not run.turn.first_attempt or run.edits.latest_at >= run.turn.first_attempt:
         return False
-    then, now = run.attempts[run.turn_start - 1], run.attempt.request
+    then, now = run.attempts[run.turn.first_attempt - 1], run.attempt.request
     before, usage = then.replies[-1].reply, run.reply.usage
     if not (before.calls and before.usage and usage and usage.input_tokens):
         return False
@@ -235,7 +251,7 @@ def may_adjust_cap(facts: Facts) -> bool:
 
 @spends("objections")
 def may_concede(facts: Facts) -> bool:
-    """The server objects to something that we added, and that the request can do without."""
+    """Whether the server objects to something that we added, and the request can do without."""
     return facts.tuner.concession() is not None
 
 
@@ -281,7 +297,7 @@ def call_was_malformed(facts: Facts) -> bool:
 
 @guard
 def turn_was_lost(facts: Facts) -> bool:
-    turn = facts.run.attempts[facts.run.turn_start :]
+    turn = facts.run.attempts[facts.run.turn.first_attempt :]
     return any(x.reply.transport == "lost" for attempt in turn for x in attempt.replies[:1])
 
 
@@ -292,7 +308,10 @@ def runs_in_background(facts: Facts) -> bool:
 
 @spends("retrievals")
 def may_retrieve(facts: Facts) -> bool:
-    """A background job is followed for as long as it answers; `Limits.seconds` ends that."""
+    """Whether the response can be read again by its id.
+
+    A background job is followed for as long as it answers, up to `Limits.seconds`.
+    """
     attempt, limit = facts.run.attempt, facts.plan.limits.retries
     if not (attempt.fullest and attempt.fullest.reply.response_id):
         return False
@@ -309,8 +328,8 @@ def may_retrieve(facts: Facts) -> bool:
 def may_read_early(facts: Facts) -> bool:
     if facts.closed_call is None:
         return False
-    (wire, terms), plan = facts.closed_call, facts.plan
-    if terms.problem or terms.read_as or terms.needs_approval or wire.type != "function":
+    (wire, spec), plan = facts.closed_call, facts.plan
+    if spec.problem or spec.read_as or spec.needs_approval or wire.type != "function":
         return False
     if plan.hooks.at("before_call") or plan.asks_with_context(wire.name):
         return False
@@ -319,7 +338,7 @@ def may_read_early(facts: Facts) -> bool:
     if not all(x.always_allows(wire.name, *plan.aliases_of(wire.name)) for x in plan.policies):
         return False
     has_room = len(facts.run.calls) < plan.limits.tool_calls
-    return plan.early_reads and terms.effect == "read" and has_room
+    return plan.early_reads and spec.effect == "read" and has_room
 
 
 @guard
@@ -354,9 +373,12 @@ def waited_for_server(facts: Facts) -> bool:
 
 @guard
 def server_write_did_not_happen(facts: Facts) -> bool:
-    """A person has found so since the model was last asked, and its answer may say otherwise."""
-    since = takewhile(lambda x: not isinstance(x, Requested), reversed(facts.run.journal))
-    return any(isinstance(x, ServerWriteSettled) and not x.is_applied for x in since)
+    """Whether a server's write was settled as not applied since the model was last asked.
+
+    The model's answer may then claim a write that did not happen.
+    """
+    since = takewhile(lambda x: not isinstance(x, r.Requested), reversed(facts.run.journal))
+    return any(isinstance(x, r.ServerWriteSettled) and not x.is_applied for x in since)
 
 
 @guard
@@ -380,7 +402,7 @@ def ran_out_of_time(facts: Facts) -> bool:
 
 
 def early_reads_of(run: Run) -> list[Call | None]:
-    """For each call of the latest reply, the early read that is the same call, if there is one."""
+    """Return, for each call of the latest reply, the early read that is the same call, or None."""
     spare = [call for call in run.attempt.calls if not call.took("recover")]
 
     def take(wire: WireCall) -> Call | None:
@@ -390,3 +412,110 @@ def early_reads_of(run: Run) -> list[Call | None]:
         return None
 
     return [take(wire) for wire in run.reply.calls]
+
+
+@spends("compactions")
+def may_compact(facts: Facts) -> bool:
+    return bool(facts.plan.compaction) and facts.run.turn.compaction_steps < _MOST_IN_A_TURN
+
+
+@guard
+def outgrows_context(facts: Facts) -> bool:
+    run, limits = facts.run, facts.plan.limits
+    if limits.context_tokens is None or run.turn.is_compact:
+        return False
+    return _context_tokens(run, limits.result_chars) > limits.context_tokens
+
+
+@guard
+def must_compact(facts: Facts) -> bool:
+    return facts.run.edits.has_overflowed
+
+
+@guard
+def summary_is_whole(facts: Facts) -> bool:
+    return any(summary.text is not None for summary in facts.run.edits.summaries[-1:])
+
+
+@guard
+def summary_is_shorter(facts: Facts) -> bool:
+    return any(len(x.text or "") < x.asked.size for x in facts.run.edits.summaries[-1:])
+
+
+@spends("mends")
+def may_mend(facts: Facts) -> bool:
+    return facts.run.turn.mending_steps < _MOST_MENDS_IN_A_TURN
+
+
+@guard
+def objects_to_history(facts: Facts) -> bool:
+    return bool(facts.fault.remedies)
+
+
+@guard
+def too_many_bytes(facts: Facts) -> bool:
+    return facts.fault.has_too_many_bytes
+
+
+@guard
+def follows_refusal(facts: Facts) -> bool:
+    """Whether a new message comes after a refused one, which is still in the history."""
+    run = facts.run
+    if run.attempts or run.edits.mends or not run.start.parts:
+        return False
+    return any(each.state == "refused" for each in run.since_latest_turn())
+
+
+@guard
+def follows_overflow(facts: Facts) -> bool:
+    """Whether an earlier run could not be made to fit either, and nothing was answered since."""
+    earlier = (each for each in facts.run.since_latest_turn() if each is not facts.run)
+    return any(x.reply.error and x.reply.error.is_context_overflow for x in earlier)
+
+
+def _context_tokens(run: Run, result_chars: int) -> float:
+    """Estimate the context from the server's latest count, and what has changed since."""
+    characters, share = 0.0, 1.0
+    for each in run.lineage():
+        is_kept = False
+        for record in reversed(each.journal):
+            match record:
+                case Compacted():
+                    share *= record.share_left
+                case r.TurnKept():
+                    is_kept = True
+                case r.Replied(reply=reply) if is_kept:
+                    if reply.was_compacted:
+                        return characters / _CHARACTERS_PER_TOKEN
+                    # With its own tools, a server adds up the counts of several requests.
+                    if reply.usage and not reply.server_items:
+                        return characters / _CHARACTERS_PER_TOKEN + share * reply.usage.total_tokens
+                    is_kept = False
+                    characters += share * len(json.dumps(reply.history))
+                case c.WithResult():
+                    text = json.dumps(record.result, ensure_ascii=False)
+                    characters += share * min(len(text), result_chars)
+                case r.Started() | r.MessageReceived():
+                    characters += share * sum(len(str(part)) for part in record.parts)
+        characters += share * len(json.dumps(each.start.history))
+    return characters / _CHARACTERS_PER_TOKEN
+
+
+@spends("models")
+def may_fall_back(facts: Facts) -> bool:
+    return has_fallback(facts)
+
+
+@guard
+def model_is_unavailable(facts: Facts) -> bool:
+    return (facts.fault.is_transient or facts.fault.is_out_of_credit) and not has_refusal(facts)
+
+
+@guard
+def has_handoff(facts: Facts) -> bool:
+    return facts.run.handoff is not None
+
+
+@guard
+def handoffs_left(facts: Facts) -> bool:
+    return facts.run.spent.handoffs < facts.plan.limits.handoffs

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from turnstate.machine.spec import Guards
 from turnstate.run.call import Call
-from turnstate.run.facts import CallFacts
+from turnstate.run.update import CallFacts
 from turnstate.task.keys import has_errored
 
 _MOST_KEY_WAITS = 100
@@ -21,9 +21,9 @@ def is_invalid(facts: CallFacts) -> bool:
 
 @guard
 def needs_approval(facts: CallFacts) -> bool:
-    """By its tool's declaration, or by a rule."""
+    """Whether the tool's declaration or a rule wants the call approved."""
     call, plan = facts.call, facts.plan
-    if call.terms.needs_approval:
+    if call.spec.needs_approval:
         return True
     tool = plan.tools[call.name] if plan.asks_with_context(call.name) else None
     if tool and tool.needs_approval_now(call, facts.run, plan, facts.deps):
@@ -35,12 +35,12 @@ def needs_approval(facts: CallFacts) -> bool:
 
 @spends("verdict")
 def awaits_hooks(facts: CallFacts) -> bool:
-    return not facts.call.is_screened and bool(facts.plan.hooks.at("before_call"))
+    return not facts.call.internal.is_screened and bool(facts.plan.hooks.at("before_call"))
 
 
 @guard
 def breaks_a_rule(facts: CallFacts) -> bool:
-    """For its own arguments' sake, and not only because a machine is in another state."""
+    """Whether the call is forbidden for its arguments, and not only for a machine's state."""
     return any(x.rule or x.saw.keys() != {"state"} for x in facts.ruling.forbidding)
 
 
@@ -55,13 +55,15 @@ def is_repeat(facts: CallFacts) -> bool:
 
 
 def _get_same_values(one: Call, other: Call) -> bool:
-    if (one.first_signature or one.signature) == (other.first_signature or other.signature):
+    if (one.internal.first_signature or one.signature) == (
+        other.internal.first_signature or other.signature
+    ):
         return True
-    return one.terms.fingerprint is not None and one.terms.fingerprint == other.terms.fingerprint
+    return one.spec.fingerprint is not None and one.spec.fingerprint == other.spec.fingerprint
 
 
 def _twins(facts: CallFacts) -> Iterator[Call]:
-    """The earlier calls of the same response that are the same write."""
+    """Yield the earlier calls of the same response that are the same write."""
     call = facts.call
     for other in takewhile(lambda other: other is not call, facts.run.attempt.calls):
         if (
@@ -79,22 +81,22 @@ def has_twin(facts: CallFacts) -> bool:
 
 @guard
 def is_duplicate(facts: CallFacts) -> bool:
-    """Its twin has had its chance. One that merely came too early for the task has not."""
+    """Whether a twin has had its chance. One that merely came too early for the task has not."""
     return any(twin.state not in ("forbidden", "blocked") for twin in _twins(facts))
 
 
 @guard
 def was_approved(facts: CallFacts) -> bool:
-    """An approval covers only the rules that were broken when it was given."""
+    """Whether the call was approved with every rule that it breaks now."""
     call = facts.call
     return call.is_approved and all(
-        (broken.task, broken.rule) in call.approved_rules for broken in facts.ruling.broken
+        (broken.task, broken.rule) in call.internal.approved_rules for broken in facts.ruling.broken
     )
 
 
 @guard
 def verdict_is_final(facts: CallFacts) -> bool:
-    """No call before it can still change what the task files know."""
+    """Whether no call before it can still change what the task files know."""
     plan = facts.plan
     ahead = takewhile(lambda other: other is not facts.call, facts.run.unended.values())
     return not any(x.name in plan.informing_tools or plan.delegates(x) for x in ahead)
@@ -107,7 +109,7 @@ def key_is_busy(facts: CallFacts) -> bool:
 
 @spends("key waits")
 def may_wait_for_key(facts: CallFacts) -> bool:
-    """Each wait ends with another call's, but yet another may take the key in between."""
+    """Whether the call may wait again. Between two waits, yet another call may take the key."""
     return sum(step.dest == "claiming" for step in facts.call.path) < _MOST_KEY_WAITS
 
 
@@ -138,12 +140,12 @@ def delegates(facts: CallFacts) -> bool:
 
 @guard
 def holds_unknown_effect(facts: CallFacts) -> bool:
-    return any(wait.state == "unknown" for wait in facts.call.inner_waits or ())
+    return any(wait.state == "unknown" for wait in facts.call.internal.inner_waits or ())
 
 
 @guard
 def is_due(facts: CallFacts) -> bool:
-    return facts.call.is_due
+    return facts.call.internal.is_due
 
 
 @guard
@@ -169,7 +171,7 @@ def tries_left(facts: CallFacts) -> bool:
 
 @guard
 def has_lost_try(facts: CallFacts) -> bool:
-    """The tool was started again while the effect of the try before was still open."""
+    """Whether the tool was started again while the effect of the try before was still open."""
     starts = [step for step in facts.call.path if step.dest == "running"]
     return starts[-1].source == "backing_off" and not only_reads(facts)
 
@@ -181,7 +183,7 @@ def was_started_again(facts: CallFacts) -> bool:
 
 @guard
 def is_still_running(facts: CallFacts) -> bool:
-    return facts.call.is_still_running
+    return facts.call.internal.is_still_running
 
 
 @guard
@@ -191,13 +193,13 @@ def is_stopping(facts: CallFacts) -> bool:
 
 @guard
 def earlier_calls_ended(facts: CallFacts) -> bool:
-    """Every call that the model put before this one has reached a final state."""
+    """Whether every call that the model put before it has reached a final state."""
     return next(iter(facts.run.unended.values()), facts.call) is facts.call
 
 
 @guard
 def joins_deferred_calls(facts: CallFacts) -> bool:
-    """Every call before it that has not ended is to the same tool, and waits for its result."""
+    """Whether every unended call before it is to the same tool, and waits for its result."""
     call = facts.call
     ahead = takewhile(lambda other: other is not call, facts.run.unended.values())
     is_judged_alone = not (facts.plan.asks_with_context(call.name) or moves_task(facts))
@@ -207,16 +209,27 @@ def joins_deferred_calls(facts: CallFacts) -> bool:
 
 
 @guard
+def write_must_wait(facts: CallFacts) -> bool:
+    """Whether the call may write, and a call before it is still open.
+
+    Calls of one tool whose results come from outside may wait side by side.
+    """
+    if only_reads(facts):
+        return False
+    return not (earlier_calls_ended(facts) or joins_deferred_calls(facts))
+
+
+@guard
 def moves_task(facts: CallFacts) -> bool:
     return facts.call.name in facts.plan.informing_tools
 
 
 @guard
 def reads_may_start(facts: CallFacts) -> bool:
-    """The reads of a turn go together, as soon as the first of them may.
+    """Whether the reads of a turn may start.
 
-    With a task machine, none overtakes a call that may move the task or write, so that each is
-    judged in its proper state.
+    They go together, as soon as the first may. With a task machine, none overtakes a call that may
+    move the task or write, so that each is judged in its proper state.
     """
     plan, run = facts.plan, facts.run
     if plan.policies or plan.informing_tools:
@@ -234,13 +247,16 @@ def came_to_stop(facts: CallFacts) -> bool:
 
 @guard
 def has_verdict(facts: CallFacts) -> bool:
-    """The new owner brings a person's word on what became of the call."""
+    """Whether the new owner brings a person's word on what became of the call."""
     return facts.call.id in facts.takeover.decided
 
 
 @guard
 def is_at_work_elsewhere(facts: CallFacts) -> bool:
-    """The journal may not know of such a thread: its owner can have lost the store, or the run."""
+    """Whether an earlier owner's thread may still be inside the tool.
+
+    The journal may not know of the thread: its owner can have lost the store, or the run.
+    """
     call, takeover = facts.call, facts.takeover
     return (
         takeover.finds_tool_at_work and call.may_have_written and call.id not in takeover.known_here

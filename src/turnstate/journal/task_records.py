@@ -1,10 +1,21 @@
-"""What the task files said of a call, and how its receipt moved them."""
+"""The records of a run's task files: what they said of a call, and how their machines moved."""
 
 from dataclasses import dataclass, field
 
-from turnstate.journal.beginnings import TaskStart
 from turnstate.journal.tags import tagged
 from turnstate.protocols.values import Object
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStart:
+    name: str
+    state: str | None
+    """The first state. It is empty for a file of rules alone."""
+    per: str | None = None
+    graph: Object = field(default_factory=dict)
+    """Format 1 kept it here, and not in `TaskDrawn`."""
+    lasts: bool = False
+    """Whether its states outlast a task."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +39,6 @@ class BrokenRule:
 
 
 @tagged("ruled")
-@dataclass(frozen=True, slots=True)
 class Ruled:
     """`at` is the `now` that the rules saw."""
 
@@ -43,7 +53,6 @@ class Ruled:
 
 
 @tagged("task_moved")
-@dataclass(frozen=True, slots=True)
 class TaskMoved:
     """A receipt moved a task machine. `dest` is None when it is not known where to."""
 
@@ -63,7 +72,6 @@ class TaskMoved:
 
 
 @tagged("task_drawn")
-@dataclass(frozen=True, slots=True)
 class TaskDrawn:
     """So that this run, and later ones, can be drawn without the file."""
 
@@ -72,7 +80,6 @@ class TaskDrawn:
 
 
 @tagged("tasks_changed")
-@dataclass(frozen=True, slots=True)
 class TasksChanged:
     """The run goes on under other task files than it had."""
 
@@ -80,7 +87,6 @@ class TasksChanged:
 
 
 @tagged("states_refolded")
-@dataclass(frozen=True, slots=True)
 class StatesRefolded:
     """A machine's states are not as the moves in this run's history would have them.
 
@@ -94,7 +100,6 @@ class StatesRefolded:
 
 
 @tagged("states_doubted")
-@dataclass(frozen=True, slots=True)
 class StatesDoubted:
     """These calls, and no others, leave a machine's state in doubt."""
 
@@ -103,8 +108,12 @@ class StatesDoubted:
 
 
 @tagged("not_followed")
-@dataclass(frozen=True, slots=True)
 class NotFollowed:
     """Format 2's note that a call's receipts came while the task files were not at hand."""
 
     call_id: str
+
+
+TaskRecord = (
+    Ruled | TaskMoved | TaskDrawn | TasksChanged | StatesRefolded | StatesDoubted | NotFollowed
+)

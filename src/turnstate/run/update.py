@@ -1,22 +1,131 @@
-"""One step of a run: fire the machines, and collect the records and effects that follow."""
+"""One update of a run: what guards may read, and how the machines are fired and recorded."""
 
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.ledger import Entry
+from turnstate.journal.task_records import Ruled
 from turnstate.machine.firing import GuardFailure, Machine, OnRow
-from turnstate.machine.spec import Row
-from turnstate.protocols.reply import Reply
+from turnstate.machine.spec import Action, Row
+from turnstate.protocols.faults import Fault
+from turnstate.protocols.reply import Reply, WireCall
+from turnstate.protocols.requests import Tuner
 from turnstate.run import effects as fx
-from turnstate.run.answer.text_calls import with_text_calls
+from turnstate.run.answer.markup import with_text_calls
 from turnstate.run.call import Call
-from turnstate.run.facts import CallFacts, Facts
 from turnstate.run.folding import apply
-from turnstate.run.ledger.entries import content_of, server_entries, status_of
-from turnstate.run.ledger.standings import restatements
+from turnstate.run.ledger import as_started, content_of, server_entries, status_of
+from turnstate.run.plan import Plan
+from turnstate.run.policy import judge, restatements
+from turnstate.run.state import Run
+from turnstate.task.keys import KeyRuling
+
+_Action = TypeVar("_Action", bound=Action)
+_NO_FAULT, _NO_KEY = Fault(""), KeyRuling()
+
+
+class Actions(dict[str, Action]):
+    """Registers functions as actions, under their own names."""
+
+    def add(self, action: _Action) -> _Action:
+        self[action.__name__] = action
+        return action
+
+
+@dataclass(frozen=True, slots=True)
+class Takeover:
+    """What a run's new owner knows, beyond the journal."""
+
+    came_to_stop: bool = False
+    """It is only there to cancel the run, and has no tools at hand."""
+    decided: Collection[str] = ()
+    """The calls on which it brings a person's word."""
+    known_here: Collection[str] = ()
+    """The calls whose threads are, or were, in this very process."""
+    finds_tool_at_work: bool = False
+    """The store says that an earlier owner still has a thread inside one of the run's tools."""
+
+
+@dataclass(slots=True)
+class Facts:
+    """What the guards of a run's machine may read."""
+
+    plan: Plan
+    run: Run
+    closed_call: tuple[WireCall, c.CallSpec] | None = None
+    """A call that is whole, in a response that is still under way."""
+    takeover: Takeover = Takeover()
+    has_news: bool = False
+    """Whether a resume has recorded anything about a call."""
+    messages: Sequence[r.MessageReceived] = ()
+    """The messages in the run's inbox."""
+    deps: object = None
+    taken_keys: frozenset[str] = frozenset()
+    """The digests of business keys that the store has found other conversations to have."""
+
+    @property
+    def fault(self) -> Fault:
+        return self.run.reply.error or _NO_FAULT
+
+    @property
+    def tuner(self) -> Tuner:
+        run, request = self.run, self.run.attempt.request
+        replies = [x.replies[-1].reply for x in run.attempts[run.turn.first_attempt :] if x.replies]
+        draft = partial(
+            self.plan.requests.draft,
+            container=run.server.container,
+            is_first_turn=not run.spent.turns,
+            wants_format=run.turn.wants_format,
+        )
+        replies = replies or [run.reply]
+        return Tuner(
+            self.plan.requests, run.server.tuning, request.cap, request.cap_field, replies, draft
+        )
+
+
+@dataclass(slots=True)
+class CallFacts:
+    """What the guards of a call's machine may read."""
+
+    plan: Plan
+    run: Run
+    call: Call
+    takeover: Takeover
+    at: float
+    deps: object
+    taken_keys: frozenset[str]
+    _ruling: Ruled | None = field(default=None, init=False)
+    _key: KeyRuling | None = field(default=None, init=False)
+
+    @property
+    def entry(self) -> Entry:
+        """The entry that the ledger would have if the call started now."""
+        return as_started(self.run, self.call, self.at, self.plan.aliases_of(self.call.name))
+
+    @property
+    def key(self) -> KeyRuling:
+        """What the ledger says of its business key, by the tool as it is declared today."""
+        if self._key is None:
+            key = self.plan.key_of(self.call.name)
+            self._key = key.ruling(self.run.ledger, self.entry, self.taken_keys) if key else _NO_KEY
+        return self._key
+
+    @property
+    def ruling(self) -> Ruled:
+        """What the task files say of the call now. They do not govern the server's tools."""
+        if self._ruling is None:
+            plan, call = self.plan, self.call
+            is_governed = plan.policies or self.run.task.files
+            if is_governed and not plan.protocol.runs_on_server(call.wire):
+                self._ruling = judge(plan, self.run, call.id, self.entry)
+            else:
+                self._ruling = Ruled(call.id, self.at)
+        return self._ruling
 
 
 def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:
@@ -28,7 +137,7 @@ def show_own_guards(machine: Machine, trigger: str, facts: Facts) -> None:
 
 
 @dataclass(slots=True, kw_only=True)
-class Step(Facts):
+class RunUpdate(Facts):
     """What the actions of a run's machine work on.
 
     Each record is applied at once, so that the next guard sees it.
@@ -59,7 +168,7 @@ class Step(Facts):
 
     def fire_call(self, call: Call, trigger: str | None) -> None:
         machine = self.plan.call_machine
-        subject = CallStep(
+        subject = CallUpdate(
             self.plan, self.run, call, self.takeover, self.at, self.deps, self.taken_keys, self
         )
         while trigger and not self.is_too_late(trigger, call):
@@ -96,7 +205,7 @@ class Step(Facts):
             self.record(r.Replied(self.at, reply, "unknown_disconnect"))
 
     def _show_reply(self, reply: Reply) -> None:
-        """Guards read the reply from the run, so it goes in before its meaning is known."""
+        """Put the reply in the run before its meaning is known, since guards read it there."""
         self.run.attempts[-1].replies.append(r.Replied(self.at, reply, "unknown_disconnect"))
         show_own_guards(self.plan.machine, reply.trigger, self)
 
@@ -109,7 +218,7 @@ class Step(Facts):
         self.run.attempts[-1].replies.pop()
         self.record(r.Replied(self.at, reply, establishes or "unknown_disconnect"))
 
-    def _move_call(self, subject: "CallStep", trigger: str, row: Row) -> None:
+    def _move_call(self, subject: "CallUpdate", trigger: str, row: Row) -> None:
         """Record the row, and enter in the ledger whatever it changes there."""
         run, call = self.run, subject.call
         self._record_row(self.plan.call_machine, trigger, call.id, "", None, row)
@@ -138,9 +247,8 @@ class Step(Facts):
     def enter_server_actions(self) -> None:
         for entry in server_entries(self.run, self.at) if self.run.has_server_work else ():
             before = self.run.ledger.get(entry.id)
-            is_known = before and (before.status, before.is_unheard) == (
-                entry.status,
-                entry.is_unheard,
+            is_known = (
+                before and before.status == entry.status and before.is_unheard == entry.is_unheard
             )
             if not (is_known or (before and before.is_settled)):
                 self.enter(entry)
@@ -167,17 +275,24 @@ class Step(Facts):
         pattern = None if row.trigger == trigger else row.trigger
         self.record(
             r.Transition(
-                *(self.at, machine.spec.name, row.source, trigger, state.name, state.kind),
-                *(why, call_id, pattern),
+                self.at,
+                machine.spec.name,
+                row.source,
+                trigger,
+                state.name,
+                state.kind,
+                why,
+                call_id,
+                pattern,
             )
         )
 
 
 @dataclass(slots=True)
-class CallStep(CallFacts):
+class CallUpdate(CallFacts):
     """What the actions of a call's machine work on."""
 
-    step: Step
+    update: RunUpdate
 
 
 def _next_trigger(machine: Machine, row: Row) -> str | None:

@@ -1,27 +1,32 @@
-"""What a run's task files know at this moment, and so what they say of a call."""
+"""Apply a run's task files to the ledger: what they know now, and what they say of a call."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from turnstate.journal.ledger import Entry
-from turnstate.journal.receipts import Receipt
+from turnstate.journal.ledger import Entry, Receipt
 from turnstate.journal.records import Record
-from turnstate.journal.rulings import BrokenRule, Ruled, StatesDoubted, StatesRefolded, TasksChanged
+from turnstate.journal.task_records import (
+    BrokenRule,
+    Ruled,
+    StatesDoubted,
+    StatesRefolded,
+    TasksChanged,
+)
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.task.policy import Governor, PolicyView
 
 
 def governors(plan: Plan) -> list[Governor]:
-    """Return those of the outer runs, the outermost first, and then the run's own."""
-    outside = plan.outside
+    """Return the governors of the outer runs, the outermost first, and then the run's own."""
+    parent = plan.parent_policy
     if plan.policy is None:
-        return [*outside.governors]
-    return [*outside.governors, Governor(plan.policy, outside.depth, plan.team.others_tasks)]
+        return [*parent.governors]
+    return [*parent.governors, Governor(plan.policy, parent.depth, plan.team.others_tasks)]
 
 
-def own_standing(plan: Plan, run: Run) -> PolicyView | None:
+def own_policy_state(plan: Plan, run: Run) -> PolicyView | None:
     if plan.policy is None:
         return None
     return PolicyView(Governor(plan.policy, len(run.outer_tasks)), run.ledger, run.tasks)
@@ -29,7 +34,7 @@ def own_standing(plan: Plan, run: Run) -> PolicyView | None:
 
 def missing_files(plan: Plan, run: Run) -> list[str]:
     """Name the run's task files that the agent lacks, also under any other name."""
-    tasks, had = plan.policy.tasks if plan.policy else [], [task.name for task in run.task_files]
+    tasks, had = plan.policy.tasks if plan.policy else [], [task.name for task in run.task.files]
     new, kept = [x for x in tasks if x.name not in had], {x.name for x in tasks}
     return [
         name
@@ -53,10 +58,10 @@ def judge(plan: Plan, run: Run, call_id: str, entry: Entry) -> Ruled:
 
 def shortfalls(plan: Plan, run: Run, denied: Collection[str]) -> list[tuple[str, bool]]:
     """Say why the task is not done, and for each cause whether the model can still mend it."""
-    standing, unowed = own_standing(plan, run), plan.team.unowed_tasks
-    missing = [name for name in missing_files(plan, run) if name in run.task_states]
+    policy_state, unowed = own_policy_state(plan, run), plan.team.unowed_tasks
+    missing = [name for name in missing_files(plan, run) if name in run.task.states]
     found = [(f"The task machine {name!r} is not at hand.", False) for name in missing]
-    return found + (standing.shortfalls(denied, unowed) if standing else [])
+    return found + (policy_state.shortfalls(denied, unowed) if policy_state else [])
 
 
 def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]:
@@ -68,13 +73,13 @@ def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]
         return
     machines = plan.policy.tasks if plan.policy else []
     if (files := [machine.start() for machine in machines]) != [
-        replace(file, graph={}) for file in run.task_files
+        replace(file, graph={}) for file in run.task.files
     ]:
         yield TasksChanged(files)
-    if (standing := own_standing(plan, run)) is None:
+    if (policy_state := own_policy_state(plan, run)) is None:
         return
     for machine in (machine for machine in machines if machine.spec.states):
-        stated, folded = run.task_states[machine.name], standing.copies_of(machine).rows
+        stated, folded = run.task.states[machine.name], policy_state.copies_of(machine).rows
         if not (machine.per or folded):
             folded = folded.insert("", machine.spec.initial)
         if stated != folded:
@@ -83,7 +88,7 @@ def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]
             yield StatesRefolded(
                 machine.name, {str(x): y for x, y in sorted(news, key=str)}, is_whole
             )
-    if (causes := {x.cause.call_id: x.why for x in standing.state_doubts()}) != run.state_doubts:
+    if (causes := {x.cause.call_id: x.why for x in policy_state.state_doubts()}) != run.task.doubts:
         yield StatesDoubted(causes)
 
 

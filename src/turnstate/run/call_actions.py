@@ -1,0 +1,104 @@
+"""What `after` and `on_enter` name in `call.yaml`."""
+
+from dataclasses import replace
+
+from turnstate.journal import call_events as c
+from turnstate.machine.spec import Vocabulary
+from turnstate.protocols.reply import Usage
+from turnstate.run import effects as fx
+from turnstate.run.call_guards import CALL_GUARDS
+from turnstate.run.ledger import as_repeat
+from turnstate.run.plan import ParentPolicy
+from turnstate.run.policy import governors, own_policy_state
+from turnstate.run.update import Actions, CallUpdate
+
+ACTIONS = Actions()
+action = ACTIONS.add
+
+
+@action
+def run_tool(on: CallUpdate) -> None:
+    on.update.effects.append(_delegation(on) if on.plan.delegates(on.call) else fx.RunTool(on.call))
+
+
+def _delegation(on: CallUpdate) -> fx.Delegate:
+    run, limits, used = on.run, on.plan.limits, on.call.usage or Usage()
+    tokens = limits.total_tokens and limits.total_tokens - run.spent.tokens + used.total_tokens
+    cost = limits.cost and limits.cost - run.spent.cost + (used.cost or 0)
+    is_stopping = bool(run.stopping or on.update.stop_trigger)
+    parent = ParentPolicy(
+        governors(on.plan), on.plan.hooks.at("before_call", "after_call"), len(run.tasks)
+    )
+    return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, parent)
+
+
+@action
+def ask_hooks(on: CallUpdate) -> None:
+    on.update.effects.append(fx.AskHooks(on.call))
+
+
+@action
+def await_key(on: CallUpdate) -> None:
+    assert on.key.awaited
+    on.update.effects.append(fx.AwaitKey(on.call, on.key.awaited))
+
+
+@action
+def take_receipt(on: CallUpdate) -> None:
+    assert on.key.first
+    on.update.enter(as_repeat(on.key.first, on.call.idempotency_key, on.run.tasks, on.at))
+    on.update.take_call_event(c.KeyTaken(on.call.id, on.key.receipt))
+
+
+@action
+def refuse_key(on: CallUpdate) -> None:
+    on.update.take_call_event(c.KeyInDoubt(on.call.id, on.key.refusal, on.key.doubt))
+
+
+@action
+def move_task(on: CallUpdate) -> None:
+    """Record the moves that the call and its inner run have made."""
+    if policy_state := own_policy_state(on.plan, on.run):
+        for moved in policy_state.moves_by(on.call.inner_run_id, on.call.idempotency_key):
+            on.update.record(replace(moved, call_id=on.call.id))
+        on.update.restate_tasks()
+
+
+@action
+def note_ruling(on: CallUpdate) -> None:
+    """Record what the rules said. While a call waits, only a change is worth a record."""
+    call, ruled = on.call, on.ruling
+    then, now = (
+        [(x.task, x.rule, x.says) for x in each] for each in (call.broken_rules, ruled.broken)
+    )
+    is_unchanged = then == now and call.passed_rules == ruled.passed
+    is_waiting_on = call.state == "awaiting_approval" and is_unchanged
+    if (ruled.passed or now or then) and not is_waiting_on:
+        on.update.record(ruled)
+
+
+@action
+def reconcile(on: CallUpdate) -> None:
+    on.update.effects.append(fx.Reconcile(on.call))
+
+
+@action
+def wait(on: CallUpdate) -> None:
+    on.update.effects.append(fx.BackOff(on.call.tries, on.call.error or "", call_id=on.call.id))
+
+
+@action
+def interrupt(on: CallUpdate) -> None:
+    """Stop a call. A write gets time to finish after a first cancellation, but not a deadline."""
+    is_patient = (
+        on.call.effect != "read" and on.update.stop_trigger == "cancel" and not on.run.stopping
+    )
+    grace = on.plan.limits.grace_seconds if is_patient else 0
+    on.update.effects.append(fx.Interrupt(on.call, grace))
+
+
+CALL_VOCABULARY = Vocabulary(
+    CALL_GUARDS,
+    ACTIONS,
+    draws_on={"run_tool": "retries", "ask_hooks": "verdict", "await_key": "key waits"},
+)

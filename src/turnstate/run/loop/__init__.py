@@ -1,1 +1,0 @@
-"""The guards and actions that `loop.yaml` and the protocol machines name."""

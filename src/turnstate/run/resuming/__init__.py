@@ -1,1 +1,0 @@
-"""A new owner takes a run up."""
