@@ -35,6 +35,7 @@ diagrams: .venv/installed
 
 reference: .venv/installed
 	$(BIN)/python -m devtools.reference
+	$(BIN)/python -m devtools.line_table
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(PARTS)

@@ -14,7 +14,7 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
-from devtools import reference
+from devtools import line_table, reference
 from examples import orders
 from tests.support.doc_pages import blocks, run_page
 from tests.support.paths import ROOT
@@ -116,6 +116,10 @@ def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch):
         expected = ".*".join(map(re.escape, shown.replace("…\n", "…").split("…")))
         printed = re.sub(r"(?m)^Fontconfig.*\n", "", done.stdout)  # The system's, on some machines.
         assert re.fullmatch(expected, printed, re.DOTALL), printed
+
+
+def test_the_table_of_the_line_is_fresh():
+    assert line_table.table() in line_table.PAGE.read_text(encoding="utf-8"), "run `make reference`"
 
 
 def test_the_reference_is_fresh():

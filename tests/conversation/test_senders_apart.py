@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from turnstate import Blocked, Context, Limits, RunBusy, UsageError, tool
+from turnstate import Blocked, Context, Limits, Media, RunBusy, UsageError, tool
 from turnstate.conversation.opening import Opening
 from turnstate.driver.creation import RunRequest
 from turnstate.driver.owner import Owner
@@ -169,3 +169,49 @@ async def test_a_deps_for_that_fails_or_hangs_changes_nothing(chat):
             await agent.resume(waiting.run_id, approve=[waiting.waiting[0].id])
     assert (await agent.runs.get(waiting.run_id)).journal == waiting.journal
     assert (await agent.cancel(waiting.run_id)).state == "cancelled"
+
+
+async def test_a_message_does_not_steer_another_users_run(chat, store):
+    bank = Bank(chat, store, approval=True)
+    await bank.agent.run("Pay.", conversation="team", **ANN)
+    for if_busy in ("wait", "steer"):
+        with pytest.raises(RunBusy, match="labels=") as raised:
+            bob = ANN | {"labels": BOB["labels"]}
+            await bank.agent.run("Pay.", conversation="team", if_busy=if_busy, **bob)
+        assert "steer" not in str(raised.value)
+
+
+async def test_a_repeat_and_a_task_that_goes_on_ask_deps_for(chat, store):
+    bank = Bank(chat, store, approval=True)
+    agent, without_deps = bank.agent.with_(deps_for=user_of), ANN | {"deps": None}
+    waiting = await agent.run("Pay.", run_id="r", **ANN)
+    assert (await agent.run("Pay.", run_id="r", **without_deps)).waiting == waiting.waiting
+    await agent.cancel("r")
+    chat.play([call("pay"), say("Done.")])
+    again = await agent.run(after="r", run_id="next")
+    assert (await agent.run(after="r", run_id="next")).labels == ANN["labels"]
+    assert await agent.resume("next", approve=[again.waiting[0].id])
+    assert bank.paid == ["ann"]
+
+
+async def test_a_run_after_a_blocked_one_can_be_repeated(chat, store):
+    agent = Bank(chat, store, approval=True).agent.with_(hooks=[NoCards()])
+    blocked = await agent.run("forbidden", after=await agent.run("Pay.", run_id="1"), run_id="2")
+    assert all([await agent.run("Hello.", run_id="3", after=blocked) for _ in range(2)])
+
+
+@pytest.mark.parametrize(("reason", "told"), [(f"Use {CARD}.", "Use [card]."), ("forbidden", "")])
+async def test_on_prompt_covers_the_reason_for_a_denial(chat, store, reason, told):
+    agent = Bank(chat, store, approval=True).agent.with_(hooks=[NoCards()])
+    waiting = await agent.run("Pay.")
+    outcome = await agent.resume(waiting.run_id, deny={waiting.waiting[0].id: reason})
+    assert outcome.calls[0].state == "denied" and told in chat.requests[-1].results[0]
+    assert reason not in repr(outcome.journal)
+
+
+async def test_a_changed_prompt_keeps_its_captions_with_their_images(chat):
+    front, back = (Media.from_bytes(data, "image/png") for data in (b"front", b"back"))
+    chat.play([say("Done.")])
+    await chat.agent(hooks=[NoCards()]).run([f"Front,\n\n{CARD}:", front, "Back:", back])
+    texts = [part.get("text") for part in chat.requests[0].history[0]["content"]]
+    assert texts == ["Front,\n\n[card]:", None, "Back:", None]

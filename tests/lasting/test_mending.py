@@ -412,3 +412,81 @@ async def test_a_guard_of_your_own_that_fails(chat, tmp_path):
     chat.play([http_error(400, **DAMAGED)])
     outcome = await chat.agent(machine=machine, guards=[is_fine]).run("Go.")
     assert outcome.path[-1].trigger == "guard_failed"
+
+
+def with_window(characters):
+    def script(request):
+        fits = len(json.dumps(request.history)) < characters
+        return DONE if fits else http_error(400, "prompt is too long")
+
+    return script
+
+
+async def test_a_history_keeps_its_instructions_and_what_was_answered(chat):
+    rules, contract = "Rule. " * 600 + "NEVER REFUND", "Clause. " * 600 + "SIGNED"
+    said = [("system", rules), ("user", contract), ("assistant", "Read.")]
+    history = [{"role": role, "content": text} for role, text in said]
+    chat.play(with_window(20_000))
+    agent = chat.agent()
+    assert not await agent.run("paste " * 9000, history=history, conversation="c")
+    assert await agent.run("Hello.", conversation="c")
+    assert chat.requests[-1].history[:3] == history
+
+
+async def test_the_images_of_a_history_go_by_halves_and_not_from_the_message_at_hand(chat):
+    def script(request):
+        is_too_many = json.dumps(request.history).count("iVBOR") > most
+        return http_error(400, "Too many images in request.") if is_too_many else DONE
+
+    agent, outcome, most = chat.agent(), None, 9
+    chat.play(script)
+    for _ in range(4):
+        outcome = await agent.run(["Look.", png()], after=outcome)
+    most = 3
+    assert await agent.run("So?", history=outcome.history) and images_in(chat) == 2
+    most = 0
+    assert (await agent.run(history=outcome.history[:-1])).state == "failed"
+
+
+async def test_a_paste_is_cut_for_each_model_that_it_does_not_fit(chat, messages):
+    is_down = False
+    chat.play(lambda x: http_error(503) if is_down else with_window(30_000)(x))
+    messages.play(with_window(30_000))
+    agent, models = chat.agent(fallback=[model_at(messages)]), []
+    assert not await agent.run("x " * 40_000, conversation="c")
+    for is_down in (True, False):  # noqa: B007
+        outcome = await agent.run("Hello.", conversation="c")
+        models.append(outcome.ok and outcome.model)
+    assert models == ["messages:other", "chat:scripted"]
+
+
+@pytest.mark.parametrize(("effect", "refusals"), [("read", 1), ("write", 2)])
+async def test_refused_words_in_a_calls_arguments_go_too(messages, effect, refusals):
+    @tool(effect=effect)
+    def note(text: str) -> str:
+        return "Noted."
+
+    messages.play(lambda x: call("note", text="FLAGGED") if len(x.history) == 1 else refusing(x))
+    agent = messages.agent(tools=[note])
+    states = [(await agent.run("Hello.", conversation="c")).state for _ in range(4)]
+    assert states == ["refused"] * refusals + ["completed"] * (4 - refusals)
+    assert messages.requests[-1].results[0].startswith("[The call succeeded.")
+
+
+async def test_arguments_that_did_not_fit_are_cut(model):
+    def save(name: str, text: str) -> str:
+        return "Saved."
+
+    saving = call(save, name="report", text="x" * 50_000)
+    model.play(lambda x: saving if len(x.history) == 1 else with_window(30_000)(x))
+    agent = model.agent(tools=[save])
+    assert [(await agent.run("Go.", conversation="c")).ok for _ in range(2)] == [False, True]
+    assert "report" in sent(model) and model.requests[-1].results == ["Saved."]
+
+
+async def test_a_passing_fault_that_names_an_image_is_only_retried(chat):
+    chat.play([DONE, http_error(500, "The vision worker crashed on an image. Retry."), DONE])
+    agent = chat.agent()
+    for prompt in (["Look.", png()], "What colour?"):
+        assert await agent.run(prompt, conversation="c")
+    assert images_in(chat) == 1

@@ -1,6 +1,7 @@
 """What a SQLite file still holds of deleted rows."""
 
 import asyncio
+import gc
 import multiprocessing
 import random
 import re
@@ -9,12 +10,14 @@ import subprocess
 import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from tests.support.stores import bytes_in, change, query
 from turnstate import StoreError
 from turnstate.store.sqlite import Sqlite
 from turnstate.store.sqlite_pages import Pages
+from turnstate.testing import say
 
 ADD = "INSERT INTO turnstate_inbox VALUES (?, 'r', ?)"
 REMOVE = "DELETE FROM turnstate_inbox WHERE id = ?"
@@ -175,3 +178,15 @@ async def test_a_damaged_page_is_reported_and_left_alone(path):
     with pytest.raises(StoreError, match=f"page {page} is damaged"):
         await database.scrub()
     assert b"SAVED" in bytes_in(path.parent)
+
+
+def test_no_file_stays_open_for_a_store_that_is_gone(chat, tmp_path):
+    chat.play([say("Done.")])
+    for number in range(8):
+        agent = chat.agent(store=tmp_path / f"{number}.db")
+        agent.run_sync("Hello.", conversation="c")
+        agent.conversations.delete_sync("c")
+        del agent
+        gc.collect()
+    still_open = {x.path for x in psutil.Process().open_files() if x.path.endswith(".db")}
+    assert len({path for path in still_open if str(tmp_path) in path}) <= 3

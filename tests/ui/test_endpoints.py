@@ -416,9 +416,13 @@ async def test_a_decision_carries_a_run_on_with_its_own_users_deps(
     chat.play([call("pay"), say("Paid.")])
     agent = chat.agent(tools=paying(None), deps_for=user_of if has_deps_for else None)
     source = (lambda user: agent.with_(tools=paying(user))) if is_made_for_each_user else agent
-    site = Site(wire, source, anyone, user_decides=["pay"], labels=lambda user: {"user": user})
+    settings = {"labels": lambda user: {"user": user}}
+    site = Site(wire, source, anyone, user_decides=lambda call, user: True, **settings)
     site.agent = agent
     yes = wire.decision(await site.waiting(), True)
+    by_name = Site(wire, source, anyone, user_decides=["pay"], **settings)
+    assert (await by_name.post(yes, x_user="bob")).status_code == 403
+    assert (await by_name.send(x_user="bob")).status_code == 409
     assert (await site.post(yes, x_user="bob")).status_code == (200 if has_deps_for else 403)
     assert (await site.post(yes)).status_code == 200
     assert paid == ["ann"]

@@ -153,6 +153,8 @@ def start_record(
         return part_of(replace(start, inherited=kept, is_chat=is_chat), earlier.start)
     inherited, requirements = inheritance(plan, start, earlier)
     start = replace(start, inherited=inherited, duty=requirements)
+    if not (opening.parts or opening.labels):
+        start = replace(start, labels=earlier.start.labels)
     if opening.given is None and not opening.parts:
         start = replace(start, given=earlier.start.given)
     return part_of(replace(start, is_chat=start.is_chat or earlier.start.is_chat), earlier.start)
@@ -175,14 +177,15 @@ def require_same_sender(
     start: Started, opening: Opening, after: str | None, parent: str | None
 ) -> None:
     """Refuse to take the opening for a repeat if anything but its words differs."""
-    is_given_inherited = parent or (opening.given is None and after and not opening.parts)
+    carries_on = after is not None and not opening.parts
+    is_given_inherited = parent or (carries_on and opening.given is None)
     agreements = {
         "after=": (start.inherited.after if start.inherited else None) == after,
         "conversation=": opening.conversation in (None, start.conversation_id)
         and bool(start.if_busy) == bool(opening.if_busy)
         and start.parent == parent,
         "given=": is_given_inherited or Identity.of(start).given == Identity.of(opening).given,
-        "labels=": start.labels == opening.labels,
+        "labels=": start.labels == opening.labels or (carries_on and not opening.labels),
     }
     for name in (name for name, agrees in agreements.items() if not agrees):
         raise UsageError(

@@ -1,6 +1,6 @@
 """The view: the transcript as a request sends it to one model, after compactions and mends."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,11 +13,11 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
-from turnstate.journal.view_changes import Mended, Place, Span
+from turnstate.journal.view_changes import OF_HISTORY, Mended, Place, Span
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.faults import MendName
-from turnstate.protocols.history.mends import MENDS
+from turnstate.protocols.history.mends import MENDS, cut_values, without_refused
 from turnstate.protocols.history.normalising import CARRY_ON, Normaliser
 from turnstate.protocols.history.translation import Origin, as_plain_call, plain_turn, translated
 from turnstate.protocols.reply import WireCall
@@ -38,7 +38,7 @@ class Renderer:
         self.summary: str | None = None
         self._span: Span | None = None
         self._summarised_in = ""
-        self._mends: list[tuple[MendName, Collection[Place] | None]] = []
+        self._mends: list[tuple[MendName, set[Place] | None]] = []
         compaction = mend = None
         for each in self.runs:
             nonce = each.start.nonce
@@ -64,8 +64,8 @@ class Renderer:
         """Whether the server wants the user and the model to speak in turn."""
         return any(name == "alternate_roles" for name, _ in self._mends)
 
-    def _mends_of(self, entry: Entry) -> list[MendName]:
-        return [name for name, places in self._mends if places is None or entry.place in places]
+    def _mends_at(self, *places: Place) -> list[MendName]:
+        return [name for name, at in self._mends if at is None or not at.isdisjoint(places)]
 
     @cached_property
     def _wholly_summarised(self) -> dict[str, Run]:
@@ -98,17 +98,29 @@ class Renderer:
         return [*words, summary, *entries[count:]]
 
     def results_of(self, entry: CallResults) -> Iterator[tuple[Call, ToolResult]]:
-        was_refused = "drop_refused" in self._mends_of(entry)
+        was_refused = "drop_refused" in self._mends_at(entry.place)
         for call, told in zip(entry.calls, entry.results, strict=True):
             told = refused(call, told) if was_refused else told
             characters = self.shown_of.get(call.id)
             yield call, told if characters is None else compacted(told, characters)
 
     def items(self, entry: Entry) -> list[JSON]:
-        items = self._unmended(entry)
-        for name in self._mends_of(entry):
-            items = MENDS[name].change(items, self.protocol)
-        return items
+        if not self._mends:
+            return self._unmended(entry)
+        items = [item for _, piece in self.pieces(entry) for item in piece]
+        was_refused = "drop_refused" in self._mends_at(entry.place)
+        return without_refused(items) if was_refused else items
+
+    def pieces(self, entry: Entry) -> Iterator[tuple[Place, list[JSON]]]:
+        """Yield the parts of an entry that can be mended apart. A `history=` has one an item."""
+        items, nonce = self._unmended(entry), entry.place.nonce
+        pieces = [(entry.place, items)]
+        if isinstance(entry, Earlier):
+            pieces = [(Place(nonce, OF_HISTORY - n), [x]) for n, x in enumerate(items, 1)]
+        for place, piece in pieces:
+            for name in self._mends_at(entry.place, place):
+                piece = MENDS[name].change(piece, self.protocol)
+            yield place, piece
 
     def _unmended(self, entry: Entry) -> list[JSON]:
         protocol = self.protocol
@@ -124,9 +136,8 @@ class Renderer:
             case ModelTurn() if self._is_native(entry):
                 return entry.reply.history
             case ModelTurn():
-                turn = plain_turn(
-                    protocol, entry.text, list(map(_as_asked, entry.due, entry.reply.calls))
-                )
+                text, calls = self._mended_turn(entry) or (entry.text, entry.reply.calls)
+                turn = plain_turn(protocol, text, list(map(_as_asked, entry.due, calls)))
                 # Only its own server takes a history that ends in the middle of a turn.
                 if turn and entry.is_paused:
                     return [*turn, protocol.user_message(CARRY_ON)]
@@ -140,7 +151,21 @@ class Renderer:
         return list(translated([message], self.protocol))
 
     def _is_native(self, turn: ModelTurn) -> bool:
-        return not turn.is_replaced and self.origin.takes_as_it_is(turn.reply, turn.origin)
+        if turn.is_replaced or (self._mends and self._mended_turn(turn)):
+            return False
+        return self.origin.takes_as_it_is(turn.reply, turn.origin)
+
+    def _mended_turn(self, turn: ModelTurn) -> tuple[str, list[WireCall]] | None:
+        """Return the text and the calls to show, if a mend takes the model's own words away."""
+        mends, calls = self._mends_at(turn.place), turn.reply.calls
+        if turn.reply.server_items or any(call.type != "function" for call in calls):
+            return None  # In other words, it would not show what the server has done.
+        if "drop_refused" in mends:
+            return "", [replace(call, arguments={}) for call in calls]
+        if "cut_texts" in mends:
+            cut = [replace(call, arguments=cut_values(call.arguments)) for call in calls]
+            return (turn.text, cut) if cut != calls else None
+        return None
 
     def _results(self, entry: CallResults) -> list[JSON]:
         if not self._is_native(entry.turn):

@@ -9,6 +9,7 @@ from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.conversation.opening import checked_given, checked_opening
 from turnstate.driver.creation import After, RunRequest
 from turnstate.driver.owner import Owner
+from turnstate.driver.results import BEFORE_REASON
 from turnstate.errors import USER_FAILURES, ToolError, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_events import CallRef
@@ -143,7 +144,7 @@ def _decision(text: str, verdict_for: Callable[[str], c.Verdict]) -> c.Decision:
 
 
 def _denial(why: str, call_id: str) -> c.Verdict:
-    return c.Denied(call_id, clean_text(f"The reason: {why}") if why else None)
+    return c.Denied(call_id, clean_text(BEFORE_REASON + why) if why else None)
 
 
 def _settlement(found: Applied | NotApplied, call_id: str) -> c.Verdict:

@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from turnstate.conversation.opening import (
     with_own_copy,
 )
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import ConversationBlocked, UnknownRun, UsageError
+from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
 from turnstate.journal.call_events import block_in, have_changed
 from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.outcome import Outcome, run_of
@@ -77,7 +78,11 @@ async def is_repeat(
         return False
     start = fold(journal[:1]).start
     parent_id = parent.start.run_id if parent else None
-    require_same_sender(start, request.opening, request.after_id, parent_id)
+    after = request.after_id
+    if request.after is not None and start.inherited and start.inherited.after != after:
+        with suppress(UsageError, RunBusy):  # A blocked run stands for the one before it.
+            after = (await _read(runtime.store, request.after)).id
+    require_same_sender(start, request.opening, after, parent_id)
     if not await says_the_same(runtime.plan, start, request.opening, deps):
         raise UsageError(
             f"Run {start.run_id!r} exists with another prompt or history=, as any hooks leave "

@@ -107,7 +107,7 @@ class Owner:
     # What a caller asks for
 
     async def start(self, request: RunRequest) -> Run:
-        self._identity, self._has_own_deps = Identity.of(request.opening), True
+        self._identity = Identity.of(request.opening)
         begin = self._send if request.opening.if_busy else self._start
         run = await begin(request)
         # The run that a steering message was left with is not its sender's to drive.
@@ -239,6 +239,9 @@ class Owner:
         """Begin a run that takes no place in a line."""
         start, lease = None, self._lease(request.run_id)
         with self._presence.starting(self, request.run_id):
+            if request.after_id and not request.opening.parts:
+                with suppress(UnknownRun):  # It may be an outcome from another store.
+                    await self._find_deps(request.after_id)
             if not await is_repeat(self._runtime, request, self._deps, self._parent):
                 prepared = await self._prepare(self._runtime, None, lease)
                 start = await self._create(prepared.plan, request, lease, self._deps is not None)

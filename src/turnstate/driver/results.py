@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from turnstate.conversation.opening import Opening
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
@@ -27,8 +28,10 @@ from turnstate.run.state import Run
 from turnstate.store.base import Lease, LedgerMoved, Posting, Store
 from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, context_of
-from turnstate.tools.hooks import after_call, brings_content, deadline_in
+from turnstate.tools.hooks import after_call, brings_content, deadline_in, on_prompt
 from turnstate.tools.results import flaw_in_result
+
+BEFORE_REASON = "The reason: "
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def early_for_inner_runs(run: Run, decisions: Sequence[Decision]) -> list[Decisi
 async def received(
     runtime: Runtime, run_id: str, decisions: Sequence[Decision], deps: Any, *, take_over: bool
 ) -> tuple[str, Sequence[Decision]]:
-    """The run to resume, and the decisions as they may be stored."""
+    """Return the run to resume, and the decisions as they may be stored."""
     store = runtime.store
     # An inner agent's tool knows only the ids of its own run.
     while are_deliveries(decisions) and (await store.summary(run_id)).parent:
@@ -69,6 +72,7 @@ async def received(
         outer_call = CallRef.parse(start.parent_call or "").path[0]
         run_id = str(start.parent)
         decisions = [replace(x, ref=x.ref.inside(outer_call)) for x in decisions]
+    decisions = [await _with_screened_reason(runtime, run_id, x, deps) for x in decisions]
     has_settlements = any(decision.answers == "unknown" for decision in decisions)
     if has_settlements or any(brings_content(x.verdict) for x in decisions):
         run = fold(await store.read(run_id))
@@ -84,6 +88,20 @@ async def received(
             if not await _was_taken_inside(runtime, run, x)
         ]
     return run_id, decisions
+
+
+async def _with_screened_reason(
+    runtime: Runtime, run_id: str, decision: Decision, deps: Any
+) -> Decision:
+    """Put the reason for a denial to `on_prompt`. If that blocks it, the denial has none."""
+    denial = decision.verdict
+    if not (isinstance(denial, c.Denied) and denial.message):
+        return decision
+    run = fold(await runtime.store.read(run_id))
+    context = Context(deps, run_id, "", "", run.start.conversation_id)
+    reason = Opening([denial.message.removeprefix(BEFORE_REASON)])
+    passed = (await on_prompt(runtime.serving(run).plan, reason, context)).prompt
+    return replace(decision, verdict=replace(denial, message=passed and BEFORE_REASON + passed))
 
 
 async def _was_taken_inside(runtime: Runtime, run: Run, decision: Decision) -> bool:

@@ -164,6 +164,9 @@ class Runtime:
         except SystemExit as error:
             # Raised as it is, it would end the event loop, with all its other runs.
             raise RuntimeError("deps_for raised SystemExit.") from error
+        except Exception as error:
+            error.add_note(f"deps_for raised this for run {summary.run_id!r}.")
+            raise
 
     def needs_deps_for(self, run: Run) -> bool:
         """Whether the run had deps, and something here can read them."""
@@ -178,7 +181,7 @@ class Runtime:
         if self.needs_deps_for(run):
             raise UsageError(
                 f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
-                "(--deps on the command line), or give the agent a deps_for=. Nothing was changed."
+                "(--deps on the command line), or have deps_for= return them. Nothing was changed."
             )
 
     def _deps_types(self) -> list[Any]:

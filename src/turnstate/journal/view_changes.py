@@ -100,7 +100,7 @@ class Place(NamedTuple):
 
 
 OF_HISTORY = -1
-"""In a `Place`, it stands for the history that the run began with."""
+"""In a `Place`, it stands for the history that the run began with. Its items count down from it."""
 
 
 @tagged("mended")

@@ -182,7 +182,9 @@ def _invalid_calls(run: Run) -> Iterator[str]:
 
 
 def _about_reply(run: Run, reply: Reply) -> Iterator[str]:
-    if reason := "/".join(filter(None, [reply.stop_reason, reply.detail])):
+    is_plain_refusal = reply.refusal and reply.stop_reason in ("stop", "completed")
+    reason = "/".join(filter(None, [reply.stop_reason, reply.detail]))
+    if reason and not is_plain_refusal:
         yield f"The provider's word: {_quote(reason)!r}."
     if reply.prompt_fit == "cut" and run.path[-1].source == "compacting":
         yield _CUT_BY_OLLAMA

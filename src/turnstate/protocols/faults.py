@@ -46,7 +46,7 @@ Reach = Literal[
     "so_far",
     "older_half",  # of the entries that the mend would change
     "unanswered",  # since the model's latest turn
-    "left_over",  # unanswered, and from before the message at hand
+    "left_over",  # new in an earlier run that did not fit
     "latest",
 ]
 Remedy = tuple[MendName, Reach]
@@ -168,6 +168,8 @@ _OVERFLOW_TEXT = re.compile(
     r"|must be at least 1, got -",
     re.IGNORECASE,
 )
+# What tells a template's objection from a fault that a retry may get past, under the same status.
+_LASTING_TEXT = re.compile(r"(?i)not support|unsupported|alternate|missing data required")
 _BYTES_TEXT = re.compile(r"(?i)payload size exceeds|request (body|entity) (is )?too large")
 _MALFORMED_CALL = re.compile(
     r"(?i)tool_use_failed|output_parse_failed|malformed_function_call"
@@ -262,6 +264,8 @@ class Fault:
         if self.is_context_overflow:
             return FOR_OVERFLOW
         if self.status not in HISTORY_STATUSES:
+            return []
+        if self.is_transient and not _LASTING_TEXT.search(self.message):
             return []
         said = " ".join([self.message, *self._words])
         fitting = (found for words, found in TO_HISTORY if re.search(words, said, re.IGNORECASE))

@@ -213,10 +213,10 @@ def _refusal(facts: LineFacts) -> TurnstateError:
         remedy = "a result. Pass that with resume(results=...)"
     else:
         remedy = 'a decision. Approve or deny its calls, or deny them with if_busy="replace"'
-    if steers(facts):
-        other_way = "It cannot take this message in, since it was begun with other checks"
-    else:
+    if front_takes_it_in(facts):
         other_way = 'Or leave the message with that run, by if_busy="steer"'
+    else:
+        other_way = "That run has other checks, given= or labels=, so it takes no such message in"
     return ConversationBlocked(
         f"Conversation {name!r} waits in run {front.run_id!r} for {remedy}. {other_way}.",
         front.run_id,

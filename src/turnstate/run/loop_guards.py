@@ -468,9 +468,8 @@ def follows_refusal(facts: Facts) -> bool:
 
 @guard
 def follows_overflow(facts: Facts) -> bool:
-    """Whether an earlier run could not be made to fit either, and nothing was answered since."""
-    earlier = (each for each in facts.run.since_latest_turn() if each is not facts.run)
-    return any(x.reply.error and x.reply.error.is_context_overflow for x in earlier)
+    """Whether an earlier run of the conversation could not be made to fit either."""
+    return any(each.ended_in_overflow for each in facts.run.lineage())
 
 
 def _context_tokens(run: Run, result_chars: int) -> float:

@@ -74,9 +74,11 @@ def checks_for(plan: Plan, run: Run) -> Iterator[Check]:
 
 
 def may_take_in(run: Run, message: Started) -> bool:
-    """Whether the run owes all that the message's own run would, so that its outcome will do."""
+    """Whether the run is the same sender's, and owes all that the message's own run would."""
     ours, theirs = run.requirements or Requirements(), message.duty or Requirements()
-    tasks = [([x.name for x in start.tasks], start.given) for start in (run.start, message)]
+    tasks = [
+        ([x.name for x in start.tasks], start.given, start.labels) for start in (run.start, message)
+    ]
     owed = {(x.tool, x.conditions) for x in ours.owed}
     owes_as_much = all((x.tool, x.conditions) in owed for x in theirs.owed) and tasks[0] == tasks[1]
     return run.start.is_chat and ours.agent == theirs.agent and owes_as_much

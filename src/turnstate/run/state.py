@@ -265,6 +265,11 @@ class Run:
         )
 
     @property
+    def ended_in_overflow(self) -> bool:
+        error = self.reply.error
+        return self.state == "incomplete" and error is not None and error.is_context_overflow
+
+    @property
     def awaits_switch(self) -> bool:
         return self.state in ("falling_back", "handing_off") and not self.in_flight
 

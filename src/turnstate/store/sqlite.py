@@ -62,6 +62,9 @@ class _ClosedForForks:
         with self._lock:
             self._databases.add(database)
 
+    def paths(self) -> set[Path]:
+        return {Path(database.location) for database in self._databases.copy()}
+
     def _pause(self) -> None:
         self._lock.acquire()
         for database in list(self._databases):
@@ -162,7 +165,7 @@ class Sqlite(Database):
         execute("BEGIN IMMEDIATE")
         # A connection cannot copy the log inside a transaction of its own.
         _copy_log(partial(_execute, self._connection))
-        pages = Pages(self._path)
+        pages = Pages(self._path, _closed_for_forks.paths())
         if numbers and pages.is_plain:
             pages.wipe(numbers)
             # A commit empties the other connections' caches, from which the bytes would come back.

@@ -10,7 +10,7 @@ import os
 import sqlite3
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from turnstate.support.forks import PerProcess
@@ -27,26 +27,28 @@ Span = tuple[int, int]
 
 
 class _Descriptors:
-    """Keeps each file open until it is deleted.
+    """Keeps each file open for as long as any connection may have it open too.
 
     To close any descriptor of a file drops all the locks that this process holds on it.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: list[int] = []
+        self._open: dict[int, Path] = {}
 
-    def of(self, path: Path) -> int:
+    def of(self, path: Path, in_use: Collection[Path]) -> int:
         with self._lock:
-            for descriptor in list(self._open):
+            for descriptor, known in list(self._open.items()):
                 status = os.fstat(descriptor)
                 if os.path.samestat(status, path.stat()):
                     return descriptor
-                if not status.st_nlink:
-                    self._open.remove(descriptor)
+                # SQLite deletes the log when a file's last connection closes.
+                is_idle = known not in in_use and not Path(f"{known}-wal").exists()
+                if is_idle or not status.st_nlink:
+                    del self._open[descriptor]
                     os.close(descriptor)
-            self._open.append(os.open(path, os.O_RDWR))
-            return self._open[-1]
+            self._open[descriptor := os.open(path, os.O_RDWR)] = path
+            return descriptor
 
 
 _descriptors = PerProcess(_Descriptors)
@@ -55,8 +57,9 @@ _descriptors = PerProcess(_Descriptors)
 class Pages:
     """A file as it stands. Make one while nobody may write, and the file has all of its log."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = _descriptors.get().of(path)
+    def __init__(self, path: Path, in_use: Collection[Path]) -> None:
+        """`in_use` are the files that this process has a store for."""
+        self._file = _descriptors.get().of(path, in_use)
         header = os.pread(self._file, _FILE_HEADER_SIZE, 0)
         (size,) = struct.unpack_from(">H", header, 16)
         self._size: int = _LARGEST_PAGE if size == 1 else size

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar, cast
 
 from turnstate.conversation.opening import Opening
@@ -12,7 +13,7 @@ from turnstate.errors import USER_FAILURES, Blocked
 from turnstate.journal import call_events as c
 from turnstate.journal.call_events import HookVerdict, block_in, have_changed
 from turnstate.protocols.history.shapes import user_words, with_user_words
-from turnstate.protocols.media import Media
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, clean_text, copied
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.call import Call
@@ -137,8 +138,20 @@ async def on_prompt(plan: Plan, opening: Opening, context: Context[Any]) -> Open
     if hooked.block:
         return replace(opening, parts=[], history=[], verdicts=verdicts)
     if hooked.is_changed:
-        parts = [hooked.value, *media] if hooked.value.strip() else media
+        parts = _with_text(parts, hooked.value)
     return replace(opening, parts=parts, history=items, verdicts=verdicts)
+
+
+def _with_text(parts: Parts, text: str) -> Parts:
+    """Put a hook's text back among the media, paragraph for paragraph if it has as many."""
+    sizes = [part.count("\n\n") + 1 for part in parts if isinstance(part, str)]
+    paragraphs = iter(text.split("\n\n"))
+    if sum(sizes) == text.count("\n\n") + 1:
+        texts = ("\n\n".join(islice(paragraphs, size)) for size in sizes)
+        parts = [next(texts) if isinstance(part, str) else part for part in parts]
+    else:
+        parts = [text, *(part for part in parts if isinstance(part, Media))]
+    return [part for part in parts if isinstance(part, Media) or part.strip()]
 
 
 async def on_answer(plan: Plan, text: str, context: Context[Any]) -> HookResult:

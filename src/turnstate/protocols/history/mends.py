@@ -14,7 +14,7 @@ from turnstate.protocols.faults import MendName
 from turnstate.protocols.history import shapes
 from turnstate.protocols.history.messages import messages_in
 from turnstate.protocols.history.normalising import CARRY_ON, HAVE_RESULTS, NOTHING
-from turnstate.protocols.values import Object, without
+from turnstate.protocols.values import JSON, Object, without
 
 Items = list[Object]
 
@@ -119,7 +119,20 @@ def _cut(text: str) -> str:
     return f"{text[:_LONGEST_TEXT]}\n[Cut: {rest:,} more characters did not fit.]"
 
 
-def _drop_refused(items: Items, _: Protocol) -> Items:
+def cut_values(data: JSON) -> JSON:
+    """Cut each long text in a call's arguments."""
+    if isinstance(data, dict):
+        return {key: cut_values(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return list(map(cut_values, data))
+    return _cut(data) if isinstance(data, str) else data
+
+
+def _unchanged(items: Items, _: Protocol) -> Items:
+    return items
+
+
+def without_refused(items: Items) -> Items:
     """Leave out the user's words and media that no turn of the model's has followed."""
     turns = (place + 1 for place, item in enumerate(items) if item.get("role") == "assistant")
     answered = max(turns, default=0)
@@ -144,7 +157,7 @@ MENDS: dict[MendName, Mend] = {
     "drop_reasoning": Mend("earlier reasoning was left out", _drop_reasoning),
     "retell_server_work": Mend("the work of server tools was put as text", _retell_server_work),
     # It is about neighbours, so the `Normaliser` does it.
-    "alternate_roles": Mend("short turns were added so that roles alternate", lambda x, _: x),
+    "alternate_roles": Mend("short turns were added so that roles alternate", _unchanged),
     "drop_images": Mend("images were left out", _of_each(partial(_without_media, shapes.IMAGES))),
     "drop_pdfs": Mend("PDFs were left out", _of_each(partial(_without_media, shapes.PDFS))),
     "drop_media": Mend(
@@ -155,5 +168,6 @@ MENDS: dict[MendName, Mend] = {
         "an earlier text that did not fit was cut",
         _of_each(partial(shapes.with_texts, change=_cut)),
     ),
-    "drop_refused": Mend("a message that was refused was left out", _drop_refused),
+    # It must know what became of each call, so the view does it.
+    "drop_refused": Mend("a message that was refused was left out", _unchanged),
 }

@@ -104,6 +104,8 @@ class RequestHandler:
             return None
         if message:
             run = next(x for x in runs if items.message_id(x) == message.id)
+            if self._is_another_visitors(run):
+                raise HTTPException(409, "Another user's message has this id.")
             await self._require_same_text(run, message.text)
         else:
             current = runs[-1] if front is None else front
@@ -171,7 +173,11 @@ class RequestHandler:
             *((x.id, "awaiting_approval") for x in decisions),
             *((ref, "awaiting_result") for ref in results),
         ]:
-            if waiting[ref].state != state or not self.permissions.may_answer(waiting[ref]):
+            may_answer = self.permissions.may_answer(waiting[ref])
+            if state == "awaiting_approval" and self._is_another_visitors(run):
+                # A tool's name lets users decide on their own calls. Only a function says more.
+                may_answer = may_answer and callable(self._config.user_decides)
+            if waiting[ref].state != state or not may_answer:
                 what = "decide on" if state == "awaiting_approval" else "give the result of"
                 raise HTTPException(403, f"You may not {what} the call {ref}.")
         approve = {x.id for x in decisions if x.is_approved}
@@ -237,6 +243,10 @@ class RequestHandler:
     def _is_own(self, run: Outcome[Any]) -> bool:
         own = Opening(labels=dict(self._labels or {}), given=checked_given(self._given))
         return Identity.of(own) == Identity.of(run_of(run).start)
+
+    def _is_another_visitors(self, run: Outcome[Any]) -> bool:
+        is_from_a_page = run.run_id.startswith(items.run_prefix(self._conversation))
+        return is_from_a_page and not self._is_own(run)
 
     async def _agent_and_deps_for(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:
         """Return the agent and the deps for a run. A user's own serve only that user's runs."""
