@@ -12,7 +12,7 @@ from devtools.simulation.world import WORLD
 from turnstate.store import schema
 from turnstate.store.base import Lease
 from turnstate.store.database import Database, Execute
-from turnstate.store.keeper import Keeper, beat_seconds
+from turnstate.store.renewer import LeaseRenewer, beat_seconds
 from turnstate.store.sql import SqlStore
 from turnstate.store.sqlite import _tables, _transaction
 from turnstate.store.watcher import Watcher
@@ -75,8 +75,8 @@ class _FaultyDatabase(Database):
             raise _Dropped("the connection broke")
 
 
-class KeeperOnTimers(Keeper):
-    """Each beat is the real keeper's, on a timer in place of its thread."""
+class RenewerOnTimers(LeaseRenewer):
+    """Each beat is the real renewer's, on a timer in place of its thread."""
 
     _is_due = False
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from devtools.simulation.database import KeeperOnTimers, WatcherOnTimers
+from devtools.simulation.database import RenewerOnTimers, WatcherOnTimers
 from devtools.simulation.loop import PROCESS, VirtualLoop
 from turnstate.driver import owner
 from turnstate.store import sql
@@ -63,7 +63,7 @@ def seams(loop: VirtualLoop, seed: int) -> Iterator[None]:
             # Leases are kept in sets, whose order must not depend on memory addresses.
             (Lease, "__hash__", lambda lease: lease.epoch),
             (Threads, "submit", _at_once),
-            (sql, "Keeper", KeeperOnTimers),
+            (sql, "LeaseRenewer", RenewerOnTimers),
             (sql, "Watcher", WatcherOnTimers),
             (owner, "on_shared_loop", asyncio.ensure_future),
         ]:

@@ -89,7 +89,7 @@ class Agent(Generic[T]):
     ) -> "Agent[T]": ...
 
     def with_(self, *, model: str | Model | None = None, **settings: Any) -> "Agent[Any]":
-        """The same agent with other settings, each of which replaces the one that it had.
+        """Return the same agent with other settings, each of which replaces the one that it had.
 
         It shares the store and the connections. Another `model` gets none of this one's address,
         key and `params`. Another `base_url` or `client` gets neither its key nor its `headers`.
@@ -115,7 +115,7 @@ class Agent(Generic[T]):
         approval: Approval = False,
         arguments: type | None = None,
     ) -> AgentTool:
-        """This agent as a tool for another one. It needs a `name`, unless the agent has one.
+        """Return this agent as a tool for another one. It needs a `name`, unless it has one.
 
         The tool takes a prompt, and its result is this agent's output once its run is `completed`.
         With `arguments`, a class, it takes that class's fields, and the prompt is their JSON. Its
@@ -129,7 +129,7 @@ class Agent(Generic[T]):
     def as_handoff(
         self, name: str | None = None, description: str = "", *, approval: Approval = False
     ) -> HandoffTool:
-        """A tool that gives the conversation to this agent, which needs a `name`.
+        """Return a tool that gives the conversation to this agent, which needs a `name`.
 
         The tool is called `transfer_to_NAME`, unless you name it.
         """
@@ -283,7 +283,7 @@ class Agent(Generic[T]):
         return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
     def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:
-        """A run's events from its start, until nobody drives it. Looking changes nothing."""
+        """Yield a run's events from its start, until nobody drives it. Looking changes nothing."""
         return watching.attach(self._runtime, checked_run_id(run_id), self._outcome)
 
     async def send(

@@ -39,7 +39,7 @@ class Conversations:
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[ConversationSummary]:
-        """Those with the newest messages first, of the ones that pass every filter.
+        """Return the conversations that pass every filter, those with the newest messages first.
 
         A conversation has every label that any of its runs was ever given. For the next page, pass
         the `cursor` of a page's last conversation as `before`.
@@ -50,7 +50,7 @@ class Conversations:
         return await self._store.find_conversations(await checked_query(self._store, *filters))
 
     async def get(self, conversation: str) -> Conversation:
-        """The conversation as it stands. Raises `UnknownConversation` if there is none."""
+        """Return the conversation as it stands, or raise `UnknownConversation`."""
         stored = await self._store.read_conversation(checked_conversation_id(conversation))
         summary = stored.summary
         return Conversation(

@@ -15,7 +15,7 @@ from turnstate.tools.toolbox import Toolbox
 
 
 def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator[ToolTypes]:
-    """An agent as a tool has no effect of its own: its tools have."""
+    """Yield the tools' types. An agent as a tool has no effect of its own: its tools have."""
     for name, tool in tools.items():
         effect = "read" if isinstance(tool, AgentTool) else tool.effect
         yield ToolTypes(
@@ -37,7 +37,7 @@ async def survey(runtime: Runtime, other: Policy | None) -> tuple[Policy | None,
 
 
 async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:
-    """An inner agent's own files govern its tools too."""
+    """List the team's tools, and the writes that no file governs, an inner agent's included."""
     tools, agents = list[ToolTypes](), [runtime, *runtime.team.values()]
     for agent in agents:
         own = await agent.toolbox.all_tools()
@@ -55,7 +55,7 @@ async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTyp
 
 
 def require_fit(plan: Plan, tools: Mapping[str, Tool], others: Sequence[Toolbox]) -> None:
-    """`others` are those of the other agents that can have the conversation."""
+    """Raise unless the files fit the tools. `others` are those of the rest of the team."""
     if plan.policy:
         all_tools = [tools, *(other.local for other in others)]
         inner = (x.runtime for each in all_tools for x in each.values() if isinstance(x, AgentTool))
@@ -72,7 +72,7 @@ def require_fit(plan: Plan, tools: Mapping[str, Tool], others: Sequence[Toolbox]
 
 
 def require_one_tool_for_a_name(runtime: Runtime) -> None:
-    """An inner agent's files learn from all calls in the ledger, and know a tool by its name."""
+    """Refuse two tools of one name, since the ledger's folds know a tool by its name."""
     agents = list(runtime.at_each_depth())
     for inner in (agent for depth, agent in agents if depth and agent.plan.policy):
         assert inner.plan.policy
@@ -91,7 +91,7 @@ def _code_of(tool: Tool) -> object:
 
 
 def require_no_way_round(runtime: Runtime, policy: Policy | None) -> None:
-    """A server runs its own tools without asking, so no rule can stop one."""
+    """Refuse a server's tool that may write. It runs without asking, so no rule can stop it."""
     if policy is None:
         return
     tasks = policy.tasks

@@ -9,7 +9,7 @@ from turnstate.protocols.media import MAX_BYTES, Media
 
 
 def read_media(path: str | os.PathLike[str]) -> Media:
-    """An image or a PDF. Its type is taken from the file's name."""
+    """Read an image or a PDF. Its type is taken from the file's name."""
     file = Path(path)
     type = "image/webp" if file.suffix.lower() == ".webp" else mimetypes.guess_type(file)[0]
     try:

@@ -54,5 +54,5 @@ class Model:
 
 
 def parts_of(model: Model) -> tuple[ModelSpec, Endpoint]:
-    """What deciding needs to know of a model, and what sends its requests."""
+    """Return what deciding needs to know of a model, and what sends its requests."""
     return model._spec, model._endpoint

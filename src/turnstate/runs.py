@@ -46,7 +46,7 @@ class Runs:
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[RunSummary]:
-        """The newest runs first, of those that pass every filter.
+        """Return the runs that pass every filter, the newest first.
 
         `agent` is an agent's name. A run must have been given all of `labels` itself. For the next
         page, pass the `cursor` of a page's last run as `before`.
@@ -58,7 +58,7 @@ class Runs:
         return await self._store.find(await checked_query(self._store, *filters))
 
     async def get(self, run_id: str) -> Outcome[Any]:
-        """The run as it stands, in whatever state. Nothing is started.
+        """Return the run as it stands, in whatever state. Nothing is started.
 
         For a message that steered a run, it is that run.
         """

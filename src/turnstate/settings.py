@@ -96,7 +96,7 @@ class Settings(TypedDict, total=False):
 
 
 def completed(model: str | Model, settings: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
-    """The model, and settings that can be used more than once."""
+    """Return the model, and settings that can be used more than once."""
     for key in settings.keys() - {*Settings.__annotations__, "output"}:
         raise TypeError(
             f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, 'output'])}"
@@ -116,7 +116,7 @@ def build_runtime(
     like: Runtime | None = None,
     changed: Collection[str] = (),
 ) -> Runtime:
-    """What is slow to make is taken from `like`, unless a setting behind it has changed."""
+    """Build an agent's runtime. What is slow to make comes from `like`, unless it has changed."""
 
     def unless_changed(*names: str) -> Runtime | None:
         return None if any(name in changed for name in names) else like
@@ -214,7 +214,7 @@ def _strategies(given: Any, own: Model) -> list[Strategy]:
 
 
 def _resolved(strategy: Summarise, own: Model) -> Summarise:
-    """The agent's own name means its own server too, so that nothing goes elsewhere by mistake."""
+    """Find a summary's model. The agent's own name means its own server too, and no other."""
     given = strategy.model
     model = own if given is None else given if isinstance(given, Model) else Model(given)
     is_named_alike = (model.protocol, model.name) == (own.protocol, own.name)

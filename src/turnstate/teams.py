@@ -17,7 +17,7 @@ from turnstate.tools.toolbox import Toolbox
 
 
 def assembled(first: Runtime, like: Runtime | None) -> Runtime:
-    """`first` is the agent on its own. What `like` has worked out of the same parts is kept."""
+    """Join an agent with those it can hand over to. What `like` has worked out is kept."""
     others = _reachable(first)
     agents = [first, *others.values()]
     policy = _joint_policy(agents, like)
@@ -58,7 +58,7 @@ def own_tasks(agent: Runtime) -> list[Machine]:
 
 
 def _reachable(first: Runtime) -> dict[str, Runtime]:
-    """A name means the nearest agent that has it, which lets two agents name each other."""
+    """Find the agents by name. The nearest has a name, which lets two agents name each other."""
     found: dict[str, Runtime] = {}
     for agent in (queue := [first]):
         for tool in agent.toolbox.local.values():
@@ -70,7 +70,7 @@ def _reachable(first: Runtime) -> dict[str, Runtime]:
 
 
 def _joint_policy(agents: Sequence[Runtime], like: Runtime | None) -> Policy | None:
-    """One for all, so that facts and states are the same whoever has the conversation."""
+    """Return one policy for all, so that facts are the same whoever has the conversation."""
     machines: dict[str, Machine] = {}
     for machine in (machine for agent in agents for machine in own_tasks(agent)):
         spec, first = machine.spec, machines.setdefault(machine.spec.name, machine).spec
@@ -97,7 +97,7 @@ def _flaws(first: Plan, others: Mapping[str, Runtime]) -> Iterator[str]:
 
 
 def _under(first: Plan, other: Plan, team: Team) -> Plan:
-    """The run stays the first agent's, with all that its caller relies on."""
+    """Put an agent under the first one's limits and checks, which the run's caller relies on."""
     team = replace(team, active_checks=other.done_when, active_hook_names=other.hooks.names)
     return replace(
         other,
@@ -128,7 +128,7 @@ def _with_plan(agent: Runtime, plan: Plan, **changes: object) -> Runtime:
 
 
 def _with_tools(mates: Sequence[Toolbox], plan: Plan, tools: Mapping[str, Tool]) -> Plan:
-    """Once all tools are known, the names that checks and the task use can be checked."""
+    """Give a plan all its tools, and check the names that its checks and its task use."""
     require_fit(plan, tools, mates)
     return _with_checks(mates, plan, tools, are_all_known=True)
 

@@ -14,6 +14,7 @@ import psycopg
 import pytest
 from pydantic import BaseModel
 
+from tests.support.chatting import Desk
 from tests.support.paths import FIXTURES
 from tests.support.shop import LOOK
 from tests.support.stores import change, query
@@ -370,3 +371,17 @@ async def test_a_stop_of_the_release_before_counts_until_the_migration(
         await agent.runs.find()
     change(released, "UPDATE turnstate_runs SET is_stop_asked = TRUE")
     assert (await agent.resume("approval")).state == state
+
+
+@pytest.mark.parametrize("name", ["heard", "unheard"])
+async def test_the_messages_in_format_2s_inboxes_are_each_there_once(durable, chat, name):
+    desk = Desk(chat, restored(durable, FIXTURES / "format-2-inboxes"))
+    agent, steering = desk.agent, {"run_id": f"{name}-steers", "if_busy": "steer"}
+    assert (await agent.run("steers", conversation=name, **steering)).run_id == name
+    assert await agent.send(name, "sent", message_id="1") == f"{name}+1"
+    waiting = (await agent.runs.get(name)).waiting
+    outcome = await agent.resume(name, approve=[call.id for call in waiting])
+    assert [x.text for x in outcome.transcript if x.role == "user"] == ["pay", "steers", "sent"]
+    assert (await agent.runs.get(f"{name}-steers")).run_id == name
+    await agent.conversations.delete(name)
+    assert not query(durable, f"SELECT 1 FROM turnstate_records WHERE run_id = '{name}-steers'")

@@ -179,7 +179,7 @@ def _edit(arguments: Mapping[str, Any], call_id: str) -> c.Verdict:
 
 
 def _is_keyed(given: object) -> bool:
-    """As `dict()` judges it. A form's fields or a table's row need not be a `Mapping`."""
+    """Return whether `dict()` takes it for a mapping, as it does a form or a table's row."""
     return hasattr(given, "keys")
 
 

@@ -15,7 +15,7 @@ _LONGEST_WAIT_FACTOR = 16
 
 
 def _doubling(first_wait: float) -> WaitStrategy:
-    """The default: a wait that doubles with each retry, and has jitter."""
+    """Return the default strategy: a wait that doubles with each retry, and has jitter."""
     growing = tenacity.wait_exponential(first_wait, max=first_wait * _LONGEST_WAIT_FACTOR)
     return growing + tenacity.wait_random(0, first_wait / 2)
 
@@ -32,7 +32,7 @@ class Backoff:
         self._begin()
 
     def seconds(self, retry: int, cause: str) -> float:
-        """Before retry number `retry`. A resumed run may come in at any number."""
+        """Return the wait before that retry. A resumed run may come in at any number."""
         if retry <= len(self._waits):
             self._begin()
         while len(self._waits) < retry:

@@ -116,7 +116,7 @@ async def create(
     parent: Parent | None,
     supersede: Callable[[str], Awaitable[Run]],
 ) -> Started | None:
-    """None if another caller was quicker with this very run.
+    """Store a new run. Return None if another caller was quicker with this very run.
 
     `has_deps` is None for a run that someone else will drive.
     """
@@ -166,7 +166,7 @@ async def create(
 
 
 async def _require_nothing_queued(store: Store, waiting: Run) -> None:
-    """The new run would be a branch, and so deny the calls without entering the conversation."""
+    """Refuse to deny a run's calls for a new run that would only be a branch."""
     conversation = waiting.start.conversation_id
     if waiting.id in [run.run_id for run in (await store.activities(conversation)).line[:-1]]:
         raise ConversationBlocked(
@@ -177,7 +177,7 @@ async def _require_nothing_queued(store: Store, waiting: Run) -> None:
 
 
 async def _read(store: Store, after: Outcome[Any] | str) -> Run:
-    """The run to continue from. An outcome that has not ended may be out of date."""
+    """Return the run to continue from. An outcome that has not ended is read afresh."""
     if isinstance(after, str):
         run = fold(await store.read(after))
     elif (run := run_of(after)).kind != "final":

@@ -142,7 +142,7 @@ class Effects:
                 self._spawn(partial(check_answer, self._plan, self._run, self.deps))
 
     async def screened(self, event: e.Event) -> e.Event:
-        """With each result in it as `after_call` leaves it, by whichever way the result came."""
+        """Return the event with each result in it as `after_call` leaves it."""
         if not self._plan.hooks.at("after_call"):
             return event
         match event:
@@ -212,7 +212,7 @@ class Effects:
         return reply
 
     def _seconds_for(self, effect: fx.BackOff) -> float:
-        """What the server asked for, or else what the strategy says."""
+        """Return the wait that the server asked for, or else the strategy's."""
         if effect.hint is not None:
             return effect.hint
         if effect.call_id not in self._backoffs:

@@ -54,7 +54,7 @@ def are_deliveries(decisions: Sequence[Decision]) -> bool:
 
 
 def early_for_inner_runs(run: Run, decisions: Sequence[Decision]) -> list[Decision]:
-    """The results for inner runs that the run does not know to be waiting, as after a crash."""
+    """Return the results for inner runs that the run does not know to be waiting."""
     at_work = [call.id for call in run.unended.values() if call.state != "held"]
     return [
         x for x in decisions if x.ref.is_inner and are_deliveries([x]) and x.ref.path[0] in at_work
@@ -105,7 +105,7 @@ async def _with_screened_reason(
 
 
 async def _was_taken_inside(runtime: Runtime, run: Run, decision: Decision) -> bool:
-    """An inner run may have had it from its own inbox, of which the outer journal says nothing."""
+    """Return whether an inner run has had the result from its own inbox."""
     if not (decision.ref.is_inner and are_deliveries([decision])) or _waits_for(run, decision):
         return False
     found = await _addressee(runtime, run, decision)
@@ -198,7 +198,7 @@ async def _addressee(runtime: Runtime, run: Run, decision: Decision) -> _Address
 
 
 async def post(runtime: Runtime, run_id: str, deliveries: Sequence[Decision]) -> None:
-    """For a run that someone is driving. Of two results for one call, the first stands."""
+    """Leave results with a run that someone is driving. Of two for one call, the first stands."""
     run = fold(await runtime.store.read(run_id))
     found = [(delivery, await _addressee(runtime, run, delivery)) for delivery in deliveries]
     for delivery, addressee in [pair for pair in found if pair[1].has_news]:
@@ -220,7 +220,7 @@ def _letter_id(run: Run, ref: CallRef) -> str:
 
 
 async def result_in_place_of(store: Store, run: Run, event: Event) -> Event:
-    """A result that has come makes a new try needless, and a reconciler's denial wrong."""
+    """Return a result that has come, in place of a new try or a reconciler's denial."""
     kinds = c.Interrupted | c.Declined | c.FoundNotApplied | c.FoundNothing | c.WasDeferred | Waited
     if not (
         isinstance(event, kinds) and event.call_id and run.calls[event.call_id].may_take_result
@@ -232,7 +232,7 @@ async def result_in_place_of(store: Store, run: Run, event: Event) -> Event:
 
 
 async def posted(runtime: Runtime, run: Run) -> list[Decision]:
-    """Those that the run can take now. Any that has lost its use is thrown away."""
+    """Return the posted results that the run can take now, and discard those of no more use."""
     usable = []
     for letter_id, letter in (await runtime.store.inbox(run.id)).items():
         if not isinstance(letter, Posted):

@@ -77,11 +77,11 @@ class Runtime:
     _summarisers: "dict[int, Runtime]" = field(default_factory=dict)
 
     def variant(self, **changes: Any) -> "Runtime":
-        """With another plan, and so without what was found out for this one."""
+        """Return a copy for another plan, without what was found out for this one."""
         return replace(self, **changes, _found={}, _prices={}, _summarisers={})
 
     def everyone(self) -> "Iterator[Runtime]":
-        """Each agent that may work on one of its runs, once for each model."""
+        """Yield each agent that may work on one of its runs, once for each model."""
         for agent in [self, *self.team.values()]:
             yield from [agent, *agent.fallbacks]
             for place, strategy in enumerate(agent.plan.compaction):
@@ -98,7 +98,7 @@ class Runtime:
                 yield from inner.at_each_depth(depth + 1)
 
     def summariser(self, place: int) -> "Runtime":
-        """An agent with no tools, whose runs leave nothing in any store, trace or server."""
+        """Return an agent with no tools, whose runs leave nothing in a store, trace or server."""
         if place not in self._summarisers:
             strategy = self.plan.compaction[place]
             assert isinstance(strategy, Summarise)
@@ -121,7 +121,7 @@ class Runtime:
             raise UsageError(self.flaw)
 
     def serving(self, run: Run) -> "Runtime":
-        """The agent and the model whose turn it is. A deployment may have changed the models."""
+        """Return the agent and model whose turn it is. A deploy may have changed the models."""
         holder, rank = run.next_agent_and_rank
         agent = self.team.get(holder or "", self)
         models = [agent, *agent.fallbacks]
@@ -140,7 +140,7 @@ class Runtime:
         return replace(other, store=self.store, tools=self.tools, is_unattended=self.is_unattended)
 
     def standing_in_for(self, run: Run) -> "Runtime":
-        """Enough to cancel a run whose own agent is not at hand."""
+        """Return an agent that can cancel a run whose own agent is not at hand."""
         protocol = PROTOCOLS[run.origin.protocol]
         plan = Plan(
             ModelSpec(protocol, run.origin.model),
@@ -169,7 +169,7 @@ class Runtime:
             raise
 
     def needs_deps_for(self, run: Run) -> bool:
-        """Whether the run had deps, and something here can read them."""
+        """Return whether the run had deps, and something here can read them."""
         # A journal of format 1 does not say, so there the tools' types have to.
         needs_them = Runtime._reads_deps if run.requirements else Runtime._needs_deps
         return (not run.requirements or run.requirements.has_deps) and any(
@@ -200,12 +200,12 @@ class Runtime:
         return not all(map(admits_none, self._deps_types()))
 
     async def for_stopping(self) -> Prepared:
-        """Enough to record and to cancel. No tool server is started for that."""
+        """Prepare enough to record and to cancel, and start no tool server."""
         connection = await self._connect()
         return Prepared(self, self._found.get(connection.public_url, self.plan), connection)
 
     async def connected(self) -> Prepared:
-        """The part of a run's preparation that is turnstate's own, and so cannot hang."""
+        """Do the part of a run's preparation that is turnstate's own, and so cannot hang."""
         connection = await self._connect()
         if self.plan.limits.cost is not None:
             await self.require_prices()
@@ -221,7 +221,7 @@ class Runtime:
         return is_fixed and prepared.plan is not self.plan
 
     async def with_all_tools(self, prepared: Prepared) -> Prepared:
-        """With the tools that the servers have now. Raises `SourceUnavailable`."""
+        """Add the tools that the servers have now, or raise `SourceUnavailable`."""
         if not self.toolbox.sources:
             return prepared
         url, tools = prepared.connection.public_url, await self.toolbox.all_tools()
@@ -232,7 +232,7 @@ class Runtime:
         return replace(prepared, plan=plan)
 
     async def completed(self, prepared: Prepared, deps: Any, run: Run | None) -> Prepared:
-        """The part that waits for the user's servers and code. `run` is None for a new one."""
+        """Do the part that waits for the user's servers and code. A new run passes None."""
         from turnstate.transport.connection import CannotSend
 
         try:
@@ -278,7 +278,7 @@ class Runtime:
         return [each for each in dict.fromkeys(found) if isinstance(each, Connection)]
 
     async def _connect(self) -> "Connection | CannotSend":
-        """A missing key is told by the run's outcome, like any other reason not to send."""
+        """Return the connection, or the reason not to send, which the run's outcome tells."""
         from turnstate.transport.connection import CannotSend
 
         if self.endpoint is None:
@@ -298,7 +298,7 @@ class Runtime:
 
 
 def require_needed_tools(plan: Plan, tools: AllTools) -> None:
-    """A server's tool that cannot be used is left out, unless the task depends on it."""
+    """Raise if a server's tool that the task depends on cannot be used."""
     checks = (check for check in plan.done_when if isinstance(check, ReceiptCheck))
     tools.require_usable((check.tool for check in checks), "done_when")
     for name, place in named_tools(plan.policy) if plan.policy else ():

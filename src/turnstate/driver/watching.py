@@ -122,7 +122,7 @@ class _Follower:
         """Whether the latest reading found nothing new, and so knows who drives the run."""
 
     async def catch_up(self, until: list[Wait] | None = None) -> Run:
-        """`until` holds an inner run at the wait that its outer run is about to show."""
+        """Show what is new. `until` holds an inner run at the outer run's next wait."""
         if self._run is None:
             start, *records = await self._store.read(self._run_id)
             self._run = fold([start])

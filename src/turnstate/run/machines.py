@@ -45,7 +45,7 @@ def load_machine(source: MachineSource, guards: OwnGuards = ()) -> Machine:
 
 
 def load_to_draw(source: MachineSource, guards: OwnGuards = ()) -> Machine:
-    """A task file may use the names of others that are not at hand."""
+    """Load a machine alone, although a task file may use the names of others."""
     return _load(source, guards, None)
 
 
@@ -117,7 +117,7 @@ def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None
 
 
 def _check_own_rows_move(spec: MachineSpec, parent: MachineSpec) -> None:
-    """A row that stays may start calls, which only the shipped rows' own guards make safe."""
+    """Refuse a user's row that stays. It may start calls, which only shipped guards make safe."""
     for row in (row for row in spec.rows if row.place.file not in parent.files):
         if row.dest is None and (row.trigger != "call_closed" or row.after):
             raise row.place.error(
@@ -127,7 +127,7 @@ def _check_own_rows_move(spec: MachineSpec, parent: MachineSpec) -> None:
 
 
 def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
-    """What the driver relies on, beyond what holds for any machine."""
+    """Check what the driver relies on, beyond what holds for any machine."""
     if spec.initial != parent.initial:
         raise spec.place.error(f"a run starts in {parent.initial!r}. Remove 'initial'.")
     for state in spec.states.values():
@@ -158,7 +158,7 @@ def _runnable(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> 
 def machine_for(
     protocol: str, sources: TaskSources | None, guards: OwnGuards, shown: Shown
 ) -> Machine:
-    """Of several files, the one that extends this protocol's machine."""
+    """Return, of several files, the one that extends this protocol's machine."""
     if not isinstance(sources, Iterable) or isinstance(sources, str):
         sources = [protocol if sources is None else sources]
     loaded = [_runnable(source, guards, shown) for source in sources] or [_shipped(protocol)]

@@ -148,7 +148,7 @@ class Store(ABC):
 
     @abstractmethod
     async def count_steps(self) -> StepCounts:
-        """It reads every journal."""
+        """Count the changes of state, by reading every journal."""
 
     @abstractmethod
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
@@ -180,7 +180,7 @@ class Store(ABC):
 
     @abstractmethod
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
-        """Never raises. A tool at work shows to later owners until `end_work`."""
+        """Give up the lease, and never raise. A tool at work shows to others until `end_work`."""
 
     @abstractmethod
     async def end_work(self, lease: Lease) -> None: ...
@@ -198,7 +198,7 @@ class Store(ABC):
 
     @abstractmethod
     async def is_driven(self, start: Started, run_id: str) -> bool:
-        """Whether another run of that run's conversation has an owner."""
+        """Return whether a run of the same conversation as `start` has an owner."""
 
     @abstractmethod
     async def ledgers_without_keys(self, tool: str, form: str) -> dict[str, Ledger]:
@@ -222,7 +222,7 @@ class Store(ABC):
 
     @abstractmethod
     async def earlier(self, run_id: str) -> Run | None:
-        """The run that it follows, with all before that. `RunBusy` if one of them has not ended."""
+        """Return the run that it follows, with all before. Raise `RunBusy` unless they ended."""
 
     @abstractmethod
     async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
@@ -240,7 +240,7 @@ class Store(ABC):
 
     @abstractmethod
     async def inbox(self, run_id: str) -> dict[str, Letter]:
-        """By id, the oldest first. A message goes once its `Heard` is appended."""
+        """Return the run's letters by id. A message goes once it is in the journal."""
 
     @abstractmethod
     async def discard(self, letter_id: str) -> None: ...
@@ -251,14 +251,14 @@ class Store(ABC):
 
     @abstractmethod
     async def read(self, run_id: str, start: int = 0) -> list[Record]:
-        """`start` is the length of an earlier reading."""
+        """Return the journal from `start` on, which is the length of an earlier reading."""
 
     @abstractmethod
     async def summary(self, run_id: str) -> RunSummary: ...
 
     @abstractmethod
     async def find(self, query: Query) -> list[RunSummary]:
-        """The newest first."""
+        """Return the runs that fit, the newest first."""
 
     @abstractmethod
     async def delete(self, run_id: str, *, force: bool) -> bool:
@@ -269,7 +269,7 @@ class Store(ABC):
 
     @abstractmethod
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
-        """The one with the newest message first."""
+        """Return the conversations that fit, the one with the newest message first."""
 
     @abstractmethod
     async def read_conversation(self, conversation: str) -> StoredConversation: ...

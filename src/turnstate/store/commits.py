@@ -39,7 +39,7 @@ class Commits:
         self._open: _Group | None = None
 
     async def write(self, work: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        """`Database.run`, for work that does no harm if it is done twice."""
+        """Do as `Database.run` does, for work that does no harm if it is done twice."""
         loop = asyncio.get_running_loop()
         alone = partial(self._database.run, work, *arguments, **options)
         if self._database.threads == 1:
@@ -63,7 +63,7 @@ class Commits:
             return group
 
     def _commit(self, waiting: list[_Write]) -> bool:
-        """False if that failed. Each then goes alone, and so gets its own error or none."""
+        """Commit a group. Return False if that failed, so that each write then goes alone."""
         with self._joining:
             writes, waiting[:] = [write for write in waiting if write.is_wanted], []
             if self._open and self._open.writes is waiting:

@@ -129,7 +129,7 @@ class _Migration:
             self._enter(as_repeat(first, call.idempotency_key, run.tasks, step.at))
 
     def _enter_keys(self, own: set[str]) -> None:
-        """The table of business keys outlasted the runs that were deleted."""
+        """Enter the writes that only the table of business keys knows, as their runs are gone."""
         for digest, call_id, text in self._keys:
             if call_id in own or call_id in self._by_call_id:
                 continue

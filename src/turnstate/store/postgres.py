@@ -96,7 +96,7 @@ class Postgres(Database):
         self._begin = self._enter_schema = b""
 
     def may_pass(self, error: BaseException) -> bool:
-        """A first connection that fails is more likely a wrong URL than a restart."""
+        """Return whether to try again. A failed first connection more likely means a wrong URL."""
         if self._pool is None or not isinstance(error, psycopg.Error):
             return False
         if error.sqlstate is None:

@@ -36,7 +36,7 @@ def unended_before(run_id: str) -> RunBusy:
 
 
 def check_deletable(runs: Sequence[RunSummary], force: bool) -> None:
-    """`runs` are all that would go, inner runs too."""
+    """Raise unless all these runs, inner runs among them, may be deleted."""
     ids = {run.run_id for run in runs}
     for run in runs:
         if run.has_owner:

@@ -127,12 +127,12 @@ _FORMAT_3 = (
 
 
 def is_current(execute: Execute, names: Sequence[str], store: str) -> bool:
-    """`names` are the store's tables. A newer format raises."""
+    """Return whether the tables in `names` have today's format. A newer one raises."""
     return _format(execute, names, store) == encoding.FORMAT
 
 
 def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None:
-    """One transaction's work, so that a kill leaves the store as it was.
+    """Make or migrate the tables in one transaction, so that a kill leaves them as they were.
 
     Records are left as they are, and are upgraded when they are read.
     """
@@ -204,7 +204,7 @@ def _index_all(execute: Execute) -> None:
 
 
 def _leave_branches_out(execute: Execute, followed: Mapping[str, str | None]) -> None:
-    """A chain's line is its newest run, with those that it follows."""
+    """Keep in each chain's line only its newest run, and those that it follows."""
     next_in_line: dict[str, str | None] = {}
     for run_id, conversation in execute(
         "SELECT id, conversation FROM turnstate_runs WHERE place > 0 ORDER BY place DESC"
@@ -236,7 +236,10 @@ def _index(execute: Execute, run: Run) -> None:
     place = None if start.parent and before else lines.latest_in(execute, conversation)[1] + 1
     execute(
         "UPDATE turnstate_runs SET parent = ?, conversation = ?, place = ? WHERE id = ?",
-        *(start.parent, conversation, place, run.id),
+        start.parent,
+        conversation,
+        place,
+        run.id,
     )
     for replied in (replied for attempt in run.attempts for replied in attempt.replies):
         if held_as := replied.reply.conversation:

@@ -14,9 +14,9 @@ from turnstate.run.state import Run
 from turnstate.store.base import EarlierKeys, Lease, Posting, Store, StoredConversation
 from turnstate.store.commits import Commits
 from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
-from turnstate.store.keeper import Keeper, beat_seconds
 from turnstate.store.line import Activities
 from turnstate.store.refusals import busy
+from turnstate.store.renewer import LeaseRenewer, beat_seconds
 from turnstate.store.run_cache import RunCache
 from turnstate.store.statements import deletion, inboxes, ledgers, lineage, lines, listing, runs
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
@@ -27,7 +27,7 @@ from turnstate.support.threads import Threads
 
 T = TypeVar("T")
 
-# Enough to replace a dead connection. The keeper sees to a release that takes longer.
+# Enough to replace a dead connection. The renewer sees to a release that takes longer.
 _RELEASE_SECONDS = 0.5
 _BEATS_TO_LISTEN = 3
 
@@ -37,7 +37,7 @@ class _Process:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.keeper = Keeper(database)
+        self.renewer = LeaseRenewer(database)
         self.watcher = Watcher(database)
         self.cache = RunCache()
         self.threads = Threads("turnstate-store", database.threads)
@@ -79,19 +79,19 @@ class SqlStore(Store):
         lease: Lease,
         *arguments: Any,
     ) -> T:
-        keeper = self._process.keeper
-        if keeper.unreleased:
+        renewer = self._process.renewer
+        if renewer.unreleased:
             with logged("run_not_released", StoreError):
-                await self._in_thread(keeper.release_overdue)
+                await self._in_thread(renewer.release_overdue)
         try:
             acquired: T = await run(work, lease, *arguments)
         except StoreError:
             # The commit may have landed all the same, and would block the run for a whole lease.
             if self._process.database.was_reached:
-                keeper.keep(lease, keeper.unreleased)
+                renewer.keep(lease, renewer.unreleased)
             raise
         if acquired:
-            keeper.keep(lease, keeper.owned)
+            renewer.keep(lease, renewer.owned)
         return acquired
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
@@ -120,7 +120,7 @@ class SqlStore(Store):
     async def confirm(self, lease: Lease) -> None:
         if lease.age < lease.seconds / 2:
             return
-        renew = partial(self._process.keeper.renew, [lease], [], PATIENCE_SECONDS)
+        renew = partial(self._process.renewer.renew, [lease], [], PATIENCE_SECONDS)
         if lease not in await self._in_thread(renew):
             raise busy(lease.run_id)
 
@@ -169,18 +169,18 @@ class SqlStore(Store):
         await self._run(inboxes.discard, letter_id)
 
     async def release(self, lease: Lease, *, is_tool_at_work: bool = False) -> None:
-        keeper = self._process.keeper
+        renewer = self._process.renewer
         lease.is_given_up = True
-        keeper.owned.discard(lease)
+        renewer.owned.discard(lease)
         if is_tool_at_work:
-            keeper.keep(lease, keeper.at_work)
+            renewer.keep(lease, renewer.at_work)
         try:
             await self._process.commits.write(
                 runs.release, lease, is_tool_at_work, patience=_RELEASE_SECONDS
             )
         except StoreError as error:
             warn("run_not_released", error, run_id=lease.run_id)
-            keeper.keep(lease, keeper.unreleased)
+            renewer.keep(lease, renewer.unreleased)
         self._process.watcher.note_change(lease.conversation)
 
     async def listen_for_tool(self, lease: Lease) -> None:
@@ -189,7 +189,7 @@ class SqlStore(Store):
             lease.finds_tool_at_work = (await self.summary(lease.run_id)).is_tool_at_work
 
     async def end_work(self, lease: Lease) -> None:
-        self._process.keeper.at_work.discard(lease)
+        self._process.renewer.at_work.discard(lease)
         # Unrenewed, the mark lapses by itself.
         with logged("end_of_work_not_recorded", StoreError, run_id=lease.run_id):
             await self._run(runs.end_work, lease, patience=_RELEASE_SECONDS)
@@ -198,7 +198,7 @@ class SqlStore(Store):
         self._tell_owners(await self._run(lines.ask_to_stop, run_id))
 
     def _tell_owners(self, stopped: Collection[str]) -> None:
-        for lease in list(self._process.keeper.owned) if stopped else ():
+        for lease in list(self._process.renewer.owned) if stopped else ():
             if lease.run_id in stopped:
                 lease.note_stop()
 

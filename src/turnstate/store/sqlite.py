@@ -104,7 +104,7 @@ class Sqlite(Database):
 
     @contextmanager
     def closed(self) -> Iterator[None]:
-        """The next transaction after this opens the file again."""
+        """Keep the file closed. The next transaction opens it again."""
         with self._lock:
             if connection := self._connection:
                 self._connection = None

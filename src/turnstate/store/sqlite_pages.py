@@ -58,7 +58,7 @@ class Pages:
     """A file as it stands. Make one while nobody may write, and the file has all of its log."""
 
     def __init__(self, path: Path, in_use: Collection[Path]) -> None:
-        """`in_use` are the files that this process has a store for."""
+        """Read the file's header. `in_use` are the files that this process has a store for."""
         self._file = _descriptors.get().of(path, in_use)
         header = os.pread(self._file, _FILE_HEADER_SIZE, 0)
         (size,) = struct.unpack_from(">H", header, 16)

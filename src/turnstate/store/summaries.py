@@ -87,7 +87,7 @@ def cursor_at(position: Position) -> str:
 
 
 def position_of(cursor: str) -> Position:
-    """Raises `ValueError` for what is no cursor."""
+    """Read a cursor, or raise `ValueError`."""
     at, run_id = cursor.split(":", 1)
     if not (math.isfinite(float(at)) and run_id.isprintable()):
         raise ValueError(cursor)

@@ -218,7 +218,7 @@ class TemporalAgent(Generic[T]):
         return await self._agent.runs.get(run_id)
 
     async def _update(self, run_id: str, update: Any, *arguments: Any) -> bool:
-        """False if the run had ended, and its workflow with it."""
+        """Send an update. Return False if the run had ended, and its workflow with it."""
         try:
             await self.handle(run_id).execute_update(update, args=arguments)
         except (RPCError, WorkflowUpdateFailedError) as error:

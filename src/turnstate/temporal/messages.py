@@ -29,7 +29,7 @@ class Decisions:
 
 
 @dataclass
-class Step:
+class ActivityInput:
     run_id: str
     decisions: Decisions | None = None
     expired: list[str] = field(default_factory=list)

@@ -28,7 +28,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.summaries import RunSummary
 from turnstate.support.logs import logged
-from turnstate.temporal.messages import ERASED, TASK_QUEUE, USAGE_ERROR, Status, Step
+from turnstate.temporal.messages import ERASED, TASK_QUEUE, USAGE_ERROR, ActivityInput, Status
 from turnstate.temporal.workflow import RunWorkflow
 
 _BEATS_PER_TIMEOUT = 4
@@ -45,7 +45,7 @@ def handle_of(client: Client, run_id: str) -> WorkflowHandle[RunWorkflow, Status
 
 
 async def tell_of_ending(client: Client, run_id: str) -> None:
-    """A later run has closed that one, perhaps while its workflow waited for an approval."""
+    """Tell a run's workflow, which may be waiting, that a later run has ended it."""
     with logged("workflow_not_told", RPCError, run_id=run_id):
         if not (await handle_of(client, run_id).describe()).close_time:
             await handle_of(client, run_id).signal(RunWorkflow.refresh)
@@ -56,7 +56,7 @@ async def nonce_of(store: Store, run_id: str) -> str:
 
 
 async def is_missing(store: Store, run_id: str, nonce: str | None) -> bool:
-    """Whether the store lacks the run with that nonce. Without one, any run of that id counts."""
+    """Return whether the store lacks the run with that nonce. Without one, its id counts."""
     try:
         return nonce not in (await nonce_of(store, run_id), None)
     except UnknownRun:
@@ -88,7 +88,7 @@ def worker(
         runtime = replace(runtime, deps_for=deps_of_worker)
 
     @activity.defn(name="turnstate.advance")
-    async def advance(step: Step) -> Status:
+    async def advance(step: ActivityInput) -> Status:
         beating = asyncio.create_task(_beat())
         try:
             with _without_exception_text():
@@ -101,7 +101,7 @@ def worker(
             beating.cancel()
 
     @activity.defn(name="turnstate.is_erased")
-    async def is_erased(step: Step) -> bool:
+    async def is_erased(step: ActivityInput) -> bool:
         with _without_exception_text():
             return await is_missing(runtime.store, step.run_id, step.nonce)
 
@@ -124,7 +124,7 @@ class _Refused(Exception):
 
 
 @asynccontextmanager
-async def _refusal_through_inbox(store: Store, step: Step) -> AsyncIterator[None]:
+async def _refusal_through_inbox(store: Store, step: ActivityInput) -> AsyncIterator[None]:
     """Send the reason back as the decisions came, since it may quote a call's arguments."""
     try:
         yield
@@ -167,7 +167,7 @@ async def _beat() -> None:
         activity.heartbeat()
 
 
-async def _advance(owner: Owner, runtime: Runtime, step: Step, take_over: bool) -> Status:
+async def _advance(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: bool) -> Status:
     work = keep_alive(_work(owner, runtime, step, take_over))
     try:
         run = await asyncio.shield(work)
@@ -213,7 +213,7 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
     return False
 
 
-async def _work(owner: Owner, runtime: Runtime, step: Step, take_over: bool) -> Run:
+async def _work(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: bool) -> Run:
     if step.cancels:
         return await owner.cancel(step.run_id)
     if step.decisions and step.decisions.letter:

@@ -12,10 +12,10 @@ from turnstate.temporal.messages import (
     ERASED,
     NONCE,
     USAGE_ERROR,
+    ActivityInput,
     Assignment,
     Decisions,
     Status,
-    Step,
 )
 
 # Retrying is always safe, because the journal decides what may start. `Limits` end the run.
@@ -42,7 +42,7 @@ class RunWorkflow:
     @workflow.run
     async def run(self, assignment: Assignment) -> Status:
         try:
-            await self._advance(Step(assignment.run_id))
+            await self._advance(ActivityInput(assignment.run_id))
             # A workflow that was already waiting at an upgrade has no looks in its history.
             if not self._status.is_final and workflow.patched("looks-for-erasure"):
                 self._watcher = asyncio.create_task(self._watch_for_erasure())
@@ -51,7 +51,7 @@ class RunWorkflow:
         except (asyncio.CancelledError, ActivityError):
             if workflow.cancellation_reason() is None:
                 raise
-            await self._advance(Step(assignment.run_id, cancels=True))
+            await self._advance(ActivityInput(assignment.run_id, cancels=True))
             raise asyncio.CancelledError from None
         await workflow.wait_condition(workflow.all_handlers_finished)
         return self.status()
@@ -76,10 +76,10 @@ class RunWorkflow:
             )
         except TimeoutError:
             expired = [call for call, since in self._waiting_since.items() if since == oldest]
-            await self._advance(Step(self._assignment.run_id, expired=expired))
+            await self._advance(ActivityInput(self._assignment.run_id, expired=expired))
 
     async def _watch_for_erasure(self) -> None:
-        """Whoever erases a run knows only the store, and so cannot tell its workflow."""
+        """Look now and then whether the run is erased. Whoever erases it cannot tell us."""
         pause = _FIRST_LOOK
         while True:
             await workflow.sleep(pause)
@@ -95,7 +95,7 @@ class RunWorkflow:
     async def _look_for_run(self) -> None:
         is_erased: bool = await workflow.execute_activity(
             "turnstate.is_erased",
-            Step(self._assignment.run_id, nonce=self._nonce),
+            ActivityInput(self._assignment.run_id, nonce=self._nonce),
             result_type=bool,
             start_to_close_timeout=_LOOK_TIMEOUT,
             retry_policy=_RETRY,
@@ -106,7 +106,7 @@ class RunWorkflow:
     @workflow.update
     async def decide(self, decisions: Decisions) -> Status:
         try:
-            await self._advance(Step(self._assignment.run_id, decisions))
+            await self._advance(ActivityInput(self._assignment.run_id, decisions))
         except ActivityError as error:
             cause = error.cause.message if isinstance(error.cause, ApplicationError) else str(error)
             raise ApplicationError(cause, type=USAGE_ERROR) from None
@@ -114,19 +114,19 @@ class RunWorkflow:
 
     @workflow.update
     async def cancel(self) -> Status:
-        await self._advance(Step(self._assignment.run_id, cancels=True))
+        await self._advance(ActivityInput(self._assignment.run_id, cancels=True))
         return self.status()
 
     @workflow.signal
     async def refresh(self) -> None:
-        """For a run that was moved on without its workflow."""
-        await self._advance(Step(self._assignment.run_id))
+        """Look at the run again, since it was moved on without its workflow."""
+        await self._advance(ActivityInput(self._assignment.run_id))
 
     @workflow.query
     def status(self) -> Status:
         return replace(self._status, is_working=self._steps_under_way > 0)
 
-    async def _advance(self, step: Step) -> None:
+    async def _advance(self, step: ActivityInput) -> None:
         self._steps_under_way += 1
         try:
             status: Status = await workflow.execute_activity(

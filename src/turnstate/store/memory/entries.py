@@ -105,7 +105,7 @@ class Entry:
         return run
 
     def earlier(self) -> Run | None:
-        """An admitted run brings along all before it."""
+        """Return the run that it follows. An admitted run brings along all before it."""
         chain: list[Entry] = []
         entry, run = self, None
         while entry.follows and not any(isinstance(x, Admitted) for x in entry.records if chain):

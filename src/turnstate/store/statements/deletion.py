@@ -25,7 +25,7 @@ _ERASE_JOURNAL = "DELETE FROM turnstate_records WHERE run_id = ?"
 
 
 def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
-    """Kept beside the journal, since the run that opened it may be deleted first, or all runs."""
+    """Note a server's object beside the journal, whose run may be deleted first."""
     sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
     execute(sql, conversation, opened.id, opened.server, opened.kind, opened.account)
 
@@ -36,7 +36,7 @@ def on_servers(execute: Execute, conversation: str) -> list[OpenedOnServer]:
 
 
 def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> bool:
-    """`deleted` carries over from a try whose commit may have landed."""
+    """Delete a run's family. `deleted` carries over from a try whose commit may have landed."""
     try:
         conversation = lines.lock_for(execute, run_id)
         # Locked, so that nobody claims a run between the check and the deletion.
@@ -106,12 +106,13 @@ def remove_set_aside(execute: Execute, condition: str, *values: object) -> None:
 
 
 def _hide(execute: Execute, conversation: str, run_id: str) -> None:
-    """Under an id that no caller can name, which leaves its own free for another run."""
+    """Move a run to an id that no caller can name, which leaves its own free."""
     hidden = f"\x01{secrets.token_hex(12)}"
     execute(
         "UPDATE turnstate_runs SET id = ?, is_deleted = TRUE, prompt = '', labels = NULL, "
         "place = NULL, epoch = NULL, receiver = NULL WHERE id = ?",
-        *(hidden, run_id),
+        hidden,
+        run_id,
     )
     execute("UPDATE turnstate_records SET run_id = ? WHERE run_id = ?", hidden, run_id)
     execute("UPDATE turnstate_runs SET parent = ? WHERE parent = ?", hidden, run_id)
@@ -139,7 +140,7 @@ def delete_conversation(
     idle_since: float | None,
     deleted: set[str],
 ) -> list[OpenedOnServer]:
-    """`deleted` carries over from a try whose commit may have landed."""
+    """Erase a conversation. `deleted` carries over from a try whose commit may have landed."""
     lines.lock(execute, conversation)
     execute("UPDATE turnstate_runs SET length = length WHERE conversation = ?", conversation)
     runs = listing.runs_where(execute, "conversation = ?", conversation)

@@ -55,7 +55,7 @@ def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> lis
 
 
 def lacks_conversation(record: Record) -> bool:
-    """Format 1 recorded only the run before, so the table has worked the conversation out."""
+    """Return whether it is a first record of format 1, whose conversation only the table knows."""
     return isinstance(record, Started) and not record.duty and not record.conversation
 
 

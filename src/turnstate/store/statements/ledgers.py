@@ -105,7 +105,7 @@ def _entries(rows: Sequence[tuple[str | None, str]]) -> list[Entry]:
 
 
 def _with_content(entry: Entry, latest: Content) -> Entry:
-    """An earlier change of a call has the arguments of its latest, and a result only if it did."""
+    """Give a call's earlier change the arguments of its latest, and a result only if it had one."""
     if entry.run_id is None:
         return entry
     return replace(
@@ -188,5 +188,8 @@ def add_keys(execute: Execute, earlier: EarlierKeys) -> None:
     execute(
         "UPDATE turnstate_ledger SET keyed_as = keyed_as || ? "
         "WHERE conversation = ? AND tool = ? AND keyed_as NOT LIKE ?",
-        *(f"{earlier.form} ", conversation, earlier.tool, f"%{earlier.form} %"),
+        f"{earlier.form} ",
+        conversation,
+        earlier.tool,
+        f"%{earlier.form} %",
     )

@@ -11,7 +11,7 @@ from turnstate.store.refusals import unknown_run
 
 
 def lock(execute: Execute, conversation: str) -> None:
-    """Whoever changes a line takes this before any row's lock, so that no two can deadlock."""
+    """Lock a conversation's line. Take it before any row's lock, so that no two can deadlock."""
     digest = hashlib.sha256(conversation.encode()).digest()
     execute("SELECT {lock}(?)", int.from_bytes(digest[:8], signed=True))
 
@@ -29,7 +29,7 @@ def lock_for(execute: Execute, run_id: str) -> str:
 
 
 def latest_in(execute: Execute, conversation: str) -> tuple[str | None, int]:
-    """The id and the place of the line's last run."""
+    """Return the id and the place of the line's last run."""
     rows = execute(
         "SELECT id, place FROM turnstate_runs WHERE conversation = ? AND place > 0 "
         "ORDER BY place DESC LIMIT 1",

@@ -37,17 +37,20 @@ _Filters = list[tuple[Any, ...]]
 
 
 def as_text(labels: Mapping[str, str]) -> str | None:
-    """A label holds no tab and no line break, so its line is found in the text only as itself."""
+    """Return labels as lines. None holds a tab or a line break, so each is found only as itself."""
     return "".join(f"\n{name}\t{value}\n" for name, value in labels.items()) or None
 
 
 def note_labels(execute: Execute, start: Started) -> None:
-    """They stay for as long as the conversation does, so that it can be found and erased."""
+    """Keep a run's labels for as long as its conversation, which can then be found and erased."""
     for name, value in start.labels.items():
         execute(
             "INSERT INTO turnstate_labels VALUES (?, ?, ?, ?) "
             "ON CONFLICT (conversation, name, value) DO UPDATE SET given_at = excluded.given_at",
-            *(start.conversation_id, name, value, start.at),
+            start.conversation_id,
+            name,
+            value,
+            start.at,
         )
 
 
@@ -122,7 +125,7 @@ def _page(execute: Execute, sql: str, query: Query, state: str, filters: _Filter
 
 
 def count_steps(execute: Execute, after: str) -> tuple[StepCounts, str] | None:
-    """Those of the next few runs by id, and the last of those ids."""
+    """Return the counts of the next few runs by id, and the last of those ids."""
     sql = "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted ORDER BY id LIMIT 500"
     if not (ids := [row[0] for row in execute(sql, after)]):
         return None

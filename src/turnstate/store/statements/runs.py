@@ -141,14 +141,19 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
     lease.follows_silence |= bool(
         execute(
             "SELECT 1 FROM turnstate_runs WHERE id = ? AND (epoch != ? OR at_work_epoch != ?)",
-            *(lease.run_id, lease.epoch, lease.epoch),
+            lease.run_id,
+            lease.epoch,
+            lease.epoch,
         )
     )
     rows = execute(
         "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ? "
         "WHERE id = ? AND (owned_until <= {now} OR epoch = ?) "
         "RETURNING is_stop_wanted, at_work_until > {now}, conversation",
-        *(lease.epoch, lease.seconds, lease.run_id, lease.epoch),
+        lease.epoch,
+        lease.seconds,
+        lease.run_id,
+        lease.epoch,
     )
     if not rows:
         raise busy(listing.summary(execute, lease.run_id).run_id)
@@ -164,7 +169,7 @@ def append(
     records: Sequence[Record],
     posting: Posting | None,
 ) -> tuple[bool, int]:
-    """Returns whether someone has asked for a stop, and how many characters were added."""
+    """Add records. Return whether a stop is wanted, and how many characters were added."""
     text, step = encoding.encode(records), base.latest_step(records)
     if heard := [record for record in records if isinstance(record, MessageReceived)]:
         lines.lock(execute, lease.conversation)
@@ -174,8 +179,12 @@ def append(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
         "state = coalesce(?, state), kind = coalesce(?, kind) "
         "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation",
-        *(sequence + len(records), step and step.dest, step and step.kind),
-        *(lease.run_id, lease.epoch, sequence),
+        sequence + len(records),
+        step and step.dest,
+        step and step.kind,
+        lease.run_id,
+        lease.epoch,
+        sequence,
     ):
         base.require_messages_seen(lease, records, lambda: inboxes.read(execute, lease.run_id))
         if posting:
@@ -195,7 +204,10 @@ def append(
         rows := execute(
             "SELECT is_stop_wanted FROM turnstate_runs JOIN turnstate_records ON run_id = id "
             "WHERE id = ? AND epoch = ? AND position = ? AND records = ?",
-            *(lease.run_id, lease.epoch, sequence, text),
+            lease.run_id,
+            lease.epoch,
+            sequence,
+            text,
         )
     ):
         raise busy(lease.run_id)
@@ -207,7 +219,8 @@ def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
     rows = execute(
         "UPDATE turnstate_runs SET length = length "
         "WHERE id = ? AND epoch = ? RETURNING conversation",
-        *(lease.run_id, lease.epoch),
+        lease.run_id,
+        lease.epoch,
     )
     return rows[0][0] if rows else None
 
@@ -240,7 +253,8 @@ def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:
     was_owner = execute(
         "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0 WHERE id = ? AND epoch = ? "
         "RETURNING 1",
-        *(lease.run_id, lease.epoch),
+        lease.run_id,
+        lease.epoch,
     )
     if is_tool_at_work:
         execute(_MARK_AT_WORK, lease.epoch, lease.seconds, lease.run_id)
@@ -252,5 +266,6 @@ def end_work(execute: Execute, lease: Lease) -> None:
     execute(
         "UPDATE turnstate_runs SET at_work_epoch = NULL, at_work_until = 0 "
         "WHERE id = ? AND at_work_epoch = ?",
-        *(lease.run_id, lease.epoch),
+        lease.run_id,
+        lease.epoch,
     )

@@ -18,7 +18,7 @@ def beat_seconds(lease: Lease) -> float:
     return min(lease.seconds / _BEATS_PER_LEASE, _LONGEST_BEAT)
 
 
-class Keeper:
+class LeaseRenewer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._changed = threading.Condition()
