@@ -72,13 +72,19 @@ def holds(now, then):
     return now == then
 
 
+def as_then(outcome):
+    """Return the explanation without the advice that is newer than the fixtures."""
+    return outcome.explanation.replace(', or for an MCP server with effects={NAME: "read"}', "")
+
+
 def assert_opens_whole(store, folder):
     expected = ChainMap(*(json.loads(file.read_bytes()) for file in folder.glob("*.json")))
     runs = Runs(store)
     assert {run.run_id for run in runs.find_sync()} == expected.keys()
     for run_id, then in expected.items():
         outcome = runs.get_sync(run_id)
-        assert holds(outcome.to_dict() | {"history": outcome.history}, then), run_id
+        now = outcome.to_dict() | {"history": outcome.history, "explanation": as_then(outcome)}
+        assert holds(now, then), run_id
 
 
 @pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_2], ids=["format-1", "format-2"])
@@ -263,7 +269,7 @@ def test_stored_journals_still_say_what_they_said(folder):
         records = encoding.decode(json.dumps(stored["records"]), "r")
         outcome = Outcome(fold(records))
         # The first release did not tell a call that a person settled from one that succeeded.
-        said = outcome.explanation.replace(
+        said = as_then(outcome).replace(
             "Had their effect, on a person's word", "Tools that succeeded"
         )
         now = outcome.to_dict() | {"history": outcome.history, "explanation": said}

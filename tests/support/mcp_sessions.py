@@ -28,6 +28,7 @@ class SessionServer:
         self.capabilities = {"tools": {}}
         self.sessions, self.asked, self.ran = set(), [], []
         self.for_a_lost_session = error(404)
+        self.headers = {}
         self.on = {
             "initialize": self.initialize,
             "ping": lambda _: result(),
@@ -83,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         status, fields = answer
         self.send_response(status)
+        for name, value in self.server.script.headers.items():
+            self.send_header(name, value)
         if session:
             self.send_header("mcp-session-id", session)
         if isinstance(fields, str):

@@ -1,10 +1,13 @@
 """A call that the server did not take is not in doubt. One that it may have taken is sent once."""
 
 import asyncio
+import itertools
 import sys
 import threading
 
+import httpx2
 import pytest
+from mcp.client.oauth import BearerAuth
 
 from tests.support.mcp_sessions import HANG_UP, SessionServer, error, listed, result
 from tests.support.mcp_site import serving
@@ -47,28 +50,23 @@ async def test_a_write_goes_to_a_new_session(chat, remote, answer):
     assert remote.asked.count("tools/call") == 1
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 410])
-@pytest.mark.parametrize("effect", ["read", "write"])
-async def test_a_session_that_is_lost_at_the_last_moment(chat, remote, status, effect):
-    def ping(_):
-        remote.sessions.discard("s0")
-        return result()
-
-    remote.for_a_lost_session, remote.on["ping"] = error(status), ping
-    first = remote.sessions.clear if effect == "read" else lambda: None
-    outcome = await pay(chat, remote.url, first, effects={"pay": effect})
+@pytest.mark.parametrize("status", [200, 400, 401, 404, 410, 500])
+async def test_a_read_goes_to_a_new_session(chat, remote, status):
+    remote.for_a_lost_session = error(status)
+    outcome = await pay(chat, remote.url, remote.sessions.clear, effects={"pay": "read"})
     assert (outcome.calls[0].state, remote.ran) == ("succeeded", ["pay"])
     assert remote.asked.count("tools/call") == 2
 
 
-async def test_a_server_that_loses_every_session_fails_the_call(chat, remote):
+async def test_a_session_that_is_lost_after_the_ping_leaves_the_write_in_doubt(chat, remote):
     def ping(_):
         remote.sessions.clear()
         return result()
 
     remote.on["ping"] = ping
     outcome = await pay(chat, remote.url)
-    assert (outcome.calls[0].state, remote.asked.count("initialize")) == ("failed", 2)
+    assert (outcome.state, remote.asked.count("tools/call")) == ("unknown_effect", 1)
+    assert 'effects={NAME: "read"}' in outcome.explanation
 
 
 @pytest.mark.parametrize("status", [400, 401, 403, 429, 500, 503])
@@ -90,12 +88,43 @@ async def test_a_server_that_knows_no_ping_keeps_its_session(chat, remote, answe
     assert (outcome.calls[0].state, remote.sessions) == ("succeeded", {"s0"})
 
 
-@pytest.mark.parametrize("status", [401, 403, 413, 429])
-async def test_a_call_that_is_turned_away(chat, remote, status):
+def renewing():
+    numbers = itertools.count()
+
+    async def token():
+        return f"token-{next(numbers)}"
+
+    return BearerAuth(token)
+
+
+class Insistent(httpx2.Auth):
+    def auth_flow(self, request):
+        if (yield request).status_code == 401:
+            request.url = request.url.copy_add_param("key", "new")
+            yield request
+
+
+class CannotRenew(httpx2.Auth):
+    def auth_flow(self, request):
+        if (yield request).status_code == 401:
+            raise httpx2.ConnectError("The issuer is down.")
+
+
+@pytest.mark.parametrize("auth", [lambda: None, renewing, Insistent])
+@pytest.mark.parametrize("status", [401, 403])
+async def test_a_write_that_gets_a_challenge_fails_and_is_sent_once(chat, remote, status, auth):
+    remote.headers["www-authenticate"] = 'Bearer error="invalid_token"'
     remote.on["tools/call"] = lambda _: (status, None)
-    outcome = await pay(chat, remote.url)
+    outcome = await pay(chat, remote.url, auth=auth())
     assert (outcome.calls[0].state, remote.asked.count("tools/call")) == ("failed", 1)
-    assert f"HTTP {status}" in chat.requests[1].results[0]
+    assert "did not take the call" in chat.requests[1].results[0]
+
+
+@pytest.mark.parametrize("auth", [renewing, Insistent, CannotRenew])
+async def test_signing_in_again_neither_repeats_a_write_nor_clears_it(chat, remote, auth):
+    remote.on["tools/call"] = lambda params: remote.run(params) and error(401)
+    outcome = await pay(chat, remote.url, auth=auth())
+    assert (outcome.state, remote.ran) == ("unknown_effect", ["pay"])
 
 
 async def test_a_server_that_goes_away_after_the_ping(chat, remote):
@@ -115,8 +144,7 @@ async def test_a_server_that_goes_away_after_the_ping(chat, remote):
         (error(200, -32600), None),
         (HANG_UP, None),
         (HANG_UP, error(404)),
-        (error(500), error(500)),
-        (error(200), error(200)),
+        *((error(x), error(x)) for x in (200, 303, 400, 401, 403, 404, 408, 410, 413, 429, 500)),
         (error(400), error(404)),
     ],
 )
@@ -259,3 +287,9 @@ async def test_a_command_that_holds_its_arguments_is_told_so(chat):
     server = MCPServer(f"{sys.executable} -m shop --token t0ken-s3cr3t")
     explanation = (await play(chat, [DONE], tools=[server])).explanation
     assert "put its arguments in `args`" in explanation and "s3cr3t" not in explanation
+
+
+async def test_a_server_that_dies_at_its_start_points_to_its_stderr(chat, capfd):
+    server = MCPServer(sys.executable, ["-c", "raise SystemExit('No database.')"])
+    assert "Its stderr" in (await play(chat, [DONE], tools=[server])).explanation
+    assert "No database." in capfd.readouterr().err

@@ -103,7 +103,10 @@ def _unknown_effect(run: Run) -> Iterator[str]:
             f"{run.id!r} with settle={{{call.id!r}: Applied(result)}} or NotApplied()."
         )
         if call.effect == "write" and call.error != RAN_ON_SERVER:
-            yield 'If the tool only reads, declare it with @tool(effect="read").'
+            yield (
+                'If the tool only reads, declare it with @tool(effect="read"), or for an MCP '
+                'server with effects={NAME: "read"}.'
+            )
     if run.stopping:
         ending = "cancelled" if run.stopping == "cancel" else "exhausted"
         yield f"Once settled, the run ends {ending}."

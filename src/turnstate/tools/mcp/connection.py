@@ -112,16 +112,17 @@ class Connection:
             self._ready.set_result(client)
             await self._closing.wait()
 
-    async def request(self, send: Callable[[mcp.Client], Awaitable[T]]) -> T:
+    async def request(
+        self, send: Callable[[mcp.Client], Awaitable[T]], *, is_write: bool = False
+    ) -> T:
         """Return what `send` does. Raises `RequestFailed`, or `SourceUnavailable` before it."""
         client = await asyncio.shield(self._ready)
-        with tracking() as delivery:
+        with tracking(is_write=is_write) as delivery:
             try:
                 return await send(client)
             except Exception as error:
                 cause = self._secrets.hide(self._transport.cause_of(error, delivery))
-                was_turned_away = delivery.was_turned_away(self._transport.refusals)
-                raise RequestFailed(error, delivery, cause, was_turned_away) from None
+                raise RequestFailed(error, delivery, cause) from None
 
     async def check(self) -> RequestFailed | None:
         """Return how a harmless request fails, if the server no longer takes any."""
@@ -136,6 +137,12 @@ class Connection:
                 self.retire(failure)
             return failure
         return None
+
+    async def is_lost_after(self, failure: RequestFailed) -> bool:
+        """Return whether the session is gone now, which says nothing of what the request did."""
+        if not failure.spares_the_session:
+            await self.check()
+        return not self.is_usable
 
     async def _probe(self) -> None:
         try:
@@ -179,7 +186,7 @@ async def _ping(client: mcp.Client) -> None:
 
 
 class _ConnectionLost(ToolError):
-    """The server did not take the call, and may take it over a new connection."""
+    """The call is a read or was never sent, and may succeed over a new connection."""
 
 
 class Link:
@@ -245,7 +252,7 @@ class Link:
     async def call(
         self, name: str, arguments: dict[str, Any], may_write: bool, on_send: Callable[[], None]
     ) -> types.CallToolResult:
-        """Send a call, and send it again only if the server is known not to have taken it."""
+        """Send a call, over a new connection if the last is lost. A write goes out once at most."""
 
         async def send(client: mcp.Client) -> types.CallToolResult:
             on_send()
@@ -256,11 +263,15 @@ class Link:
             with connection.in_use():
                 # A server that died while idle should not leave in doubt a write that it never saw.
                 if may_write and (failure := await connection.check()):
-                    raise self._not_taken(connection, failure)
+                    kind = ToolError if connection.is_usable else _ConnectionLost
+                    raise kind(self._not_taken(failure))
                 try:
-                    return await connection.request(send)
+                    return await connection.request(send, is_write=may_write)
                 except RequestFailed as failure:
-                    raise await self._explained(connection, failure) from None
+                    error = self._explained(failure)
+                    if not may_write and await connection.is_lost_after(failure):
+                        error = _ConnectionLost(str(error))
+                    raise error from None
 
         try:
             try:
@@ -272,18 +283,16 @@ class Link:
         except SourceUnavailable as error:
             raise ToolError(f"{error} The call was not run.") from None
 
-    async def _explained(self, connection: Connection, failure: RequestFailed) -> Exception:
-        """Return what to raise for a call. Servers tell of a lost session in many ways, so ask."""
-        probe = None if failure.spares_the_session else await connection.check()
-        if failure.was_not_taken or (probe and failure.was_refused_like(probe)):
-            return self._not_taken(connection, failure)
+    def _explained(self, failure: RequestFailed) -> Exception:
+        """Return what to raise for a call that was handed to the transport."""
+        if failure.was_not_taken:
+            return ToolError(self._not_taken(failure))
         if failure.was_turned_down:
             return ReportedError(f"The MCP server turned the call down ({failure.cause}).")
         return Unsettled(f"The MCP server gave no result ({failure.cause}).")
 
-    def _not_taken(self, connection: Connection, failure: RequestFailed) -> ToolError:
-        kind = ToolError if connection.is_usable else _ConnectionLost
-        return kind(f"The MCP server {self._name!r} did not take the call ({failure.cause}).")
+    def _not_taken(self, failure: RequestFailed) -> str:
+        return f"The MCP server {self._name!r} did not take the call ({failure.cause})."
 
 
 async def _read_listing_in_time(client: mcp.Client) -> Listing:

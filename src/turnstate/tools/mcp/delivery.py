@@ -3,7 +3,7 @@
 The `mcp` package does not say what happened on the way over HTTP, so the clients here note it.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -42,16 +42,38 @@ _TURNED_DOWN = (
 class Delivery:
     """Stays empty for a child process, and then proves nothing."""
 
+    is_write: bool = False
     requests: int = 0
     """More than one if a stream was resumed, or if the server asked for another round."""
-    status: int = 0
-    """That of the last response, or 0 while there is none."""
+    request: httpx2.Request | None = None
+    """The last one."""
+    response: httpx2.Response | None = None
+    """The server's answer to the last one, even if a sign-in has failed since."""
     error: Exception | None = None
 
-    def was_turned_away(self, statuses: Collection[int]) -> bool:
-        """Return whether the only request never arrived, or got one of `statuses`."""
-        is_undelivered = isinstance(self.error, _UNDELIVERED)
-        return self.requests == 1 and (is_undelivered or self.status in statuses)
+    @property
+    def status(self) -> int:
+        return self.response.status_code if self.response else 0
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether the only request never arrived, or was answered with a challenge to sign in.
+
+        A status alone proves nothing: servers and gateways pass on those of a tool's own requests.
+        """
+        if self.requests != 1:
+            return False
+        if self.response is None:
+            return isinstance(self.error, _UNDELIVERED)
+        return self.status in _NOT_SIGNED_IN and "www-authenticate" in self.response.headers
+
+    def is_about(self, request: httpx2.Request) -> bool:
+        """Return whether `request` is the tracked one, whatever credentials were added to it."""
+        return self.request is not None and _target(request) == _target(self.request)
+
+
+def _target(request: httpx2.Request) -> tuple[str, httpx2.URL]:
+    return request.method, request.url.copy_with(query=None)
 
 
 # The `mcp` package sends each message from another task, in a copy of its sender's context.
@@ -59,17 +81,39 @@ _current: ContextVar[Delivery | None] = ContextVar("turnstate_mcp_delivery", def
 
 
 @contextmanager
-def tracking() -> Iterator[Delivery]:
+def tracking(*, is_write: bool = False) -> Iterator[Delivery]:
     """Note what a `TrackingClient` sends on behalf of the code inside."""
-    token = _current.set(delivery := Delivery())
+    token = _current.set(delivery := Delivery(is_write))
     try:
         yield delivery
     finally:
         _current.reset(token)
 
 
+class _AlreadyAnswered(Exception):
+    def __init__(self, response: httpx2.Response) -> None:
+        self.response = response
+
+
+async def _note_response(response: httpx2.Response) -> None:
+    if (delivery := _current.get()) and delivery.is_about(response.request):
+        delivery.response = response
+
+
+async def _stop_repeat(request: httpx2.Request) -> None:
+    """Keep an `Auth` from sending a write again once it has renewed its token."""
+    delivery = _current.get()
+    if delivery and delivery.is_write and delivery.response and delivery.is_about(request):
+        raise _AlreadyAnswered(delivery.response)
+
+
 class TrackingClient(httpx2.AsyncClient):
-    """Overrides `send`, since event hooks see no errors, and do see the requests of a sign-in."""
+    """Needs both `send`, which sees errors, and event hooks, which see what an `Auth` sends."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.event_hooks["request"].append(_stop_repeat)
+        self.event_hooks["response"].append(_note_response)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         delivery = _current.get()
@@ -78,14 +122,15 @@ class TrackingClient(httpx2.AsyncClient):
             return await super().send(request, **options)
         if delivery.status not in _SEND_IT_ELSEWHERE:
             delivery.requests += 1
-        delivery.status, delivery.error = 0, None
+        delivery.request, delivery.response, delivery.error = request, None, None
         try:
-            response = await super().send(request, **options)
+            delivery.response = await super().send(request, **options)
+        except _AlreadyAnswered as stopped:
+            return stopped.response
         except Exception as error:
             delivery.error = error
             raise
-        delivery.status = response.status_code
-        return response
+        return delivery.response
 
 
 class HangingUpClient(TrackingClient):
@@ -134,8 +179,6 @@ class RequestFailed(Exception):
     delivery: Delivery
     cause: str
     """In words, without secrets."""
-    was_turned_away: bool
-    """Whether HTTP alone shows that the server did not take it."""
 
     @property
     def code(self) -> int | None:
@@ -143,9 +186,12 @@ class RequestFailed(Exception):
 
     @property
     def was_not_taken(self) -> bool:
+        """Whether what became of the request itself shows that it reached no tool."""
         if isinstance(self.error, InputNeeded):
             return not self.error.has_begun
-        return self.was_turned_away or self.code == types.URL_ELICITATION_REQUIRED
+        if self.code == types.URL_ELICITATION_REQUIRED:
+            return self.delivery.requests <= 1
+        return self.delivery.was_turned_away
 
     @property
     def spares_the_session(self) -> bool:
@@ -154,16 +200,6 @@ class RequestFailed(Exception):
             isinstance(self.error, OAuthError | InputNeeded)
             or self.code == types.URL_ELICITATION_REQUIRED
             or self.delivery.status == _TOO_MANY_REQUESTS
-        )
-
-    def was_refused_like(self, other: "RequestFailed") -> bool:
-        """Return whether both got the same redirect or client error, which no tool has caused.
-
-        A 5xx does not count: the call itself may be what brought the server down.
-        """
-        status = self.delivery.status
-        return (
-            300 <= status < 500 and self.delivery.requests == 1 and status == other.delivery.status
         )
 
     @property

@@ -5,13 +5,14 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import httpx2
 import mcp
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
 
 from turnstate.support.credentials import SecretsAndTokens
 from turnstate.support.http import client_settings
@@ -25,15 +26,11 @@ from turnstate.tools.mcp.delivery import (
 
 # What a server that speaks only SSE answers to the first request of streamable HTTP.
 _WRONG_TRANSPORT = (400, 404, 405)
-# These are about the sender or the form of a request. A 400 or a 404 may come from a tool as well.
-_REFUSALS = (401, 403, 405, 406, 407, 411, 413, 414, 415, 421, 426, 429, 431)
 
 
 class Transport:
     mode = "auto"
     """How the client and the server agree on a version of the protocol."""
-    refusals: ClassVar[tuple[int, ...]] = ()
-    """The HTTP statuses which show, all by themselves, that a call reached no tool."""
 
     def open(self) -> AbstractAsyncContextManager[Any]:
         raise NotImplementedError
@@ -68,6 +65,8 @@ class Stdio(Transport):
         is_missing = isinstance(first, FileNotFoundError) and first.filename != self._parameters.cwd
         if is_missing and len(self.command.split()) > 1:
             return f"{cause}. `command` takes the program alone: put its arguments in `args`"
+        if isinstance(first, ConnectionClosedError):
+            return f"{cause}. Its stderr, which goes to this program's stderr, may say why"
         return cause
 
 
@@ -91,8 +90,6 @@ class _Remote(Transport):
 
 
 class StreamableHTTP(_Remote):
-    refusals = _REFUSALS
-
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
         async with (
@@ -107,8 +104,6 @@ class StreamableHTTP(_Remote):
 class SSE(_Remote):
     # The transport is older than discovery, and a server of that time may not survive the probe.
     mode = "legacy"
-    # What a tool has to say comes on the stream.
-    refusals = (*_REFUSALS, 400, 404, 410)
 
     def open(self) -> AbstractAsyncContextManager[Any]:
         client = self._http_client(HangingUpClient)
