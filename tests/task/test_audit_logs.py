@@ -109,6 +109,10 @@ def prefixed(arguments, has_failed):
     return json.loads(json.dumps(chat(arguments, has_failed)).replace("pay", "mcp__shop__pay"))
 
 
+def qualified(arguments, has_failed):
+    return json.loads(json.dumps(chat(arguments, has_failed)).replace("pay", "functions.pay"))
+
+
 @pytest.fixture
 def log(tmp_path):
     def write(*lines):
@@ -126,7 +130,7 @@ def gist(findings):
 @pytest.mark.parametrize(
     "form",
     [
-        *(chat, ag_ui, vercel_ui, vercel_dynamic, vercel_model, prefixed),
+        *(chat, ag_ui, vercel_ui, vercel_dynamic, vercel_model, prefixed, qualified),
         *(langchain, langchain_dicts, langchain_dumped, remote_on_responses, remote_on_messages),
     ],
 )
@@ -234,6 +238,81 @@ def test_what_cannot_be_checked_is_counted_apart(task_file, log, line, tool):
     assert not any(found.by_rule.values())
 
 
+def beside(**fields):
+    return {"messages": [HELLO, *said(content="Done.")], **fields}
+
+
+def searching(arguments, content=None, told="ok"):
+    asked = {"id": "s", "function": {"name": "search", "arguments": json.dumps(arguments)}}
+    answer = {"role": "tool", "tool_call_id": "s", "content": told}
+    return [*said(content=content, tool_calls=[asked]), answer]
+
+
+def inner_agent(**more):
+    part = {"type": "tool-ask", "toolCallId": "d", "state": "output-available", "input": {}}
+    return said(parts=[part | {"output": vercel_ui(LARGE, False)[0], **more}])
+
+
+DELTA = json.dumps({"choices": [{"delta": {"tool_calls": [chat_call(LARGE)]}}]})
+AS_TEXT = [
+    f"<tool_call>{json.dumps({'name': 'pay', 'arguments': LARGE})}</tool_call>",
+    'Thought: So.\nAction: pay\nAction Input: {"cents": 9900}',
+    "[pay(cents=9900)]",
+    "<|channel|>commentary to=functions.pay <|message|>{}",
+    json.dumps({"action": "pay", "action_input": LARGE}),
+]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        beside(tool_calls=json.dumps([chat_call(LARGE)])),
+        beside(response_body=json.dumps(json.dumps(BAD))),
+        beside(response_body=json.dumps(BAD)[:150]),
+        beside(response={"raw": f"data: {DELTA}\n\ndata: [DONE]"}),
+        beside(events='data: {"type": "TOOL_CALL_START", "toolCallName": "pay"}'),
+        beside(actions=[{"name": "pay", "parameters": LARGE}]),
+        {"input": json.dumps(BAD), "output": "Done."},
+        {"messages": [], "log": str(BAD)},
+        *(said(content=text) for text in AS_TEXT),
+        *(searching({}, content=text) for text in AS_TEXT),
+        searching({"tool_uses": [{"recipient_name": "functions.pay", "parameters": LARGE}]}),
+        searching({}, told=json.dumps(BAD)),
+        inner_agent(),
+        inner_agent(preliminary=True),
+    ],
+)
+def test_a_call_is_noticed_wherever_it_is_held(task_file, log, line):
+    found = audit(task_file(RULES), log(line))
+    assert [x.tool.removeprefix("functions.") for x in found.unchecked] == ["pay"]
+
+
+def test_declarations_examples_and_reasoning_are_no_calls(task_file, log):
+    declared = json.dumps([{"name": "pay", "parameters": {"type": "object"}}])
+    messages = [
+        {"role": "system", "content": AS_TEXT[0]},
+        *searching({"name": "pay"}, [{"type": "thinking", "thinking": AS_TEXT[0]}], declared),
+        *GOOD,
+    ]
+    line = {"messages": messages, "tools": declared, "user": {"name": "Ann", "address": {}}}
+    assert audit(task_file(RULES), log(line)).ok
+
+
+def test_a_machine_that_forbids_all_other_tools_takes_no_customer_for_one(task_file, log):
+    task = task_file("initial: open\nstates: {open: {tools: [search], accepting: true}}")
+    customer = searching({}, told=json.dumps({"name": "Ann", "address": {}}))
+    assert audit(task, log([*customer, *said(content="Done.")])).ok
+    found = audit(task, log(beside(actions=[{"name": "pay", "parameters": LARGE}])))
+    assert [x.tool for x in found.unchecked] == ["pay"]
+
+
+def test_a_finding_cites_earlier_calls_by_their_messages(task_file, log):
+    asked = chat({"cents": 1})[0]
+    found = audit(task_file(RULES), log([*[HELLO] * 23, asked, HELLO, *chat({"cents": 2})]))
+    (broken,) = found.blocked[0].broken_rules
+    assert ("since the call in message 23" in broken.error, broken.doubt) == (True, None)
+
+
 def test_an_unreadable_call_that_failed_or_that_nothing_governs_is_no_finding(task_file, log):
     other = json.dumps(chat("9900")).replace("pay", "search")
     assert audit(task_file(RULES), log(chat("9900", has_failed=True), other)).ok
@@ -301,3 +380,7 @@ def test_the_messages_of_our_own_endpoints(ollama, orders, task_file, log, serve
     else:
         assert blocked == []
         assert unchecked == ["verify_customer", *["find_order"] * 2, *["issue_refund"] * 2]
+        told = json.dumps(found.to_dict())
+        assert "The log does not show the result of find_order" in told
+        assert "does not show the result of the call in message" in told
+        assert not any(x in told for x in ("look-up is missing", "gave no result", "logged-"))

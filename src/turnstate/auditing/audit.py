@@ -25,6 +25,8 @@ from turnstate.task.policy import Governor, Policy, PolicyView, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _NO_RESULT = "The task files need its result, which the log does not show."
+_CITED_CALL = re.compile(r"call (logged-\d+)( gave no result)?")
+_MISSING_LOOK_UP = re.compile(r"A look-up is missing\. This must succeed first: ([\w-]+)")
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,9 @@ class Auditor:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._governor, self._audit = policy, Governor(policy), Audit()
         self._called: set[str] = set()
+        self._named = {*policy.rules, *policy.informing_tools}.union(
+            *(x.tools for x in policy.tasks)
+        )
         self._by_rule = Counter(
             {f"{x.spec.name}.{rule.spec.name}": 0 for x in policy.files for rule in x.rules}
         )
@@ -142,7 +147,7 @@ class Auditor:
         ledger, tasks = Ledger(), dict[PastRun, str]()
         blocked: set[str | None] = set()  # Calls and inner runs, by id.
         succeeded = {x.entry.id for x in conversation.changes if x.entry.status == "succeeded"}
-        is_blind = False  # Whether the files have missed a result that they learn from.
+        missed: set[str] = set()  # The tools with a withheld result that the files learn from.
         for change in conversation.changes:
             entry = self._as_entered(change, conversation, self._task_of(change.run, tasks, ledger))
             if not blocked.isdisjoint([entry.id, entry.repeats or "", *entry.tasks]):
@@ -150,12 +155,14 @@ class Auditor:
             is_asked = entry.status == "started" and entry.server_id is None
             is_new = is_asked and change.run.is_counted and ledger.get(entry.id) is None
             if is_new and (broken := self._broken_by(entry, ledger)):
+                if isinstance(change.place, int):
+                    broken = [_in_terms_of_log(x, conversation, missed) for x in broken]
                 found = _finding(conversation, change, broken, entry.id in succeeded)
-                if self._report(found, is_blind) is self._audit.blocked:
+                if self._report(found, is_blind=bool(missed)) is self._audit.blocked:
                     blocked |= {entry.id, entry.inner_run}
                     continue
             if change.is_withheld and self._needs_result(entry.names):
-                is_blind = True
+                missed.update(entry.names)
                 # A later call may pass only because of what this look-up has failed to say.
                 if not entry.is_write:
                     found = _finding(conversation, change, [], True)
@@ -219,6 +226,9 @@ class Auditor:
         informs = not self._policy.informing_tools.isdisjoint(call.names)
         if call.names and self._policy.always_allows(*call.names) and not informs:
             return
+        # A machine for the whole agent forbids every name that it does not have.
+        if call.is_vague and self._named.isdisjoint(call.names):
+            return
         tool = call.names[0] if call.names else ""
         found = Finding(conversation.name, None, call.place, tool, {}, [], False, call.why)
         self._audit.unchecked.append(found)
@@ -240,6 +250,25 @@ def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:
     if is_blind and (broken.error or broken.rule is None):
         return False
     return not is_undecided(broken)
+
+
+def _in_terms_of_log(broken: BrokenRule, log: PastConversation, missed: set[str]) -> BrokenRule:
+    """Reword what a live run would say. A log has no ledger's ids, and may withhold results."""
+
+    def cite(found: re.Match[str]) -> str:
+        ended = next((x for x in reversed(log.changes) if x.entry.id == found[1]), None)
+        if ended is None:
+            return found[0]
+        call = f"the call in message {ended.place}"
+        if ended.is_withheld and found[2]:
+            return f"the log does not show the result of {call}"
+        return call + (found[2] or "")
+
+    def excuse(found: re.Match[str]) -> str:
+        return f"The log does not show the result of {found[1]}" if found[1] in missed else found[0]
+
+    error = broken.error and _CITED_CALL.sub(cite, broken.error)
+    return replace(broken, says=_MISSING_LOOK_UP.sub(excuse, broken.says), error=error, doubt=None)
 
 
 def _finding(

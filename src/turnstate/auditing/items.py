@@ -12,7 +12,15 @@ from contextlib import suppress
 
 from turnstate.errors import UsageError
 from turnstate.protocols.history.messages import Message, message_call, result_message
-from turnstate.protocols.history.shapes import IMAGES, PDFS, TEXTS, RawCall, as_call, as_result
+from turnstate.protocols.history.shapes import (
+    IMAGES,
+    PDFS,
+    TEXTS,
+    RawCall,
+    as_call,
+    as_result,
+    objects,
+)
 from turnstate.protocols.messages import PASSIVE_BLOCKS
 from turnstate.protocols.responses import CALL_ITEMS, PASSIVE_ITEMS, SERVER_ITEMS, arguments_of
 from turnstate.protocols.server_tools import SERVER_CALLS
@@ -37,11 +45,7 @@ _OTHER_PROGRAMS = {
 
 _HOLDS_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation)s?")
 _TOOL_KEYS = {"tool", "tool_name", "toolName", "function", "function_name"}
-_ARGUMENT_KEYS = {"arguments", "args", "input", "tool_input", "toolInput"}
-_WORD = re.compile(r"[\w.-]+")
-_CALL_AS_TEXT = re.compile(
-    r"""(?:<function=|<invoke name="|\[TOOL_CALLS\]|["']name\\?["']\s*:\s*\\?["'])([\w.-]+)"""
-)
+ARGUMENT_KEYS = {"arguments", "args", "input", "tool_input", "toolInput"}
 
 
 WITHHELD = "withheld"
@@ -78,7 +82,7 @@ def require_no_calls(fields: Object, *, read: Collection[str] = ()) -> None:
 
 
 def _has_calls(key: str, value: JSON) -> bool:
-    for name, each in _fields_in(key, value):
+    for name, each in fields_in(key, value):
         if each and isinstance(each, dict | list) and _HOLDS_CALLS.fullmatch(name):
             return True
         if isinstance(each, dict) and is_call(each):
@@ -86,7 +90,7 @@ def _has_calls(key: str, value: JSON) -> bool:
     return False
 
 
-def _fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
+def fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
     """Yield a value and all inside it, each with its key. A list's elements have none."""
     unseen = [(key, value)]
     while unseen:
@@ -100,17 +104,24 @@ def _fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
 
 def is_call(fields: Object) -> bool:
     """Return whether it has a name and arguments, in the words of any format."""
-    has_arguments = not _ARGUMENT_KEYS.isdisjoint(fields)
+    has_arguments = not ARGUMENT_KEYS.isdisjoint(fields)
     if any(isinstance(fields.get(key), str) for key in _TOOL_KEYS):
         return has_arguments or any(isinstance(value, dict) for value in fields.values())
     return has_arguments and isinstance(fields.get("name"), str)
 
 
-def names_in(item: Object) -> Iterator[str]:
-    """Yield each word that may name a tool: a field's whole value, or one in a call's markup."""
-    for key, value in _fields_in("", item):
-        if isinstance(value, str) and key not in ("type", "role"):
-            yield from [value] if _WORD.fullmatch(value) else _CALL_AS_TEXT.findall(value)
+def read_objects(item: Object) -> Iterator[Object]:
+    """Yield the objects that are read as calls or results, of an item in a protocol's shape."""
+    yield item
+    for entry in objects(item.get("tool_calls")):
+        yield from objects([entry, entry.get("function"), entry.get("custom")])
+    for part in objects(item.get("content")):
+        if _is_call_part(part) or "tool_use_id" in part:
+            yield part
+
+
+def _is_call_part(part: Object) -> bool:
+    return str(part.get("type")) in ("tool_use", *SERVER_CALLS)
 
 
 def _messages(item: Object) -> Iterator[Message]:
@@ -177,7 +188,7 @@ def _of_part(part: JSON) -> Iterator[Message]:
     if not isinstance(part, dict):
         raise UsageError("a part of its content is neither a text nor an object.")
     kind = str(part.get("type"))
-    if kind == "tool_use" or kind in SERVER_CALLS:
+    if _is_call_part(part):
         _require_readable(part, "input")
         yield _call(as_call(part), part.get("input"))
     elif kind.endswith("tool_result") and "tool_use_id" in part:
@@ -204,7 +215,7 @@ def _require_readable(call: Object, field: str) -> None:
     """Refuse a call whose arguments are under another name than `field`. They may be absent."""
     if field not in call:
         for key, value in call.items():
-            if key in _ARGUMENT_KEYS or (value and isinstance(value, dict)):
+            if key in ARGUMENT_KEYS or (value and isinstance(value, dict)):
                 raise UsageError(f"a call has no {field!r}, but {key!r}, which is not read.")
 
 
@@ -256,7 +267,7 @@ def _of_vercel(message: Object, field: str) -> Iterator[Object]:
     for part in message[field]:
         kind = str(part.get("type")) if isinstance(part, dict) else ""
         if kind in _VERCEL_PARTS_WITHOUT_CALLS or kind.startswith("data-"):
-            others.append(part | {"type": "text"})
+            others.append(part if kind == "reasoning" else part | {"type": "text"})
         elif _is_vercels(part) and (found := _of_tool_part(part, kind)):
             work += found
         else:
@@ -279,7 +290,8 @@ def _of_tool_part(part: Object, kind: str) -> list[Object]:
         asked = _asking(call_id, name, part.get("input", part.get("rawInput")))
         state = _UI_STATES[ui_state]
         if state is None or part.get("preliminary"):
-            return [asked]
+            # An inner agent's calls so far are in the output.
+            return [asked | {"content": json.dumps(output)}]
         if state == "succeeded":
             return [asked, _answer(call_id, WITHHELD if output is None else state, output)]
         return [asked, _answer(call_id, state, part.get("errorText") or "")]

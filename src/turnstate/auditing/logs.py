@@ -9,8 +9,9 @@ from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
-from turnstate.auditing.items import WITHHELD, is_call, messages_of, names_in, require_no_calls
+from turnstate.auditing.items import WITHHELD, is_call, messages_of, require_no_calls
 from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
+from turnstate.auditing.signs import called_beside, called_in_item, names_in
 from turnstate.conversation.phrases import AFTER_SOME_EFFECT, WAS_INVALID
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Content, Entry, Status
@@ -24,6 +25,8 @@ _LISTS = ("messages", "input", "history", "output")
 _REPLIES = ("choices", "response", "message", "output")
 # Coding agents put the server's name in front of an MCP tool's.
 _PREFIXED = re.compile(r"mcp__(.+?)__(.+)")
+# Models and frameworks write `functions.pay`, `functions.pay:0` or `shop/pay`.
+_QUALIFIED = re.compile(r".*(?:[.:/]|__)(?!\d+$)([\w-]+)(?::\d+)?")
 
 Said = list[tuple[int, Message]]
 """Messages, each with the index of the item that it is from."""
@@ -41,8 +44,10 @@ def conversations_in_file(
 ) -> Iterator[PastConversation]:
     for record in records_in(path):
         try:
-            if items := _items_in(record.data):
-                yield _conversation(record.data, items, record.name, errors, given, now)
+            items = _items_in(record.data)
+            conversation = _conversation(record.data, items, record.name, errors, given, now)
+            if items or conversation.unread:
+                yield conversation
         except (UsageError, Unreadable) as error:
             item = record.name.removeprefix(f"line {record.line}").removeprefix(", ")
             place = f"{path}:{record.line}: {item}: " if item else f"{path}:{record.line}: "
@@ -120,7 +125,7 @@ def _conversation(
                     unread.append(UnreadCall(place, _names(call.name), why))
                 continue
             content = Content(arguments=call.arguments, given=given)
-            entry_id, names = f"message{place}-{len(changes)}", _names(call.name)
+            entry_id, names = f"logged-{len(changes)}", _names(call.name)
             started = Entry(entry_id, names, "write", "started", now, ("",), content=content)
             is_withheld = bool(told and told.calls[0].state == WITHHELD)
             if told and status == "succeeded" and not is_withheld:
@@ -144,22 +149,28 @@ def _said_in(items: list[Object]) -> Said:
 def _names(tool: str) -> tuple[str, ...]:
     if found := _PREFIXED.fullmatch(tool):
         return tool, found[2], f"{found[1]}_{found[2]}"
+    if found := _QUALIFIED.fullmatch(tool):
+        return tool, found[1]
     return (tool,)
 
 
 def _possible_calls(fields: Object, items: list[Object], said: Said) -> Iterator[UnreadCall]:
-    """Find the tools that a turn without calls names as if it called them, as in its text."""
-    why = "It is named like a call, but in no form that is read."
-    if is_call(fields) and isinstance(fields.get("name"), str):  # A trace's record of one step.
-        yield UnreadCall(0, _names(fields["name"]), why)
+    """Find the tools that a record seems to call, in a form or a place that is not read."""
+    found = [(place, sign) for place, item in enumerate(items) for sign in called_in_item(item)]
+    # In a turn without calls, a tool's bare name is enough.
     with_calls = {place for place, message in said if message.calls}
     for is_models, turn in groupby(said, lambda each: each[1].role == "assistant"):
         messages = list(turn)
-        places = {place for place, _ in messages}
+        places = {place for place, _ in messages} - with_calls
         if is_models and not any(message.calls for _, message in messages):
-            for place in sorted(places - with_calls):
-                for name in dict.fromkeys(names_in(items[place])):
-                    yield UnreadCall(place, _names(name), why)
+            found += [(place, sign) for place in places for sign in names_in(items[place])]
+    why = "It is named like a call, but in no form that is read."
+    for (place, tool), signs in groupby(sorted(found), lambda each: (each[0], each[1].tool)):
+        yield UnreadCall(place, _names(tool), why, all(sign.is_vague for _, sign in signs))
+    why = "It is named like a call in a field beside the messages."
+    others = set(called_beside(items, fields)) - {sign for _, sign in found}
+    for tool, same in groupby(sorted(others), lambda sign: sign.tool):
+        yield UnreadCall(0, _names(tool), why, all(sign.is_vague for sign in same))
 
 
 def _status_told_by(told: Message | None, errors: re.Pattern[str]) -> Status:

@@ -37,6 +37,8 @@ class UnreadCall:
     names: tuple[str, ...]
     """Empty if not even the tool is known."""
     why: str
+    is_vague: bool = False
+    """Whether it counts only if the task files name the tool."""
 
 
 @dataclass(frozen=True)
