@@ -46,7 +46,8 @@ def types_of(union):
 def test_every_word_of_the_sdks_has_a_row(name, prefix, annotation):
     words = {prefix + word for word in literals(annotation)}
     assert len(words) >= 5
-    assert words <= load_machine(name).spec.triggers_from("generating")
+    rows = load_machine(name).spec.rows
+    assert words <= {row.trigger for row in rows if row.source == "generating"}
 
 
 def test_every_item_type_of_the_sdks_has_an_executor():

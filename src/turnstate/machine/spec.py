@@ -215,9 +215,6 @@ class MachineSpec:
         """Return the row's own actions, and then the actions of the state that it enters."""
         return (*row.after, *(self.states[row.dest].on_enter if row.dest else ()))
 
-    def triggers_from(self, state: str) -> set[str]:
-        return {trigger for source, trigger in self.groups if source == state}
-
 
 def patterns_for(trigger: str) -> Iterator[str]:
     """Yield what can match a trigger, closest first: `wire.a.b`, `wire.a.*`, `wire.*`."""

@@ -121,7 +121,6 @@ class Outcome(Generic[T]):
         """As passed in `given=`."""
         self.task_names = [task.name for task in run.task.files]
         """The `name` of each task file."""
-        self.task_name = next(iter(self.task_names), None)
         self.task_state = run.task.state
         """The state of the task machine. Of several, the first that has no `per`."""
 
