@@ -138,38 +138,19 @@ def summarise(model: Any = None, *, instructions: str = _INSTRUCTIONS) -> Summar
 class ToolPlan(typing.Protocol):
     """A tool, as far as deciding goes."""
 
-    @property
-    def schema(self) -> ToolSchema: ...
+    schema: ToolSchema
+    effect: Effect
+    has_reconciler: bool
+    delegates: bool
+    call_type: str
+    ends_run: bool
+    hands_to: str | None
+    asks_with_context: bool
+    aliases: tuple[str, ...]
+    business_key: BusinessKey | None
 
     @property
     def meant(self) -> Object: ...
-
-    @property
-    def effect(self) -> Effect: ...
-
-    @property
-    def has_reconciler(self) -> bool: ...
-
-    @property
-    def delegates(self) -> bool: ...
-
-    @property
-    def call_type(self) -> str: ...
-
-    @property
-    def ends_run(self) -> bool: ...
-
-    @property
-    def hands_to(self) -> str | None: ...
-
-    @property
-    def asks_with_context(self) -> bool: ...
-
-    @property
-    def aliases(self) -> tuple[str, ...]: ...
-
-    @property
-    def business_key(self) -> BusinessKey | None: ...
 
     def needs_approval_now(self, call: Call, run: Any, plan: "Plan", deps: object) -> bool:
         """Ask a tool's `approval` function that takes a `Context`."""
