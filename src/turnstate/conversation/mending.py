@@ -102,7 +102,7 @@ def _within(reach: Reach, run: Run, pieces: list[_Piece]) -> list[Place]:
     Instructions in a `history=` are never one. Nor is the message at hand, since an answer to half
     of it could pass for one to all of it.
     """
-    at_hand = list(_runs_at_hand(run))
+    at_hand = list(run.back_to(lambda each: each.start.parts))
     nonces = {each.start.nonce for each in at_hand}
     spared = {x.place for x in pieces if x.role == "system"}
     asked = [x for x in pieces if x.place.nonce in nonces and x.role == "user"]
@@ -119,14 +119,6 @@ def _within(reach: Reach, run: Run, pieces: list[_Piece]) -> list[Place]:
             earlier = (each for each in run.lineage() if each.start.nonce not in nonces)
             pieces = [x for each in earlier for x in _left_over(each, pieces)]
     return [x.place for x in pieces if x.place not in spared]
-
-
-def _runs_at_hand(run: Run) -> Iterator[Run]:
-    """Yield the run's lineage, back to the latest run with a prompt."""
-    for each in run.lineage():
-        yield each
-        if each.start.parts:
-            return
 
 
 def _left_over(run: Run, pieces: list[_Piece]) -> list[_Piece]:

@@ -86,11 +86,9 @@ class Turn:
 
 def _status(replied: Replied) -> GenerationStatus:
     reply = replied.reply
-    if reply.transport == "not_sent":
+    if reply.never_started:
         return "not_started"
-    if reply.transport == "http_error":
-        return "not_started" if reply.error and reply.error.was_turned_away else "unknown"
-    if reply.transport == "unreadable":
+    if reply.transport in ("http_error", "unreadable"):
         return "unknown"
     return _STATUS_BY_STATE.get(replied.establishes, "failed")
 

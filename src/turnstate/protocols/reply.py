@@ -153,6 +153,13 @@ class Reply:
     error: Fault | None = None
 
     @property
+    def never_started(self) -> bool:
+        """Whether the request was not sent, or the server turned it away without any work."""
+        if self.transport == "http_error":
+            return self.error is not None and self.error.was_turned_away
+        return self.transport == "not_sent"
+
+    @property
     def was_compacted(self) -> bool:
         """Whether the server has put a summary of its own in place of all earlier turns."""
         return "compaction" in self.server_items

@@ -1,7 +1,7 @@
 """A run, as its records add up to it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -48,13 +48,7 @@ class Attempt:
     @property
     def has_begun(self) -> bool:
         """Whether the server may have done any work on it."""
-        if not self.replies:
-            return True
-        first = self.replies[0].reply
-        was_turned_away = (
-            first.transport == "http_error" and first.error and first.error.was_turned_away
-        )
-        return not (first.transport == "not_sent" or was_turned_away)
+        return not (self.replies and self.replies[0].reply.never_started)
 
     @property
     def shows_server_write(self) -> bool:
@@ -337,12 +331,16 @@ class Run:
             yield run
             run = run.earlier
 
-    def since_latest_turn(self) -> "Iterator[Run]":
-        """Yield its lineage, back to the latest run in which the model had a turn."""
+    def back_to(self, is_last: "Callable[[Run], object]") -> "Iterator[Run]":
+        """Yield its lineage, up to and including the first run that passes the test."""
         for run in self.lineage():
             yield run
-            if run.spent.turns:
+            if is_last(run):
                 return
+
+    def since_latest_turn(self) -> "Iterator[Run]":
+        """Yield its lineage, back to the latest run in which the model had a turn."""
+        return self.back_to(lambda run: run.spent.turns)
 
     def at_this_task(self) -> "Iterator[Run]":
         """Yield its lineage, back to the run that began its task."""

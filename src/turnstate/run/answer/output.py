@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from turnstate.errors import UsageError
 from turnstate.protocols.base import from_path
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.schemas import simplify, subschemas
+from turnstate.protocols.schemas import choices_of, simplify, subschemas
 from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
 from turnstate.run.answer.markup import after_reasoning, unwrapped
 from turnstate.run.answer.validation import Invalid, validate, with_usable_typed_dicts
@@ -195,16 +195,11 @@ def _overlap(one: Object, other: Object) -> bool:
 
 def _differ_in_a_tag(one: Object, other: Object) -> bool:
     """Whether both are objects, and a required field with fixed values says which is which."""
-
-    def values(schema: Object, name: str) -> list[Any]:
-        field = schema["properties"].get(name, {})
-        return [field["const"]] if "const" in field else list(field.get("enum", ()))
-
     if not ("properties" in one and "properties" in other):
         return False
     return any(
-        (ours := values(one, name))
-        and (theirs := values(other, name))
+        (ours := choices_of(one["properties"].get(name, {})))
+        and (theirs := choices_of(other["properties"].get(name, {})))
         and not any(value in theirs for value in ours)
         for name in {*one.get("required", ())} & {*other.get("required", ())}
     )

@@ -164,12 +164,11 @@ def _define_arithmetic() -> None:
     _define("_/_", "number number", "double", lambda one, other: bounded(one / other))
     for kind in ("int", "double", "duration"):
         _define("-_", kind, kind, operator.neg)
+        _define("abs", kind, kind, abs)
     _define("sum", "list", None, _sum)
     for name, pick in {"min": min, "max": max}.items():
         _define(name, "number number", None, pick)
         _define(name, "list", None, partial(_picked, pick))
-    for kind in ("int", "double", "duration"):
-        _define("abs", kind, kind, abs)
     _define("round", "number, number int", "double", rounded)
 
 
