@@ -67,9 +67,6 @@ class Runner:
         expand_all(decisions, self.agent.runs.get_sync(run_id))
         return self.with_approvals(self._resume(run_id, decisions, take_over))
 
-    def send(self, run_id: str, text: str) -> None:
-        self.agent.send_sync(run_id, text, deps=self.deps)
-
     def with_approvals(self, outcome: Outcome[Any]) -> Outcome[Any]:
         """Ask the person at the terminal, if there is one, for as long as they decide."""
         while decisions := ask_for_approvals(outcome):

@@ -8,12 +8,8 @@ _LONGEST = 200
 _MOST_LABELS = 32
 
 
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST
-
-
 def _checked(what: str, name: object) -> str:
-    if isinstance(name, str) and _is_name(name):
+    if isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST:
         return "".join(name)  # A plain string, also of an enum's member.
     raise UsageError(f"{what} must be a string of 1 to {_LONGEST} printable characters.")
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -248,10 +249,7 @@ class Ledger:
         return (change.entry for change in self._back_to(None))
 
     def with_changes(self, entries: Iterable[Entry]) -> "Ledger":
-        ledger = self
-        for entry in entries:
-            ledger = ledger.with_change(entry)
-        return ledger
+        return reduce(Ledger.with_change, entries, self)
 
     def with_change(self, entry: Entry) -> "Ledger":
         before = self._current.get(entry.id)

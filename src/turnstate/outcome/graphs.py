@@ -4,7 +4,7 @@ from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph
-from turnstate.run.machines import MachineSource, load_to_draw
+from turnstate.run.machines import MachineSource, load_alone
 from turnstate.run.state import Run
 
 Drawable = MachineSource | Machine | None
@@ -53,4 +53,4 @@ def _with_task_path(graph: Graph, run: Run) -> Graph:
 
 
 def _loaded(machine: MachineSource | Machine) -> Machine:
-    return machine if isinstance(machine, Machine) else load_to_draw(machine)
+    return machine if isinstance(machine, Machine) else load_alone(machine)

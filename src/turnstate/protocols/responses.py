@@ -111,7 +111,14 @@ class Responses(Protocol):
         return {"model": request.model, **optional, "input": [], "stream": True}
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
-        return result_items(list(results))
+        items, notes = [], []
+        for result in results:
+            kind, fields = _ANSWERS[result.call.type]
+            items.append({"type": kind} | fields(result) | result.call.echo)
+            if result.call.type == "computer_call" and not _screenshot(result):
+                note = f"The screenshot for {result.call.id} is a blank stand-in. {result.text}"
+                notes.append({"role": "user", "content": note})
+        return [*items, *notes]
 
     def model_turn(self, text: str) -> list[Object]:
         return super().model_turn(text) if text else []
@@ -246,17 +253,6 @@ _ANSWERS: dict[str, tuple[str, Callable[[ToolResult], Object]]] = {
     "tool_search_call": ("tool_search_output", _tool_search),
     "mcp_approval_request": ("mcp_approval_response", _approval),
 }
-
-
-def result_items(results: list[ToolResult]) -> list[JSON]:
-    items, notes = [], []
-    for result in results:
-        kind, fields = _ANSWERS[result.call.type]
-        items.append({"type": kind} | fields(result) | result.call.echo)
-        if result.call.type == "computer_call" and not _screenshot(result):
-            note = f"The screenshot for {result.call.id} is a blank stand-in. {result.text}"
-            notes.append({"role": "user", "content": note})
-    return [*items, *notes]
 
 
 class ResponsesReader(Reader):

@@ -38,18 +38,16 @@ def load_machine(source: MachineSource, guards: OwnGuards = ()) -> Machine:
 
     A mistake in the file raises `MachineError`. The result's `proved` lists what holds of it.
     """
-    machine = _load(source, guards, None)
+    machine = load_alone(source, guards)
     if machine.spec.is_task:
         Policy([machine])
     return machine
 
 
-def load_to_draw(source: MachineSource, guards: OwnGuards = ()) -> Machine:
-    """Load a machine alone, although a task file may use the names of others."""
-    return _load(source, guards, None)
-
-
-def _load(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> Machine:
+def load_alone(
+    source: MachineSource, guards: OwnGuards = (), shown: Shown | None = None
+) -> Machine:
+    """Load one file. A task file may use the names of others that are not at hand."""
     if isinstance(source, str) and source in shipped_machines():
         return _shipped(source)
     if not isinstance(source, str | Path):
@@ -145,7 +143,7 @@ def _check_extension(spec: MachineSpec, parent: MachineSpec) -> None:
 
 def _runnable(source: MachineSource, guards: OwnGuards, shown: Shown | None) -> Machine:
     own = guards_by_name(guards)
-    spec = (machine := _load(source, own, shown)).spec
+    spec = (machine := load_alone(source, own, shown)).spec
     for name in spec.own_guards:
         if name not in own:
             raise spec.place.error(

@@ -3,12 +3,14 @@
 import base64
 import json
 import logging
+import operator
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import pairwise, takewhile
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -145,10 +147,7 @@ def _in_login(user: str, password: str) -> list[str]:
 
 
 def _all(found: Iterable[Secrets]) -> Secrets:
-    together = Secrets()
-    for secrets in found:
-        together |= secrets
-    return together
+    return reduce(operator.or_, found, Secrets())
 
 
 def _in_pairs(pairs: Iterable[tuple[str, str]]) -> Secrets:

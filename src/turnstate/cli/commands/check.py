@@ -14,7 +14,7 @@ from turnstate.cli.streams import counted, print_err_lines, print_out
 from turnstate.errors import MachineError
 from turnstate.machine.firing import Machine
 from turnstate.machine.load import shipped_machines
-from turnstate.run.machines import load_to_draw
+from turnstate.run.machines import load_alone
 from turnstate.support.blocking import run_blocking
 from turnstate.support.escaping import harmless
 from turnstate.task.policy import Policy
@@ -34,7 +34,7 @@ def check(
     own_guards, status, machines = guards_in(guards), 0, dict[str, Machine]()
     for source in files or (() if agent else shipped_machines()):
         try:
-            machines[source] = load_to_draw(source, own_guards)
+            machines[source] = load_alone(source, own_guards)
         except MachineError as error:
             print_err_lines(str(error))
             status = exit_status.OTHER

@@ -15,7 +15,7 @@ from turnstate.cli.streams import print_err, writing_to_stdout
 from turnstate.errors import UsageError
 from turnstate.outcome import diagrams
 from turnstate.outcome.graphs import Drawable
-from turnstate.run.machines import load_to_draw
+from turnstate.run.machines import load_alone
 
 _BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".json": "json"}
 
@@ -94,7 +94,7 @@ def report(
 
 
 def _machine_to_draw(name: str | Path | None, guards: Path | None) -> Drawable:
-    return load_to_draw(name, guards_in(guards)) if name and guards else name
+    return load_alone(name, guards_in(guards)) if name and guards else name
 
 
 @contextmanager

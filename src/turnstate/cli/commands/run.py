@@ -105,7 +105,8 @@ def send(
     launch = LaunchOptions(agent=agent, deps=deps).with_absolute_paths()
     with closing(Runner(launch, store, earlier_run=run_id)) as runner:
         try:
-            runner.send(run_id, read_prompt(text, is_needed=True) or "")
+            message = read_prompt(text, is_needed=True) or ""
+            runner.agent.send_sync(run_id, message, deps=runner.deps)
         except Blocked as block:
             print_err(f"blocked: {block}")
             return exit_status.BY_STATE["blocked"]
