@@ -120,6 +120,8 @@ def _writes_after_a_stop(truth: Truth) -> Complaints:
         outcome = told.outcome
         if told.action != "cancel" and outcome.state not in _ENDINGS:
             continue
+        if outcome.state == "withdrawn":
+            continue  # Its id is free for a sender who tries again.
         in_doubt = [x.arguments.get("ticket") for x in outcome.waiting if x.state == "unknown"]
         for attempt in (x for x in truth.tries if x.started > told.at):
             if outcome.run_id not in (attempt.run_id, truth.parents.get(attempt.run_id)):

@@ -416,6 +416,8 @@ async def test_replace_stays_in_the_line_if_what_it_stopped_is_left_in_doubt(cha
     assert (doubt.state, replacing.state) == ("unknown_effect", "queued")
     with pytest.raises(ConversationBlocked):
         await agent.resume(replacing.run_id)
+    repeat = await agent.run("b", conversation="c", if_busy="replace", run_id=replacing.run_id)
+    assert repeat.state == "queued"
     await agent.resume(doubt.run_id, settle={doubt.waiting[0].id: Applied()})
     assert (await agent.resume(replacing.run_id)).reply == "Re: b"
 
@@ -508,3 +510,73 @@ async def test_a_message_is_woken_by_a_change_in_another_process(chat, durable):
     first, second = await theirs.held(), await ours.queued("b")
     theirs.may_go_on.set()
     assert all(await asyncio.gather(first, second))
+
+
+async def test_a_withdrawn_message_leaves_neither_words_nor_labels(desk):
+    await desk.send("a", run_id="deleted", labels={"plan": "free"})
+    first = await desk.held(labels={"user": "ann"})
+    await desk.agent.runs.delete("deleted")
+    paying, bob = await desk.queued("pay"), {"user": "bob", "plan": "free"}
+    late = [await desk.queued(f"secret {n}", run_id=f"late {n}", labels=bob) for n in (1, 2)]
+    desk.may_go_on.set()
+    await asyncio.gather(first, paying, *late, return_exceptions=True)
+    assert (await desk.agent.conversations.get("c")).labels == {"user": "ann", "plan": "free"}
+    assert await desk.agent.conversations.find(labels={"user": "bob"}) == []
+    with pytest.raises(ConversationBlocked):
+        await desk.send("secret 1", run_id="late 1")
+    withdrawn = await desk.agent.runs.get("late 1")
+    assert "secret" not in f"{withdrawn.journal} {await desk.agent.runs.find('withdrawn')}"
+    assert "not accepted" in report(withdrawn)
+
+
+async def test_a_message_is_not_left_with_a_later_run_that_has_its_receivers_id(chat, store):
+    is_asked, may_raise = asyncio.Event(), asyncio.Event()
+
+    async def instructions(deps):
+        if deps == "breaks":
+            is_asked.set()
+            await may_raise.wait()
+            raise OSError
+        return ""
+
+    desk = Desk(chat, store, instructions=instructions)
+    first = desk.send("a", run_id="r", deps="breaks")
+    await is_asked.wait()
+    steering = await desk.queued("pay", if_busy="steer")
+    may_raise.set()
+    await asyncio.gather(first, steering, return_exceptions=True)
+    other = await desk.agent.run("b", run_id="r", conversation="d")
+    assert (said(other.transcript), await desk.said()) == (["b", "Re: b"], ["pay"])
+
+
+async def test_a_front_that_can_never_be_taken_up_is_not_tried_for_ever(chat, durable):
+    async def deps_for(run):
+        raise UnknownRun("No such user.")
+
+    await crash(desk := Desk(chat, durable, deps_for=deps_for), durable, "a")
+    with pytest.raises(ConversationBlocked, match="No such user"):
+        await desk.send("b")
+
+
+async def test_a_message_that_was_taken_in_resumes_its_receiver(chat, durable):
+    desk = Desk(chat, FaultyStore(durable, entering("answered")))
+    waiting = await desk.send("pay")
+    await desk.send("news", if_busy="steer", run_id="n")
+    approve = [waiting.waiting[0].id]
+    with pytest.raises(StoreError):
+        await desk.agent.resume(waiting.run_id, approve=approve)
+    with pytest.raises(UnknownRun, match="was handed to"):
+        await desk.agent.resume("n", approve=approve)
+    assert (await desk.agent.resume("n")).reply == "Re: news"
+
+
+async def test_a_viewer_goes_on_with_a_message_that_is_sent_again(desk):
+    first, paying = await desk.held(), await desk.queued("pay")
+    late = await desk.queued("late", run_id="late")
+    async with aclosing(desk.agent.attach("late")) as events:
+        await anext(events)
+        desk.may_go_on.set()
+        _, waiting, _ = await asyncio.gather(first, paying, late, return_exceptions=True)
+        await desk.agent.cancel(waiting.run_id)
+        await desk.send("late", run_id="late")
+        assert [event async for event in events][-1].state in ("withdrawn", "completed")

@@ -154,7 +154,11 @@ class Callers:
                 is_in_doubt |= self._may_have_begun(message, refusal.__cause__)
                 message.fate = "unknown" if is_in_doubt else "refused"
                 return
-            is_blocked = world.setup.build.has_hooks and RUDE in text
+            # A hook also blocks the prompt if a pause has used up the run's time.
+            was_slow = (
+                outcome.state == "blocked" and "on_prompt raised Timeout" in outcome.explanation
+            )
+            is_blocked = world.setup.build.has_hooks and (RUDE in text or was_slow)
             message.fate = "refused" if is_blocked else "accepted"
             message.was_answered = outcome.reply is not None and not any(
                 message.text in x.text for x in outcome.unanswered

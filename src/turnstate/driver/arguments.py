@@ -81,7 +81,7 @@ def request_for(
         raise UsageError('if_busy= is "wait", "reject", "replace" or "steer".')
     is_in_line = conversation is not None and after is None
     if if_busy != "wait" and not is_in_line:
-        raise UsageError("if_busy= goes with conversation=, and not with after=.")
+        raise UsageError("if_busy= goes with conversation=. Pass that, and no after=.")
     opening = replace(
         opening,
         conversation=None if conversation is None else checked_conversation_id(conversation),

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from turnstate.transport.client import ModelClient
 
 T = TypeVar("T")
+_MOST_RACES = 10
 # asyncio holds tasks weakly, and a run may have no caller left.
 _live_tasks: set[asyncio.Future[Any]] = set()
 
@@ -99,6 +100,7 @@ class Owner:
         self._adopter: tuple[Owner, asyncio.Future[Any]] | None = None
         """Another owner, who drives a run ahead in the line on this caller's behalf."""
         self._is_adopter = False
+        self._failures: list[object] = []
         if parent and parent.stopped.done():
             self.stop()
         elif parent:
@@ -140,8 +142,8 @@ class Owner:
             run = await self._leave_results(run_id, decisions)
         if run.state == TAKEN_IN:
             return await self._follow(run_id, is_own=True)
-        if self._verdict and self._verdict.receiver and run.awaits_turn and run.kind != "final":
-            return await self._follow_receiver(run_id, self._verdict.receiver)
+        if receiver := self._receiver_of(run):
+            return await self._follow_receiver(run_id, receiver)
         return await self._with_early_results(run)
 
     async def cancel(self, run_id: str) -> Run:
@@ -238,7 +240,7 @@ class Owner:
     async def _start(self, request: RunRequest) -> Run:
         """Begin a run that takes no place in a line."""
         start, lease = None, self._lease(request.run_id)
-        with self._presence.starting(self, request.run_id):
+        with self._presence.starting(self, lease.run_id):
             if request.after_id and not request.opening.parts:
                 with suppress(UnknownRun):  # It may be an outcome from another store.
                     await self._find_deps(request.after_id)
@@ -259,7 +261,7 @@ class Owner:
         while True:
             lease = self._lease(request.run_id)
             try:
-                with self._presence.starting(self, request.run_id):
+                with self._presence.starting(self, lease.run_id):
                     start = await self._accept(request, lease, self._deps is not None)
             except ConversationBlocked as blocked:
                 if await self._end_overdue_wait(blocked.run_id):
@@ -316,9 +318,12 @@ class Owner:
 
     async def _resume(self, run_id: str, decisions: Sequence[Decision]) -> Run:
         runtime = self._runtime
-        if (await self._store.summary(run_id)).kind == "final":
+        if (summary := await self._store.summary(run_id)).kind == "final":
+            if decisions:
+                require_own_run(summary)
             # No claim, so that any number of callers can ask for an outcome at once.
             run = fold(await self._store.read(run_id))
+            self._identity = self._identity or Identity.of(run.start)
             if not run.is_busy:
                 self._require_resumable(run, () if self._parent else decisions)
                 return run
@@ -391,8 +396,7 @@ class Owner:
                     raise
                 # Its lease has gone to another owner. An error would say that it was not accepted.
                 return await self._follow(message.id, is_own=True)
-            receiver = self._verdict and self._verdict.receiver
-            if receiver and message.awaits_turn and message.kind != "final":
+            if receiver := self._receiver_of(message):
                 return await self._follow_receiver(message.id, receiver)
         except UnknownRun:
             # Nothing but its receiver can take an owned message away. So it was heard, and then the
@@ -403,6 +407,15 @@ class Owner:
                 raise
             return fold([*message.journal, ending_when_heard(message)])
         return message
+
+    def _receiver_of(self, message: Run) -> str | None:
+        """Return the run that has taken the message in, or that it has been left with."""
+        verdict = self._verdict
+        if verdict is None:
+            return None
+        # An ending that was decided here is void if the store had the message taken in first.
+        is_open = message.awaits_turn and message.kind != "final"
+        return verdict.receiver if is_open or verdict.state == TAKEN_IN else None
 
     async def _drive_in_turn(self, run: Run, lease: Lease, sender: Sender) -> None:
         if run.start.is_blocked:
@@ -466,11 +479,11 @@ class Owner:
             elif verdict.then == "adopt":
                 end = Owner.cancel if verdict.state == "replacing" else None
                 await self._adopt(front.run_id, end)
-        except (RunBusy, UnknownRun):
+        except (RunBusy, UsageError) as error:
             if self._leaving.done():
                 raise
-            return  # Another caller was quicker.
-        except UsageError as error:
+            if isinstance(error, RunBusy | UnknownRun) and self._may_be_a_race(front):
+                return
             raise ConversationBlocked(
                 f"Conversation {run.start.conversation!r} is held up by run {front.run_id!r}, "
                 f'which this agent cannot carry on. {error} Or cancel it with if_busy="replace".',
@@ -486,6 +499,11 @@ class Owner:
             return now is own or (now != front and (acts_on_front or not now.has_owner))
 
         await self._pause_until(run.start.conversation_id, has_moved)
+
+    def _may_be_a_race(self, run: object) -> bool:
+        """Count a failure to take up a run. If it recurs and nothing moves, it is no race."""
+        self._failures = [*(x for x in self._failures if x == run), run]
+        return len(self._failures) < _MOST_RACES
 
     def _require_not_held_up(self, run_id: str) -> None:
         if self._presence.is_held_up(run_id):
@@ -577,8 +595,13 @@ class Owner:
                     await self._dismiss_adopter()
                 elif (run := await self.resume(run_id, ())).state != WITHDRAWN:
                     return run
-            except RunBusy as error:
-                if isinstance(error, ConversationBlocked) or self._leaving.done():
+            except ConversationBlocked:
+                if not is_own:
+                    raise
+                # An error would tell a sender that its message was not accepted.
+                return fold(await self._store.read(run_id))
+            except RunBusy:
+                if self._leaving.done() or not self._may_be_a_race(summary):
                     raise
 
     # 3. Prepare

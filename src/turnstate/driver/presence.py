@@ -32,7 +32,7 @@ class LocalOwner(typing.Protocol):
 class Presence:
     live: dict[str, LocalOwner] = field(default_factory=dict)
     """The runs that are being driven."""
-    _starting: dict[LocalOwner, str | None] = field(default_factory=dict)
+    _starting: dict[LocalOwner, str] = field(default_factory=dict)
     """The ids of runs that are being prepared, and so are not in the store yet."""
     _recording_late: set[str] = field(default_factory=set)
     _locks: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
@@ -44,13 +44,13 @@ class Presence:
         return self._locks.setdefault((asyncio.get_running_loop(), conversation), asyncio.Lock())
 
     @contextmanager
-    def starting(self, owner: LocalOwner, run_id: str | None) -> Iterator[None]:
+    def starting(self, owner: LocalOwner, run_id: str) -> Iterator[None]:
         self._starting[owner] = run_id
         try:
             yield
         finally:
             del self._starting[owner]
-            self._waiters.tell(run_id or "", None)
+            self._waiters.tell(run_id, None)
 
     @contextmanager
     def recording_late(self, run_id: str) -> Iterator[None]:

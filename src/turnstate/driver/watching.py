@@ -123,12 +123,11 @@ class _Follower:
 
     async def catch_up(self, until: list[Wait] | None = None) -> Run:
         """Show what is new. `until` holds an inner run at the outer run's next wait."""
-        if self._run is None:
+        records = await self._new_records(self._run) if self._run else None
+        self.is_settled = records == []
+        if self._run is None or records is None:
             start, *records = await self._store.read(self._run_id)
-            self._run = fold([start])
-        else:
-            records = await self._new_records(len(self._run.journal))
-            self.is_settled = not records
+            self._run, self.driver, self.has_no_owner = fold([start]), None, False
         run = self._run
         for record in records:
             if until and run.kind == "waiting" and _named(run.blocking_waits) == _named(until):
@@ -149,13 +148,19 @@ class _Follower:
             self._viewer.show_chunk(reader)
         return run
 
-    async def _new_records(self, known: int) -> list[Record]:
+    async def _new_records(self, run: Run) -> list[Record] | None:
+        """Return what the journal has gained, or None if another run has its id now."""
+        known = len(run.journal)
         if self.driver and (records := self.driver.recorded[known:]):
             return records
         self.driver = presence_in(self._store).live.get(self._run_id)
         if self.driver:
-            return self.driver.recorded[known:]
-        self.has_no_owner = not (await self._store.summary(self._run_id)).has_owner
+            is_same = self.driver.recorded[0] == run.start
+            return self.driver.recorded[known:] if is_same else None
+        summary = await self._store.summary(self._run_id)
+        self.has_no_owner = not summary.has_owner
+        if summary.started_at != run.start.at:
+            return None
         return await self._store.read(self._run_id, known)
 
     async def _show_inner(self, call: Call, until: list[Wait] | None = None) -> None:

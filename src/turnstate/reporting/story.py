@@ -157,6 +157,8 @@ def _items(run: Run) -> Iterator[Item]:
         match record:
             case r.Started() if record.is_blocked:
                 yield Note("A hook blocked the prompt, which was not stored.")
+            case r.Started() if run.state == "withdrawn":
+                yield Note("The message was not accepted, and its words are not kept.")
             case r.Started(parts=[]):
                 yield Note("This run has no prompt. It carries on an earlier task.")
             case r.Started() | r.MessageReceived():

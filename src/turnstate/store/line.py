@@ -52,6 +52,10 @@ class Line(ABC):
     def set_aside(self, message_id: str, ending: Transition) -> None:
         """End the message's journal, and take its run out of the line and away from its owner."""
 
+    @abstractmethod
+    def blank(self, start: Started, blank: Started) -> None:
+        """Replace a message's first record, and take back the labels that only it has given."""
+
     def arrive(
         self, start: Started, latest: RunSummary | None, lease_seconds: float
     ) -> tuple[Started, Verdict | None]:
@@ -89,6 +93,9 @@ class Line(ABC):
         verdict = self._decide(message, trigger, ahead, lease_seconds)
         self.carry_out(own.run_id, verdict)
         if verdict.state == WITHDRAWN:
+            # Its sender could not find these to erase them, since the conversation is not theirs.
+            blank = replace(message.start, parts=[], history=[], given={}, labels={})
+            self.blank(message.start, blank)
             self.set_aside(own.run_id, _ending(own.state, trigger, WITHDRAWN))
         return verdict
 

@@ -115,6 +115,8 @@ _FORMAT_3 = (
     )""",
     "INSERT INTO turnstate_inner_runs "
     "SELECT conversation, digest FROM turnstate_keys WHERE call_id = ''",
+    # Whether a deleted run may have given it. Any other label can go with a withdrawn message.
+    "ALTER TABLE turnstate_labels ADD COLUMN outlasts_runs BOOLEAN NOT NULL DEFAULT TRUE",
     # For a message that steers: the run that it is left with, or that has taken it in.
     "ALTER TABLE turnstate_runs ADD COLUMN receiver TEXT",
     "CREATE INDEX turnstate_runs_by_receiver ON turnstate_runs (receiver) "
@@ -159,10 +161,12 @@ def _sort_inboxes(execute: Execute) -> None:
         inboxes.discard(execute, key)
         if letter is None and state is not None:
             execute("UPDATE turnstate_runs SET receiver = ? WHERE id = ?", run_id, key)
-        elif key.startswith(f"{run_id}+"):
+            continue
+        # Once it is heard, a message with such an id may have come by either way.
+        if key.startswith(f"{run_id}+"):
             sql = "INSERT INTO turnstate_inbox VALUES (?, ?, ?)"
             execute(sql, inbox_key(run_id, key, MessageReceived(key, 0, [])), run_id, letter)
-        else:
+        if letter is None:
             with logged("run_not_indexed", StoreError, run_id=key):
                 _restore_taken_in(execute, key, fold(journals.read(execute, run_id)))
 

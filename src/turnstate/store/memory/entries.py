@@ -129,6 +129,7 @@ class Kept(Line):
     """Those of the entries that have not ended, or that have an owner."""
     labels: dict[tuple[str, str], None] = field(default_factory=dict)
     """In the order in which they were last given."""
+    labels_of_deleted: dict[tuple[str, str], None] = field(default_factory=dict)
     on_server: set[OpenedOnServer] = field(default_factory=set)
     keyed: dict[tuple[str, str], int] = field(default_factory=dict)
     """By tool and form of key, how long the ledger was when the store last took its keys."""
@@ -176,18 +177,31 @@ class Kept(Line):
         self.in_memory.driven.discard(message_id)
         self._leave_line(entry, is_in_histories=False)
         entry.follows = None
+        for other in (other for other in self.active.values() if other.receiver == message_id):
+            other.receiver = None
+
+    def blank(self, start: Started, blank: Started) -> None:
+        entry = self.entries[start.run_id]
+        entry.start = entry.records[0] = blank
+        self.labels = dict(self.labels_of_deleted)
+        for other in self.entries.values():
+            self._note_labels(other)
 
     def add(self, entry: Entry, *, is_in_line: bool) -> None:
         self.entries[entry.start.run_id] = self.active[entry.start.run_id] = entry
         if is_in_line:
             entry.place = (self.line[-1].place or 0) + 1 if self.line else 1
             self.line.append(entry)
+        self._note_labels(entry)
+
+    def _note_labels(self, entry: Entry) -> None:
         for label in entry.start.labels.items():
             self.labels.pop(label, None)
             self.labels[label] = None
 
     def remove(self, entry: Entry) -> None:
         del self.entries[entry.start.run_id]
+        self.labels_of_deleted |= dict.fromkeys(entry.start.labels.items())
         self._leave_line(entry, is_in_histories=entry.has_ended)
 
     def _leave_line(self, entry: Entry, *, is_in_histories: bool) -> None:

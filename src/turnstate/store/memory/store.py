@@ -69,16 +69,16 @@ class MemoryStore(Store):
 
     async def create(self, lease: Lease, start: Started, *, is_named: bool) -> Started | None:
         with _LOCK.get():
-            if same := self._entries.get(start.run_id):
-                if same.state != WITHDRAWN:
-                    return None
-                self._forget(same)
+            if (same := self._entries.get(start.run_id)) and same.state != WITHDRAWN:
+                return None
             outer = None if start.parent is None else self._entry(start.parent)
             lease.conversation = name = start.conversation_id
             kept = self._conversations.get(name) or Kept(name, start.in_memory)
             latest = kept.line[-1] if kept.line else None
             summary = latest.summary if latest else None
             start, lease.arrival = kept.arrive(start, summary, lease.seconds)
+            if same:
+                self._forget(same)
             if latest:
                 is_named = is_named or latest.is_named
                 start = replace(start, in_memory=kept.in_memory)

@@ -49,6 +49,7 @@ def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) ->
     if lines.conversation_of(execute, require_own_run(runs[0]).parent):
         return False
     check_deletable(runs, force)
+    listing.keep_labels(execute, runs[0])
     remove(execute, conversation, family)
     deleted.update(family)
     return True

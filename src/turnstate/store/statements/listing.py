@@ -33,6 +33,8 @@ _ACTIVITIES = (
 )
 HAS_TURN = f"state NOT IN {SET_ASIDE}"
 """The condition that leaves out the messages which were taken in or withdrawn."""
+_LABEL = "conversation = ? AND name = ? AND value = ?"
+_HAS_LABEL = "replace(labels, ?, '') != labels"
 _Filters = list[tuple[Any, ...]]
 
 
@@ -45,13 +47,31 @@ def note_labels(execute: Execute, start: Started) -> None:
     """Keep a run's labels for as long as its conversation, which can then be found and erased."""
     for name, value in start.labels.items():
         execute(
-            "INSERT INTO turnstate_labels VALUES (?, ?, ?, ?) "
+            "INSERT INTO turnstate_labels VALUES (?, ?, ?, ?, FALSE) "
             "ON CONFLICT (conversation, name, value) DO UPDATE SET given_at = excluded.given_at",
             start.conversation_id,
             name,
             value,
             start.at,
         )
+
+
+def keep_labels(execute: Execute, run: RunSummary) -> None:
+    """Mark the labels of a run that is being deleted, so that they are never taken back."""
+    for name, value in run.labels.items():
+        sql = f"UPDATE turnstate_labels SET outlasts_runs = TRUE WHERE {_LABEL}"
+        execute(sql, run.conversation_id, name, value)
+
+
+def take_labels_back(execute: Execute, start: Started) -> None:
+    """Leave the conversation's labels as the other runs have given them."""
+    for name, value in start.labels.items():
+        label = start.conversation_id, name, value
+        sql = f"SELECT max(started_at) FROM turnstate_runs WHERE conversation = ? AND {_HAS_LABEL}"
+        ((given_at,),) = execute(sql, start.conversation_id, as_text({name: value}))
+        execute(f"UPDATE turnstate_labels SET given_at = ? WHERE {_LABEL}", given_at or 0, *label)
+        if given_at is None:
+            execute(f"DELETE FROM turnstate_labels WHERE {_LABEL} AND NOT outlasts_runs", *label)
 
 
 def _summary(row: Any) -> RunSummary:
@@ -79,10 +99,7 @@ def activities(execute: Execute, conversations: Collection[str]) -> dict[str, Ac
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:
-    own_labels = [
-        ("replace(labels, ?, '') != labels", as_text({name: value}))
-        for name, value in query.labels.items()
-    ]
+    own_labels = [(_HAS_LABEL, as_text({name: value})) for name, value in query.labels.items()]
     sql = _RUNS if query.states else f"{_RUNS} AND {HAS_TURN}"
     if query.is_stuck:
         sql += " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL"

@@ -41,6 +41,13 @@ class _SqlLine(Line):
         sql = "UPDATE turnstate_runs SET receiver = ? WHERE id = ? AND coalesce(receiver, '') != ?"
         self.execute(sql, receiver, message_id, receiver)
 
+    def blank(self, start: Started, blank: Started) -> None:
+        sql = "UPDATE turnstate_records SET records = ? WHERE run_id = ? AND position = 0"
+        self.execute(sql, encoding.encode([blank]), start.run_id)
+        sql = "UPDATE turnstate_runs SET prompt = '', labels = NULL WHERE id = ?"
+        self.execute(sql, start.run_id)
+        listing.take_labels_back(self.execute, start)
+
     def set_aside(self, message_id: str, ending: Transition) -> None:
         rows = self.execute(
             "UPDATE turnstate_runs SET state = ?, kind = 'final', length = length + 1, "
@@ -52,6 +59,8 @@ class _SqlLine(Line):
         if not rows:
             raise NewMessages  # It has been cancelled since its receiver read the inbox.
         self.execute(_ADD_ENTRY, message_id, rows[0][0] - 1, encoding.encode([ending]))
+        sql = "UPDATE turnstate_runs SET receiver = NULL WHERE receiver = ?"
+        self.execute(sql, message_id)
         deletion.leave_histories(self.execute, self.conversation, message_id)
 
 
