@@ -74,6 +74,25 @@ async def test_a_used_message_id_takes_only_the_same_text(chat, shop):
         await agent.send(run_id, "Stop.", message_id="m")
 
 
+async def test_a_repeat_whose_hook_fails_is_told_to_keep_its_id(chat, store):
+    class FailsOnce(NoCards):
+        asked = 0
+
+        def on_prompt(self, text):
+            self.asked += 1
+            if self.asked == 2:
+                raise ConnectionError
+            return super().on_prompt(text)
+
+    chat.play([say("Paid.")])
+    agent = chat.agent(store=store, hooks=[FailsOnce()])
+    await agent.run(f"Pay with {CARD}.", run_id="r")
+    with pytest.raises(RunBusy, match=r"ConnectionError\. Try again with the same run_id"):
+        await agent.run(f"Pay with {CARD}.", run_id="r")
+    assert (await agent.run(f"Pay with {CARD}.", run_id="r")).output == "Paid."
+    assert len(chat.requests) == 1
+
+
 async def test_on_prompt_covers_a_history(model, store):
     model.play([say("Noted.")])
     history = (await model.agent().run(f"My card is {CARD}.")).history

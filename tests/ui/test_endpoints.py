@@ -392,6 +392,20 @@ async def test_another_text_under_a_used_id_is_refused_also_where_a_hook_changes
     assert [x.status_code for x in responses] == [200, 200, 200, 409]
 
 
+async def test_a_repeat_that_a_hook_fails_to_check_can_be_sent_again(wire, chat):
+    failures = [False, True]
+
+    class Quiet:
+        def on_prompt(self, text):
+            if failures and failures.pop(0):
+                raise ConnectionError
+            return text.lower()
+
+    chat.play([say("Hello.")])
+    site = Site(wire, chat.agent(hooks=[Quiet()]))
+    assert [(await site.send("One.")).status_code for _ in range(3)] == [200, 503, 200]
+
+
 @pytest.mark.parametrize("is_made_for_each_user", [False, True])
 @pytest.mark.parametrize("has_deps_for", [False, True])
 async def test_a_decision_carries_a_run_on_with_its_own_users_deps(

@@ -160,6 +160,12 @@ class Callers:
             )
             is_blocked = world.setup.build.has_hooks and (RUDE in text or was_slow)
             message.fate = "refused" if is_blocked else "accepted"
+            if (
+                was_slow
+                and is_in_doubt
+                and self._truth.may_have_deleted(conversation, message.sent)
+            ):
+                message.fate = "unknown"  # An earlier try may have got through, and been deleted.
             message.was_answered = outcome.reply is not None and not any(
                 message.text in x.text for x in outcome.unanswered
             )

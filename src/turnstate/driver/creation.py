@@ -102,7 +102,14 @@ async def says_the_same(plan: Plan, start: Started, opening: Opening, deps: Any)
     if not have_changed(start.verdicts):
         return False
     context = Context(deps, start.run_id, "", "", start.conversation_id)
-    return has_same_words(start, await on_prompt(plan, opening, context))
+    hooked = await on_prompt(plan, opening, context)
+    if (block := block_in(hooked.verdicts)) and block.exception:
+        # To call it another prompt would have the sender ask twice, under a new id.
+        raise RunBusy(
+            f"Run {start.run_id!r} exists, and this prompt could not be compared with its own. "
+            f"{block.reason} Try again with the same run_id."
+        )
+    return has_same_words(start, hooked)
 
 
 async def create(

@@ -270,7 +270,11 @@ class RequestHandler:
 
     async def _require_same_text(self, run: Outcome[Any], text: str) -> None:
         start, plan = run_of(run).start, self._agent._runtime.plan
-        if not await says_the_same(plan, start, Opening([text], start.history), self._deps):
+        try:
+            is_same = await says_the_same(plan, start, Opening([text], start.history), self._deps)
+        except RunBusy:
+            raise HTTPException(503, "The message could not be checked. Send it again.") from None
+        if not is_same:
             raise HTTPException(
                 409, "A message with this id has another text. It cannot be edited."
             )
