@@ -144,7 +144,7 @@ class SqlStore(Store):
         await self._run(ledgers.add_keys, keys)
 
     async def activities(self, conversation: str) -> Activities:
-        return (await self._run(listing.activities, [conversation], writes=False))[conversation]
+        return await self._run(listing.activities, conversation, writes=False)
 
     def until(
         self, conversation: str, is_awaited: Callable[[Activities], bool]

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Collection
+from typing import Any
 
 from turnstate.errors import StoreError
 from turnstate.store.database import Database
@@ -48,25 +49,35 @@ class Watcher:
 
     def _run(self) -> None:
         next_tick = time.monotonic() + TICK_SECONDS
+        told: dict[str, list[Any]] = {}
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._due, next_tick - time.monotonic())
                 due, self._due = self._due, set()
+                for conversation in due:
+                    # It may have a new waiter, which has been told nothing yet.
+                    told.pop(conversation, None)
                 if is_tick := time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_SECONDS
                     due = set(self._waiters.waited_for())
                     if not due:
                         self._is_running = False
                         return
-            self._look(due, is_tick=is_tick)
+            found = self._look(due, told, is_tick=is_tick)
+            told = found if is_tick else told
 
-    def _look(self, conversations: Collection[str], *, is_tick: bool) -> None:
+    def _look(
+        self, conversations: Collection[str], told: dict[str, list[Any]], *, is_tick: bool
+    ) -> dict[str, list[Any]]:
+        """Tell the waiters of each conversation whose rows have changed since they were told."""
         try:
-            found = listing.activities(self._database.glance, conversations)
+            found = listing.activity_rows(self._database.glance, conversations)
         except StoreError:
             # Each waiter then asks the store itself, and so waits for it or gets the error.
             for conversation in conversations if is_tick else ():
                 self._waiters.tell(conversation, Activities(), to_all=True)
-            return
-        for conversation, activities in found.items():
-            self._waiters.tell(conversation, activities)
+            return {}
+        for conversation, rows in found.items():
+            if rows != told.get(conversation):
+                self._waiters.tell(conversation, listing.activities_in(rows))
+        return found

@@ -91,11 +91,19 @@ def summary(execute: Execute, run_id: str) -> RunSummary:
     raise unknown_run(run_id)
 
 
-def activities(execute: Execute, conversations: Collection[str]) -> dict[str, Activities]:
-    found = {conversation: Activities() for conversation in conversations}
-    for conversation, *fields in in_batches(execute, _ACTIVITIES + "({list})", [*conversations]):
-        found[conversation][fields[0]] = Activity(*fields)
+def activity_rows(execute: Execute, conversations: Collection[str]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {conversation: [] for conversation in conversations}
+    for row in in_batches(execute, _ACTIVITIES + "({list})", [*conversations]):
+        found[row[0]].append(row)
     return found
+
+
+def activities_in(rows: list[Any]) -> Activities:
+    return Activities(Activity(*row[1:]) for row in rows)
+
+
+def activities(execute: Execute, conversation: str) -> Activities:
+    return activities_in(activity_rows(execute, [conversation])[conversation])
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:

@@ -29,7 +29,7 @@ class _SqlLine(Line):
     conversation: str
 
     def activities(self) -> Activities:
-        return listing.activities(self.execute, [self.conversation])[self.conversation]
+        return listing.activities(self.execute, self.conversation)
 
     def journal(self, run_id: str) -> list[Record]:
         return journals.read(self.execute, run_id)
