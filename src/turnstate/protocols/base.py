@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from turnstate.protocols.faults import Fault
+from turnstate.protocols.faults import Fault, read_fault
 from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.server_tools import ServerAction
 from turnstate.protocols.values import JSON, Object, text_in, without
 
 
@@ -72,10 +71,23 @@ class Reader(ABC):
         """Counts the frames that were more than a keep-alive."""
         self.trigger: str | None = None
         """Set once the terminal signal has been read."""
+        self.saw_done = False
         self.error: Fault | None = None
         self.response_id: str | None = None
         self.on_closed_call: Callable[[WireCall], None] | None = None
         self.on_response_id: Callable[[str], None] | None = None
+
+    def take(self, frame: Object | None) -> None:
+        """Take the next frame, or None for `[DONE]`. Errors look alike on every protocol."""
+        if self.saw_done or self.is_closed:
+            return
+        if frame is None:
+            self.saw_done = True
+            self.end()
+            return
+        if (frame.get("error") and "status" not in frame) or frame.get("type") == "error":
+            self.error = self.error or read_fault(frame)
+        self.feed(frame)
 
     @abstractmethod
     def feed(self, frame: Object) -> None: ...
@@ -186,17 +198,6 @@ class Protocol(ABC):
     def needs_confirmation(self, call: WireCall) -> bool:
         """Return whether the provider wants a person to allow the call."""
         return False
-
-    def stored_at(self, response_id: str, after_event: int | None = None) -> str:
-        """Return the path to read a response again: whole, or as a stream from some event."""
-        raise NotImplementedError
-
-    def cancelled_at(self, response_id: str) -> str:
-        """Return the path at which a background job is cancelled."""
-        raise NotImplementedError
-
-    def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
-        return []
 
     def declarations(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
         ours = iter(

@@ -17,7 +17,7 @@ from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schema_dialects import for_anthropic, strict_for_anthropic
 from turnstate.protocols.schemas import subschemas
-from turnstate.protocols.server_tools import SERVER_CALLS, ServerAction, in_blocks
+from turnstate.protocols.server_tools import SERVER_CALLS
 from turnstate.protocols.snapshots import Snapshot, joined_arguments, superseded
 from turnstate.protocols.values import (
     JSON,
@@ -118,9 +118,6 @@ class Messages(Protocol):
             return family[1], "toolset"
         is_ours = re.fullmatch(r"(bash|text_editor|computer|memory)_\d+", str(declaration["type"]))
         return (str(declaration.get("name")), "function") if is_ours else None
-
-    def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
-        return list(in_blocks(block for reply in replies for block in reply.items))
 
     def carried_over(self, history: Sequence[JSON], *, has_prompt: bool) -> list[JSON]:
         """Leave out server calls that never ran: the API accepts no user text after one."""

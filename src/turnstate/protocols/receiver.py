@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from turnstate.protocols.base import Reader
-from turnstate.protocols.faults import Fault, read_fault
+from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, Transport
 from turnstate.protocols.values import (
     JSON,
@@ -185,30 +185,10 @@ class Framer:
         self._on_frame(frame)
 
 
-class _Frames:
-    """Hands frames to a reader. It is apart from the receiver so that no cycle keeps a response."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.saw_done = False
-
-    def take(self, frame: Object | None) -> None:
-        if self.saw_done or self._reader.is_closed:
-            return
-        if frame is None:
-            self.saw_done = True
-            self._reader.end()
-            return
-        if (frame.get("error") and "status" not in frame) or frame.get("type") == "error":
-            self._reader.error = self._reader.error or read_fault(frame)
-        self._reader.feed(frame)
-
-
 class Receiver:
     def __init__(self, reader: Reader, *, event_bytes: int, response_bytes: int) -> None:
         self.reader = reader
-        self._frames = _Frames(reader)
-        self._framer = Framer(self._frames.take, event_bytes)
+        self._framer = Framer(reader.take, event_bytes)
         self._response_bytes = response_bytes
         self._received = 0
         self._trouble: Exception | None = None
@@ -216,11 +196,8 @@ class Receiver:
     @property
     def has_ending(self) -> bool:
         """Whether the response is settled, so that the rest of the body is not worth a wait."""
-        return (
-            self._frames.saw_done
-            or self.reader.trigger is not None
-            or self.reader.error is not None
-        )
+        reader = self.reader
+        return reader.saw_done or reader.trigger is not None or reader.error is not None
 
     @property
     def has_given_up(self) -> bool:
@@ -260,7 +237,7 @@ class Receiver:
         """Return what is known now. `cause` says why reading stopped, if there is no ending."""
         reader = self.reader
         # Noise after the last frame that matters changes nothing.
-        trouble = None if self._frames.saw_done or reader.is_closed else self._trouble
+        trouble = None if reader.saw_done or reader.is_closed else self._trouble
         try:
             reply = reader.reply()
             if is_deeper_than(reply.items, MAX_ITEM_DEPTH):

@@ -17,7 +17,6 @@ from turnstate.protocols.faults import read_fault
 from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schema_dialects import openai_schema
-from turnstate.protocols.server_tools import ServerAction, in_items
 from turnstate.protocols.snapshots import Snapshot, superseded
 from turnstate.protocols.values import (
     JSON,
@@ -160,20 +159,20 @@ class Responses(Protocol):
     def needs_confirmation(self, call: WireCall) -> bool:
         return call.type == "computer_call" and "pending_safety_checks" in (call.arguments or ())
 
-    def stored_at(self, response_id: str, after_event: int | None = None) -> str:
-        # The id is the server's text: it must not climb to another path.
-        path = f"{self.path}/{quote(response_id, safe='').replace('.', '%2E')}"
-        return path if after_event is None else f"{path}?stream=true&starting_after={after_event}"
-
-    def cancelled_at(self, response_id: str) -> str:
-        return f"{self.stored_at(response_id)}/cancel"
-
-    def server_actions(self, replies: Sequence[Reply]) -> list[ServerAction]:
-        items = (item for reply in replies for item in reply.items)
-        return list(in_items(items, {call.id for reply in replies for call in reply.calls}))
-
     def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
         return ResponsesReader(id_prefix, earlier)
+
+
+def stored_at(response_id: str, after_event: int | None = None) -> str:
+    """Return the path to read a response again: whole, or as a stream from some event."""
+    # The id is the server's text: it must not climb to another path.
+    path = f"{Responses.path}/{quote(response_id, safe='').replace('.', '%2E')}"
+    return path if after_event is None else f"{path}?stream=true&starting_after={after_event}"
+
+
+def cancelled_at(response_id: str) -> str:
+    """Return the path at which a background job is cancelled."""
+    return f"{stored_at(response_id)}/cancel"
 
 
 def content(parts: Parts) -> JSON:

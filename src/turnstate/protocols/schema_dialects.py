@@ -6,6 +6,7 @@ enforces the schema as the model writes.
 
 import re
 import warnings
+from contextlib import suppress
 from functools import reduce
 
 from turnstate.protocols.schemas import (
@@ -155,23 +156,16 @@ def _fits(keyword: str, value: JSON, keywords: set[str]) -> bool:
     return keyword in keywords and not (keyword == "pattern" and _LOOKAROUND.search(value))
 
 
-def strict_for_openai(schema: Object) -> Object | None:
-    """Return the schema for OpenAI's strict mode, or None if it would accept other values."""
-    try:
-        return _strict(schema, _OPENAI_KEYWORDS, require_all=True)
-    except _Inexpressible:
-        return None
-
-
 def strict_for_anthropic(schema: Object) -> Object | None:
     """Return the schema for Anthropic's strict mode, with its bounds in words, or else None."""
-    try:
+    with suppress(_Inexpressible):
         return _strict(schema, _SHARED_KEYWORDS, require_all=False)
-    except _Inexpressible:
-        return None
+    return None
 
 
 def openai_schema(field: str, schema: Object, *, wants_strict: bool) -> Object:
-    """Return a schema, with the `strict` flag where that keeps its meaning."""
-    strict = strict_for_openai(schema) if wants_strict else None
-    return {field: strict, "strict": True} if strict else {field: schema}
+    """Return a schema, with OpenAI's `strict` flag where that keeps its meaning."""
+    if wants_strict:
+        with suppress(_Inexpressible):
+            return {field: _strict(schema, _OPENAI_KEYWORDS, require_all=True), "strict": True}
+    return {field: schema}

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from turnstate.protocols.reply import Reply
 from turnstate.protocols.values import JSON, Object
 
 SERVER_CALLS = {"server_tool_use", "mcp_tool_use"}
@@ -71,9 +72,15 @@ class ServerAction:
         return self.server is not None or may_have_effects(self.name)
 
 
-def in_blocks(blocks: Iterable[Object]) -> Iterator[ServerAction]:
+def actions_in(replies: Sequence[Reply]) -> list[ServerAction]:
+    """Return what a server's tools did in the replies, which may be of any protocol."""
+    items = [item for reply in replies for item in reply.items]
+    client_ids = {call.id for reply in replies for call in reply.calls}
+    return [*_in_blocks(items), *_in_items(items, client_ids)]
+
+
+def _in_blocks(blocks: list[Object]) -> Iterator[ServerAction]:
     """Yield the actions in Messages blocks. A result can open a later response than its call."""
-    blocks = list(blocks)
     results = {str(block.get("tool_use_id")): block for block in blocks}
     for block in blocks:
         if str(block.get("type")) in SERVER_CALLS:
@@ -103,9 +110,8 @@ def _is_failure(content: JSON) -> bool:
     )
 
 
-def in_items(items: Iterable[Object], client_ids: set[str]) -> Iterator[ServerAction]:
+def _in_items(items: list[Object], client_ids: set[str]) -> Iterator[ServerAction]:
     """Yield the actions in Responses items. A result is in its call, or in an output item."""
-    items = list(items)
     outputs = {str(x.get("call_id")): x for x in items if str(x.get("type")).endswith("_output")}
     for item in items:
         kind, call_id = str(item.get("type")), item.get("call_id")

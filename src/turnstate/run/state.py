@@ -20,7 +20,7 @@ from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.server_state import Anchor
-from turnstate.protocols.server_tools import ServerAction, may_have_effects
+from turnstate.protocols.server_tools import ServerAction, actions_in, may_have_effects
 from turnstate.protocols.values import Object
 from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server
@@ -437,10 +437,10 @@ class Run:
 
 def _server_actions(attempts: list[Attempt]) -> list[ServerAction]:
     found = []
-    for protocol, group in groupby(attempts, lambda attempt: attempt.origin.protocol):
+    for _, group in groupby(attempts, lambda attempt: attempt.origin.protocol):
         replies = [x.reply for attempt in group if (x := attempt.fullest)]
         if any(reply.server_items for reply in replies):
-            found += PROTOCOLS[protocol].server_actions(replies)
+            found += actions_in(replies)
     return found
 
 

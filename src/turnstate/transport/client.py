@@ -8,6 +8,7 @@ from turnstate.journal.records import OpenedOnServer, ServerObjectKind
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import PromptFit, Reply, WireCall
+from turnstate.protocols.responses import cancelled_at, stored_at
 from turnstate.protocols.values import JSON, Object, elements_as_json, without
 from turnstate.run.effects import Retrieve
 from turnstate.run.loop_guards import MAX_RETRY_AFTER
@@ -100,11 +101,11 @@ class ModelClient:
 
     async def retrieve(self, effect: Retrieve) -> Reply:
         protocol, earlier = self._plan.protocol, effect.resume_from
-        path = protocol.stored_at(effect.response_id)
+        path = stored_at(effect.response_id)
         self._is_retrieval = True
         if earlier:
             reader = protocol.reader(effect.id_prefix, earlier)
-            rest = protocol.stored_at(effect.response_id, earlier.cursor)
+            rest = stored_at(effect.response_id, earlier.cursor)
             reply = await self._request(reader, "GET", rest)
         # A stream that can no longer be resumed may still be there as a whole response.
         if not earlier or reply.transport == "http_error":
@@ -116,7 +117,7 @@ class ModelClient:
             limits = replace(self._plan.limits, stall_seconds=_CANCEL_SECONDS)
             reader = self._plan.protocol.reader("")
             exchange = Exchange(self._connection, reader, self._plan, limits)
-            request = exchange.run("POST", self._plan.protocol.cancelled_at(response_id))
+            request = exchange.run("POST", cancelled_at(response_id))
             await asyncio.wait([task := asyncio.create_task(request)], timeout=_CANCEL_SECONDS)
             if task.cancel() or task.result().transport in ("lost", "http_error", "not_sent"):
                 warn("background_job_not_cancelled")

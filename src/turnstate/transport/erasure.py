@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from turnstate.errors import NotErased, UsageError
 from turnstate.journal.records import OpenedOnServer
-from turnstate.protocols import PROTOCOLS
+from turnstate.protocols.responses import cancelled_at, stored_at
 from turnstate.protocols.server_state import WAYS
 from turnstate.transport.connection import Connection
 
@@ -69,15 +69,14 @@ async def _erase_through_any(connections: Sequence[Connection], held: OpenedOnSe
 
 
 async def _erase(connection: Connection, held: OpenedOnServer) -> bool:
-    responses = PROTOCOLS["responses"]
     if held.kind == "conversation":
         path = f"{WAYS['conversation'].opened_at}/{quote(held.id, safe='')}"
         await _erase_items(connection, path)  # They would outlive it.
         return await _delete(connection, path)
     if held.kind == "job":
         # A crash may have left it at work. One that has ended may answer with an error.
-        await connection.fetch("POST", responses.cancelled_at(held.id))
-    return await _delete(connection, responses.stored_at(held.id))
+        await connection.fetch("POST", cancelled_at(held.id))
+    return await _delete(connection, stored_at(held.id))
 
 
 async def _erase_items(connection: Connection, path: str) -> None:

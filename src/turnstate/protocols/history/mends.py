@@ -27,7 +27,7 @@ _LONGEST_TEXT = 2000
 class Mend:
     says: str
     """What was done, for people."""
-    change: Callable[[Items, Protocol], Items]
+    change: Callable[[Items, Protocol], Items] = lambda items, _: items
     """From the items of one entry of a transcript to those that are sent in their place."""
 
 
@@ -128,10 +128,6 @@ def cut_values(data: JSON) -> JSON:
     return _cut(data) if isinstance(data, str) else data
 
 
-def _unchanged(items: Items, _: Protocol) -> Items:
-    return items
-
-
 def without_refused(items: Items) -> Items:
     """Leave out the user's words and media that no turn of the model's has followed."""
     turns = (place + 1 for place, item in enumerate(items) if item.get("role") == "assistant")
@@ -157,7 +153,7 @@ MENDS: dict[MendName, Mend] = {
     "drop_reasoning": Mend("earlier reasoning was left out", _drop_reasoning),
     "retell_server_work": Mend("the work of server tools was put as text", _retell_server_work),
     # It is about neighbours, so the `Normaliser` does it.
-    "alternate_roles": Mend("short turns were added so that roles alternate", _unchanged),
+    "alternate_roles": Mend("short turns were added so that roles alternate"),
     "drop_images": Mend("images were left out", _of_each(partial(_without_media, shapes.IMAGES))),
     "drop_pdfs": Mend("PDFs were left out", _of_each(partial(_without_media, shapes.PDFS))),
     "drop_media": Mend(
@@ -169,5 +165,5 @@ MENDS: dict[MendName, Mend] = {
         _of_each(partial(shapes.with_texts, change=_cut)),
     ),
     # It must know what became of each call, so the view does it.
-    "drop_refused": Mend("a message that was refused was left out", _unchanged),
+    "drop_refused": Mend("a message that was refused was left out"),
 }

@@ -112,8 +112,7 @@ class Normaliser:
             return given
         self._uses[given] += 1
         if self._uses[given] > 1 or (is_picky and _ILLEGAL.search(given)):
-            # Mistral takes only nine letters and digits.
-            self._sent_as[given] = _digest(f"{given} {self._uses[given]}")[:9]
+            self._sent_as[given] = plain_id(f"{given} {self._uses[given]}")
         return self._known_id(given)
 
     def _known_id(self, given: JSON) -> JSON:
@@ -146,8 +145,9 @@ def _with_type(image: Object, real: str) -> Object:
     return image | {"image_url": holder | {"url": url} if holder else url}
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def plain_id(seed: str) -> str:
+    """Return a call's id that every server takes: Mistral wants nine letters and digits."""
+    return hashlib.sha256(seed.encode()).hexdigest()[:9]
 
 
 def with_cache_mark(history: Sequence[JSON]) -> Sequence[JSON]:

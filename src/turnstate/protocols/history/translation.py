@@ -1,12 +1,12 @@
 """Put a turn into the words of a model that did not write it."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from turnstate.protocols.base import Protocol, ToolResult
 from turnstate.protocols.history.messages import read_history
+from turnstate.protocols.history.normalising import plain_id
 from turnstate.protocols.history.shapes import (
     IMAGES,
     PDFS,
@@ -51,9 +51,8 @@ class Origin:
 
 
 def as_plain_call(call_id: str, name: str, arguments: JSON) -> WireCall:
-    """Return a call with an id that every server takes: Mistral wants nine letters and digits."""
-    digest = hashlib.sha256(call_id.encode()).hexdigest()[:9]
-    return function_call(digest, name, arguments if isinstance(arguments, dict) else {})
+    """Return a call with an id and arguments that every server takes."""
+    return function_call(plain_id(call_id), name, arguments if isinstance(arguments, dict) else {})
 
 
 def plain_turn(protocol: Protocol, text: str, calls: Sequence[WireCall]) -> list[JSON]:
