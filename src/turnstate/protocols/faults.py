@@ -2,12 +2,11 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from turnstate.protocols.learnt import Addition
-from turnstate.protocols.values import JSON, clean_text
+from turnstate.protocols.values import JSON, clean_text, json_or_text
 
 STATUSES = (400, 413, 422)
 
@@ -301,9 +300,7 @@ def _delay_in(text: str) -> float | None:
 
 def _with_cause(fault: Fault, raw: JSON) -> Fault:
     """Add what the provider behind OpenRouter said to the fault."""
-    with suppress(ValueError, TypeError, RecursionError):
-        raw = json.loads(raw)
-    cause = _read_fault(raw, None)
+    cause = _read_fault(json_or_text(raw) if isinstance(raw, str) else raw, None)
     return replace(
         fault,
         message=f"{fault.message}: {cause.message}"[:_MESSAGE_LIMIT],

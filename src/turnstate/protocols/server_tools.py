@@ -1,14 +1,12 @@
 """The tools that a server runs by itself: which may change the world, and what they did."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, json_or_text
 
 SERVER_CALLS = {"server_tool_use", "mcp_tool_use"}
 """The blocks in which Messages calls them."""
@@ -126,8 +124,7 @@ def _in_items(items: list[Object], client_ids: set[str]) -> Iterator[ServerActio
         has_succeeded = status == "completed" or (status is None and result is not None)
         arguments = item.get("arguments") or item.get("action") or item.get("code")
         if kind == "mcp_call":
-            with suppress(ValueError, TypeError, RecursionError):
-                arguments = json.loads(str(arguments))
+            arguments = json_or_text(arguments) if isinstance(arguments, str) else arguments
         else:
             result = {key: value for key, value in ending.items() if key not in _FRAME}
         yield ServerAction(

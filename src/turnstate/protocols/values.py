@@ -120,6 +120,14 @@ def parse_exactly(text: str) -> JSON:
     return value
 
 
+def json_or_text(text: str) -> JSON:
+    """Parse a text that may be JSON, and return any other as it is."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
 def without(original: Object, *fields: str) -> Object:
     return {key: value for key, value in original.items() if key not in fields}
 

@@ -1,7 +1,6 @@
 """One HTTP exchange. It always ends in a reply, which names a failure's cause and a remedy."""
 
 import asyncio
-import json
 import math
 import re
 import ssl
@@ -19,7 +18,7 @@ from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault, read_fault
 from turnstate.protocols.receiver import Receiver
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.values import Object
+from turnstate.protocols.values import Object, json_or_text
 from turnstate.run.limits import Limits
 from turnstate.run.plan import Plan
 from turnstate.support.credentials import in_fields, in_request
@@ -167,13 +166,9 @@ class Exchange:
 
 def _error_body(response: httpx2.Response) -> object:
     try:
-        text = response.text
+        return json_or_text(response.text)
     except httpx2.ResponseNotRead:
         return None
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
 
 
 def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Reply:

@@ -14,7 +14,7 @@ from mcp.types.methods import validate_server_result
 
 from turnstate.errors import ReportedError, UsageError
 from turnstate.protocols.media import Media
-from turnstate.protocols.values import wellformed
+from turnstate.protocols.values import json_or_text, wellformed
 from turnstate.support.credentials import Secrets
 from turnstate.tools.declare import Context, ToolOptions
 from turnstate.tools.results import Noted
@@ -134,10 +134,7 @@ def _says_more(text: str, data: Any) -> bool:
         # Servers wrap a value that is no object like this, and send a text for each item of a list.
         inner = data["result"]
         same += [inner, *(inner if isinstance(inner, list) else ())]
-    with suppress(ValueError, RecursionError):
-        if json.loads(text) in same:
-            return False
-    return bool(text.strip()) and text not in same
+    return bool(text.strip()) and text not in same and json_or_text(text) not in same
 
 
 def _part(block: types.ContentBlock) -> str | Media:
