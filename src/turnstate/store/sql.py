@@ -211,18 +211,21 @@ class SqlStore(Store):
     async def find(self, query: Query) -> list[RunSummary]:
         return await self._run(listing.find, query, writes=False)
 
+    async def _delete(self, work: Callable[..., T], *arguments: Any) -> T:
+        deleted: set[str] = set()
+
+        def marked(execute: Execute) -> T:
+            self._process.database.note_deletion(execute)
+            return work(execute, *arguments, deleted)
+
+        return await self._run(marked)
+
     async def delete(self, run_id: str, *, force: bool) -> bool:
-        database, deleted = self._process.database, set[str]()
-
-        def remove(execute: Execute) -> bool:
-            database.note_deletion(execute)
-            return deletion.delete_run(execute, run_id, force, deleted)
-
-        if is_deleted := await self._run(remove):
+        if is_deleted := await self._delete(deletion.delete_run, run_id, force):
             self._process.cache.clear()
             self._process.watcher.note_change()
             with logged("deleted_rows_not_scrubbed", StoreError):
-                await database.empty_log()
+                await self._process.database.empty_log()
         return is_deleted
 
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
@@ -240,15 +243,8 @@ class SqlStore(Store):
         gone: Collection[OpenedOnServer],
         idle_since: float | None = None,
     ) -> list[OpenedOnServer]:
-        deleted: set[str] = set()
-
-        def erase(execute: Execute) -> list[OpenedOnServer]:
-            self._process.database.note_deletion(execute)
-            return deletion.delete_conversation(
-                execute, conversation, force, gone, idle_since, deleted
-            )
-
-        if not (left := await self._run(erase)):
+        erase = deletion.delete_conversation
+        if not (left := await self._delete(erase, conversation, force, gone, idle_since)):
             self._process.cache.clear()
         return left
 
