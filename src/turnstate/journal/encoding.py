@@ -60,9 +60,9 @@ def encode(records: Sequence[Record]) -> str:
 def _without_repeats(record: Record) -> Object | None:
     match record:
         case Replied(reply=reply):
-            return shared(record, reply.text, reply.items)
+            return dict(_Sharer(reply.text, reply.items).shared(record))
         case CallOpened(asked=WireCall()) | Summarised():
-            return shared(record)
+            return dict(_Sharer().shared(record))
     return None
 
 
@@ -136,7 +136,13 @@ def decode_entry(text: str) -> Entry:
 
 
 class _Sharer:
-    def __init__(self, whole_text: str, items: list[JSON] | None) -> None:
+    """Gives one record's data, with references in place of repeats.
+
+    `whole_text` is a string of the record, of which later ones may be parts. `items` are the items
+    of the record's reply.
+    """
+
+    def __init__(self, whole_text: str = "", items: list[JSON] | None = None) -> None:
         self._items, self._has_passed_items = items, False
         self._count = 0
         self._references: dict[str, str] = {}
@@ -199,15 +205,6 @@ class _Sharer:
                 return None
         self._position = start + len(text)
         return f"{self._references[whole]}:{start}:{self._position}"
-
-
-def shared(record: object, whole_text: str = "", items: list[JSON] | None = None) -> Object:
-    """Return the record's data, with references in place of repeats.
-
-    `whole_text` is a string of the record, of which later ones may be parts. `items` are the items
-    of the record's reply.
-    """
-    return dict(_Sharer(whole_text, items).shared(record))
 
 
 def unshared(data: Object) -> Object:

@@ -86,7 +86,7 @@ class _Loop:
 
     def close_if_idle(self) -> None:
         # Some libraries leave a loop of their own running, and then no other can run.
-        if not (self._thread or self._loop.is_running() or _is_loop_running()):
+        if not (self._thread or self._loop.is_running() or asyncio._get_running_loop()):
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
 
@@ -131,20 +131,12 @@ _background: set[concurrent.futures.Future[Any]] = set()
 atexit.register(lambda: _own.get().close_idle())
 
 
-def _is_loop_running() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
 def run_blocking(work: Work[T]) -> T:
     """Run the work on the caller's thread or, if a loop is running there, on one beside it.
 
     Ctrl-C cancels the work, waits for it to wind down, and is then raised again.
     """
-    if _is_loop_running():
+    if asyncio._get_running_loop():
         return _beside.get().of_this_thread().run_beside(work)
     return _own.get().of_this_thread().run_here(work)
 
