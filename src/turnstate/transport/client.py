@@ -7,7 +7,7 @@ from dataclasses import replace
 from turnstate.journal.records import OpenedOnServer, ServerObjectKind
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault
-from turnstate.protocols.reply import PromptFit, Reply, WireCall
+from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.responses import cancelled_at, stored_at
 from turnstate.protocols.values import JSON, Object, elements_as_json, without
 from turnstate.run.effects import Retrieve
@@ -58,18 +58,23 @@ class ModelClient:
         on_opened: Callable[[OpenedOnServer], Awaitable[None]],
     ) -> Reply:
         """Ask the model for a reply. `is_whole` says that the body holds all of the history."""
-        reader = self._plan.protocol.reader(id_prefix)
+        connection, plan = self._connection, self._plan
+        if isinstance(connection, CannotSend):
+            return not_sent(str(connection), connection.remedy)
+        reader = plan.protocol.reader(id_prefix)
         reader.on_closed_call, reader.on_response_id = on_closed_call, on_response_id
         self._is_retrieval, self._longest_wait = False, longest_wait
-        way = self._plan.requests.way
-        if way and way.opened_at and is_whole and (opened := await self._open(way.opened_at)):
-            await on_opened(self.on_server(opened, "conversation"))
-            body = way.shorten(body, opened, 0)
-        reply = await self._request(
-            reader, "POST", self._plan.protocol.path, self._encoded(body, past)
-        )
+        way = plan.requests.way
+        if way and way.opened_at and is_whole and (held := await _open(connection, way.opened_at)):
+            await on_opened(self.on_server(held, "conversation"))
+            body = way.shorten(body, held, 0)
+        sent = self._encoder.encode(body, past) if connection.takes_bytes else body
+        reply = await self._request(reader, "POST", plan.protocol.path, sent)
         reply.conversation = body.get(way.field) if way and way.opened_at else None
-        reply.prompt_fit = await self._prompt_fit(body, reply)
+        if connection.prompt_fit and reply.transport == "complete" and reply.usage:
+            reply.prompt_fit = await connection.prompt_fit(
+                plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
+            )
         return reply
 
     def on_server(self, object_id: str, kind: ServerObjectKind) -> OpenedOnServer:
@@ -77,27 +82,6 @@ class ModelClient:
         connection = self._connection
         assert isinstance(connection, Connection)
         return OpenedOnServer(object_id, connection.public_url, kind, connection.account)
-
-    async def _prompt_fit(self, body: Object, reply: Reply) -> PromptFit | None:
-        connection, plan = self._connection, self._plan
-        if not (isinstance(connection, Connection) and connection.prompt_fit):
-            return None
-        if reply.transport != "complete" or reply.usage is None:
-            return None
-        return await connection.prompt_fit(
-            plan.protocol.name, body, reply.usage, plan.limits.stall_seconds
-        )
-
-    def _encoded(self, body: Object, past: Callable[[], Encoded]) -> Object | bytes:
-        takes_bytes = isinstance(self._connection, Connection) and self._connection.takes_bytes
-        return self._encoder.encode(body, past) if takes_bytes else body
-
-    async def _open(self, path: str) -> str | None:
-        """Make an object for the conversation. Without one, the request still has all of it."""
-        if isinstance(self._connection, Connection):
-            with logged("conversation_not_opened", Exception):
-                return str((await self._connection.ask("POST", path, {}))["id"])
-        return None
 
     async def retrieve(self, effect: Retrieve) -> Reply:
         protocol, earlier = self._plan.protocol, effect.resume_from
@@ -165,6 +149,13 @@ class ModelClient:
         if self._price and reply.usage:
             reply.usage = replace(reply.usage, cost=self._price(reply.usage))
         return reply
+
+
+async def _open(connection: Connection, path: str) -> str | None:
+    """Make an object for the conversation. Without one, the request still has all of it."""
+    with logged("conversation_not_opened", Exception):
+        return str((await connection.ask("POST", path, {}))["id"])
+    return None
 
 
 def _as_retrieval(reply: Reply) -> Reply:
