@@ -24,7 +24,7 @@ from turnstate.protocols.history.shapes import (
 from turnstate.protocols.messages import PASSIVE_BLOCKS
 from turnstate.protocols.responses import CALL_ITEMS, PASSIVE_ITEMS, SERVER_ITEMS, arguments_of
 from turnstate.protocols.server_tools import SERVER_CALLS
-from turnstate.protocols.values import JSON, Object, without
+from turnstate.protocols.values import JSON, Object, fields_in, without
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PARTS_WITHOUT_CALLS = {
@@ -88,18 +88,6 @@ def _has_calls(key: str, value: JSON) -> bool:
         if isinstance(each, dict) and is_call(each):
             return True
     return False
-
-
-def fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
-    """Yield a value and all inside it, each with its key. A list's elements have none."""
-    unseen = [(key, value)]
-    while unseen:
-        key, value = unseen.pop()
-        yield key, value
-        if isinstance(value, list):
-            unseen += (("", each) for each in value)
-        elif isinstance(value, dict):
-            unseen += value.items()
 
 
 def is_call(fields: Object) -> bool:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from turnstate.auditing.items import ARGUMENT_KEYS, fields_in, in_protocol_shape, read_objects
-from turnstate.protocols.values import JSON, Object
+from turnstate.auditing.items import ARGUMENT_KEYS, in_protocol_shape, read_objects
+from turnstate.protocols.values import JSON, Object, fields_in
 
 _WORD = re.compile(r"[\w.:/-]+")
 _NAMING_KEY = re.compile(r"(?i)(name|tool|function|action|recipient|method)$")

@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic_core import to_json
@@ -70,6 +71,18 @@ def is_deeper_than(value: JSON, limit: int) -> bool:
             if isinstance(child, dict | list)
         ]
     return bool(level)
+
+
+def fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
+    """Yield a value and all inside it, each with its key. A list's elements have none."""
+    unseen = [(key, value)]
+    while unseen:
+        key, value = unseen.pop()
+        yield key, value
+        if isinstance(value, list):
+            unseen += (("", each) for each in value)
+        elif isinstance(value, dict):
+            unseen += value.items()
 
 
 def clean_text(text: str, errors: str = "replace") -> str:

@@ -7,7 +7,7 @@ from itertools import cycle, pairwise, takewhile
 from turnstate.protocols.base import from_path
 from turnstate.protocols.history.shapes import IMAGES
 from turnstate.protocols.media import ImageLimit, image_type
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import Object, fields_in
 
 Objections = Iterator[tuple[int, str]]
 """Each with its HTTP status."""
@@ -95,16 +95,9 @@ def _alternating(body: Object) -> Objections:
         yield 400, "Conversation roles must alternate user/assistant/user/assistant/..."
 
 
-def _objects_in(data: JSON) -> Iterator[Object]:
-    if isinstance(data, dict):
-        yield data
-        data = list(data.values())
-    for each in data if isinstance(data, list) else ():
-        yield from _objects_in(each)
-
-
 def _history_in(body: Object) -> Iterator[Object]:
-    return _objects_in(body.get("messages") or body.get("input"))
+    history = body.get("messages") or body.get("input")
+    return (value for _, value in fields_in("", history) if isinstance(value, dict))
 
 
 def _text_only(body: Object) -> Objections:
