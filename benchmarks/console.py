@@ -46,7 +46,7 @@ def _fill(path: Path) -> None:
                 char(10) || 'user' || char(9) || 'u-' || (n % 1000) || char(10), 0
             FROM numbers, turnstate_runs WHERE id = 'r';
             INSERT INTO turnstate_labels
-            SELECT 'c-' || n, 'user', 'u-' || (n % 1000), n FROM numbers;
+            SELECT 'c-' || n, 'user', 'u-' || (n % 1000), n, FALSE FROM numbers;
             INSERT INTO turnstate_records SELECT 'r-' || n, position, records
             FROM numbers, turnstate_records WHERE run_id = 'r';
             """

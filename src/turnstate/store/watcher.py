@@ -23,6 +23,8 @@ class Watcher:
         self._changed = threading.Condition()
         self._due: set[str] = set()
         """The conversations to look at now, without waiting for the next tick."""
+        self._told: dict[str, list[Any]] = {}
+        """By conversation, the rows that its waiters have been told of."""
         self._is_running = False
 
     def until(
@@ -49,35 +51,34 @@ class Watcher:
 
     def _run(self) -> None:
         next_tick = time.monotonic() + TICK_SECONDS
-        told: dict[str, list[Any]] = {}
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._due, next_tick - time.monotonic())
                 due, self._due = self._due, set()
-                for conversation in due:
-                    # It may have a new waiter, which has been told nothing yet.
-                    told.pop(conversation, None)
-                if is_tick := time.monotonic() >= next_tick:
-                    next_tick = time.monotonic() + TICK_SECONDS
-                    due = set(self._waiters.waited_for())
-                    if not due:
-                        self._is_running = False
-                        return
-            found = self._look(due, told, is_tick=is_tick)
-            told = found if is_tick else told
+                is_tick = time.monotonic() >= next_tick
+                if is_tick and not self._waiters.waited_for():
+                    self._is_running, self._told = False, {}
+                    return
+            if due:
+                self._look(due, is_tick=False)
+            if is_tick:
+                next_tick = time.monotonic() + TICK_SECONDS
+                self._look(self._waiters.waited_for(), is_tick=True)
 
-    def _look(
-        self, conversations: Collection[str], told: dict[str, list[Any]], *, is_tick: bool
-    ) -> dict[str, list[Any]]:
-        """Tell the waiters of each conversation whose rows have changed since they were told."""
+    def _look(self, conversations: Collection[str], *, is_tick: bool) -> None:
+        """Tell the waiters how their conversations stand. A tick tells only what has changed."""
         try:
             found = listing.activity_rows(self._database.glance, conversations)
         except StoreError:
+            self._told = {}
             # Each waiter then asks the store itself, and so waits for it or gets the error.
             for conversation in conversations if is_tick else ():
                 self._waiters.tell(conversation, Activities(), to_all=True)
-            return {}
+            return
         for conversation, rows in found.items():
-            if rows != told.get(conversation):
+            if not is_tick or rows != self._told.get(conversation):
                 self._waiters.tell(conversation, listing.activities_in(rows))
-        return found
+        if is_tick:
+            self._told = found
+        else:
+            self._told.update(found)
