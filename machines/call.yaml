@@ -19,6 +19,11 @@ states:
     doc: The hooks are being asked about it.
     on_enter: ask_hooks
     triggers: [passed, blocked, withheld, stop, recover]
+  quoting:
+    kind: working
+    doc: The tool's `confirm` function is being asked what the call would do.
+    on_enter: ask_for_quote
+    triggers: [quoted, declined, withheld, stop, recover]
   claiming:
     kind: working
     doc: Another run is at work on its business key, and it waits for what comes of that.
@@ -47,7 +52,12 @@ states:
     kind: waiting
     doc: A person must allow or deny it.
     on_enter: note_ruling
-    triggers: [approve, edit, deny, supersede, start, stop]
+    triggers: [approve, edit, deny, expired, supersede, start, stop]
+  awaiting_confirmation:
+    kind: waiting
+    doc: The user must say yes to its quote.
+    on_enter: [note_ruling, note_quote]
+    triggers: [confirm, edit, deny, expired, supersede, start, stop]
   awaiting_result:
     kind: waiting
     doc: The tool has started something, and its result will come from outside.
@@ -84,16 +94,20 @@ transitions:
   - {source: requested, trigger: vet, conditions: has_twin, dest: queued}  # Nobody is asked twice.
   # An earlier call may yet supply what a rule lacks, so such a call is judged when its turn comes.
   - {source: requested, trigger: vet, conditions: needs_approval,
-     unless: [awaits_hooks, breaks_a_rule], dest: awaiting_approval}
+     unless: [awaits_hooks, breaks_a_rule, needs_consent], dest: awaiting_approval}
   - {source: requested, trigger: vet, dest: queued}
 
   # Nobody is asked about a call that could not start anyway.
-  - {source: awaiting_approval, trigger: start, conditions: verdict_is_final, unless: task_allows,
-     dest: forbidden}
+  - {source: &asking [awaiting_approval, awaiting_confirmation], trigger: start,
+     conditions: verdict_is_final, unless: task_allows, dest: forbidden}
+  # One question covers all the calls of a response. Each is quoted again when its turn comes.
+  - {source: queued, trigger: start, conditions: [joins_question, awaits_hooks], dest: screening}
+  - {source: queued, trigger: start, conditions: [joins_question, awaits_quote], dest: quoting}
+  - {source: queued, trigger: start, conditions: joins_question, dest: awaiting_confirmation}
   # `start` is offered to each of these calls after every event. The first rows keep the order:
   # a write, or a read that moves the task or sets a fact, waits until every call before it has
   # ended. Calls of one tool whose results come from outside may wait side by side.
-  - {source: &unstarted [queued, awaiting_approval], trigger: start,
+  - {source: &unstarted [queued, awaiting_approval, awaiting_confirmation], trigger: start,
      conditions: write_must_wait, dest: null}
   - {source: *unstarted, trigger: start, conditions: moves_task, unless: earlier_calls_ended,
      dest: null}
@@ -104,11 +118,14 @@ transitions:
   - {source: queued, trigger: start, conditions: awaits_hooks, dest: screening}
   - {source: queued, trigger: start, conditions: is_repeat, dest: null, after: take_receipt}
   - {source: queued, trigger: start, unless: task_allows, dest: forbidden}
-  - {source: awaiting_approval, trigger: start, dest: null, after: note_ruling}
+  - {source: *asking, trigger: start, dest: null, after: note_ruling}
   - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
   - {source: queued, trigger: start, conditions: key_is_contested, dest: null, after: refuse_key}
   - {source: queued, trigger: start, conditions: [key_is_busy, may_wait_for_key], dest: claiming}
   - {source: queued, trigger: start, conditions: key_is_busy, dest: null, after: refuse_key}
+  # The user comes first, so that nobody approves what the user does not want.
+  - {source: queued, trigger: start, conditions: awaits_quote, dest: quoting}
+  - {source: queued, trigger: start, conditions: lacks_consent, dest: awaiting_confirmation}
   - {source: queued, trigger: start, conditions: needs_approval, unless: was_approved,
      dest: awaiting_approval}
   - {source: queued, trigger: start, conditions: runs_on_server, dest: handed_over}
@@ -117,13 +134,17 @@ transitions:
   - {source: queued, trigger: start, dest: running, after: note_ruling}
   - {source: *unstarted, trigger: stop, dest: skipped}
 
+  - {source: awaiting_approval, trigger: approve, conditions: others_must_agree, dest: null}
   - {source: awaiting_approval, trigger: [approve, edit], dest: queued}
-  - {source: awaiting_approval, trigger: [deny, supersede], dest: denied}
+  - {source: awaiting_confirmation, trigger: [confirm, edit], dest: queued}
+  - {source: *asking, trigger: [deny, expired, supersede], dest: denied}
 
-  - {source: screening, trigger: recover, conditions: came_to_stop, dest: skipped}
+  - {source: [screening, quoting], trigger: recover, conditions: came_to_stop, dest: skipped}
   - {source: screening, trigger: [passed, recover], dest: queued}
   - {source: screening, trigger: blocked, dest: blocked}
-  - {source: screening, trigger: [withheld, stop], dest: skipped}
+  - {source: quoting, trigger: [quoted, recover], dest: queued}
+  - {source: quoting, trigger: declined, dest: failed}
+  - {source: [screening, quoting], trigger: [withheld, stop], dest: skipped}
 
   - {source: [requested, queued], trigger: taken, dest: repeated}
   - {source: [queued, claiming], trigger: in_doubt, dest: contested}
@@ -224,8 +245,20 @@ promises:
     source: awaiting_approval
     dest: [running, handed_over]
     needs: [approve, edit]
+  - says: No call starts without the user's yes to its quote, if it needs one.
+    source: queued
+    dest: [running, handed_over]
+    needs: not lacks_consent
+  - says: The quote that is compared with the yes is the one that holds as the call starts.
+    source: queued
+    dest: [running, handed_over]
+    needs: not awaits_quote
+  - says: A call that waits for the user's yes goes on only with it, or to be quoted anew.
+    source: awaiting_confirmation
+    dest: [running, handed_over]
+    needs: [confirm, edit]
   - says: No call starts unless the hooks have passed it, with the arguments that it has then.
-    source: [requested, awaiting_approval]
+    source: [requested, awaiting_approval, awaiting_confirmation]
     dest: [running, handed_over]
     needs: not awaits_hooks
   - says: An edited call is put to the task machine again.

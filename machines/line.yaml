@@ -18,6 +18,10 @@ states:
     kind: waiting
     doc: It is stored, and has told the runs ahead of it to stop.
     triggers: [look, fail]
+  declining:
+    kind: waiting
+    doc: It is stored, and has declined the calls that the run ahead asked the user about.
+    triggers: [look, fail]
   at_front: {kind: final, accepting: true, doc: Every run ahead has ended. Its own run begins.}
   taken_in: {kind: final, doc: Another run has taken the message in.}
   withdrawn: {kind: final, doc: "The message was not accepted, and is in no history."}
@@ -28,7 +32,27 @@ states:
 transitions:
   # A prompt that a hook has blocked is about to end, and so waits for nothing.
   - {source: sent, trigger: look, conditions: prompt_was_blocked, dest: in_line}
-  - {source: [sent, in_line, replacing], trigger: look, conditions: line_is_clear, dest: at_front}
+  - {source: &unbegun [sent, in_line, replacing, declining], trigger: look,
+     conditions: line_is_clear, dest: at_front}
+
+  # While the front asks the user for a yes, the next message is the answer, whatever its if_busy.
+  - {source: sent, trigger: look, conditions: front_asks_user,
+     unless: [front_is_anothers, has_messages_ahead], dest: in_line, after: note_question}
+  - {source: sent, trigger: look, conditions: front_asks_user,
+     unless: [front_is_anothers, rejects, replaces], dest: in_line, after: note_question}
+  - {source: sent, trigger: look, conditions: [front_asks_user, rejects, line_is_abandoned],
+     unless: front_is_anothers, dest: in_line, after: note_question}
+  - {source: in_line, trigger: look, conditions: [question_is_open, next_is_interrupted],
+     dest: null, after: adopt_next}
+  - {source: in_line, trigger: look, conditions: [question_is_open, has_messages_ahead],
+     dest: null, after: wait}
+  - {source: in_line, trigger: look, conditions: [question_is_open, may_answer], unless: is_judged,
+     dest: null, after: judge}
+  - {source: in_line, trigger: look, conditions: [question_is_open, may_answer, says_yes],
+     dest: null, after: confirm}
+  - {source: [in_line, declining], trigger: look, conditions: question_is_open,
+     unless: [front_is_in_doubt, front_awaits_write, front_is_anothers], dest: declining,
+     after: supersede}
 
   - {source: sent, trigger: look, conditions: [steers, front_takes_it_in], dest: in_line,
      after: post}
@@ -56,22 +80,24 @@ transitions:
      dest: left, after: refuse}
   - {source: in_line, trigger: look, conditions: is_held_up, dest: withdrawn, after: refuse}
   # It has stopped others, so an error would not mean that nothing has changed.
-  - {source: replacing, trigger: look, conditions: is_held_up, dest: left}
+  - {source: [replacing, declining], trigger: look, conditions: is_held_up, dest: left}
 
   - {source: in_line, trigger: look, conditions: [steers, front_is_interrupted, front_takes_it_in],
      dest: null, after: [post, adopt]}
   - {source: in_line, trigger: look, conditions: [steers, front_takes_it_in], dest: null,
      after: [post, wait]}
-  - {source: in_line, trigger: look, conditions: front_is_interrupted, dest: null, after: adopt}
-  - {source: in_line, trigger: look, dest: null, after: wait}
+  - {source: [in_line, declining], trigger: look, conditions: front_is_interrupted, dest: null,
+     after: adopt}
+  - {source: [in_line, declining], trigger: look, dest: null, after: wait}
   - {source: replacing, trigger: look, conditions: front_is_interrupted, dest: null,
      after: [stop, adopt]}
   - {source: replacing, trigger: look, dest: null, after: [stop, wait]}
 
   - {source: in_line, trigger: heard, dest: taken_in}
   # Its owner has met an error. A sender who hears of that will send the message again.
-  - {source: [in_line, replacing], trigger: fail, conditions: sender_waits, dest: withdrawn}
-  - {source: [in_line, replacing], trigger: fail, dest: left}
+  - {source: &stored [in_line, replacing, declining], trigger: fail, conditions: sender_waits,
+     dest: withdrawn}
+  - {source: *stored, trigger: fail, dest: left}
 
 # A promise with `action` is about the paths whose first row has one of those actions.
 promises:
@@ -79,27 +105,37 @@ promises:
     dest: at_front
     needs: line_is_clear
   - says: No message passes a write in doubt.
-    source: [sent, in_line, replacing]
+    source: *unbegun
     action: supersede
-    dest: &anywhere [in_line, replacing, at_front, taken_in, withdrawn, left]
+    dest: &anywhere [in_line, replacing, declining, at_front, taken_in, withdrawn, left]
     needs: not front_is_in_doubt
   - says: No message ends the wait for a write's result.
-    source: [sent, in_line, replacing]
+    source: *unbegun
     action: supersede
     dest: *anywhere
     needs: not front_awaits_write
   - says: No message denies the calls of another agent's run.
-    source: [sent, in_line, replacing]
+    source: *unbegun
     action: supersede
     dest: *anywhere
     needs: not front_is_anothers
   - says: A refused message has changed nothing. It has stopped no run, and denied no call.
-    source: [sent, in_line, replacing]
+    source: *unbegun
     action: [stop, supersede]
     dest: withdrawn
     needs: fail
   - says: A message is left only with a run that owes all that its own would.
-    source: [sent, in_line, replacing]
+    source: *unbegun
     action: post
     dest: *anywhere
     needs: front_takes_it_in
+  - says: A yes counts only from the user who was asked, and only after the question was put.
+    source: *unbegun
+    action: confirm
+    dest: *anywhere
+    needs: may_answer
+  - says: No message confirms a call unless it says yes.
+    source: *unbegun
+    action: confirm
+    dest: *anywhere
+    needs: says_yes

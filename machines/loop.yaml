@@ -79,6 +79,12 @@ states:
     doc: A person must allow or deny a call.
     triggers: [resume, supersede, cancel, deadline]
     entered_by: calls_settled
+  awaiting_confirmation:
+    kind: waiting
+    doc: The user has been told what the calls would do, and must say yes.
+    on_enter: tell_user
+    triggers: [resume, supersede, cancel, deadline]
+    entered_by: calls_settled
   awaiting_result:
     kind: waiting
     doc: A call's result will come from outside.
@@ -90,8 +96,8 @@ states:
     triggers: [resume, cancel, deadline]
     entered_by: [calls_settled, checks_passed, checks_failed]
   completed: {kind: final, accepting: true, doc: The answer passed every check.,
-              entered_by: checks_passed}
-  awaiting_user: {kind: final, entered_by: checks_failed,
+              entered_by: checks_passed, on_enter: tell_user}
+  awaiting_user: {kind: final, entered_by: checks_failed, on_enter: tell_user,
                   doc: "The answer is sound, but the task is not done. It is the user's turn."}
   rejected: {kind: final, doc: Whole answers kept failing the checks.}
   blocked: {kind: final, doc: A hook stopped the prompt or the answer.}
@@ -272,6 +278,9 @@ transitions:
      after: return_results, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: ran_out_of_time, dest: exhausted,
      after: return_results, why: *out_of_time, sealed: true}
+  # Any answer but a yes ends the run, which must not cut the wait for a result short.
+  - {source: pending_tool, trigger: calls_settled, conditions: awaits_confirmation,
+     unless: awaits_result, dest: awaiting_confirmation, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_approval,
      dest: awaiting_approval, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_result,
@@ -286,17 +295,22 @@ transitions:
   - {source: pending_tool, trigger: calls_settled, dest: ready, after: return_results,
      sealed: true}
 
-  - {source: &awaiting [awaiting_approval, awaiting_result], trigger: resume,
+  - {source: &awaiting [awaiting_approval, awaiting_confirmation, awaiting_result], trigger: resume,
      unless: resume_brought_news, dest: null, sealed: true}
   - {source: *awaiting, trigger: resume, dest: pending_tool, sealed: true}
   # `supersede`: a new run goes on with the conversation, without the approvals.
   - {source: awaiting_approval, trigger: supersede, unless: [has_inner_runs, awaits_result],
      dest: cancelled, after: [supersede_calls, stop_calls, return_results], sealed: true,
      why: The conversation went on without the approval.}
+  - {source: awaiting_confirmation, trigger: supersede, unless: has_inner_runs, dest: cancelled,
+     after: [supersede_calls, stop_calls, return_results], sealed: true,
+     why: "The user's next message was no yes, so the calls were declined."}
   - {source: *awaiting, trigger: supersede, dest: pending_tool,
      after: [supersede_calls, stop_calls], sealed: true}
   - {source: awaiting_approval, trigger: cancel, unless: [has_inner_runs, awaits_result],
      dest: cancelled, after: [stop_calls, return_results], sealed: true}
+  - {source: awaiting_confirmation, trigger: cancel, unless: has_inner_runs, dest: cancelled,
+     after: [stop_calls, return_results], sealed: true}
   # Inner runs end first, so that a crash cannot leave one waiting under a run that has ended.
   - {source: *awaiting, trigger: [cancel, deadline], dest: pending_tool, after: stop_calls,
      sealed: true}

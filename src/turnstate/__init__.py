@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from turnstate.agent import Agent
     from turnstate.auditing.audit import Audit, Finding, audit
     from turnstate.conversations import Conversations
-    from turnstate.journal.call_events import HookVerdict
+    from turnstate.journal.call_events import CallDecision, HookVerdict
     from turnstate.journal.ledger import Receipt
     from turnstate.journal.records import Transition
     from turnstate.journal.task_records import BrokenRule, TaskMoved
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from turnstate.reporting import report, write_report
     from turnstate.run.answer.acceptance import Answer, receipt
     from turnstate.run.call import Call
+    from turnstate.run.consent import Consent
     from turnstate.run.limits import Limits
     from turnstate.run.machines import load_machine
     from turnstate.run.plan import drop_results, summarise
@@ -70,11 +71,13 @@ __all__ = [
     "Blocked",
     "BrokenRule",
     "Call",
+    "CallDecision",
     "CallFinished",
     "CallPreview",
     "CallProgress",
     "CallStarted",
     "CallWaiting",
+    "Consent",
     "Context",
     "Conversation",
     "ConversationBlocked",
@@ -139,7 +142,7 @@ _MODULES = {
     "protocols.history.messages": ("Message", "MessageCall"),
     "journal.ledger": ("Receipt",),
     "journal.records": ("Transition",),
-    "journal.call_events": ("HookVerdict",),
+    "journal.call_events": ("CallDecision", "HookVerdict"),
     "run.plan": ("drop_results", "summarise"),
     "media_files": ("read_media",),
     "model": ("Model",),
@@ -164,6 +167,7 @@ _MODULES = {
     "protocols.server_tools": ("ServerAction",),
     "run.answer.acceptance": ("Answer", "receipt"),
     "run.call": ("Call",),
+    "run.consent": ("Consent",),
     "run.limits": ("Limits",),
     "run.machines": ("load_machine",),
     "runs": ("Runs",),

@@ -236,6 +236,8 @@ class Agent(Generic[T]):
         edit: Edits = None,
         results: Results = None,
         settle: Settlements | None = None,
+        by: str | None = None,
+        role: str | None = None,
         deps: Any = None,
         take_over: bool = False,
     ) -> Outcome[T]:
@@ -245,8 +247,11 @@ class Agent(Generic[T]):
         `edit` approves a call with other arguments. `results` maps the id of a deferred call to its
         result, or to a `ToolError`. `settle` maps the id of a call in doubt to `Applied(result)` or
         `NotApplied()`. To continue the run of an agent with another `name`, pass `take_over=True`.
+
+        `by` says who decides, and `role` as what. Both are kept in `call.decisions`. An approval
+        covers that one role, and all that names none. `role="user"` is the user's yes.
         """
-        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return await self._perform(work, deps)
 
     def resume_sync(
@@ -258,11 +263,13 @@ class Agent(Generic[T]):
         edit: Edits = None,
         results: Results = None,
         settle: Settlements | None = None,
+        by: str | None = None,
+        role: str | None = None,
         deps: Any = None,
         take_over: bool = False,
     ) -> Outcome[T]:
         """`resume`, for code that is not async."""
-        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return run_blocking(partial(self._perform, work, deps))
 
     def resume_stream(
@@ -274,12 +281,14 @@ class Agent(Generic[T]):
         edit: Edits = None,
         results: Results = None,
         settle: Settlements | None = None,
+        by: str | None = None,
+        role: str | None = None,
         deps: Any = None,
         take_over: bool = False,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`resume` as a stream of events. See `stream`."""
-        work = resuming(run_id, approve, deny, settle, take_over, results, edit)
+        work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
     def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:

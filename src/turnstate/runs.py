@@ -1,6 +1,7 @@
 """The runs in a store, for those who only look at them or tidy them up."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from turnstate.run.line import TAKEN_IN
 from turnstate.store.base import Store
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory.store import MemoryStore
-from turnstate.store.queries import checked_query
+from turnstate.store.queries import checked_name, checked_query
 from turnstate.store.summaries import RunSummary
 from turnstate.support.blocking import run_blocking
 
@@ -43,19 +44,22 @@ class Runs:
         agent: str | None = None,
         labels: Mapping[str, str] | None = None,
         conversation: str | None = None,
+        needs: str | None = None,
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[RunSummary]:
         """Return the runs that pass every filter, the newest first.
 
-        `agent` is an agent's name. A run must have been given all of `labels` itself. For the next
-        page, pass the `cursor` of a page's last run as `before`.
+        `agent` is an agent's name. A run must have been given all of `labels` itself. With `needs`,
+        it is the queue of a role: the runs that wait for its decision now. For the next page, pass
+        the `cursor` of a page's last run as `before`.
         """
         filters = state, updated_before, agent, labels, conversation, limit, before
-        return await self._find(*filters)
+        return await self._find(needs, *filters)
 
-    async def _find(self, *filters: Any) -> list[RunSummary]:
-        return await self._store.find(await checked_query(self._store, *filters))
+    async def _find(self, needs: str | None, *filters: Any) -> list[RunSummary]:
+        query = await checked_query(self._store, *filters)
+        return await self._store.find(replace(query, needs=checked_name("needs", needs)))
 
     async def get(self, run_id: str) -> Outcome[Any]:
         """Return the run as it stands, in whatever state. Nothing is started.
@@ -96,12 +100,13 @@ class Runs:
         agent: str | None = None,
         labels: Mapping[str, str] | None = None,
         conversation: str | None = None,
+        needs: str | None = None,
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[RunSummary]:
         """`find`, for code that is not async."""
         filters = state, updated_before, agent, labels, conversation, limit, before
-        return run_blocking(partial(self._find, *filters))
+        return run_blocking(partial(self._find, needs, *filters))
 
     def get_sync(self, run_id: str) -> Outcome[Any]:
         """`get`, for code that is not async."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, TypedDict
 
 import tenacity
@@ -20,6 +21,7 @@ from turnstate.protocols.values import clean_text
 from turnstate.run import machines
 from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.output import output_type
+from turnstate.run.consent import Consent
 from turnstate.run.limits import Limits
 from turnstate.run.plan import DEFAULT_COMPACTION, Plan, Strategy, Summarise, hooks_of
 from turnstate.store.locate import StoreSource, open_store
@@ -91,6 +93,10 @@ class Settings(TypedDict, total=False):
     """Recorded with each run. An agent with another name does not resume that run."""
     deps_for: Callable[[RunSummary], Awaitable[Any]] | None
     """Makes a run's `deps` whenever anyone but its sender carries it on."""
+    consent: Consent | tuple[str, Callable[[str, str], bool | Awaitable[bool]]] | None
+    """For other languages: the closing words of a question, and the function that knows a yes."""
+    now: datetime | None
+    """For tests: the time that rules see as `now`, with its zone."""
     trace_content: bool
     """Put prompts, arguments and results into OpenTelemetry spans."""
 
@@ -167,6 +173,8 @@ def build_runtime(
         compaction=_strategies(settings["compact"], model)
         if "compact" in settings
         else DEFAULT_COMPACTION,
+        consent=_consent(settings.get("consent")),
+        now=_fixed_time(settings.get("now")),
     )
     agent = Runtime(
         lambda plan, _: plan,
@@ -229,6 +237,26 @@ def _backoff(strategy: WaitStrategy | None) -> WaitStrategy | None:
     if strategy is not None and (isinstance(strategy, others) or not callable(strategy)):
         raise UsageError("backoff takes a wait strategy of tenacity, as in wait_fixed(2).")
     return strategy
+
+
+def _consent(given: Any) -> Consent:
+    if given is None:
+        return Consent()
+    closing, is_yes = given if isinstance(given, tuple) and len(given) == 2 else (None, None)
+    if not (isinstance(closing, str) and closing.strip() and callable(is_yes)):
+        raise UsageError(
+            "consent takes Consent(closing, is_yes): the question's last words, and a function of "
+            "the question and the message."
+        )
+    return Consent(clean_text(closing), is_yes)
+
+
+def _fixed_time(now: object) -> float | None:
+    if now is None:
+        return None
+    if not (isinstance(now, datetime) and now.tzinfo):
+        raise UsageError("now takes a datetime with its zone, as in datetime(..., tzinfo=UTC).")
+    return now.timestamp()
 
 
 def _name(name: str | None) -> str | None:

@@ -10,7 +10,9 @@ from turnstate.errors import UsageError
 from turnstate.governance import require_fit, require_no_way_round, require_one_tool_for_a_name
 from turnstate.machine.firing import Machine
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
+from turnstate.run.consent import Consent
 from turnstate.run.plan import DEFAULT_COMPACTION, Plan, Team
+from turnstate.run.policy import with_result_rules
 from turnstate.task.policy import Policy
 from turnstate.tools.base import Tool
 from turnstate.tools.toolbox import Toolbox
@@ -36,7 +38,8 @@ def assembled(first: Runtime, like: Runtime | None) -> Runtime:
         foreign = {task.name for task in policy.tasks} - own if policy else set()
         unowed = foreign - {x.spec.name for x in own_tasks(first)}
         place = replace(plan.team, others_tasks=foreign, unowed_tasks=unowed)
-        plan, box = replace(plan, policy=policy, team=place), agent.toolbox
+        hooks = with_result_rules(plan.hooks, policy)
+        plan, box = replace(plan, policy=policy, team=place, hooks=hooks), agent.toolbox
         mates = [other for other in boxes if other is not box]
         if not (box.sources or is_fitted):
             require_fit(plan, box.local, mates)
@@ -105,6 +108,8 @@ def _under(first: Plan, other: Plan, team: Team) -> Plan:
         agent=first.agent,
         limits=first.limits,
         output=first.output,
+        consent=first.consent if other.consent == Consent() else other.consent,
+        now=first.now,
         done_when=first.done_when,
         hooks=other.hooks.then(first.hooks.all),
         team=replace(team, active_agent=other.agent),

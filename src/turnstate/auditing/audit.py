@@ -16,11 +16,13 @@ from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.spec import is_pattern
 from turnstate.protocols.values import Object
 from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
+from turnstate.task.facts import Dialogue
 from turnstate.task.policy import Governor, Policy, PolicyView, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
@@ -135,9 +137,9 @@ class Auditor:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._governor, self._audit = policy, Governor(policy), Audit()
         self._called: set[str] = set()
-        self._named = {*policy.rules, *policy.informing_tools}.union(
-            *(x.tools for x in policy.tasks)
-        )
+        ruled = {x for _, rule in policy.rules for x in rule.spec.tools if not is_pattern(x)}
+        self._expected = ruled | policy.informing_tools
+        self._named = self._expected.union(*(x.tools for x in policy.tasks))
         self._by_rule = Counter(
             {f"{x.spec.name}.{rule.spec.name}": 0 for x in policy.files for rule in x.rules}
         )
@@ -181,7 +183,7 @@ class Auditor:
         entry = replace(change.entry, tasks=(task, *change.entry.tasks[1:]))
         if conversation.says_effects:
             return entry
-        if not self._policy.always_allows(*entry.names):
+        if not self._policy.always_allows(*entry.names, is_write=False):
             return replace(entry, status="void") if entry.status == "failed" else entry
         return replace(
             entry, effect="read", status="failed" if entry.status == "errored" else entry.status
@@ -206,7 +208,7 @@ class Auditor:
     def _broken_by(self, call: Entry, ledger: Ledger) -> list[BrokenRule]:
         self._audit.calls += 1
         self._called.update(call.names)
-        return PolicyView(self._governor, ledger, call.tasks).judge(call)[1]
+        return PolicyView(self._governor, ledger, call.tasks).judge(call, Dialogue()).broken
 
     def _report(self, found: Finding, is_blind: bool) -> list[Finding]:
         """Add a finding to the list that it belongs in, and return that list."""
@@ -224,7 +226,7 @@ class Auditor:
     def _report_unread(self, conversation: PastConversation, call: UnreadCall) -> None:
         """Report it, unless it is known to be a call of a tool that the files do not care about."""
         informs = not self._policy.informing_tools.isdisjoint(call.names)
-        if call.names and self._policy.always_allows(*call.names) and not informs:
+        if call.names and self._policy.always_allows(*call.names, is_write=True) and not informs:
             return
         # A machine for the whole agent forbids every name that it does not have.
         if call.is_vague and self._named.isdisjoint(call.names):
@@ -234,11 +236,10 @@ class Auditor:
         self._audit.unchecked.append(found)
 
     def result(self) -> Audit:
-        named = {*self._policy.rules, *self._policy.informing_tools}
         return replace(
             self._audit,
             by_rule=dict(self._by_rule.most_common()),
-            never_called=sorted(named - self._called),
+            never_called=sorted(self._expected - self._called),
         )
 
 

@@ -13,6 +13,7 @@ BY_STATE = {
     "unknown_effect": 11,
     "awaiting_user": 12,
     "awaiting_result": 13,
+    "awaiting_confirmation": 14,
     "rejected": 20,
     "refused": 21,
     "incomplete": 22,

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from turnstate.conversation.phrases import repair_request
 from turnstate.conversation.view import View, items_before
 from turnstate.errors import RunBusy, UsageError
-from turnstate.journal.call_events import HookVerdict
+from turnstate.journal.call_events import AWAITING_A_PERSON, HookVerdict
 from turnstate.journal.records import IfBusy, Inheritance, Requirements, Started
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.history.normalising import CARRY_ON
@@ -21,6 +21,7 @@ from turnstate.protocols.values import JSON, Object, clean_text, wellformed
 from turnstate.run.folding import latest_at_work
 from turnstate.run.plan import Plan
 from turnstate.run.requirements import (
+    Identity,
     require_same_agent,
     require_same_conditions,
     require_task_files,
@@ -48,19 +49,6 @@ class Opening:
     @property
     def prompt(self) -> str | None:
         return "\n\n".join(map(str, self.parts)) or None
-
-
-@dataclass(frozen=True)
-class Identity:
-    """What a message says of whose it is. `deps` are not stored, and so cannot be compared."""
-
-    given: str
-    """As JSON, since Python takes 1 and true for equal, and rules do not."""
-    labels: dict[str, str]
-
-    @classmethod
-    def of(cls, message: Opening | Started) -> "Identity":
-        return cls(json.dumps(message.given or {}, sort_keys=True), message.labels)
 
 
 def checked_opening(protocol: Protocol, prompt: object, history: object) -> Opening:
@@ -328,7 +316,7 @@ def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
     if not (has_prompt or earlier.awaits_turn):
         _require_same_task(plan, earlier)
         _require_server_writes_settled(earlier)
-    if earlier.state != "awaiting_approval" or any(
+    if earlier.state not in AWAITING_A_PERSON or any(
         x.state == "awaiting_result" for x in earlier.waits
     ):
         require_final(earlier)

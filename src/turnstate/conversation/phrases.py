@@ -29,6 +29,11 @@ _WITHOUT_RESULT = {
     "whether it happened is not known yet.",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
+_EXPIRED = "Denied: nobody allowed this call in time, and it was not run."
+_DECLINED = (
+    "The user was asked to confirm this, and did not say a plain yes: {quote} If they want it "
+    "after all, or want it changed, make the call again, and they will be asked again."
+)
 _DROPPED = "[Left out to save room. Call the tool again if you need this result.]"
 _SUMMARY = (
     "[The beginning of this conversation is left out to save room. This summary of it was written "
@@ -38,12 +43,15 @@ _MOST_WRITES_NAMED, _WRITE_LENGTH = 30, 300
 
 
 def result_for_model(call: Call, limit: int | None) -> ToolResult:
-    told = _result(call, limit)
-    if not call.changed_by:
-        return told
-    arguments = _as_text(call.wire.arguments)
-    note = f"A {call.changed_by[-1]} changed the arguments of this call to {arguments}."
-    return replace(told, text=f"{note}\n{told.text}")
+    told, before = _result(call, limit), []
+    if call.changed_by:
+        arguments = _as_text(call.wire.arguments)
+        before.append(f"A {call.changed_by[-1]} changed the arguments of this call to {arguments}.")
+    if call.internal.confirmed and not call.declined:
+        before.append(f"The user was asked, and said yes to: {_as_json(call.internal.confirmed)}")
+    after = [_DECLINED.format(quote=_as_json(quote)) for _, quote in call.declined]
+    after += call.internal.guidance
+    return replace(told, text="\n".join([*before, told.text, *after])) if before or after else told
 
 
 def compacted(told: ToolResult, characters: int) -> ToolResult:
@@ -85,6 +93,8 @@ def _result(call: Call, limit: int | None) -> ToolResult:
     was_approved = call.took("approve")
     if call.state == "handed_over":
         return ToolResult(call.wire, "Approved.", False)
+    if call.state == "denied" and call.took("expired"):
+        return ToolResult(call.wire, _EXPIRED, True)
     if call.state != "succeeded":
         error = "" if call.state == "skipped" else shortened(call.error or "", limit)
         state = "forbidden" if call.state == "contested" and error else call.state
@@ -96,7 +106,11 @@ def _result(call: Call, limit: int | None) -> ToolResult:
 
 
 def _as_text(result: JSON) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    return result if isinstance(result, str) else _as_json(result)
+
+
+def _as_json(value: JSON) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def shortened(text: str, limit: int | None) -> str:

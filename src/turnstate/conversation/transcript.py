@@ -54,8 +54,10 @@ class ModelTurn(_Placed):
     is_replaced: bool = False
     """Whether `text` is a hook's."""
     is_held_back: bool = False
-    """Whether `text` is no answer that the hooks have passed."""
+    """Whether `text` is kept from the user, since no hook or rule has passed it."""
     is_paused: bool = False
+    asides: list[r.ToldUser | r.MessageReceived] = field(default_factory=list)
+    """What turnstate then told the user, and each yes. No request holds these as messages."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,9 @@ class CallResults(_Placed):
     turn: ModelTurn
     as_sent: list[JSON] | None = None
 
+
+OWN_WORDS = "#turnstate-"
+"""In the id of an assistant's message that turnstate wrote, and no model."""
 
 Entry = Earlier | UserMessage | ModelTurn | CallResults
 _NO_REPLY, _NO_VERDICT = r.Replied(0, Reply(), ""), r.Checked([])
@@ -129,6 +134,8 @@ class Transcript:
                         [record.text], is_ours=True, at=self._run.start.at, place=self._place
                     )
                 )
+            case r.ToldUser() | r.MessageReceived(answers=str()):
+                self._turn.asides.append(record)
             case r.MessageReceived():
                 self._entries.append(
                     UserMessage(record.parts, at=record.at, id=record.id, place=self._place)
@@ -146,7 +153,9 @@ class Transcript:
             is_rejected=bool(checked and checked.problems and not checked.lacks_only_evidence),
             due=self._due,
             is_replaced=replacement is not None,
-            is_held_back=attempt.request.is_held_back and checked is None,
+            is_held_back=checked is None
+            and attempt.request.is_held_back
+            and not attempt.text_beside_calls,
             is_paused=replied.establishes == "paused_server_turn",
             place=self._place,
         )
@@ -198,12 +207,20 @@ def _said_in(run: Run) -> Iterator[Message]:
                 calls = list(map(_shown, entry.due))
                 text = "" if entry.is_held_back else entry.text
                 yield Message("assistant", text, [], calls, entry.is_rejected, run.id, entry.at)
+                yield from (_aside(run, entry, number) for number in range(len(entry.asides)))
             case CallResults():
                 for call, told in zip(entry.calls, entry.results, strict=True):
                     at = call.path[-1].at
                     yield Message(
                         "tool", told.text, [*told.media], [_shown(call)], False, run.id, at
                     )
+
+
+def _aside(run: Run, turn: ModelTurn, number: int) -> Message:
+    if isinstance(said := turn.asides[number], r.ToldUser):
+        name = f"{run.id}{OWN_WORDS}{turn.place.record}-{number}"
+        return Message("assistant", said.text, run_id=run.id, at=said.at, id=name)
+    return Message("user", "\n\n".join(map(str, said.parts)), run_id=run.id, at=said.at, id=said.id)
 
 
 def _shown(call: Call) -> MessageCall:

@@ -9,7 +9,6 @@ from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.conversation.opening import checked_given, checked_opening
 from turnstate.driver.creation import After, RunRequest
 from turnstate.driver.owner import Owner
-from turnstate.driver.results import BEFORE_REASON
 from turnstate.errors import USER_FAILURES, ToolError, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_events import CallRef
@@ -20,6 +19,7 @@ from turnstate.protocols.media import Parts
 from turnstate.protocols.values import clean_text
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.state import Run
+from turnstate.store.queries import checked_name
 from turnstate.tools.declare import Applied, NotApplied
 from turnstate.tools.invocation import as_raised, lazy_parts
 from turnstate.tools.results import with_result
@@ -47,8 +47,10 @@ def resuming(
     take_over: bool = False,
     results: Results = None,
     edit: Edits = None,
+    by: str | None = None,
+    role: str | None = None,
 ) -> Work:
-    decisions = decisions_of(approve, deny, settle, results, edit)
+    decisions = decisions_of(approve, deny, settle, results, edit, by, role)
     if not isinstance(take_over, bool):
         raise UsageError("take_over= is True or False.")
     return partial(
@@ -98,6 +100,8 @@ def decisions_of(
     settle: Settlements | None,
     results: Results,
     edit: Edits,
+    by: str | None = None,
+    role: str | None = None,
 ) -> list[c.Decision]:
     """Whatever could be read in two ways is refused, since one of them would run a write."""
     if _is_keyed(approve):
@@ -135,7 +139,8 @@ def decisions_of(
     ]
     if len({decision.ref.path for decision in decisions}) < len(decisions):
         raise UsageError("A call was given two different decisions.")
-    return decisions
+    decider = c.Decider(checked_name("by", by), checked_name("role", role))
+    return [replace(x, verdict=replace(x.verdict, decider=decider)) for x in decisions]
 
 
 def _decision(text: str, verdict_for: Callable[[str], c.Verdict]) -> c.Decision:
@@ -144,7 +149,7 @@ def _decision(text: str, verdict_for: Callable[[str], c.Verdict]) -> c.Decision:
 
 
 def _denial(why: str, call_id: str) -> c.Verdict:
-    return c.Denied(call_id, clean_text(BEFORE_REASON + why) if why else None)
+    return c.Denied(call_id, clean_text(c.BEFORE_REASON + why) if why else None)
 
 
 def _settlement(found: Applied | NotApplied, call_id: str) -> c.Verdict:

@@ -21,7 +21,7 @@ from turnstate.conversation.opening import (
 )
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
-from turnstate.journal.call_events import block_in, have_changed
+from turnstate.journal.call_events import AWAITING_A_PERSON, block_in, have_changed
 from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run import effects as fx
@@ -31,6 +31,7 @@ from turnstate.run.line import SET_ASIDE, WITHDRAWN
 from turnstate.run.plan import ParentPolicy, Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store, latest_step
+from turnstate.task.given import require_declared
 from turnstate.tools.declare import Context
 from turnstate.tools.hooks import on_prompt
 
@@ -121,7 +122,7 @@ async def create(
     deps: Any,
     has_deps: bool | None,
     parent: Parent | None,
-    supersede: Callable[[str], Awaitable[Run]],
+    supersede: Callable[[Run], Awaitable[Run]],
 ) -> Started | None:
     """Store a new run. Return None if another caller was quicker with this very run.
 
@@ -129,6 +130,9 @@ async def create(
     """
     runtime.require_sound()
     store, opening, after = runtime.store, request.opening, request.after
+    if parent is None and (opening.parts or opening.given is not None or after is None):
+        policies = filter(None, (agent.plan.policy for _, agent in runtime.at_each_depth()))
+        require_declared(opening.given or {}, [x for policy in policies for x in policy.files])
     earlier = None if after is None else await _read(store, after)
     conversation = earlier.start.conversation_id if earlier else opening.conversation or ""
     opening = await on_prompt(plan, opening, Context(deps, lease.run_id, "", "", conversation))
@@ -140,9 +144,9 @@ async def create(
         require_continuable(plan, earlier, has_prompt=has_prompt)
         if has_deps is False and not has_prompt:
             runtime.require_deps(earlier)
-        if earlier.state == "awaiting_approval" and not is_blocked:
+        if earlier.state in AWAITING_A_PERSON and not is_blocked:
             await _require_nothing_queued(store, earlier)
-            require_final(earlier := await supersede(earlier.id))
+            require_final(earlier := await supersede(earlier))
     # A blocked message must not steer, nor take anything's place.
     if is_blocked and opening.if_busy:
         opening = replace(opening, if_busy="wait")

@@ -111,7 +111,7 @@ async def delegate(
                 order = replace(order, is_stopping=True)
         except UnknownRun:
             waits = call.internal.inner_waits or ()
-            if order.is_stopping and all(x.state == "awaiting_approval" for x in waits):
+            if order.is_stopping and all(x.state in c.AWAITING_A_PERSON for x in waits):
                 return c.Errored(call.id, "It was stopped, and has no run.")
             return c.Interrupted(call.id, "Its run is not in the store, and may have been deleted.")
         except UsageError as error:
@@ -129,7 +129,7 @@ async def _advance(owner: InnerOwner, order: fx.Delegate, tool: object) -> Run:
     call = order.call
     if order.is_stopping:
         run = await owner.cancel(call.inner_run_id)
-        verdicts = [x for x in call.internal.forwarded if x.answers != "awaiting_approval"]
+        verdicts = [x for x in call.internal.forwarded if x.answers != c.AWAITING_A_PERSON]
         is_news = run.kind != "final" and not all(has_taken(run, x) for x in verdicts)
         return await owner.resume(run.id, verdicts) if is_news else run
     # After a person's word that nothing happened, a run that is gone may begin again.
@@ -149,6 +149,8 @@ def _may_have_had_effects(run: Run) -> bool:
 def _event_of(call_id: str, run: Run, ledger: Ledger) -> c.CallEvent:
     outcome: Outcome[Any] = Outcome(run)
     used: dict[str, Any] = {"usage": outcome.usage, "usage_by_model": outcome.usage_by_model}
+    if run.kind == "final" and not waits_inside(run.id, ledger):
+        used["notices"] = run.task.notices
     if outcome.ok:
         return c.Returned(call_id, outcome.output_json, **used)
     if run.kind != "final":

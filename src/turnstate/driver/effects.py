@@ -28,7 +28,7 @@ from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.support.mailbox import Mailbox
-from turnstate.tools import hooks
+from turnstate.tools import consent, hooks
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context, context_of
 from turnstate.tools.runner import ToolRunner
@@ -111,8 +111,11 @@ class Effects:
                 self.events.put(next_mend(self._run))
             case fx.Summarise(asked=asked):
                 self._spawn(partial(self._summarise, asked))
-            case fx.AskHooks(call=call):
-                ask = partial(hooks.before_call, self._plan, call, self._context(call))
+            case fx.AskHooks(call=call, is_early=is_early):
+                ask = partial(hooks.before_call, self._plan, call, self._context(call), is_early)
+                self._spawn(ask, call.id, if_cut_off=c.Withheld)
+            case fx.AskForQuote(call=call):
+                ask = partial(consent.quote, self._tool(call), call, self._context(call))
                 self._spawn(ask, call.id, if_cut_off=c.Withheld)
             case fx.FillOnServer():
                 self._may_fill.set()

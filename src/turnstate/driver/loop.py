@@ -9,12 +9,12 @@ from functools import partial
 from turnstate.driver.effects import Effects, EventQueue
 from turnstate.driver.presence import next_news, presence_in
 from turnstate.driver.results import result_in_place_of
-from turnstate.errors import StoreError
+from turnstate.errors import RunBusy, StoreError
 from turnstate.journal import call_events as c
 from turnstate.journal.records import Letter, MessageReceived, Record, Started, Transition
 from turnstate.run.decide import decide
 from turnstate.run.effects import AwaitKey, Effect
-from turnstate.run.events import Event, LateResult, Stop
+from turnstate.run.events import Event, LateResult, Resume, Stop
 from turnstate.run.folding import rewind
 from turnstate.run.plan import Plan
 from turnstate.run.requirements import may_take_in
@@ -72,8 +72,11 @@ async def _decide_and_store(
     """Decide on what is known here. If the store knows better, take that back and decide again."""
     sequence, ledger, taken_keys = len(run.journal), run.ledger, frozenset[str]()
     # To look in the inbox costs a read, so that waits until the store says that it pays.
-    inbox: Mapping[str, Letter] = {}
+    yes = event.yes if isinstance(event, Resume) else None
+    inbox: Mapping[str, Letter] = await store.inbox(run.id) if yes else {}
     while True:
+        if yes and yes.sent_as and yes.id not in inbox:
+            raise RunBusy(f"The message {yes.id!r} was cancelled before it could count.")
         lease.messages_seen, messages = inbox.keys(), _messages_for(run, inbox)
         records, requested = decide(
             plan, run, event, time.time(), messages, effects.deps, taken_keys
@@ -104,7 +107,8 @@ def _rests_on_ledger(record: Record) -> bool:
 
 
 def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[MessageReceived]:
-    sent = (x for x in inbox.values() if isinstance(x, MessageReceived))
+    """Return the messages that the run may hear. An answer to a question does not steer."""
+    sent = (x for x in inbox.values() if isinstance(x, MessageReceived) and not x.answers)
     return sorted(
         (x for x in sent if x.sent_as is None or may_take_in(run, x.sent_as)), key=lambda x: x.at
     )

@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnstate.conversation.compaction import text_to_summarise
-from turnstate.conversation.opening import Identity, Opening, active_agent_after, inheritance
-from turnstate.driver import results
+from turnstate.conversation.opening import Opening, active_agent_after, inheritance
+from turnstate.driver import confirming, results
 from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
 from turnstate.driver.delegation import delegate, require_resumable
 from turnstate.driver.effects import Effects, EventQueue
@@ -34,6 +34,7 @@ from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Send
 from turnstate.run.plan import Plan
 from turnstate.run.requirements import (
     TAKE_OVER,
+    Identity,
     require_compatible_agent,
     require_same_agent,
     require_same_protocol,
@@ -42,7 +43,7 @@ from turnstate.run.requirements import (
 )
 from turnstate.run.resuming import events_for, still_fitting
 from turnstate.run.state import Run
-from turnstate.store.base import Lease
+from turnstate.store.base import Lease, as_letter
 from turnstate.store.line import Activities, ending_when_heard
 from turnstate.store.refusals import require_own_run, unknown_run
 from turnstate.support.blocking import let_fail_quietly, on_shared_loop
@@ -75,10 +76,10 @@ class Owner:
         *,
         parent: Parent | None = None,
         is_detached: bool = False,
-        on_superseded: Callable[[str], Awaitable[None]] | None = None,
+        on_answered: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
         self._runtime, self._deps, self._viewer = runtime, deps, viewer
-        self._parent, self._is_detached, self._on_superseded = parent, is_detached, on_superseded
+        self._parent, self._is_detached, self._on_answered = parent, is_detached, on_answered
         self._store, self._presence = runtime.store, presence_in(runtime.store)
         self.loop = asyncio.get_running_loop()
         self.model: ModelClient | None = None
@@ -100,6 +101,8 @@ class Owner:
         self._adopter: tuple[Owner, asyncio.Future[Any]] | None = None
         """Another owner, who drives a run ahead in the line on this caller's behalf."""
         self._is_adopter = False
+        self._yes: MessageReceived | None = None
+        """The user's message with which this owner resumes a run, until that is recorded."""
         self._failures: list[object] = []
         if parent and parent.stopped.done():
             self.stop()
@@ -110,6 +113,8 @@ class Owner:
 
     async def start(self, request: RunRequest) -> Run:
         self._identity = Identity.of(request.opening)
+        if yes := await confirming.yes_after(self._runtime, request, self._deps):
+            return await self.confirm(str(request.after_id), yes)
         begin = self._send if request.opening.if_busy else self._start
         run = await begin(request)
         # The run that a steering message was left with is not its sender's to drive.
@@ -162,7 +167,7 @@ class Owner:
             raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
         run = fold(await store.read(run_id))
         require_same_protocol(plan := self._runtime.serving(run).plan, run)
-        if any(hook.takes_context for hook in plan.hooks.at("after_call")):
+        if any(hook.may_read_deps for hook in plan.hooks.at("after_call")):
             await self._find_deps(run_id)
         while True:
             # Each time, as a message may be withdrawn, and sent again under the same id.
@@ -178,12 +183,23 @@ class Owner:
                 return run
             await store.until(summary.conversation_id, partial(_needs_cancelling, run_id))
 
-    async def supersede(self, run_id: str) -> Run:
-        """Deny the calls that the run waits for, and end it."""
+    async def supersede(self, run_id: str, state: str) -> Run:
+        """Deny the calls that the run waits for, and end it, if it is still in that state."""
         lease, run = await self._claim(run_id)
-        run = await self._take_up(lease, run, _superseding)
-        if self._on_superseded:
-            await self._on_superseded(run_id)
+        run = await self._take_up(lease, run, lambda x: e.Supersede() if x.state == state else None)
+        if self._on_answered:
+            await self._on_answered(run_id)
+        return run
+
+    async def confirm(self, run_id: str, yes: MessageReceived) -> Run:
+        """Resume a run with the user's yes. Raises `RunBusy` if its question is no longer open."""
+        asking = fold(await self._store.read(run_id))
+        if any(isinstance(x, MessageReceived) and x.id == yes.id for x in asking.journal):
+            return await self._follow(run_id, is_own=True)
+        self._yes = yes
+        run = await self.resume(run_id, confirming.confirmations(asking))
+        if self._on_answered:
+            await self._on_answered(run_id)
         return run
 
     # Stopping
@@ -296,7 +312,7 @@ class Owner:
             deps=self._deps,
             has_deps=has_deps,
             parent=self._parent,
-            supersede=lambda run_id: Owner(self._runtime).supersede(run_id),
+            supersede=lambda waiting: Owner(self._runtime).supersede(waiting.id, waiting.state),
         )
         if plan.hooks.at("on_prompt"):
             self._preparing_seconds += self.loop.time() - began
@@ -356,6 +372,8 @@ class Owner:
 
     def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
         plan, parent = self._runtime.serving(run).plan, run.start.parent
+        if self._yes and self._yes.answers != (run.question and run.question.question):
+            raise RunBusy(f"Run {run.id!r} no longer waits for an answer to that question.")
         if run.kind != "final" and parent and not self._parent:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
         if not self._take_over:
@@ -421,8 +439,8 @@ class Owner:
         if run.start.is_blocked:
             await self._drive_bare(run, lease, e.Begin())
             return
-        state = "replacing" if run.start.if_busy == "replace" else "in_line"
-        message = LineMessage(run.start, state, sender)
+        replaces = run.start.if_busy == "replace" and run.start.answers is None
+        message = LineMessage(run.start, "replacing" if replaces else "in_line", sender)
         try:
             verdict = await self._wait_for_turn(run, lease, message)
             if verdict and verdict.state == "at_front":
@@ -461,44 +479,71 @@ class Owner:
                 message.sender = "detached" if self._is_detached else message.sender
             if verdict.then is None:
                 return verdict
+            message.state = verdict.state
             try:
                 for ahead in () if message.obstacle else verdict.ahead:
                     self._require_not_held_up(ahead.run_id)
-                await self._move_line_on(run, verdict)
+                await self._move_line_on(message, verdict)
                 message.obstacle = None
             except ConversationBlocked as obstacle:
                 message.obstacle = obstacle
         return None
 
-    async def _move_line_on(self, run: Run, verdict: Verdict) -> None:
-        """Take up the front if the verdict says so, and return when the line has moved."""
-        front = verdict.ahead[0]
+    async def _move_line_on(self, message: LineMessage, verdict: Verdict) -> None:
+        """Do the owner's part of the verdict, and return when the line has moved."""
+        start, front = message.start, verdict.ahead[0]
+        subject = verdict.ahead[1] if verdict.then == "adopt_next" else front
         try:
-            if verdict.then == "supersede":
-                await self._adopt(front.run_id, Owner.supersede)
-            elif verdict.then == "adopt":
-                end = Owner.cancel if verdict.state == "replacing" else None
-                await self._adopt(front.run_id, end)
+            match verdict.then:
+                case "judge":
+                    asking = fold(await self._store.read(front.run_id))
+                    message.is_yes = await confirming.is_yes(self._runtime, asking, start.parts)
+                    return
+                case "confirm":
+                    await self._confirm_for(start, front.run_id)
+                    return
+                case "supersede":
+                    await self._adopt(front.run_id, partial(Owner.supersede, state=front.state))
+                case "adopt" | "adopt_next":
+                    end = Owner.cancel if verdict.state == "replacing" else None
+                    await self._adopt(subject.run_id, end)
         except (RunBusy, UsageError) as error:
             if self._leaving.done():
                 raise
-            if isinstance(error, RunBusy | UnknownRun) and self._may_be_a_race(front):
+            if isinstance(error, RunBusy | UnknownRun) and self._may_be_a_race(subject):
                 return
+            remedy = 'Or cancel it with if_busy="replace".'
+            if verdict.then == "confirm":
+                remedy = "Any message but a yes declines its calls."
             raise ConversationBlocked(
-                f"Conversation {run.start.conversation!r} is held up by run {front.run_id!r}, "
-                f'which this agent cannot carry on. {error} Or cancel it with if_busy="replace".',
-                front.run_id,
+                f"Conversation {start.conversation!r} is held up by run {subject.run_id!r}, "
+                f"which this agent cannot carry on. {error} {remedy}",
+                subject.run_id,
             ) from None
-        acts_on_front = run.start.if_busy in ("steer", "replace")
+        acts_on_front = start.if_busy in ("steer", "replace")
+        answers_first = verdict.ahead[1:2] if front.state == "awaiting_confirmation" else []
 
         def has_moved(activities: Activities) -> bool:
-            own = activities.get(run.id)
+            own = activities.get(start.run_id)
             if own is None or own.is_stop_wanted or own.kind == "final":
+                return True
+            if any(activities.get(other.run_id) != other for other in answers_first):
                 return True
             now = activities.line[0]
             return now is own or (now != front and (acts_on_front or not now.has_owner))
 
-        await self._pause_until(run.start.conversation_id, has_moved)
+        await self._pause_until(start.conversation_id, has_moved)
+
+    async def _confirm_for(self, message: Started, run_id: str) -> None:
+        """Carry a run on with this message's yes. From then on it is this caller's own run."""
+        owner = Owner(self._runtime, self._deps, self._viewer, on_answered=self._on_answered)
+        task = keep_alive(owner.confirm(run_id, as_letter(message)))
+        self._adopter = owner, task
+        await self._pause(task)
+        self._adopter = None
+        if not task.done():
+            owner.stop()
+        await task
 
     def _may_be_a_race(self, run: object) -> bool:
         """Count a failure to take up a run. If it recurs and nothing moves, it is no race."""
@@ -539,7 +584,7 @@ class Owner:
                     f"Run {run_id!r} was begun with another given= or other labels=, so these deps "
                     "may be another user's. Resume it yourself, or give the agent a deps_for=."
                 )
-        adopter = Owner(self._runtime, deps, on_superseded=self._on_superseded)
+        adopter = Owner(self._runtime, deps, on_answered=self._on_answered)
         adopter._is_adopter = True
         task = keep_alive(end(adopter, run_id) if end else adopter.resume(run_id, ()))
         self._adopter = adopter, task
@@ -685,9 +730,8 @@ class Owner:
             requirements = requirements_of(
                 prepared.plan, run.requirements, has_deps=self._deps is not None
             )
-            event = replace(
-                self._resume_event(run, lease, [*decisions, *posted]), requirements=requirements
-            )
+            event = self._resume_event(run, lease, [*decisions, *posted])
+            event, self._yes = replace(event, requirements=requirements, yes=self._yes), None
             await self._drive_on(prepared, run, lease, event)
 
     async def _with_early_results(self, run: Run) -> Run:
@@ -854,10 +898,6 @@ async def _record_apart(
     owner = Owner(runtime, deps)
     run = fold(await runtime.store.claim(lease := owner._lease(run_id)))
     await owner._take_up(lease, run, news)
-
-
-def _superseding(run: Run) -> e.Event | None:
-    return e.Supersede() if run.state in ("awaiting_approval", "awaiting_result") else None
 
 
 def _has_left(run_id: str, kind: str, activities: Activities) -> bool:

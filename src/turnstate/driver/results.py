@@ -13,7 +13,7 @@ from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.call_events import CallRef, Decision, Delivery, Returned
+from turnstate.journal.call_events import BEFORE_REASON, CallRef, Decision, Delivery, Returned
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.records import Posted
 from turnstate.run import events as e
@@ -30,8 +30,6 @@ from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, context_of
 from turnstate.tools.hooks import after_call, brings_content, deadline_in, on_prompt
 from turnstate.tools.results import flaw_in_result
-
-BEFORE_REASON = "The reason: "
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ async def received(
         run_id = str(start.parent)
         decisions = [replace(x, ref=x.ref.inside(outer_call)) for x in decisions]
     decisions = [await _with_screened_reason(runtime, run_id, x, deps) for x in decisions]
-    has_settlements = any(decision.answers == "unknown" for decision in decisions)
+    has_settlements = any("unknown" in decision.answers for decision in decisions)
     if has_settlements or any(brings_content(x.verdict) for x in decisions):
         run = fold(await store.read(run_id))
         # Another agent would lack the hooks, and its result may be stored before any other check.
@@ -151,6 +149,7 @@ async def _screened_for_ledger(
     owners = [runtime, *[x for x in agents if entry.name in x.toolbox.local]]
     hooks = [*dict.fromkeys(x for owner in owners[::-1] for x in owner.plan.hooks.at("after_call"))]
     call = as_call(wait_for_server(entry.id, entry.name, entry.content.arguments))
+    call.idempotency_key = entry.id
     found = _Addressee(run, decision, runtime, hooks)
     context = await _context_for(runtime, run, found, call, deps)
     deadline = deadline_in(runtime.plan.limits.seconds)
@@ -160,7 +159,7 @@ async def _screened_for_ledger(
 async def _context_for(
     runtime: Runtime, run: Run, found: _Addressee, call: Call, deps: Any
 ) -> Context[Any]:
-    if deps is None and any(hook.takes_context for hook in found.hooks):
+    if deps is None and any(hook.may_read_deps for hook in found.hooks):
         runtime.require_deps(run)
     found.run.ledger = await runtime.store.ledger(run.start)
     return context_of(found.runtime.plan, found.run, call, deps)
@@ -191,9 +190,11 @@ async def _addressee(runtime: Runtime, run: Run, decision: Decision) -> _Address
         if call is None or call.name not in serving.inner:
             return _Addressee(run, decision, serving, hooks)
         try:
-            run, runtime = fold(await store.read(call.inner_run_id)), serving.inner[call.name]
+            inner = fold(await store.read(call.inner_run_id))
         except UnknownRun:
             return _Addressee(run, decision, serving, hooks)
+        inner.outer_tasks = run.tasks
+        run, runtime = inner, serving.inner[call.name]
         decision = replace(decision, ref=ref.inner())
 
 

@@ -193,7 +193,7 @@ class Runtime:
             or any(kind is not NoneType for kind in self._deps_types())
             or any(not isinstance(check, ReceiptCheck) for check in self.plan.done_when)
             or any(not isinstance(check, ReceiptCheck) for check in self.plan.team.active_checks)
-            or any(hook.takes_context and hook.point != "on_prompt" for hook in self.plan.hooks.all)
+            or any(hook.may_read_deps and hook.point != "on_prompt" for hook in self.plan.hooks.all)
         )
 
     def _needs_deps(self) -> bool:

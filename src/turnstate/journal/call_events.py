@@ -11,6 +11,7 @@ import pydantic
 from turnstate.journal.ledger import Effect, Evidence, ExactNumber, Receipt
 from turnstate.journal.tags import from_data, tagged
 from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.spec import USER
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall
 from turnstate.protocols.values import JSON, Object
@@ -21,6 +22,9 @@ Point = Literal["on_prompt", "before_call", "after_call", "on_answer"]
 
 CONFIRMED = "A person confirmed that this call succeeded."
 """What the model is told in place of a result that nobody has."""
+BEFORE_REASON = "The reason: "
+AWAITING_A_PERSON = ("awaiting_confirmation", "awaiting_approval")
+"""The states of a call, and of a run, that waits for someone to agree."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,7 @@ class HookVerdict:
     """What one hook made of a prompt, a call, a result or an answer."""
 
     hook: str
-    """The name of its class."""
+    """The name of its class, or `rules` for the task files' rules on results."""
     point: Point
     """The method that was asked."""
     verdict: Literal["passed", "replaced", "blocked"]
@@ -68,6 +72,7 @@ class HookVerdict:
     """Why it blocked."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
     """What a hook that failed raised. It is there only in the process that asked."""
+    broken_rules: list[BrokenRule] = field(default_factory=list, repr=False)
 
 
 def block_in(verdicts: Sequence[HookVerdict]) -> HookVerdict | None:
@@ -107,21 +112,58 @@ class CallSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Decider:
+    """Who has decided about a call, and as what."""
+
+    by: str | None = None
+    role: str | None = None
+    at: float = 0
+    """When the run took the decision."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallDecision:
+    """What someone has decided about a call that waited."""
+
+    by: str | None
+    """As passed to `resume`. None for a message that answered a question."""
+    role: str | None
+    at: float
+    """As a Unix time."""
+    verdict: Literal["approved", "edited", "denied", "expired", "applied", "not_applied"]
+    reason: str = ""
+    """That of a denial."""
+    quote: str | None = None
+    """What the user was asked, if it is their answer."""
+    arguments_before: Object | None = None
+    arguments_after: Object | None = None
+    """These two are set for an edit."""
+
+
+@dataclass(frozen=True, slots=True)
 class Wait:
     """A call that waits for word from outside, in this run or in an inner one."""
 
     ref: CallRef
     state: str
-    """`awaiting_approval`, `awaiting_result` or `unknown`."""
+    """A waiting state of `call.yaml`, other than `held`."""
     wire: WireCall
     terms: CallSpec
     error: str | None
     tries: int
     broken_rules: list[BrokenRule] = field(default_factory=list)
     deadline: float | None = None
+    needs: list[str] = field(default_factory=list)
+    quote: str | None = None
+    decisions: list[CallDecision] = field(default_factory=list)
 
     def is_overdue(self, now: float) -> bool:
-        return self.state == "awaiting_result" and now >= (self.deadline or math.inf)
+        return self.state != "unknown" and now >= (self.deadline or math.inf)
+
+    @property
+    def deciding_roles(self) -> list[str]:
+        """The roles that can decide now. Nobody is asked to approve before the user's yes."""
+        return [USER] if self.state == "awaiting_confirmation" else self.needs
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +185,9 @@ class WithResult(CallEvent):
     usage_by_model: dict[str, Usage] = field(default_factory=dict)
     verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
+    decider: Decider | None = field(default=None, kw_only=True)
+    notices: list[str] = field(default_factory=list, kw_only=True)
+    """What an inner run's task files have to tell the user."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +199,8 @@ class WithoutResult(CallEvent):
     usage_by_model: dict[str, Usage] = field(default_factory=dict)
     verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
+    decider: Decider | None = field(default=None, kw_only=True)
+    notices: list[str] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,6 +210,7 @@ class Finding(CallEvent):
     is_still_running: bool = False
     """Whether the tool's thread was still at work when the reconciler looked."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
+    decider: Decider | None = None
 
 
 @tagged("returned")
@@ -221,6 +269,31 @@ class Approved(CallEvent):
     """A person allowed the call."""
 
     trigger = "approve"
+    decider: Decider | None = None
+
+
+@tagged("quoted")
+class Quoted(CallEvent):
+    """The tool's `confirm` function has said what the call would do."""
+
+    trigger = "quoted"
+    text: str
+
+
+@tagged("confirmation_asked")
+class ConfirmationAsked:
+    """The user is to be asked about a call, in these words."""
+
+    call_id: str
+    quote: str
+
+
+@tagged("confirmed")
+class Confirmed(CallEvent):
+    """The user has said yes to the call's quote."""
+
+    trigger = "confirm"
+    decider: Decider | None = None
 
 
 @tagged("edited")
@@ -231,6 +304,7 @@ class Edited(CallEvent):
     arguments: Object
     terms: CallSpec | None = None
     """Filled in by the run whose call it is."""
+    decider: Decider | None = None
 
 
 @tagged("screened")
@@ -241,6 +315,8 @@ class Screened(CallEvent):
     verdicts: list[HookVerdict]
     terms: CallSpec | None = None
     """Set if they have changed its arguments."""
+    is_early: bool = False
+    """Whether they were asked ahead of the call's turn, for a question, and so are asked again."""
 
 
 @tagged("call_blocked")
@@ -274,7 +350,7 @@ class FailedOutside(WithoutResult):
 
 @tagged("expired")
 class Expired(WithoutResult):
-    """The deadline for a result from outside has passed."""
+    """The deadline for a result from outside, or for an approval, has passed."""
 
     trigger = "expired"
     message: str | None = "Its result did not arrive in time."
@@ -289,7 +365,7 @@ class Denied(WithoutResult):
 
 @tagged("superseded")
 class Superseded(WithoutResult):
-    """The conversation went on while the call waited for approval."""
+    """The conversation went on while the call waited for someone to agree."""
 
     trigger = "supersede"
     message: str | None = "They went on without it."
@@ -355,6 +431,7 @@ def says_still_running(event: CallEvent) -> bool:
 
 
 Delivery = Delivered | FailedOutside
+WithDecider = WithResult | WithoutResult | Finding | Approved | Confirmed | Edited
 Verdict = Approved | Edited | Denied | FoundApplied | FoundNotApplied | Delivery
 
 
@@ -366,11 +443,15 @@ class Decision:
     verdict: Annotated[Verdict, pydantic.PlainValidator(from_data)]
 
     @property
-    def answers(self) -> str:
-        """The state in which a call waits for it."""
+    def answers(self) -> tuple[str, ...]:
+        """The states in which a call waits for it."""
         if isinstance(self.verdict, Approved | Edited | Denied):
-            return "awaiting_approval"
-        return "awaiting_result" if isinstance(self.verdict, Delivery) else "unknown"
+            return AWAITING_A_PERSON
+        return ("awaiting_result",) if isinstance(self.verdict, Delivery) else ("unknown",)
+
+    @property
+    def role(self) -> str | None:
+        return self.verdict.decider.role if self.verdict.decider else None
 
 
 @tagged("forwarded")

@@ -140,6 +140,8 @@ class Entry:
     cleared_at: float = 0
     """When a settlement last left it the cause of no doubt."""
     content: Content = field(default_factory=Content)
+    now: float | None = None
+    """What expressions take for its time in place of `at`, if `Agent(now=)` has fixed that."""
     claims: str | None = field(default=None, compare=False)
     """For the store: the digest of a key that this start takes in all conversations."""
 

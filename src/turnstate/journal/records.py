@@ -4,10 +4,17 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnstate.journal.call_events import CallEvent, CallSpec, Decision, HookVerdict, block_in
+from turnstate.journal.call_events import (
+    CallEvent,
+    CallSpec,
+    ConfirmationAsked,
+    Decision,
+    HookVerdict,
+    block_in,
+)
 from turnstate.journal.ledger import Evidence, Ledger, LedgerInMemory, Receipt
 from turnstate.journal.tags import tagged
-from turnstate.journal.task_records import TaskRecord, TaskStart
+from turnstate.journal.task_records import BrokenRule, TaskRecord, TaskStart
 from turnstate.journal.view_changes import ViewChange
 from turnstate.machine.spec import Kind
 from turnstate.protocols.history.translation import Origin
@@ -114,6 +121,8 @@ class Started:
     """Set if the run takes a place in its conversation's line, and waits to be `Admitted`."""
     verdicts: list[HookVerdict] = field(default_factory=list)
     """What the hooks said of the prompt. A prompt that they blocked is not in `parts`."""
+    answers: str | None = None
+    """The id of turnstate's question that was open when the store accepted the message."""
     in_memory: LedgerInMemory = field(default_factory=LedgerInMemory, compare=False, repr=False)
     """For the memory store, which may forget the run while its conversation can still go on."""
 
@@ -153,6 +162,18 @@ class MessageReceived:
     verdicts: list[HookVerdict] = field(default_factory=list)
     sent_as: Started | None = field(default=None, compare=False, repr=False)
     """In the inbox: the first record of the run that it would be otherwise. `send` makes none."""
+    answers: str | None = None
+    """For a yes, the id of the question. The model hears of a yes with the calls' results."""
+
+
+@tagged("told_user")
+class ToldUser:
+    """turnstate's own words in a reply: what task files tell the user, and then any question."""
+
+    at: float
+    text: str
+    question: str | None = None
+    """The question's id."""
 
 
 @tagged("decided")
@@ -220,6 +241,8 @@ class Transition:
     call_id: str | None = None
     pattern: str | None = None
     """The row's trigger, such as `wire.*`, if the row does not name this trigger itself."""
+    needs: tuple[str, ...] = field(default=(), repr=False)
+    """If the run comes to wait, the roles that can decide now."""
     run_id: str = field(default="", compare=False, repr=False, kw_only=True)
     attempt: int = field(default=0, compare=False, repr=False, kw_only=True)
     """These two are set in a stream's events, and not in `Outcome.path`."""
@@ -247,7 +270,7 @@ class Requested:
     fixed_size: int | None = None
     """How many characters the request held besides its history: instructions, tools and so on."""
     is_held_back: bool = False
-    """Whether the response's text is shown only as an answer that the hooks have passed."""
+    """Whether the response's text is shown only once the hooks or the rules have passed it."""
     may_write: bool = False
     """Whether the request offers the model a tool that the server runs, and that may write."""
 
@@ -367,6 +390,8 @@ class Checked:
     verdicts: list[HookVerdict] = field(default_factory=list)
     replacement: str | None = None
     """What a hook made of the answer. That is what was checked."""
+    broken_rules: list[BrokenRule] = field(default_factory=list)
+    """The rules about text that the answer breaks."""
     value: tuple[object] | None = field(default=None, compare=False, repr=False)
     """The very object that passed the checks."""
     exception: BaseException | None = field(default=None, compare=False, repr=False)
@@ -400,6 +425,8 @@ Record = (
     | CallOpened
     | CallsDue
     | CallEvent
+    | ConfirmationAsked
+    | ToldUser
     | Forbidden
     | KeySettled
     | ServerWriteSettled

@@ -36,6 +36,10 @@ class BrokenRule:
     """Whether a person may allow the call all the same."""
     doubt: str | None = None
     """The id of the earlier call that has left something in doubt, which a person can settle."""
+    role: str | None = None
+    """Who must approve the call. None if anyone may."""
+    within: float | None = None
+    """How many seconds they have for that."""
 
 
 @tagged("ruled")
@@ -46,10 +50,19 @@ class Ruled:
     at: float
     passed: list[str] = field(default_factory=list)
     broken: list[BrokenRule] = field(default_factory=list)
+    quotes: list[str | None] = field(default_factory=list, compare=False)
+    """What each file wants the user to confirm. None stands for the call as it is."""
 
     @property
     def forbidding(self) -> list[BrokenRule]:
         return [broken for broken in self.broken if not broken.asks_approval]
+
+
+@tagged("text_ruled")
+class TextRuled:
+    """The text of the latest reply was put to the rules. It is shown only if it breaks none."""
+
+    broken: list[BrokenRule] = field(default_factory=list)
 
 
 @tagged("task_moved")
@@ -66,6 +79,10 @@ class TaskMoved:
     key: str = ""
     """Which copy of a machine with `per` it is."""
     ends_run: bool = False
+    tells_model: str = ""
+    """Words that are added to the call's result."""
+    tells_user: str = ""
+    """Words that are added to the next reply."""
     run_id: str = field(default="", compare=False, repr=False, kw_only=True)
     attempt: int = field(default=0, compare=False, repr=False, kw_only=True)
     """These two are set in a stream's events, and not in `Outcome.task_path`."""
@@ -115,5 +132,12 @@ class NotFollowed:
 
 
 TaskRecord = (
-    Ruled | TaskMoved | TaskDrawn | TasksChanged | StatesRefolded | StatesDoubted | NotFollowed
+    Ruled
+    | TextRuled
+    | TaskMoved
+    | TaskDrawn
+    | TasksChanged
+    | StatesRefolded
+    | StatesDoubted
+    | NotFollowed
 )

@@ -1,15 +1,21 @@
 """Read the keys that only a task file has."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from turnstate.machine.document import Value, suggest
-from turnstate.machine.spec import Business, FactSpec, Formula, RuleSpec, SourceSpec
+from turnstate.machine.spec import About, Business, FactSpec, Formula, RuleSpec, SourceSpec
 
 MOST_ENTRIES = 500
 """For each of facts, lets and rules."""
-BUSINESS_KEYS = ("lasts", "per", "facts", "let", "rules", "ungoverned")
+BUSINESS_KEYS = ("lasts", "per", "facts", "let", "rules", "ungoverned", "confirm", "given")
 SOURCE_KEYS = ("from", "when", "each", "key", "value", "initial")
-RULE_KEYS = ("tools", "require", "says", "else")
+RULE_KEYS = ("about", "tools", "writes", "require", "says", "else", "role", "within")
+GIVEN_TYPES = ("string", "integer", "number", "boolean", "list", "map")
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_SPAN = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([dhms])")
+_DEEPEST_GIVEN = 8
 
 Fields = Mapping[str, Value]
 
@@ -18,7 +24,7 @@ def read_business(files: Sequence[Fields]) -> Business:
     """Read the task keys of `files`, which are a file and the files that it extends."""
     per, lasts = (next((x[key] for x in files if key in x), None) for key in ("per", "lasts"))
     return Business(
-        lasts is not None and _choice(lasts, "'lasts'", ("task", "conversation")) == "conversation",
+        lasts is not None and choice(lasts, "'lasts'", ("task", "conversation")) == "conversation",
         per.text("'per'") if per else None,
         per.place if per else None,
         tuple(_fact(*entry) for entry in _entries(files, "facts")),
@@ -30,6 +36,8 @@ def read_business(files: Sequence[Fields]) -> Business:
             if "ungoverned" in file
             for name in file["ungoverned"].words("'ungoverned'")
         ),
+        tuple(_quote(*entry) for entry in _entries(files, "confirm")),
+        _shape(dict(_entries(files, "given")), 1) if any("given" in x for x in files) else None,
     )
 
 
@@ -44,7 +52,7 @@ def _entries(files: Sequence[Fields], key: str) -> Iterator[tuple[str, Value]]:
             yield name, value
 
 
-def _choice(value: Value, what: str, choices: Sequence[str]) -> str:
+def choice(value: Value, what: str, choices: Sequence[str]) -> str:
     if (word := value.text(what)) not in choices:
         raise value.place.error(f"{what} cannot be {word!r}. {suggest(word, choices)}")
     return word
@@ -83,13 +91,84 @@ def _fact(name: str, value: Value) -> FactSpec:
 
 
 def _rule(name: str, value: Value) -> RuleSpec:
-    fields = value.fields(f"the rule {name!r}", RULE_KEYS, required=["tools", "require"])
+    fields = value.fields(what := f"the rule {name!r}", RULE_KEYS, required=["require"])
+    about, otherwise = "call", "forbidden"
+    if "about" in fields:
+        about = choice(fields["about"], "'about'", ("call", "result", "text"))
+    if "else" in fields:
+        otherwise = choice(fields["else"], "'else'", ("approval", "forbidden"))
+    covered = [fields[key] for key in ("tools", "writes") if key in fields]
+    if about == "text" and covered:
+        raise covered[0].place.error("a rule about text covers no tool. Remove this key.")
+    if about != "text" and not covered:
+        raise value.place.error(f"{what} has no 'tools'. Add it, or 'writes: true'.")
+    if len(covered) > 1:
+        raise value.place.error(f"{what} has both 'tools' and 'writes'. Keep one.")
+    if "writes" in fields and not fields["writes"].flag("'writes'"):
+        raise fields["writes"].place.error("'writes' can only be true. List reads in 'tools'.")
+    if about != "call" and otherwise == "approval":
+        raise fields["else"].place.error("only a call can wait for approval. Remove 'else'.")
+    for key in (key for key in ("role", "within") if key in fields and otherwise != "approval"):
+        raise fields[key].place.error(f"{key!r} is about an approval. Add 'else: approval'.")
     return RuleSpec(
         name,
-        fields["tools"].place,
-        _tools(fields["tools"], "'tools'"),
+        covered[0].place if covered else value.place,
+        _tools(fields["tools"], "'tools'") if "tools" in fields else (),
         fields["require"].formula("'require'"),
         fields["says"].sentence("'says'") if "says" in fields else f"It breaks the rule {name}.",
-        "else" in fields
-        and _choice(fields["else"], "'else'", ("approval", "forbidden")) == "approval",
+        asks_approval=otherwise == "approval",
+        about=cast(About, about),
+        covers_writes="writes" in fields,
+        role=_role(fields["role"]) if "role" in fields else None,
+        within=_seconds(fields["within"]) if "within" in fields else None,
     )
+
+
+def _role(value: Value) -> str:
+    if not ((role := value.text("'role'")) and role.isprintable()):
+        raise value.place.error("'role' must be a name on one line, such as supervisor.")
+    return role
+
+
+def _seconds(value: Value) -> float:
+    text = value.text("'within'").replace(" ", "")
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text))
+    if _SPAN.sub("", text) or not seconds:
+        raise value.place.error("'within' is a time in d, h, m or s, such as 24h or 1h30m.")
+    return seconds
+
+
+def _quote(tool: str, value: Value) -> RuleSpec:
+    says = "The user must be told what this call does."
+    formula = value.formula(f"the quote for {tool}")
+    return RuleSpec("confirm", value.place, (tool,), formula, says, about="quote")
+
+
+def _shape(fields: Fields, depth: int) -> dict[str, Any]:
+    """Read the declared fields of `given`, or of a map inside it, as a JSON Schema."""
+    properties: dict[str, Any] = {}
+    required = []
+    for name, value in fields.items():
+        what, is_optional = f"the type of {name!r}", False
+        if value.is_list:
+            properties[name] = {"type": "string", "enum": list(value.words(what))}
+        elif not value.is_mapping:
+            words = value.text(what)
+            is_optional = words.startswith("optional ")
+            kind = words.removeprefix("optional ").strip()
+            if kind not in GIVEN_TYPES:
+                raise value.place.error(f"{what} cannot be {kind!r}. {suggest(kind, GIVEN_TYPES)}")
+            kind = {"list": "array", "map": "object"}.get(kind, kind)
+            properties[name] = {"type": [kind, "null"] if is_optional else kind}
+        elif depth < _DEEPEST_GIVEN:
+            properties[name] = _shape(value.fields(what), depth + 1)
+        else:
+            raise value.place.error(f"'given' may be nested {_DEEPEST_GIVEN} deep at most.")
+        if not is_optional:
+            required.append(name)
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": required,
+        "additionalProperties": False,
+    }

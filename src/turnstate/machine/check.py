@@ -205,7 +205,13 @@ def _reach(machine: MachineSpec) -> Faults:
         if state.name not in can_end:
             message = f"no ending is reachable from {state.name!r}. Add a row out of it."
             yield _fault(state.place, message, paths.from_start(machine, state.name))
+    entered = {dest for _, dest in edges}
     for state in states:
+        if (state.tells_model or state.tells_user) and state.name in reached - entered:
+            yield state.place.error(
+                f"no row enters {state.name!r}, so it would tell nothing. For the first state, "
+                "use the agent's instructions."
+            )
         if state.name not in reached and not machine.is_abstract:
             lost = [row for row, _ in machine.overridden if row.dest == state.name]
             winners = [winner for row, winner in machine.overridden if row in lost]

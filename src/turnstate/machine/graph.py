@@ -101,10 +101,10 @@ class Graph:
         order = {name: number for number, name in enumerate([*machine.states, None])}
         pairs = sorted(edges, key=lambda pair: (order[pair[0]], order[pair[1]]))
         guarded: dict[str, Guarded] = {}
-        for rule in machine.business.rules:
-            for tool in rule.tools:
+        for rule in [*machine.business.rules, *machine.business.quotes]:
+            for tool in rule.tools or ["every write" if rule.covers_writes else "all text"]:
                 guarded.setdefault(tool, Guarded(tool, [])).rules.append(rule.name)
-                if rule.asks_approval:
+                if rule.asks_approval or rule.about == "quote":
                     guarded[tool].approvals.append(rule.name)
         return cls(
             machine.name,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from turnstate.errors import MachineError
-from turnstate.machine.business import BUSINESS_KEYS, Fields, read_business
+from turnstate.machine.business import BUSINESS_KEYS, Fields, choice, read_business
 from turnstate.machine.document import Value, parse, suggest
 from turnstate.machine.order import Veto, in_order
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
@@ -29,10 +29,10 @@ FILE_KEYS = (
     *("states", "transitions", "vetoes", "promises"),
     *BUSINESS_KEYS,
 )
+_TASK_STATE_KEYS = ("tools", "ends", "turn", "tells_model", "tells_user")
 STATE_KEYS = (
     "kind",
     "doc",
-    "tools",
     "accepting",
     "triggers",
     "on_enter",
@@ -40,7 +40,7 @@ STATE_KEYS = (
     "entered_by",
     "ends_like",
     "ignores",
-    "ends",
+    *_TASK_STATE_KEYS,
 )
 _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
 ROW_KEYS = ("source", "trigger", "sealed", "when", *_EDGE_KEYS)
@@ -101,7 +101,9 @@ def read_machine(source: str | Path) -> MachineSpec:
 def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:
     """Return the first state, or an empty text for a task file with rules or facts alone."""
     keys = {key: value for file in files for key, value in file.items()}
-    if keys.keys() & {"rules", "facts", "let"} and not (states or "initial" in keys):
+    if keys.keys() & {"rules", "facts", "let", "confirm", "given"} and not (
+        states or "initial" in keys
+    ):
         for key in keys.keys() & {"per", "tools", "transitions", "promises"}:
             raise keys[key].place.error(f"{key!r} needs 'states' and 'initial'. Add them.")
         return ""
@@ -195,13 +197,16 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
     """Read a state. `common_tools` is None except in a task machine."""
     what = f"the state {name!r}"
     if common_tools is None:
-        fields = value.fields(what, {*STATE_KEYS} - {"tools", "ends"}, required=["kind"])
+        fields = value.fields(what, {*STATE_KEYS} - {*_TASK_STATE_KEYS}, required=["kind"])
         triggers = _words(fields, "next") + _words(fields, "triggers")
     else:
-        fields = value.fields(what, ("kind", "doc", "tools", "accepting", "ends"))
+        fields = value.fields(what, ("kind", "doc", "accepting", *_TASK_STATE_KEYS))
         triggers = tuple(dict.fromkeys(_words(fields, "tools") + common_tools))
     if (kind := _text(fields, "kind") or "working") not in get_args(Kind):
         raise value.place.error(f"unknown kind {kind!r}. {suggest(kind, get_args(Kind))}")
+    turn = choice(fields["turn"], "'turn'", ("model", "user")) if "turn" in fields else "user"
+    if turn == "model" and (_flag(fields, "ends") or not triggers):
+        raise value.place.error("the model can call nothing here, so it cannot be its turn.")
     return StateSpec(
         name=name,
         kind=cast(Kind, kind),
@@ -215,6 +220,11 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
         ends_like=_text(fields, "ends_like") or None,
         ignores=_words(fields, "ignores"),
         ends_run=_flag(fields, "ends"),
+        is_models_turn=turn == "model",
+        tells_model=fields["tells_model"].sentence("'tells_model'")
+        if "tells_model" in fields
+        else "",
+        tells_user=fields["tells_user"].formula("'tells_user'") if "tells_user" in fields else None,
     )
 
 

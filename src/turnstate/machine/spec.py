@@ -1,14 +1,18 @@
 """What a machine is made of."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from turnstate.errors import MachineError
 
 Kind = Literal["working", "waiting", "final"]
+About = Literal["call", "result", "text", "quote"]
 ANY_WIRE_WORD = "wire.*"
+USER = "user"
+"""The role of the person with whom the agent talks."""
 Action = Callable[[Any], None]
 _Test = TypeVar("_Test", bound=Callable[[Any], object])
 
@@ -57,12 +61,28 @@ class FactSpec:
 
 @dataclass(frozen=True)
 class RuleSpec:
+    """A rule, or an entry of `confirm`, whose `require` gives the quote."""
+
     name: str
     place: Place
     tools: tuple[str, ...]
+    """Names and patterns."""
     require: Formula
     says: str
-    asks_approval: bool
+    asks_approval: bool = False
+    about: About = "call"
+    covers_writes: bool = False
+    role: str | None = None
+    within: float | None = None
+    """In seconds."""
+
+    def name_for(self, names: Sequence[str], *, is_write: bool) -> str | None:
+        """Return the one of a tool's names by which the rule covers it, if it does."""
+        if self.about == "text":
+            return ""
+        if self.covers_writes:
+            return names[0] if is_write else None
+        return next((x for x in names if any(fnmatchcase(x, each) for each in self.tools)), None)
 
 
 @dataclass(frozen=True)
@@ -77,6 +97,9 @@ class Business:
     lets: tuple[tuple[str, Formula], ...] = ()
     rules: tuple[RuleSpec, ...] = ()
     ungoverned: tuple[tuple[str, Place], ...] = ()
+    quotes: tuple[RuleSpec, ...] = ()
+    given: Mapping[str, Any] | None = None
+    """The declared shape of `given`, as a JSON Schema."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +147,9 @@ class StateSpec:
     ends_like: str | None = None
     ignores: tuple[str, ...] = ()
     ends_run: bool = False
+    is_models_turn: bool = False
+    tells_model: str = ""
+    tells_user: Formula | None = None
 
 
 @dataclass(frozen=True)
@@ -226,3 +252,7 @@ def patterns_for(trigger: str) -> Iterator[str]:
 
 def is_wire(trigger: str) -> bool:
     return trigger.startswith("wire.")
+
+
+def is_pattern(tool: str) -> bool:
+    return not {"*", "?", "["}.isdisjoint(tool)

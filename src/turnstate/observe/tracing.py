@@ -20,6 +20,7 @@ _WENT_WELL = (
     "completed",
     "awaiting_user",
     "awaiting_approval",
+    "awaiting_confirmation",
     "awaiting_result",
     "queued",
     "answered",

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from turnstate.journal.records import Checked, Record, Replied, Requested, Transition
-from turnstate.journal.task_records import TaskMoved
+from turnstate.journal.records import Checked, Record, Replied, Requested, ToldUser, Transition
+from turnstate.journal.task_records import TaskMoved, TextRuled
 from turnstate.observe import events as v
 from turnstate.protocols.base import Aside, Reader
 from turnstate.protocols.history.messages import reasoning_in
@@ -72,7 +72,7 @@ class Viewer:
     def show_records(self, run: Run, records: Sequence[Record]) -> None:
         """Emit the events for records that are already applied to `run`."""
         attempt = len(run.attempts) - sum(isinstance(record, Requested) for record in records)
-        if not self._ids["run_id"] and attempt:
+        if self._ids["run_id"] != run.id and attempt:
             self._is_held_back = run.attempts[attempt - 1].request.is_held_back
             self._text = run.reply.text
         self._ids = {"run_id": run.id, "attempt": attempt}
@@ -87,6 +87,11 @@ class Viewer:
                     self._has_passed = True
                     if self._is_held_back and not run.ending_call:
                         self._preview(record.replacement or self._text)
+                case TextRuled(broken=[]):
+                    self._preview(self._text)
+                case ToldUser(text=text):
+                    self.emit(v.Preview(f"\n\n{text}" if self._shown else text, **self._ids))
+                    self._shown.append(text)
                 case TaskMoved():
                     self.emit(replace(record, **self._ids))
                 case Transition(call_id=None):

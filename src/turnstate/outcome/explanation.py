@@ -51,6 +51,8 @@ def explain_run(run: Run, *, for_model: bool = False) -> str:
         sentences = _unknown_effect(run)
     elif run.state == "awaiting_approval":
         sentences = _awaiting_approval(run)
+    elif run.state == "awaiting_confirmation":
+        sentences = _awaiting_confirmation(run)
     elif run.state == "awaiting_result":
         sentences = _awaiting_result(run)
     elif run.kind == "working":
@@ -116,7 +118,16 @@ def _awaiting_approval(run: Run) -> Iterator[str]:
     waiting = run.waiting
     yield f"Waiting for a person to allow or deny: {_names(waiting)}. None of that has started."
     yield from (f"{call.name} needs that by {_rules(call)}." for call in waiting if _rules(call))
-    yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
+    roles = dict.fromkeys(role for call in waiting for role in call.needs)
+    as_what = f", as {' and then '.join(f'role={role!r}' for role in roles)}" if roles else ""
+    yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny={as_what}."
+
+
+def _awaiting_confirmation(run: Run) -> Iterator[str]:
+    yield f"Waiting for the user's yes to: {_names(run.waiting)}. None of that has started."
+    yield "Show them the reply. Their next message confirms if it only says yes, and else declines."
+    ids = [call.id for call in run.waiting]
+    yield f"For a button, resume run {run.id!r} with approve={ids} and role='user'."
 
 
 def _awaiting_result(run: Run) -> Iterator[str]:
@@ -227,6 +238,8 @@ def _calls(run: Run) -> Iterator[str]:
         yield f"Started on the server, with no result: {names}. See doubts, and settle that."
     forbidden = (call for call in run.calls.values() if call.state == "forbidden" and _rules(call))
     yield from dict.fromkeys(f"{call.name} was blocked by {_rules(call)}." for call in forbidden)
+    withheld = (x for x in succeeded if any(verdict.broken_rules for verdict in x.verdicts))
+    yield from dict.fromkeys(f"A result of {x.name} was withheld by {_rules(x)}." for x in withheld)
     if run.task.state:
         yield f"The task is {run.task.state!r}."
 

@@ -192,13 +192,15 @@ class Outcome(Generic[T]):
 
     @property
     def reply(self) -> str | None:
-        """The text for the user, in `completed` or `awaiting_user`. None in any other state."""
-        has_reply = self.state in (State.COMPLETED, State.AWAITING_USER)
-        return self._run.answer if has_reply else None
+        """The text for the user in `completed`, `awaiting_user` or `awaiting_confirmation`.
+
+        It is None in any other state. It ends with turnstate's own words, if there are any.
+        """
+        return self._run.words_for_user
 
     @property
     def preview(self) -> str:
-        """The latest text of the model, unconfirmed. With `on_answer`, only what has passed."""
+        """The latest text of the model, unconfirmed. If it is held back, only what has passed."""
         if self._run.attempt.request.is_held_back:
             return self.reply or ""
         return next((t.content.text for t in reversed(self.turns) if t.content.text), "")
@@ -361,7 +363,10 @@ def _fields(source: object, names: str) -> Object:
 
 def _call_to_dict(call: Call) -> Object:
     names = "id provider_id name arguments effect state result error tries undone deadline"
-    return _fields(call, names) | {"broken_rules": list(map(asdict, call.broken_rules))}
+    return _fields(call, f"{names} needs quote") | {
+        "broken_rules": list(map(asdict, call.broken_rules)),
+        "decisions": list(map(asdict, call.decisions)),
+    }
 
 
 def _turn_to_dict(turn: Turn) -> Object:

@@ -20,6 +20,7 @@ class State(StrEnum):
     PAUSED_SERVER_TURN = "paused_server_turn"
     ANSWERED = "answered"
     AWAITING_APPROVAL = "awaiting_approval"
+    AWAITING_CONFIRMATION = "awaiting_confirmation"
     AWAITING_RESULT = "awaiting_result"
     UNKNOWN_EFFECT = "unknown_effect"
     COMPLETED = "completed"

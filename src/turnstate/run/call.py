@@ -2,21 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.ledger import Effect, Receipt, short_id
 from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.spec import USER
 from turnstate.protocols.media import Media
 from turnstate.protocols.reply import Usage, WireCall, function_call
 from turnstate.protocols.values import JSON, Object, copied
 
 STARTED = ("running", "backing_off", "reconciling")
-IN_FLIGHT = (*STARTED, "claiming", "screening")
+IN_FLIGHT = (*STARTED, "claiming", "screening", "quoting")
 RAN_ON_SERVER = "The server ran it, and no result was read."
 
 
@@ -30,8 +31,16 @@ class CallInternals(NamedTuple):
     first_signature: str | None = None
     """The signature that the call had before its arguments were changed."""
     edits: tuple[Object, ...] = ()
-    approved_rules: frozenset[tuple[str, str | None]] = frozenset()
-    """By file and name, the broken rules that a person has seen and allowed."""
+    unscreened: Object | None = None
+    """The arguments that the hooks were given ahead of its turn. They are given them again."""
+    approved_rules: frozenset[tuple[str, str | None, str | None]] = frozenset()
+    """By file, name and role, the broken rules that a person has seen and allowed."""
+    quoted: str = ""
+    """What the tool's `confirm` function has last said."""
+    confirmed: str | None = None
+    """The quote to which the user has said yes."""
+    guidance: tuple[str, ...] = ()
+    """The `tells_model` of the states that its receipt has led to."""
     rival: str | None = None
     """The id of the call in doubt that may have its business key."""
     repeats: Receipt | None = None
@@ -71,7 +80,13 @@ class Call:
     verdicts: list[c.HookVerdict] = field(default_factory=list, repr=False)
     """What the hooks said of the call and of its result."""
     deadline: float | None = field(default=None, repr=False)
-    """For a result from outside, as a Unix time."""
+    """For a result from outside or an approval, as a Unix time."""
+    needs: list[str] = field(default_factory=list, repr=False)
+    """While it waits, the roles that have still to agree, with `user` first."""
+    quote: str | None = field(default=None, repr=False)
+    """What the user was last asked to confirm."""
+    decisions: list[c.CallDecision] = field(default_factory=list, repr=False)
+    """What people have decided about it, in order."""
     changed_by: tuple[str, ...] = field(default=(), repr=False)
     """`person` or `hook`, for each that has changed the arguments that the model wrote."""
     is_approved: bool = field(default=False, repr=False)
@@ -125,7 +140,7 @@ class Call:
         # Once a person may have seen it in doubt, a reconciler's finding begins a new round too.
         since_doubt = dropwhile(lambda step: step.source != "unknown", self.path)
         retried = sum((x.trigger, x.dest) == ("not_applied", "queued") for x in since_doubt)
-        asked = sum(step.dest == "awaiting_approval" for step in self.path)
+        asked = sum(step.dest in c.AWAITING_A_PERSON for step in self.path)
         return c.CallRef((self.id,), retried + max(asked, 1))
 
     @property
@@ -167,8 +182,34 @@ class Call:
                 self.tries,
                 self.broken_rules,
                 self.deadline,
+                self.needs,
+                self.quote,
+                self.decisions,
             )
         ]
+
+    @property
+    def declined(self) -> list[tuple[str, str | None]]:
+        """The name and the quote of the call, or of its inner calls, if the user said no yes."""
+        if self.state == "denied" and self.path[-1].source == "awaiting_confirmation":
+            return [(self.name, self.quote)]
+        was_stopped = any((x.source, x.trigger) == ("held", "stop") for x in self.path)
+        asked = (self.internal.inner_waits or ()) if was_stopped else ()
+        return [(x.wire.name, x.quote) for x in asked if x.state == "awaiting_confirmation"]
+
+    def unapproved(self, broken_rules: Iterable[BrokenRule]) -> list[BrokenRule]:
+        """Return the rules that want an approval which it lacks. The user's yes is none."""
+        asking = (x for x in broken_rules if x.asks_approval and x.role != USER)
+        return [x for x in asking if (x.task, x.rule, x.role) not in self.internal.approved_rules]
+
+    def may_be_approved_as(self, role: str | None) -> bool:
+        """Return whether an approval in that role would give something that it waits for."""
+        if self.state == "awaiting_confirmation" or role == USER:
+            return (self.state, role) == ("awaiting_confirmation", USER)
+        is_open_to_anyone = (self.spec.needs_approval and not self.is_approved) or any(
+            broken.role is None for broken in self.unapproved(self.broken_rules)
+        )
+        return role in self.needs or is_open_to_anyone or not self.needs
 
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
@@ -176,6 +217,8 @@ class Call:
 
 def apply_event(call: Call, event: c.CallEvent) -> None:
     """Take in what an event says. Which state follows is for the machine to decide."""
+    if decision := _decision_in(event, call):
+        call.decisions = [*call.decisions, decision]
     internal = call.internal
     match event:
         case c.WithResult():
@@ -199,23 +242,84 @@ def apply_event(call: Call, event: c.CallEvent) -> None:
         case c.Edited(terms=c.CallSpec() as spec):
             _change_arguments(call, spec, "person")
             edits = (*internal.edits, event.arguments)
-            internal = call.internal._replace(is_screened=False, edits=edits)
+            internal = call.internal._replace(is_screened=False, unscreened=None, edits=edits)
         case c.Screened():
+            unscreened = call.wire.arguments if event.is_early else None
             if event.terms:
                 _change_arguments(call, event.terms, "hook")
-                call.is_approved = False
-            internal = call.internal._replace(is_screened=True)
+            internal = call.internal._replace(is_screened=True, unscreened=unscreened)
             call.verdicts = call.verdicts + event.verdicts
+        case c.Quoted():
+            internal = internal._replace(quoted=event.text)
+        case c.Confirmed():
+            internal = internal._replace(confirmed=call.quote)
     if isinstance(event, c.WithResult | c.WithoutResult):
         call.exception = event.exception or call.exception
         call.usage = event.usage or call.usage
         call.usage_by_model = event.usage_by_model or call.usage_by_model
         call.verdicts = call.verdicts + event.verdicts
+        if withholding := [broken for x in event.verdicts for broken in x.broken_rules]:
+            call.broken_rules = call.broken_rules + withholding
     elif isinstance(event, c.Finding):
         call.exception = call.exception or event.exception
     if (is_still_running := c.says_still_running(event)) != internal.is_still_running:
         internal = internal._replace(is_still_running=is_still_running)
     call.internal = internal
+    if isinstance(event, c.Approved | c.Edited):
+        _approve(call, event.decider.role if event.decider else None)
+
+
+_VERDICTS: dict[str, Any] = {
+    "approve": "approved",
+    "confirm": "approved",
+    "edit": "edited",
+    "deny": "denied",
+    "supersede": "denied",
+    "expired": "expired",
+    "applied": "applied",
+    "not_applied": "not_applied",
+}
+
+
+def _decision_in(event: c.CallEvent, call: Call) -> c.CallDecision | None:
+    """Return the decision that an event holds. A reconciler's finding is none."""
+    decider = event.decider if isinstance(event, c.WithDecider) else None
+    if event.trigger not in _VERDICTS or not (decider or call.state in c.AWAITING_A_PERSON):
+        return None
+    decider = decider or c.Decider()
+    said = (event.message or "") if isinstance(event, c.Denied) else ""
+    is_edit = isinstance(event, c.Edited)
+    return c.CallDecision(
+        decider.by,
+        decider.role,
+        decider.at,
+        _VERDICTS[event.trigger],
+        said.removeprefix(c.BEFORE_REASON),
+        call.quote if call.state == "awaiting_confirmation" else None,
+        copied(call.wire.arguments) if is_edit else None,
+        copied(event.arguments) if isinstance(event, c.Edited) else None,
+    )
+
+
+def _approve(call: Call, role: str | None) -> None:
+    """Take an approval for the rules that name its role, and for all that names none."""
+    if role != USER:
+        covered = {(x.task, x.rule, x.role) for x in call.broken_rules if x.role in (None, role)}
+        approved = call.internal.approved_rules | covered
+        call.is_approved, call.internal = True, call.internal._replace(approved_rules=approved)
+        note_needs(call)
+
+
+def note_needs(call: Call) -> None:
+    """Work out who has still to agree to a call that waits for that, and by when."""
+    if call.state not in c.AWAITING_A_PERSON:
+        return
+    pending = call.unapproved(call.broken_rules)
+    call.needs = list(dict.fromkeys(broken.role for broken in pending if broken.role))
+    if call.state == "awaiting_confirmation":
+        call.needs.insert(0, USER)
+        pending = [broken for broken in call.broken_rules if broken.role == USER]
+    call.deadline = min((call.path[-1].at + x.within for x in pending if x.within), default=None)
 
 
 def _change_arguments(call: Call, spec: c.CallSpec, by: str) -> None:
@@ -225,6 +329,8 @@ def _change_arguments(call: Call, spec: c.CallSpec, by: str) -> None:
     call.changed_by = (*(other for other in call.changed_by if other != by), by)
     call.spec, call.wire = spec, spec.read_as
     call.arguments = copied(call.wire.arguments)
+    # Whoever has approved it so far has approved another call.
+    call.is_approved, call.internal = False, call.internal._replace(approved_rules=frozenset())
 
 
 def apply_transition(call: Call, step: r.Transition) -> None:
@@ -234,10 +340,11 @@ def apply_transition(call: Call, step: r.Transition) -> None:
         call.tries += 1
     if (step.source, step.trigger) == ("running", "withheld"):
         call.tries -= 1
-    if step.trigger in ("approve", "edit"):
-        call.is_approved = True
-        seen = call.internal.approved_rules | {(x.task, x.rule) for x in call.broken_rules}
-        call.internal = call.internal._replace(approved_rules=seen)
+    if step.source in c.AWAITING_A_PERSON:
+        call.needs, call.deadline = [], None
+        # Before format 3, a decision had no time of its own.
+        call.decisions = [replace(x, at=x.at or step.at) for x in call.decisions]
+    note_needs(call)
     if step.trigger == "not_applied" and step.dest != "unknown":
         call.error = "The call was interrupted and had no effect."
 
@@ -262,6 +369,9 @@ def as_call(wait: c.Wait) -> Call:
         tries=wait.tries,
         broken_rules=wait.broken_rules,
         deadline=wait.deadline,
+        needs=list(wait.needs),
+        quote=wait.quote,
+        decisions=list(wait.decisions),
         wire=wire,
         spec=spec,
     )

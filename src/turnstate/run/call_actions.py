@@ -6,7 +6,8 @@ from turnstate.journal import call_events as c
 from turnstate.machine.spec import Vocabulary
 from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
-from turnstate.run.call_guards import CALL_GUARDS
+from turnstate.run.call_guards import CALL_GUARDS, joins_question
+from turnstate.run.dialogue import dialogue_of
 from turnstate.run.ledger import as_repeat
 from turnstate.run.plan import ParentPolicy
 from turnstate.run.policy import governors, own_policy_state
@@ -27,14 +28,28 @@ def _delegation(on: CallUpdate) -> fx.Delegate:
     cost = limits.cost and limits.cost - run.spent.cost + (used.cost or 0)
     is_stopping = bool(run.stopping or on.update.stop_trigger)
     parent = ParentPolicy(
-        governors(on.plan), on.plan.hooks.at("before_call", "after_call"), len(run.tasks)
+        governors(on.plan),
+        on.plan.hooks.at("before_call", "after_call"),
+        len(run.tasks),
+        dialogue_of(on.plan, run),
+        on.plan.fixed_now,
     )
     return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, parent)
 
 
 @action
 def ask_hooks(on: CallUpdate) -> None:
-    on.update.effects.append(fx.AskHooks(on.call))
+    on.update.effects.append(fx.AskHooks(on.call, is_early=joins_question(on)))
+
+
+@action
+def ask_for_quote(on: CallUpdate) -> None:
+    on.update.effects.append(fx.AskForQuote(on.call))
+
+
+@action
+def note_quote(on: CallUpdate) -> None:
+    on.update.record(c.ConfirmationAsked(on.call.id, on.quote))
 
 
 @action
@@ -69,10 +84,11 @@ def note_ruling(on: CallUpdate) -> None:
     """Record what the rules said. While a call waits, only a change is worth a record."""
     call, ruled = on.call, on.ruling
     then, now = (
-        [(x.task, x.rule, x.says) for x in each] for each in (call.broken_rules, ruled.broken)
+        [(x.task, x.rule, x.says, x.role, x.within) for x in each]
+        for each in (call.broken_rules, ruled.broken)
     )
     is_unchanged = then == now and call.passed_rules == ruled.passed
-    is_waiting_on = call.state == "awaiting_approval" and is_unchanged
+    is_waiting_on = call.state in c.AWAITING_A_PERSON and is_unchanged
     if (ruled.passed or now or then) and not is_waiting_on:
         on.update.record(ruled)
 
@@ -100,5 +116,10 @@ def interrupt(on: CallUpdate) -> None:
 CALL_VOCABULARY = Vocabulary(
     CALL_GUARDS,
     ACTIONS,
-    draws_on={"run_tool": "retries", "ask_hooks": "verdict", "await_key": "key waits"},
+    draws_on={
+        "run_tool": "retries",
+        "ask_hooks": "verdict",
+        "ask_for_quote": "quote",
+        "await_key": "key waits",
+    },
 )

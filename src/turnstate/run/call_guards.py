@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import takewhile
 
-from turnstate.machine.spec import Guards
+from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.spec import USER, Guards
 from turnstate.run.call import Call
 from turnstate.run.update import CallFacts
 from turnstate.task.keys import has_errored
@@ -28,14 +29,62 @@ def needs_approval(facts: CallFacts) -> bool:
     tool = plan.tools[call.name] if plan.asks_with_context(call.name) else None
     if tool and tool.needs_approval_now(call, facts.run, plan, facts.deps):
         return True
-    names = call.name, *plan.aliases_of(call.name)
-    may_ask = any(policy.may_ask_approval(names) for policy in plan.policies)
-    return may_ask and any(broken.asks_approval for broken in facts.ruling.broken)
+    return any(broken.role != USER for broken in _asking_rules(facts))
+
+
+def _asking_rules(facts: CallFacts) -> list[BrokenRule]:
+    """Return the broken rules that a person can overrule. Few tools have any, so ask that first."""
+    plan = facts.plan
+    if not (plan.policies and any(x.asks_approval for x in plan.rules_on(facts.call.name, "call"))):
+        return []
+    return [broken for broken in facts.ruling.broken if broken.asks_approval]
+
+
+@guard
+def needs_consent(facts: CallFacts) -> bool:
+    """Whether the tool's declaration, a file or a rule wants the user's yes."""
+    plan, call = facts.plan, facts.call
+    is_wanted = plan.confirms(call.name) or any(x.role == USER for x in _asking_rules(facts))
+    return is_wanted and plan.handler(call.wire) is not None
+
+
+@guard
+def lacks_consent(facts: CallFacts) -> bool:
+    """Whether it needs the user's yes, and has none to the quote that holds now."""
+    return needs_consent(facts) and facts.call.internal.confirmed != facts.quote
+
+
+@spends("quote")
+def awaits_quote(facts: CallFacts) -> bool:
+    """Whether its tool has a `confirm` function, which has not answered at this very moment."""
+    call, tool = facts.call, facts.plan.tools.get(facts.call.name)
+    is_fresh = (call.path[-1].trigger, call.path[-1].at) == ("quoted", facts.at)
+    return tool is not None and callable(tool.confirm) and not is_fresh
+
+
+@guard
+def joins_question(facts: CallFacts) -> bool:
+    """Whether the user is about to be asked about an earlier call, and can be about this too."""
+    call, first = facts.call, next(iter(facts.run.unended.values()), facts.call)
+    if first is call or not any(wait.state == "awaiting_confirmation" for wait in first.waits):
+        return False
+    if call.internal.confirmed is not None or not needs_consent(facts) or is_stopping(facts):
+        return False
+    is_void = has_twin(facts) or is_repeat(facts) or key_is_contested(facts)
+    return task_allows(facts) and not is_void
+
+
+@guard
+def others_must_agree(facts: CallFacts) -> bool:
+    return bool(facts.call.needs)
 
 
 @spends("verdict")
 def awaits_hooks(facts: CallFacts) -> bool:
-    return not facts.call.internal.is_screened and bool(facts.plan.hooks.at("before_call"))
+    """Whether the hooks have yet to pass it. What they said ahead of its turn lasts until then."""
+    internal = facts.call.internal
+    is_stale = internal.unscreened is not None and not joins_question(facts)
+    return (is_stale or not internal.is_screened) and bool(facts.plan.hooks.at("before_call"))
 
 
 @guard
@@ -87,11 +136,8 @@ def is_duplicate(facts: CallFacts) -> bool:
 
 @guard
 def was_approved(facts: CallFacts) -> bool:
-    """Whether the call was approved with every rule that it breaks now."""
-    call = facts.call
-    return call.is_approved and all(
-        (broken.task, broken.rule) in call.internal.approved_rules for broken in facts.ruling.broken
-    )
+    """Whether the call was approved with every rule that it breaks now, in that rule's role."""
+    return facts.call.is_approved and not facts.call.unapproved(facts.ruling.broken)
 
 
 @guard

@@ -92,6 +92,12 @@ class AwaitKey:
 @dataclass(frozen=True, slots=True)
 class AskHooks:
     call: Call
+    is_early: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AskForQuote:
+    call: Call
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +122,7 @@ Effect = (
     | Mend
     | Summarise
     | AskHooks
+    | AskForQuote
     | FillOnServer
     | Retrieve
     | CancelRemoteJob

@@ -8,6 +8,7 @@ from turnstate.journal.records import (
     Acknowledged,
     Checked,
     Inheritance,
+    MessageReceived,
     OpenedOnServer,
     Requirements,
     StopTrigger,
@@ -65,6 +66,8 @@ class Resume:
     requirements: Requirements | None = None
     drops_files: bool = False
     """Whether the run goes on without the task files that the agent lacks."""
+    yes: MessageReceived | None = None
+    """The user's message for which the decisions stand."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Usage
 from turnstate.protocols.server_state import anchor_after
 from turnstate.protocols.values import copied
-from turnstate.run.call import IN_FLIGHT, Call, apply_event, apply_transition
+from turnstate.run.call import IN_FLIGHT, Call, apply_event, apply_transition, note_needs
 from turnstate.run.state import (
     Attempt,
     CurrentTurn,
@@ -167,18 +167,20 @@ def apply(run: Run, record: r.Record) -> None:
         case r.Admitted(inherited=inherited):
             run.awaits_turn = False
             _inherit(run, inherited)
-        case r.MessageReceived():
+        case r.MessageReceived(answers=None):
             run.server.is_ahead_of_anchor, run.turn.wants_format = True, False
             run.turn.unanswered.append(record)
+        case r.ToldUser():
+            run.attempt.told.append(record)
+            run.task.notices_told = len(run.task.notices)
+        case c.ConfirmationAsked():
+            run.calls[record.call_id].quote = record.quote
+        case t.TextRuled():
+            run.attempt.text_ruled = record
         case r.Acknowledged(response_id=response_id):
             run.attempts[-1].job_id = response_id
         case t.TaskMoved():
-            # A copy whose row could not be evaluated, and that stays, is as if it was not tried.
-            if not (record.why and record.dest):
-                _set_states(run, record.machine, {record.key: record.dest})
-            run.task.path.append(record)
-            if record.ends_run and (call := run.calls[record.call_id]).receipt:
-                run.ending_call = run.ending_call or call
+            _move_task(run, record)
         case t.TaskDrawn(name=name, graph=graph):
             run.task.graphs[name] = graph
         case t.TasksChanged(tasks=files):
@@ -214,6 +216,21 @@ def apply(run: Run, record: r.Record) -> None:
             run.edits.summaries[-1].ended = record
             for attempt in record.attempts:
                 _count(run, attempt.reply.usage, 1)
+
+
+def _move_task(run: Run, moved: t.TaskMoved) -> None:
+    # A copy whose row could not be evaluated, and that stays, is as if it was not tried.
+    if not (moved.why and moved.dest):
+        _set_states(run, moved.machine, {moved.key: moved.dest})
+    run.task.path.append(moved)
+    if moved.ends_run and (call := run.calls[moved.call_id]).receipt:
+        run.ending_call = run.ending_call or call
+    if moved.tells_model:
+        call = run.calls[moved.call_id]
+        guidance = (*call.internal.guidance, moved.tells_model)
+        call.internal = call.internal._replace(guidance=guidance)
+    if moved.tells_user:
+        run.task.notices.append(moved.tells_user)
 
 
 def _set_states(run: Run, machine: str, states: dict[str, str | None]) -> None:
@@ -265,6 +282,8 @@ def _keep_turn(run: Run) -> None:
 def _note_call(run: Run, call: Call, event: c.CallEvent) -> None:
     used_before = call.usage
     apply_event(call, event)
+    if isinstance(event, c.WithResult | c.WithoutResult):
+        run.task.notices += event.notices
     if call.usage is not used_before:
         _count(run, used_before, -1)
         _count(run, call.usage, 1)
@@ -320,6 +339,7 @@ def _first_receipt(run: Run, call: Call) -> Receipt | None:
 
 def _note_ruling(call: Call, ruled: t.Ruled) -> None:
     call.passed_rules, call.broken_rules = ruled.passed, ruled.broken
+    note_needs(call)
     if call.state == "forbidden":
         call.error = " ".join(dict.fromkeys(broken.says for broken in ruled.forbidding))
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NamedTuple
+from functools import cached_property, partial
+from typing import Literal, NamedTuple, get_args
 
 from turnstate.errors import ConversationBlocked, RunBusy, TurnstateError, UsageError
 from turnstate.journal.records import Started
 from turnstate.machine.spec import Guards, Kind, Vocabulary
-from turnstate.run.requirements import may_take_in
+from turnstate.run.requirements import Identity, may_take_in
 from turnstate.run.state import Run
+from turnstate.run.update import Actions
 
 TAKEN_IN, WITHDRAWN = SET_ASIDE = "taken_in", "withdrawn"
 """The endings of a message that gets no turn of its own. Its run leaves the line."""
+
+Then = Literal["wait", "adopt", "adopt_next", "supersede", "judge", "confirm"]
+"""The actions that a message's owner does, once the store's transaction is over."""
 
 Sender = Literal["waits", "detached", "gone"]
 """Whether a message's sender waits for its outcome, may have left, or is not its owner at all."""
@@ -43,6 +47,8 @@ class LineMessage:
     sender: Sender = "waits"
     obstacle: ConversationBlocked | None = None
     """Why its owner cannot move a run ahead of it on."""
+    is_yes: bool | None = None
+    """Whether it agrees to the question that it came after. None until that has been asked."""
 
 
 @dataclass
@@ -55,7 +61,9 @@ class Verdict:
     receiver: str | None = None
     """The run that is to take the message in, or that has."""
     refusal: TurnstateError | None = None
-    then: Literal["wait", "adopt", "supersede"] | None = None
+    then: Then | None = None
+    question: str | None = None
+    """The id of the question that is open as the message arrives."""
     is_stopped: bool = False
     """Whether no row was asked, since the message's own run has been told to stop."""
 
@@ -162,6 +170,47 @@ def front_takes_it_in(facts: LineFacts) -> bool:
 
 
 @guard
+def front_asks_user(facts: LineFacts) -> bool:
+    return facts.front.state == "awaiting_confirmation"
+
+
+@guard
+def question_is_open(facts: LineFacts) -> bool:
+    """Return whether the front waits for the user's answer, and this agent can give it that."""
+    is_asking = front_asks_user(facts) and front_waits(facts)
+    return is_asking and not (front_is_anothers(facts) or has_obstacle(facts))
+
+
+@guard
+def has_messages_ahead(facts: LineFacts) -> bool:
+    return len(facts.verdict.ahead) > 1
+
+
+@guard
+def next_is_interrupted(facts: LineFacts) -> bool:
+    """Return whether the message right behind the front is another, and has no owner."""
+    return any(not run.has_owner for run in facts.verdict.ahead[1:2])
+
+
+@guard
+def may_answer(facts: LineFacts) -> bool:
+    """Return whether it came after the front's question, from the sender who was asked."""
+    asking, start = facts.front_run, facts.message.start
+    is_in_time = asking.question is not None and start.answers == asking.question.question
+    return is_in_time and Identity.of(start) == Identity.of(asking.start)
+
+
+@guard
+def is_judged(facts: LineFacts) -> bool:
+    return facts.message.is_yes is not None
+
+
+@guard
+def says_yes(facts: LineFacts) -> bool:
+    return facts.message.is_yes is True
+
+
+@guard
 def has_obstacle(facts: LineFacts) -> bool:
     obstacle = facts.message.obstacle
     return obstacle is not None and any(x.run_id == obstacle.run_id for x in facts.verdict.ahead)
@@ -172,27 +221,41 @@ def is_held_up(facts: LineFacts) -> bool:
     return front_waits(facts) or has_obstacle(facts)
 
 
-def wait(facts: LineFacts) -> None:
-    facts.verdict.then = "wait"
+ACTIONS = Actions()
+action = ACTIONS.add
 
 
-def adopt(facts: LineFacts) -> None:
-    facts.verdict.then = "adopt"
+def _left_to_owner(then: Then, facts: LineFacts) -> None:
+    facts.verdict.then = then
 
 
-def supersede(facts: LineFacts) -> None:
-    facts.verdict.then = "supersede"
+ACTIONS.update({then: partial(_left_to_owner, then) for then in get_args(Then)})
 
 
+@action
+def confirm(facts: LineFacts) -> None:
+    """Leave the yes in the front's inbox, from which it can be taken only once."""
+    facts.verdict.then, facts.verdict.receiver = "confirm", facts.front.run_id
+
+
+@action
+def note_question(facts: LineFacts) -> None:
+    question = facts.front_run.question
+    facts.verdict.question = question.question if question else None
+
+
+@action
 def post(facts: LineFacts) -> None:
     facts.verdict.receiver = facts.front.run_id
 
 
+@action
 def stop(facts: LineFacts) -> None:
     at_work = (run for run in facts.verdict.ahead if run.kind == "working")
     facts.verdict.stops = [run.run_id for run in at_work if not run.is_stop_wanted]
 
 
+@action
 def refuse(facts: LineFacts) -> None:
     facts.verdict.refusal = facts.message.obstacle if has_obstacle(facts) else _refusal(facts)
 
@@ -200,7 +263,7 @@ def refuse(facts: LineFacts) -> None:
 def _refusal(facts: LineFacts) -> TurnstateError:
     """Return an error that says what holds the conversation up, and what to do about it."""
     name, front = facts.message.start.conversation, facts.front
-    if not front_waits(facts):
+    if not front_waits(facts) or (front_asks_user(facts) and not front_is_anothers(facts)):
         return RunBusy(f"Conversation {name!r} is busy with run {front.run_id!r}.")
     if replaces(facts) and front_is_anothers(facts) and not front_is_in_doubt(facts):
         return UsageError(f"Run {front.run_id!r} belongs to another agent. Replace it with that.")
@@ -209,6 +272,8 @@ def _refusal(facts: LineFacts) -> TurnstateError:
     elif front_awaits_write(facts):
         remedy = "the result of a call that may have changed something. Pass that first, with "
         remedy += "resume(results=...)"
+    elif front_asks_user(facts):
+        remedy = "the user's yes, which only its own agent can take"
     elif front.state == "awaiting_result":
         remedy = "a result. Pass that with resume(results=...)"
     else:
@@ -223,6 +288,4 @@ def _refusal(facts: LineFacts) -> TurnstateError:
     )
 
 
-LINE_VOCABULARY = Vocabulary(
-    GUARDS, {action.__name__: action for action in (wait, refuse, stop, supersede, post, adopt)}
-)
+LINE_VOCABULARY = Vocabulary(GUARDS, ACTIONS)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.journal.task_records import TextRuled
 from turnstate.journal.view_changes import (
     OF_HISTORY,
     Compacted,
@@ -13,7 +14,7 @@ from turnstate.journal.view_changes import (
     ModelChanged,
     Place,
 )
-from turnstate.machine.spec import Action, Vocabulary
+from turnstate.machine.spec import USER, Action, Vocabulary
 from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.history.translation import not_carried
 from turnstate.protocols.learnt import Tuning
@@ -24,10 +25,12 @@ from turnstate.protocols.server_tools import may_have_effects
 from turnstate.protocols.values import JSON
 from turnstate.run import effects as fx
 from turnstate.run.call import Call, fingerprint
+from turnstate.run.consent import one_line, question_about, without_markup
 from turnstate.run.ledger import news_for_model
 from turnstate.run.loop_guards import GUARDS, early_reads_of, longest_wait, runs_in_background
+from turnstate.run.policy import broken_by_text
 from turnstate.run.requirements import requirements_of
-from turnstate.run.state import Run
+from turnstate.run.state import WITH_REPLY, Run
 from turnstate.run.update import Actions, RunUpdate
 from turnstate.run.vetting import spec_of
 
@@ -66,7 +69,7 @@ def request_response(update: RunUpdate) -> None:
             is_shortened=anchor is not None,
             model=update.plan.model.name,
             fixed_size=draft.size,
-            is_held_back=bool(update.plan.hooks.at("on_answer")),
+            is_held_back=bool(update.plan.hooks.at("on_answer")) or update.plan.has_text_rules,
             may_write=any(map(may_have_effects, update.plan.model.server_tool_types)),
         )
     )
@@ -131,8 +134,37 @@ def _tune(change: Callable[[Tuner], Tuning | None]) -> Action:
 
 @action
 def keep_turn(update: RunUpdate) -> None:
+    plan, run = update.plan, update.run
+    # Only an answer is put to `on_answer`, so with that hook no other text is ever shown.
+    is_no_answer = run.attempt.checked is None and not plan.hooks.at("on_answer")
+    if plan.has_text_rules and is_no_answer and run.reply.text:
+        update.record(TextRuled(broken_by_text(plan, run, run.reply.text, update.at)))
     update.record(r.TurnKept())
     update.enter_server_actions()
+
+
+@action
+def tell_user(update: RunUpdate) -> None:
+    """Add to the reply what the task files have to tell, and the question if there is one."""
+    run, question = update.run, None
+    parts = [without_markup(one_line(notice)) for notice in _untold_notices(run)]
+    if run.state == "awaiting_confirmation":
+        quotes = [str(wait.quote) for wait in run.blocking_waits]
+        parts.append(question_about(quotes, update.plan.consent))
+        question = f"{run.id_prefix}-{len(run.attempt.told) + 1}"
+    # An inner run has no user. Its quotes and notices go to the run around it.
+    if parts and (question or run.start.parent is None):
+        update.record(r.ToldUser(update.at, "\n\n".join(parts), question))
+
+
+def _untold_notices(run: Run) -> list[str]:
+    """Return them in order, also those of earlier runs that broke off before they had a reply."""
+    untold: list[str] = []
+    for each in run.back_to(
+        lambda x: any(a.told for a in x.attempts) or (x is not run and x.state in WITH_REPLY)
+    ):
+        untold[:0] = each.task.notices[each.task.notices_told :]
+    return list(dict.fromkeys(untold))
 
 
 @action
@@ -183,7 +215,8 @@ def start_early_read(update: RunUpdate) -> None:
 def supersede_calls(update: RunUpdate) -> None:
     for call in list(update.run.unended.values()):
         if update.plan.call_machine.accepts(call.state, "supersede"):
-            update.take_call_event(c.Superseded(call.id))
+            role = USER if call.state == "awaiting_confirmation" else None
+            update.take_call_event(c.Superseded(call.id, decider=c.Decider(role=role)))
 
 
 @action

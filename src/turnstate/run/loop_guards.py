@@ -335,7 +335,10 @@ def may_read_early(facts: Facts) -> bool:
         return False
     if wire.name in plan.informing_tools or missing_files(plan, facts.run):
         return False
-    if not all(x.always_allows(wire.name, *plan.aliases_of(wire.name)) for x in plan.policies):
+    names = wire.name, *plan.aliases_of(wire.name)
+    if plan.confirms(wire.name) or not all(
+        policy.always_allows(*names, is_write=False) for policy in plan.policies
+    ):
         return False
     has_room = len(facts.run.calls) < plan.limits.tool_calls
     return plan.early_reads and spec.effect == "read" and has_room
@@ -384,6 +387,11 @@ def server_write_did_not_happen(facts: Facts) -> bool:
 @guard
 def awaits_approval(facts: Facts) -> bool:
     return any(wait.state == "awaiting_approval" for wait in facts.run.waits)
+
+
+@guard
+def awaits_confirmation(facts: Facts) -> bool:
+    return any(wait.state == "awaiting_confirmation" for wait in facts.run.waits)
 
 
 @guard

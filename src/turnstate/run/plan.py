@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, get_args
@@ -12,6 +12,7 @@ from turnstate.journal.call_events import CallSpec, Point
 from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine
+from turnstate.machine.spec import About, RuleSpec
 from turnstate.protocols.base import Protocol, ToolSchema
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.model_spec import ModelSpec, Route
@@ -22,7 +23,9 @@ from turnstate.run.answer.acceptance import Check
 from turnstate.run.answer.markup import describes_a_call
 from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
+from turnstate.run.consent import FOR_MODEL, Consent
 from turnstate.run.limits import Limits
+from turnstate.task.facts import Dialogue
 from turnstate.task.keys import BusinessKey
 from turnstate.task.policy import Governor, Policy
 
@@ -47,6 +50,12 @@ class Hook:
     point: Point
     function: Callable[..., Any]
     takes_context: bool
+    is_rules: bool = False
+    """Whether it stands for a policy's rules on results, which see no error and need no deps."""
+
+    @property
+    def may_read_deps(self) -> bool:
+        return self.takes_context and not self.is_rules
 
 
 @dataclass(frozen=True)
@@ -58,12 +67,14 @@ class Hooks:
 
     @property
     def names(self) -> list[str]:
-        return sorted({f"{hook.name}.{hook.point}" for hook in self.all})
+        return sorted({f"{hook.name}.{hook.point}" for hook in self.all if not hook.is_rules})
 
     def then(self, later: Iterable[Hook]) -> "Hooks":
         """Append hooks. One that is in both lists is asked once, in its later place."""
         later = tuple(later)
-        return Hooks((*(hook for hook in self.all if hook not in later), *later))
+        joined = (*(hook for hook in self.all if hook not in later), *later)
+        # Rules come last, and so judge what would really be shown.
+        return Hooks(tuple(sorted(joined, key=lambda hook: hook.is_rules)))
 
 
 def hooks_of(given: object) -> Hooks:
@@ -148,6 +159,7 @@ class ToolPlan(typing.Protocol):
     asks_with_context: bool
     aliases: tuple[str, ...]
     business_key: BusinessKey | None
+    confirm: bool | Callable[..., Any]
 
     @property
     def meant(self) -> Object: ...
@@ -167,6 +179,9 @@ class ParentPolicy:
     hooks: Sequence[Hook] = ()
     depth: int = 0
     """How many outer runs there are."""
+    dialogue: Dialogue | None = None
+    """That of the outer run. Only the outermost has a user."""
+    now: float | None = None
 
 
 @dataclass(frozen=True)
@@ -207,6 +222,9 @@ class Plan:
     """0 if `model` is the agent's own, 1 for its first fallback, and so on."""
     has_fallback: bool = False
     team: Team = Team()
+    consent: Consent = field(default_factory=Consent)
+    now: float | None = None
+    """The time that rules see, if it is fixed."""
 
     @cached_property
     def origin(self) -> Origin:
@@ -249,11 +267,37 @@ class Plan:
         return RequestBuilder(
             self.model,
             self.instructions,
-            [tool.schema for tool in self.tools.values()],
+            [self._as_declared(name, tool.schema) for name, tool in self.tools.items()],
             self.output.schema if self.output else None,
             self.output.hint if self.output else "",
             self.limits.output_tokens,
         )
+
+    def _as_declared(self, name: str, schema: ToolSchema) -> ToolSchema:
+        if not self.confirms(name):
+            return schema
+        return replace(schema, description=f"{schema.description}\n\n{FOR_MODEL}".lstrip())
+
+    def rules_on(self, name: str, about: About) -> Iterator[RuleSpec]:
+        """Yield the rules on a tool, the outer runs' too."""
+        tool, names = self.tools.get(name), (name, *self.aliases_of(name))
+        for policy in self.policies:
+            found = policy.rules_for(about, names, is_write=not (tool and tool.effect == "read"))
+            yield from (rule.spec for _, _, rule in found)
+
+    def confirms(self, name: str) -> bool:
+        """Return whether every call of a tool needs the user's yes."""
+        if name in self.tools and self.tools[name].confirm:
+            return True
+        return bool(self.policies) and any(self.rules_on(name, "quote"))
+
+    @cached_property
+    def has_text_rules(self) -> bool:
+        return self.policy is not None and "text" in self.policy.subjects
+
+    @property
+    def fixed_now(self) -> float | None:
+        return self.parent_policy.now or self.now
 
     def on_route(self, route: Route) -> "Plan":
         return replace(self, model=replace(self.model, route=route))

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from turnstate.journal.ledger import Entry, Receipt
+from turnstate.errors import Blocked
+from turnstate.journal.ledger import Content, Entry, Receipt
 from turnstate.journal.records import Record
 from turnstate.journal.task_records import (
     BrokenRule,
@@ -13,9 +15,13 @@ from turnstate.journal.task_records import (
     StatesRefolded,
     TasksChanged,
 )
-from turnstate.run.plan import Plan
+from turnstate.protocols.values import JSON
+from turnstate.run.call import Call
+from turnstate.run.dialogue import dialogue_of
+from turnstate.run.ledger import as_started
+from turnstate.run.plan import Hook, Hooks, Plan
 from turnstate.run.state import Run
-from turnstate.task.policy import Governor, PolicyView
+from turnstate.task.policy import Governor, Policy, PolicyView
 
 
 def governors(plan: Plan) -> list[Governor]:
@@ -50,10 +56,45 @@ def judge(plan: Plan, run: Run, call_id: str, entry: Entry) -> Ruled:
         says = "The rules for this task are not at hand, so no tool can run. Tell the user so."
         ruled.broken.append(BrokenRule(name, None, says, error="the agent lacks this task file"))
     for governor in governors(plan):
-        passed, broken = PolicyView(governor, run.ledger, run.tasks).judge(entry)
-        ruled.passed.extend(passed)
-        ruled.broken.extend(broken)
+        found = PolicyView(governor, run.ledger, run.tasks).judge(entry, dialogue_of(plan, run))
+        ruled.passed.extend(found.passed)
+        ruled.broken.extend(found.broken)
+        ruled.quotes.extend(found.quotes)
     return ruled
+
+
+def broken_by_text(plan: Plan, run: Run, text: str, at: float) -> list[BrokenRule]:
+    """Put a text to the run's own files. An inner agent's text is not shown to the user."""
+    if not (plan.has_text_rules and (policy_state := own_policy_state(plan, run))):
+        return []
+    content = Content(given=run.start.given)
+    no_call = Entry("", ("",), "read", "void", at, run.tasks, content=content, now=plan.fixed_now)
+    return policy_state.broken_by("text", no_call, dialogue_of(plan, run, text))
+
+
+class ResultWithheld(Blocked):
+    def __init__(self, broken: list[BrokenRule]) -> None:
+        super().__init__(" ".join(dict.fromkeys(each.says for each in broken)))
+        self.broken = broken
+
+
+def with_result_rules(hooks: Hooks, policy: Policy | None) -> Hooks:
+    """Return the hooks with one for the policy's rules on results, so that both take one path."""
+    own = Hooks(tuple(hook for hook in hooks.all if not hook.is_rules))
+    if policy is None or "result" not in policy.subjects:
+        return own
+    return own.then([Hook("rules", "after_call", partial(_require_shown, policy), True, True)])
+
+
+async def _require_shown(policy: Policy, call: Call, result: JSON, context: Any) -> None:
+    if broken := context.snapshot.broken_by_result(policy, call, result):
+        raise ResultWithheld(broken)
+
+
+def obligations(plan: Plan, run: Run, denied: Collection[str]) -> list[str]:
+    """Say why it is not the user's turn yet."""
+    policy_state = own_policy_state(plan, run)
+    return policy_state.obligations(denied, plan.team.unowed_tasks) if policy_state else []
 
 
 def shortfalls(plan: Plan, run: Run, denied: Collection[str]) -> list[tuple[str, bool]]:
@@ -97,12 +138,22 @@ class PolicySnapshot:
 
     def __init__(self, plan: Plan, run: Run, own_id: str = "") -> None:
         self._plan, self._ledger, self._tasks, self._own_id = plan, run.ledger, run.tasks, own_id
+        self._run = run
 
     def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {}
         for governor in governors(self._plan):
             facts |= PolicyView(governor, self._ledger, self._tasks).facts(self._own_id)
         return facts
+
+    def broken_by_result(self, policy: Policy, call: Call, result: JSON) -> list[BrokenRule]:
+        """Judge a result. Its `now` is when the call started."""
+        plan, run = self._plan, self._run
+        entry = self._ledger.get(call.idempotency_key) or as_started(run, call, run.start.at)
+        entry = replace(entry, content=replace(entry.content, result=(result,)))
+        governor = next((x for x in governors(plan) if x.policy is policy), Governor(policy))
+        view = PolicyView(governor, self._ledger, self._tasks)
+        return view.broken_by("result", entry, dialogue_of(plan, run))
 
     def receipts(self) -> list[Receipt]:
         return [x.receipt.copy() for x in self._ledger.entries() if x.status == "succeeded"]

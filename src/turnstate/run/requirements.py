@@ -1,7 +1,10 @@
 """What a run requires of its agent, and whether a changed agent can carry the run on."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import (
@@ -13,6 +16,7 @@ from turnstate.journal.call_events import (
     FoundApplied,
 )
 from turnstate.journal.records import RequiredReceipt, Requirements, Started
+from turnstate.protocols.values import Object
 from turnstate.run.answer.acceptance import Check, ReceiptCheck
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
@@ -21,6 +25,27 @@ from turnstate.run.state import Run
 
 TAKE_OVER = "resume with take_over=True (--take-over on the command line) to go on without it"
 _CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
+
+
+class Message(Protocol):
+    @property
+    def given(self) -> Object | None: ...
+
+    @property
+    def labels(self) -> dict[str, str]: ...
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a message says of whose it is. `deps` are not stored, and so cannot be compared."""
+
+    given: str
+    """As JSON, since Python takes 1 and true for equal, and rules do not."""
+    labels: dict[str, str]
+
+    @classmethod
+    def of(cls, message: Message) -> "Identity":
+        return cls(json.dumps(message.given or {}, sort_keys=True), message.labels)
 
 
 def _owed_by(all_checks: Sequence[Check]) -> dict[str, RequiredReceipt]:

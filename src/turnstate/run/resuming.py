@@ -8,6 +8,7 @@ from dataclasses import replace
 from turnstate.errors import UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
+from turnstate.machine.spec import USER
 from turnstate.run import events as e
 from turnstate.run.call import Call
 from turnstate.run.plan import Plan
@@ -54,7 +55,10 @@ def _vetted(plan: Plan, call: Call, edit: c.Edited) -> c.Edited:
 
 def resume(update: RunUpdate, event: e.Resume) -> None:
     run = update.run
-    events = expiries(run, update.at) | checked_events(update.plan, run, event)
+    expired = expiries(run, update.at)
+    # A result that comes late is still true. An approval that comes late is none.
+    too_late = {x: expired[x] for x in expired if run.calls[x].state in c.AWAITING_A_PERSON}
+    events = expired | checked_events(update.plan, run, event) | too_late
     if event.requirements and event.requirements != run.requirements and run.kind != "final":
         update.record(r.RequirementsChanged(event.requirements))
     if run.kind != "final":
@@ -62,6 +66,8 @@ def resume(update: RunUpdate, event: e.Resume) -> None:
     known, kind = len(run.journal), run.kind
     update.takeover = Takeover(False, events, event.late_news, event.finds_tool_at_work)
     _catch_up(update, event.late_news)
+    if event.yes:
+        update.record(event.yes)
     for call_event in events.values():
         update.take_call_event(call_event)
     update.has_news = len(run.journal) > known
@@ -136,7 +142,7 @@ def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]
 
 
 def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
-    """Return, by call id, an event for each result whose deadline has passed."""
+    """Return, by call id, an event for each call whose deadline has passed."""
     return {
         call.id: c.Forwarded(call.id) if call.state == "held" else c.Expired(call.id)
         for call in run.unended.values()
@@ -144,28 +150,31 @@ def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
     }
 
 
-def _as_recorded(call: Call, verdict: c.Verdict) -> c.Verdict:
-    """Return a plain approval for an edit that changes nothing, and any other verdict as it is."""
-    if not isinstance(verdict, c.Edited):
-        return verdict
-    # As text, since Python takes 1 and True for equal.
-    before, after = (
-        json.dumps(call.spec.defaults | arguments, sort_keys=True)
-        for arguments in (call.wire.arguments, verdict.arguments)
-    )
-    return c.Approved(call.id) if before == after else verdict
+def _as_recorded(call: Call, verdict: c.Verdict) -> c.CallEvent:
+    """Return an approval for an edit that changes nothing, and a yes for the user's approval."""
+    if isinstance(verdict, c.Edited):
+        # As text, since Python takes 1 and True for equal.
+        before, after = (
+            json.dumps(call.spec.defaults | arguments, sort_keys=True)
+            for arguments in (call.wire.arguments, verdict.arguments)
+        )
+        verdict = c.Approved(call.id, verdict.decider) if before == after else verdict
+    if isinstance(verdict, c.Approved) and verdict.decider and verdict.decider.role == USER:
+        return c.Confirmed(call.id, verdict.decider)
+    return verdict
 
 
-def _gist(verdict: c.Verdict) -> object:
-    return type(verdict), isinstance(verdict, c.Edited) and verdict.arguments
+def _gist(decision: c.Decision) -> object:
+    verdict = decision.verdict
+    return type(verdict), decision.role, isinstance(verdict, c.Edited) and verdict.arguments
 
 
 def has_taken(run: Run, decision: c.Decision) -> bool:
     if (call := run.calls.get(decision.ref.path[0])) is None:
         return False
     if decision.ref.is_inner:
-        same = decision.ref.inner(), _gist(decision.verdict)
-        return any((x.ref, _gist(x.verdict)) == same for x in call.internal.forwarded)
+        same = decision.ref.inner(), _gist(decision)
+        return any((x.ref, _gist(x)) == same for x in call.internal.forwarded)
     if isinstance(decision.verdict, c.FoundApplied | c.Delivered):
         return call.state == "succeeded"
     if isinstance(decision.verdict, c.FoundNotApplied) and call.state == "failed":
@@ -177,6 +186,8 @@ def has_taken(run: Run, decision: c.Decision) -> bool:
     verdict = _as_recorded(call, decision.verdict)
     if isinstance(verdict, c.Edited):
         return False
+    if isinstance(verdict, c.Approved | c.Confirmed):
+        return any((x.verdict, x.role) == ("approved", decision.role) for x in call.decisions)
     return call.took(verdict.trigger) or (isinstance(verdict, c.Denied) and call.state == "denied")
 
 
@@ -185,7 +196,7 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
     if ref.is_inner:
         if has_taken(run, decision):
             return False
-        if any((wait.ref, wait.state) == (ref, decision.answers) for wait in run.waits):
+        if any(wait.ref == ref and wait.state in decision.answers for wait in run.waits):
             return True
         # The outer run knows only of the calls that hold the inner one up.
         outer = run.calls.get(ref.path[0])
@@ -198,17 +209,28 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
             "use the agent that has it, with its task files."
         )
     # After a crash, a call is in doubt although the journal still has it as started.
-    is_open = {
-        "unknown": call.may_have_written,
-        "awaiting_result": call.may_take_result,
-        "awaiting_approval": call.state == "awaiting_approval",
-    }[decision.answers]
+    if "unknown" in decision.answers:
+        is_open = call.may_have_written
+    elif "awaiting_result" in decision.answers:
+        is_open = call.may_take_result
+    else:
+        is_open = call.state in decision.answers
+    is_approval = isinstance(decision.verdict, c.Approved | c.Edited)
+    lacks_role = is_open and is_approval and not call.may_be_approved_as(decision.role)
     # "It did not happen" speaks of one try, and an approval of one question. Sent twice, neither
     # may vouch for the next.
-    is_for_one_round = isinstance(decision.verdict, c.FoundNotApplied | c.Approved | c.Edited)
-    if is_open and not (is_for_one_round and ref != call.ref):
+    is_for_one_round = is_approval or isinstance(decision.verdict, c.FoundNotApplied)
+    if is_open and not (lacks_role or (is_for_one_round and ref != call.ref)):
         return True
     if has_taken(run, decision):
         return False
+    if lacks_role:
+        (wait,) = call.waits
+        wanted = " or ".join(f"role={role!r}" for role in wait.deciding_roles) or "another role"
+        given = f"the role {decision.role!r}" if decision.role else "no role"
+        raise UsageError(
+            f"Call {ref} ({call.name}) cannot be {verb} with {given}, and still waits. "
+            f"It needs {wanted}."
+        )
     late = " Its deadline had passed." if call.took("expired") else ""
     raise UsageError(f"Call {ref} ({call.name}) cannot be {verb}: its state is {call.state}.{late}")

@@ -11,7 +11,7 @@ from rpds import HashTrieMap
 from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal.ledger import UNREAD, Effect, Ledger, Receipt
-from turnstate.journal.task_records import TaskMoved, TaskStart
+from turnstate.journal.task_records import TaskMoved, TaskStart, TextRuled
 from turnstate.journal.view_changes import Compacted, Mended, Summarised, SummaryAsked
 from turnstate.machine.spec import Kind
 from turnstate.protocols import PROTOCOLS
@@ -24,8 +24,12 @@ from turnstate.protocols.server_tools import ServerAction, actions_in, may_have_
 from turnstate.protocols.values import Object
 from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server
+from turnstate.run.consent import before_own_words
 
-_CALLS_BY_STATE = {"unknown_effect": "unknown", "awaiting_result": "awaiting_result"}
+_CALLS_BY_STATE = {"unknown_effect": "unknown"} | {
+    state: state for state in ("awaiting_result", "awaiting_confirmation")
+}
+WITH_REPLY = ("completed", "awaiting_user", "awaiting_confirmation")
 
 
 @dataclass(slots=True)
@@ -39,6 +43,14 @@ class Attempt:
     job_id: str | None = None
     origin: Origin = field(kw_only=True)
     checked: r.Checked | None = None
+    text_ruled: TextRuled | None = None
+    told: list[r.ToldUser] = field(default_factory=list)
+
+    @property
+    def text_beside_calls(self) -> str:
+        """What the user may see of its text, if that is no answer."""
+        has_passed = self.text_ruled is not None and not self.text_ruled.broken
+        return self.replies[-1].reply.text if has_passed or not self.request.is_held_back else ""
 
     @property
     def replacement(self) -> str | None:
@@ -154,6 +166,9 @@ class TaskProgress:
     graphs: dict[str, Object] = field(default_factory=dict)
     """Only the graphs that differ from an earlier run's."""
     path: list[TaskMoved] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    """The `tells_user` of each state that the run, or an inner one, has entered."""
+    notices_told: int = 0
 
     @property
     def state(self) -> str | None:
@@ -315,6 +330,25 @@ class Run:
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
     @property
+    def words_for_user(self) -> str | None:
+        """The reply: the model's text, and after it turnstate's own words."""
+        if self.state not in WITH_REPLY:
+            return None
+        told = self.attempt.told
+        if self.state == "awaiting_confirmation":
+            text = self.attempt.text_beside_calls if len(told) == 1 else ""
+        elif told and not told[-1].question:
+            text = self.answer
+        else:
+            return self.answer
+        return f"{before_own_words(text).rstrip()}\n\n{told[-1].text}".lstrip()
+
+    @property
+    def question(self) -> r.ToldUser | None:
+        """The question to which the user's next message can say yes."""
+        return self.attempt.told[-1] if self.state == "awaiting_confirmation" else None
+
+    @property
     def is_busy(self) -> bool:
         # An early read can outlast the response that asked for it, and its result is recorded.
         return self.kind == "working" or bool(self.in_flight)
@@ -414,8 +448,12 @@ class Run:
     @property
     def blocking_waits(self) -> list[c.Wait]:
         """The waits that hold the run up. No approval is asked for while an effect is in doubt."""
-        state = _CALLS_BY_STATE.get(self.state, "awaiting_approval")
-        return [wait for wait in self.waits if wait.state == state]
+        return self.waits_in(self.state)
+
+    def waits_in(self, state: str) -> list[c.Wait]:
+        """Return the waits that would hold the run up in a state."""
+        of_calls = _CALLS_BY_STATE.get(state, "awaiting_approval")
+        return [wait for wait in self.waits if wait.state == of_calls]
 
     @property
     def waiting(self) -> list[Call]:

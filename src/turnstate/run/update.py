@@ -18,11 +18,13 @@ from turnstate.protocols.requests import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.answer.markup import with_text_calls
 from turnstate.run.call import Call
+from turnstate.run.consent import one_line, plain_quote
 from turnstate.run.folding import apply
 from turnstate.run.ledger import as_started, content_of, server_entries, status_of
 from turnstate.run.plan import Plan
 from turnstate.run.policy import judge, restatements
 from turnstate.run.state import Run
+from turnstate.task.facts import exact_arguments
 from turnstate.task.keys import KeyRuling
 
 _Action = TypeVar("_Action", bound=Action)
@@ -105,7 +107,18 @@ class CallFacts:
     @property
     def entry(self) -> Entry:
         """The entry that the ledger would have if the call started now."""
-        return as_started(self.run, self.call, self.at, self.plan.aliases_of(self.call.name))
+        entry = as_started(self.run, self.call, self.at, self.plan.aliases_of(self.call.name))
+        return replace(entry, now=now) if (now := self.plan.fixed_now) else entry
+
+    @property
+    def quote(self) -> str:
+        """What the call would do if it started now, in the words of its tool and of the files."""
+        call, tool = self.call, self.plan.tools[self.call.name]
+        own = [call.internal.quoted] if callable(tool.confirm) else []
+        if parts := [*own, *filter(None, self.ruling.quotes)]:
+            return one_line(" ".join(dict.fromkeys(parts)))
+        arguments = exact_arguments(content_of(self.run, call))
+        return one_line(plain_quote(call.name, tool.schema.description, arguments))
 
     @property
     def key(self) -> KeyRuling:
@@ -185,6 +198,8 @@ class RunUpdate(Facts):
 
     def take_call_event(self, event: c.CallEvent) -> None:
         if not self.is_too_late(event.trigger, call := self.run.calls[event.call_id]):
+            if isinstance(event, c.WithDecider) and event.decider:
+                event = replace(event, decider=replace(event.decider, at=self.at))
             self.record(event)
             self.fire_call(call, event.trigger)
 
@@ -233,6 +248,7 @@ class RunUpdate(Facts):
                         before,
                         status=status,
                         at=self.at,
+                        now=self.plan.fixed_now,
                         content=content,
                         round=number,
                         claims=None,
@@ -273,6 +289,7 @@ class RunUpdate(Facts):
         state = machine.spec.states[row.dest]
         why = why or row.why or (state.doc if state.kind == "final" and not call_id else "")
         pattern = None if row.trigger == trigger else row.trigger
+        waits = self.run.waits_in(state.name) if state.kind == "waiting" and not call_id else ()
         self.record(
             r.Transition(
                 self.at,
@@ -284,6 +301,7 @@ class RunUpdate(Facts):
                 why,
                 call_id,
                 pattern,
+                tuple(dict.fromkeys(role for wait in waits for role in wait.deciding_roles)),
             )
         )
 

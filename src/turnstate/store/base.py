@@ -324,7 +324,9 @@ def latest_duty(records: Sequence[Record]) -> Requirements | None:
 
 
 def as_letter(start: Started) -> MessageReceived:
-    return MessageReceived(start.run_id, start.at, start.parts, start.verdicts, start)
+    return MessageReceived(
+        start.run_id, start.at, start.parts, start.verdicts, start, start.answers
+    )
 
 
 def inbox_key(run_id: str, letter_id: str, letter: Letter) -> str:

@@ -78,6 +78,7 @@ class Line(ABC):
             verdict = self._decide(LineMessage(start), "look", ahead, lease_seconds)
             if verdict.refusal:
                 raise verdict.refusal
+            start = replace(start, answers=verdict.question)
         if latest and start.at <= latest.started_at:
             # So that listings by time agree with the line, whatever the senders' clocks say.
             start = replace(start, at=math.nextafter(latest.started_at, math.inf))

@@ -42,3 +42,10 @@ async def checked_query(
         None if conversation is None else checked_conversation_id(conversation),
         position,
     )
+
+
+def checked_name(keyword: str, name: object) -> str | None:
+    """Check the name of a person or a role."""
+    if name is None or (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+        return name
+    raise UsageError(f"{keyword}= takes a name of 1 to 200 printable characters.")

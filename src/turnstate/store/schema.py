@@ -123,6 +123,9 @@ _FORMAT_3 = (
     "WHERE receiver IS NOT NULL",
     "CREATE INDEX turnstate_runs_active ON turnstate_runs (conversation) "
     "WHERE kind != 'final' OR epoch IS NOT NULL",
+    # The roles that can decide about a run that waits, each between two line breaks.
+    "ALTER TABLE turnstate_runs ADD COLUMN needs TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX turnstate_runs_needing ON turnstate_runs (started_at) WHERE needs != ''",
     "ALTER TABLE turnstate_on_server ADD COLUMN kind TEXT NOT NULL DEFAULT 'conversation'",
     "ALTER TABLE turnstate_on_server ADD COLUMN account TEXT NOT NULL DEFAULT ''",
 )

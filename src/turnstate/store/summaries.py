@@ -38,6 +38,8 @@ class RunSummary:
     """As the run itself was given them."""
     receiver: str | None = None
     """For a message that is `taken_in`, the id of the run that has taken it in."""
+    needs: list[str] = field(default_factory=list, hash=False)
+    """While it waits, the roles that can decide now."""
 
     @property
     def is_interrupted(self) -> bool:
@@ -80,6 +82,8 @@ class Query:
     before: Position | None = None
     is_stuck: bool = False
     """Only outer runs that have not ended, and that nobody drives."""
+    needs: str | None = None
+    """Only outer runs that wait for this role."""
 
 
 def cursor_at(position: Position) -> str:

@@ -5,21 +5,37 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from turnstate.machine.document import suggest
-from turnstate.machine.spec import FactSpec, Formula, MachineSpec, Place, RuleSpec
+from turnstate.machine.spec import About, FactSpec, Formula, MachineSpec, Place, RuleSpec
 from turnstate.task.cel.evaluation import TYPES
 from turnstate.task.cel.expression import Expression
+from turnstate.task.cel.tree import USER_SAID
 
 OF_A_CALL = frozenset({"args", "tool", "now", "given", "facts"})
-BUILT_IN = OF_A_CALL | {"states", "result", "item"}
+_RESERVED = OF_A_CALL | {"states", "result", "item", USER_SAID}
+_OF_THE_DIALOGUE = frozenset({"calls", "shown", USER_SAID})
+BUILT_IN = _RESERVED | _OF_THE_DIALOGUE | {"text"}
+"""A fact or a let may take one that is not reserved, and then hides it."""
+_OF_A_RULE = OF_A_CALL | _OF_THE_DIALOGUE | {"states"}
+_OF_A_MOVE = OF_A_CALL | {"states", "result"}
+_VISIBLE: Mapping[About, frozenset[str]] = {
+    "call": _OF_A_RULE,
+    "quote": _OF_A_RULE,
+    "result": _OF_A_RULE | {"result"},
+    "text": _OF_A_RULE - {"args", "tool"} | {"text"},
+}
 _KEYWORDS = (
     "as break const continue else false for function if import in let loop namespace null package "
     "return true var void while"
 )
 _DEEPEST_LET = 32
 _ONLY_IN = {
-    "result": "a rule is asked before its call has a result. Keep the result in a fact",
+    "result": "a rule is asked before its call has a result. Keep the result in a fact, "
+    "or write 'about: result'",
     "item": "it is the element of a fact's 'each', for that fact's 'when', 'key' and 'value'",
     "states": "a fact comes from receipts alone",
+    "text": "only a rule with 'about: text' has it",
+    **dict.fromkeys(["args", "tool"], "a text belongs to no call. See 'calls'"),
+    **dict.fromkeys(_OF_THE_DIALOGUE, "facts and states come from receipts alone"),
 }
 
 
@@ -111,8 +127,11 @@ class Definitions:
     names: dict[str, Fact | Let] = field(default_factory=dict)
     own: list[Fact | Let] = field(default_factory=list)
     rules: list[Rule] = field(default_factory=list)
+    """With the entries of `confirm`."""
     conditions: dict[str, BoundExpression] = field(default_factory=dict)
     """Each row's `when`, by its name as a guard."""
+    notices: dict[str, BoundExpression] = field(default_factory=dict)
+    """Each `tells_user`, by its state."""
 
     def bind(self, formula: Formula) -> BoundExpression:
         return BoundExpression(Expression(formula), self.names)
@@ -122,6 +141,11 @@ def machines_read(files: Sequence[Definitions]) -> set[str | None]:
     """Return the machines whose states some expression reads. None stands for all."""
     bounds = (bound for file in files for bound, _, _ in _expressions(file))
     return {name for bound in bounds for name in bound.expression.fields_of("states")}
+
+
+def given_read(file: Definitions) -> set[str | None]:
+    """Return the fields of `given` that the file reads. None stands for all."""
+    return {x for bound, _, _ in _expressions(file) for x in bound.expression.fields_of("given")}
 
 
 def define(specs: Sequence[MachineSpec]) -> list[Definitions]:
@@ -138,6 +162,7 @@ def define(specs: Sequence[MachineSpec]) -> list[Definitions]:
     for file in files:
         for bound, _, is_condition in _expressions(file):
             _check_names(bound, everywhere, machines, is_condition)
+            _check_given(bound, file.spec)
     depths: dict[Let, int] = {}
     for let in (let for file in files for let in file.own if isinstance(let, Let)):
         _depth(let, [], depths)
@@ -151,13 +176,16 @@ def _parsed(spec: MachineSpec) -> Definitions:
     file.own += (_fact(file, fact) for fact in business.facts)
     file.own += (Let(name, formula.place, file.bind(formula)) for name, formula in business.lets)
     for named in file.own:
-        name, is_taken = named.name, named.name in (*BUILT_IN, *TYPES, *_KEYWORDS.split())
+        name, is_taken = named.name, named.name in (*_RESERVED, *TYPES, *_KEYWORDS.split())
         if is_taken or not (name.isidentifier() and name.isascii()):
             why = "means something else in an expression" if is_taken else "is no name for one"
             raise named.place.error(f"{name!r} {why}. Choose another, of letters, digits and '_'.")
         if (first := file.names.setdefault(name, named)) is not named:
             raise named.place.error(f"{name!r} is already a fact, at {first.place}. Rename one.")
-    file.rules += (Rule(rule, file.bind(rule.require)) for rule in business.rules)
+    file.rules += (Rule(rule, file.bind(rule.require)) for rule in business.rules + business.quotes)
+    file.notices = {
+        name: file.bind(x.tells_user) for name, x in spec.states.items() if x.tells_user
+    }
     for row in spec.rows:
         if row.when and row.conditions[-1] not in file.conditions:
             file.conditions[row.conditions[-1]] = file.bind(row.when)
@@ -190,8 +218,18 @@ def _expressions(file: Definitions) -> Iterator[tuple[BoundExpression, frozenset
                 visible |= {"item"}
             for bound in filter(None, [source.when, source.key, source.value]):
                 yield bound, visible, bound is source.when
-    yield from ((rule.require, OF_A_CALL | {"states"}, True) for rule in file.rules)
-    yield from ((when, BUILT_IN - {"item"}, True) for when in file.conditions.values())
+    yield from ((x.require, _VISIBLE[x.spec.about], x.spec.about != "quote") for x in file.rules)
+    yield from ((when, _OF_A_MOVE, True) for when in file.conditions.values())
+    yield from ((notice, _OF_A_MOVE, False) for notice in file.notices.values())
+
+
+def _check_given(bound: BoundExpression, spec: MachineSpec) -> None:
+    if spec.business.given is not None:
+        declared = spec.business.given["properties"]
+        for name in bound.expression.fields_of("given") - {*declared, None}:
+            raise bound.expression.place.error(
+                f"'given' declares no field {name!r}. {suggest(str(name), declared)}"
+            )
 
 
 def _check_names(
@@ -231,7 +269,7 @@ def _depth(let: Let, way: list[Let], depths: dict[Let, int]) -> int:
 def _check_visible(bound: BoundExpression, visible: frozenset[str]) -> None:
     place = bound.expression.place
     for each in bound.with_lets:
-        for name in sorted((each.expression.variables & BUILT_IN) - visible):
+        for name in sorted((each.expression.variables & BUILT_IN) - visible - {*each.names}):
             through = "" if each is bound else f" (through the let at {each.expression.place})"
             why = _ONLY_IN[name] if visible else "'initial' holds before any call"
             raise place.error(f"{name!r} cannot be used here{through}: {why}.")

@@ -1,9 +1,9 @@
 """Facts: how expressions read them for one call, and what an entry of the ledger does to them."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from turnstate.journal.ledger import Content, Entry
 from turnstate.protocols.values import JSON, Object, Unreadable, copied, parse_exactly
 from turnstate.task.cel.evaluation import Frame, Program, run, truth
+from turnstate.task.cel.prose import stands_whole
 from turnstate.task.cel.values import Failed, Rows, as_key, quoted, read
 from turnstate.task.definitions import BoundExpression, Fact, Let, Source
 from turnstate.task.tables import Doubt, InDoubt, Key, Lack, NoResult, Table, lack_behind, shown
@@ -97,11 +98,52 @@ class _NamedFacts(Rows):
         raise Failed("'facts' has no value of its own")
 
 
+@dataclass(frozen=True)
+class Dialogue:
+    """What rules know of a conversation beyond its ledger. Each part is worked out if asked."""
+
+    user_texts: Callable[[], Iterable[str]] = list
+    """The messages that the user wrote."""
+    shown: Callable[[], Iterable[str]] = list
+    """The tools whose output the model has read."""
+    calls: Callable[[], list[Object]] = list
+    """The `tool` and `args` of each call of the latest response."""
+    text: str = ""
+    """What the user would see, for a rule about text."""
+
+
+_NO_DIALOGUE = Dialogue()
+
+
+class _UserWords(Rows):
+    """What `user_said` looks in."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = list(texts)
+
+    def has(self, key: str) -> bool:
+        return any(stands_whole(key, text) for text in self._texts)
+
+    def row(self, key: Any) -> Any:
+        return self.all_keys()
+
+    def all_keys(self) -> list[Any]:
+        raise Failed("user_said is a function")
+
+
 class Scope:
     """`tool` is the file's name for the entry's tool. `states` is None for a fact."""
 
-    def __init__(self, facts: Facts, entry: Entry, tool: str, states: Rows | None = None) -> None:
+    def __init__(
+        self,
+        facts: Facts,
+        entry: Entry,
+        tool: str,
+        states: Rows | None = None,
+        dialogue: Dialogue = _NO_DIALOGUE,
+    ) -> None:
         self._facts, self.entry, self.tool, self._states = facts, entry, tool, states
+        self._dialogue = dialogue
         self._kept: dict[object, Any] = {}
         self._item: Any = None
         self._item_reads = 0
@@ -116,6 +158,12 @@ class Scope:
 
     def holds(self, bound: BoundExpression) -> bool:
         return truth(self.value(bound))
+
+    def text(self, bound: BoundExpression) -> str:
+        """Evaluate an expression to words for the user. Raises `Failed`."""
+        if not (isinstance(words := self.value(bound), str) and words.strip()):
+            raise Failed("its value is no text, or is empty")
+        return words
 
     def _run(self, program: Program, bound: BoundExpression) -> Any:
         return run(program, Frame(partial(self._variable, bound.names), self._once))
@@ -136,9 +184,17 @@ class Scope:
             case "given":
                 return self.entry.content.given
             case "now":
-                return datetime.fromtimestamp(self.entry.at, UTC)
+                return datetime.fromtimestamp(self.entry.now or self.entry.at, UTC)
             case "facts":
                 return _NamedFacts(names, self._rows)
+            case "text":
+                return self._dialogue.text
+            case "calls":
+                return self._once(name, self._dialogue.calls)
+            case "shown":
+                return self._once(name, lambda: sorted({*self._dialogue.shown()}))
+            case "user_said":
+                return self._once(name, lambda: _UserWords(self._dialogue.user_texts()))
         return self.tool if name == "tool" else self._states
 
     def _rows(self, fact: Fact) -> FactRows:

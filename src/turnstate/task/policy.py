@@ -1,6 +1,7 @@
 """All the task files of an agent: what they make of the ledger, and what they say of a call."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 from rpds import HashTrieMap, HashTrieSet
 
 from turnstate.journal.ledger import Entry, Ledger
-from turnstate.journal.task_records import BrokenRule, TaskMoved
+from turnstate.journal.task_records import BrokenRule, Ruled, TaskMoved
 from turnstate.machine.firing import Machine
+from turnstate.machine.spec import About
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
 from turnstate.task.facts import (
+    Dialogue,
     Facts,
     Missing,
     Scope,
@@ -40,13 +43,12 @@ class Policy:
         self.tasks = [Task(x, is_read=bool(read & {x.spec.name, None})) for x in machines]
         self.facts = [x for file in self.files for x in file.own if isinstance(x, Fact)]
         self.at_first = PolicyState({fact: before_any_call(fact) for fact in self.facts})
-        self.rules: dict[str, list[tuple[Definitions, Rule]]] = {}
-        """By tool, as are `sources`."""
+        self.rules = [(file, rule) for file in self.files for rule in file.rules]
+        self.subjects = {rule.spec.about for _, rule in self.rules}
+        """What its rules are about."""
+        self._covering: dict[object, list[tuple[str, Definitions, Rule]]] = {}
         self.sources: dict[str, list[tuple[Fact, Source]]] = {}
-        for file in self.files:
-            for rule in file.rules:
-                for tool in rule.spec.tools:
-                    self.rules.setdefault(tool, []).append((file, rule))
+        """By tool."""
         for fact in self.facts:
             for source in fact.sources:
                 for tool in source.tools:
@@ -59,10 +61,18 @@ class Policy:
         """Return the fold for an agent that works so many runs inside the outermost one."""
         return self._folds.get(depth) or self._folds.setdefault(depth, PolicyFold(self, depth))
 
-    def rules_for(self, names: Sequence[str]) -> list[tuple[str, Definitions, Rule]]:
-        """Return the rules on a tool, each once, and with the name by which it knows the tool."""
-        found = {x: (name, file, x) for name in names[::-1] for file, x in self.rules.get(name, ())}
-        return list(found.values())
+    def rules_for(
+        self, about: About, names: tuple[str, ...], *, is_write: bool
+    ) -> list[tuple[str, Definitions, Rule]]:
+        """Return the rules on a tool, each with the name by which it knows the tool."""
+        if (key := (about, names, is_write)) not in self._covering:
+            self._covering[key] = [
+                (name, file, rule)
+                for file, rule in self.rules
+                if rule.spec.about == about
+                and (name := rule.spec.name_for(names, is_write=is_write)) is not None
+            ]
+        return self._covering[key]
 
     def sources_for(self, names: Sequence[str]) -> list[tuple[str, Fact, Source]]:
         found = {
@@ -70,11 +80,10 @@ class Policy:
         }
         return list(found.values())
 
-    def may_ask_approval(self, names: Sequence[str]) -> bool:
-        return any(rule.spec.asks_approval for _, _, rule in self.rules_for(names))
-
-    def always_allows(self, *names: str, is_inner: bool = False) -> bool:
-        return not self.rules_for(names) and all(
+    def always_allows(self, *names: str, is_write: bool, is_inner: bool = False) -> bool:
+        on_the_call: tuple[About, ...] = "call", "quote"
+        is_ruled = any(self.rules_for(about, names, is_write=is_write) for about in on_the_call)
+        return not is_ruled and all(
             task.always_allows(tool)
             for task in self.tasks
             if task.governs(tool := task.name_for(names), is_inner=is_inner)
@@ -148,7 +157,7 @@ class PolicyFold:
             if not (is_news and tool in machine.tools):
                 continue
             scope = Scope(before.facts, entry, tool, States(self._policy, before, task, entry))
-            move = Move(entry, tool, partial(_holds, scope, file))
+            move = Move(entry, tool, partial(_holds, scope, file), partial(_notice, scope, file))
             copies, moved = machine.after(before.copies_of(machine, task), move)
             machines = machines.insert((machine.name, "" if machine.lasts else task), copies)
             counted = counted if machine.lasts else counted.insert(receipt)
@@ -160,6 +169,12 @@ class PolicyFold:
 
 def _holds(scope: Scope, file: Definitions, condition: str) -> bool:
     return scope.holds(file.conditions[condition])
+
+
+def _notice(scope: Scope, file: Definitions, state: str) -> str:
+    with suppress(Failed):
+        return scope.text(file.notices[state]) if state in file.notices else ""
+    return ""
 
 
 class States(Rows):
@@ -266,6 +281,10 @@ class PolicyView:
             found for x in owed for found in x.shortfalls(self.copies_of(x), self._task, denied)
         ]
 
+    def obligations(self, denied: Collection[str], unowed: Collection[str]) -> list[str]:
+        owed = (x for x in self._policy.tasks if x.name not in unowed)
+        return [found for x in owed for found in x.obligations(self.copies_of(x), denied)]
+
     def state_doubts(self) -> list[Doubt]:
         doubts = (doubt for x in self._policy.tasks for doubt in self.copies_of(x).all_doubts())
         return [doubt for doubt in doubts if doubt.cause.status != "failed"]
@@ -284,8 +303,8 @@ class PolicyView:
                 known[fact.name] = rows[None]
         return known
 
-    def judge(self, call: Entry) -> tuple[list[str], list[BrokenRule]]:
-        """Return the names of the rules that hold, and all that speaks against the call."""
+    def judge(self, call: Entry, dialogue: Dialogue) -> Ruled:
+        """Return the rules that hold, all that speaks against the call, and its quotes."""
         state = self._with_started(call.id)
         broken = [x for machine in self._policy.tasks if (x := self._illegal(machine, call, state))]
         moves = self.moves_by(*self._inner_runs[:1])
@@ -293,17 +312,41 @@ class PolicyView:
             broken.append(
                 BrokenRule(ending.machine, None, "The task has ended. Call nothing more.")
             )
-        passed: list[str] = []
-        states, scopes = States(self._policy, state, self._task, call), dict[str, Scope]()
-        for tool, file, rule in self._policy.rules_for(call.names):
-            scope = scopes.setdefault(tool, Scope(state.facts, call, tool, states))
-            if found := _broken(file, rule, scope):
-                broken.append(found)
-            else:
-                passed.append(rule.spec.name)
-        if call.is_write and all(each.asks_approval for each in broken):
+        ruled = Ruled(call.call_id, call.at, broken=broken)
+        self._apply("call", call, dialogue, state, ruled)
+        if call.is_write and not ruled.forbidding:
             broken += list(self._misspelt(call, state))[:1]
-        return passed, broken
+        if not ruled.forbidding:
+            self._apply("quote", call, dialogue, state, ruled)
+        return ruled
+
+    def broken_by(self, about: About, entry: Entry, dialogue: Dialogue) -> list[BrokenRule]:
+        """Return the rules that an entry's result breaks, or the dialogue's text."""
+        ruled = Ruled(entry.call_id, entry.at)
+        if self._policy.rules_for(about, entry.names, is_write=entry.is_write):
+            self._apply(about, entry, dialogue, self._with_started(entry.id), ruled)
+        return ruled.broken
+
+    def _apply(
+        self, about: About, entry: Entry, dialogue: Dialogue, state: PolicyState, ruled: Ruled
+    ) -> None:
+        """Evaluate the rules on a call, a quote, a result or a text, and add what they say."""
+        if not (rules := self._policy.rules_for(about, entry.names, is_write=entry.is_write)):
+            return
+        states = States(self._policy, state, self._task, entry)
+        scopes = {tool: Scope(state.facts, entry, tool, states, dialogue) for tool, _, _ in rules}
+        for tool, file, rule in rules:
+            scope, spec = scopes[tool], rule.spec
+            try:
+                if about == "quote":
+                    is_plain = scope.value(rule.require) is True
+                    ruled.quotes.append(None if is_plain else scope.text(rule.require))
+                elif scope.holds(rule.require):
+                    ruled.passed.append(spec.name)
+                else:
+                    ruled.broken.append(_broken(file, rule, scope))
+            except Failed as failure:
+                ruled.broken.append(_undecided(file, rule, scope, failure))
 
     def _illegal(self, machine: Task, call: Entry, state: PolicyState) -> BrokenRule | None:
         tool, is_inner = machine.name_for(call.names), bool(self._inner_runs)
@@ -376,26 +419,34 @@ def _advice(cause: Failed, tool: str, *, is_private: bool) -> str | None:
     )
 
 
-def _broken(file: Definitions, rule: Rule, scope: Scope) -> BrokenRule | None:
-    spec, require = rule.spec, rule.require
-    try:
-        if scope.holds(require):
-            return None
-    except Failed as failure:
-        # What the caller has given is not the model's to see.
-        is_private = require.depends_on_given
-        advice = (_advice(cause, scope.tool, is_private=is_private) for cause in failure.causes)
-        says = " ".join(list(dict.fromkeys(filter(None, advice)))[:_MOST_ADVICE]) or (
-            f"The rule {spec.name} {_UNDECIDED} {spec.says}"
-        )
-        error = str(failure)[:300]
-        if is_private and not scope.entry.content.given:
-            error += " (the run has nothing given)"
-        doubt = next(
-            (x.doubt.cause.call_id for x in failure.causes if isinstance(x, InDoubt)), None
-        )
-        return BrokenRule(
-            file.spec.name, spec.name, says, scope.seen_by(require), error, doubt=doubt
-        )
-    saw = scope.seen_by(require)
-    return BrokenRule(file.spec.name, spec.name, spec.says, saw, asks_approval=spec.asks_approval)
+def _broken(file: Definitions, rule: Rule, scope: Scope) -> BrokenRule:
+    spec = rule.spec
+    return BrokenRule(
+        file.spec.name,
+        spec.name,
+        spec.says,
+        _seen_by(rule, scope),
+        asks_approval=spec.asks_approval,
+        role=spec.role,
+        within=spec.within,
+    )
+
+
+def _undecided(file: Definitions, rule: Rule, scope: Scope, failure: Failed) -> BrokenRule:
+    # What the caller has given is not the model's to see, and nor is a result that is withheld.
+    spec, is_about_result = rule.spec, rule.spec.about == "result"
+    is_private = rule.require.depends_on_given or is_about_result
+    advice = (_advice(cause, scope.tool, is_private=is_private) for cause in failure.causes)
+    says = " ".join(list(dict.fromkeys(filter(None, advice)))[:_MOST_ADVICE]) or (
+        f"The rule {spec.name} {_UNDECIDED} {spec.says}"
+    )
+    error = "it has no value for this result" if is_about_result else str(failure)[:300]
+    if rule.require.depends_on_given and not scope.entry.content.given:
+        error += " (the run has nothing given)"
+    doubt = next((x.doubt.cause.call_id for x in failure.causes if isinstance(x, InDoubt)), None)
+    return BrokenRule(file.spec.name, spec.name, says, _seen_by(rule, scope), error, doubt=doubt)
+
+
+def _seen_by(rule: Rule, scope: Scope) -> dict[str, Any]:
+    """Return the values that a rule read. Nothing of a result that is withheld may be stored."""
+    return {} if rule.spec.about == "result" else scope.seen_by(rule.require)

@@ -1,6 +1,6 @@
 """A business's own machine: receipts move it, and it says which tools are legal."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,8 @@ class Move:
     tool: str
     holds: Callable[[str], bool]
     """Evaluates a row's `when`, by its name as a guard. Raises `Failed`."""
+    notice: Callable[[str], str]
+    """Evaluates a state's `tells_user`, by the state's name."""
 
     @cached_property
     def receipt(self) -> Receipt:
@@ -183,8 +185,19 @@ class Task:
             copies = copies.with_look_up(key, None)
         if dest is None:
             return copies.with_row(key, state, entry) if doubt else copies, None
-        ends = self.spec.states[dest].ends_run
-        moved = TaskMoved(entry.at, self.name, state, move.tool, dest, entry.call_id, "", key, ends)
+        there = self.spec.states[dest]
+        moved = TaskMoved(
+            entry.at,
+            self.name,
+            state,
+            move.tool,
+            dest,
+            entry.call_id,
+            key=key,
+            ends_run=there.ends_run,
+            tells_model=there.tells_model,
+            tells_user=move.notice(dest),
+        )
         return copies.with_row(key, dest, entry), moved
 
     def _in_doubt(
@@ -229,6 +242,17 @@ class Task:
             return f"{tool} is not allowed yet{self._about(key)}. This must succeed first: {way}."
         scope = "conversation" if self.lasts else "task"
         return f"{tool} is not allowed any more{self._about(key)} in this {scope}."
+
+    def obligations(self, copies: Table, denied: Collection[str]) -> Iterator[str]:
+        """Say what the model must do before it answers, unless a person has denied all of that."""
+        if not (own := {name for name, spec in self.spec.states.items() if spec.is_models_turn}):
+            return
+        goals = [name for name in self.spec.states if name not in own]
+        keys = [str(key) for key in copies.rows] if self.per else [""]
+        for key in sorted(key for key in keys if self.state_in(copies, key) in own):
+            way = self._way(self.state_in(copies, key), goals, denied)
+            if way and not copies.doubt_on(key):
+                yield f"It is still your turn{self._about(key)}. This must succeed first: {way}."
 
     def is_done_in(self, states: Iterable[str | None]) -> bool:
         """Return whether the task is done when the copies that have moved are in `states`."""

@@ -4,20 +4,27 @@ The tools' types are followed through each expression, to find what cannot be ri
 values of different types for unequal, so a mistaken `!=` would let every call through.
 """
 
+import fnmatch
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
-from turnstate.machine.spec import Place
+from turnstate.machine.spec import Place, RuleSpec, is_pattern
 from turnstate.protocols.schemas import union_paths
 from turnstate.protocols.values import JSON, Object
 from turnstate.task.cel.tree import CHOICE, INDEX, Node, walk
-from turnstate.task.definitions import BoundExpression, Fact, Let, Source
+from turnstate.task.definitions import BoundExpression, Definitions, Fact, Let, Source
 from turnstate.task.policy import Policy
 
 _WHOLE_EXPRESSION = "this value"
-_RETURNS = {"timestamp": "time", "double": "number", "int": "integer", "size": "integer"}
+_RETURNS = {
+    "timestamp": "time",
+    "date": "time",
+    "double": "number",
+    "int": "integer",
+    "size": "integer",
+}
 
 
 Schemas = Sequence[Object]
@@ -31,7 +38,7 @@ _WORDS |= {"boolean": "true or false", "array": "a list", "object": "a map"}
 _AS_TEXT = {
     "decimal": "a Decimal in a result is text. Write double(...) around it.",
     "date-time": "a time in JSON is text. Write timestamp(...) around it.",
-    "date": "a date is text without a time. Write timestamp(... + 'T00:00:00Z').",
+    "date": "a date in JSON is text. Write date(...) around it.",
 }
 
 
@@ -183,8 +190,6 @@ def kinds_of(schemas: Schemas) -> set[str]:
 
 def mistake_in(node: Node, operands: Sequence[Schemas]) -> str | None:
     formats = {schema.get("format") for schemas in operands for schema in schemas}
-    if node.name == "timestamp":
-        return _AS_TEXT["date"] if "date" in formats else None
     if node.name not in (*_EQUALITY, *_ORDER, *_ARITHMETIC, "_+_") or len(operands) != 2:
         return None
     if any(part.name == "null" for part in node.parts if part.kind == "constant"):
@@ -240,6 +245,10 @@ def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool
     for name, place in named_tools(policy):
         if name not in by_name and are_all_known:
             raise place.error(f"the agent has no tool {name!r}. {suggest(name, by_name)}")
+    for _, rule in policy.rules if are_all_known else ():
+        for pattern in (x for x in rule.spec.tools if not fnmatch.filter(by_name, x)):
+            hint = suggest(pattern, by_name)
+            raise rule.spec.place.error(f"{pattern!r} matches none of the agent's tools. {hint}")
     for task in (task for task in policy.tasks if task.per):
         for tool in (tool for tool in tools if {tool.name, *tool.aliases} & {*task.tools}):
             if (
@@ -257,7 +266,8 @@ def named_tools(policy: Policy) -> Iterator[tuple[str, Place]]:
     for file in policy.files:
         for state in file.spec.states.values():
             yield from ((name, state.place) for name in sorted(state.triggers))
-        yield from ((name, rule.spec.place) for rule in file.rules for name in rule.spec.tools)
+        for spec in (rule.spec for rule in file.rules):
+            yield from ((name, spec.place) for name in spec.tools if not is_pattern(name))
     for source in (source for fact in policy.facts for source in fact.sources):
         yield from ((name, source.place) for name in source.tools)
 
@@ -273,7 +283,8 @@ def ungoverned_writes(policy: Policy | None, tools: Sequence[ToolTypes]) -> list
         if tool.effect != "read"
         and tool.name not in said
         and (
-            policy is None or policy.always_allows(tool.name, *tool.aliases, is_inner=tool.is_inner)
+            policy is None
+            or policy.always_allows(tool.name, *tool.aliases, is_write=True, is_inner=tool.is_inner)
         )
     )
     return list(dict.fromkeys(tool.name for tool in writes))
@@ -283,6 +294,7 @@ class _Fields:
     def __init__(self, policy: Policy, tools: Mapping[str, list[ToolTypes]]) -> None:
         self._policy, self._tools = policy, tools
         self._facts: dict[Fact, Shape] = {}
+        self._given: Shape = None
         machines: Object = {}
         for task in policy.tasks:
             state = {"type": "string", "enum": list(task.spec.states)}
@@ -298,10 +310,26 @@ class _Fields:
             shape = None if fact.initial else supplied
             self._facts[fact] = [TableShape(shape)] if fact.is_table else shape
         for file in self._policy.files:
+            self._given = _declared_given(file)
             for rule in file.rules:
-                self._shape(rule.require, rule.spec.tools, is_condition=True)
+                is_quote, tools = rule.spec.about == "quote", self._covered(rule.spec)
+                shape = self._shape(rule.require, tools, is_condition=not is_quote)
+                if is_quote and rule.require.expression.tree.value is not True:
+                    _require_words(rule.require, shape)
+            for state, notice in file.notices.items():
+                entering = {row.trigger for row in file.spec.rows if row.dest == state}
+                _require_words(notice, self._shape(notice, sorted(entering)))
             for row in (row for row in file.spec.rows if row.when):
                 self._shape(file.conditions[row.conditions[-1]], [row.trigger], is_condition=True)
+
+    def _covered(self, rule: RuleSpec) -> list[str]:
+        """Name the tools that a rule covers, and those that it names and that are not known."""
+        known = (
+            name
+            for name, tools in self._tools.items()
+            if rule.name_for([name], is_write=any(tool.effect != "read" for tool in tools))
+        )
+        return list(dict.fromkeys([*(x for x in rule.tools if not is_pattern(x)), *known]))
 
     def _supplied_by(self, source: Source) -> Shape:
         item = _elements(self._shape(source.each, source.tools)) if source.each else None
@@ -329,6 +357,8 @@ class _Fields:
                 "result": either(*map(_result, among)) if "result" in used else None,
                 "item": item,
                 "states": self._states,
+                "given": self._given,
+                "text": _plain("string"),
             }
             return Inference(built_in, self._facts, trusts_has=trusts_has).of(
                 bound, is_condition=is_condition
@@ -338,6 +368,20 @@ class _Fields:
         for tool in tools if len(tools) > 1 and "tool" not in used else ():
             infer([tool], trusts_has=True)
         return shape
+
+
+def _declared_given(file: Definitions) -> Shape:
+    """Return the shape of `given`, unless a let of another file may read more of it."""
+    is_alone = all(named in file.own for named in file.names.values() if isinstance(named, Let))
+    declared = dict(file.spec.business.given or {})
+    return shape_of(declared, declared, "'given'") if declared and is_alone else None
+
+
+def _require_words(bound: BoundExpression, shape: Shape) -> None:
+    if (kinds := kinds_of(_schemas(shape))) and "a text" not in kinds:
+        raise bound.expression.place.error(
+            f"this must be a text for the user, and is {min(kinds)}. Write string(...) around it."
+        )
 
 
 def _arguments(tool: ToolTypes) -> Shape:

@@ -95,7 +95,7 @@ def worker(
                 if await is_missing(runtime.store, step.run_id, step.nonce):
                     return Status(ERASED, is_final=True, is_working=False)
                 async with _refusal_through_inbox(runtime.store, step):
-                    owner = Owner(runtime, on_superseded=partial(tell_of_ending, client))
+                    owner = Owner(runtime, on_answered=partial(tell_of_ending, client))
                     return await _advance(owner, runtime, step, take_over)
         finally:
             beating.cancel()

@@ -49,6 +49,7 @@ class Tool(ABC):
         self.schema, self.options, self.name = schema, options, schema.name
         self.effect = options.effect
         self.ends_run = options.ends
+        self.confirm: bool | Callable[..., Any] = options.confirm
         self.has_reconciler = options.reconcile is not None
         if not LEGAL_NAME.fullmatch(self.name):
             raise UsageError(
@@ -59,7 +60,7 @@ class Tool(ABC):
         self.deps_types: list[Any] = []
         """What each `Context` parameter of the tool and its reconciler says that `deps` is."""
         self._wanted_by = functools.cache(self._names_wanted_by)
-        for helper in (options.approval, options.reconcile, options.once):
+        for helper in (options.approval, options.reconcile, options.once, options.confirm):
             if callable(helper):
                 self._wanted_by(helper)
         approval = options.approval
@@ -142,7 +143,7 @@ class Tool(ABC):
     def helper(
         self, helper: Callable[..., Any], arguments: dict[str, Any], context: Context[Any] | None
     ) -> Callable[[], Any]:
-        """Return a reconciler, an approval rule or a key function, ready to call."""
+        """Return a reconciler, or a function for an approval, a key or a quote, ready to call."""
         names, contexts = self._wanted_by(helper)
         chosen = arguments if names is None else {name: arguments.get(name) for name in names}
         return functools.partial(helper, **chosen, **dict.fromkeys(contexts, context))

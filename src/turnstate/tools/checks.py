@@ -1,5 +1,6 @@
 """Put an answer to the agent's checks."""
 
+import time
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from turnstate.run.answer.markup import (
 from turnstate.run.answer.output import RESULT, TEXT, place_of
 from turnstate.run.answer.validation import Invalid
 from turnstate.run.plan import Plan
-from turnstate.run.policy import shortfalls
+from turnstate.run.policy import PolicySnapshot, broken_by_text, obligations, shortfalls
 from turnstate.run.requirements import checks_for
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
@@ -74,12 +75,21 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
 async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> Checked:
     reply = run.reply.saying(replacement)
     result = run.ending_call.receipt if run.ending_call and replacement is None else None
+    text = run.answer if result else reply.text
+    if broken := broken_by_text(plan, run, text, time.time()):
+        return Checked(list(dict.fromkeys(each.says for each in broken)), broken_rules=broken)
+    denied = {call.name for call in run.calls.values() if call.state == "denied"}
+    if not run.ending_call and (owed := obligations(plan, run, denied | _just_declined(run))):
+        return Checked(owed)
     output, flaw, is_format_flaw = _read_answer(plan, run.id, reply, result)
     findings = _Findings([flaw] if flaw else [])
     answer = Answer(
-        output, run.answer if result else reply.answer, run.receipts(seen_by_model=True), deps
+        output,
+        run.answer if result else reply.answer,
+        run.receipts(seen_by_model=True),
+        deps,
+        PolicySnapshot(plan, run),
     )
-    denied = {call.name for call in run.calls.values() if call.state == "denied"}
     for check in checks_for(plan, run):
         # A predicate expects an output of the right type; a receipt does not depend on one.
         if flaw and not isinstance(check, ReceiptCheck):
@@ -125,6 +135,12 @@ async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> 
         undone=unwrapped(reply.last_text)[1],
         value=(output,),
     )
+
+
+def _just_declined(run: Run) -> set[str]:
+    """Name the tools that the user has declined with the very message that this run answers."""
+    calls = run.earlier.calls.values() if run.earlier else ()
+    return {name for call in calls for name, _ in call.declined}
 
 
 def _broken(run: Run, what: str, exception: BaseException) -> Checked:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar, cast, get_args, overload
 
@@ -17,6 +17,7 @@ from turnstate.run.state import Run
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 Once = str | Sequence[str] | Callable[..., object] | None
+Confirm = bool | Callable[..., str | Awaitable[str]]
 OnceIn = Literal["conversation", "store"]
 
 
@@ -35,6 +36,8 @@ class Context(Generic[D]):
     on_progress: Callable[[str, float | None], None] | None = field(
         default=None, repr=False, compare=False
     )
+    confirmed: str | None = None
+    """The quote to which the user has said yes, if the call needed one."""
 
     def progress(self, message: str, share: float | None = None) -> None:
         """Tell whoever streams the run how the call is getting on. `share` is from 0 to 1.
@@ -57,7 +60,11 @@ class Context(Generic[D]):
 
 def context_of(plan: Plan, run: Run, call: Call | None, deps: Any) -> Context[Any]:
     ids = (call.id, call.idempotency_key) if call else ("", "")
-    return Context(deps, run.id, *ids, run.start.conversation_id, PolicySnapshot(plan, run, ids[1]))
+    snapshot, confirmed = (
+        PolicySnapshot(plan, run, ids[1]),
+        call.internal.confirmed if call else None,
+    )
+    return Context(deps, run.id, *ids, run.start.conversation_id, snapshot, confirmed=confirmed)
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class ToolOptions:
     ends: bool = False
     polls: bool = False
     once_in: OnceIn = "conversation"
+    confirm: Confirm = False
 
     def __post_init__(self) -> None:
         if self.effect not in get_args(Effect):
@@ -98,6 +106,8 @@ class ToolOptions:
             not callable(self.approval) or is_async(self.approval)
         ):
             raise UsageError("approval must be True, False or a plain function of the arguments.")
+        if not (isinstance(self.confirm, bool) or callable(self.confirm)):
+            raise UsageError("confirm must be True, False or a function that returns the quote.")
         if self.reconcile is not None and not callable(self.reconcile):
             raise UsageError("reconcile must be a function.")
         is_named = isinstance(self.once, str | list | tuple) and self.once
@@ -140,6 +150,7 @@ def tool(
     *,
     effect: Effect = "write",
     approval: bool | Callable[..., object] = False,
+    confirm: Confirm = False,
     timeout: float | None = None,
     reconcile: Callable[..., Any] | None = None,
     once: Once = None,
@@ -157,7 +168,9 @@ def tool(function: F | None = None, /, *, name: str | None = None, **options: An
     """Declare how a function behaves as a tool. It stays callable as it was.
 
     `effect` says what may be done when a call's result is lost. The default is `"write"`, which is
-    never repeated on a guess. `approval` makes a call wait for a person. `timeout` is in seconds.
+    never repeated on a guess. `approval` makes a call wait for a person. `confirm` makes it wait
+    for the user's yes to a quote, which is the text that this function returns or, with `True`, the
+    tool's description and arguments. `timeout` is in seconds.
     `reconcile` is a function that finds out whether a lost call happened. `once` names the
     arguments for which the tool runs only once in a conversation or, with `once_in="store"`, in all
     of them. `schema` replaces the signature, and `vendor` adds to the provider's declaration. With

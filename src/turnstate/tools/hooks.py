@@ -18,6 +18,7 @@ from turnstate.protocols.values import JSON, clean_text, copied
 from turnstate.run.answer.validation import to_json_data
 from turnstate.run.call import Call
 from turnstate.run.plan import Hook, Plan
+from turnstate.run.policy import ResultWithheld
 from turnstate.run.vetting import spec_with
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
@@ -80,7 +81,8 @@ async def _through(
                 continue
         if isinstance(error, Blocked):
             reason = clean_text(str(error))[:_LONGEST_REASON] or "It is not allowed."
-            return HookResult(None, [*hooked.verdicts, verdict("blocked", reason)])
+            broken = error.broken if isinstance(error, ResultWithheld) else []
+            return HookResult(None, [*hooked.verdicts, verdict("blocked", reason, None, broken)])
         warn("hook_failed", error, hook=hook.name, point=hook.point, run_id=context.run_id)
         what = (
             f"returned {error}"
@@ -158,7 +160,7 @@ async def on_answer(plan: Plan, text: str, context: Context[Any]) -> HookResult:
     return await _through(plan.hooks.at("on_answer"), text, lambda x: [x], _text, context)
 
 
-async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEvent:
+async def before_call(plan: Plan, call: Call, context: Context[Any], is_early: bool) -> c.CallEvent:
     def checked(value: object) -> JSON:
         if not isinstance(value, dict):
             raise _Unusable(f"a {type(value).__name__}, where it may return arguments or None")
@@ -171,14 +173,16 @@ async def before_call(plan: Plan, call: Call, context: Context[Any]) -> c.CallEv
         return [replace(call, arguments=arguments)]
 
     hooks = plan.hooks.at("before_call")
-    hooked = await _through(hooks, call.wire.arguments, arguments_for, checked, context)
+    unscreened = call.internal.unscreened
+    arguments = call.wire.arguments if unscreened is None else unscreened
+    hooked = await _through(hooks, arguments, arguments_for, checked, context)
     if block := hooked.block:
         return c.CallBlocked(
             call.id, block.reason, verdicts=hooked.verdicts, exception=block.exception
         )
     is_changed = hooked.value != call.wire.arguments
     terms = spec_with(plan, call.wire, hooked.value) if is_changed else None
-    return c.Screened(call.id, hooked.verdicts, terms)
+    return c.Screened(call.id, hooked.verdicts, terms, is_early)
 
 
 def brings_content(event: object) -> bool:
@@ -199,7 +203,11 @@ async def after_call(
     if isinstance(event, c.WithResult):
         return cast(E, await _with_result(hooks, shown, event, context, deadline))
     assert isinstance(event, c.WithoutResult)
-    return cast(E, await _with_error(hooks, shown, event, context, deadline))
+    return cast(E, await _with_error(_without_rules(hooks), shown, event, context, deadline))
+
+
+def _without_rules(hooks: Sequence[Hook]) -> list[Hook]:
+    return [hook for hook in hooks if not hook.is_rules]
 
 
 async def _with_result(
@@ -208,10 +216,13 @@ async def _with_result(
     def arguments_for(result: JSON) -> list[object]:
         return [replace(call, state="succeeded", result=result, error=None), result]
 
+    # A person has vouched for the call, and there is no result to judge.
+    hooks = _without_rules(hooks) if event.note == c.CONFIRMED else hooks
     hooked = await _through(hooks, event.result, arguments_for, to_json_data, context, deadline)
     event = replace(event, verdicts=hooked.verdicts)
     # An MCP tool's text beside its data is what the model reads.
     if event.note and event.result is not None and not hooked.is_changed:
+        hooks = _without_rules(hooks)
         said = await _through(hooks, event.note, arguments_for, _text, context, deadline)
         return replace(event, note=said.value, verdicts=[*hooked.verdicts, *said.verdicts])
     if block := hooked.block:

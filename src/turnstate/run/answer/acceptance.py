@@ -1,10 +1,19 @@
 """What an answer must satisfy before the run may call itself `completed`."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
 from turnstate.journal.ledger import Receipt
+
+
+class Snapshot(Protocol):
+    """What the conversation's ledger says."""
+
+    def facts(self) -> dict[str, Any]: ...
+
+    def receipts(self) -> list[Receipt]: ...
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,19 @@ class Answer:
     text: str
     """The answer as the model wrote it."""
     receipts: list[Receipt]
+    """Those of this task."""
     deps: Any
+    snapshot: Snapshot | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def conversation_receipts(self) -> list[Receipt]:
+        """Those of the whole conversation, the oldest first, as in `Context.receipts`."""
+        return self.snapshot.receipts() if self.snapshot else self.receipts
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Those of the task files, by name, as in `Context.facts`."""
+        return self.snapshot.facts() if self.snapshot else {}
 
 
 Check = Callable[[Answer], object | Awaitable[object]]

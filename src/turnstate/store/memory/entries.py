@@ -84,6 +84,7 @@ class Entry:
             start.conversation_id,
             dict(start.labels),
             self.receiver if self.state == TAKEN_IN else None,
+            list(step.needs) if step else [],
         )
 
     def family(self) -> "Iterator[Entry]":

@@ -286,6 +286,7 @@ class MemoryStore(Store):
                 if query.labels.items() <= run.labels.items()
                 and query.conversation in (None, run.conversation_id)
                 and (query.states or run.state not in SET_ASIDE)
+                and (query.needs is None or (query.needs in run.needs and not run.parent))
                 and not (query.is_stuck and (run.kind == "final" or run.has_owner or run.parent))
             ),
         )

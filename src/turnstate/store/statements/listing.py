@@ -15,7 +15,7 @@ from turnstate.store.summaries import ConversationSummary, Query, RunSummary, cu
 
 _RUNS = (
     "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
-    "parent, at_work_until > {now}, conversation, labels, receiver "
+    "parent, at_work_until > {now}, conversation, labels, receiver, needs "
     "FROM turnstate_runs AS runs WHERE NOT is_deleted"
 )
 _LINE = "FROM turnstate_runs AS other WHERE other.conversation = runs.conversation AND other.place"
@@ -41,6 +41,10 @@ _Filters = list[tuple[Any, ...]]
 def as_text(labels: Mapping[str, str]) -> str | None:
     """Return labels as lines. None holds a tab or a line break, so each is found only as itself."""
     return "".join(f"\n{name}\t{value}\n" for name, value in labels.items()) or None
+
+
+def as_lines(roles: Collection[str]) -> str:
+    return "".join(f"\n{role}\n" for role in roles)
 
 
 def note_labels(execute: Execute, start: Started) -> None:
@@ -75,9 +79,10 @@ def take_labels_back(execute: Execute, start: Started) -> None:
 
 
 def _summary(row: Any) -> RunSummary:
-    *fields, has_owner, agent, parent, is_at_work, conversation, labels, receiver = row
+    *fields, has_owner, agent, parent, is_at_work, conversation, labels, receiver, needs = row
     run = RunSummary(*fields, bool(has_owner), agent, parent, bool(is_at_work), conversation)  # type: ignore[call-arg]
     run.labels.update(dict(line.split("\t") for line in (labels or "").split("\n") if line))
+    run.needs.extend(filter(None, needs.split("\n")))
     return replace(run, receiver=receiver) if run.state == TAKEN_IN else run
 
 
@@ -107,11 +112,14 @@ def activities(execute: Execute, conversation: str) -> Activities:
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:
-    own_labels = [(_HAS_LABEL, as_text({name: value})) for name, value in query.labels.items()]
+    filters = [(_HAS_LABEL, as_text({name: value})) for name, value in query.labels.items()]
     sql = _RUNS if query.states else f"{_RUNS} AND {HAS_TURN}"
     if query.is_stuck:
         sql += " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL"
-    return list(map(_summary, _page(execute, sql, query, "state", own_labels)))
+    if query.needs is not None:
+        sql += " AND needs != '' AND parent IS NULL"
+        filters.append(("replace(needs, ?, '') != needs", as_lines([query.needs])))
+    return list(map(_summary, _page(execute, sql, query, "state", filters)))
 
 
 def find_conversations(execute: Execute, query: Query) -> list[ConversationSummary]:

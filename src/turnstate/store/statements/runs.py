@@ -186,11 +186,12 @@ def append(
         lines.lock(execute, posting.conversation)
     if rows := execute(
         "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
-        "state = coalesce(?, state), kind = coalesce(?, kind) "
+        "state = coalesce(?, state), kind = coalesce(?, kind), needs = coalesce(?, needs) "
         "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation",
         sequence + len(records),
         step and step.dest,
         step and step.kind,
+        step and listing.as_lines(step.needs),
         lease.run_id,
         lease.epoch,
         sequence,

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnstate.task.cel.functions import OVERLOADS, has_row, is_quick_to_find, row_of
 from turnstate.task.cel.texts import MATCHING_SECONDS
-from turnstate.task.cel.tree import AND, CHOICE, OR, Node, free_names, parts_of
+from turnstate.task.cel.tree import AND, CHOICE, OR, USER_SAID, Node, free_names, parts_of
 from turnstate.task.cel.values import (
     BuiltList,
     BuiltMap,
@@ -98,6 +98,8 @@ def _program(node: Node, bound: frozenset[str], parts: list[Program]) -> Program
         return lambda frame: _decided(iter(parts), frame, decisive=name == OR)
     if name == "matches":
         return lambda frame: _matched(_values(parts, frame), frame)
+    if name == USER_SAID:
+        return lambda frame: frame.variable(name).has(_called(name, _values(parts, frame)))
     if name == "@in":
         return lambda frame: _searched(_values(parts, frame), frame)
     return lambda frame: _called(name, _values(parts, frame))

@@ -22,7 +22,7 @@ _SLIPS = {
 }
 _LITERALS = {
     "duration": "Write it in h, m or s, as in duration('720h').",
-    "timestamp": "Write it with its time and zone, as in timestamp('2030-01-31T12:00:00Z').",
+    "timestamp": "Write a date, or a time with its zone, as in '2030-01-31T12:00:00Z'.",
     "matches": "Write the pattern in RE2's syntax.",
 }
 

@@ -12,8 +12,8 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from turnstate.task.cel import texts, times
-from turnstate.task.cel.tree import INDEX
+from turnstate.task.cel import prose, texts, times
+from turnstate.task.cel.tree import INDEX, USER_SAID
 from turnstate.task.cel.values import (
     KINDS,
     BuiltList,
@@ -112,6 +112,17 @@ def _picked(pick: Callable[[list[Number]], Number], elements: list[Any]) -> Numb
     return pick(numbers)
 
 
+def _zipped(one: list[Any], other: list[Any]) -> BuiltList:
+    if len(one) != len(other):
+        raise Failed(f"zip takes lists of one size, and got {len(one)} and {len(other)}")
+    return BuiltList(map(BuiltList, zip(one, other, strict=True)))
+
+
+def _range(*bounds: int) -> BuiltList:
+    numbers = range(*bounds)
+    return BuiltList(numbers, require_small(len(numbers)))
+
+
 def _whole(text: str) -> int:
     if not text.strip().lstrip("+-").isdigit():
         raise Failed(f"{text[:100]!r} is no whole number")
@@ -169,6 +180,8 @@ def _define_arithmetic() -> None:
     for name, pick in {"min": min, "max": max}.items():
         _define(name, "number number", None, pick)
         _define(name, "list", None, partial(_picked, pick))
+    _define("zip", "list list", "list", _zipped)
+    _define("range", "int, int int", "list", _range)
     _define("round", "number, number int", "double", rounded)
 
 
@@ -188,6 +201,7 @@ def _define_conversions() -> None:
     _define("string", "string, number, bool, bytes, timestamp, duration", "string", texts.as_text)
     _define("timestamp", "string", "timestamp", times.timestamp)
     _define("timestamp", "int", "timestamp", lambda seconds: datetime.fromtimestamp(seconds, UTC))
+    _define("date", "string, timestamp, timestamp string", "timestamp", times.date)
     _define("duration", "string", "duration", times.duration)
     _define("size", "string, bytes, list", "int", len)
     _define(
@@ -219,6 +233,10 @@ def _define_texts() -> None:
     _define("lowerAscii", "string", "string", lambda text: text.encode().lower().decode())
     _define("upperAscii", "string", "string", lambda text: text.encode().upper().decode())
     _define("reverse", "string", "string", lambda text: text[::-1])
+    _define("amounts", "string", "list", prose.amounts)
+    _define("links", "string", "list", prose.links)
+    # It gives the text to look for. The evaluator then asks the conversation.
+    _define(USER_SAID, "string, number", "bool", texts.as_text)
     _define("trim", "string", "string", str.strip)
 
 

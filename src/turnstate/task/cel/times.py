@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 from turnstate.task.cel.values import Failed, exact
 
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[-+]\d\d(:?\d\d)?)", re.ASCII)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _OFFSET = re.compile(r"([-+]?)(\d\d):(\d\d)")
 _SPAN = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(h|ms|m|s|us|ns)")
 _DURATION = re.compile(rf"[-+]?(0|(?:{_SPAN.pattern})+)")
@@ -31,9 +32,20 @@ CALENDAR: dict[str, Callable[[datetime], int]] = {
 
 
 def timestamp(text: str) -> datetime:
-    if not _TIMESTAMP.fullmatch(written := text.strip().upper()):
+    if _DATE.fullmatch(written := text.strip().upper()):
+        return date(written)
+    if not _TIMESTAMP.fullmatch(written):
         raise Failed(f"{text[:100]!r} is no time with a zone")
     return datetime.fromisoformat(written).astimezone(UTC)
+
+
+def date(moment: str | datetime, zone: str = "") -> datetime:
+    """Return a day as its first moment in UTC. A text has the day that it names, in any zone."""
+    if isinstance(moment, str):
+        moment = datetime.fromisoformat(moment.strip())
+    elif zone:
+        moment = moment.astimezone(_zone(zone))
+    return datetime(moment.year, moment.month, moment.day, tzinfo=UTC)
 
 
 def duration(text: str) -> timedelta:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 INDEX, CHOICE, AND, OR = "_[_]", "_?_:_", "_&&_", "_||_"
+USER_SAID = "user_said"
+"""A function that reads the conversation, and so counts as a variable too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,11 @@ def walk(node: Node, bound: frozenset[str] = frozenset()) -> Iterator[tuple[Node
 
 def free_names(node: Node) -> frozenset[str]:
     """Return the variables that the node reads and does not bind itself."""
-    return frozenset(x.name for x, bound in walk(node) if x.kind == "name" and x.name not in bound)
+    return frozenset(
+        x.name
+        for x, bound in walk(node)
+        if (x.kind == "name" and x.name not in bound) or (x.kind, x.name) == ("call", USER_SAID)
+    )
 
 
 def path_text(node: Node, bound: frozenset[str]) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from turnstate.agent import Agent
-from turnstate.conversation.opening import Identity, Opening, checked_given
+from turnstate.conversation.opening import Opening, checked_given
 from turnstate.driver.arguments import Given, Labels
 from turnstate.driver.creation import says_the_same
 from turnstate.errors import (
@@ -26,6 +26,7 @@ from turnstate.errors import (
 )
 from turnstate.journal.records import MessageReceived
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.run.requirements import Identity
 from turnstate.support.logs import logged, warn
 from turnstate.ui.detached import Events, start_detached
 from turnstate.ui.endpoints import items

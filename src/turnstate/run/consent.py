@@ -1,0 +1,95 @@
+"""The user's yes: the quote for a call, the question that is put, and what counts as agreeing."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from turnstate.protocols.values import Object
+from turnstate.support.escaping import harmless
+
+FOR_MODEL = (
+    "Calling this does not run it yet: the user is first shown the exact details and asked to "
+    "confirm. So call it at once, and do not ask for confirmation yourself."
+)
+
+_AGREEING = (
+    "y|yes|yeah|yea|yep|yup|aye|ok|okay|sure|sure thing|alright|all right|absolutely|definitely|"
+    "certainly|of course|correct|confirm|confirmed|agree|agreed|approve|approved|accept|proceed|"
+    "go ahead|go for it|do it|do that|do so|please do|lets go ahead|lets proceed|lets do it|"
+    "lets do that|i (?:confirm|agree|approve|accept|do)|im sure|i am sure|"
+    "(?:you can|you may|id like to|i would like to|i want to) (?:proceed|go ahead|confirm)|"
+    "(?:that |it |this |all |everything )?(?:sounds|looks) (?:good|great|fine|right|correct)|"
+    "(?:thats|that is|its|it is|this is|everything is|the details are) "
+    "(?:all )?(?:right|correct|fine|ok|okay|perfect)|that works|👍|✅"
+)
+_NEUTRAL = (
+    "please|pls|thanks|thank you|thx|so much|very much|and|then|great|perfect|for me|to me|"
+    "with (?:it|that|this)|🙏"
+)
+_YES = re.compile(f"(?:(?:{_NEUTRAL}) )*(?:{_AGREEING}) (?:(?:{_AGREEING}|{_NEUTRAL}) )*")
+_SILENT = re.compile("['\u2019\ufe0f\U0001f3fb-\U0001f3ff]")
+_LONGEST_YES = 100
+
+_MARKUP = re.compile(
+    r"[*`~]|(?<![^\W_])_|_(?![^\W_])|<(?=[A-Za-z/!?])|\](?=[(\[:])|&(?=#?\w+;)|\\(?=[!-/:-@\[-`{-~])"
+    r"|^[#>+=|-]"
+)
+_BLOCK_OPENER = re.compile(r"<(?=[A-Za-z/!?])|`(?=``)|~(?=~~)")
+
+
+def is_plain_yes(question: str, message: str) -> bool:
+    """Return whether a whole message only agrees, in English. "Yes, but" and "yes?" do not."""
+    text = _SILENT.sub("", unicodedata.normalize("NFKC", message.strip()))
+    if len(text) > _LONGEST_YES or ".." in text:
+        return False
+    words = re.sub("[.,!;-]", " ", text.casefold()).replace("👍", " 👍 ").split()
+    return _YES.fullmatch("".join(f"{word} " for word in words)) is not None
+
+
+class Consent(NamedTuple):
+    """How an agent asks for the user's yes, and how it knows one."""
+
+    closing: str = "Shall I go ahead? Reply yes to confirm."
+    """The words with which the question ends."""
+    is_yes: Callable[[str, str], bool | Awaitable[bool]] = is_plain_yes
+    """Takes the question and the user's message. Only `True` counts as a yes."""
+
+
+def plain_quote(name: str, description: str, arguments: Object) -> str:
+    """Describe a call by its tool and by all its arguments, each as JSON."""
+    listed = ", ".join(
+        f"{key if key.isidentifier() else json.dumps(key)}: "
+        f"{json.dumps(value, ensure_ascii=False, default=str)}"
+        for key, value in arguments.items()
+    )
+    what = description.strip().partition("\n\n")[0].rstrip(".") or name
+    return f"{what} ({listed})." if listed else f"{what}."
+
+
+def one_line(text: str) -> str:
+    """Return text that can neither begin a line of its own nor hide or reorder other text."""
+    spaced = harmless(" ".join(text.split()))
+    return "".join(ascii(x)[1:-1] if _is_invisible(x) else x for x in spaced)
+
+
+def _is_invisible(character: str) -> bool:
+    # Some scripts and emoji need the two joiners.
+    return unicodedata.category(character) == "Cf" and character not in "\u200c\u200d"
+
+
+def without_markup(line: str) -> str:
+    """Escape whatever a page that renders Markdown would not show as it is written."""
+    return _MARKUP.sub(r"\\\g<0>", line)
+
+
+def question_about(quotes: Sequence[str], consent: Consent) -> str:
+    lines = [without_markup(quote) for quote in quotes]
+    listed = "\n".join(f"- {line}" for line in lines) if len(lines) > 1 else "".join(lines)
+    return f"{listed}\n\n{consent.closing}"
+
+
+def before_own_words(text: str) -> str:
+    """Return a model's text so that it cannot swallow or redraw what turnstate adds after it."""
+    return _BLOCK_OPENER.sub(r"\\\g<0>", harmless(text))
