@@ -103,7 +103,7 @@ def test_a_broken_property_is_shown_by_its_shortest_path(write, parent, row, com
 
 def test_a_trigger_without_a_row(write):
     text = load.shipped_machines()["call"].read_text()
-    text = text.replace("trigger: [deny, supersede]", "trigger: supersede")
+    text = text.replace("trigger: [deny, expired, supersede]", "trigger: [expired, supersede]")
     first, steps = failure(write(text))
     assert ("'deny' can occur" in first, steps) == (True, "awaiting_approval")
 

@@ -119,8 +119,9 @@ def _awaiting_approval(run: Run) -> Iterator[str]:
     yield f"Waiting for a person to allow or deny: {_names(waiting)}. None of that has started."
     yield from (f"{call.name} needs that by {_rules(call)}." for call in waiting if _rules(call))
     roles = dict.fromkeys(role for call in waiting for role in call.needs)
-    as_what = f", as {' and then '.join(f'role={role!r}' for role in roles)}" if roles else ""
-    yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny={as_what}."
+    yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
+    if roles:
+        yield f"It needs an approval with {' and one with '.join(f'role={x!r}' for x in roles)}."
 
 
 def _awaiting_confirmation(run: Run) -> Iterator[str]:
