@@ -12,6 +12,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "conversations.md"
 _WAITS = {"front_waits", "is_held_up"}
 _FRONTS = {
     "The earlier run is at work": set(),
+    "It waits for the user's yes": {*_WAITS, "front_asks_user", "question_is_open", "may_answer"},
     "It waits for an approval, or a read's result": _WAITS,
     "It waits for a write's result": {*_WAITS, "front_awaits_write"},
     "It waits in `unknown_effect`": {*_WAITS, "front_is_in_doubt"},
@@ -29,6 +30,7 @@ _WORDS = {
     ("stop", "supersede"): "Denies its calls or ends its wait, and cancels those behind it",
     ("post", "wait"): "Joins it before its next request",
     ("post",): "Is left with it",
+    ("judge",): "Is the answer",
 }
 
 

@@ -25,11 +25,25 @@ FRONTS = {
     "interrupted": calling(),
     "abandoned": calling(),
     "approval": calling(approval=True),
+    "old approval": calling(approval=True),
     "read": calling(c.WasDeferred("n-1"), effect="read"),
     "write": calling(c.WasDeferred("n-1")),
     "doubt": calling(c.Interrupted("n-1", "Lost.")),
     "other's work": calling(name="other"),
     "other's approval": calling(name="other", approval=True),
+}
+QUESTION, OTHERS_QUESTION = calling(confirm=True), calling(name="other", confirm=True)
+# Each of these has nothing behind it.
+LONE_FRONTS = {
+    "question": QUESTION,
+    "going on": QUESTION,
+    "other's question": OTHERS_QUESTION,
+    "lone approval": FRONTS["approval"],
+}
+# Behind each of these stands an earlier answer: with an owner, without one, or long without one.
+FRONTS |= {
+    **dict.fromkeys(["answered", "answer lost", "answer abandoned"], QUESTION),
+    **dict.fromkeys(["other's answered", "other's abandoned"], OTHERS_QUESTION),
 }
 # The message's state, its if_busy, what else holds of it, the front, and what comes of a look.
 DECISIONS = """
@@ -41,6 +55,7 @@ sent       wait     -         doubt             withdrawn refuse
 sent       reject   -         at work           withdrawn refuse
 sent       reject   -         interrupted       withdrawn refuse
 sent       reject   -         abandoned         in_line
+sent       reject   -         old approval      withdrawn refuse
 sent       steer    -         at work           in_line post
 sent       steer    -         doubt             in_line post
 sent       steer    -         other's work      in_line
@@ -79,12 +94,57 @@ replacing  replace  gone      at work           replacing stop wait
 replacing  replace  detached  doubt             replacing wait
 replacing  replace  gone      doubt             left refuse
 """
+# An `early` message was accepted before the question was put, and a `stranger` has other labels.
+# `yes` and `no` are what the message has been judged to say.
+ANSWERS = """
+sent       wait     -             question           in_line note
+sent       reject   -             question           in_line note
+sent       replace  -             question           in_line note
+sent       steer    -             question           in_line note
+sent       wait     -             going on           in_line note
+sent       wait     -             other's question   withdrawn refuse
+sent       replace  -             other's question   withdrawn refuse
+sent       wait     -             answered           in_line note
+sent       steer    -             answered           in_line note
+sent       reject   -             answered           withdrawn refuse
+sent       replace  -             answered           replacing stop
+sent       reject   -             answer lost        withdrawn refuse
+sent       reject   -             answer abandoned   in_line note
+sent       replace  -             answer abandoned   replacing stop
+sent       wait     -             other's answered   withdrawn refuse
+sent       reject   -             other's abandoned  withdrawn refuse
+sent       wait     -             lone approval      withdrawn refuse
+in_line    wait     -             question           in_line judge
+in_line    steer    -             question           in_line judge
+in_line    wait     yes           question           in_line post confirm
+in_line    wait     no            question           declining supersede
+in_line    wait     early         question           declining supersede
+in_line    wait     early yes     question           declining supersede
+in_line    wait     stranger      question           declining supersede
+in_line    wait     stranger yes  question           declining supersede
+in_line    wait     obstacle yes  question           withdrawn refuse
+in_line    wait     -             going on           in_line wait
+in_line    wait     yes           going on           in_line wait
+in_line    wait     yes           other's question   withdrawn refuse
+in_line    wait     yes           answered           in_line wait
+in_line    wait     no            answered           in_line wait
+in_line    wait     yes           answer lost        in_line adopt_next
+replacing  replace  -             answered           replacing stop supersede
+declining  wait     no            none               at_front
+declining  wait     no            question           declining supersede
+declining  wait     no            at work            declining wait
+declining  wait     no            interrupted        declining adopt
+declining  wait     no            doubt              left
+declining  wait     obstacle no   question           left
+"""
 OTHER_TRIGGERS = """
 in_line    steer    -         at work           taken_in   heard
 in_line    wait     -         none              withdrawn  fail
 in_line    wait     detached  none              left       fail
 replacing  replace  -         none              withdrawn  fail
 replacing  replace  gone      none              left       fail
+declining  wait     -         none              withdrawn  fail
+declining  wait     detached  none              left       fail
 """
 
 
@@ -92,25 +152,43 @@ def cells(table):
     return [[x.strip() for x in row.split("  ") if x.strip()] for row in table.strip().splitlines()]
 
 
-CASES = [[*row, "look"] for row in cells(DECISIONS)] + cells(OTHER_TRIGGERS)
+CASES = [[*row, "look"] for row in cells(DECISIONS) + cells(ANSWERS)] + cells(OTHER_TRIGGERS)
+
+
+def message_that(state, if_busy, besides):
+    start = replace(FRONTS["at work"].start, if_busy=if_busy, at=100, conversation="c")
+    message = LineMessage(replace(start, answers=QUESTION.question.question), state)
+    changes = {
+        "blocked": {"verdicts": [HookVerdict("Hook", "on_prompt", "blocked")]},
+        "early": {"answers": None},
+        "stranger": {"labels": {"user": "another"}},
+    }
+    for word in besides.split():
+        if word in changes:
+            message.start = replace(message.start, **changes[word])
+        elif word == "obstacle":
+            message.obstacle = ConversationBlocked("It cannot be resumed.", "front")
+        elif word in ("yes", "no"):
+            message.is_yes = word == "yes"
+        elif word != "-":
+            message.sender = word
+    return message
 
 
 def decided(machine, state, if_busy, besides, front, trigger):
-    start = replace(FRONTS["at work"].start, if_busy=if_busy, at=100, conversation="c")
-    message, ahead = LineMessage(start, state), []
-    if besides == "blocked":
-        message.start = replace(start, verdicts=[HookVerdict("Hook", "on_prompt", "blocked")])
-    elif besides == "obstacle":
-        message.obstacle = ConversationBlocked("It cannot be resumed.", "front")
-    elif besides != "-":
-        message.sender = besides
-    if run := FRONTS.get(front):
-        seen, has_owner = 0 if front == "abandoned" else 99, front.endswith("work")
+    message, ahead = message_that(state, if_busy, besides), []
+    seen = 0 if front.endswith(("abandoned", "old approval")) else 99
+    is_at_work = front.endswith("work")
+    if run := (FRONTS | LONE_FRONTS).get(front):
+        has_owner = is_at_work or front == "going on"
         ahead.append(Activity("front", 1, run.state, run.kind, 9, seen, has_owner, False))
+    if front in FRONTS:
+        has_owner = is_at_work or front.endswith("answered")
         ahead.append(Activity("behind", 2, "queued", "working", 2, seen, has_owner, False))
     verdict = Verdict(state, ahead)
     row = machine.fire(state, trigger, LineFacts(message, verdict, 10, lambda _: run))
     done = {"stop": verdict.stops, "post": verdict.receiver, "refuse": verdict.refusal}
+    done["note"] = verdict.question
     words = [row.dest or state, *(name for name, x in done.items() if x), verdict.then]
     return " ".join(filter(None, words))
 
