@@ -17,6 +17,7 @@ from fastapi import FastAPI
 
 from devtools.programs import CACHE, install
 from tests.support.orders import VERIFY, find, refund
+from tests.support.refunds import CLOSING, Refunds
 from turnstate import Deferred, Limits, tool, ui
 from turnstate.testing import call, cut, http_error, say, stall, think, truncate
 from turnstate.ui.endpoints import web
@@ -46,6 +47,8 @@ async def serve(request, node, monkeypatch):
 
     async def serve(agent, **settings):
         app = FastAPI()
+        if request.param != "ag_ui":
+            settings.pop("interrupt_to_confirm", None)
         app.mount("/chat", getattr(ui, request.param)(agent, authorize=only_ann, **settings))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
@@ -204,6 +207,61 @@ async def test_an_inner_agents_approval(serve, chat, ollama, pay):
     assert "pay: asks" in (await page("send", "Pay.")).lines
     shown = await page("decide", {"approved": True})
     assert (shown.lines[1:], pay.paid) == (["teller: null", "assistant: Done."], [5])
+
+
+def question(cents):
+    return f"assistant: Refund {cents} cents for A.\n\n{CLOSING}"
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+@pytest.mark.parametrize(
+    ("command", "answer", "rest"),
+    [
+        ("send", "Yes.", ["user: Yes.", "issue_refund: null"]),
+        ("send", "No.", ["issue_refund: The call was denied.", "user: No."]),
+        ("decide", {"approved": True}, ["issue_refund: null"]),
+        ("decide", {"approved": False}, ["issue_refund: The call was denied."]),
+    ],
+)
+async def test_a_confirmation_by_typing_or_by_button(
+    serve, chat, interrupts, command, answer, rest
+):
+    shop = Refunds(chat)
+    chat.play([say("I can.") + call(shop.tool, order_id="A"), say("Done.")])
+    page = await serve(shop.agent, interrupt_to_confirm=interrupts)
+    asked = ["user: Refund.", "assistant: I can.", question(500)]
+    for shown in (await page("send", "Refund."), await reloaded(page)):
+        assert shown.lines == [*asked, "issue_refund: asks"]
+        assert shown.quotes == ["Refund 500 cents for A."] and "error" not in shown.ending
+    for shown in (await page(command, answer), await reloaded(page)):
+        assert shown.lines == [*asked, *rest, "assistant: Done."]
+        assert (shown.ending, shown.quotes) == ("normal", [])
+    assert len(shop.paid) == ("issue_refund: null" in rest)
+
+
+@pytest.mark.parametrize("first", [("send", "yes"), ("decide", {"approved": True})])
+async def test_a_changed_quote_and_then_an_approval(serve, chat, first):
+    shop = Refunds(chat, approval=True)
+    chat.play([call(shop.tool, order_id="A"), say("Done.")])
+    page = await serve(shop.agent, user_decides=["issue_refund"])
+    await page("send", "Refund.")
+    assert (await page("send", "yes")).lines[-2:] == ["user: yes", "issue_refund: asks"]
+    shop.price = 900
+    asked = ["user: Refund.", question(500), "user: yes", question(900)]
+    assert (await page("decide", {"approved": True})).lines == [*asked, "issue_refund: asks"]
+    asked += ["user: yes"] if first[0] == "send" else []
+    for shown in (await page(*first), await reloaded(page)):
+        assert shown.lines == [*asked, "issue_refund: null", "assistant: Done."]
+    assert shop.paid == ["Refund 900 cents for A."]
+
+
+async def test_an_inner_agents_confirmation(serve, chat, ollama):
+    shop = Refunds(ollama, name="clerk")
+    chat.play([call("clerk", prompt="refund A"), say("Done.")])
+    page = await serve(chat.agent(tools=[shop.agent.as_tool()]))
+    assert (await page("send", "Refund.")).lines[1:] == [question(500), "issue_refund: asks"]
+    for shown in (await page("send", "yes"), await reloaded(page)):
+        assert shown.lines[1:] == [question(500), "user: yes", "clerk: null", "assistant: Done."]
 
 
 async def test_the_tasks_state(serve, clerk):

@@ -15,7 +15,8 @@ class AgUiPage {
     this.agent = new HttpAgent({ url, threadId: id, headers });
     this.agent.subscribe({
       onMessagesChanged: changed,
-      onRunFinishedEvent: ({ outcome, pendingToolCallIds = [] }) => {
+      onRunFinishedEvent: ({ event, outcome, pendingToolCallIds = [] }) => {
+        this.offered = event.result?.interrupts ?? [];
         this.pending = pendingToolCallIds;
         this.ending = outcome === "success" && !this.pending.length ? "normal" : "asks";
       },
@@ -27,7 +28,7 @@ class AgUiPage {
   }
 
   async run(parameters) {
-    this.pending = [];
+    this.pending = this.offered = [];
     await this.agent.runAgent(parameters).catch((error) => {
       this.ending = `error: ${error.payload ?? error.message}`;
     });
@@ -43,12 +44,21 @@ class AgUiPage {
 
   send(content) {
     this.agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
-    return this.run();
+    const cancel = ({ id }) => ({ interruptId: id, status: "cancelled" });
+    return this.run({ resume: this.agent.pendingInterrupts.map(cancel) });
+  }
+
+  get interrupts() {
+    return [...this.agent.pendingInterrupts, ...(this.offered ?? [])];
+  }
+
+  get quotes() {
+    return this.interrupts.map((x) => x.message);
   }
 
   decide(payload) {
     const answer = ({ id }) => ({ interruptId: id, status: "resolved", payload });
-    return this.run({ resume: this.agent.pendingInterrupts.map(answer) });
+    return this.run({ resume: this.interrupts.map(answer) });
   }
 
   close() {
@@ -60,11 +70,11 @@ class AgUiPage {
   }
 
   get lines() {
-    const { messages, pendingInterrupts } = this.agent;
+    const { messages } = this.agent;
     const fate = (id) => {
       const result = messages.find((x) => x.toolCallId === id)?.content;
       if (result?.startsWith('{"state"')) return JSON.parse(result).error;
-      return result ?? (pendingInterrupts.some((x) => x.toolCallId === id) ? "asks" : "open");
+      return result ?? (this.interrupts.some((x) => x.toolCallId === id) ? "asks" : "open");
     };
     return messages
       .filter((x) => x.role !== "tool")
@@ -140,6 +150,11 @@ class VercelPage {
     return this.chat.lastMessage?.metadata;
   }
 
+  get quotes() {
+    const parts = this.chat.messages.flatMap((x) => x.parts);
+    return parts.filter((x) => x.state === "approval-requested").map((x) => x.approval.requestReason);
+  }
+
   get lines() {
     const fates = {
       "input-available": "open",
@@ -171,6 +186,6 @@ for await (const line of createInterface({ input: process.stdin })) {
     work = page[command](argument);
   }
   await Promise.race([work, appeared]);
-  const { lines, status, ending } = page;
-  console.log(JSON.stringify({ lines, status, ending, seen: [...seen] }));
+  const { lines, status, ending, quotes } = page;
+  console.log(JSON.stringify({ lines, status, ending, quotes, seen: [...seen] }));
 }

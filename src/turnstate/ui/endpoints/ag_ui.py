@@ -24,6 +24,7 @@ from turnstate.ui.endpoints.settings import (
     Permissions,
 )
 
+_RESULT = "#result"
 _ANSWER_SCHEMA = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -32,12 +33,17 @@ _ANSWER_SCHEMA = {
 
 
 def ag_ui(
-    agent: AgentSource, *, authorize: Authorize, **settings: Unpack[EndpointSettings]
+    agent: AgentSource,
+    *,
+    authorize: Authorize,
+    interrupt_to_confirm: bool = False,
+    **settings: Unpack[EndpointSettings],
 ) -> Starlette:
     """Make an ASGI app that serves the agent's conversations to AG-UI clients.
 
     `authorize` is an async function of the request and the conversation's id, which returns the
-    `deps` or raises. `agent` may be a function of those `deps`.
+    `deps` or raises. `agent` may be a function of those `deps`. With `interrupt_to_confirm`, a
+    confirmation is an interrupt too, which the page must cancel before it sends a typed answer.
     """
     config = EndpointConfig(agent, authorize, **settings)
 
@@ -45,7 +51,8 @@ def ag_ui(
         request, body = await web.parse_body(config, request, _Input)
         handler = await web.handler_for(config, request, body.thread_id)
         shown = await handler.handle(_request_in(body))
-        return web.event_stream(_Writer(body).events(shown, handler.permissions))
+        writer = _Writer(body, interrupt_to_confirm)
+        return web.event_stream(writer.events(shown, handler.permissions))
 
     return web.app_of([Route("/", run, methods=["POST"])])
 
@@ -78,7 +85,7 @@ class _Resume(web.RequestModel):
     @property
     def decision(self) -> Decision:
         if self.status == "cancelled":
-            return Decision(self.interrupt_id, False)
+            return Decision(self.interrupt_id, False, is_dismissed=True)
         if self.payload is None:
             raise HTTPException(400, 'A resolved interrupt needs a payload: {"approved": true}.')
         return Decision(self.interrupt_id, self.payload.approved, self.payload.reason or "")
@@ -95,6 +102,8 @@ def _request_in(body: _Input) -> ChatRequest:
     said = [x for x in body.messages if x.role in ("user", "assistant", "tool")]
     newest = max((place for place, x in enumerate(said) if x.role == "user"), default=-1)
     after = said[newest + 1 :]
+    texts = [str(x.content) for x in said if x.role == "assistant" and x.content]
+    has_history = any(x.role == "assistant" for x in said)
     return ChatRequest(
         Text(said[-1].id, "user", said[-1].text) if said and not after else None,
         [entry.decision for entry in body.resume],
@@ -103,14 +112,18 @@ def _request_in(body: _Input) -> ChatRequest:
             for x in after
             if x.role == "tool"
         },
+        last_shown="".join(texts[-1:]) if has_history else None,
     )
 
 
 class _Writer:
-    def __init__(self, body: _Input) -> None:
+    def __init__(self, body: _Input, interrupt_to_confirm: bool) -> None:
+        self._interrupt_to_confirm = interrupt_to_confirm
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
         self._on_page = {x.id: x.role for x in body.messages if x.role != "tool"}
         self._earlier: list[Object] = []
+        self._unanswered: list[str] = []
+        """The calls that this stream has started, and has given no result."""
 
     async def events(
         self, shown: RunStream | None, permissions: Permissions
@@ -144,10 +157,24 @@ class _Writer:
                 yield from self._call(change)
             case page.Status(value):
                 yield {"type": "STATE_SNAPSHOT", "snapshot": value}
-            case page.Finished(questions):
-                yield {"type": "RUN_FINISHED", **self._ids, "outcome": _outcome(questions)}
+            case page.Finished():
+                yield from self._finish(change)
             case page.Failed(state, sentence):
                 yield {"type": "RUN_ERROR", "code": state, "message": sentence}
+
+    def _finish(self, finished: page.Finished) -> Iterator[Object]:
+        questions = finished.questions
+        ending: Object = {"outcome": _outcome(questions)}
+        # The client refuses to send a message while an interrupt is open.
+        if any(call.quote for call in questions) and not self._interrupt_to_confirm:
+            ending = {"outcome": _outcome([]), "result": {"interrupts": _interrupts(questions)}}
+        # After a plain success, it takes each call without a result for one that the page is to
+        # run. So these get a blank, which the snapshot takes off the page again.
+        if ending["outcome"] == _outcome([]) and self._unanswered:
+            for call_id in self._unanswered:
+                yield _result_event(call_id, "")
+            yield from self._snapshot([*self._earlier, *_messages(finished.items)])
+        yield {"type": "RUN_FINISHED", **self._ids, **ending}
 
     def _snapshot(self, messages: list[Object]) -> Iterator[Object]:
         ids = {x["id"]: x["role"] for x in messages if x["role"] != "tool"}
@@ -167,14 +194,19 @@ class _Writer:
         # A page acts on the calls that this very stream has started.
         if call.id not in self._on_page or call.question:
             self._on_page[call.id] = "assistant"
+            self._unanswered = list(dict.fromkeys([*self._unanswered, call.id]))
             start = {"toolCallName": call.name, "parentMessageId": call.id}
             yield {"type": "TOOL_CALL_START", **own, **start}
             yield {"type": "TOOL_CALL_ARGS", **own, "delta": json.dumps(call.arguments)}
             yield {"type": "TOOL_CALL_END", **own}
         if call.has_ended:
-            result = _result(call)
-            content = {"messageId": result["id"], "content": result["content"]}
-            yield {"type": "TOOL_CALL_RESULT", **own, **content}
+            self._unanswered = [x for x in self._unanswered if x != call.id]
+            yield _result_event(call.id, _result(call)["content"])
+
+
+def _result_event(call_id: str, content: str) -> Object:
+    ids = {"toolCallId": call_id, "messageId": call_id + _RESULT}
+    return {"type": "TOOL_CALL_RESULT", **ids, "content": content}
 
 
 def _of_text(text: Text, step: str, **fields: str) -> Object:
@@ -198,22 +230,25 @@ def _result(call: CallItem) -> Object:
     # The event for a result has no field for an error.
     value = {"state": call.state, "error": call.error} if call.error else call.result
     content = value if isinstance(value, str) else json.dumps(value)
-    return {"id": f"{call.id}#result", "role": "tool", "toolCallId": call.id, "content": content}
+    return {"id": call.id + _RESULT, "role": "tool", "toolCallId": call.id, "content": content}
 
 
-def _outcome(questions: list[CallItem]) -> Object:
-    interrupts = [
+def _interrupts(questions: list[CallItem]) -> list[Object]:
+    return [
         {
             "id": call.question,
             "reason": "tool_call",
             "toolCallId": call.id,
-            "message": f"Allow {call.name}?",
+            "message": call.quote or f"Allow {call.name}?",
             "responseSchema": _ANSWER_SCHEMA,
         }
         for call in questions
         if call.state == "approval"
     ]
-    if interrupts:
+
+
+def _outcome(questions: list[CallItem]) -> Object:
+    if interrupts := _interrupts(questions):
         return {"type": "interrupt", "interrupts": interrupts}
     pending = {"pendingToolCallIds": [call.id for call in questions]} if questions else {}
     return {"type": "success", **pending}

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from turnstate.conversation.transcript import messages_of
-from turnstate.journal.call_events import block_in
+from turnstate.conversation.transcript import OWN_WORDS, messages_of
+from turnstate.journal.call_events import AWAITING_A_PERSON, block_in
+from turnstate.journal.records import MessageReceived, ToldUser
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.values import JSON, Object
@@ -32,6 +33,13 @@ class Text:
     id: str
     role: Role
     text: str
+    is_yes: bool = False
+    """Whether it is the user's yes to a question of the run."""
+
+    @property
+    def is_turnstates(self) -> bool:
+        """Whether it is a question or a notice, which no model wrote."""
+        return OWN_WORDS in self.id
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class CallItem:
     result: JSON = None
     question: str = ""
     """The id under which the page answers. Each new request for an approval has another."""
+    quote: str | None = None
+    """What the user is asked to confirm, if the approval is that."""
 
     @property
     def has_ended(self) -> bool:
@@ -67,6 +77,18 @@ def run_prefix(conversation: str) -> str:
 def message_id(outcome: Outcome[Any]) -> str:
     """Return the page's own id for the message that began the run."""
     return outcome.run_id.removeprefix(run_prefix(outcome.conversation_id))
+
+
+def heard_ids(outcome: Outcome[Any]) -> list[str]:
+    """Return the page's ids for the messages that the run has taken in."""
+    prefix = run_prefix(outcome.conversation_id)
+    return [x.id.removeprefix(prefix) for x in outcome.journal if isinstance(x, MessageReceived)]
+
+
+def was_declined(outcome: Outcome[Any]) -> bool:
+    """Tell whether the run ended because the answer to its question was no yes."""
+    steps = ((step.source, step.trigger) for step in outcome.path)
+    return outcome.state == "cancelled" and ("awaiting_confirmation", "supersede") in steps
 
 
 def text_id(message: str, role: Role, attempt: int) -> str:
@@ -95,7 +117,7 @@ def _has_passed_hooks(call: Call) -> bool:
     """Tell whether hooks have passed the arguments. A call that ends the run awaits `on_answer`."""
     if block_in([verdict for verdict in call.verdicts if verdict.point == "before_call"]):
         return False
-    was_asked_about = any(step.dest == "awaiting_approval" for step in call.path)
+    was_asked_about = any(step.dest in AWAITING_A_PERSON for step in call.path)
     return was_asked_about or (call.tries > 0 and not call.spec.ends_run)
 
 
@@ -120,9 +142,11 @@ def waiting_calls(outcome: Outcome[Any]) -> dict[str, Call]:
 def _questions_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[CallItem]:
     """Yield the calls that wait for the page's answer."""
     for ref, call in waiting_calls(outcome).items():
-        if permissions.may_answer(call):
-            call_id, state = ref.partition(".")[0], call.state.removeprefix("awaiting_")
-            yield CallItem(call_id, call.name, _arguments_of(call), state, question=ref)
+        if permissions.may_answer(call, outcome):
+            state = "approval" if call.state in AWAITING_A_PERSON else "result"
+            quote = call.quote if call.state == "awaiting_confirmation" else None
+            call_id, arguments = ref.partition(".")[0], _arguments_of(call)
+            yield CallItem(call_id, call.name, arguments, state, question=ref, quote=quote)
 
 
 def final_items(
@@ -140,14 +164,36 @@ def final_items(
 
 
 def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
-    """Yield what stands of a run, without its questions."""
+    """Yield what stands of a run, without the calls' questions for the page.
+
+    A call that was open when turnstate asked the user comes after that question and its yes.
+    """
     run, own_id = run_of(outcome), message_id(outcome)
+    prefix = run_prefix(outcome.conversation_id)
     kept = ((number, x) for number, x in enumerate(outcome.turns, 1) if x.in_history)
+    told = (x for x in run.journal if isinstance(x, ToldUser))
+    yeses = {x.id for x in run.journal if isinstance(x, MessageReceived) and x.answers}
     is_screened = any(attempt.request.is_held_back for attempt in run.attempts)
+    calls: list[Call] = []
     # What came in `history=` has no run id, and may be the application's own priming.
     for message in (x for x in messages_of(run) if x.run_id):
+        page_id = message.id.removeprefix(prefix)
+        if message.id in yeses:
+            yield Text(page_id, "user", message.text, is_yes=True)
+            continue
+        if message.role == "assistant" and OWN_WORDS in message.id:
+            words = next(told)
+            ended = [x for x in calls if x.has_ended and x.path[-1].at <= words.at]
+            yield from _call_items(ended, permissions)
+            calls = [x for x in calls if x not in ended]
+            # Otherwise it is the end of the reply below.
+            if words.question or not run.ending_call:
+                yield Text(page_id, "assistant", message.text)
+            continue
+        yield from _call_items(calls, permissions)
+        calls = []
         if message.role == "user":
-            yield Text(own_id if message.id == run.id else message.id, "user", message.text)
+            yield Text(page_id, "user", message.text)
         if message.role != "assistant":
             continue
         number, turn = next(kept)
@@ -157,8 +203,13 @@ def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
             yield Text(text_id(own_id, "reasoning", number), "reasoning", reasoning)
         if message.text:
             yield Text(text_id(own_id, "assistant", number), "assistant", message.text)
-        for call in (run.calls[x.id] for x in message.calls):
-            if call.tries or call.has_ended or call.took("approve") or call.waits:
-                yield call_item(call, permissions)
+        calls = [run.calls[x.id] for x in message.calls]
+    yield from _call_items(calls, permissions)
     if run.ending_call and outcome.reply:
         yield Text(text_id(own_id, "assistant", 0), "assistant", outcome.reply)
+
+
+def _call_items(calls: Sequence[Call], permissions: Permissions) -> Iterator[CallItem]:
+    for call in calls:
+        if call.tries or call.has_ended or call.decisions or call.waits:
+            yield call_item(call, permissions)

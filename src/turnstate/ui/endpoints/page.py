@@ -10,6 +10,7 @@ from turnstate.observe import events as v
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object, copied
 from turnstate.run.call import Call
+from turnstate.run.state import WITH_REPLY
 from turnstate.ui.endpoints import items as i
 from turnstate.ui.endpoints.settings import Permissions
 
@@ -57,6 +58,8 @@ class Finished:
     """The run has stopped with an answer, or else with `questions` for the page."""
 
     questions: list[i.CallItem]
+    items: list[i.Item]
+    """All that the page now shows of the run."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Page:
         self._open: i.Text | None = None
         self._pieces: list[str] = []
         self._early: dict[str, Call] = {}
-        self._has_calls = False
+        self._has_calls = self._has_replied = False
 
     def begin(self) -> Iterator[Change]:
         yield self._redraw()
@@ -93,6 +96,8 @@ class Page:
 
     def apply(self, event: v.Progress) -> Iterator[Change]:
         match event:
+            case v.Preview() if self._has_replied:
+                pass  # These are turnstate's own words, which `end` shows under their own id.
             case v.Preview() | v.Reasoning() if event.attempt > self._settled:
                 role: i.Role = "assistant" if isinstance(event, v.Preview) else "reasoning"
                 text_id = i.text_id(self._message, role, event.attempt)
@@ -112,6 +117,7 @@ class Page:
             case Transition():
                 early, self._early = self._early, {}
                 self._has_calls = event.dest == "pending_tool"
+                self._has_replied = event.dest in WITH_REPLY
                 for call in early.values() if self._has_calls else ():
                     yield from self._show(i.call_item(call, self._permissions))
                 if event not in self._past:
@@ -129,16 +135,20 @@ class Page:
         """Leave the page with what the journal holds, whatever the events were."""
         yield from self.close()
         stored, questions = i.final_items(outcome, self._permissions)
-        for item in stored.values():
-            if isinstance(item, i.CallItem) and item.id not in self._items:
+        for item in [x for x in stored.values() if x.id not in self._items]:
+            if isinstance(item, i.CallItem):
                 yield from self._show(item)
+            elif item.is_turnstates:
+                yield from self._write(item)
+                yield from self.close()
         if _without_reasoning(stored) != _without_reasoning(self._items):
             self._items = stored
             yield self._redraw()
         yield from questions
         yield Status(i.status_of(outcome))
-        if questions or outcome.state in ("completed", "awaiting_user"):
-            yield Finished(questions)
+        if questions or outcome.state in WITH_REPLY or i.was_declined(outcome):
+            shown = stored | {question.id: question for question in questions}
+            yield Finished(questions, list(shown.values()))
         else:
             sentence = _RUN_ERRORS.get(outcome.state, "The assistant could not finish.")
             yield Failed(outcome.state.value, sentence)
@@ -169,8 +179,6 @@ class Page:
         return Redraw(list(self._items.values()))
 
 
-def _without_reasoning(items: dict[str, i.Item]) -> dict[str, i.Item | None]:
-    """Blank out reasoning, whose stored words can differ from those that were streamed."""
-    return {
-        k: None if isinstance(x, i.Text) and x.role == "reasoning" else x for k, x in items.items()
-    }
+def _without_reasoning(items: dict[str, i.Item]) -> list[i.Item | str]:
+    """Keep only the id of reasoning, whose stored words can differ from the streamed ones."""
+    return [x.id if isinstance(x, i.Text) and x.role == "reasoning" else x for x in items.values()]

@@ -3,13 +3,19 @@
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypedDict
 
 from starlette.requests import Request
 
 from turnstate.agent import Agent
+from turnstate.conversation.opening import Opening, checked_given
+from turnstate.driver.arguments import Given, Labels
 from turnstate.errors import UsageError
+from turnstate.machine.spec import USER
+from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.call import Call
+from turnstate.run.requirements import Identity
 from turnstate.support.logs import logged
 
 Authorize = Callable[[Request, str], Awaitable[Any]]
@@ -23,6 +29,11 @@ class EndpointSettings(TypedDict, total=False):
     user_decides: Calls
     """The calls that a user may approve or deny: tools' names, or a function of the call and the
     `deps`. A name does not cover a call for which a rule wants the approval. None by default."""
+    by: Callable[[Any], str | None]
+    """Names the visitor, from the `deps`, for the record of each decision."""
+    role: Callable[[Any], str | None]
+    """Says, from the `deps`, in which role the visitor decides what `user_decides` covers. Without
+    it, a page decides for no role that a rule names."""
     browser_tools: Collection[str]
     """The names of the tools that raise `Deferred`, and whose results the page sends."""
     show_results: Calls
@@ -46,6 +57,8 @@ class EndpointConfig:
     agent: AgentSource
     authorize: Authorize
     user_decides: Calls = ()
+    by: Callable[[Any], str | None] | None = None
+    role: Callable[[Any], str | None] | None = None
     browser_tools: Collection[str] = ()
     show_results: Calls = ()
     given: Callable[[Any], Mapping[str, Any]] | None = None
@@ -68,7 +81,7 @@ class EndpointConfig:
         for name in ("browser_tools", "origins"):
             if not _are_names(getattr(self, name)):
                 raise UsageError(f"{name}= takes a list of strings.")
-        for name in ("given", "labels"):
+        for name in ("given", "labels", "by", "role"):
             if not ((value := getattr(self, name)) is None or _is_plain_function(value)):
                 raise UsageError(f"{name}= takes a plain function of the deps.")
         for name in ("max_bytes", "max_characters"):
@@ -83,14 +96,42 @@ class Permissions:
     config: EndpointConfig
     deps: Any
 
-    def may_answer(self, call: Call) -> bool:
+    @cached_property
+    def labels(self) -> Labels:
+        return self.config.labels(self.deps) if self.config.labels else None
+
+    @cached_property
+    def given(self) -> Given:
+        return self.config.given(self.deps) if self.config.given else None
+
+    @cached_property
+    def by(self) -> str | None:
+        return self.config.by(self.deps) if self.config.by else None
+
+    @cached_property
+    def role(self) -> str | None:
+        return self.config.role(self.deps) if self.config.role else None
+
+    def is_own(self, run: Outcome[Any]) -> bool:
+        """Tell whether the run has this user's `given` and labels."""
+        own = Opening(labels=dict(self.labels or {}), given=checked_given(self.given))
+        return Identity.of(own) == Identity.of(run_of(run).start)
+
+    def may_answer(self, call: Call, run: Outcome[Any]) -> bool:
         """Tell whether the page may give a waiting call what it waits for."""
+        if call.state == "awaiting_confirmation":
+            return self.is_own(run)
         if call.state == "awaiting_result":
             return call.name in self.config.browser_tools
         # A rule such as "large refunds need approval" does not mean the customer's own.
-        if call.broken_rules and not callable(self.config.user_decides):
+        is_for_a_rule = any(broken.role != USER for broken in call.broken_rules)
+        if is_for_a_rule and not callable(self.config.user_decides):
             return False
-        return call.state == "awaiting_approval" and self._covers(self.config.user_decides, call)
+        return (
+            call.state == "awaiting_approval"
+            and call.may_be_approved_as(self.role)
+            and self._covers(self.config.user_decides, call)
+        )
 
     def may_see_result(self, call: Call) -> bool:
         config = self.config

@@ -1,10 +1,11 @@
 """The UI message stream of Vercel's AI SDK, version 7.
 
 A run's answer is one message with a single step. `reset-step` then empties the whole message, so
-that it can be drawn again from the journal.
+that it can be drawn again from the journal. A typed yes stands between two such messages, and a
+stream turns from one to the other with `start`.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any, Unpack
 
 from pydantic import Field
@@ -45,13 +46,16 @@ def vercel(
         request, body = await web.parse_body(config, request, _Input)
         handler = await web.handler_for(config, request, body.id)
         if shown := await handler.handle(_request_in(body)):
-            return _response(shown)
+            answers = [x.id for x in body.messages if x.role == "assistant"]
+            return _response(shown, handler.permissions, answers[-1] if answers else None)
         raise HTTPException(400, "A conversation begins with a message of the user.")
 
     async def stream(request: Request) -> Response:
         handler = await web.handler_for(config, request, request.path_params["id"])
         shown = await handler.handle(ChatRequest())
-        return _response(shown) if shown else Response(None, 204, web.PRIVATE)
+        if shown is None:
+            return Response(None, 204, web.PRIVATE)
+        return _response(shown, handler.permissions, None)
 
     async def messages(request: Request) -> Response:
         handler = await web.handler_for(config, request, request.path_params["id"])
@@ -113,7 +117,8 @@ def _request_in(body: _Input) -> ChatRequest:
     with web.refusing_invalid_data():
         parts = _Parts.model_validate({"parts": newest.parts}).parts
     if newest.role == "user":
-        return ChatRequest(Text(newest.id, "user", web.text_in([(x.type, x.text) for x in parts])))
+        text = web.text_in([(x.type, x.text) for x in parts])
+        return ChatRequest(Text(newest.id, "user", text), last_shown=_last_shown(said))
     decisions, results = [], {}
     for part in parts:
         if part.state == "approval-responded":
@@ -127,17 +132,41 @@ def _request_in(body: _Input) -> ChatRequest:
     return ChatRequest(None, decisions, results, newest.id.removesuffix(_ANSWER))
 
 
-def _answer_id(run: Outcome[Any]) -> str:
-    return items.message_id(run) + _ANSWER
+def _last_shown(messages: list[_Message]) -> str | None:
+    answer = next((x for x in reversed(messages) if x.role == "assistant"), None)
+    if answer is None:
+        return None
+    parts = answer.parts if isinstance(answer.parts, list) else []
+    texts = [x.get("text") for x in parts if isinstance(x, dict) and x.get("type") == "text"]
+    return str(texts[-1]) if texts else ""
+
+
+def _answers(run: Outcome[Any], shown: Iterable[Item]) -> dict[str, list[Item]]:
+    """Divide a run's items into the assistant's messages, by id. Each typed yes begins another."""
+    prompt_id = items.message_id(run)
+    parts: list[Item] = []
+    answers = {prompt_id + _ANSWER: parts}
+    for item in shown:
+        if isinstance(item, Text) and item.is_yes:
+            answers[item.id + _ANSWER] = parts = []
+        elif item.id != prompt_id:
+            parts.append(item)
+    return answers
 
 
 def _messages(run: Outcome[Any], permissions: Permissions) -> Iterator[Object]:
     shown, questions = items.final_items(run, permissions)
     shown |= {question.id: question for question in questions}
-    if isinstance(prompt := shown.pop(items.message_id(run), None), Text):
-        yield {"id": prompt.id, "role": "user", "parts": [{"type": "text", "text": prompt.text}]}
-    parts, status = [_part(item) for item in shown.values()], items.status_of(run)
-    yield {"id": _answer_id(run), "role": "assistant", "parts": parts, "metadata": status}
+    answers = _answers(run, shown.values())
+    for answer_id, parts in answers.items():
+        if isinstance(said := shown.get(answer_id.removesuffix(_ANSWER)), Text):
+            yield {"id": said.id, "role": "user", "parts": [{"type": "text", "text": said.text}]}
+        yield {
+            "id": answer_id,
+            "role": "assistant",
+            "parts": [_part(item) for item in parts],
+            "metadata": items.status_of(run),
+        }
 
 
 def _part(item: Item) -> Object:
@@ -148,7 +177,8 @@ def _part(item: Item) -> Object:
         return {"type": _kind(item), "text": item.text, "state": "done"}
     part: Object = {"type": f"tool-{item.name}", **_call_fields(item), "input": item.arguments}
     if item.state == "approval":
-        return part | {"state": "approval-requested", "approval": {"id": item.question}}
+        approval = {"id": item.question} | ({"requestReason": item.quote} if item.quote else {})
+        return part | {"state": "approval-requested", "approval": approval}
     if item.state == "denied":
         return part | {"state": "output-denied", "approval": {"id": item.id, "approved": False}}
     if item.error:
@@ -167,30 +197,51 @@ def _call_fields(call: CallItem) -> Object:
     return {"toolCallId": call.id, "providerExecuted": call.state != "result"}
 
 
-def _response(shown: RunStream) -> Response:
-    return web.event_stream(_chunks(shown), **{"x-vercel-ai-ui-message-stream": "v1"})
+def _response(shown: RunStream, permissions: Permissions, last_answer: str | None) -> Response:
+    chunks = _chunks(shown, permissions, last_answer)
+    return web.event_stream(chunks, **{"x-vercel-ai-ui-message-stream": "v1"})
 
 
-async def _chunks(shown: RunStream) -> AsyncGenerator[Object | str, None]:
-    yield {"type": "start", "messageId": _answer_id(shown.run)}
+async def _chunks(
+    shown: RunStream, permissions: Permissions, last_answer: str | None
+) -> AsyncGenerator[Object | str, None]:
+    """Yield the stream. `last_answer` is the id of the assistant's last message on the page."""
+    # After a typed answer, the page still has the buttons of the question.
+    for run in filter(items.was_declined, shown.earlier[-1:]):
+        declined = _answers(run, items.items_of(run, permissions))
+        if last_answer in declined:
+            for chunk in _drawn(last_answer, declined[last_answer]):
+                yield chunk
+            yield {"type": "message-metadata", "messageMetadata": items.status_of(run)}
     async for change in shown.changes:
-        for chunk in _write(change, items.message_id(shown.run)):
-            yield chunk
+        if not isinstance(change, page.Redraw):
+            for chunk in _write(change):
+                yield chunk
+            continue
+        answers = _answers(shown.run, change.items)
+        ids = list(answers)
+        for answer_id in ids[ids.index(last_answer) if last_answer in answers else -1 :]:
+            for chunk in _drawn(answer_id, answers[answer_id]):
+                yield chunk
+        last_answer = ids[-1]
     yield "[DONE]"
 
 
-def _write(change: page.Change, prompt_id: str) -> Iterator[Object]:
+def _drawn(answer_id: str, parts: list[Item]) -> Iterator[Object]:
+    yield {"type": "start", "messageId": answer_id}
+    yield {"type": "reset-step"}
+    for item in parts:
+        if isinstance(item, CallItem):
+            yield from _call(item)
+        elif item.role == "user":
+            yield _part(item)
+        else:
+            for step in (page.Opened(item), item, page.Closed(item)):
+                yield from _write(step)
+
+
+def _write(change: page.Change) -> Iterator[Object]:
     match change:
-        case page.Redraw():
-            yield {"type": "reset-step"}
-            for item in (x for x in change.items if x.id != prompt_id):
-                if isinstance(item, CallItem):
-                    yield from _call(item)
-                elif item.role == "user":
-                    yield _part(item)
-                else:
-                    for step in (page.Opened(item), item, page.Closed(item)):
-                        yield from _write(step, prompt_id)
         case page.Opened(text):
             yield {"type": f"{_kind(text)}-start", "id": text.id}
         case Text():
@@ -212,7 +263,8 @@ def _call(call: CallItem) -> Iterator[Object]:
     yield {"type": "tool-input-available", **own, "toolName": call.name, "input": call.arguments}
     approval = {"approvalId": call.question or call.id}
     if call.state in ("approval", "denied"):
-        yield {"type": "tool-approval-request", "toolCallId": call.id, **approval}
+        quote = {"reason": call.quote} if call.quote else {}
+        yield {"type": "tool-approval-request", "toolCallId": call.id, **approval, **quote}
     if call.state == "denied":
         yield {"type": "tool-approval-response", **approval, "approved": False}
         yield {"type": "tool-output-denied", "toolCallId": call.id}
