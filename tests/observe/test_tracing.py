@@ -1,6 +1,7 @@
 """Spans, as the real SDK exports them."""
 
 import pytest
+import structlog
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -54,6 +55,40 @@ def test_content_when_it_is_asked_for(chat, spans):
     chat.agent(tools=[look], trace_content=True).run_sync("secret prompt")
     exported = "".join(span.to_json() for span in spans())
     assert all(f"secret {word}" in exported for word in ("prompt", "argument", "result", "answer"))
+
+
+@pytest.mark.parametrize("trace_content", [False, True])
+def test_quotes_answers_and_notices_are_content(chat, spans, tmp_path, trace_content):
+    @tool(confirm=lambda word: f"Pay {word}." if word != "secret fault" else int(word))
+    def pay(word: str):
+        return "secret result"
+
+    (path := tmp_path / "shop.yaml").write_text("""
+name: shop
+rules:
+  own: {about: result, tools: [look], require: "!result.contains('secret')"}
+  quiet: {about: text, require: "!text.contains('secret')"}
+initial: open
+states:
+  open: {accepting: true, tools: [look, pay]}
+  paid: {accepting: true, tells_user: "'A secret notice.'"}
+transitions: [{source: open, trigger: pay, dest: paid}]
+""")
+    first = say("secret aside") + call(look, word="x") + call(pay, word="secret fault")
+    chat.play([first, call(pay, word="secret quote"), say("secret answer"), say("Done.")])
+    consent = ("OK?", lambda question, message: message == "secret yes")
+    agent = chat.agent(tools=[look, pay], task=path, consent=consent, trace_content=trace_content)
+    structlog.configure()
+    try:
+        with structlog.testing.capture_logs() as events:
+            agent.run_sync("secret prompt", conversation="c")
+            assert agent.run_sync("secret yes", conversation="c").reply.endswith("notice.")
+    finally:
+        structlog.reset_defaults()
+    exported = "".join(span.to_json() for span in spans())
+    assert ("quote_failed" in str(events), "secret" in str(events)) == (True, False)
+    assert {x in exported for x in ("secret", "Pay secret quote.", "notice.")} == {trace_content}
+    assert "secret aside" not in exported and "secret answer" not in exported
 
 
 def test_an_exception_shows_by_its_type_only(chat, spans):

@@ -98,6 +98,8 @@ class RunTrace:
                     self._note_reply(record)
                 case Ruled():
                     self._note_ruling(run.calls[record.call_id], record)
+                case r.ToldUser():
+                    self._note_own_words(record)
                 case TaskMoved():
                     self._note_transition(record)
                 case r.Transition(call_id=call_id):
@@ -142,6 +144,13 @@ class RunTrace:
                 "turnstate.saw": json.dumps(broken.saw) if self._with_content else None,
             }
             self._span.add_event("turnstate.rule_broken", _present(attributes), int(ruled.at * 1e9))
+
+    def _note_own_words(self, told: r.ToldUser) -> None:
+        attributes = {
+            "turnstate.question": told.question,
+            "turnstate.text": told.text if self._with_content else None,
+        }
+        self._span.add_event("turnstate.told_user", _present(attributes), int(told.at * 1e9))
 
     def _start_attempt(self, run: Run, cap: int | None) -> None:
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.max_tokens": cap}
