@@ -539,7 +539,15 @@ class Owner:
         owner = Owner(self._runtime, self._deps, self._viewer, on_answered=self._on_answered)
         task = keep_alive(owner.confirm(run_id, as_letter(message)))
         self._adopter = owner, task
-        await self._pause(task)
+        try:
+            await self._pause(task)
+        except RunBusy:
+            # An adopter lets it go between its calls, as it does any run that is not its caller's.
+            if not self._is_adopter:
+                self._adopter = None
+                owner.leave()
+                await asyncio.gather(task, return_exceptions=True)
+            raise
         self._adopter = None
         if not task.done():
             owner.stop()
