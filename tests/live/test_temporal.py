@@ -22,6 +22,7 @@ from tests.support.chatting import Desk
 from tests.support.command_line import COMMAND
 from tests.support.doc_pages import run_page
 from tests.support.paths import ROOT
+from tests.support.refunds import Refunds
 from tests.support.stores import query
 from tests.support.till import Till
 from turnstate import (
@@ -38,6 +39,7 @@ from turnstate import (
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.temporal import client as temporal_client
 from turnstate.temporal import workflow as temporal_workflow
+from turnstate.temporal.worker import tell_of_ending
 from turnstate.testing import call, say, stall
 
 pytestmark = pytest.mark.live
@@ -281,6 +283,93 @@ async def test_waiting_steering_and_replacing_beside_an_approval(site):
         *("pay", "news", "Re: news", "behind", "Re: behind", "pay again", "no", "Re: no")
     ]
     assert desk.paid == ["pay"]
+
+
+async def ended(remote, *run_ids):
+    statuses = await within(60, asyncio.gather(*(remote.handle(x).result() for x in run_ids)))
+    return [status.state for status in statuses]
+
+
+@pytest.mark.parametrize("way", ["conversation", "after"])
+@pytest.mark.parametrize("answer", ["yes", "no"])
+async def test_a_typed_answer_ends_the_asking_runs_workflow(site, way, answer):
+    shop = Refunds(site.model, site.store)
+    remote = TemporalAgent(shop.agent, site.client, task_queue=site.queue)
+    async with worker(site.client, shop.agent, task_queue=site.queue):
+        asking = await remote.start("refund A", conversation="c" if way == "conversation" else None)
+        assert (await within(60, remote.outcome(asking))).state == "awaiting_confirmation"
+        place = {"conversation": "c"} if way == "conversation" else {"after": asking}
+        for _ in range(2):
+            sent = await within(60, remote.start(answer, run_id=site.queue, **place))
+            done = await within(60, remote.outcome(sent))
+            assert (done.state, done.run_id == asking) == ("completed", answer == "yes")
+        first = "completed" if answer == "yes" else "cancelled"
+        assert await ended(remote, asking, sent) == [first, "completed"]
+    assert answer in [x.text for x in done.transcript]
+    assert len(shop.paid) == (answer == "yes")
+    assert b"Refund 500" not in await history_of(remote, asking)
+
+
+@pytest.mark.parametrize("answer", ["yes", "no"])
+async def test_the_asking_runs_workflow_learns_of_an_answer_whose_worker_was_lost(
+    site, monkeypatch, answer
+):
+    async def lost(client, run_id):
+        raise OSError
+
+    monkeypatch.setattr(sys.modules[tell_of_ending.__module__], "tell_of_ending", lost)
+    shop = Refunds(site.model, site.store)
+    remote = TemporalAgent(shop.agent, site.client, task_queue=site.queue)
+    async with worker(site.client, shop.agent, task_queue=site.queue):
+        await within(60, remote.outcome(asking := await remote.start("refund A", conversation="c")))
+        sent = await remote.start(answer, conversation="c")
+        first = "completed" if answer == "yes" else "cancelled"
+        assert await ended(remote, asking, sent) == [first, "completed"]
+    assert len(shop.paid) == (answer == "yes")
+
+
+async def test_a_worker_that_stops_inside_a_confirmed_call(site):
+    shop = Refunds(site.model, site.store, limits=Limits(lease_seconds=2))
+    remote = TemporalAgent(shop.agent, site.client, task_queue=site.queue)
+    settings = {"task_queue": site.queue, "shutdown_seconds": 0}
+    shop.may_pay.clear()
+    async with worker(site.client, shop.agent, **settings):
+        await within(60, remote.outcome(asking := await remote.start("refund A", conversation="c")))
+        sent = await remote.start("yes", conversation="c")
+        await within(60, shop.is_paying.wait())
+    async with worker(site.client, shop.agent, **settings):
+        doubt = await within(60, remote.outcome(sent))
+        assert (doubt.run_id, doubt.state) == (asking, "unknown_effect")
+        await within(60, remote.resume(asking, settle={doubt.waiting[0].id: Applied("seen")}))
+        assert (await ended(remote, asking, sent))[0] == "completed"
+    assert shop.paid == []
+
+
+async def test_buttons_roles_and_their_deadlines(site, tmp_path):
+    (path := tmp_path / "shop.yaml").write_text(
+        "name: shop\nrules:\n"
+        "  a: {writes: true, require: args.order_id != 'A', else: approval, role: boss}\n"
+        "  b: {writes: true, require: args.order_id != 'B', else: approval, role: boss, within: 1s}"
+    )
+    shop = Refunds(site.model, site.store, task=path)
+    remote = TemporalAgent(shop.agent, site.client, task_queue=site.queue)
+    hasty = TemporalAgent(shop.agent, site.client, task_queue=site.queue, approval_seconds=1)
+    async with worker(site.client, shop.agent, task_queue=site.queue):
+        unanswered = await hasty.start("refund C")
+        await within(60, remote.outcome(late := await remote.start("refund B", conversation="c")))
+        waits = await within(60, remote.outcome(await remote.start("yes", conversation="c")))
+        assert (waits.run_id, waits.waiting[0].needs) == (late, ["boss"])
+        run = await within(60, remote.outcome(await remote.start("refund A")))
+        with pytest.raises(UsageError, match="It needs role='user'"):
+            await remote.resume(run.run_id, approve=[run.waiting[0].id])
+        deciders = [("ann", "user"), ("sam", "boss")]
+        for by, role in deciders:
+            run = await remote.resume(run.run_id, approve=[run.waiting[0].id], by=by, role=role)
+        assert [(x.by, x.role) for x in run.calls[0].decisions] == deciders
+        assert await ended(remote, unanswered, late, run.run_id) == ["completed"] * 3
+    assert (await remote.outcome(late)).calls[0].decisions[-1].verdict == "expired"
+    assert (await remote.outcome(unanswered)).calls[0].error.endswith("Nobody answered in time.")
+    assert shop.paid == ["Refund 500 cents for A."]
 
 
 async def test_two_stores_do_not_share_a_workflow(site, postgres_server, monkeypatch):

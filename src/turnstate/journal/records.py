@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import pydantic
 
 from turnstate.journal.call_events import (
     CallEvent,
@@ -13,7 +15,7 @@ from turnstate.journal.call_events import (
     block_in,
 )
 from turnstate.journal.ledger import Evidence, Ledger, LedgerInMemory, Receipt
-from turnstate.journal.tags import tagged
+from turnstate.journal.tags import from_data, tagged
 from turnstate.journal.task_records import BrokenRule, TaskRecord, TaskStart
 from turnstate.journal.view_changes import ViewChange
 from turnstate.machine.spec import Kind
@@ -181,6 +183,8 @@ class Decided:
     """A person's decisions, while they lie in a run's inbox."""
 
     decisions: list[Decision]
+    yes: Annotated[MessageReceived | None, pydantic.PlainValidator(from_data)] = None
+    """In their place, the user's message that confirms the calls."""
 
 
 @tagged("decisions_refused")

@@ -16,7 +16,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from turnstate.agent import Agent
-from turnstate.driver import arguments
+from turnstate.driver import arguments, confirming
 from turnstate.driver.creation import After
 from turnstate.driver.owner import Owner
 from turnstate.driver.results import received
@@ -69,7 +69,10 @@ class TemporalAgent(Generic[T]):
         if_busy: IfBusy = "wait",
         given: arguments.Given = None,
     ) -> str:
-        """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat."""
+        """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat.
+
+        A yes to the question of the run in `after=` resumes that run, and returns its id.
+        """
         request = arguments.request_for(
             self._runtime.plan.protocol,
             prompt,
@@ -81,6 +84,9 @@ class TemporalAgent(Generic[T]):
             if_busy,
             given,
         )
+        if yes := await confirming.yes_after(self._runtime, request, self._deps):
+            await self._decide(str(request.after_id), Decided([], yes))
+            return str(request.after_id)
         if run_id is not None:
             await self._require_own_workflow(run_id)
         run_id = await Owner(self._runtime, self._deps).enqueue(request)
@@ -145,7 +151,7 @@ class TemporalAgent(Generic[T]):
     async def outcome(self, run_id: str) -> Outcome[T]:
         """Wait until the run is in a final or a waiting state.
 
-        For a message that steers, it is the run that the message was left with.
+        For a yes, or a message that steers, it is the run that the message was left with.
         """
         store = self._runtime.store
         while True:
@@ -154,7 +160,9 @@ class TemporalAgent(Generic[T]):
                 return await self._agent.runs.get(run_id)
             seen = await store.activities(summary.conversation_id)
             for front in seen.line[:1] if summary.state == "queued" else ():
-                if front.kind == "waiting" and run_id in await store.inbox(front.run_id):
+                # A yes lies in the inbox too, until a worker has resumed the run with it.
+                is_held_up = front.kind == "waiting" and front.state != "awaiting_confirmation"
+                if is_held_up and run_id in await store.inbox(front.run_id):
                     return await self._agent.runs.get(front.run_id)
             run_id = summary.receiver or run_id
             if run_id in seen and seen[run_id].kind == "working":
@@ -169,16 +177,24 @@ class TemporalAgent(Generic[T]):
         edit: arguments.Edits = None,
         results: arguments.Results = None,
         settle: arguments.Settlements | None = None,
+        by: str | None = None,
+        role: str | None = None,
     ) -> Outcome[T]:
         """As `Agent.resume`, on a worker."""
-        given = arguments.decisions_of(approve, deny, settle, results, edit)
+        given = arguments.decisions_of(approve, deny, settle, results, edit, by, role)
         run_id, decisions = await received(
             self._runtime, run_id, given, self._deps, take_over=self._take_over
         )
-        decided, store = Decided([*decisions]), self._runtime.store
+        if not await self._decide(run_id, Decided([*decisions])):
+            # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
+            await Owner(self._runtime).resume(run_id, decisions)
+        return await self._agent.runs.get(run_id)
+
+    async def _decide(self, run_id: str, decided: Decided) -> bool:
+        """Have a worker resume the run with these. Return False if it had ended."""
         await self._require_own_workflow(run_id)
         sent = Decisions(f"decisions-{uuid.uuid4().hex}")
-        await store.post(run_id, sent.letter, decided)
+        await self._runtime.store.post(run_id, sent.letter, decided)
         # After any other failure, a worker may still be about to read the letter.
         try:
             was_taken = await self._update(run_id, RunWorkflow.decide, sent)
@@ -187,10 +203,7 @@ class TemporalAgent(Generic[T]):
                 raise UsageError(reason) from None
             raise
         await self._clear_letters(run_id, sent)
-        if not was_taken:
-            # The run has ended, so this starts nothing. It tells a repeat from a contradiction.
-            await Owner(self._runtime).resume(run_id, decided.decisions)
-        return await self._agent.runs.get(run_id)
+        return was_taken
 
     async def _clear_letters(self, run_id: str, sent: Decisions) -> str | None:
         """Take the decisions out of the inbox, and return the worker's reason if it refused."""

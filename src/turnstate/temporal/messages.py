@@ -50,4 +50,4 @@ class Status:
     is_tool_at_work: bool = False
     """A tool's thread goes on in some worker, so the run may be able to carry on by itself."""
     deadline: float | None = None
-    """The earliest for a result from outside, as a Unix time."""
+    """The earliest for a result from outside or for a decision, as a Unix time."""

@@ -12,7 +12,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.client import Client, WorkflowHandle
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
@@ -21,7 +21,7 @@ from turnstate.driver.arguments import resuming
 from turnstate.driver.owner import Owner, keep_alive
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, TurnstateError, UnknownRun, UsageError
-from turnstate.journal.records import Decided, DecisionsRefused
+from turnstate.journal.records import Decided, DecisionsRefused, MessageReceived
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
@@ -47,8 +47,31 @@ def handle_of(client: Client, run_id: str) -> WorkflowHandle[RunWorkflow, Status
 async def tell_of_ending(client: Client, run_id: str) -> None:
     """Tell a run's workflow, which may be waiting, that a later run has ended it."""
     with logged("workflow_not_told", RPCError, run_id=run_id):
-        if not (await handle_of(client, run_id).describe()).close_time:
-            await handle_of(client, run_id).signal(RunWorkflow.refresh)
+        await _refresh(client, run_id)
+
+
+async def _refresh(client: Client, run_id: str) -> None:
+    """Have a run's workflow look at the run again, if it has one that is open."""
+    try:
+        await handle_of(client, run_id).signal(RunWorkflow.refresh)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+async def _tell_asking_run(client: Client, store: Store, message_id: str) -> None:
+    """Refresh the workflow of the run whose question a message has answered, if it has.
+
+    The message's owner has done so, unless its worker died first. This is tried until it succeeds.
+    """
+    with suppress(UnknownRun):
+        message = fold((await store.read(message_id))[:1]).start
+        if message.answers is None:
+            return
+        if receiver := (await store.summary(message_id)).receiver:
+            await _refresh(client, receiver)
+        elif declined := await store.earlier(message_id):
+            await _refresh(client, declined.id)
 
 
 async def nonce_of(store: Store, run_id: str) -> str:
@@ -96,7 +119,9 @@ def worker(
                     return Status(ERASED, is_final=True, is_working=False)
                 async with _refusal_through_inbox(runtime.store, step):
                     owner = Owner(runtime, on_answered=partial(tell_of_ending, client))
-                    return await _advance(owner, runtime, step, take_over)
+                    status = await _advance(owner, runtime, step, take_over)
+                await _tell_asking_run(client, runtime.store, step.run_id)
+                return status
         finally:
             beating.cancel()
 
@@ -183,7 +208,7 @@ async def _advance(owner: Owner, runtime: Runtime, step: ActivityInput, take_ove
         return await _status_of_steering(runtime, step.run_id, run)
     waiting = [call.id for call in Outcome(run).waiting]
     status = Status(run.state, run.kind == "final", False, waiting, len(run.journal))
-    deadlines = (wait.deadline for wait in run.waits if wait.state == "awaiting_result")
+    deadlines = (wait.deadline for wait in run.waits if wait.state != "unknown")
     status.deadline = min(filter(None, deadlines), default=None)
     status.is_tool_at_work = await _may_hear_from_tool(runtime, run)
     return status
@@ -213,6 +238,15 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
     return False
 
 
+async def _require_question(store: Store, run_id: str, yes: MessageReceived) -> None:
+    """Refuse a yes whose question has had another answer. It would be tried for ever."""
+    run = fold(await store.read(run_id))
+    is_open = run.question is not None and run.question.question == yes.answers
+    was_taken = any(isinstance(x, MessageReceived) and x.id == yes.id for x in run.journal)
+    if not (is_open or was_taken):
+        raise UsageError(f"Run {run_id!r} no longer waits for an answer to that question.")
+
+
 async def _work(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: bool) -> Run:
     if step.cancels:
         return await owner.cancel(step.run_id)
@@ -220,6 +254,9 @@ async def _work(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: 
         letter = (await runtime.store.inbox(step.run_id)).get(step.decisions.letter)
         if not isinstance(letter, Decided):
             raise UsageError("The decisions are not in the run's inbox. Use TemporalAgent.resume.")
+        if letter.yes:
+            await _require_question(runtime.store, step.run_id, letter.yes)
+            return await owner.confirm(step.run_id, letter.yes)
         return await owner.resume(step.run_id, letter.decisions, take_over)
     waiting = fold(await runtime.store.read(step.run_id)).waiting if step.expired else ()
     deny = {call.id: "Nobody answered in time." for call in waiting if call.id in step.expired}

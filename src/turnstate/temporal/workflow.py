@@ -25,6 +25,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
 # Each look adds to the history, and a run may wait for years.
 _FIRST_LOOK, _RAREST_LOOK = 60.0, 86_400.0
 _LOOK_TIMEOUT = timedelta(minutes=1)
+_AWAITING_A_PERSON = ("awaiting_approval", "awaiting_confirmation")
 
 
 @workflow.defn(name="turnstate.run")
@@ -143,5 +144,5 @@ class RunWorkflow:
             return
         if status.length >= self._status.length or status.state == ERASED:
             self._status, since = status, self._waiting_since
-            asked = status.waiting if status.state == "awaiting_approval" else []
+            asked = status.waiting if status.state in _AWAITING_A_PERSON else []
             self._waiting_since = {call: since.get(call, workflow.time()) for call in asked}
