@@ -17,7 +17,8 @@ _AMOUNT = re.compile(
 )
 _LINK = re.compile(
     r"""(?:\]\(|\]:|\b(?:href|src|srcset|action)\s{0,9}=)[\s<"']{0,9}(?P<target>[^\s<>"')]+)"""
-    r"""|(?<![\w+.-])(?P<address>(?:[a-z][a-z0-9+.-]{0,30}://|www\.|mailto:)[^\s<>"'\]]+)""",
+    r"|(?P<address>(?:[a-z][a-z0-9+]{0,30}://|(?<![a-z0-9])(?:www\.|mailto:|//(?=[\w-]+\.\w)))"
+    r"""[^\s<>"'\]]+)""",
     re.IGNORECASE,
 )
 _OPENS_A_VALUE = re.compile(r"""(?:^|\s|(?<![0-9])[,;])[(\[<"'“‘«`*$€£¥₹#]*\Z""")  # noqa: RUF001
