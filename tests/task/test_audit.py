@@ -74,8 +74,8 @@ async def test_the_command(ollama, orders, task_file, tmp_path):
     assert "      2  orders.own_order" in shown
     assert "never called: typo" in shown
     assert shown.endswith(
-        "Blocked: 3, of which 3 went through at the time. Held for approval: 1. "
-        "Could not be checked: 0.\n"
+        "Blocked: 3, of which 3 went through at the time. Held for a yes: 0. "
+        "Held for approval: 1. Could not be checked: 0.\n"
     )
     assert (
         len(json.loads(invoke("audit", "--task", files[0], store, "--json").stdout)["blocked"]) == 3

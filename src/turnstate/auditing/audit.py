@@ -1,54 +1,68 @@
-"""Put each past call to the task files."""
+"""Put each past call, result and text to the task files."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from turnstate.auditing.logs import ERRORS, as_time, conversations_in_file
-from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
+from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText, UnreadCall
 from turnstate.auditing.stores import conversations_in_store
 from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
+from turnstate.journal.call_events import CallDecision
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.task_records import BrokenRule
-from turnstate.machine.spec import is_pattern
+from turnstate.machine.spec import USER
 from turnstate.protocols.values import Object
+from turnstate.run.consent import one_line, plain_quote
 from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
-from turnstate.task.facts import Dialogue
+from turnstate.task.facts import exact_arguments
 from turnstate.task.policy import Governor, Policy, PolicyView, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _NO_RESULT = "The task files need its result, which the log does not show."
+_RESULT_NOT_KEPT = "A rule is about its result, which was not kept."
 _CITED_CALL = re.compile(r"call (logged-\d+)( gave no result)?")
 _MISSING_LOOK_UP = re.compile(r"A look-up is missing\. This must succeed first: ([\w-]+)")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A past call that the task files would have blocked or held, or that could not be checked."""
+    """A past call, result or text, and what the task files say of it."""
 
     conversation: str
     """Its id. In a file, that is the record's `id`, or else where it begins, as `line N`."""
     run_id: str | None
     """None in a file."""
     place: str | int
-    """In a store, the call's id. In a file, the index of its message, from 0."""
+    """In a store, the call's id, or for a text the number of the run's response, from 1. In a
+    file, the index of its message, from 0."""
     tool: str
-    """Empty for a result whose call is not in the file."""
+    """Empty for a text, and for a result whose call is not in the file."""
     arguments: Object
     broken_rules: list[BrokenRule]
     succeeded: bool
     """Whether it went through at the time."""
     why_unread: str | None = None
     """What the log lacks of an unchecked call, where no rule's `error` says so."""
+    about: Literal["call", "result", "text"] = "call"
+    text: str | None = None
+    """The model's words, in a finding about text."""
+    quote: str | None = None
+    """What the user would have been asked to confirm."""
+    needs: list[str] = field(default_factory=list)
+    """The roles that would have had to agree, with `user` first."""
+    decisions: list[CallDecision] = field(default_factory=list)
+    """In a store, what people decided about the call at the time."""
 
 
 @dataclass
@@ -58,18 +72,23 @@ class Audit:
     conversations: int = 0
     calls: int = 0
     blocked: list[Finding] = field(default_factory=list)
+    """The calls that would not have run, and the results and texts that would not be shown."""
     approvals: list[Finding] = field(default_factory=list)
     """The calls that a rule would have had a person approve. They are taken as approved."""
     by_rule: dict[str, int] = field(default_factory=dict)
-    """How many calls broke each rule, as `TASK.RULE`. A machine's states are `TASK`."""
+    """How many findings broke each rule, as `TASK.RULE`. A machine's states are `TASK`."""
     never_called: list[str] = field(default_factory=list)
-    """The tools that the files name and that no conversation calls. Some may be misspelt."""
+    """The files' tools and patterns that no conversation calls. Some may be misspelt."""
     unchecked: list[Finding] = field(default_factory=list)
-    """The calls that the record says too little to judge. They are taken as they happened."""
+    """What the record says too little to judge. It is taken as it happened."""
+    confirmations: list[Finding] = field(default_factory=list)
+    """The calls that would have needed the user's yes. They are taken as confirmed."""
+    decided: list[Finding] = field(default_factory=list)
+    """In a store, the calls about which people decided at the time, whatever the files say."""
 
     @property
     def ok(self) -> bool:
-        """Whether every call was checked, and none would have been blocked."""
+        """Whether everything was checked, and nothing would have been blocked."""
         return not (self.blocked or self.unchecked)
 
     def to_dict(self) -> Object:
@@ -85,15 +104,25 @@ def audit(
     given: Mapping[str, Any] | None = None,
     now: datetime | str | None = None,
     errors: str = ERRORS,
+    reads: str | Sequence[str] | None = None,
     guards: OwnGuards = (),
 ) -> Audit:
     """Say what the task files would have blocked in a store, or in a log of JSON.
 
-    `agent` keeps a store's runs of the agent with that name. `given` and `now` stand in where the
-    record has none. In a file, a result that begins with the pattern `errors` is no receipt.
+    `agent` keeps a store's runs of the agent with that name. `given` stands in where the record has
+    none. `now` does so in a file, and in a store it fixes the time as `Agent(now=)` does. In a
+    file, a result that begins with the pattern `errors` is no receipt, and `reads` has the names or
+    patterns of the tools that only read, which a rule with `writes: true` needs.
     Raises `UsageError` if the source has no conversation, or has a part that is not understood.
     """
-    auditor, data = Auditor(policy_for(task, guards)), checked_given(given) or {}
+    policy, data = policy_for(task, guards), checked_given(given) or {}
+    moment = as_time(now) if now else None
+    if _is_store(source):
+        if reads is not None:
+            raise UsageError("reads= is for a file. A store knows which tools only read.")
+        auditor = Auditor(policy, now=moment)
+    else:
+        auditor = Auditor(policy, reads=[reads] if isinstance(reads, str) else reads)
 
     async def read_store() -> None:
         async for conversation in conversations_in_store(open_store(source), agent, data):
@@ -108,9 +137,14 @@ def audit(
             pattern = re.compile(errors)
         except re.error as error:
             raise UsageError(f"errors= is no regular expression: {error}.") from None
-        for conversation in conversations_in_file(
-            Path(str(source)).expanduser(), pattern, data, as_time(now) if now else None
-        ):
+        on_writes = (rule.spec.name for _, rule in policy.rules if rule.spec.covers_writes)
+        if reads is None and (name := next(on_writes, None)):
+            raise UsageError(
+                f"The rule {name} is about every write, and a file does not say which tools write. "
+                "Name those that only read, with reads= or --reads."
+            )
+        path = Path(str(source)).expanduser()
+        for conversation in conversations_in_file(path, pattern, data, moment):
             auditor.read(conversation)
     else:
         run_blocking(read_store)
@@ -131,47 +165,132 @@ def _is_store(source: str | os.PathLike[str] | Store) -> bool:
     return path.suffix.lower() in _SQLITE_SUFFIXES
 
 
+@dataclass
+class _Replay:
+    """One conversation, as far as it has gone under the audited files."""
+
+    conversation: PastConversation
+    succeeded: set[str]
+    """The ids of the calls that went through at the time."""
+    ledger: Ledger = field(default_factory=Ledger)
+    blocked: set[str | None] = field(default_factory=set)
+    """Calls and inner runs, by id."""
+    missed: set[str] = field(default_factory=set)
+    """The tools with a result that the log lacks, and that the files learn from."""
+    judged: set[str] = field(default_factory=set)
+    """The ids of the calls whose results have been put to the rules."""
+    withheld: set[str] = field(default_factory=set)
+
+    def finding(self, step: PastChange | PastText, broken: list[BrokenRule]) -> Finding:
+        if step.run.id is None:
+            broken = [_in_terms_of_log(each, self) for each in broken]
+        entry = step.entry
+        found = Finding(
+            self.conversation.name,
+            step.run.id,
+            step.place,
+            entry.name,
+            entry.content.arguments,
+            broken,
+            entry.id in self.succeeded,
+        )
+        if isinstance(step, PastText):
+            return replace(found, about="text", text=step.dialogue.text, succeeded=step.was_seen)
+        return replace(found, decisions=step.decisions)
+
+
 class Auditor:
     """It enters each past call in a new ledger, unless the task files would have blocked it."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(
+        self, policy: Policy, *, reads: Sequence[str] | None = None, now: float | None = None
+    ) -> None:
         self._policy, self._governor, self._audit = policy, Governor(policy), Audit()
+        self._reads, self._now = reads, now
         self._called: set[str] = set()
-        ruled = {x for _, rule in policy.rules for x in rule.spec.tools if not is_pattern(x)}
-        self._expected = ruled | policy.informing_tools
+        ruled = {x for _, rule in policy.rules for x in rule.spec.tools}
+        self._expected = (ruled - {"*"}) | policy.informing_tools
         self._named = self._expected.union(*(x.tools for x in policy.tasks))
         self._by_rule = Counter(
-            {f"{x.spec.name}.{rule.spec.name}": 0 for x in policy.files for rule in x.rules}
+            {
+                f"{file.spec.name}.{rule.spec.name}": 0
+                for file, rule in policy.rules
+                if rule.spec.about != "quote"
+            }
         )
 
     def read(self, conversation: PastConversation) -> None:
         self._audit.conversations += 1
-        ledger, tasks = Ledger(), dict[PastRun, str]()
-        blocked: set[str | None] = set()  # Calls and inner runs, by id.
         succeeded = {x.entry.id for x in conversation.changes if x.entry.status == "succeeded"}
-        missed: set[str] = set()  # The tools with a withheld result that the files learn from.
-        for change in conversation.changes:
-            entry = self._as_entered(change, conversation, self._task_of(change.run, tasks, ledger))
-            if not blocked.isdisjoint([entry.id, entry.repeats or "", *entry.tasks]):
-                continue
-            is_asked = entry.status == "started" and entry.server_id is None
-            is_new = is_asked and change.run.is_counted and ledger.get(entry.id) is None
-            if is_new and (broken := self._broken_by(entry, ledger)):
-                if isinstance(change.place, int):
-                    broken = [_in_terms_of_log(x, conversation, missed) for x in broken]
-                found = _finding(conversation, change, broken, entry.id in succeeded)
-                if self._report(found, is_blind=bool(missed)) is self._audit.blocked:
-                    blocked |= {entry.id, entry.inner_run}
-                    continue
-            if change.is_withheld and self._needs_result(entry.names):
-                missed.update(entry.names)
-                # A later call may pass only because of what this look-up has failed to say.
-                if not entry.is_write:
-                    found = _finding(conversation, change, [], True)
-                    self._audit.unchecked.append(replace(found, why_unread=_NO_RESULT))
-            ledger = ledger.with_change(entry)
+        replay, tasks = _Replay(conversation, succeeded), dict[PastRun, str]()
+        for step in conversation.changes:
+            task = self._task_of(step.run, tasks, replay.ledger)
+            entry = replace(
+                step.entry, tasks=(task, *step.entry.tasks[1:]), now=self._now or step.entry.now
+            )
+            if isinstance(step, PastText):
+                self._judge_text(step, entry, replay)
+            elif conversation.says_effects:
+                self._enter(step, entry, replay)
+            else:
+                self._enter(step, self._with_effect(entry), replay)
         for call in conversation.unread:
             self._report_unread(conversation, call)
+
+    def _enter(self, change: PastChange, entry: Entry, replay: _Replay) -> None:
+        if not replay.blocked.isdisjoint([entry.id, entry.repeats or "", *entry.tasks]):
+            return
+        is_asked = entry.status == "started" and entry.server_id is None
+        is_new = is_asked and change.run.is_counted and replay.ledger.get(entry.id) is None
+        if is_new and self._blocks_call(change, entry, replay):
+            replay.blocked |= {entry.id, entry.inner_run}
+            return
+        if change.is_withheld and self._needs_result(entry.names):
+            replay.missed.update(entry.names)
+            # A later call may pass only because of what this look-up has failed to say.
+            if not entry.is_write:
+                found = replace(replay.finding(change, []), why_unread=_NO_RESULT)
+                self._audit.unchecked.append(found)
+        has_result = entry.status == "succeeded" and entry.server_id is None
+        if has_result and entry.id not in replay.judged:
+            replay.judged.add(entry.id)
+            self._judge_result(change, entry, replay)
+        if (entry.repeats or entry.id) in replay.withheld:
+            entry = replace(entry, content=replace(entry.content, result=None))
+        replay.ledger = replay.ledger.with_change(entry)
+
+    def _blocks_call(self, change: PastChange, call: Entry, replay: _Replay) -> bool:
+        self._audit.calls += 1
+        self._called.update(call.names)
+        ruled = PolicyView(self._governor, replay.ledger, call.tasks).judge(call, change.dialogue)
+        if not (ruled.broken or ruled.quotes or change.decisions):
+            return False
+        found = replay.finding(change, ruled.broken)
+        if not ruled.forbidding:
+            found = _with_needs(found, call, ruled.quotes)
+        if found.decisions:
+            self._audit.decided.append(found)
+        if found.quote:
+            self._audit.confirmations.append(found)
+        return self._report(found, replay)
+
+    def _judge_result(self, change: PastChange, entry: Entry, replay: _Replay) -> None:
+        is_ruled = self._policy.rules_for("result", entry.names, is_write=entry.is_write)
+        if not (is_ruled and change.run.is_counted):
+            return
+        if entry.content.result is None:
+            found = replace(replay.finding(change, []), about="result", why_unread=_RESULT_NOT_KEPT)
+            self._audit.unchecked.append(found)
+            return
+        view = PolicyView(self._governor, replay.ledger, entry.tasks)
+        broken = view.broken_by("result", entry, change.dialogue)
+        if self._report(replace(replay.finding(change, broken), about="result"), replay):
+            replay.withheld.add(entry.id)
+
+    def _judge_text(self, text: PastText, entry: Entry, replay: _Replay) -> None:
+        view = PolicyView(self._governor, replay.ledger, entry.tasks)
+        if text.run.is_counted and (broken := view.broken_by("text", entry, text.dialogue)):
+            self._report(replay.finding(text, broken), replay)
 
     def _needs_result(self, names: tuple[str, ...]) -> bool:
         """Return whether the tool sets a fact, or moves a machine on some condition."""
@@ -179,11 +298,14 @@ class Auditor:
         is_guarded = any(row.trigger in names and (row.conditions or row.unless) for row in rows)
         return is_guarded or bool(self._policy.sources_for(names))
 
-    def _as_entered(self, change: PastChange, conversation: PastConversation, task: str) -> Entry:
-        entry = replace(change.entry, tasks=(task, *change.entry.tasks[1:]))
-        if conversation.says_effects:
-            return entry
-        if not self._policy.always_allows(*entry.names, is_write=False):
+    def _is_write(self, names: tuple[str, ...]) -> bool:
+        """Return whether a log's tool writes. Without `reads`, each that is governed does."""
+        if self._reads is None:
+            return not self._policy.always_allows(*names, is_write=False)
+        return not _matches(names, self._reads)
+
+    def _with_effect(self, entry: Entry) -> Entry:
+        if self._is_write(entry.names):
             return replace(entry, status="void") if entry.status == "failed" else entry
         return replace(
             entry, effect="read", status="failed" if entry.status == "errored" else entry.status
@@ -205,31 +327,32 @@ class Auditor:
             tasks[each] = before if before and is_same else f"task {len(tasks)}"
         return tasks[run]
 
-    def _broken_by(self, call: Entry, ledger: Ledger) -> list[BrokenRule]:
-        self._audit.calls += 1
-        self._called.update(call.names)
-        return PolicyView(self._governor, ledger, call.tasks).judge(call, Dialogue()).broken
-
-    def _report(self, found: Finding, is_blind: bool) -> list[Finding]:
-        """Add a finding to the list that it belongs in, and return that list."""
-        decided = [x for x in found.broken_rules if _is_decided(x, is_blind)]
+    def _report(self, found: Finding, replay: _Replay) -> bool:
+        """List a finding by the rules that it breaks, and return whether it is blocked."""
+        decided = [x for x in found.broken_rules if _is_decided(x, bool(replay.missed))]
         self._by_rule.update(".".join(filter(None, [x.task, x.rule])) for x in decided)
         if not all(each.asks_approval for each in decided):
-            findings = self._audit.blocked
-        elif decided == found.broken_rules:
-            findings = self._audit.approvals
-        else:
-            findings = self._audit.unchecked
-        findings.append(found)
-        return findings
+            self._audit.blocked.append(found)
+            return True
+        if decided != found.broken_rules:
+            self._audit.unchecked.append(found)
+        elif any(each.role != USER for each in decided):
+            self._audit.approvals.append(found)
+        return False
 
     def _report_unread(self, conversation: PastConversation, call: UnreadCall) -> None:
         """Report it, unless it is known to be a call of a tool that the files do not care about."""
-        informs = not self._policy.informing_tools.isdisjoint(call.names)
-        if call.names and self._policy.always_allows(*call.names, is_write=True) and not informs:
+        policy, is_write = self._policy, self._is_write(call.names or ("",))
+        is_of_interest = (
+            not call.names
+            or not policy.always_allows(*call.names, is_write=is_write)
+            or not policy.informing_tools.isdisjoint(call.names)
+            or policy.rules_for("result", call.names, is_write=is_write)
+        )
+        if not is_of_interest:
             return
         # A machine for the whole agent forbids every name that it does not have.
-        if call.is_vague and self._named.isdisjoint(call.names):
+        if call.is_vague and not _matches(call.names, self._named):
             return
         tool = call.names[0] if call.names else ""
         found = Finding(conversation.name, None, call.place, tool, {}, [], False, call.why)
@@ -239,8 +362,22 @@ class Auditor:
         return replace(
             self._audit,
             by_rule=dict(self._by_rule.most_common()),
-            never_called=sorted(self._expected - self._called),
+            never_called=sorted(x for x in self._expected if not _matches(self._called, [x])),
         )
+
+
+def _matches(names: Iterable[str], patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _with_needs(found: Finding, call: Entry, quotes: list[str | None]) -> Finding:
+    """Add who would have had to agree, and the quote if the user is among them."""
+    roles = [each.role for each in found.broken_rules if each.role]
+    if not (quotes or USER in roles):
+        return replace(found, needs=list(dict.fromkeys(roles)))
+    quote = " ".join(dict.fromkeys(filter(None, quotes)))
+    quote = quote or plain_quote(call.name, "", exact_arguments(call.content))
+    return replace(found, quote=one_line(quote), needs=list(dict.fromkeys([USER, *roles])))
 
 
 def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:
@@ -253,12 +390,15 @@ def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:
     return not is_undecided(broken)
 
 
-def _in_terms_of_log(broken: BrokenRule, log: PastConversation, missed: set[str]) -> BrokenRule:
+def _in_terms_of_log(broken: BrokenRule, replay: _Replay) -> BrokenRule:
     """Reword what a live run would say. A log has no ledger's ids, and may withhold results."""
 
+    missed = replay.missed
+
     def cite(found: re.Match[str]) -> str:
-        ended = next((x for x in reversed(log.changes) if x.entry.id == found[1]), None)
-        if ended is None:
+        changes = reversed(replay.conversation.changes)
+        ended = next((x for x in changes if x.entry.id == found[1]), None)
+        if not isinstance(ended, PastChange):
             return found[0]
         call = f"the call in message {ended.place}"
         if ended.is_withheld and found[2]:
@@ -270,12 +410,3 @@ def _in_terms_of_log(broken: BrokenRule, log: PastConversation, missed: set[str]
 
     error = broken.error and _CITED_CALL.sub(cite, broken.error)
     return replace(broken, says=_MISSING_LOOK_UP.sub(excuse, broken.says), error=error, doubt=None)
-
-
-def _finding(
-    conversation: PastConversation, change: PastChange, broken: list[BrokenRule], succeeded: bool
-) -> Finding:
-    name, arguments = change.entry.name, change.entry.content.arguments
-    return Finding(
-        conversation.name, change.run.id, change.place, name, arguments, broken, succeeded
-    )

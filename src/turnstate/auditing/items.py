@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from turnstate.errors import UsageError
 from turnstate.protocols.history.messages import Message, message_call, result_message
@@ -44,6 +45,8 @@ _OTHER_PROGRAMS = {
 }
 
 _HOLDS_CALLS = re.compile(r"(?i)(tool|function)_?(call|use|invocation)s?")
+# turnstate puts this line before the result of a call that the user has confirmed.
+_AFTER_A_YES = re.compile(r'\AThe user was asked, and said yes to: ".*"\n')
 _TOOL_KEYS = {"tool", "tool_name", "toolName", "function", "function_name"}
 ARGUMENT_KEYS = {"arguments", "args", "input", "tool_input", "toolInput"}
 
@@ -163,11 +166,17 @@ def _of_message(item: Object) -> Iterator[Message]:
     for call in calls:
         work.append(_of_tool_call(call))
     if item["role"] == "assistant":
-        yield Message("assistant")
+        yield Message("assistant", _words_in(content))
     yield from work
     is_only_results = bool(work) and len(work) == len(content or ())
     if item["role"] == "user" and content and not is_only_results:
-        yield Message("user")
+        yield Message("user", _words_in(content))
+
+
+def _words_in(content: JSON) -> str:
+    parts = content if isinstance(content, list) else [content]
+    texts = (x.get("text") if isinstance(x, dict) and x.get("type") in TEXTS else x for x in parts)
+    return "\n\n".join(text for text in texts if isinstance(text, str))
 
 
 def _of_part(part: JSON) -> Iterator[Message]:
@@ -217,7 +226,8 @@ def _result(fields: Object) -> Message:
     """Read a result, with the `state` in which the log says that its call ended."""
     is_error = any(fields.get(key) for key in ("is_error", "isError", "error"))
     has_failed = is_error or fields.get("status") in ("error", "failed")
-    return result_message(as_result(fields), "failed" if has_failed else fields.get("state"))
+    told = result_message(as_result(fields), "failed" if has_failed else fields.get("state"))
+    return replace(told, text=_AFTER_A_YES.sub("", told.text))
 
 
 def in_protocol_shape(item: Object) -> list[Object]:

@@ -9,8 +9,9 @@ from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
+from turnstate.auditing.dialogues import dialogues_in_log
 from turnstate.auditing.items import WITHHELD, is_call, messages_of, require_no_calls
-from turnstate.auditing.past import PastChange, PastConversation, PastRun, UnreadCall
+from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText, UnreadCall
 from turnstate.auditing.signs import called_beside, called_in_item, names_in
 from turnstate.conversation.phrases import AFTER_SOME_EFFECT, WAS_INVALID
 from turnstate.errors import UsageError
@@ -109,11 +110,14 @@ def _conversation(
         raise UsageError("'given' must be an object.")
     now, said = as_time(fields.get("now", now or time.time())), _said_in(items)
     results, unread = _results(said)
-    changes, run = list[PastChange](), PastRun(None, None, False)
-    for place, message in said:
+    changes, run = list[PastChange | PastText](), PastRun(None, None, False)
+    for (place, message), dialogue in zip(said, dialogues_in_log(items, said, _names), strict=True):
         now = as_time(items[place].get("now", now))
         if message.role == "user" and changes and changes[-1].run is run:
             run = PastRun(None, run, None)
+        if dialogue.text:
+            no_call = Entry("", ("",), "read", "void", now, ("",), content=Content(given=given))
+            changes.append(PastText(run, no_call, place, dialogue))
         for call in message.calls if message.role == "assistant" else ():
             told = results.get(id(call))
             status = _status_told_by(told, errors)
@@ -131,7 +135,8 @@ def _conversation(
             if told and status == "succeeded" and not is_withheld:
                 content = replace(content, result=(_as_data(told.text),))
             ended = replace(started, status=status, content=content)
-            changes += [PastChange(run, started, place), PastChange(run, ended, place, is_withheld)]
+            changes.append(PastChange(run, started, place, dialogue))
+            changes.append(PastChange(run, ended, place, dialogue, is_withheld))
     name = str(fields.get("id", thread_of(fields) or name))
     return PastConversation(name, changes, False, [*unread, *_possible_calls(fields, items, said)])
 

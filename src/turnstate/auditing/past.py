@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from turnstate.journal.call_events import CallDecision
 from turnstate.journal.ledger import Entry
+from turnstate.task.facts import Dialogue
 
 
 @dataclass(eq=False)
@@ -25,8 +27,23 @@ class PastChange:
     entry: Entry
     place: str | int
     """The call's id in a store, or the index of its message in a file's conversation."""
+    dialogue: Dialogue
     is_withheld: bool = False
     """Whether the call had a result that the log does not show."""
+    decisions: list[CallDecision] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class PastText:
+    """The model wrote something for the user. The words are the dialogue's `text`."""
+
+    run: PastRun
+    entry: Entry
+    """It stands for no call, and holds the time and what was given."""
+    place: int
+    """The number of the run's response in a store, or the index of the message in a file."""
+    dialogue: Dialogue
+    was_seen: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,7 +61,7 @@ class UnreadCall:
 @dataclass(frozen=True)
 class PastConversation:
     name: str
-    changes: list[PastChange]
+    changes: list[PastChange | PastText]
     says_effects: bool = True
     """False where the record does not say which tools only read."""
     unread: list[UnreadCall] = field(default_factory=list)

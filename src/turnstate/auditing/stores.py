@@ -1,19 +1,22 @@
 """Past conversations in a store."""
 
 import heapq
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
-from turnstate.auditing.past import PastChange, PastConversation, PastRun
+from turnstate.auditing.dialogues import dialogue_in_store
+from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText
 from turnstate.errors import UnknownRun
-from turnstate.journal.ledger import Entry
+from turnstate.journal.call_events import CallDecision
+from turnstate.journal.ledger import Content, Entry
 from turnstate.protocols.values import Object
 from turnstate.run.ledger import as_started
 from turnstate.run.state import Run
 from turnstate.store.base import Store, StoredConversation
 from turnstate.store.summaries import Query
+from turnstate.task.facts import Dialogue
 
 _NEVER_JUDGED = ("invalid", "duplicate", "skipped", "handed_over", "repeated")
 
@@ -29,14 +32,57 @@ async def conversations_in_store(
             listed = [replace(run, ledger=stored.ledger, inner={}) for run in listed]
             if any(agent in (None, run.requirements and run.requirements.agent) for run in listed):
                 runs = [await store.surround(run) for run in listed]
-                yield PastConversation(summary.id, list(_changes(stored, runs, agent, given)))
+                yield PastConversation(summary.id, _in_order(stored, runs, agent, given))
+
+
+def _in_order(
+    stored: StoredConversation, listed: list[Run], agent: str | None, given: Object
+) -> list[PastChange | PastText]:
+    by_nonce = _past_runs(listed, agent)
+    texts = [x for run in listed for x in _texts(run, by_nonce[run.start.nonce], given)]
+    steps: list[Iterable[PastChange | PastText]] = [
+        _changes(stored, listed, by_nonce, given),
+        sorted(texts, key=lambda text: text.entry.at),
+    ]
+    return list(heapq.merge(*steps, key=lambda step: _moment(step.entry)))
+
+
+def _texts(run: Run, past: PastRun, given: Object) -> Iterator[PastText]:
+    content = Content(given=given | run.start.given)
+    for number, attempt in enumerate(run.attempts, 1):
+        if not attempt.is_kept:
+            continue
+        replied, checked = attempt.replies[-1], attempt.checked
+        if text := replied.reply.saying(attempt.replacement).text:
+            no_call = Entry("", ("",), "read", "void", replied.at, run.tasks, content=content)
+            dialogue = replace(dialogue_in_store(run, number, replied.at, None), text=text)
+            if checked:
+                was_seen = not checked.problems or checked.lacks_only_evidence
+            else:
+                was_seen = bool(attempt.text_beside_calls)
+            yield PastText(past, no_call, number, dialogue, was_seen)
+
+
+def _around_calls(
+    run: Run, outer: Dialogue | None = None
+) -> Iterator[tuple[str, tuple[Dialogue, list[CallDecision]]]]:
+    """Yield the dialogue and the decisions of each call, inner ones too, by its entry's id."""
+    for number, attempt in enumerate(run.attempts, 1):
+        for call in attempt.calls:
+            at = call.path[0].at if call.path else run.start.at
+            dialogue = dialogue_in_store(run, number, at, outer)
+            yield call.idempotency_key, (dialogue, call.decisions)
+            if inner := run.inner.get(call.id):
+                inner = replace(inner, ledger=run.ledger, outer_tasks=run.tasks)
+                yield from _around_calls(inner, dialogue)
 
 
 def _changes(
-    stored: StoredConversation, listed: list[Run], agent: str | None, given: Object
+    stored: StoredConversation, listed: list[Run], by_nonce: dict[str, PastRun], given: Object
 ) -> Iterator[PastChange]:
     """Yield the ledger's changes and, each at its time, the calls that never started."""
-    by_nonce, of_no_run = _past_runs(listed, agent), dict[str, PastRun]()
+    of_no_run = dict[str, PastRun]()
+    around = dict(each for run in listed for each in _around_calls(run))
     unstarted = [x for run in listed for x in _unstarted(run, stored)]
     first = sorted(unstarted, key=_moment)
     for entry in heapq.merge(first, stored.ledger.changes_since(0), key=_moment):
@@ -44,9 +90,10 @@ def _changes(
             entry.tasks[0], PastRun(None, None, False, is_counted=False)
         )
         entry = replace(entry, content=replace(entry.content, given=given | entry.content.given))
-        yield PastChange(run, entry, entry.call_id)
+        dialogue, decisions = around.get(entry.id, (Dialogue(), []))
+        yield PastChange(run, entry, entry.call_id, dialogue, decisions=decisions)
         if entry.status == "started" and stored.ledger.get(entry.id) is None:
-            yield PastChange(run, replace(entry, status="void"), entry.call_id)
+            yield PastChange(run, replace(entry, status="void"), entry.call_id, dialogue)
 
 
 def _moment(entry: Entry) -> tuple[float, bool]:

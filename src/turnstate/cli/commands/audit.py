@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Annotated
 
 from typer import Argument, Option
@@ -14,6 +15,7 @@ from turnstate.cli import options as o
 from turnstate.cli.inputs import given_in, guards_in
 from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
+from turnstate.journal.call_events import CallDecision
 from turnstate.outcome.wording import as_json_text, broken_rule_text
 
 _CALL_WIDTH = 160
@@ -32,11 +34,15 @@ def audit(
     given: o.Given = None,
     now: Annotated[
         str | None,
-        Option(help="For lines that have no `now`. By default, the present.", metavar="TIME"),
+        Option(help="For a store's rules, and a file's lines that have no `now`.", metavar="TIME"),
     ] = None,
     errors: Annotated[
         str, Option(help="A result in a file that begins so is no receipt.", metavar="REGEX")
     ] = ERRORS,
+    reads: Annotated[
+        list[str] | None,
+        Option(help="A file's tool that only reads, or a pattern. Repeat it.", metavar="TOOL"),
+    ] = None,
     guards: o.Guards = None,
     as_json: o.AsJson = False,
 ) -> int:
@@ -50,6 +56,7 @@ def audit(
         given=given_in(given),
         now=now,
         errors=errors,
+        reads=reads or None,
         guards=guards_in(guards),
     )
     print_out(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
@@ -61,8 +68,10 @@ def audit(
 def _lines(found: Audit) -> Iterator[str]:
     sections = {
         "Blocked": found.blocked,
+        "Held for the user's yes": found.confirmations,
         "Held for approval": found.approvals,
         "Could not be checked": found.unchecked,
+        "Decided at the time": found.decided,
     }
     for title, findings in sections.items():
         if findings:
@@ -77,19 +86,42 @@ def _lines(found: Audit) -> Iterator[str]:
     yield (
         f"Conversations: {found.conversations:,}. Calls: {found.calls:,}. "
         f"Blocked: {len(found.blocked):,}, of which {went_through:,} went through at the time. "
+        f"Held for a yes: {len(found.confirmations):,}. "
         f"Held for approval: {len(found.approvals):,}. "
         f"Could not be checked: {len(found.unchecked):,}."
     )
 
 
 def _finding(finding: Finding) -> Iterator[str]:
-    where = f"run {finding.run_id}, call" if finding.run_id else "message"
-    call = one_line(f"{finding.tool}({as_json_text(finding.arguments)})", _CALL_WIDTH)
-    if finding.why_unread:
-        call = one_line(finding.tool, _CALL_WIDTH) or "an unknown tool"
-    yield f"  {one_line(f'{finding.conversation}, {where} {finding.place}')}: {call}"
+    unit = "response" if finding.about == "text" else "call"
+    where = f"run {finding.run_id}, {unit}" if finding.run_id else "message"
+    subject = one_line(_subject(finding), _CALL_WIDTH)
+    yield f"  {one_line(f'{finding.conversation}, {where} {finding.place}')}: {subject}"
     if finding.why_unread:
         yield f"    {finding.why_unread}"
     for broken in finding.broken_rules:
         yield f"    {one_line(broken.says)}"
         yield f"      {one_line(broken_rule_text(broken))}"
+    if finding.quote:
+        yield f"    Quote: {one_line(finding.quote)}"
+    if finding.needs:
+        yield f"    Needs: {one_line(', '.join(finding.needs))}"
+    yield from (f"    {one_line(_decision(each))}" for each in finding.decisions)
+
+
+def _subject(finding: Finding) -> str:
+    if finding.about == "text":
+        return f"the text {as_json_text(finding.text)}"
+    if finding.why_unread:
+        return finding.tool or "an unknown tool"
+    call = f"{finding.tool}({as_json_text(finding.arguments)})"
+    return f"the result of {call}" if finding.about == "result" else call
+
+
+def _decision(decision: CallDecision) -> str:
+    by = f" by {decision.by}" if decision.by else ""
+    role = f" as {decision.role}" if decision.role else ""
+    reason = f": {decision.reason}" if decision.reason else ""
+    verdict = decision.verdict.replace("_", " ").capitalize()
+    when = datetime.fromtimestamp(decision.at, UTC)
+    return f"{verdict}{by}{role} at {when:%Y-%m-%d %H:%M:%S} UTC{reason}"
