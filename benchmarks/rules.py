@@ -23,7 +23,7 @@ def main() -> None:
         return
     writes = sum(len(json.loads(line)["writes"]) for line in path.read_bytes().splitlines())
     conversations = list(conversations_in_file(path, re.compile(ERRORS), {}, None))
-    policy, times = policy_for((_ROOT / "examples" / "airline").glob("*.yaml"), ()), []
+    policy, times = policy_for(_ROOT / "examples" / "airline" / "policy.yaml", ()), []
     for _ in range(_ROUNDS):
         auditor, start = Auditor(policy), time.process_time()
         for conversation in conversations:

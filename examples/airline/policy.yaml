@@ -1,5 +1,5 @@
 # The airline policy of tau-bench (Sierra, MIT licence), as far as a call's arguments and earlier
-# results can show it. Whether the customer said yes, or is ill, is not in those.
+# results can show it. The customer's yes is in consent.yaml.
 name: airline
 
 facts:
