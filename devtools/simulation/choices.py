@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from random import Random
 
-TOOLS = ("refund", "ship", "note", "export", "survey", "close", "clerk", "transfer_to_billing")
+TOOLS = (
+    *("refund", "ship", "book", "note", "export", "survey", "close"),
+    *("clerk", "transfer_to_billing"),
+)
 ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch")
 POLICIES = ("machine", "renamed", "facts", "lax")
 """Each of the files in `actors/policies` allows one refund of an order, but for the last."""
@@ -52,10 +55,13 @@ def setup_from(random: Random) -> Setup:
     spare = "messages" if protocol == "ollama" else "ollama"
     build = Build(protocol, spare, *(random.random() < x for x in (0.4, 0.3, 0.3, 0.2, 0.25, 0.2)))
     is_durable = random.random() < 0.65
+    tools = some(TOOLS, 0.4)
+    if random.random() < 0.15:  # A booking takes many steps, which other tools would cut short.
+        tools = ["book", *(x for x in tools if x in ("clerk", "transfer_to_billing"))]
     return Setup(
         build,
         is_durable,
-        some(TOOLS, 0.4),
+        tools,
         ["message", *some(ACTIONS, 0.5)],
         # The memory store has one process, and cannot fail.
         some(PROCESS_FAULTS, 0.4) if is_durable else [],

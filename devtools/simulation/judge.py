@@ -8,6 +8,7 @@ from itertools import pairwise
 from math import inf
 
 from devtools.simulation.choices import Build
+from devtools.simulation.consent import complaints_about_consent
 from devtools.simulation.truth import (
     BLOCKED_CENTS,
     CUSTOMERS,
@@ -37,6 +38,7 @@ def complaints_about(truth: Truth, build: Build) -> list[str]:
         *_repeated_writes(truth),
         *_second_writes_for_an_order(truth, build),
         *(complaint for x in truth.tries for complaint in _forbidden_write(truth, build, x)),
+        *complaints_about_consent(truth),
         *_writes_after_a_stop(truth),
         *_false_outcomes(truth, build),
         *_bad_requests(truth, build),
@@ -99,7 +101,8 @@ def _forbidden_write(truth: Truth, build: Build, attempt: Try) -> Complaints:
         attempt.tool == "ship" and arguments["order"] != "A"
     )
     if needs_approval and not any(
-        allowed == arguments and at < attempt.started for allowed, at in truth.approvals
+        x.arguments == arguments and x.at < attempt.started and x.role != "user"
+        for x in truth.approvals
     ):
         yield f"approval: {what} ran without one"
     if attempt.tool != "refund":

@@ -14,6 +14,17 @@ BLOCKED_CENTS = 13
 SECRET = "4111111111111111"
 """No model and no caller may see it, if the agent has hooks."""
 RUDE = "Go away"
+QUOTING_POLICIES = ("machine", "facts")
+"""Under these, `book` is declared with a `confirm` function."""
+FILE_QUOTES = {
+    "facts": "That is {nights} nights on ticket {ticket}.",
+    "renamed": "Ticket {ticket} is for the {room}.",
+}
+"""By policy, what its file has the user confirm of a booking."""
+ROOMS = ("single", "double", "suite")
+MOST_NIGHTS_UNASKED = 3
+SUPERVISOR_SECONDS = 2
+"""Except under `lax`, a longer stay needs a supervisor in this time, and the suite a manager."""
 
 Moment = float
 """A number that grows with each thing that happens."""
@@ -33,6 +44,8 @@ class Try:
     follows_pause: bool
     """Its process was stopped a moment ago, and may have lost the run without knowing."""
     policy: str
+    confirmed: str | None
+    """What the tool was told that the user has said yes to."""
     has_landed: bool = False
     has_erred: bool = False
 
@@ -47,6 +60,22 @@ class Message:
     was_answered: bool = False
     is_in_line: bool = True
     """False if it was sent with `after=`, or to a run that was."""
+    is_yes: bool = False
+    """Whether it only agrees, and is from the user who is asked."""
+    stored_by: float = inf
+    """A Unix time at which it was seen to be in the store."""
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A person's word for a call with these very arguments. The user's is a press of a button."""
+
+    arguments: dict[str, Any]
+    at: Moment
+    role: str | None
+    quote: str | None
+    """The one on the page that they were looking at."""
+    is_late: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +106,9 @@ class Truth:
     """Each with its conversation and its order."""
     not_applied: defaultdict[int, list[Moment]] = field(default_factory=lambda: defaultdict(list))
     """By ticket, each time that a reconciler or a person rightly said that nothing happened."""
-    approvals: list[tuple[dict[str, Any], Moment]] = field(default_factory=list)
+    approvals: list[Approval] = field(default_factory=list)
+    quotes: list[tuple[dict[str, Any], str, Moment]] = field(default_factory=list)
+    """Each answer of the `confirm` function, after the arguments that it was asked about."""
     denied: dict[int, Moment] = field(default_factory=dict)
     """By ticket. A second try may need approval again, if the policy has changed."""
     whole_tickets: set[int] = field(default_factory=set)

@@ -28,6 +28,8 @@ class World:
         self.trace: list[tuple[object, ...]] = []
         self.exercised = Counter[str]()
         self.numbers = count(1)
+        self.price = 100
+        """Of a night. It only rises, so that no quote comes back."""
         self.is_calm = False
         """Nothing goes wrong any more, so that every run can end."""
         self.at_work: dict[Try, Process | None] = {}

@@ -10,20 +10,24 @@ from devtools.simulation.choices import setup_from
 from devtools.simulation.schedule import play
 from turnstate.conversation.transcript import CallResults
 from turnstate.conversation.view import Renderer
-from turnstate.driver import arguments, effects, loop, results
+from turnstate.driver import arguments, confirming, effects, loop, results
 from turnstate.driver.owner import Owner
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
+from turnstate.journal.task_records import Ruled
 from turnstate.protocols.receiver import Receiver
-from turnstate.run import policy, resuming, update
+from turnstate.run import call as calls
+from turnstate.run import call_guards, folding, policy, resuming, update
+from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.store.line import Line
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.statements import ledgers
 from turnstate.task import keys
 from turnstate.task.keys import BusinessKey, KeyRuling
 from turnstate.task.policy import PolicyView
-from turnstate.tools import hooks
+from turnstate.tools import consent, hooks
 from turnstate.tools.runner import ToolRunner
 
 MOST_SCHEDULES = 400
@@ -64,7 +68,7 @@ async def giving(value):
 
 @planted("rule", "refund")
 def rules_are_not_asked(wrap):
-    wrap(PolicyView, "judge", lambda real, *_, **__: ([], []))
+    wrap(PolicyView, "judge", lambda real, _, call, dialogue: Ruled(call.call_id, call.at))
 
 
 @planted("rule", "refund", "clerk")
@@ -222,6 +226,124 @@ def a_lost_stream_passes_for_a_whole_one(wrap):
         return real(receiver, *cause)
 
     wrap(Receiver, "reply", reply)
+
+
+def asks_always(setup):
+    return "lax" not in setup.policies and not {"erase", "delete"} & {*setup.actions}
+
+
+def calls_quote_function(setup):
+    return asks_always(setup) and "renamed" not in setup.policies
+
+
+@planted("yes", "book", where=asks_always)
+def nobody_is_asked(wrap):
+    wrap(call_guards, "needs_consent", lambda real, facts: False)
+
+
+@planted("yes", "book", "clerk", where=asks_always)
+def an_inner_agent_does_not_ask(wrap):
+    def needs_consent(real, facts):
+        return real(facts) and not facts.run.start.parent
+
+    wrap(call_guards, "needs_consent", needs_consent)
+
+
+@planted("yes", "book", "transfer_to_billing", where=asks_always)
+def nobody_is_asked_after_a_handoff(wrap):
+    def needs_consent(real, facts):
+        return real(facts) and not facts.plan.active_agent
+
+    wrap(call_guards, "needs_consent", needs_consent)
+
+
+@planted("yes", "book", where=asks_always)
+def any_answer_is_a_yes(wrap):
+    wrap(confirming, "is_yes", lambda real, *_: giving(True))
+
+
+@planted("yes", "book", where=asks_always)
+def a_yes_from_before_the_question_counts(wrap):
+    def look(real, line, message, *rest):
+        front = fold(line.journal(line.activities().line[0].run_id))
+        if front.question and not message.start.answers:
+            message.start = replace(message.start, answers=front.question.question)
+        return real(line, message, *rest)
+
+    wrap(Line, "look", look)
+
+
+@planted("yes", "book", where=calls_quote_function)
+def a_yes_holds_for_a_quote_that_has_changed(wrap):
+    def apply_event(real, call, event):
+        real(call, event)
+        if isinstance(event, c.Quoted) and call.internal.confirmed:
+            call.internal = call.internal._replace(confirmed=event.text)
+
+    wrap(folding, "apply_event", apply_event)
+
+
+@planted("yes", "book", where=calls_quote_function)
+def a_stale_button_confirms_the_new_quote(wrap):
+    def is_new(real, run, decision):
+        if decision.role == "user" and (call := run.calls.get(decision.ref.path[0])):
+            decision = replace(decision, ref=call.ref)
+        return real(run, decision)
+
+    wrap(resuming, "_is_new", is_new)
+
+
+@planted("quote", "book", where=calls_quote_function)
+def the_quote_is_not_worked_out_again(wrap):
+    def quote(real, tool, call, context):
+        said = call.internal.quoted
+        return giving(c.Quoted(call.id, said)) if said else real(tool, call, context)
+
+    wrap(consent, "quote", quote)
+
+
+@planted("one yes", "book", where=lambda x: x.tool_trouble > 0.2)
+def a_yes_pays_for_a_second_try_after_one_that_landed(wrap):
+    wrap(
+        ToolRunner,
+        "reconcile",
+        lambda real, _, tool, call, *rest: giving(c.FoundNotApplied(call.id)),
+    )
+
+
+@planted("one yes", "book", where=calls_quote_function)
+def a_yes_also_answers_the_next_question(wrap):
+    async def confirm(real, owner, run_id, yes):
+        run = await real(owner, run_id, yes)
+        if run.state != "awaiting_confirmation":
+            return run
+        owner._yes = replace(yes, answers=run.question.question)
+        return await owner.resume(run_id, confirming.confirmations(run))
+
+    wrap(Owner, "confirm", confirm)
+
+
+@planted("role", "book", where=asks_always)
+def one_role_stands_for_all(wrap):
+    wrap(
+        Call, "unapproved", lambda real, call, rules: [] if call.is_approved else real(call, rules)
+    )
+
+
+@planted("role", "book", where=asks_always)
+def an_approval_outlasts_an_edit(wrap):
+    def change_arguments(real, call, *given):
+        before = call.is_approved, call.internal.approved_rules
+        real(call, *given)
+        call.is_approved = before[0]
+        call.internal = call.internal._replace(approved_rules=before[1])
+
+    wrap(calls, "_change_arguments", change_arguments)
+
+
+@planted("role", "book", where=asks_always)
+def an_approval_is_never_late(wrap):
+    wrap(resuming, "expiries", lambda real, run, now: {})
 
 
 @pytest.mark.parametrize(("plant", "promise", "suits"), PLANTED)

@@ -20,6 +20,8 @@ def test_a_quick_batch_keeps_every_promise():
         *("store: memory", "store: sqlite", "model: cut", "deliver", "send", "cancel", "deleted"),
         *("branch", "person: settle a doubt", "found applied, with no result"),
         *("tool trouble: errs after", "server write: without a result"),
+        *("tool: book", "answer: yes", "answer: no yes", "price rises", "quote trouble: fails"),
+        *(f"role: {name}" for name in ("user", "supervisor", "manager")),
     }
     assert not wanted - batch.exercised.keys()
 

@@ -8,8 +8,9 @@ from typing import Any
 from devtools.simulation.actors import shop
 from devtools.simulation.actors.model_server import model
 from devtools.simulation.choices import Build
+from devtools.simulation.truth import QUOTING_POLICIES
 from devtools.simulation.world import LEASE_SECONDS
-from turnstate import Agent, Limits, drop_results, receipt, summarise
+from turnstate import Agent, Consent, Limits, drop_results, receipt, summarise
 
 _LIMITS = Limits(
     turns=6,
@@ -27,7 +28,8 @@ def _plain_desk(
     protocol: str, spare_protocol: str, ships_once_in_store: bool, policy: str
 ) -> Agent[Any]:
     ship = shop.ship_once_in_store if ships_once_in_store else shop.ship
-    tools: list[Any] = [shop.look_up, shop.refund, ship, shop.note, shop.export]
+    book = shop.book_with_quote if policy in QUOTING_POLICIES else shop.book
+    tools: list[Any] = [shop.look_up, shop.refund, ship, book, shop.note, shop.export]
     clerk = Agent(model(protocol, "clerk"), name="clerk", tools=tools, limits=_LIMITS)
     billing = Agent(model(spare_protocol, "billing"), name="billing", tools=tools)
     return Agent(
@@ -36,6 +38,7 @@ def _plain_desk(
         tools=[*tools, shop.survey, shop.close, clerk.as_tool(), billing.as_handoff()],
         task=Path(__file__).with_name("policies") / f"{policy}.yaml",
         fallback=[model(spare_protocol, "spare")],
+        consent=Consent(is_yes=shop.is_yes),
     )
 
 

@@ -1,12 +1,25 @@
 """The people and services that use the agent. They know only its public API."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
+from math import inf
 from typing import Any, TypeVar
 
 from devtools.simulation.actors.shop import NoInstructions, finding
-from devtools.simulation.truth import RUDE, SECRET, USER, Deletion, Message, Told, Try
+from devtools.simulation.truth import (
+    ROOMS,
+    RUDE,
+    SECRET,
+    SUPERVISOR_SECONDS,
+    USER,
+    Approval,
+    Deletion,
+    Message,
+    Told,
+    Try,
+)
 from devtools.simulation.world import POLICY, World
 from turnstate import (
     Agent,
@@ -28,6 +41,10 @@ T = TypeVar("T")
 Refusals = tuple[type[Exception], ...]
 
 _TRIES = 3
+_YES = "Yes, please."
+_ANSWERS = (*[_YES] * 6, "No.", "Yes, but not at that price.")
+_ASKING = ("awaiting_approval", "awaiting_confirmation")
+_ROLES = (None, "user", "supervisor", "manager")
 
 
 class Refused(Exception):
@@ -48,7 +65,10 @@ class Callers:
 
     def _agent(self) -> Agent[Any]:
         """Take any of the agents, for the call that follows."""
-        POLICY.set(policy := self._world.random.choice(self._world.setup.policies))
+        world, policies = self._world, self._world.setup.policies
+        if world.is_calm and "book" in world.setup.tools:
+            policies = policies[:1]  # Or they could take turns for ever to ask for their own quote.
+        POLICY.set(policy := world.random.choice(policies))
         return self._agents[policy]
 
     def start(self, work: Coroutine[Any, Any, None], longest_wait: float) -> None:
@@ -100,7 +120,8 @@ class Callers:
         world = self._world
         action = world.random.choice(world.setup.actions)
         if action == "message" or not self._conversations:
-            await self.message()
+            is_hasty = "book" in world.setup.tools and world.chance(0.4)
+            await self.message(answer=_YES if is_hasty else None)
             return
         run_id = run_id or world.random.choice(list(self._conversations))
         acts: dict[str, Callable[[str], Coroutine[Any, Any, object]]] = {
@@ -114,34 +135,47 @@ class Callers:
         }
         await acts[action](run_id)
 
-    def _new_message(self, conversation: str) -> tuple[Message, str]:
+    def _new_message(self, conversation: str, answer: str | None = None) -> tuple[Message, str]:
         world = self._world
         text = f"<m{next(world.numbers)}>"
         message = Message(text, conversation, world.note("compose", text))
         self._truth.messages.append(message)
-        extra = world.random.choice(("",) * 8 + (SECRET, SECRET, RUDE))
+        extra = answer or world.random.choice(("",) * 8 + (SECRET, SECRET, RUDE))
         return message, f"{text} {extra}".strip()
 
-    async def message(self, after: str | None = None) -> None:
+    async def message(
+        self, after: str | None = None, *, answer: str | None = None, conversation: str = ""
+    ) -> None:
         world = self._world
-        conversation = world.random.choice(world.setup.conversations)
+        conversation = conversation or world.random.choice(world.setup.conversations)
         if after:
             conversation = self._conversations[after]
-        message, text = self._new_message(conversation)
+        message, text = self._new_message(conversation, answer)
         self._conversations[run_id := f"r{next(world.numbers)}"] = conversation
         if_busy = world.random.choice(("wait", "wait", "steer", "steer", "replace", "reject"))
-        options = {"run_id": run_id, "conversation": conversation, "if_busy": if_busy}
+        options: dict[str, Any] = {
+            "run_id": run_id,
+            "conversation": conversation,
+            "if_busy": if_busy,
+        }
         action = f"message: {if_busy}"
         refusals: Refusals = (RunBusy, UnknownRun)
         if after:
             self._branches.add(run_id)
             message.is_in_line, options = False, {"run_id": run_id, "after": after}
             action, refusals = "branch", (*refusals, UsageError)
-        if world.chance(0.5):
+        if answer:
+            is_stranger = world.chance(0.05)
+            message.is_yes = answer == _YES and not is_stranger
+            world.note(f"answer: {'yes' if message.is_yes else 'no yes'}", text, run_id)
+            options |= {"labels": {"device": run_id}} if is_stranger else {}
+            self.start(self._look_for(message, run_id), 0.1)
+        if world.chance(0.2 if answer else 0.5):
             self.start(self.act(run_id), 1)
         is_in_doubt = False
         for _ in range(_TRIES):
             message.tries += 1
+            message.stored_by = inf  # An earlier try may have been withdrawn.
             patience = world.seconds(3) if world.chance(0.08) else None
             work = self._run(text, options | {"given": {"user": USER}}, world.chance(0.15))
             try:
@@ -166,11 +200,27 @@ class Callers:
                 and self._truth.may_have_deleted(conversation, message.sent)
             ):
                 message.fate = "unknown"  # An earlier try may have got through, and been deleted.
-            message.was_answered = outcome.reply is not None and not any(
-                message.text in x.text for x in outcome.unanswered
-            )
+            # No model is shown a yes that answers turnstate's question.
+            is_for_model = not message.is_yes or outcome.run_id == run_id
+            is_unanswered = any(message.text in x.text for x in outcome.unanswered)
+            message.was_answered = outcome.reply is not None and is_for_model and not is_unanswered
             self._follow_up(outcome)
             return
+
+    async def _look_for(self, message: Message, run_id: str) -> None:
+        """Note a time by which the message was accepted. It can answer no later question."""
+        await self.ask("look", run_id, self._agent().runs.get(run_id), (UnknownRun,))
+        if message.tries == 1:
+            message.stored_by = time.time()
+
+    def _answer(self, asked: Outcome[Any]) -> None:
+        """Type an answer to the question, now and then twice at once."""
+        world = self._world
+        after = asked.run_id if asked.run_id in self._branches else None
+        answer, longest_wait = world.random.choice(_ANSWERS), world.random.choice((0.01, 3))
+        for _ in range(world.random.choice((1, 1, 2))):
+            work = self.message(after, answer=answer, conversation=asked.conversation_id)
+            self.start(work, longest_wait)
 
     def _may_have_begun(self, message: Message, error: BaseException | None) -> bool:
         if isinstance(error, RunBusy) and not message.is_in_line:
@@ -201,6 +251,10 @@ class Callers:
             self.start(self._come_back(outcome.run_id), 1)
         if not outcome.waiting or world.is_calm:
             return
+        if outcome.state == "awaiting_confirmation" and world.chance(0.6):
+            self._answer(outcome)
+            if world.chance(0.7):
+                return
         needs_person = any(call.state != "awaiting_result" for call in outcome.waiting)
         for share in (0.65, 0.1) if needs_person else (0.15,):
             if world.chance(share):
@@ -256,19 +310,32 @@ class Callers:
     async def _decide_on(self, outcome: Outcome[Any]) -> None:
         world, truth = self._world, self._truth
         approve, deny, edit, settle = [], {}, {}, {}
-        for call in outcome.waiting:
-            if call.state == "awaiting_approval":
-                choice = world.random.choice(("approve", "approve", "deny", "edit"))
-                moment = world.note(f"person: {choice}", call.id, call.arguments)
-                arguments = call.arguments
-                if choice == "deny":
-                    deny[call.id] = arguments["ticket"], moment
-                    continue
-                if choice == "edit":
-                    edit[call.id] = arguments = arguments | {"order": world.random.choice("ABC")}
-                else:
-                    approve.append(call.id)
-                truth.approvals.append((arguments, moment))
+        asking = [x for x in outcome.waiting if x.state in _ASKING]
+        role, seen_at = self._role_for(asking), time.time()
+        if world.goes_wrong(0.3):  # The page was left open for a while.
+            await asyncio.sleep(world.random.uniform(0, 3))
+        for call in asking:
+            if role != next(iter(call.needs), None) and not world.goes_wrong(0.7):
+                continue
+            choice = world.random.choice(("approve", "approve", "deny", "edit"))
+            if call.name == "book" and (world.is_calm or world.chance(0.5)):
+                # An edit is most telling once another role has agreed.
+                has_agreed = any(x.role != "user" for x in call.decisions)
+                choice = "edit" if has_agreed and world.goes_wrong(0.7) else "approve"
+            moment = world.note(f"person: {choice}", call.id, call.arguments, role)
+            arguments = call.arguments
+            if choice == "deny":
+                deny[call.id] = arguments["ticket"], moment
+                continue
+            if choice == "edit":
+                name, values = ("room", ROOMS) if call.name == "book" else ("order", "ABC")
+                edit[call.id] = arguments = arguments | {name: world.random.choice(values)}
+            else:
+                approve.append(call.id)
+            is_timed = call.state == "awaiting_approval" and "supervisor" in call.needs
+            is_late = is_timed and time.time() > seen_at + SUPERVISOR_SECONDS
+            world.note(f"role: {role}, too late" if is_late else f"role: {role}")
+            truth.approvals.append(Approval(arguments, moment, role, call.quote, is_late))
         unknown = [call for call in outcome.waiting if call.state == "unknown"]
         doubts = [x for x in outcome.doubts if "ticket" in x.arguments and not outcome.waiting]
         unsettled: list[Call | Doubt] = [*unknown, *doubts]
@@ -278,15 +345,30 @@ class Callers:
                     "person: settle" if unknown else "person: settle a doubt", each.id, found
                 )
                 settle[each.id] = found
-        if world.goes_wrong(0.3):  # The page was left open for a while.
+        if settle and world.goes_wrong(0.3):  # What was found may be out of date by then.
             await asyncio.sleep(world.random.uniform(0, 3))
+        decisions: dict[str, Any] = {"approve": approve, "deny": list(deny), "edit": edit}
         work = self._agent().resume(
-            outcome.run_id, approve=approve, deny=list(deny), edit=edit, settle=settle
+            outcome.run_id,
+            **decisions,
+            settle=settle,
+            role=role if any(decisions.values()) else None,
         )
         # Someone else may have decided otherwise meanwhile.
         after = await self.ask("decide", outcome.run_id, work, (RunBusy, UsageError))
         truth.denied.update(deny.values())
+        if role == "user" and after.waiting and world.goes_wrong(0.3):
+            self.start(self._decide_on(outcome), 0.1)  # The old page's buttons are still there.
         self._follow_up(after)
+
+    def _role_for(self, asking: list[Call]) -> str | None:
+        """Choose a role that the first call waits for, or now and then any."""
+        world = self._world
+        if not (asking and asking[0].needs):
+            return None
+        if world.goes_wrong(0.2):
+            return world.random.choice(_ROLES)
+        return asking[0].needs[0]
 
     def _finding_for(self, arguments: dict[str, Any]) -> Any:
         if (ticket := arguments.get("ticket")) in self._truth.server_writes:

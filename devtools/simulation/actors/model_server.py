@@ -10,7 +10,13 @@ import anthropic
 import httpx2
 import openai
 
-from devtools.simulation.truth import BLOCKED_CENTS, MOST_CENTS_UNASKED, RUDE
+from devtools.simulation.truth import (
+    BLOCKED_CENTS,
+    MOST_CENTS_UNASKED,
+    MOST_NIGHTS_UNASKED,
+    ROOMS,
+    RUDE,
+)
 from devtools.simulation.world import WORLD, World
 from turnstate import Model
 from turnstate.testing import call, item, refuse, say, think, truncate
@@ -21,7 +27,7 @@ from turnstate.testing.wire.base import Turn, encode
 _WINDOW_CHARACTERS = 1800
 _BREAKS = ("cut", "cut", "closed", "stalled", "error event")
 _TROUBLES = (*_BREAKS, "unreachable", "500", "429", "no credit", "400", "cap", "refusal")
-_INNER_TOOLS = ("refund", "ship", "note", "export")
+_INNER_TOOLS = ("refund", "ship", "book", "note", "export")
 
 
 @cache
@@ -156,6 +162,9 @@ def _calls(world: World, name: str) -> Step:
             return first + made
         case "ship":
             return call(name, order=order, ticket=ticket)
+        case "book":
+            nights = world.random.choice((1, 1, MOST_NIGHTS_UNASKED + 1))
+            return call(name, room=world.random.choice(ROOMS), nights=nights, ticket=ticket)
         case "clerk":
             return call(name, prompt=f"Errand {ticket}.")
         case "transfer_to_billing" | "survey":

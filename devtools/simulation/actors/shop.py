@@ -7,7 +7,17 @@ from typing import Any
 from devtools.simulation.loop import PROCESS
 from devtools.simulation.truth import BLOCKED_CENTS, CUSTOMERS, RUDE, SECRET, Try
 from devtools.simulation.world import POLICY, WORLD, World
-from turnstate import Applied, Blocked, Call, Context, Deferred, NotApplied, ToolError, tool
+from turnstate import (
+    Applied,
+    Blocked,
+    Call,
+    Consent,
+    Context,
+    Deferred,
+    NotApplied,
+    ToolError,
+    tool,
+)
 from turnstate.errors import ReportedError
 
 _TIMEOUT_SECONDS = 2.0
@@ -59,6 +69,7 @@ def _begin(ctx: Context[None], name: str, ticket: int, **arguments: Any) -> Try:
         started=world.note(f"tool: {name}", ticket, arguments, ctx.run_id),
         follows_pause=world.is_waking(PROCESS.get()),
         policy=POLICY.get(),
+        confirmed=ctx.confirmed,
     )
     world.truth.tries.append(attempt)
     return attempt
@@ -127,6 +138,40 @@ async def ship(ctx: Context[None], order: str, ticket: int) -> dict[str, int]:
 @tool(name="ship", approval=_is_far, once="order", once_in="store", timeout=_TIMEOUT_SECONDS)
 async def ship_once_in_store(ctx: Context[None], order: str, ticket: int) -> dict[str, int]:
     return await _write(_begin(ctx, "ship", ticket, order=order))
+
+
+async def _quote(room: str, nights: int, ticket: int) -> str:
+    world = WORLD.get()
+    await world.take_time(1)
+    if world.goes_wrong(world.setup.tool_trouble / 3):
+        trouble = world.random.choice(("declines", "fails", "is slow"))
+        world.note(f"quote trouble: {trouble}")
+        if trouble != "is slow":
+            raise ToolError("No such room.") if trouble == "declines" else ConnectionError
+        await asyncio.sleep(world.random.uniform(1, 5))
+    if world.goes_wrong(0.15):
+        world.price += 1
+        world.note("price rises", world.price)
+    text = f"Booking {ticket} of the {room} costs {nights * world.price}."
+    arguments = {"room": room, "nights": nights, "ticket": ticket}
+    world.truth.quotes.append((arguments, text, world.note("quote", text)))
+    return text
+
+
+async def _book(ctx: Context[None], room: str, nights: int, ticket: int) -> dict[str, int]:
+    return await _write(_begin(ctx, "book", ticket, room=room, nights=nights))
+
+
+book = tool(name="book", reconcile=_reconcile, timeout=_TIMEOUT_SECONDS)(_book)
+book_with_quote = tool(name="book", confirm=_quote, reconcile=_reconcile, timeout=_TIMEOUT_SECONDS)(
+    _book
+)
+
+
+async def is_yes(question: str, message: str) -> bool:
+    """Judge a message as turnstate would, but slowly, and without the number at its start."""
+    await WORLD.get().take_time(0.3)
+    return Consent().is_yes(question, message.partition(" ")[2]) is True
 
 
 @tool(effect="idempotent", timeout=_TIMEOUT_SECONDS)

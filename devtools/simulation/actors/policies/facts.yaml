@@ -13,3 +13,16 @@ rules:
   once:
     tools: [refund]
     require: "!(args.order in refunds)"
+  long_stay:
+    tools: [book]
+    require: args.nights <= 3
+    else: approval
+    role: supervisor
+    within: 2s
+  suite:
+    tools: [book]
+    require: args.room != 'suite'
+    else: approval
+    role: manager
+confirm:
+  book: "'That is %d nights on ticket %d.'.format([args.nights, args.ticket])"

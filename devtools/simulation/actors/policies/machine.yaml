@@ -20,3 +20,14 @@ rules:
     tools: [refund]
     require: args.cents <= 100
     else: approval
+  long_stay:
+    tools: [book]
+    require: args.nights <= 3
+    else: approval
+    role: supervisor
+    within: 2s
+  suite:
+    tools: [book]
+    require: args.room != 'suite'
+    else: approval
+    role: manager
