@@ -1,6 +1,8 @@
 """An order agent that may not answer without having looked the order up.
 
 python examples/orders.py ollama:qwen3:8b [BASE_URL]
+
+With `--tools examples/orders.py`, an agent can also refund, once the user says yes to a quote.
 """
 
 import asyncio
@@ -12,6 +14,7 @@ from pydantic import BaseModel
 from turnstate import Agent, CallFinished, Outcome, ToolError, Transition, receipt, tool
 
 QUESTION = "What is the status of order A-1042?"
+REFUND_REQUEST = "Please refund order A-1042."
 
 
 class Order(BaseModel):
@@ -21,6 +24,7 @@ class Order(BaseModel):
 
 
 ORDERS = {"A-1042": Order(order_id="A-1042", status="shipped", arrives="Friday")}
+PAID_CENTS = {"A-1042": 4900}
 
 
 @tool(effect="read")
@@ -33,6 +37,22 @@ def find_order(order_id: str) -> Order:
     if order_id not in ORDERS:
         raise ToolError(f"There is no order {order_id}.")
     return ORDERS[order_id]
+
+
+def quote_refund(order_id: str) -> str:
+    if order_id not in PAID_CENTS:
+        raise ToolError(f"There is no order {order_id}.")
+    return f"Refund {PAID_CENTS[order_id] / 100:.2f} euros for order {order_id} to your card."
+
+
+@tool(effect="write", confirm=quote_refund)
+def issue_refund(order_id: str) -> str:
+    """Refund an order.
+
+    Args:
+        order_id: The id of the order.
+    """
+    return f"Refunded {PAID_CENTS[order_id] / 100:.2f} euros."
 
 
 def order_agent(model: str, **settings: Any) -> Agent[Any]:
