@@ -13,6 +13,7 @@ from typing import Any
 
 from turnstate.errors import ToolError, UsageError
 from turnstate.journal.call_events import CallRef
+from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Doubt, Outcome, run_of
 from turnstate.outcome.wording import as_json_text
 from turnstate.protocols.values import JSON, Unreadable, parse_exactly
@@ -23,6 +24,11 @@ from turnstate.tools.declare import Applied, NotApplied
 
 _MAY_HAPPEN_TWICE = "The call may then be made again. If it did have its effect, it happens twice."
 _MAY_REPEAT = "An earlier call of this tool may have had its effect, and this one may repeat it."
+_EDIT_ALONE = "The call runs with your arguments instead, if they pass the same checks."
+_EDIT_AMONG_OTHERS = (
+    "You agree to your arguments instead. Other approvals start over, and a new quote needs a new "
+    "yes."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,17 @@ class Choice:
     input_default: str = ""
     warning: str = ""
     """What the console asks once more, if the choice can repeat a write or end a run."""
+    role: str | None = None
+    """The role in which the person decides."""
+
+    def as_role(self, role: str) -> "Choice":
+        """Return the same choice, to be taken in a role."""
+        return replace(
+            self,
+            role=role,
+            option=f"{self.option} --role {shlex.quote(role)}",
+            keyword=f"{self.keyword}, role={role!r}",
+        )
 
 
 RESUME = Choice(
@@ -60,11 +77,23 @@ CANCEL = Choice(
 
 def choices_for_call(call: Call, *, may_repeat: bool = False) -> list[Choice]:
     """List the choices for a call of `Outcome.waiting`."""
+    warning = _MAY_REPEAT if may_repeat else ""
+    if call.state == "awaiting_confirmation":
+        return [choice.as_role(USER) for choice in _confirmation_choices(call, warning)]
     if call.state == "awaiting_approval":
-        return _approval_choices(call, _MAY_REPEAT if may_repeat else "")
+        choices = _approval_choices(call, warning)
+        return [x for role in call.needs for x in _in_role(choices, role, call)] or choices
     if call.state == "awaiting_result":
         return _result_choices(call)
     return _settlement_choices(call.id)
+
+
+def is_asked_of(call: Call, role: str | None) -> bool:
+    """Tell whether a call waits for the agreement of someone in that role, or in none."""
+    if call.state == "awaiting_confirmation":
+        return role == USER
+    is_open_to_role = role in call.needs if call.needs else role != USER
+    return call.state == "awaiting_approval" and is_open_to_role
 
 
 def choices_for_doubt(doubt: Doubt) -> list[Choice]:
@@ -90,6 +119,40 @@ def choices_for_doubt(doubt: Doubt) -> list[Choice]:
     return [replace(applied, label="Let it stand", effect=effect, input_hint="", warning=warning)]
 
 
+def _confirmation_choices(call: Call, warning: str) -> list[Choice]:
+    return [
+        Choice(
+            name="approve",
+            label="Confirm",
+            effect="It counts as the user's yes to this quote, and the run goes on.",
+            option=f"--approve {call.id}",
+            keyword=f"approve=[{call.id!r}]",
+            warning=warning,
+        ),
+        replace(_denial(call), label="Decline"),
+    ]
+
+
+def _in_role(choices: list[Choice], role: str, call: Call) -> Iterator[Choice]:
+    others = " and ".join(other for other in call.needs if other != role)
+    for choice in choices:
+        effect = choice.effect
+        if others and choice.name == "approve":
+            effect = f"You agree to these arguments. The call still needs: {others}."
+        yield replace(choice.as_role(role), label=f"{choice.label} as {role}", effect=effect)
+
+
+def _denial(call: Call) -> Choice:
+    return Choice(
+        name="deny",
+        label="Deny",
+        effect="The call does not run. The model is told, and the run goes on.",
+        option=f"--deny {call.id}",
+        keyword=f"deny=[{call.id!r}]",
+        input_hint="The reason, for the model (optional)",
+    )
+
+
 def _approval_choices(call: Call, warning: str) -> list[Choice]:
     arguments = as_json_text(call.arguments)
     if harmless(arguments) != arguments:  # The page's own escapes are not JSON.
@@ -103,18 +166,11 @@ def _approval_choices(call: Call, warning: str) -> list[Choice]:
             keyword=f"approve=[{call.id!r}]",
             warning=warning,
         ),
-        Choice(
-            name="deny",
-            label="Deny",
-            effect="The call does not run. The model is told, and the run goes on.",
-            option=f"--deny {call.id}",
-            keyword=f"deny=[{call.id!r}]",
-            input_hint="The reason, for the model (optional)",
-        ),
+        _denial(call),
         Choice(
             name="edit",
             label="Edit and approve",
-            effect="The call runs with your arguments instead, if they pass the same checks.",
+            effect=_EDIT_AMONG_OTHERS if call.needs or call.quote else _EDIT_ALONE,
             option=f"--edit {shlex.quote(f'{call.id}={arguments}')}",
             keyword=f"edit={{{call.id!r}: {call.arguments!r}}}",
             input_hint="All the arguments, as JSON",
@@ -179,6 +235,8 @@ class Decisions:
     edit: dict[str, Any] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     settle: dict[str, Applied | NotApplied] = field(default_factory=dict)
+    by: str | None = None
+    role: str | None = None
 
     def add(self, choice: str, ref: str, text: str | None = None) -> None:
         """Record a choice, by its name, for a call. `text` is what the person typed with it."""

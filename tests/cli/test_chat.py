@@ -1,14 +1,10 @@
 """Conversations on the command line."""
 
 import json
-import os
-import pty
-import select
-import signal
 
 import pytest
 
-from tests.support.command_line import COMMAND, invoke, options_for, run
+from tests.support.command_line import Terminal, invoke, options_for, run
 from turnstate.testing import call, cut, http_error, say, stall
 
 AGENT = """
@@ -71,32 +67,6 @@ def test_from_a_pipe_each_line_is_a_message_until_one_fails(ollama):
     assert [x["content"] for x in ollama.requests[-1].history] == ["a", "One.", "b", "Two.", "c"]
 
 
-class Terminal:
-    def __init__(self, *arguments):
-        self.screen = b""
-        self.process, self._ours = pty.fork()
-        if not self.process:
-            # A suite that was started in the background ignores SIGINT, and children inherit that.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-            os.execve(COMMAND, [COMMAND, "chat", *arguments], environment)
-
-    def expect(self, text, then=""):
-        while text.encode() not in self.screen:
-            assert select.select([self._ours], [], [], 60)[0], self.screen
-            self.screen += os.read(self._ours, 4096)
-        passed, _, self.screen = self.screen.partition(text.encode())
-        os.write(self._ours, then.encode())
-        return passed.decode()
-
-    def leave(self):
-        self.expect("> ", "\x04")
-        self.expect("To come back: turnstate chat --conversation c")
-        status = os.waitpid(self.process, 0)[1]
-        os.close(self._ours)
-        return status
-
-
 def test_a_chat_at_a_terminal(ollama, clerk):
     ollama.play(
         [
@@ -107,7 +77,7 @@ def test_a_chat_at_a_terminal(ollama, clerk):
             say("Paid."),
         ]
     )
-    terminal = Terminal("--conversation", "c", *clerk)
+    terminal = Terminal("chat", "--conversation", "c", *clerk)
     terminal.expect("> ", "ay.\x01P\n")
     terminal.expect("Let me th", "\x03")
     terminal.expect("cancelled")
@@ -117,7 +87,7 @@ def test_a_chat_at_a_terminal(ollama, clerk):
     terminal.expect("Enter for later: ", "\n")
     assert terminal.leave() == 0
 
-    terminal = Terminal("--conversation", "c")
+    terminal = Terminal("chat", "--conversation", "c")
     assert "assistant  How much?" in terminal.expect("Enter for later: ", "y\n")
     terminal.expect("succeeded")
     terminal.expect("Paid.")

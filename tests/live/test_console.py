@@ -29,10 +29,15 @@ def is_slow():
 
 
 @pytest.fixture
-def page(ollama, tmp_path, is_slow):
+def asks():
+    return False
+
+
+@pytest.fixture
+def page(ollama, tmp_path, is_slow, asks):
     ollama.play(model := helpdesk.Obedient())
     (ledger := tmp_path / "ledger").touch()
-    agent = helpdesk.agent_file(tmp_path, ollama.base_url, is_slow=is_slow)
+    agent = helpdesk.agent_file(tmp_path, ollama.base_url, is_slow=is_slow, asks=asks)
     options = "--agent", agent, "--store", tmp_path / "db"
     with (
         helpdesk.console_process(*options, HELPDESK_LEDGER=str(ledger)) as address,
@@ -389,3 +394,58 @@ def test_the_marks_in_a_box_do_not_stop_a_key_that_deletes(page, start, key):
     for _ in range(len(text) + 4):
         page.keyboard.press(key)
     assert box(page, "result").input_value() == ""
+
+
+@pytest.mark.parametrize("asks", [True])
+def test_a_typed_yes_pays_once_the_question_has_been_shown(page):
+    question = page.locator("#chat [data-question] pre")
+    send(page, "refund 5")
+    expect(question).to_have_text(helpdesk.QUESTION.format(5))
+    page.keyboard.press("Enter")
+    send(page, "yes, but not yet")
+    expect(answers(page).last).to_contain_text("You said: yes, but not yet")
+    assert page.ledger.read_text() == ""
+
+    # The page has not heard of the next question when the yes is typed.
+    page.route("**/chat?*", lambda route: route.abort())
+    send(page, "refund 7")
+    while "data-question=" not in page.request.get(page.url).text():
+        page.wait_for_timeout(50)
+    send(page, "yes")
+    expect(page.locator("#outbox .problem")).to_contain_text("before the question was shown")
+    page.unroute("**/chat?*")
+    expect(question).to_have_text(helpdesk.QUESTION.format(7))
+    assert page.ledger.read_text() == ""
+    page.click("text=Discard")
+    send(page, "Yes, please.")
+    expect(answers(page).last).to_contain_text("Refunded 7 cents.")
+    expect(page.locator("#chat .bubble.user pre").last).to_have_text("Yes, please.")
+    assert page.ledger.read_text() == "A-1042 7\n"
+
+
+@pytest.mark.parametrize("asks", [True])
+def test_each_role_takes_a_press_of_its_own_and_the_name_is_given_once(page):
+    def choice(label):
+        return page.get_by_role("button", name=label, exact=True)
+
+    send(page, "refund 3000")
+    choice("Confirm").dblclick()
+    expect(choice("Approve as supervisor")).to_be_visible()
+    page.keyboard.press("Enter")
+    page.fill("#decider", "Ann <b>")
+    page.keyboard.press("Enter")
+    page.click("nav >> text=Inbox")
+    page.fill("[name=needs]", "user")
+    page.keyboard.press("Enter")
+    expect(page.locator("#live")).to_contain_text("Nothing waits for that role.")
+    page.fill("[name=needs]", "head office")
+    page.keyboard.press("Enter")
+    page.click(".rows a:has-text('needs supervisor, head office')")
+    choice("Approve as supervisor").dblclick()
+    expect(page.locator(".matter")).to_contain_text("approved by Ann <b> as supervisor")
+    page.keyboard.press("Enter")
+    assert (choices_sent(page), page.ledger.read_text()) == (["approve", "approve"], "")
+    choice("Approve as head office").click()
+    expect(page.locator("h1 .badge")).to_have_text("completed")
+    expect(page.locator("#conversation")).to_contain_text("approved by Ann <b> as head office")
+    assert page.ledger.read_text() == "A-1042 3000\n"

@@ -16,6 +16,8 @@ from turnstate.protocols.history.messages import read_history
 from turnstate.testing import call, cut, say, stall, think
 
 TASK = ROOT / "tests" / "support" / "helpdesk.yaml"
+CONSENT = TASK.with_name("helpdesk_consent.yaml")
+QUESTION = "Refund {} cents to *your* card.\n\nShall I go ahead? Reply yes to confirm."
 PIXEL = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
 )
@@ -68,6 +70,18 @@ def make(base_url, **settings):
     return Agent("ollama:scripted", base_url=base_url, **own | settings)
 
 
+def make_asking(base_url, **settings):
+    """Its refunds need the user's yes, and large ones two roles as well."""
+
+    @tool(name="issue_refund")
+    def refund(order_id: str, cents: int) -> str:
+        with Path(os.environ["HELPDESK_LEDGER"]).open("a") as ledger:
+            print(order_id, cents, file=ledger)
+        return f"Refunded {cents} cents."
+
+    return make(base_url, **{"tools": [find_order, refund], "task": CONSENT} | settings)
+
+
 class Obedient:
     """A message begins with `refund CENTS`, `split JSON`, `lose`, `stall`, `photo` or `export`."""
 
@@ -117,11 +131,12 @@ def slow_server(folder):
     return MCPServer(sys.executable, ["-c", code, os.devnull], tools=["pid"])
 
 
-def agent_file(folder, base_url, *, is_slow=False):
+def agent_file(folder, base_url, *, is_slow=False, asks=False):
     tools = f"[*TOOLS, slow_server({str(folder)!r})]" if is_slow else "TOOLS"
+    agent = f"make_asking({base_url!r})" if asks else f"make({base_url!r}, tools={tools})"
     (path := folder / "desk.py").write_text(
         f"import sys\nsys.path.insert(0, {str(ROOT)!r})\n"
-        "from tests.support.helpdesk import TOOLS, make, slow_server\n"
-        f"agent = make({base_url!r}, tools={tools})\n"
+        "from tests.support.helpdesk import TOOLS, make, make_asking, slow_server\n"
+        f"agent = {agent}\n"
     )
     return f"{path}:agent"

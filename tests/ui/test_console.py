@@ -327,3 +327,45 @@ async def test_the_agents_deps_for_says_whose_conversation_it_is(chat):
     outcome = [x async for x in agent.attach("next")][-1]
     assert (paid_as, outcome.labels, outcome.given) == (["bob"], *bob.values())
     assert "You talk to bob." in str(chat.requests[-1].body)
+
+
+@pytest.fixture
+def asking(site, ollama, store):
+    return Site(helpdesk.make_asking(ollama.base_url, store=store), site.ledger)
+
+
+async def test_a_typed_yes_answers_only_the_question_that_its_page_showed(asking):
+    await asking.post("send", conversation="c", run="r", text="refund 5")
+    page = await asking.page("chat?id=c")
+    assert helpdesk.QUESTION.format(5) in page
+    assert re.findall(r'data-choice="([\w-]+)" data-w', page) == ["approve", "deny", "cancel"]
+    early = await asking.post("send", conversation="c", run="early", text="yes")
+    assert (early.status_code, asking.ledger.read_text()) == (400, "")
+    (question,) = re.findall(r'data-question="([^"]+)"', page)
+    for _ in range(2):
+        await asking.post("send", conversation="c", run="y", text="yes", question=question)
+    assert asking.ledger.read_text() == "A-1042 5\n"
+    page = await asking.page("chat?id=c")
+    assert re.findall(r'<pre class="prose">(yes|Refunded 5 cents.)<', page)[0] == "yes"
+    assert (page.count('"prose">yes<'), 'data-question="' in page) == (1, False)
+
+
+async def test_the_inbox_is_a_roles_queue_and_a_decision_names_who_took_it(asking):
+    async def approve(role, by):
+        (waiting,) = (await asking.agent.runs.get("r")).waiting
+        return await asking.post(
+            "act", run="r", call=waiting.id, choice="approve", role=role, by=by
+        )
+
+    await asking.post("send", conversation="c", run="r", text="refund 1500")
+    await asking.post("send", conversation="d", run="s", text="refund 5")
+    assert (await approve("", "Ann")).status_code == 400
+    await approve("user", "")
+    assert await asking.listed("?needs=supervisor") == ["r"]
+    assert await asking.listed("?needs=user") == ["s"]
+    assert "needs supervisor" in await asking.page("")
+    await approve("supervisor", "Ann")
+    decisions = (await asking.agent.runs.get("r")).calls[-1].decisions
+    assert [(x.by, x.role) for x in decisions] == [(None, "user"), ("Ann", "supervisor")]
+    assert "approved by Ann as supervisor" in await asking.page("run?id=r")
+    assert asking.ledger.read_text() == "A-1042 1500\n"

@@ -4,12 +4,13 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from turnstate.choices import Decisions
-from turnstate.cli.display import describe_call
-from turnstate.cli.streams import print_err
+from turnstate.choices import Decisions, is_asked_of
+from turnstate.cli.display import describe_call, fact_lines
+from turnstate.cli.streams import drop_typed_keys
 from turnstate.errors import UsageError
+from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome
-from turnstate.outcome.wording import broken_rule_text
+from turnstate.run.call import as_call
 
 
 def parse_decisions(
@@ -47,27 +48,32 @@ def _add_settlement(decisions: Decisions, ref: str, text: str) -> None:
 
 
 def expand_all(decisions: Decisions, outcome: Outcome[Any]) -> None:
-    """Replace the word `all` with the calls that wait for approval and are not named."""
+    """Replace the word `all` with the calls that wait for someone to agree and are not named."""
     named = {*decisions.approve, *decisions.deny, *decisions.edit}
     waits = (wait for call in outcome.calls for wait in call.waits)
-    asked = (str(wait.ref) for wait in waits if wait.state == "awaiting_approval")
-    rest = [ref for ref in asked if ref not in named]
+    asked = [as_call(wait) for wait in waits if wait.state == "awaiting_approval"]
+    asked += (call for call in outcome.waiting if call.state == "awaiting_confirmation")
+    rest = [call for call in asked if call.id not in named]
     if "all" in decisions.approve:
-        decisions.approve = [ref for ref in decisions.approve if ref != "all"] + rest
+        # If the role fits none of them, `resume` says which role is needed.
+        fitting = [call for call in rest if is_asked_of(call, decisions.role)] or rest
+        decisions.approve = [ref for ref in decisions.approve if ref != "all"]
+        decisions.approve += (call.id for call in fitting)
     if "all" in decisions.deny:
-        decisions.deny |= dict.fromkeys(rest, decisions.deny.pop("all"))
+        decisions.deny |= dict.fromkeys((call.id for call in rest), decisions.deny.pop("all"))
 
 
-def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:
-    """Ask the person at the terminal about each waiting call. None leaves the run waiting."""
+def ask_for_approvals(outcome: Outcome[Any], by: str | None, role: str | None) -> Decisions | None:
+    """Ask the person at the terminal about each call that waits for their role, or for anyone.
+
+    None leaves the run waiting.
+    """
     if outcome.state != "awaiting_approval" or not (sys.stdin.isatty() and sys.stderr.isatty()):
         return None
-    decisions = Decisions()
+    decisions = Decisions(by=by, role=None if role == USER else role)
     with suppress(EOFError, KeyboardInterrupt):
-        for call in outcome.waiting:
-            print(describe_call(call, None), file=sys.stderr)
-            for broken in call.broken_rules:
-                print_err(broken_rule_text(broken))
+        for call in (call for call in outcome.waiting if is_asked_of(call, decisions.role)):
+            print(describe_call(call, None), *fact_lines(call), sep="\n", file=sys.stderr)
             answer = None
             while answer not in ("y", "yes", "n", "no", ""):
                 answer = _ask("Allow it? y(es), n(o), or Enter for later: ").lower()
@@ -79,10 +85,6 @@ def ask_for_approvals(outcome: Outcome[Any]) -> Decisions | None:
 
 
 def _ask(question: str) -> str:
-    if sys.platform != "win32":
-        import termios
-
-        # A key that was pressed before the call was shown is no answer to it.
-        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    drop_typed_keys()
     print(question, end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip()

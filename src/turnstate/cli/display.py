@@ -6,6 +6,7 @@ import sys
 import textwrap
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from turnstate.choices import Choice, choices_for_call, choices_for_doubt
 from turnstate.cli import exit_status
 from turnstate.cli.streams import OutputLost, one_line, print_err, print_err_lines, print_out
 from turnstate.errors import ToolError
-from turnstate.outcome.outcome import Outcome
-from turnstate.outcome.wording import as_json_text, broken_rule_text, call_text
+from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.wording import as_json_text, call_facts, call_text, message_text, reply_parts
 from turnstate.protocols.history.messages import Message
 from turnstate.run.call import Call
 from turnstate.support.escaping import harmless
@@ -39,7 +40,7 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
         if as_json:
             print_out(json.dumps(outcome.to_dict()))
         elif outcome.reply is not None:
-            print_out(output_text(outcome))
+            print_reply(outcome)
     except OutputLost as error:
         raise OutputLost(
             f"{error} The run is {outcome.state}; see it with: "
@@ -56,8 +57,20 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
     return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)
 
 
+def print_reply(outcome: Outcome[Any]) -> None:
+    """Print the output, and then turnstate's own words. After JSON those go to stderr."""
+    output, (_, own_words) = output_text(outcome), reply_parts(outcome)
+    if outcome.ok and not isinstance(outcome.output_json, str):
+        print_out(output)
+        if own_words:
+            print_err_lines(own_words)
+    else:
+        print_out("\n\n".join(filter(None, [output, own_words])))
+
+
 def output_text(outcome: Outcome[Any]) -> str:
-    output = outcome.output_json if outcome.ok else outcome.reply
+    """Return the output or else the reply, without turnstate's own words."""
+    output = outcome.output_json if outcome.ok else reply_parts(outcome)[0]
     return output if isinstance(output, str) else as_json_text(output)
 
 
@@ -72,12 +85,33 @@ def next_commands(outcome: Outcome[Any], where: str) -> list[str]:
     lines = []
     for call in outcome.waiting:
         lines.append(f"  {describe_call(call, None)}")
-        lines += [f"  {one_line(broken_rule_text(x))}" for x in call.broken_rules]
+        lines += fact_lines(call)
         lines += commands(choices_for_call(call))
+    if outcome.state == "awaiting_confirmation" and run_of(outcome).start.is_chat:
+        sender = sender_options(outcome.conversation_id, outcome.labels, outcome.given)
+        lines += ["  Or answer in words:", f"    turnstate run yes {sender}{where}"]
     for doubt in () if outcome.waiting else outcome.doubts:
         lines.append(f"  {one_line(f'In doubt: {doubt.why}', _LONGEST_DOUBT)}")
         lines += commands(choices_for_doubt(doubt))
     return lines
+
+
+def fact_lines(call: Call) -> list[str]:
+    return [f"  {label}: {one_line(text)}" for label, text in call_facts(call, local_time)]
+
+
+def local_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
+
+
+def sender_options(conversation: str, labels: Mapping[str, str], given: object) -> str:
+    """Return the options with which the same user speaks again. Only their yes counts."""
+    words = ["--conversation", conversation]
+    for name, value in labels.items():
+        words += ["--label", f"{name}={value}"]
+    if given:
+        words += ["--given", json.dumps(given)]
+    return shlex.join(words)
 
 
 def _print_traceback(error: BaseException) -> None:
@@ -89,7 +123,7 @@ def _print_traceback(error: BaseException) -> None:
 def transcript_lines(messages: Iterable[Message]) -> Iterator[str]:
     """Yield each message with its lines indented, so that none can pass for another speaker's."""
     for message in messages:
-        text = "\n".join(filter(None, [message.text, *map(str, message.media)]))
+        text = "\n".join(filter(None, [message_text(message), *map(str, message.media)]))
         if message.role == "tool":
             call = message.calls[0]
             text = one_line(f"{call.name}({as_json_text(call.arguments)})", _QUOTE)

@@ -22,6 +22,7 @@ from turnstate.cli.progress import progress_display
 from turnstate.cli.stores import default_store, existing_runs, latest_run, store_option
 from turnstate.cli.streams import print_err
 from turnstate.errors import UnknownRun, UsageError
+from turnstate.journal.records import MessageReceived
 from turnstate.observe.events import Progress
 from turnstate.outcome.outcome import Outcome
 
@@ -59,17 +60,22 @@ class Runner:
     def start(self, prompt: str | None, run_id: str | None, **options: Any) -> Outcome[Any]:
         run_id = f"run-{uuid.uuid4().hex[:10]}" if run_id is None else run_id
         events = self.agent.stream(prompt, deps=self.deps, run_id=run_id, **options)
-        if (outcome := self._drive(run_id, events)).run_id != run_id:
+        outcome = self._drive(run_id, events)
+        received = (x for x in outcome.journal if isinstance(x, MessageReceived))
+        if outcome.run_id != run_id and not any(x.id == run_id and x.answers for x in received):
             print_err(f"The message was left with run {outcome.run_id}.")
         return self.with_approvals(outcome)
 
     def resume(self, run_id: str, decisions: Decisions, *, take_over: bool = False) -> Outcome[Any]:
         expand_all(decisions, self.agent.runs.get_sync(run_id))
-        return self.with_approvals(self._resume(run_id, decisions, take_over))
+        outcome = self._resume(run_id, decisions, take_over)
+        return self.with_approvals(outcome, decisions.by, decisions.role)
 
-    def with_approvals(self, outcome: Outcome[Any]) -> Outcome[Any]:
+    def with_approvals(
+        self, outcome: Outcome[Any], by: str | None = None, role: str | None = None
+    ) -> Outcome[Any]:
         """Ask the person at the terminal, if there is one, for as long as they decide."""
-        while decisions := ask_for_approvals(outcome):
+        while decisions := ask_for_approvals(outcome, by, role):
             try:
                 outcome = self._resume(outcome.run_id, decisions)
             except UsageError as error:

@@ -38,6 +38,21 @@ def print_out(text: str) -> None:
         stdout.write(text.encode(errors="replace") + b"\n")
 
 
+def drop_typed_keys() -> None:
+    """Forget what was typed at the terminal so far, which is no answer to a question to come."""
+    if not sys.stdin.isatty():
+        return
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
 @contextmanager
 def writing_to_stdout() -> Iterator[BinaryIO]:
     try:

@@ -1,16 +1,25 @@
 """The facts of a run in plain words, for `show` and the report."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from turnstate.journal.records import MessageReceived
+from turnstate.conversation.transcript import OWN_WORDS
+from turnstate.journal.call_events import CallDecision
+from turnstate.journal.records import MessageReceived, ToldUser
 from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome
 from turnstate.outcome.turns import Turn
+from turnstate.protocols.history.messages import Message
 from turnstate.protocols.reply import Usage
 from turnstate.run.call import Call, as_call
+from turnstate.run.state import Attempt
 
+TimeFormat = Callable[[float], str]
+
+_ESCAPED = re.compile(r"\\([!-/:-@\[-`{-~])")
 _TRANSPORT = {
     "complete": "the terminal signal was read",
     "retrieved": "the ending was read later, by the response's id",
@@ -42,10 +51,16 @@ _CALL = {
     "blocked": "did not run: a hook blocked it",
     "awaiting_result": "was started; it waits for its result from outside",
     "awaiting_approval": "has not started: it waits for approval",
+    "awaiting_confirmation": "has not started: it waits for the user's yes",
 }
 _FROM_OUTSIDE = "was started, and its result came from outside"
 _FAILED_OUTSIDE = "was started, and word came from outside that it had no effect"
+_NOT_CONFIRMED = "did not run: the user did not say yes"
 _FOUND = {
+    ("awaiting_confirmation", "deny"): "did not run: it was declined",
+    ("awaiting_confirmation", "supersede"): _NOT_CONFIRMED,
+    ("awaiting_confirmation", "expired"): f"{_NOT_CONFIRMED} in time",
+    ("awaiting_approval", "expired"): "did not run: it was not approved in time",
     ("unknown", "applied"): "gave no result; a person said that it had its effect",
     ("reconciling", "applied"): "gave no result; its reconciler found that it had its effect",
     ("awaiting_result", "delivered"): _FROM_OUTSIDE,
@@ -81,17 +96,80 @@ def broken_rule_text(broken: BrokenRule) -> str:
     """Say which rule was broken, and what it saw."""
     who = f"{broken.task}: " + (f"rule {broken.rule}" if broken.rule else "the state")
     what = "could not be checked" if broken.error else "forbids it"
-    what = "wants approval" if broken.asks_approval else what
+    if broken.asks_approval:
+        wanted = f"approval by {broken.role}" if broken.role else "approval"
+        what = "wants the user's yes" if broken.role == USER else f"wants {wanted}"
     cause = f" ({broken.error})" if broken.error else ""
     saw = ", ".join(f"{path} = {as_json_text(value)}" for path, value in broken.saw.items())
     return f"{who} {what}{cause}; it saw {saw}" if saw else f"{who} {what}{cause}"
 
 
-def steering_messages(outcome: Outcome[Any]) -> list[str]:
-    """Return the messages that steered the run."""
-    return [
-        "\n\n".join(map(str, x.parts)) for x in outcome.journal if isinstance(x, MessageReceived)
-    ]
+def call_facts(call: Call, when: TimeFormat) -> Iterator[tuple[str, str]]:
+    """Yield, each with a label, what rules and people have said of a call, and who has yet to."""
+    if call.quote is not None:
+        yield "quote", call.quote
+    withholding = [broken for verdict in call.verdicts for broken in verdict.broken_rules]
+    for broken in call.broken_rules:
+        yield "withheld" if broken in withholding else "rule", broken_rule_text(broken)
+    for decision in call.decisions:
+        yield "decision", _decision_text(decision, call, when)
+    if call.needs:
+        yield "needs", ", ".join(call.needs)
+    if call.deadline and not call.has_ended:
+        yield "deadline", when(call.deadline)
+
+
+def _decision_text(decision: CallDecision, call: Call, when: TimeFormat) -> str:
+    text = decision.verdict.replace("_", " ")
+    if decision.by:
+        text += f" by {decision.by}"
+    if decision.role:
+        text += f" as {decision.role}"
+    text += f", {when(decision.at)}"
+    if decision.reason:
+        text += f"; the reason: {decision.reason}"
+    if decision.quote not in (None, call.quote):
+        text += f"; the quote was: {decision.quote}"
+    if decision.arguments_after is not None:
+        before, after = map(as_json_text, (decision.arguments_before, decision.arguments_after))
+        text += f"; from {before} to {after}"
+    return text
+
+
+def broken_text_rules(attempt: Attempt) -> list[str]:
+    """Say which rules kept an attempt's text from the user."""
+    beside_calls = attempt.text_ruled.broken if attempt.text_ruled else []
+    in_answer = attempt.checked.broken_rules if attempt.checked else []
+    return [broken_rule_text(broken) for broken in [*beside_calls, *in_answer]]
+
+
+def plain_words(text: str) -> str:
+    """Return turnstate's own words without their escapes, for a place that renders no Markdown."""
+    return _ESCAPED.sub(r"\1", text)
+
+
+def message_text(message: Message) -> str:
+    is_own = message.role == "assistant" and OWN_WORDS in (message.id or "")
+    return plain_words(message.text) if is_own else message.text
+
+
+def reply_parts(outcome: Outcome[Any]) -> tuple[str, str]:
+    """Split the reply into the model's words and turnstate's own. Either may be empty."""
+    reply = outcome.reply or ""
+    told = next((x for x in reversed(outcome.journal) if isinstance(x, ToldUser)), None)
+    is_answered = told and told.question and outcome.state != "awaiting_confirmation"
+    if told is None or is_answered or not reply.endswith(told.text):
+        return reply, ""
+    return reply.removesuffix(told.text).rstrip(), plain_words(told.text)
+
+
+def later_words(outcome: Outcome[Any]) -> Iterator[tuple[str, str]]:
+    """Yield, each with a label, the user's later messages and what turnstate has told them."""
+    for record in outcome.journal:
+        if isinstance(record, ToldUser):
+            yield "asked" if record.question else "told", plain_words(record.text)
+        elif isinstance(record, MessageReceived):
+            yield "said yes" if record.answers else "and then", "\n\n".join(map(str, record.parts))
 
 
 def usage_text(usage: Usage | None) -> str:

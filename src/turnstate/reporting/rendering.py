@@ -44,7 +44,7 @@ def environment(*packages: str) -> jinja2.Environment:
     )
     templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
     templates.filters |= {"unmistakable": unmistakable, "isolated": isolated}
-    templates.globals |= {"wording": wording, "story": story, "choices": choices}
+    templates.globals |= {"wording": wording, "story": story, "choices": choices, "when": when}
     return templates
 
 

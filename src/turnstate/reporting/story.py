@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from turnstate.journal import records as r
 from turnstate.journal import view_changes as v
+from turnstate.journal.call_events import AWAITING_A_PERSON
 from turnstate.outcome import wording
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
@@ -22,7 +23,7 @@ from turnstate.run.state import Attempt, Run
 Tone = Literal["good", "waiting", "working", "bad", "plain"]
 
 _SHORTEST_FOLD = 4
-_WAITING = ("awaiting_approval", "awaiting_result", "awaiting_user", "unknown_effect", "unknown")
+_WAITING = (*AWAITING_A_PERSON, "awaiting_result", "awaiting_user", "unknown_effect", "unknown")
 _PLAIN = ("cancelled", "skipped", "repeated", "duplicate", "handed_over", "denied")
 _ATTEMPTS: dict[str, str] = {
     "unknown": "lost",
@@ -69,6 +70,16 @@ class UserMessage:
 
 
 @dataclass(frozen=True)
+class OwnWords:
+    """What turnstate itself has told or asked the user."""
+
+    kind = "own"
+    text: str
+    open_question: str | None
+    """The question's id, for as long as it waits for an answer."""
+
+
+@dataclass(frozen=True)
 class Note:
     kind = "note"
     text: str
@@ -84,6 +95,8 @@ class AttemptItem:
     tone: Tone
     problems: Sequence[str]
     """Why its answer was not accepted."""
+    broken_rules: Sequence[str]
+    """The rules that kept its text from the user."""
     reasoning: str
     shown_text: str
     """Its text, if that stands in the conversation for the user to read."""
@@ -102,12 +115,14 @@ class FoldedAttempts:
         return sum(len(attempt.turn.actions) for attempt in self.attempts)
 
 
-Item = UserMessage | Note | AttemptItem | FoldedAttempts
+Item = UserMessage | OwnWords | Note | AttemptItem | FoldedAttempts
 
 
 def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
     def is_routine(item: Item) -> bool:
-        return isinstance(item, AttemptItem) and bool(item.turn.actions) and not item.is_notable
+        if not isinstance(item, AttemptItem) or item.is_notable:
+            return False
+        return bool(item.turn.actions) and not any(call.decisions for call in item.turn.actions)
 
     for is_folded, group in groupby(_items(run_of(outcome)), is_routine):
         items = list(group)
@@ -126,6 +141,9 @@ def troubles_of(outcome: Outcome[Any], within: str = "") -> Iterator[tuple[str, 
             why = " ".join(attempt.problems) or error or "no ending was read"
             line = f"Attempt {attempt.number}: {why}"
             yield attempt_anchor(outcome, attempt.number), "bad", attempt.label, within + line
+        elif attempt.broken_rules:
+            line = f"{within}Attempt {attempt.number}: {' '.join(attempt.broken_rules)}"
+            yield attempt_anchor(outcome, attempt.number), "plain", "text withheld", line
         for call in attempt.turn.actions:
             if inner := outcome.inner_runs.get(call.id):
                 yield from troubles_of(inner, f"{within}{call.name} > ")
@@ -163,6 +181,9 @@ def _items(run: Run) -> Iterator[Item]:
                 yield Note("This run has no prompt. It carries on an earlier task.")
             case r.Started() | r.MessageReceived():
                 yield _user_message(record.parts)
+            case r.ToldUser():
+                open_question = record.question if record == run.question else None
+                yield OwnWords(wording.plain_words(record.text), open_question)
             case r.Requested():
                 yield _attempt_item(run, *next(attempts))
             case v.ModelChanged(to=model, left_out=left_out):
@@ -186,7 +207,11 @@ def _attempt_item(run: Run, number: int, attempt: Attempt) -> AttemptItem:
     turn, checked = turn_of(attempt), attempt.checked
     is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
     label, tone = _verdict(run, attempt, turn, is_sound)
-    is_unscreened = attempt.request.is_held_back and bool(turn.content.calls or not checked)
+    broken_rules = wording.broken_text_rules(attempt)
+    has_passed_rules = attempt.text_ruled is not None and not broken_rules
+    is_no_answer = bool(turn.content.calls or not checked)
+    is_unscreened = attempt.request.is_held_back and is_no_answer and not has_passed_rules
+    has_trouble = bool(broken_rules) or any(_has_trouble(run, call) for call in attempt.calls)
     stands = (is_sound or (attempt.is_kept and not checked)) and not is_unscreened
     text = turn.content.text if attempt.replacement is None else attempt.replacement
     return AttemptItem(
@@ -195,9 +220,10 @@ def _attempt_item(run: Run, number: int, attempt: Attempt) -> AttemptItem:
         label=label,
         tone=tone,
         problems=checked.problems if checked else (),
+        broken_rules=broken_rules,
         reasoning=reasoning_in(turn.content.items),
         shown_text=text if stands else "",
-        is_notable=tone == "bad" or any(_has_trouble(run, call) for call in attempt.calls),
+        is_notable=tone == "bad" or has_trouble,
     )
 
 

@@ -1,7 +1,6 @@
 """`turnstate chat`."""
 
 import itertools
-import shlex
 import sys
 import time
 import uuid
@@ -14,14 +13,21 @@ import typer
 from turnstate.choices import Decisions
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
-from turnstate.cli.display import next_commands, output_text, print_tracebacks, transcript_lines
+from turnstate.cli.display import (
+    next_commands,
+    print_reply,
+    print_tracebacks,
+    sender_options,
+    transcript_lines,
+)
 from turnstate.cli.inputs import given_in, labels_in, read_lines
 from turnstate.cli.launch import LaunchOptions, takes_launch_options
 from turnstate.cli.runner import Runner
-from turnstate.cli.streams import print_err, print_err_lines, print_out
+from turnstate.cli.streams import drop_typed_keys, print_err, print_err_lines
 from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.errors import ConversationBlocked, RunBusy, UsageError
-from turnstate.outcome.outcome import Outcome
+from turnstate.journal.records import ToldUser
+from turnstate.outcome.outcome import Outcome, run_of
 
 _RECALLED_MESSAGES = 20
 _POLL_SECONDS = 0.2
@@ -39,12 +45,15 @@ def chat(
 ) -> int:
     """Ctrl-C stops a turn, and Ctrl-D ends the chat. From a pipe, each line is a message."""
     name = f"chat-{uuid.uuid4().hex[:8]}" if conversation is None else conversation
-    options = {"labels": checked_labels(labels_in(labels)), "given": given_in(given)}
+    options: dict[str, Any] = {
+        "labels": checked_labels(labels_in(labels)),
+        "given": given_in(given),
+    }
     with closing(Runner(launch, store, conversation=conversation)) as runner:
         talk = _Chat(runner, checked_conversation_id(name), options)
         status = talk.at_terminal() if sys.stdin.isatty() else talk.from_pipe()
     if runner.agent.runs.find_sync(conversation=name, limit=1):
-        print_err(f"To come back: turnstate chat --conversation {shlex.quote(name)}{runner.where}")
+        print_err(f"To come back: turnstate chat {sender_options(name, **options)}{runner.where}")
     return status
 
 
@@ -52,13 +61,15 @@ class _Chat:
     def __init__(self, runner: Runner, name: str, options: Mapping[str, Any]) -> None:
         self._runner, self._name, self._options = runner, name, options
         self._left_waiting: list[str] = []
+        self._question: ToldUser | None = None
+        """The open question that the user has been shown."""
 
     def from_pipe(self) -> int:
         """Send each line, and stop at one that gets no reply, since the next may count on it."""
         for text in read_lines():
             if (outcome := self._send(text)).reply is None:
                 return exit_status.BY_STATE.get(outcome.state, exit_status.OTHER)
-        return 0
+        return exit_status.BY_STATE["awaiting_confirmation"] if self._question else 0
 
     def at_terminal(self) -> int:
         print_err(f"Conversation {self._name}. {_KEYS}")
@@ -85,10 +96,15 @@ class _Chat:
         print_err_lines("\n".join(transcript_lines(shown[-_RECALLED_MESSAGES:])))
 
     def _catch_up(self) -> bool:
-        """Finish earlier runs, and show their questions and answers. Return False if one waits."""
+        """Finish earlier runs, and show their questions and answers.
+
+        Return False if one waits for anything but the answer to a question that was shown before.
+        """
         for run_id in dict.fromkeys([*self._left_waiting, *self._unended_runs()]):
             if (outcome := self._resume_when_free(run_id)) is None:
                 return False
+            if self._question and run_of(outcome).question == self._question:
+                return True
             self._print_outcome(outcome)
             if outcome.waiting:
                 return False
@@ -126,10 +142,17 @@ class _Chat:
     def _print_outcome(self, outcome: Outcome[Any]) -> None:
         print_tracebacks(outcome)
         self._left_waiting = [outcome.run_id] if outcome.waiting else []
+        self._question = run_of(outcome).question
+        if self._question:
+            drop_typed_keys()
         if outcome.reply is not None:
-            print_out(output_text(outcome))
+            print_reply(outcome)
+        if self._question:
+            return
         if outcome.state == "awaiting_user":
             print_err("(The task is not done yet.)")
+        elif any(call.needs for call in outcome.waiting):
+            print_err("The call waits for someone in another role, who can decide so:")
         elif outcome.state == "awaiting_approval":
             print_err("The call waits. You are asked again before your next message. Or elsewhere:")
         elif not outcome.ok:

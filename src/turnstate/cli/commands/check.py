@@ -57,11 +57,19 @@ def check(
 def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
     spec, business = machine.spec, machine.spec.business
     parts = [f"{len(spec.states)} states, {len(spec.rows)} rows"] if spec.states else []
-    counts = {"fact": len(business.facts), "rule": len(business.rules)}
+    counts = {
+        "fact": len(business.facts),
+        "rule": len(business.rules),
+        "quote": len(business.quotes),
+    }
     parts += (counted(count, noun) for noun, count in counts.items() if count)
+    if business.given is not None:
+        parts.append(f"{counted(len(business.given['properties']), 'field')} of given")
     yield f"{source}: ok ({', '.join(parts) or 'lets alone'})"
     yield from (f"  {proved}" for proved in machine.proved)
-    if business.facts or business.lets or business.rules or any(row.when for row in spec.rows):
+    if confirmed := [tool for quote in business.quotes for tool in quote.tools]:
+        yield f"  The user must say yes to a quote before: {', '.join(confirmed)}."
+    if any(counts.values()) or business.lets or any(row.when for row in spec.rows):
         yield "  Every expression is valid, and uses only names that it can see."
 
 

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
-from typing import TypeVar
+from typing import Annotated, TypeVar
+
+from typer import Option
 
 from turnstate.cli import options as o
 from turnstate.cli.display import as_pairs
@@ -30,6 +32,9 @@ def runs(
     agent: o.OfAgent = None,
     labels: o.Labels = None,
     conversation: o.Conversation = None,
+    needs: Annotated[
+        str | None, Option(help="Only those that wait for this role.", metavar="ROLE")
+    ] = None,
     limit: o.Limit = 20,
     before: o.Before = None,
     store: o.Store = None,
@@ -41,6 +46,7 @@ def runs(
         agent=agent,
         labels=labels_in(labels),
         conversation=conversation,
+        needs=needs,
         limit=limit + 1 if limit else None,
         before=before,
     )
@@ -49,6 +55,7 @@ def runs(
         {
             "RUN": lambda run: run.run_id,
             "STATE": _state_of,
+            "NEEDS": lambda run: ", ".join(run.needs),
             "STARTED": lambda run: _as_minute(run.started_at),
             "MODEL": lambda run: run.model,
             "AGENT": lambda run: run.agent,

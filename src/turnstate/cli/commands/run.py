@@ -73,6 +73,10 @@ def resume(
         list[str] | None,
         Option(help="CALL=applied, CALL=applied:RESULT or CALL=not-applied.", metavar="CALL=WHAT"),
     ] = None,
+    by: Annotated[str | None, Option(help="Who decides, for the record.", metavar="NAME")] = None,
+    role: Annotated[
+        str | None, Option("--role", help="As what. `user` answers a confirmation.", metavar="ROLE")
+    ] = None,
     take_over: Annotated[
         bool, Option("--take-over", help="Even if an agent of another name began it.")
     ] = False,
@@ -85,6 +89,7 @@ def resume(
     decisions = parse_decisions(
         approve or [], deny or [], reason, settle=settle, result=result, error=error, edit=edit
     )
+    decisions.by, decisions.role = by, role
     with closing(Runner(launch, store, earlier_run=run_id)) as runner:
         outcome = runner.resume(run_id, decisions, take_over=take_over)
     return report_ending(outcome, as_json=as_json, where=runner.where)

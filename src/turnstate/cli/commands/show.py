@@ -5,13 +5,12 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Annotated, Any
 
 from typer import Argument
 
 from turnstate.cli import options as o
-from turnstate.cli.display import as_pairs, next_commands, output_text, transcript_lines
+from turnstate.cli.display import as_pairs, local_time, next_commands, output_text, transcript_lines
 from turnstate.cli.launch import LaunchOptions
 from turnstate.cli.stores import (
     existing_conversations,
@@ -23,7 +22,7 @@ from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
 from turnstate.outcome import wording
 from turnstate.outcome.conversation import Conversation
-from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.escaping import harmless
 
 _QUOTE = 400
@@ -88,11 +87,14 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield _row("known", outcome.explanation, None)
     yield from (_row("not known", unknown) for unknown in wording.unknowns(outcome))
     yield _row("prompt", outcome.prompt or "(none: it carries on an earlier task)")
-    yield from (_row("and then", text) for text in wording.steering_messages(outcome))
+    yield from (
+        _row(label, text, None if label == "asked" else _QUOTE)
+        for label, text in wording.later_words(outcome)
+    )
     if outcome.ok:
         yield _row("answer", output_text(outcome), None)
-    elif outcome.reply:
-        yield _row("reply", outcome.reply, None)
+    elif reply := output_text(outcome):
+        yield _row("reply", reply, None)
     yield _row("part of", f"conversation {outcome.conversation_id}")
     for name, state in outcome.task_states.items():
         yield _row(
@@ -103,9 +105,9 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     if outcome.handed_to:
         yield _row("handed to", outcome.handed_to)
     yield _row("model", outcome.model)
-    for verdict in (x for x in outcome.verdicts if x.verdict != "passed"):
+    for verdict in (x for x in outcome.verdicts if x.verdict != "passed" and not x.broken_rules):
         yield _row("hook", f"{verdict.hook}.{verdict.point} {verdict.verdict}. {verdict.reason}")
-    yield _row("started", f"{datetime.fromtimestamp(outcome.started_at):%Y-%m-%d %H:%M:%S}")
+    yield _row("started", local_time(outcome.started_at))
     yield _row("tokens", wording.usage_text(outcome.usage))
     if len(by_model := outcome.usage_by_model) > 1:
         yield from (_row("", f"{name}: {wording.usage_text(x)}") for name, x in by_model.items())
@@ -122,12 +124,14 @@ def _calls(outcome: Outcome[Any]) -> Iterator[str]:
         yield _row(str(call.ref), wording.call_text(call))
         detail = wording.as_json_text(call.result) if call.receipt else call.error
         yield _row("", f"{wording.call_fate(call)}{f': {detail}' if detail else ''}")
-        yield from (_row("", wording.broken_rule_text(x), None) for x in call.broken_rules)
+        for label, text in wording.call_facts(call, local_time):
+            yield _row("", f"{label}: {text}", None)
         yield from (_row("", f"read as meant: {words}", None) for words in call.undone)
 
 
 def _attempts(outcome: Outcome[Any]) -> Iterator[str]:
-    for number, turn in enumerate(outcome.turns, 1):
+    attempts = run_of(outcome).attempts
+    for number, (turn, attempt) in enumerate(zip(outcome.turns, attempts, strict=True), 1):
         notes = [turn.model] if turn.model != outcome.model else []
         notes += [f"request {turn.request_id}"] if turn.request_id else []
         notes += [f"{turn.seconds:.1f} s"] if turn.seconds is not None else []
@@ -136,6 +140,7 @@ def _attempts(outcome: Outcome[Any]) -> Iterator[str]:
         yield from (_row(name, fact) for name, fact in wording.four_facts(turn).items())
         if turn.content.text and not wording.is_answer(outcome, turn):
             yield _row("unconfirmed", turn.content.text)
+        yield from (_row("withheld", text, None) for text in wording.broken_text_rules(attempt))
     for turn in outcome.summaries:
         yield ""
         yield one_line(f"Summary by {turn.model}, {'used' if turn.in_history else 'not used'}")

@@ -9,8 +9,9 @@ from turnstate.agent import Agent
 from turnstate.choices import Decisions
 from turnstate.errors import TurnstateError, UsageError
 from turnstate.journal.records import Transition
+from turnstate.machine.spec import USER
 from turnstate.observe import events as v
-from turnstate.outcome.outcome import Outcome
+from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.support.logs import warn
 from turnstate.ui.detached import Events, Listener, start_detached
 
@@ -60,6 +61,7 @@ class Actions:
         run_id, text = form.get("run", ""), form.get("text", "").replace("\r\n", "\n")
         conversation = form.get("conversation", "")
         sender = await self._sender_in(conversation)
+        await self._require_seen(conversation, form.get("question"))
         events = self.agent.stream(
             text, run_id=run_id, conversation=conversation, detach=True, **sender
         )
@@ -72,7 +74,7 @@ class Actions:
             return
         # A stray Enter in the box must not turn the number 42 into a text.
         value = form.get("value", "").replace("\r\n", "\n").strip()
-        decisions = Decisions()
+        decisions = Decisions(by=form.get("by") or None, role=form.get("role") or None)
         if choice != "resume":
             decisions.add(choice, form.get("call", ""), value or None)
         conversation = (await self.agent.runs.get(run_id)).conversation_id
@@ -81,6 +83,13 @@ class Actions:
         await self._start(
             run_id, self.agent.resume_stream(run_id, deps=deps, detach=True, **vars(decisions))
         )
+
+    async def _require_seen(self, conversation: str, seen: str | None) -> None:
+        """Refuse a message that would answer a question which its page had not shown."""
+        for run in await self.agent.runs.find(conversation=conversation, needs=USER):
+            asked = run_of(await self.agent.runs.get(run.run_id)).question
+            if asked and asked.question != seen:
+                raise UsageError("You wrote this before the question was shown. Read that first.")
 
     async def _sender_in(self, conversation: str) -> dict[str, Any]:
         """Return a message's deps, labels and given. In a user's chat, they are that user's."""

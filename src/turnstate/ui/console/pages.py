@@ -27,6 +27,7 @@ from turnstate.reporting.replay import picture_of, replay_of
 from turnstate.run.machines import load_machine
 from turnstate.runs import Runs
 from turnstate.store.base import Store
+from turnstate.store.queries import checked_name
 from turnstate.store.summaries import Query, RunSummary, position_of
 from turnstate.ui.console.actions import Actions
 
@@ -62,14 +63,16 @@ class Pages:
             position = position_of(before) if before else None
         except ValueError:
             raise UsageError("That is no page of the inbox.") from None
-        found = await self._store.find(Query(limit=_PAGE_SIZE + 1, before=position, is_stuck=True))
+        needs = checked_name("role", request.query_params.get("needs", "").strip() or None)
+        query = Query(limit=_PAGE_SIZE + 1, before=position, is_stuck=True, needs=needs)
+        found = await self._store.find(query)
 
         async def content() -> Mapping[str, Any]:
             rows = []
             for summary in found[:_PAGE_SIZE]:
                 with suppress(UnknownRun):
                     rows.append((summary, await self._runs.get(summary.run_id)))
-            return {"rows": rows, "older": _older(request, found)}
+            return {"rows": rows, "older": _older(request, found), "needs": needs}
 
         return await self._live(request, "inbox", found, content)
 

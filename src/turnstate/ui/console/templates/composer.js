@@ -5,6 +5,8 @@ const outbox = byId("outbox");
 let isSending = false;
 
 const nextToSend = () => outbox.querySelector(".bubble:not(.refused)");
+// A message answers only the question that the page showed when it was written.
+const shownQuestion = () => live.querySelector("[data-question]")?.dataset.question ?? "";
 
 function showRefusal(message, refusal) {
   message.classList.toggle("refused", Boolean(refusal));
@@ -27,7 +29,8 @@ async function sendAll() {
   for (let message; (message = nextToSend()); ) {
     const conversation = composer.elements.conversation.value;
     const text = message.querySelector("pre").textContent;
-    const refusal = await post(composer.action, new URLSearchParams({ conversation, text, run: message.dataset.run }));
+    const { run, question } = message.dataset;
+    const refusal = await post(composer.action, new URLSearchParams({ conversation, text, run, question }));
     if (!refusal) {
       message.remove();
       continue;
@@ -47,6 +50,7 @@ function queueMessage() {
   const message = byId("outgoing").content.firstElementChild.cloneNode(true);
   // It keeps this id, so sending it again starts nothing twice.
   message.dataset.run = `run-${crypto.randomUUID().slice(0, 13)}`;
+  message.dataset.question = shownQuestion();
   message.querySelector("pre").textContent = box.value;
   box.value = "";
   outbox.append(message);
@@ -69,6 +73,7 @@ if (composer) {
     ignorePointerAWhile(live); // The page gets shorter, and so its choices move.
     if (target.matches(".discard")) message.remove();
     if (!target.matches(".again")) return;
+    message.dataset.question = shownQuestion();
     showRefusal(message, "");
     sendAll();
   });

@@ -8,6 +8,7 @@ const ISOLATES = /[\u2068\u2069]/g;
 const typed = new Map();
 const refusals = new Map();
 const stillTimers = new Map();
+const decider = byId("decider");
 let choicesUnderWay = 0;
 let layout;
 
@@ -105,7 +106,7 @@ function isConfirmed(form) {
   byId("question").textContent = `${label}: are you sure?`;
   dialog.querySelector(".subject").replaceChildren(...subjectOf(form));
   dialog.querySelector(".warning").textContent = form.dataset.warning;
-  dialog.querySelector("[value=yes]").textContent = `Yes, ${label.toLowerCase()}`;
+  dialog.querySelector("[value=yes]").textContent = `Yes, ${label[0].toLowerCase()}${label.slice(1)}`;
   dialog.returnValue = "";
   ignorePointerAWhile(dialog);
   dialog.showModal();
@@ -118,6 +119,7 @@ function isConfirmed(form) {
 async function take(form) {
   const fields = new URLSearchParams(new FormData(form));
   if (boxOf(form)) fields.set("value", unmarked(boxOf(form).value));
+  fields.set("by", decider.value.trim());
   if (form.dataset.warning && !(await isConfirmed(form))) return "";
   choicesUnderWay++;
   showChoices();
@@ -136,6 +138,11 @@ async function choose(form) {
   // Someone else may have decided meanwhile, and the form is gone by now.
   if (refusal && !byId(form.id)) alert(refusal);
   else if (refusal) byId(form.id).querySelector(".problem").scrollIntoView({ block: "nearest" });
+}
+
+if (decider) {
+  decider.addEventListener("input", () => localStorage.setItem("decider", decider.value));
+  decider.value = localStorage.getItem("decider") ?? "";
 }
 
 if (live) {
