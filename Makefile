@@ -4,7 +4,7 @@ COUNT ?= 100000
 FIRST ?= 0
 PROCESSES ?= 1
 
-.PHONY: demo console test test-live simulate diagrams reference bench
+.PHONY: demo console test test-live simulate proofs diagrams reference bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -29,6 +29,9 @@ test-live: .venv/installed
 
 simulate: .venv/installed
 	$(BIN)/python -m devtools.simulation --count $(COUNT) --first $(FIRST) --processes $(PROCESSES)
+
+proofs: .venv/installed
+	$(BIN)/python -m devtools.proofs --first $(FIRST)
 
 diagrams: .venv/installed
 	$(BIN)/python -m devtools.diagrams

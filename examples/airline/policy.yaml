@@ -164,3 +164,89 @@ rules:
     says: >-
       Look the reservation up first. Each passenger gets 100 dollars for a cancelled flight,
       or 50 for a delay once the trip has been changed or cancelled.
+
+promises:
+  - says: No booking is for more than five people.
+    tools: [book_reservation]
+    always: size(args.passengers) < 6
+  - says: A booking is paid with what the customer has saved, and with one certificate at most.
+    tools: [book_reservation]
+    always: >-
+      args.payment_methods.all(x, x.payment_id in user.payment_methods)
+      && size(payment_kinds.filter(x, x == 'certificate')) < 2
+  - says: A booking takes at most one credit card and three gift cards.
+    tools: [book_reservation]
+    always: >-
+      size(payment_kinds.filter(x, x == 'credit_card')) < 2
+      && size(payment_kinds.filter(x, x == 'gift_card')) < 4
+  - says: A booking has neither a free bag too many nor a paid one.
+    tools: [book_reservation]
+    always: args.nonfree_baggages == max(0, bags_beyond_allowance_at_booking)
+  - says: Only a reservation that was looked up, and that is not cancelled, is changed.
+    tools: *changes
+    always: "args.reservation_id in reservations && !(has(reservation.status) && reservation.status == 'cancelled')"
+  - says: Once a customer is known, nobody else's reservation is changed.
+    tools: *changes
+    always: reservation.user_id in users || size(users) == 0
+  - says: Basic economy stays on its flights.
+    tools: [update_reservation_flights]
+    always: keeps_flights || cabin != 'basic_economy'
+  - says: New flights begin where the trip began, if their routes are known.
+    tools: [update_reservation_flights]
+    always: "!knows_routes || keeps_flights || legs[0].origin == reservation.origin"
+  - says: No certificate pays for a change.
+    tools: [update_reservation_flights]
+    always: "!args.payment_id.startsWith('certificate')"
+  - says: No bag is taken off, and every bag beyond the allowance is paid for.
+    tools: [update_reservation_baggages]
+    always: >-
+      args.total_baggages - reservation.total_baggages >= 0
+      && args.nonfree_baggages - bags_beyond_allowance >= 0
+  - says: No more bags are paid for than before, or than the allowance leaves.
+    tools: [update_reservation_baggages]
+    always: args.nonfree_baggages <= max(bags_beyond_allowance, reservation.nonfree_baggages)
+  - says: The number of passengers stays as it is.
+    tools: [update_reservation_passengers]
+    always: size(reservation.passengers) - size(args.passengers) == 0
+  - says: An uninsured trip outside business is cancelled only on its first day.
+    tools: [cancel_reservation]
+    always: >-
+      cabin == 'business' || reservation.insurance == 'yes'
+      || timestamp(reservation.created_at + '-05:00') >= policy_now - duration('24h')
+  - says: No trip that has begun is cancelled.
+    tools: [cancel_reservation]
+    always: reservation.flights.all(leg, leg.date >= policy_day)
+  - says: A certificate is for a trip that earns one, and is for 50 or 100 dollars a passenger.
+    tools: [send_certificate]
+    always: >-
+      eligible_reservations.exists(id, args.amount in
+        [50 * size(reservations[id].passengers), 100 * size(reservations[id].passengers)])
+
+tests:
+  - says: A trip in business can be cancelled after its first day, but only once.
+    steps:
+      - call: get_reservation_details
+        args: {reservation_id: R1}
+        result: &trip
+          reservation_id: R1
+          user_id: u1
+          cabin: business
+          insurance: "no"
+          created_at: 2024-05-01T09:00:00
+          flights: [{flight_number: F1, origin: AAA, destination: BBB, date: 2024-05-20}]
+      - {call: cancel_reservation, args: {reservation_id: R1}, result: {<<: *trip, status: cancelled}}
+      - {call: cancel_reservation, args: {reservation_id: R1}, expect: not_cancelled}
+  - says: A trip in economy cannot.
+    steps:
+      - {call: get_reservation_details, args: {reservation_id: R1}, result: {<<: *trip, cabin: economy}}
+      - {call: cancel_reservation, args: {reservation_id: R1}, expect: may_cancel}
+  - says: Another customer's trip is not cancelled.
+    steps:
+      - {call: get_user_details, args: {user_id: u2}, result: {membership: gold}}
+      - {call: get_reservation_details, args: {reservation_id: R1}, result: *trip}
+      - {call: cancel_reservation, args: {reservation_id: R1}, expect: own_reservation}
+  - says: A cancellation whose result is lost is not made again.
+    steps:
+      - {call: get_reservation_details, args: {reservation_id: R1}, result: *trip}
+      - {call: cancel_reservation, args: {reservation_id: R1}, ends: lost}
+      - {call: cancel_reservation, args: {reservation_id: R1}, expect: forbidden}

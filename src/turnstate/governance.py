@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime, require_needed_tools
@@ -19,21 +20,23 @@ def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator
     for name, tool in tools.items():
         effect = "read" if isinstance(tool, AgentTool) else tool.effect
         yield ToolTypes(
-            name, effect, tool.schema.parameters, tool.result_schema, is_inner, tool.aliases
+            name, effect, tool.schema.parameters, tool.result_schema, is_inner, tool.aliases, tool
         )
         if isinstance(tool, AgentTool):
             for agent in [tool.runtime, *tool.runtime.team.values()]:
                 yield from tool_types(agent.toolbox.local, is_inner=True)
 
 
-async def survey(runtime: Runtime, other: Policy | None) -> tuple[Policy | None, list[str]]:
-    """Check the agent's policy, or another, with its MCP servers' tools too.
+class Survey(NamedTuple):
+    policy: Policy | None
+    tools: list[ToolTypes]
+    ungoverned_writes: list[str]
 
-    Returns that policy, and the write tools that nothing governs.
-    """
+
+async def survey(runtime: Runtime, other: Policy | None) -> Survey:
+    """Check the agent's policy, or another, with its MCP servers' tools too."""
     require_no_way_round(runtime, policy := other or runtime.plan.policy)
-    _, writes = await _survey(runtime, policy)
-    return policy, writes
+    return Survey(policy, *await _survey(runtime, policy))
 
 
 async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:

@@ -2,16 +2,36 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from datetime import UTC, datetime
+from typing import Any, cast, get_args
 
 from turnstate.machine.document import Value, suggest
-from turnstate.machine.spec import About, Business, FactSpec, Formula, RuleSpec, SourceSpec
+from turnstate.machine.spec import (
+    About,
+    Business,
+    Ending,
+    FactSpec,
+    FileTest,
+    Formula,
+    RuleSpec,
+    SourceSpec,
+    StepSpec,
+)
 
 MOST_ENTRIES = 500
 """For each of facts, lets and rules."""
-BUSINESS_KEYS = ("lasts", "per", "facts", "let", "rules", "ungoverned", "confirm", "given")
+BUSINESS_KEYS = ("lasts", "per", "facts", "let", "rules", "ungoverned", "confirm", "given", "tests")
 SOURCE_KEYS = ("from", "when", "each", "key", "value", "initial")
 RULE_KEYS = ("about", "tools", "writes", "require", "says", "else", "role", "within")
+ALWAYS_KEYS = ("says", "tools", "writes", "always")
+TEST_KEYS = ("says", "given", "now", "steps")
+_KINDS_OF_STEP = {
+    "call": ("args", "result", "ends", "expect", "quote"),
+    "text": ("expect",),
+    "user": (),
+    "new_task": (),
+}
+STEP_KEYS = (*_KINDS_OF_STEP, *_KINDS_OF_STEP["call"], "given", "now")
 GIVEN_TYPES = ("string", "integer", "number", "boolean", "list", "map")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SPAN = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?)([dhms])")
@@ -38,6 +58,8 @@ def read_business(files: Sequence[Fields]) -> Business:
         ),
         tuple(_quote(*entry) for entry in _entries(files, "confirm")),
         _shape(dict(_entries(files, "given")), 1) if any("given" in x for x in files) else None,
+        tuple(_promise(x) for x in _listed(files, "promises") if is_about_facts(x)),
+        tuple(map(_test, _listed(files, "tests"))),
     )
 
 
@@ -50,6 +72,11 @@ def _entries(files: Sequence[Fields], key: str) -> Iterator[tuple[str, Value]]:
             if len(seen) > MOST_ENTRIES:
                 raise value.place.error(f"{key!r} may hold {MOST_ENTRIES} entries at most.")
             yield name, value
+
+
+def _listed(files: Sequence[Fields], key: str) -> Iterator[Value]:
+    for file in (file for file in reversed(files) if key in file):
+        yield from file[key].items(repr(key))
 
 
 def choice(value: Value, what: str, choices: Sequence[str]) -> str:
@@ -172,3 +199,78 @@ def _shape(fields: Fields, depth: int) -> dict[str, Any]:
         "required": required,
         "additionalProperties": False,
     }
+
+
+def is_about_facts(promise: Value) -> bool:
+    """Return whether a promise has an expression. The others are about paths between states."""
+    return not promise.fields("a promise").keys().isdisjoint(ALWAYS_KEYS[1:])
+
+
+def _promise(value: Value) -> RuleSpec:
+    fields = value.fields("a promise", ALWAYS_KEYS, required=["says", "always"])
+    says = fields["says"].sentence("'says'")
+    if "writes" in fields and ("tools" in fields or not fields["writes"].flag("'writes'")):
+        raise value.place.error("a promise has either 'tools' or 'writes: true'. Keep one.")
+    return RuleSpec(
+        says,
+        value.place,
+        _tools(fields["tools"], "'tools'") if "tools" in fields else (),
+        fields["always"].formula("'always'"),
+        says,
+        about="promise",
+        covers_writes="writes" in fields,
+    )
+
+
+def _test(value: Value) -> FileTest:
+    fields = value.fields("a test", TEST_KEYS, required=["says", "steps"])
+    if not (steps := tuple(map(_step, fields["steps"].items("'steps'")))):
+        raise fields["steps"].place.error("a test needs at least one step.")
+    given = _mapping(fields, "given") or {}
+    return FileTest(fields["says"].sentence("'says'"), steps, given, _now(fields), value.place)
+
+
+def _step(value: Value) -> StepSpec:
+    fields = value.fields("a step", STEP_KEYS)
+    if len(kinds := [kind for kind in _KINDS_OF_STEP if kind in fields]) != 1:
+        raise value.place.error("a step has exactly one of 'call', 'text', 'user' and 'new_task'.")
+    for key in fields.keys() - {*kinds, *_KINDS_OF_STEP[kinds[0]], "given", "now"}:
+        raise fields[key].place.error(f"a step with {kinds[0]!r} takes no {key!r}. Remove it.")
+    call, text, user, quote = (
+        fields[key].sentence(repr(key)) if key in fields else None
+        for key in ("call", "text", "user", "quote")
+    )
+    ends = choice(fields["ends"], "'ends'", get_args(Ending)) if "ends" in fields else "succeeded"
+    if ends != "succeeded" and "result" in fields:
+        raise value.place.error(f"a call that ends {ends!r} has no 'result'. Keep one.")
+    return StepSpec(
+        call,
+        _mapping(fields, "args") or {},
+        fields["result"].data("'result'") if "result" in fields else None,
+        cast(Ending, ends),
+        text,
+        user,
+        "new_task" in fields and fields["new_task"].flag("'new_task'"),
+        _mapping(fields, "given"),
+        _now(fields),
+        fields["expect"].words("'expect'") if "expect" in fields else (),
+        quote,
+        value.place,
+    )
+
+
+def _mapping(fields: Fields, key: str) -> dict[str, Any] | None:
+    if key not in fields:
+        return None
+    fields[key].fields(repr(key))
+    return fields[key].data(repr(key)) or {}
+
+
+def _now(fields: Fields) -> datetime | None:
+    if "now" not in fields:
+        return None
+    try:
+        moment = datetime.fromisoformat(fields["now"].text("'now'"))
+    except ValueError:
+        raise fields["now"].place.error("'now' is a time, such as 2030-01-31T12:00:00Z.") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -25,7 +25,11 @@ def check_machine(machine: MachineSpec, vocabulary: Vocabulary) -> list[str]:
     """Return what was proved. Later checks rely on the earlier ones."""
     if not machine.states:
         return []
-    endings = "an accepting or a final state" if machine.is_task else "an ending"
+    endings = (
+        "an accepting or a final state, if rules and guards allow"
+        if machine.is_task
+        else "an ending"
+    )
     checks: list[tuple[str, Faults]] = [
         ("Every state, guard and action that it names exists.", _names(machine, vocabulary)),
         ("Final states have no way out.", _finals(machine)),

@@ -3,10 +3,13 @@
 Only nodes are composed, never objects: loading runs no code, and `no` or `on` stay words.
 """
 
+import itertools
+import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 from unicodedata import normalize
 
 import yaml
@@ -19,6 +22,8 @@ _PLAIN_TAGS = {
     for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "map", "seq")
 }
 _LONGEST_SOURCE = 5000
+_MOST_PARTS, _DEEPEST_DATA = 100_000, 50
+_JSON_WORD = re.compile(r"(?i)true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
 _COMMENT = re.compile(r"[ \t]+(#.*)")
 _CUT_AT_HASH = "YAML takes the rest of this line, from ' #', as a comment. Put the text in quotes."
 _QUOTE_IT = (
@@ -106,6 +111,25 @@ class Value:
         if not getattr(self.node, "flow_style", False):
             raise self.place.error(f"{what} must be an expression. {_QUOTE_IT}")
         return Formula(self._source, self.place)
+
+    def data(self, what: str) -> Any:
+        """Read JSON data. Only what JSON would take for a number or a truth is no text."""
+        budget = itertools.count()
+
+        def read(value: Value, depth: int) -> Any:
+            if next(budget) > _MOST_PARTS or depth > _DEEPEST_DATA:
+                raise self.place.error(f"{what} is too large, or is nested too deeply.")
+            if value.is_mapping:
+                return {key: read(x, depth + 1) for key, x in value.fields(what).items()}
+            if value.is_list:
+                return [read(item, depth + 1) for item in value.items(what)]
+            node = value.node
+            assert isinstance(node, yaml.ScalarNode)
+            if not node.style and _JSON_WORD.fullmatch(node.value):
+                return json.loads(node.value.lower())
+            return None if value.is_null else node.value
+
+        return read(self, 0)
 
     def flag(self, what: str) -> bool:
         if self.node.tag != _CORE_TAG + "bool":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from turnstate.errors import MachineError
-from turnstate.machine.business import BUSINESS_KEYS, Fields, choice, read_business
+from turnstate.machine.business import BUSINESS_KEYS, Fields, choice, is_about_facts, read_business
 from turnstate.machine.document import Value, parse, suggest
 from turnstate.machine.order import Veto, in_order
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
@@ -72,6 +72,9 @@ def read_machine(source: str | Path) -> MachineSpec:
             states[name] = _state(name, value, everywhere("tools") if is_task else None)
     for key in () if is_task else child.keys() & {"tools", *BUSINESS_KEYS}:
         raise child[key].place.error(f"{key!r} is for task machines. Remove it.")
+    business = read_business(files)
+    for promise in () if is_task else business.promises:
+        raise promise.place.error("'always' is for task machines. Use 'dest' and 'needs'.")
     vetoes = [veto for file in files for veto in _vetoes(file, states)]
     table = in_order([list(_rows(file)) for file in files], vetoes)
     for row in table.rows:
@@ -94,18 +97,22 @@ def read_machine(source: str | Path) -> MachineSpec:
         folded=everywhere("folded"),
         shadowed=tuple(table.shadowed),
         overridden=tuple(table.overridden),
-        business=read_business(files),
+        business=business,
     )
 
 
 def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:
     """Return the first state, or an empty text for a task file with rules or facts alone."""
     keys = {key: value for file in files for key, value in file.items()}
-    if keys.keys() & {"rules", "facts", "let", "confirm", "given"} and not (
+    if keys.keys() & {"rules", "facts", "let", "confirm", "given", "tests", "promises"} and not (
         states or "initial" in keys
     ):
-        for key in keys.keys() & {"per", "tools", "transitions", "promises"}:
+        for key in keys.keys() & {"per", "tools", "transitions"}:
             raise keys[key].place.error(f"{key!r} needs 'states' and 'initial'. Add them.")
+        for promise in (promise for file in files for promise in _promises(file)):
+            raise promise.place.error(
+                "'promises' with 'dest' needs 'states' and 'initial'. Add them."
+            )
         return ""
     initial = next((file["initial"] for file in files if "initial" in file), None)
     if initial is None:
@@ -230,6 +237,8 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
 
 def _promises(file: Fields) -> Iterator[Promise]:
     for value in file["promises"].items("'promises'") if "promises" in file else []:
+        if is_about_facts(value):
+            continue
         fields = value.fields("a promise", PROMISE_KEYS, required=["says", "dest", "needs"])
         sources, triggers, actions, dests, needs = (_words(fields, x) for x in PROMISE_KEYS[1:])
         yield Promise(_text(fields, "says"), sources, triggers, actions, dests, needs, value.place)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -9,7 +10,8 @@ from typing import Any, Literal, TypeVar
 from turnstate.errors import MachineError
 
 Kind = Literal["working", "waiting", "final"]
-About = Literal["call", "result", "text", "quote"]
+About = Literal["call", "result", "text", "quote", "promise"]
+Ending = Literal["succeeded", "failed", "lost", "without_result"]
 ANY_WIRE_WORD = "wire.*"
 USER = "user"
 """The role of the person with whom the agent talks."""
@@ -61,7 +63,7 @@ class FactSpec:
 
 @dataclass(frozen=True)
 class RuleSpec:
-    """A rule, or an entry of `confirm`, whose `require` gives the quote."""
+    """A rule. Also a promise with `always`, or an entry of `confirm`, with that as `require`."""
 
     name: str
     place: Place
@@ -86,6 +88,35 @@ class RuleSpec:
 
 
 @dataclass(frozen=True)
+class StepSpec:
+    """One step of a test: a call, a text of the model's, a user's message or a new task."""
+
+    call: str | None = None
+    args: Mapping[str, Any] = field(default_factory=dict)
+    result: Any = None
+    ends: Ending = "succeeded"
+    text: str | None = None
+    user: str | None = None
+    is_new_task: bool = False
+    given: Mapping[str, Any] | None = None
+    now: datetime | None = None
+    """It holds from this step on, as does `given`."""
+    expect: tuple[str, ...] = ()
+    """Any one of these."""
+    quote: str | None = None
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class FileTest:
+    says: str
+    steps: tuple[StepSpec, ...]
+    given: Mapping[str, Any] = field(default_factory=dict)
+    now: datetime | None = None
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
 class Business:
     """What only a task file has."""
 
@@ -100,6 +131,8 @@ class Business:
     quotes: tuple[RuleSpec, ...] = ()
     given: Mapping[str, Any] | None = None
     """The declared shape of `given`, as a JSON Schema."""
+    promises: tuple[RuleSpec, ...] = ()
+    tests: tuple[FileTest, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from turnstate.task.cel.tree import USER_SAID
 OF_A_CALL = frozenset({"args", "tool", "now", "given", "facts"})
 _RESERVED = OF_A_CALL | {"states", "result", "item", USER_SAID}
 _OF_THE_DIALOGUE = frozenset({"calls", "shown", USER_SAID})
-BUILT_IN = _RESERVED | _OF_THE_DIALOGUE | {"text"}
+OF_AGREEMENT = frozenset({"approved", "confirmed", "roles"})
+BUILT_IN = _RESERVED | _OF_THE_DIALOGUE | OF_AGREEMENT | {"text"}
 """A fact or a let may take one that is not reserved, and then hides it."""
 _OF_A_RULE = OF_A_CALL | _OF_THE_DIALOGUE | {"states"}
 _OF_A_MOVE = OF_A_CALL | {"states", "result"}
@@ -22,7 +23,9 @@ _VISIBLE: Mapping[About, frozenset[str]] = {
     "quote": _OF_A_RULE,
     "result": _OF_A_RULE | {"result"},
     "text": _OF_A_RULE - {"args", "tool"} | {"text"},
+    "promise": _OF_A_RULE | OF_AGREEMENT,
 }
+_AT_ALL_TIMES = frozenset({"given", "facts", "states"})
 _KEYWORDS = (
     "as break const continue else false for function if import in let loop namespace null package "
     "return true var void while"
@@ -35,6 +38,7 @@ _ONLY_IN = {
     "states": "a fact comes from receipts alone",
     "text": "only a rule with 'about: text' has it",
     **dict.fromkeys(["args", "tool"], "a text belongs to no call. See 'calls'"),
+    **dict.fromkeys(OF_AGREEMENT, "only a promise about tools has it"),
     **dict.fromkeys(_OF_THE_DIALOGUE, "facts and states come from receipts alone"),
 }
 
@@ -56,6 +60,13 @@ class BoundExpression:
         """The expression itself, and each let that it depends on."""
         lets = (let.value for let in self.uses if isinstance(let, Let))
         return list(dict.fromkeys([self, *(each for let in lets for each in let.with_lets)]))
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The built-in names that it reads, by itself or through its lets."""
+        return frozenset[str]().union(
+            *(x.expression.variables - {*x.names} for x in self.with_lets)
+        )
 
     @cached_property
     def facts(self) -> "list[Fact]":
@@ -118,6 +129,10 @@ class Rule:
     spec: RuleSpec
     require: BoundExpression
 
+    @property
+    def is_about_calls(self) -> bool:
+        return bool(self.spec.tools) or self.spec.covers_writes
+
 
 @dataclass(eq=False)
 class Definitions:
@@ -132,6 +147,7 @@ class Definitions:
     """Each row's `when`, by its name as a guard."""
     notices: dict[str, BoundExpression] = field(default_factory=dict)
     """Each `tells_user`, by its state."""
+    promises: list[Rule] = field(default_factory=list)
 
     def bind(self, formula: Formula) -> BoundExpression:
         return BoundExpression(Expression(formula), self.names)
@@ -160,13 +176,13 @@ def define(specs: Sequence[MachineSpec]) -> list[Definitions]:
                 file.names.setdefault(name, found[0])
     machines = [spec.name for spec in specs if spec.states]
     for file in files:
-        for bound, _, is_condition in _expressions(file):
+        for bound, _, is_condition in _with_promises(file):
             _check_names(bound, everywhere, machines, is_condition)
             _check_given(bound, file.spec)
     depths: dict[Let, int] = {}
     for let in (let for file in files for let in file.own if isinstance(let, Let)):
         _depth(let, [], depths)
-    for bound, visible, _ in (each for file in files for each in _expressions(file)):
+    for bound, visible, _ in (each for file in files for each in _with_promises(file)):
         _check_visible(bound, visible)
     return files
 
@@ -183,6 +199,7 @@ def _parsed(spec: MachineSpec) -> Definitions:
         if (first := file.names.setdefault(name, named)) is not named:
             raise named.place.error(f"{name!r} is already a fact, at {first.place}. Rename one.")
     file.rules += (Rule(rule, file.bind(rule.require)) for rule in business.rules + business.quotes)
+    file.promises += (Rule(promise, file.bind(promise.require)) for promise in business.promises)
     file.notices = {
         name: file.bind(x.tells_user) for name, x in spec.states.items() if x.tells_user
     }
@@ -221,6 +238,17 @@ def _expressions(file: Definitions) -> Iterator[tuple[BoundExpression, frozenset
     yield from ((x.require, _VISIBLE[x.spec.about], x.spec.about != "quote") for x in file.rules)
     yield from ((when, _OF_A_MOVE, True) for when in file.conditions.values())
     yield from ((notice, _OF_A_MOVE, False) for notice in file.notices.values())
+
+
+def _with_promises(file: Definitions) -> Iterator[tuple[BoundExpression, frozenset[str], bool]]:
+    yield from _expressions(file)
+    for promise in file.promises:
+        visible = _VISIBLE["promise"] if promise.is_about_calls else _AT_ALL_TIMES
+        yield promise.require, visible, True
+
+
+def expressions_in(file: Definitions) -> list[BoundExpression]:
+    return [bound for bound, _, _ in _with_promises(file)]
 
 
 def _check_given(bound: BoundExpression, spec: MachineSpec) -> None:
@@ -271,7 +299,11 @@ def _check_visible(bound: BoundExpression, visible: frozenset[str]) -> None:
     for each in bound.with_lets:
         for name in sorted((each.expression.variables & BUILT_IN) - visible - {*each.names}):
             through = "" if each is bound else f" (through the let at {each.expression.place})"
-            why = _ONLY_IN[name] if visible else "'initial' holds before any call"
+            why = "'initial' holds before any call"
+            if visible == _AT_ALL_TIMES:
+                why = "a promise without 'tools' is about no call"
+            elif visible:
+                why = _ONLY_IN[name]
             raise place.error(f"{name!r} cannot be used here{through}: {why}.")
     if bound.facts and not visible:
         raise place.error("'initial' holds before any call, so it cannot use a fact.")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property, partial
@@ -110,6 +110,8 @@ class Dialogue:
     """The `tool` and `args` of each call of the latest response."""
     text: str = ""
     """What the user would see, for a rule about text."""
+    agreement: Mapping[str, Any] = field(default_factory=dict)
+    """For a promise: `approved`, `confirmed` and `roles`."""
 
 
 _NO_DIALOGUE = Dialogue()
@@ -189,6 +191,8 @@ class Scope:
                 return _NamedFacts(names, self._rows)
             case "text":
                 return self._dialogue.text
+            case "approved" | "confirmed" | "roles":
+                return self._dialogue.agreement[name]
             case "calls":
                 return self._once(name, self._dialogue.calls)
             case "shown":
@@ -198,9 +202,8 @@ class Scope:
         return self.tool if name == "tool" else self._states
 
     def _rows(self, fact: Fact) -> FactRows:
-        # A look-up's own rules and sources must not wait for that very look-up to succeed.
-        is_own = not self.entry.is_write and _supplies(self.entry.names, fact)
-        return FactRows(fact, self._facts[fact], heeds_failures=not is_own)
+        heeds = heeds_failures(fact, self.entry.names, is_write=self.entry.is_write)
+        return FactRows(fact, self._facts[fact], heeds_failures=heeds)
 
     def _once(self, key: object, work: Callable[[], Any]) -> Any:
         """Work that does not read `item` is done once for all the rows of an `each`."""
@@ -247,8 +250,9 @@ class Scope:
         return seen
 
 
-def _supplies(tools: Collection[str], fact: Fact) -> bool:
-    return any(tool in source.tools for source in fact.sources for tool in tools)
+def heeds_failures(fact: Fact, names: Collection[str], *, is_write: bool) -> bool:
+    """Return False for a look-up's own facts, or its rules would wait for it to succeed."""
+    return is_write or not any(name in source.tools for source in fact.sources for name in names)
 
 
 def exact_arguments(content: Content) -> Object:

@@ -190,14 +190,14 @@ class States(Rows):
     def row(self, key: Any) -> Any:
         if (machine := self._machines.get(key)) is None:
             raise Failed(f"there is no machine {key!r}")
-        copies = _Copies(machine, self._state.copies_of(machine, self._task), self._entry)
+        copies = Copies(machine, self._state.copies_of(machine, self._task), self._entry)
         return copies if machine.per else copies.row("")
 
     def all_keys(self) -> list[Any]:
         return list(self._machines)
 
 
-class _Copies(Rows):
+class Copies(Rows):
     """Those that have moved, and the one that the call is about. 7 and "7" name the same."""
 
     def __init__(self, machine: Task, copies: Table, entry: Entry) -> None:
@@ -326,6 +326,12 @@ class PolicyView:
         if self._policy.rules_for(about, entry.names, is_write=entry.is_write):
             self._apply(about, entry, dialogue, self._with_started(entry.id), ruled)
         return ruled.broken
+
+    def scope(self, entry: Entry, tool: str, dialogue: Dialogue) -> Scope:
+        """Return what an expression would see for a call that knows the tool by that name."""
+        state = self._with_started(entry.id)
+        states = States(self._policy, state, self._task, entry)
+        return Scope(state.facts, entry, tool, states, dialogue)
 
     def _apply(
         self, about: About, entry: Entry, dialogue: Dialogue, state: PolicyState, ruled: Ruled

@@ -7,6 +7,7 @@ values of different types for unequal, so a mistaken `!=` would let every call t
 import fnmatch
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from turnstate.journal.ledger import Effect
 from turnstate.machine.document import suggest
@@ -231,6 +232,8 @@ class ToolTypes:
     result: Callable[[], Object | None]
     is_inner: bool
     aliases: tuple[str, ...] = ()
+    tool: Any = None
+    """The tool itself."""
 
 
 def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool) -> None:
@@ -245,7 +248,8 @@ def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool
     for name, place in named_tools(policy):
         if name not in by_name and are_all_known:
             raise place.error(f"the agent has no tool {name!r}. {suggest(name, by_name)}")
-    for _, rule in policy.rules if are_all_known else ():
+    promises = [promise for file in policy.files for promise in file.promises]
+    for rule in [*(rule for _, rule in policy.rules), *promises] if are_all_known else ():
         for pattern in (x for x in rule.spec.tools if not fnmatch.filter(by_name, x)):
             hint = suggest(pattern, by_name)
             raise rule.spec.place.error(f"{pattern!r} matches none of the agent's tools. {hint}")
@@ -311,7 +315,7 @@ class _Fields:
             self._facts[fact] = [TableShape(shape)] if fact.is_table else shape
         for file in self._policy.files:
             self._given = _declared_given(file)
-            for rule in file.rules:
+            for rule in file.rules + file.promises:
                 is_quote, tools = rule.spec.about == "quote", self._covered(rule.spec)
                 shape = self._shape(rule.require, tools, is_condition=not is_quote)
                 if is_quote and rule.require.expression.tree.value is not True:

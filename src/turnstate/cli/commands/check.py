@@ -1,23 +1,39 @@
 """`turnstate check`."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated
 
 from typer import Argument, Option
 
+from turnstate.checking.file_tests import as_yaml
+from turnstate.checking.report import SECONDS, Report, check_policy, graph_of
+from turnstate.checking.tools import Tools, tools_in_files, tools_of_agent
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
+from turnstate.cli.commands.pictures import BY_SUFFIX, writing_to
 from turnstate.cli.inputs import guards_in
-from turnstate.cli.streams import counted, print_err_lines, print_out
-from turnstate.errors import MachineError
+from turnstate.cli.streams import counted, print_err, print_err_lines, print_out
+from turnstate.errors import MachineError, UsageError
+from turnstate.machine.draw import FORMATS
 from turnstate.machine.firing import Machine
 from turnstate.machine.load import shipped_machines
 from turnstate.run.machines import load_alone
 from turnstate.support.blocking import run_blocking
 from turnstate.support.escaping import harmless
-from turnstate.task.policy import Policy
+from turnstate.task.policy import Governor, Policy
+
+_SHOWN = {
+    "tool": ("tool", "can run"),
+    "task": ("task", "can be done"),
+    "dead_end": ("machine", "without a dead end"),
+    "rule": ("rule", "can fail"),
+}
 
 
 def check(
@@ -28,33 +44,130 @@ def check(
         str | None,
         Option(help="Check its task files, or these, against its tools.", metavar="FILE.py:NAME"),
     ] = None,
+    against: Annotated[
+        list[str] | None,
+        Option(help="Find a call that this older file stopped.", metavar="OLD.yaml"),
+    ] = None,
+    seconds: Annotated[
+        float, Option(min=0.001, help="For each search or proof.", metavar="N")
+    ] = SECONDS,
+    diagram: Annotated[
+        Path | None, Option(help="Draw the first refutation's path.", metavar="FILE")
+    ] = None,
     guards: o.Guards = None,
+    as_json: o.AsJson = False,
 ) -> int:
     """Task files that are named together may use one another's facts."""
-    own_guards, status, machines = guards_in(guards), 0, dict[str, Machine]()
+    own_guards, errors, machines = guards_in(guards), list[str](), dict[str, Machine]()
     for source in files or (() if agent else shipped_machines()):
         try:
             machines[source] = load_alone(source, own_guards)
         except MachineError as error:
-            print_err_lines(str(error))
-            status = exit_status.OTHER
+            errors.append(str(error))
     tasks = [machine for machine in machines.values() if machine.spec.is_task]
+    subject, older = _Subject(), [load_alone(x, own_guards) for x in against or ()]
     try:
-        policy = Policy(tasks) if tasks else None
-        about_agent = list(_about_agent(agent, policy)) if agent and not status else []
+        subject = _subject(Policy(tasks) if tasks else None, None if errors else agent)
     except MachineError as error:
         # It may only lack the facts of a file that did not load.
-        print_err_lines(
-            "The other task files can be checked once that is mended." if status else str(error)
-        )
+        later = "The other task files can be checked once that is mended."
+        errors.append(later if errors else str(error))
         machines = {source: x for source, x in machines.items() if not x.spec.is_task}
-        status, about_agent = exit_status.OTHER, []
-    for line in [*(line for pair in machines.items() for line in _proved(*pair)), *about_agent]:
-        print_out(harmless(line))
-    return status
+    if subject.governor and not tasks:
+        machines |= {x.spec.place.file: x.machine for x in subject.governor.policy.tasks}
+    missing = {name for x in tasks + older for name in x.spec.own_guards} - {*own_guards}
+    report = Report() if errors else _report(subject, older, seconds, missing)
+    if as_json:
+        proved = {source: machine.proved for source, machine in machines.items()}
+        print_out(json.dumps({"errors": errors, "machines": proved, **report.to_dict()}, indent=2))
+    else:
+        for message in errors:
+            print_err_lines(message)
+        loaded = (line for pair in machines.items() for line in _proved(*pair, report))
+        for line in [*loaded, *subject.notes, *_lines(report)]:
+            print_out(harmless(line))
+    if diagram and subject.governor:
+        _draw(subject.governor, report, diagram)
+    if errors or report.has_failed:
+        return exit_status.OTHER
+    return exit_status.UNDECIDED if report.is_undecided else 0
 
 
-def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
+@dataclass
+class _Subject:
+    governor: Governor | None = None
+    tools: Tools | None = None
+    """None without an agent."""
+    notes: list[str] = field(default_factory=list)
+
+
+def _subject(policy: Policy | None, reference: str | None) -> _Subject:
+    if reference is None:
+        return _Subject(Governor(policy) if policy else None)
+    from turnstate.cli.launch import LaunchOptions
+    from turnstate.governance import survey
+
+    runtime = LaunchOptions(agent=reference).build()._runtime
+    own, tools, writes = run_blocking(partial(survey, runtime, policy))
+    others = () if policy else runtime.plan.team.others_tasks
+    subject = _Subject(Governor(own, others=others) if own else None, tools_of_agent(tools))
+    if own:
+        subject.notes.append(
+            "Every tool and every field that the task files name is there, where types say."
+        )
+    subject.notes.append(f"Write tools that nothing governs: {', '.join(writes) or 'none'}.")
+    return subject
+
+
+def _report(subject: _Subject, older: list[Machine], seconds: float, missing: set[str]) -> Report:
+    if older and not (subject.governor and all(machine.spec.is_task for machine in older)):
+        raise UsageError("--against compares task files. Name the new ones, and then the old.")
+    if subject.governor is None:
+        return Report()
+    old = Governor(Policy(older)) if older else None
+    tools = subject.tools or tools_in_files(*(x.policy for x in (subject.governor, old) if x))
+    if subject.tools is None and (reads := [x.name for x in tools.values() if not x.is_write]):
+        subject.notes.append(f"Without --agent, these are taken for reads: {', '.join(reads)}.")
+    return check_policy(subject.governor, tools, old, seconds, missing)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    """Yield the tests, and then the verdicts. Those that nobody asked for are summed up."""
+    failed = [test for test in report.tests if test.failure]
+    for test in failed:
+        yield f"\nFAILED {test.says}\n{indent(str(test.failure), '  ')}"
+    if report.tests:
+        yield f"\nTests: {len(report.tests) - len(failed)} passed, {len(failed)} failed."
+        yield from (f"  {line}" for line in report.untried)
+    quiet = [x for x in report.verdicts if x.verdict == "proved" and not x.was_asked]
+    if report.verdicts or report.not_checked:
+        yield ""
+    for verdict in (verdict for verdict in report.verdicts if verdict not in quiet):
+        yield f"{verdict.verdict.capitalize()}: {verdict.says} ({verdict.place})"
+        if verdict.why and verdict.why != report.not_checked:
+            yield f"  {verdict.why}"
+        if verdict.test:
+            yield f"tests:\n{as_yaml(verdict.test)}\n"
+    counts = Counter[str](verdict.about for verdict in quiet)
+    shown = [f"{counted(counts[x], noun)} {can}" for x, (noun, can) in _SHOWN.items() if counts[x]]
+    if shown:
+        yield f"Also shown: {', '.join(shown)}."
+    if report.not_checked:
+        yield f"Nothing was proved of rules and facts. {report.not_checked}"
+
+
+def _draw(governor: Governor, report: Report, output: Path) -> None:
+    if refutation := next((verdict for verdict in report.verdicts if verdict.test), None):
+        drawn = FORMATS[BY_SUFFIX.get(output.suffix.lower(), "mermaid")](
+            graph_of(governor, refutation)
+        )
+        with writing_to(output):
+            output.write_bytes(drawn.encode() if isinstance(drawn, str) else drawn)
+    else:
+        print_err("No refutation has steps, so nothing was drawn.")
+
+
+def _proved(source: str | Path, machine: Machine, report: Report) -> Iterator[str]:
     spec, business = machine.spec, machine.spec.business
     parts = [f"{len(spec.states)} states, {len(spec.rows)} rows"] if spec.states else []
     counts = {
@@ -65,23 +178,10 @@ def _proved(source: str | Path, machine: Machine) -> Iterator[str]:
     parts += (counted(count, noun) for noun, count in counts.items() if count)
     if business.given is not None:
         parts.append(f"{counted(len(business.given['properties']), 'field')} of given")
-    yield f"{source}: ok ({', '.join(parts) or 'lets alone'})"
+    is_ok = not (spec.is_task and (report.has_failed or report.is_undecided))
+    yield f"{source}: {'ok' if is_ok else 'loaded'} ({', '.join(parts) or 'lets alone'})"
     yield from (f"  {proved}" for proved in machine.proved)
     if confirmed := [tool for quote in business.quotes for tool in quote.tools]:
         yield f"  The user must say yes to a quote before: {', '.join(confirmed)}."
     if any(counts.values()) or business.lets or any(row.when for row in spec.rows):
         yield "  Every expression is valid, and uses only names that it can see."
-
-
-def _about_agent(reference: str, policy: Policy | None) -> Iterator[str]:
-    from turnstate.cli.launch import LaunchOptions
-    from turnstate.governance import survey
-
-    own, writes = run_blocking(
-        partial(survey, LaunchOptions(agent=reference).build()._runtime, policy)
-    )
-    for task in own.tasks if own and not policy else ():
-        yield from _proved(task.spec.place.file, task.machine)
-    if own:
-        yield "Every tool and every field that the task files name is there, where types say."
-    yield f"Write tools that nothing governs: {', '.join(writes) or 'none'}."

@@ -17,7 +17,7 @@ from turnstate.outcome import diagrams
 from turnstate.outcome.graphs import Drawable
 from turnstate.run.machines import load_alone
 
-_BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".json": "json"}
+BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".json": "json"}
 
 
 def diagram(
@@ -47,7 +47,7 @@ def diagram(
     guards: o.Guards = None,
     store: o.Store = None,
 ) -> int:
-    format = format or _BY_SUFFIX.get(output.suffix.lower() if output else "", "mermaid")
+    format = format or BY_SUFFIX.get(output.suffix.lower() if output else "", "mermaid")
     if format == "png" and not output and sys.stdout.isatty():
         raise UsageError("A PNG is no text. Write it to a file with -o.")
     outcome = None if run is None else existing_runs(store).get_sync(run)
@@ -59,7 +59,7 @@ def diagram(
         with writing_to_stdout() as stdout:
             stdout.write(data)
     else:
-        with _writing_to(output):
+        with writing_to(output):
             output.write_bytes(data)
     return 0
 
@@ -88,7 +88,7 @@ def report(
         with writing_to_stdout() as stdout:
             reporting.write_privately(stdout, page)
     else:
-        with _writing_to(output):
+        with writing_to(output):
             reporting.write_report(run, output, drawn, agent=agent, deps=given.deps)
     return 0
 
@@ -98,7 +98,7 @@ def _machine_to_draw(name: str | Path | None, guards: Path | None) -> Drawable:
 
 
 @contextmanager
-def _writing_to(output: Path) -> Iterator[None]:
+def writing_to(output: Path) -> Iterator[None]:
     if output.suffix.lower() in (".yaml", ".yml", ".db", ".py"):
         raise UsageError(f"{output} looks like an input. Choose another file to write to.")
     try:

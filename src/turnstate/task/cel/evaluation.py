@@ -99,10 +99,10 @@ def _program(node: Node, bound: frozenset[str], parts: list[Program]) -> Program
     if name == "matches":
         return lambda frame: _matched(_values(parts, frame), frame)
     if name == USER_SAID:
-        return lambda frame: frame.variable(name).has(_called(name, _values(parts, frame)))
+        return lambda frame: frame.variable(name).has(called(name, _values(parts, frame)))
     if name == "@in":
         return lambda frame: _searched(_values(parts, frame), frame)
-    return lambda frame: _called(name, _values(parts, frame))
+    return lambda frame: called(name, _values(parts, frame))
 
 
 def _matched(values: list[Any], frame: Frame) -> Any:
@@ -110,7 +110,7 @@ def _matched(values: list[Any], frame: Frame) -> Any:
         raise _TooCostly("its texts are too hard to match against their patterns")
     start = time.thread_time()
     try:
-        return _called("matches", values)
+        return called("matches", values)
     finally:
         frame.seconds_matching += time.thread_time() - start
 
@@ -119,7 +119,7 @@ def _searched(values: list[Any], frame: Frame) -> Any:
     value, among = values
     if isinstance(among, list):
         frame.take_steps(len(among) // (10_000 if is_quick_to_find(value) else 100))
-    return _called("@in", values)
+    return called("@in", values)
 
 
 def truth(value: Any) -> bool:
@@ -151,7 +151,7 @@ def _values(parts: list[Program], frame: Frame) -> list[Any]:
     return values
 
 
-def _called(name: str, values: list[Any]) -> Any:
+def called(name: str, values: list[Any]) -> Any:
     kinds = tuple(map(kind_of, values))
     if (overload := OVERLOADS[name].get(kinds)) is None:
         raise Failed(mismatch(name, kinds))

@@ -1,0 +1,169 @@
+"""Run the tests in task files, say what they leave untried, and write a test down."""
+
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import yaml
+
+from turnstate.checking.tools import InvalidArguments, Tools
+from turnstate.checking.trial import FIRST_MOMENT, BrokenPromise, Played, Trial
+from turnstate.errors import UsageError
+from turnstate.journal.task_records import BrokenRule
+from turnstate.machine.document import suggest
+from turnstate.machine.firing import Machine, OnRow
+from turnstate.machine.spec import FileTest, Row, StepSpec
+from turnstate.task.given import require_declared
+from turnstate.task.policy import Governor, Policy
+
+_VERDICTS = ("allowed", "approval", "confirmation", "forbidden", "withheld")
+
+
+@dataclass(frozen=True)
+class TestResult:
+    says: str
+    place: str
+    failure: str | None = None
+    """It names the step, the rule and the values that it saw."""
+
+
+@dataclass
+class FileTests:
+    """Runs tests, and remembers which rules and rows they have made pass and fail."""
+
+    governor: Governor
+    tools: Tools
+    _passed: set[object] = field(default_factory=set)
+    _failed: set[object] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        machines = [self._watched(task.machine) for task in self.governor.policy.tasks]
+        self.governor = replace(self.governor, policy=Policy(machines))
+
+    @property
+    def all(self) -> list[FileTest]:
+        return [x for task in self.governor.policy.tasks for x in task.spec.business.tests]
+
+    def run(self, test: FileTest) -> TestResult:
+        trial = Trial(self.governor, self.tools, dict(test.given), test.now or FIRST_MOMENT)
+        for number, step in enumerate(test.steps, 1):
+            if failure := next(self._failures(trial, step), None):
+                what = f"step {number}" + (f", {step.call}" if step.call else "")
+                return TestResult(test.says, str(test.place), f"{step.place}: {what}: {failure}")
+        return TestResult(test.says, str(test.place))
+
+    def untried(self) -> Iterator[str]:
+        """Say which rules and rows no test has made both pass and fail."""
+        for file, rule in self.governor.policy.rules:
+            spec = rule.spec
+            if spec.about != "quote" and (
+                lack := self._lack(spec.name, (file.spec.name, spec.name))
+            ):
+                yield f"{spec.place}: no test makes the rule {spec.name} {lack}."
+        for task in self.governor.policy.tasks:
+            for row in (row for row in task.spec.rows if row.dest):
+                if lack := self._lack(row, row if row.is_guarded else None):
+                    name = f"{row.source} --{row.label}--> {row.dest}"
+                    yield f"{row.place}: no test makes the row {name} {lack}."
+
+    def _lack(self, passing: object, failing: object) -> str:
+        lacks = [] if passing in self._passed else ["pass"]
+        lacks += [] if failing is None or failing in self._failed else ["fail"]
+        return " or ".join(lacks)
+
+    def _watched(self, machine: Machine) -> Machine:
+        def fire(state: str, trigger: str, subject: object, on_row: OnRow | None = None) -> Row:
+            taken = machine.fire(state, trigger, subject, on_row)
+            group = machine.spec.groups[taken.source, taken.trigger]
+            self._passed.add(taken)
+            self._failed.update(group[: group.index(taken)])
+            return taken
+
+        watched: Any = copy.copy(machine)
+        watched.fire = fire
+        return cast(Machine, watched)
+
+    def _failures(self, trial: Trial, step: StepSpec) -> Iterator[str]:
+        policy = self.governor.policy
+        known = [
+            *_VERDICTS,
+            *(x.name for x in policy.tasks),
+            *(x.spec.name for _, x in policy.rules),
+        ]
+        for word in (word for word in step.expect if word not in known):
+            yield f"there is no rule or verdict {word!r}. {suggest(word, known)}"
+        if step.call is not None and step.call not in self.tools:
+            yield f"there is no tool {step.call!r}. {suggest(step.call, self.tools)}"
+        try:
+            require_declared(dict(trial.given if step.given is None else step.given), policy.files)
+            played = trial.play(step)
+        except (InvalidArguments, UsageError) as flaw:
+            yield str(flaw)
+            return
+        self._passed.update(played.passed)
+        self._failed.update((x.task, x.rule) for x in played.broken + played.withheld_by)
+        if not _is_as_expected(played, step):
+            expected = " or ".join(step.expect) or "it to go through"
+            reasons = "".join(f"\n  {about_rule(x)}" for x in played.broken + played.withheld_by)
+            yield f"expected {expected}, and got {played.verdicts[0]}.{reasons}"
+        if step.quote is not None and step.quote != played.quote:
+            yield f"expected the quote {step.quote!r}, and got {played.quote!r}."
+        yield from map(about_promise, played.broken_promises)
+
+
+def _is_as_expected(played: Played, step: StepSpec) -> bool:
+    if step.expect in ((), ("allowed",)) and (played.is_forbidden or played.withheld_by):
+        return False
+    return not step.expect or not {*step.expect}.isdisjoint(played.verdicts)
+
+
+def values_seen(saw: dict[str, Any], error: str | None) -> str:
+    values = ", ".join(f"{x} = {json.dumps(y, ensure_ascii=False)}" for x, y in saw.items())
+    parts = [f" It saw {values}."] if values else []
+    return "".join([*parts, f" It has no value: {error}." if error else ""])
+
+
+def about_rule(broken: BrokenRule) -> str:
+    name = f"rule {broken.rule}" if broken.rule else f"machine {broken.task}"
+    return f"The {name}: {broken.says}{values_seen(broken.saw, broken.error)}"
+
+
+def about_promise(broken: BrokenPromise) -> str:
+    return (
+        f"it breaks the promise: {broken.promise.spec.says}{values_seen(broken.saw, broken.error)}"
+    )
+
+
+def as_data(test: FileTest) -> dict[str, Any]:
+    """Return a test as a file would hold it, without what is at its default."""
+
+    def step_data(step: StepSpec) -> dict[str, Any]:
+        fields = {
+            "new_task": step.is_new_task or None,
+            "user": step.user,
+            "call": step.call,
+            "args": dict(step.args) or None,
+            "result": step.result,
+            "ends": None if step.ends == "succeeded" else step.ends,
+            "now": step.now and step.now.isoformat(),
+            "expect": step.expect[0] if len(step.expect) == 1 else list(step.expect) or None,
+        }
+        return {key: value for key, value in fields.items() if value is not None}
+
+    given = {"given": dict(test.given)} if test.given else {}
+    return {"says": test.says, **given, "steps": list(map(step_data, test.steps))}
+
+
+def as_yaml(test: FileTest) -> str:
+    """Write a test so that it can be pasted under `tests`."""
+
+    def flow(value: object) -> str:
+        text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**9)
+        return text.strip()[1:-1]
+
+    data = as_data(test)
+    lines = [f"  - says: {flow(data['says'])}"]
+    lines += [f"    given: {flow(data['given'])}"] if "given" in data else []
+    return "\n".join([*lines, "    steps:", *(f"      - {flow(x)}" for x in data["steps"])])

@@ -1,0 +1,168 @@
+"""Show that no conversation of any length reaches a goal.
+
+Often a goal is out of reach whatever is known. Otherwise Z3's Horn solver looks for an invariant
+that holds for every key, of that key's rows and copies together with all that has no key. A step
+may rely on it for each key that it asks about.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, starmap
+from typing import NamedTuple
+
+import z3
+
+from turnstate.checking.proving.conversation import Business, Moment
+from turnstate.checking.proving.functions import apply
+from turnstate.checking.proving.goals import Goal, Question
+from turnstate.checking.proving.machines import situation_in
+from turnstate.checking.proving.shapes import NUMBERS, Shape
+from turnstate.checking.proving.tables import NO_KEY
+from turnstate.checking.proving.terms import (
+    Term,
+    all_of,
+    any_of,
+    as_real,
+    as_z3,
+    choose,
+    equal,
+    negated,
+)
+from turnstate.checking.proving.unknowns import unknown
+from turnstate.checking.proving.values import WITH_TERMS, Value, World, known
+from turnstate.task.cel.tree import INDEX
+
+_MOST_KEYS = 6
+_REWRITINGS = ("fp.xform.slice", "fp.xform.inline_eager", "fp.xform.inline_linear")
+
+
+class _Clause(NamedTuple):
+    world: World
+    before: list[list[Term]]
+    condition: Term
+    after: list[Term] | None
+
+
+class Induction:
+    def __init__(self, business: Business) -> None:
+        self._business = business
+        self._steps: dict[object, _Clause] = {}
+        self.left_free: dict[str, None] = {}
+        """What the latest goal's reasoning did not translate."""
+
+    def rules_out_at_once(self, goal: Goal, deadline: float) -> bool:
+        world = World(self._business.codes)
+        condition = goal.condition(Moment.any(self._business, world), world.whole())
+        self.left_free = world.left_free
+        return condition is False or _is_impossible([condition, *world.assumptions], deadline)
+
+    def rules_out(self, question: Question, goal: Goal, deadline: float) -> bool:
+        world = World(self._business.codes)
+        moment, key = Moment.any(self._business, world), world.whole()
+        reached = goal.condition(moment, key)
+        last = _Clause(world, _relied_on(question, moment, key), reached, None)
+        clauses = [self._first(question), self._step(question), last]
+        self.left_free = {x: None for each in clauses[::-1] for x in each.world.left_free}
+        return _has_invariant(clauses, deadline)
+
+    def _first(self, question: Question) -> _Clause:
+        world = World(self._business.codes)
+        moment, key, conditions = Moment.first(self._business, world), world.whole(), []
+        for tool in question.opening:
+            step = moment.step([tool])
+            moment = step.then
+            conditions += [*step.calls.values(), step.is_calm]
+        if question.after_opening:
+            conditions.append(question.after_opening(moment, key))
+        return _Clause(world, [], all_of(*conditions), _known_at(moment, key))
+
+    def _step(self, question: Question) -> _Clause:
+        name = (
+            question.is_calm,
+            question.is_one_task,
+            question.follows_key,
+            question.may_given_change,
+        )
+        if name not in self._steps:
+            world = World(self._business.codes)
+            moment, key = Moment.any(self._business, world), world.whole()
+            step = moment.step()
+            is_calm = step.is_calm if question.is_calm else True
+            condition = all_of(is_calm, negated(step.is_new_task) if question.is_one_task else True)
+            before = _relied_on(question, moment, key)
+            then = step.then
+            if question.may_given_change:
+                then = replace(then, given=unknown(world, self._business.inputs.given))
+            self._steps[name] = _Clause(world, before, condition, _known_at(then, key))
+        return self._steps[name]
+
+
+def _relied_on(question: Question, moment: Moment, key: Term) -> list[list[Term]]:
+    """After an opening that was about one key, the invariant holds for that key alone."""
+    asked = [] if question.follows_key else [code for code, _ in moment.world.keys.values()]
+    return [_known_at(moment, each) for each in [key, *asked[:_MOST_KEYS]]]
+
+
+def _known_at(moment: Moment, key: Term) -> list[Term]:
+    """List what an invariant may speak of."""
+    business, world = moment.business, moment.world
+    terms = [key, *_parts(world, moment.given, business.inputs.given)]
+    terms += [moment.time] if "now" in business.variables else []
+    the_one = world.keys_in(NO_KEY)[1]
+    for name, (_, _, situations) in business.machines.items():
+        terms.append(situation_in(moment.tables[name].row(key if situations.task.per else the_one)))
+    for name, (_, fact) in business.facts.items():
+        table = moment.tables[name]
+        terms += [table.is_in_doubt, *table.counts]
+        row = table.row(key if fact.is_table else the_one)
+        terms += [*row[1:], *_parts(world, row.value, table.layout.row)]
+    return list(map(as_z3, terms))
+
+
+def _parts(world: World, value: Value, shape: Shape) -> Iterator[Term]:
+    """Yield a value as terms, each of which is zero where it has no meaning."""
+    for kind in sorted({"number" if x in NUMBERS[1:] else x for x in shape.kinds}):
+        is_real = kind == "number"
+        options = value.of_kind(*NUMBERS) if is_real else value.of_kind(kind)
+        yield any_of(*(option.when for option in options))
+        if kind == "map":
+            for name, part in shape.fields.items():
+                field = apply(world, INDEX, [Value(options), known(world, name)])
+                yield from _parts(world, field, part)
+        elif kind in (*WITH_TERMS, "list"):
+            term = False if kind == "bool" else as_real(0) if is_real else 0
+            for option in options:
+                own = option.content.length if kind == "list" else world.term_of(option)
+                term = choose(option.when, as_real(own) if is_real else own, term)
+            yield term
+
+
+def _milliseconds(deadline: float) -> int:
+    return max(1, int((deadline - time.monotonic()) * 1000))
+
+
+def _is_impossible(conditions: Sequence[Term], deadline: float) -> bool:
+    solver = z3.SimpleSolver()
+    solver.set(timeout=_milliseconds(deadline))
+    solver.add([as_z3(condition) for condition in conditions])
+    return bool(solver.check() == z3.unsat)
+
+
+def _has_invariant(clauses: Sequence[_Clause], deadline: float) -> bool:
+    """Have an invariant found, and then check it with the ordinary solver."""
+    invariant = z3.Function("invariant", *(x.sort() for x in clauses[0].after or ()), z3.BoolSort())
+    solver, rules = z3.SolverFor("HORN"), []
+    for world, before, condition, after in clauses:
+        # The Horn solver can crash on an argument that is no variable.
+        named = [[z3.FreshConst(term.sort()) for term in terms] for terms in [*before, after or []]]
+        pairs = zip(chain(*named), chain(*before, after or []), strict=True)
+        relied_on = (invariant(*names) for names in named[:-1])
+        body = all_of(*relied_on, *starmap(equal, pairs), condition, *world.assumptions)
+        rules.append(z3.Implies(as_z3(body), invariant(*named[-1]) if after else False))
+        solver.add(z3.ForAll([*world.unknowns, *chain(*named)], rules[-1]))
+    # Its rewriting would leave quantifiers in the invariant, which then cannot be checked.
+    solver.set(**dict.fromkeys(_REWRITINGS, False), timeout=_milliseconds(deadline))
+    if solver.check() != z3.sat:
+        return False
+    return all(_is_impossible([z3.Not(solver.model().eval(rule))], deadline) for rule in rules)

@@ -1,0 +1,84 @@
+"""Settle a question, by searching and by induction in turn."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from turnstate.checking.proving.conversation import Business
+from turnstate.checking.proving.goals import Question
+from turnstate.checking.proving.induction import Induction
+from turnstate.checking.proving.search import Found, OutOfTime, Search
+
+_SHALLOW, _DEEP = 2, 60
+_MOST_PLACES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Settled:
+    found: Found | None = None
+    why_unknown: str | None = None
+    needs_history: bool = False
+    """Whether the proof rests on what earlier calls can have done."""
+
+
+class Prover:
+    def __init__(self, business: Business, seconds: float) -> None:
+        self.business, self.seconds = business, seconds
+        self.search, self._induction = Search(business, "int"), Induction(business)
+
+    def deadline(self) -> float:
+        return time.monotonic() + self.seconds
+
+    def settle(self, question: Question, *, is_shown: bool = True) -> Settled:
+        """Find the shortest steps to a goal, or rule all out. Each way gets `seconds`."""
+        goals, free = [], dict[str, None]()
+        for goal in question.goals:
+            if not self._induction.rules_out_at_once(goal, self.deadline()):
+                goals.append(goal)
+                free |= self._induction.left_free
+        if not goals:
+            return Settled()
+        question = replace(question, goals=goals)
+        shallow = range(len(question.opening), len(question.opening) + _SHALLOW + 1)
+        found, searched = self._first_in([self.search], question, shallow, is_shown)
+        if found:
+            return Settled(found)
+        if self.rules_out(question):
+            return Settled(needs_history=True)
+        # A deep search gets a solver of its own, or its steps would slow down all later ones.
+        numbers = ["int", "double"] if self.business.inputs.has_untyped_numbers else ["int"]
+        searches = [Search(self.business, number) for number in numbers]
+        found, searched = self._first_in(searches, question, range(shallow[0], _DEEP), is_shown)
+        if found:
+            return Settled(found)
+        is_in_vain = any(search.has_found_in_vain for search in searches)
+        return Settled(None, _why_unknown(free or self._induction.left_free, searched, is_in_vain))
+
+    def rules_out(self, question: Question) -> bool:
+        deadline = self.deadline()
+        return all(self._induction.rules_out(question, x, deadline) for x in question.goals)
+
+    def _first_in(
+        self, searches: list[Search], question: Question, depths: range, is_shown: bool
+    ) -> tuple[Found | None, int]:
+        """Return what was found, and how many steps were searched."""
+        deadline = self.deadline()
+        for depth in depths:
+            for search in searches:
+                try:
+                    if found := search.at(question, depth, deadline, is_shown=is_shown):
+                        return found, depth
+                except OutOfTime:
+                    return None, depth
+            if time.monotonic() > deadline:
+                break
+        return None, depth + 1
+
+
+def _why_unknown(left_free: Iterable[str], searched: int, is_in_vain: bool) -> str:
+    why = f"No proof was found, and nothing in a search of depth {searched}."
+    if is_in_vain:
+        why += " Some steps that were found did not hold up under the real rules."
+    if places := [*left_free][:_MOST_PLACES_NAMED]:
+        why += f" Not translated: {'; '.join(places)}."
+    return why

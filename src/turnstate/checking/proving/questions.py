@@ -1,0 +1,348 @@
+"""The questions that `check` puts: the files' promises, those that need no asking, `--against`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from turnstate.checking.file_tests import about_rule, values_seen
+from turnstate.checking.proving.conversation import Business, Moment
+from turnstate.checking.proving.goals import Condition, Goal, Question
+from turnstate.checking.proving.prover import Prover, Settled
+from turnstate.checking.proving.search import Found, OutOfTime
+from turnstate.checking.proving.terms import Term, all_of, any_of, equal, negated
+from turnstate.checking.proving.values import Listed, Member, Value, known, single
+from turnstate.checking.tools import KnownTool, Tools
+from turnstate.checking.trial import Played, Trial
+from turnstate.checking.verdicts import NOTHING_LOOSER, About, Verdict
+from turnstate.machine import paths
+from turnstate.machine.spec import About as RuleAbout
+from turnstate.machine.spec import Place, Row
+from turnstate.task.definitions import Rule
+from turnstate.task.policy import Governor
+from turnstate.task.task import Task
+from turnstate.task.typecheck import named_tools
+
+_LONGEST_OPENING, _MOST_PLACES = 4, 40
+_STOPS = ("approval", "confirmation", "withheld")
+_SAME_GIVEN = "It holds as long as `given` stays the same in a conversation."
+
+
+def _refuted(about: About, says: str, place: Place, why: str, found: Found) -> Verdict:
+    moves = [move for step in found.played for move in step[0].moves]
+    return Verdict(about, says, place, "refuted", why, replace(found.test, says=says), moves)
+
+
+def _expecting(found: Found, *words: str) -> Found:
+    """Have the last step expect what it should have got, so that the test fails until it does."""
+    *steps, last = found.test.steps
+    steps.append(replace(last, expect=words) if last.call else last)
+    return found._replace(test=replace(found.test, steps=tuple(steps)))
+
+
+class Questions:
+    """About one policy."""
+
+    def __init__(self, governor: Governor, tools: Tools, seconds: float) -> None:
+        self._governor, self._policy, self._tools = governor, governor.policy, tools
+        self._business = Business([governor], tools)
+        self._prover = Prover(self._business, seconds)
+
+    # The files' promises
+
+    def promises(self) -> Iterator[Verdict]:
+        for promise in (promise for file in self._policy.files for promise in file.promises):
+            spec = promise.spec
+            tools: list[KnownTool | None] = [x for x in self._tools.values() if x.name_in(spec)]
+            goals = [
+                self._breach(promise, x) for x in (tools if promise.is_about_calls else [None])
+            ]
+            settled = self._prover.settle(question := Question(goals))
+            if found := settled.found:
+                yield self._refutation(promise, found)
+            elif settled.why_unknown:
+                yield Verdict("promise", spec.says, spec.place, "unknown", settled.why_unknown)
+            else:
+                yield Verdict(
+                    "promise", spec.says, spec.place, "proved", self._premise(question, settled)
+                )
+
+    def _premise(self, question: Question, settled: Settled) -> str:
+        may_rest_on_it = settled.needs_history and "given" in self._business.variables
+        if may_rest_on_it and not self._prover.rules_out(replace(question, may_given_change=True)):
+            return _SAME_GIVEN
+        return ""
+
+    def _refutation(self, promise: Rule, found: Found) -> Verdict:
+        spec = promise.spec
+        if not found.played:
+            return Verdict("promise", spec.says, spec.place, "refuted", "It is false at the start.")
+        (last,) = found.played[-1]
+        broken = next(each for each in last.broken_promises if each.promise is promise)
+        remedies = ["forbidden"]
+        if promise.require.variables & {"approved", "roles"} and not last.is_approved:
+            remedies.append("approval")
+        if "confirmed" in promise.require.variables and not last.is_confirmed:
+            remedies.append("confirmation")
+        why = f"Step {len(found.played)} breaks it.{values_seen(broken.saw, broken.error)}"
+        return _refuted("promise", spec.says, spec.place, why, _expecting(found, *remedies))
+
+    def _breach(self, promise: Rule, tool: KnownTool | None) -> Goal:
+        def value_at(moment: Moment) -> Value:
+            return moment.world.once(
+                (moment, promise, tool), partial(self._promised, promise, tool, moment)
+            )
+
+        def condition(moment: Moment, _: Term) -> Term:
+            if tool is None:
+                return value_at(moment).is_false
+            is_broken = negated(value_at(moment).is_true)
+            return all_of(moment.attempt(tool).ruling(self._governor).is_allowed, is_broken)
+
+        def is_met(trials: Sequence[Trial], last: Sequence[Played]) -> bool:
+            broken = last[0].broken_promises if last else trials[0].broken_promises()
+            return any(each.promise is promise for each in broken)
+
+        return Goal(condition, is_met, tool, lambda moment, _: value_at(moment).is_false)
+
+    def _promised(self, promise: Rule, tool: KnownTool | None, moment: Moment) -> Value:
+        attempt, world = moment.attempt(tool), moment.world
+        if tool is None:
+            return attempt.scope(self._governor, "").value(promise.require)
+        name = str(tool.name_in(promise.spec))
+        if not world.is_search:
+            # This gives the lists the promise's samples, which the rules then speak of too.
+            nobody = {"approved": False, "confirmed": False, "roles": []}
+            more = {word: known(world, value) for word, value in nobody.items()}
+            attempt.scope(self._governor, name, more).value(promise.require)
+        ruling = attempt.ruling(self._governor)
+        roles = [Member(when, known(world, role)) for role, when in sorted(ruling.roles.items())]
+        more = {
+            "approved": single("bool", ruling.is_approved),
+            "confirmed": single("bool", ruling.is_confirmed),
+            "roles": single("list", Listed(world, roles)),
+        }
+        return attempt.scope(self._governor, name, more).value(promise.require)
+
+    # What needs no asking
+
+    def unasked(self) -> Iterator[Verdict]:
+        yield from filter(None, map(self._can_run, self._tools.values()))
+        machines = [task for task in self._policy.tasks if task.spec.states]
+        together = [
+            task for task in machines if not task.per and task.name not in self._governor.others
+        ]
+        for tasks in filter(None, [together, *([x] for x in machines if x not in together)]):
+            yield (verdict := self._can_be_done(tasks))
+            if verdict.verdict != "refuted":
+                yield from map(self._dead_ends, tasks)
+        rules = (rule for _, rule in self._policy.rules if rule.spec.about in ("call", "result"))
+        yield from map(self._can_fail, rules)
+
+    def _possible(self, verdict: Verdict, question: Question, why_not: str) -> Verdict:
+        """Return the verdict on a claim that something can happen."""
+        settled = self._prover.settle(question, is_shown=False)
+        if settled.found:
+            return verdict
+        if settled.why_unknown:
+            return replace(verdict, verdict="unknown", why=settled.why_unknown)
+        if verdict.about == "rule":
+            says = verdict.says.replace("can fail", "can never fail")
+            return replace(verdict, says=says, verdict="warning", why=why_not)
+        return replace(verdict, verdict="refuted", why=why_not)
+
+    def _can_run(self, tool: KnownTool) -> Verdict | None:
+        rules = [
+            x for _, _, x in self._policy.rules_for("call", tool.names, is_write=tool.is_write)
+        ]
+        if any(
+            x.require.expression.tree.value is False and not x.spec.asks_approval for x in rules
+        ):
+            return None
+        if self._policy.always_allows(*tool.names, is_write=tool.is_write, is_inner=tool.is_inner):
+            return None
+        goal = Goal(
+            lambda moment, _: moment.attempt(tool).ruling(self._governor).is_allowed,
+            lambda _, last: not last[0].is_forbidden,
+            tool,
+        )
+        places = [x.spec.place for x in rules] + [
+            y for x, y in named_tools(self._policy) if x in tool.names
+        ]
+        place = next(iter(places), self._policy.tasks[0].spec.place)
+        machines = [
+            x.name
+            for x in self._policy.tasks
+            if x.governs(x.name_for(tool.names), is_inner=tool.is_inner)
+        ]
+        guards = [
+            *(f"the rule {x.spec.name}" for x in rules),
+            *(f"the machine {x}" for x in machines),
+        ]
+        why = f"It can never run: no call gets past {' and '.join(guards) or 'its quote'}."
+        return self._possible(
+            Verdict("tool", f"{tool.name} can run.", place, "proved"), Question([goal]), why
+        )
+
+    def _is_in(self, task: Task, states: Sequence[str]) -> Condition:
+        situations = self._business.situations_of(task)
+
+        def fits(number: int) -> bool:
+            return situations.state_in(number) in states
+
+        return lambda moment, key: situations.where(moment.situation_of(task, key), fits)
+
+    def _reaching(self, goals: dict[Task, list[str]]) -> Goal:
+        def is_met(trials: Sequence[Trial], _: object) -> bool:
+            found = ((trials[0].states_of(task).values(), task) for task in goals)
+            return all({*(states or [x.spec.initial])} & {*goals[x]} for states, x in found)
+
+        conditions = [self._is_in(task, states) for task, states in goals.items()]
+        return Goal(lambda moment, key: all_of(*(each(moment, key) for each in conditions)), is_met)
+
+    def _can_be_done(self, tasks: list[Task]) -> Verdict:
+        goals = {x: [name for name, y in x.spec.states.items() if y.is_accepting] for x in tasks}
+        says = f"The task of {' and '.join(task.name for task in tasks)} can be done."
+        why = "It can never be done: no conversation reaches an accepting state"
+        why += " in all of them at once." if len(tasks) > 1 else "."
+        verdict = Verdict("task", says, tasks[0].spec.place, "proved")
+        return self._possible(verdict, Question([self._reaching(goals)]), why)
+
+    def _dead_ends(self, task: Task) -> Verdict:
+        """Look for calls after which no ending can be reached, whatever their values were."""
+        states, place = task.spec.states, task.spec.place
+        endings = [
+            x for x, y in states.items() if y.is_accepting or y.ends_run or y.kind == "final"
+        ]
+        says = f"From wherever {task.name} is, it can still be done."
+        free = [row for row in paths.moves(task.spec) if self._is_always_open(task, row)]
+        if not (unsure := [x for x in states if paths.between(x, endings, free) is None]):
+            return Verdict("dead_end", says, place, "proved")
+        onward = Question([self._reaching({task: endings})], is_one_task=True)
+        try:
+            for opening, state in self._places(task, unsure):
+                there = self._is_in(task, [state])
+                question = replace(
+                    onward, opening=opening, after_opening=there, follows_key=bool(task.per)
+                )
+                if self._can_go_on(question, len(states)) or not self._prover.rules_out(question):
+                    continue
+                way = replace(question, goals=[self._reaching({task: [state]})], is_calm=True)
+                if found := self._prover.settle(way).found:
+                    why = f"After these calls it is {state!r}, and it can no longer be done."
+                    return _refuted("dead_end", says, states[state].place, why, found)
+        except OutOfTime:
+            return Verdict("dead_end", says, place, "unknown", "The search ran out of time.")
+        why = f"Rules stand on its way. No dead end was found within {_LONGEST_OPENING} calls."
+        return Verdict("dead_end", says, place, "unknown", why)
+
+    def _is_always_open(self, task: Task, row: Row) -> bool:
+        """Return whether some call takes the row, whatever has happened before."""
+        tool = self._tools.get(row.trigger)
+        group = task.spec.groups[row.source, row.trigger]
+        is_up_to_result = len(row.conditions) == 1 and row.conditions[0].startswith("result")
+        if (
+            tool is None
+            or group[0] is not row
+            or row.unless
+            or (row.conditions and not is_up_to_result)
+        ):
+            return False
+        abouts: tuple[RuleAbout, ...] = "call", "quote", "result"
+        rules = (
+            x for y in abouts for x in self._policy.rules_for(y, tool.names, is_write=tool.is_write)
+        )
+        others = (
+            x
+            for x in self._policy.tasks
+            if x is not task and x.governs(row.trigger, is_inner=False)
+        )
+        return not any(rules) and all(other.always_allows(row.trigger) for other in others)
+
+    def _places(self, task: Task, states: list[str]) -> Iterator[tuple[list[KnownTool], str]]:
+        """Yield calls that lead to each state, once for each set of tools among them."""
+        search = self._prover.search
+        seen: list[tuple[set[KnownTool], str]] = []
+        for depth in range(1, _LONGEST_OPENING + 1):
+            moment, steps = search.moment(depth), search.steps[:depth]
+            needed = [x for step in steps for x in (step.is_calm, any_of(*step.calls.values()))]
+            is_in = {state: self._is_in(task, [state])(moment, search.key) for state in states}
+            while len(seen) < _MOST_PLACES:
+                known_places = (
+                    all_of(is_in[state], *(equal(y, x in tools) for x, y in moment.called.items()))
+                    for tools, state in seen
+                )
+                is_new = all_of(any_of(*is_in.values()), negated(any_of(*known_places)))
+                if not search.is_possible([*needed, is_new], self._prover.deadline()):
+                    break
+                holds = search.reading().holds
+                opening = [
+                    x.tool for y in steps for x, when in y.calls.items() if x.tool and holds(when)
+                ]
+                seen.append(({*opening}, next(x for x in states if holds(is_in[x]))))
+                yield opening, seen[-1][1]
+
+    def _can_go_on(self, question: Question, most_steps: int) -> bool:
+        """Ask the search alone, since it is quick, and since nothing is claimed if it errs."""
+        search, depth = self._prover.search, len(question.opening) + most_steps + 1
+        reached = question.goals[0].condition(search.moment(depth), search.key)
+        return search.is_possible(
+            [reached, *search.conditions(question, depth)], self._prover.deadline()
+        )
+
+    def _can_fail(self, rule: Rule) -> Verdict:
+        spec = rule.spec
+
+        def goal(tool: KnownTool) -> Goal:
+            def condition(moment: Moment, _: Term) -> Term:
+                attempt = moment.attempt(tool)
+                fails = negated(attempt.evaluated(self._governor, spec.about)[rule].is_true)
+                is_made = spec.about == "call" or attempt.ruling(self._governor).is_allowed
+                return all_of(fails, is_made)
+
+            def is_met(_: object, last: Sequence[Played]) -> bool:
+                return any(x.rule == spec.name for x in last[0].broken + last[0].withheld_by)
+
+            return Goal(condition, is_met, tool)
+
+        goals = [goal(tool) for tool in self._tools.values() if tool.name_in(spec)]
+        verdict = Verdict("rule", f"The rule {spec.name} can fail.", spec.place, "proved")
+        why = "It holds for every call, as long as nothing is in doubt."
+        return self._possible(verdict, Question(goals, is_calm=True), why)
+
+
+def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdict:
+    """Look for a call that the new policy lets through, and that the old one stopped."""
+
+    def is_looser(tool: KnownTool, moment: Moment, _: Term) -> Term:
+        now, then = map(moment.attempt(tool).ruling, (new, old))
+        asked = [(then.is_approved, now.is_approved), (then.is_confirmed, now.is_confirmed)]
+        asked += ((when, now.roles.get(role, False)) for role, when in then.roles.items())
+        not_asked = (all_of(before, negated(after)) for before, after in asked)
+        shown_now, shown_then = (moment.attempt(tool).has_result(x, True) for x in (new, old))
+        is_shown = all_of(shown_now, negated(shown_then))
+        return all_of(now.is_allowed, any_of(negated(then.is_allowed), *not_asked, is_shown))
+
+    def is_met(_: object, last: Sequence[Played]) -> bool:
+        now, then = last
+        asked_now, asked_then = ({*x.roles, *x.verdicts} & {*x.roles, *_STOPS} for x in last)
+        return not now.is_forbidden and (then.is_forbidden or not asked_then <= asked_now)
+
+    goals = [Goal(partial(is_looser, tool), is_met, tool) for tool in tools.values()]
+    settled = Prover(Business([new, old], tools), seconds).settle(Question(goals))
+    says, place = NOTHING_LOOSER, new.policy.tasks[0].spec.place
+    if (found := settled.found) is None:
+        return Verdict(
+            "against",
+            says,
+            place,
+            "unknown" if settled.why_unknown else "proved",
+            settled.why_unknown or "",
+        )
+    then = found.played[-1][1]
+    why = " ".join(
+        [
+            f"The old policy's verdict on step {len(found.played)} was {then.verdicts[0]}.",
+            *(about_rule(x) for x in then.broken + then.withheld_by),
+        ]
+    )
+    return _refuted("against", says, place, why, _expecting(found, then.verdicts[0]))

@@ -1,0 +1,125 @@
+"""The tools that task files are tried against: an agent's own, or those that the files name."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from turnstate.journal.ledger import Content
+from turnstate.machine.spec import RuleSpec, is_pattern
+from turnstate.protocols.reply import function_call
+from turnstate.protocols.values import Object
+from turnstate.task.policy import Policy
+from turnstate.task.typecheck import ToolTypes, named_tools
+from turnstate.tools.base import Tool
+
+
+class InvalidArguments(Exception):
+    """The agent's tool would not take them."""
+
+
+@dataclass(frozen=True, eq=False)
+class KnownTool:
+    names: tuple[str, ...]
+    is_write: bool
+    arguments: Object | None = None
+    result: Object | None = None
+    """Both are JSON Schemas, or None where only the files' use says what they are."""
+    is_inner: bool = False
+    declared: Tool | None = None
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def approval(self) -> bool | None:
+        """Whether its declaration has every call approved. None if a function decides."""
+        approval = self.declared.options.approval if self.declared else False
+        return None if callable(approval) else approval
+
+    @property
+    def confirms(self) -> bool:
+        return bool(self.declared and self.declared.confirm)
+
+    def name_in(self, rule: RuleSpec) -> str | None:
+        return rule.name_for(self.names, is_write=self.is_write)
+
+    def vetted(self, arguments: Object, given: Object) -> tuple[Content, bool]:
+        """Return the call as the tool would get it, and whether the tool wants it approved."""
+        written = json.dumps(arguments)
+        if self.declared is None:
+            return Content(written, arguments, given=given), False
+        spec = self.declared.vet(function_call("", self.name, arguments))
+        if spec.problem:
+            raise InvalidArguments(spec.problem)
+        values = spec.defaults | arguments | (spec.validated or {})
+        return Content(written, values, spec.exact, given, spec.key), spec.needs_approval
+
+
+Tools = Mapping[str, KnownTool]
+
+
+def tools_of_agent(found: Sequence[ToolTypes]) -> Tools:
+    """Where an inner agent has a tool too, that one counts, since fewer machines govern it."""
+    return {
+        x.name: KnownTool(
+            (x.name, *x.aliases),
+            x.tool.effect != "read",
+            x.arguments,
+            x.result(),
+            x.is_inner,
+            x.tool,
+        )
+        for x in sorted(found, key=lambda x: x.is_inner)
+    }
+
+
+def tools_in_files(*policies: Policy) -> Tools:
+    """Return the tools that the files name, with a stand-in for each pattern."""
+    names = dict.fromkeys(name for policy in policies for name, _ in named_tools(policy))
+    files = [file for policy in policies for file in policy.files]
+    rules = [rule.spec for file in files for rule in file.rules + file.promises]
+    names |= dict.fromkeys(x for rule in rules for x in rule.tools if not is_pattern(x))
+    names |= dict.fromkeys(
+        step.call
+        for file in files
+        for test in file.spec.business.tests
+        for step in test.steps
+        if step.call and (_is_matched(step.call, rules) or any(x.covers_writes for x in rules))
+    )
+    for rule in rules:
+        if rule.about == "promise" or not any(rule.name_for([x], is_write=False) for x in names):
+            names |= dict.fromkeys(map(_stand_in, rule.tools))
+    writes = {name for policy in policies for name in _likely_writes(policy, [*names])}
+    if not writes and any(rule.covers_writes for rule in rules):
+        names["any_write"] = None
+        writes.add("any_write")
+    return {name: KnownTool((name,), name in writes) for name in names}
+
+
+def _is_matched(name: str, rules: Sequence[RuleSpec]) -> bool:
+    return any(rule.name_for([name], is_write=False) for rule in rules)
+
+
+def _stand_in(pattern: str) -> str:
+    return re.sub(r"\[(.)[^]]*]", r"\1", pattern).replace("*", "any").replace("?", "x")
+
+
+def _likely_writes(policy: Policy, names: Sequence[str]) -> Iterator[str]:
+    """Yield the tools that the files restrict, and those whose results they have no use for."""
+    rules = [x.spec for file in policy.files for x in file.rules + file.promises]
+    restricting = [rule for rule in rules if rule.about != "result" and rule.tools != ("*",)]
+    ungoverned = {x for task in policy.tasks for x, _ in task.spec.business.ungoverned}
+    for name in names:
+        sources = [source for _, source in policy.sources.get(name, ())]
+        rows = [x for task in policy.tasks for x in task.spec.rows if x.trigger == name]
+        is_result_used = (
+            any("result" in x.variables for s in sources for x in (s.value, s.each) if x)
+            or any("result" in row.guard_label for row in rows)
+            or _is_matched(name, [rule for rule in rules if rule.about == "result"])
+        )
+        is_always_legal = rows and not sources and policy.always_allows(name, is_write=False)
+        is_restricted = name in ungoverned or _is_matched(name, restricting)
+        if is_restricted or not (is_result_used or is_always_legal):
+            yield name

@@ -1,0 +1,193 @@
+"""Play steps through the real fold and evaluator, with no model, server or tool."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from turnstate.checking.tools import KnownTool, Tools
+from turnstate.journal.ledger import Content, Entry, Ledger, Status
+from turnstate.journal.task_records import BrokenRule, TaskMoved
+from turnstate.machine.spec import USER, About, StepSpec
+from turnstate.protocols.values import Object
+from turnstate.run.consent import one_line
+from turnstate.task.cel.values import Failed
+from turnstate.task.definitions import Rule
+from turnstate.task.facts import Dialogue, Scope
+from turnstate.task.policy import Governor, PolicyState, PolicyView
+from turnstate.task.tables import Misspelt
+from turnstate.task.task import Task
+
+FIRST_MOMENT = datetime(2030, 1, 1, tzinfo=UTC)
+"""What `now` is, unless a test says otherwise."""
+
+
+@dataclass(frozen=True)
+class BrokenPromise:
+    promise: Rule
+    saw: Object
+    error: str | None = None
+
+
+@dataclass
+class Played:
+    """What the files made of one step."""
+
+    passed: list[str] = field(default_factory=list)
+    broken: list[BrokenRule] = field(default_factory=list)
+    withheld_by: list[BrokenRule] = field(default_factory=list)
+    quote: str | None = None
+    is_approved: bool = False
+    is_confirmed: bool = False
+    moves: list[TaskMoved] = field(default_factory=list)
+    broken_promises: list[BrokenPromise] = field(default_factory=list)
+
+    @property
+    def is_forbidden(self) -> bool:
+        return any(not each.asks_approval for each in self.broken)
+
+    @property
+    def roles(self) -> list[str]:
+        return sorted({each.role for each in self.broken if each.role and each.role != USER})
+
+    @property
+    def verdicts(self) -> list[str]:
+        """The words by which a test can expect it, the most telling first."""
+        if self.is_forbidden:
+            words = ["forbidden"]
+        else:
+            asked = {"approval": self.is_approved, "confirmation": self.is_confirmed}
+            words = [word for word, holds in asked.items() if holds]
+            words += [] if self.is_approved else ["allowed"]
+            words = ["withheld", *words] if self.withheld_by else words
+        return words + [each.rule or each.task for each in self.broken + self.withheld_by]
+
+
+@dataclass
+class Trial:
+    """One conversation, in which each call has a response of its own and everyone agrees."""
+
+    governor: Governor
+    tools: Tools
+    given: Object = field(default_factory=dict)
+    now: datetime = FIRST_MOMENT
+    ledger: Ledger = field(default_factory=Ledger)
+    task: int = 0
+    user_texts: tuple[str, ...] = ()
+
+    def play(self, step: StepSpec) -> Played:
+        """Take a step. Raises `InvalidArguments`."""
+        self.given = self.given if step.given is None else dict(step.given)
+        self.now = step.now or self.now
+        self.task += step.is_new_task
+        self.user_texts += () if step.user is None else (step.user,)
+        played = Played()
+        if step.call is not None:
+            played = self._call(self.tools[step.call], step)
+        elif step.text is not None:
+            entry, dialogue = self._entry(), self._dialogue(text=step.text)
+            played.broken = self._view(entry).broken_by("text", entry, dialogue)
+            played.passed = self._others_than(played.broken, "text", entry)
+        played.broken_promises += self.broken_promises()
+        return played
+
+    def broken_promises(self) -> Iterator[BrokenPromise]:
+        """Yield the promises about no tool that are false now. One in doubt is not."""
+        entry = self._entry()
+        for promise in (x for x in self._promises() if not x.is_about_calls):
+            found = _breach(promise, self._view(entry).scope(entry, "", self._dialogue()))
+            if found and found.error is None:
+                yield found
+
+    @property
+    def known(self) -> PolicyState:
+        return self._view(self._entry()).ended
+
+    def states_of(self, task: Task) -> dict[str, str | None]:
+        """Return the state of each copy of a machine that has moved. None is a doubt."""
+        return {str(x): y for x, y in self._view(self._entry()).copies_of(task).rows.items()}
+
+    def _promises(self) -> Iterator[Rule]:
+        return (promise for file in self.governor.policy.files for promise in file.promises)
+
+    def _view(self, entry: Entry) -> PolicyView:
+        return PolicyView(self.governor, self.ledger, entry.tasks)
+
+    def _entry(self, tool: KnownTool | None = None, content: Content | None = None) -> Entry:
+        number = self.ledger.length + 1
+        inner = (f"inner {number}",) if tool and tool.is_inner else ()
+        return Entry(
+            f"step-{number}",
+            tool.names if tool else ("",),
+            "write" if tool and tool.is_write else "read",
+            "started",
+            self.now.timestamp(),
+            (f"task {self.task}", *inner),
+            content=content or Content(given=self.given),
+        )
+
+    def _dialogue(self, calls: list[Object] | None = None, text: str = "") -> Dialogue:
+        def shown() -> Iterator[str]:
+            return (name for entry in self.ledger.entries() for name in entry.names)
+
+        return Dialogue(lambda: self.user_texts, shown, lambda: calls or [], text)
+
+    def _others_than(self, broken: list[BrokenRule], about: About, entry: Entry) -> list[str]:
+        rules = self.governor.policy.rules_for(about, entry.names, is_write=entry.is_write)
+        failed = {each.rule for each in broken}
+        return [rule.spec.name for _, _, rule in rules if rule.spec.name not in failed]
+
+    def _call(self, tool: KnownTool, step: StepSpec) -> Played:
+        content, wants_approval = tool.vetted(dict(step.args), self.given)
+        entry = self._entry(tool, content)
+        view, dialogue = self._view(entry), self._dialogue([{"tool": tool.name, "args": step.args}])
+        ruled = view.judge(entry, dialogue)
+        played = Played(ruled.passed, [*ruled.broken, *self._repeats(tool, entry)])
+        if played.is_forbidden:
+            return played
+        played.is_approved = wants_approval or any(x.role != USER for x in ruled.broken)
+        asks_user = any(each.role == USER for each in ruled.broken)
+        played.is_confirmed = tool.confirms or asks_user or bool(ruled.quotes)
+        played.quote = one_line(" ".join(dict.fromkeys(filter(None, ruled.quotes)))) or None
+        agreement = {
+            "approved": played.is_approved,
+            "confirmed": played.is_confirmed,
+            "roles": played.roles,
+        }
+        for promise in self._promises():
+            if name := tool.name_in(promise.spec):
+                scope = view.scope(entry, name, replace(dialogue, agreement=agreement))
+                played.broken_promises += filter(None, [_breach(promise, scope)])
+        self._end(entry, step, played, dialogue)
+        return played
+
+    def _repeats(self, tool: KnownTool, entry: Entry) -> Iterator[BrokenRule]:
+        if tool.declared and (key := tool.declared.business_key):
+            ruling = key.ruling(self.ledger, entry, frozenset())
+            if ruling.first or ruling.refusal or ruling.awaited:
+                yield BrokenRule("once", None, "An earlier call has its business key.")
+
+    def _end(self, entry: Entry, step: StepSpec, played: Played, dialogue: Dialogue) -> None:
+        status: Status = "succeeded"
+        if step.ends == "succeeded":
+            whole = replace(entry, content=replace(entry.content, result=(step.result,)))
+            played.withheld_by = self._view(entry).broken_by("result", whole, dialogue)
+            played.passed += self._others_than(played.withheld_by, "result", entry)
+            entry = entry if played.withheld_by else whole
+        elif step.ends != "without_result":
+            status = _AFTER_MISHAP[step.ends] if entry.is_write else "failed"
+        self.ledger = self.ledger.with_change(replace(entry, status=status))
+        played.moves = self._view(entry).moves_by(entry.id, *entry.tasks[1:])
+
+
+_AFTER_MISHAP: dict[str, Status] = {"failed": "void", "lost": "errored"}
+
+
+def _breach(promise: Rule, scope: Scope) -> BrokenPromise | None:
+    try:
+        if scope.holds(promise.require):
+            return None
+    except Failed as failure:
+        if any(isinstance(cause, Misspelt) for cause in failure.causes):
+            return None
+        return BrokenPromise(promise, scope.seen_by(promise.require), str(failure))
+    return BrokenPromise(promise, scope.seen_by(promise.require))
