@@ -31,6 +31,7 @@ simulate: .venv/installed
 	$(BIN)/python -m devtools.simulation --count $(COUNT) --first $(FIRST) --processes $(PROCESSES)
 
 proofs: .venv/installed
+	$(BIN)/python -m devtools.proofs.faults
 	$(BIN)/python -m devtools.proofs --first $(FIRST)
 
 diagrams: .venv/installed

@@ -194,6 +194,11 @@ promises:
   - says: New flights begin where the trip began, if their routes are known.
     tools: [update_reservation_flights]
     always: "!knows_routes || keeps_flights || legs[0].origin == reservation.origin"
+  - says: New flights reach the trip's destination, and end where it ended.
+    tools: [update_reservation_flights]
+    always: >-
+      !knows_routes || keeps_flights || (legs[size(legs) - 1].destination == end_of_trip
+        && legs.exists(leg, leg.destination == reservation.destination))
   - says: No certificate pays for a change.
     tools: [update_reservation_flights]
     always: "!args.payment_id.startsWith('certificate')"

@@ -70,21 +70,27 @@ async def test_the_next_message_is_the_answer_whatever_its_if_busy(ollama, store
         "[|]",
         "yes|Yes.|YES!|y|Yes, please|yep 👍|👍🏽|OK|okay, go ahead|Sure thing, thanks|I confirm|"
         "Yes, that’s correct.|Sounds good to me|Yes, please proceed with that. Thank you!|"  # noqa: RUF001
-        " yes\n|Great, do it|Yes - go for it",
+        " yes\n|Great, do it|Hi, yes please|Yes 😊|Yes :)|works for me|Yes, that is fine|"
+        "Yes, refund it|Yes, go ahead with the refund.|Yes - go for it",
     ),
 )
 def test_these_only_agree(text):
-    assert is_plain_yes("", text)
+    assert is_plain_yes(QUESTION, text)
 
 
 @pytest.mark.parametrize(
     "text",
     "|no|yes?|yes but|Yes, but only half|yes if it is free|yes no|not ok|yes...|please|thanks|"
+    "that's ok, thanks|It is fine, thank you|Yes, cancel it|refund it|Yes, refund 200|"
     "yeah right|I do not agree|yes to the first|ok wait|yesterday|don't go ahead|yes 👎|"
     f"yes\nand cancel the other|'yes' is not my answer|{'ok ' * 500}x".split("|"),
 )
 def test_these_are_no_yes(text):
-    assert not is_plain_yes("", text)
+    assert not is_plain_yes(QUESTION, text)
+
+
+def test_naming_one_of_several_deeds_is_no_yes():
+    assert not is_plain_yes(f"- {QUOTE}\n- Cancel B.\n\n{CLOSING}", "Yes, refund it")
 
 
 async def test_a_changed_quote_is_asked_about_again(ollama, store):

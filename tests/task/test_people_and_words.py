@@ -189,7 +189,9 @@ async def test_a_result_that_breaks_a_rule_goes_nowhere(agent_with, model, tmp_p
     own, other, missing, refused = outcome.calls
     assert (own.result["customer"], missing.error) == ("ann", "No such order.")
     assert (other.result, [x.rule for x in other.broken_rules]) == (None, ["own"])
-    assert refused.state == "forbidden"
+    assert refused.error == (
+        "The result of find_order was withheld, and this cannot be done without one."
+    )
     assert "withheld: Not yours." in json.dumps(model.requests[-1].body)
     assert b"bob" not in bytes_in(folder)
 
@@ -441,6 +443,11 @@ async def test_a_fact_may_have_the_name_of_a_rules_variable(agent_with):
         ("confirm: {issue_refund: false}", "must be a text"),
         (f"{GIVEN}\nlet: {{x: given.usr}}", "declares no field 'usr'"),
         (f"{GIVEN}\nrules: {{r: {{writes: true, require: given.tier != 'glod'}}}}", "never be"),
+        ("confirm: {issue_refund: Pay it back.}", "Plain words go in quotes"),
+        (
+            "rules: {r: {writes: true, require: 'true', else: approval, role: [a]}}",
+            "a rule for each",
+        ),
         ("given: {user: strnig}", "Did you mean 'string'"),
         (PAYING.replace("accepting: true,", "tells_model: Hi.,"), "no row enters 'open'"),
         (PAYING.replace("{accepting: true}", "{accepting: true, turn: model}"), "can call nothing"),

@@ -29,7 +29,6 @@ _WITHOUT_RESULT = {
     "whether it happened is not known yet.",
     "skipped": "Not run: the run was stopped first, and this call had no effect.",
 }
-_EXPIRED = "Denied: nobody allowed this call in time, and it was not run."
 _DECLINED = (
     "The user was asked to confirm this, and did not say a plain yes: {quote} If they want it "
     "after all, or want it changed, make the call again, and they will be asked again."
@@ -93,8 +92,6 @@ def _result(call: Call, limit: int | None) -> ToolResult:
     was_approved = call.took("approve")
     if call.state == "handed_over":
         return ToolResult(call.wire, "Approved.", False)
-    if call.state == "denied" and call.took("expired"):
-        return ToolResult(call.wire, _EXPIRED, True)
     if call.state != "succeeded":
         error = "" if call.state == "skipped" else shortened(call.error or "", limit)
         state = "forbidden" if call.state == "contested" and error else call.state

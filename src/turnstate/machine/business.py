@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast, get_args
 
@@ -152,6 +153,8 @@ def _rule(name: str, value: Value) -> RuleSpec:
 
 
 def _role(value: Value) -> str:
+    if value.is_list:
+        raise value.place.error("'role' names one role. For several, write a rule for each.")
     if not ((role := value.text("'role'")) and role.isprintable()):
         raise value.place.error("'role' must be a name on one line, such as supervisor.")
     return role
@@ -165,9 +168,15 @@ def _seconds(value: Value) -> float:
     return seconds
 
 
+def words_for_user(value: Value, what: str) -> Formula:
+    formula = value.formula(what)
+    hint = """Plain words go in quotes inside YAML's own: "'Like this.'"."""
+    return replace(formula, doubt=formula.doubt or hint)
+
+
 def _quote(tool: str, value: Value) -> RuleSpec:
     says = "The user must be told what this call does."
-    formula = value.formula(f"the quote for {tool}")
+    formula = words_for_user(value, f"the quote for {tool}")
     return RuleSpec("confirm", value.place, (tool,), formula, says, about="quote")
 
 

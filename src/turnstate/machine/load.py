@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import cast, get_args
 
 from turnstate.errors import MachineError
-from turnstate.machine.business import BUSINESS_KEYS, Fields, choice, is_about_facts, read_business
+from turnstate.machine.business import (
+    BUSINESS_KEYS,
+    Fields,
+    choice,
+    is_about_facts,
+    read_business,
+    words_for_user,
+)
 from turnstate.machine.document import Value, parse, suggest
 from turnstate.machine.order import Veto, in_order
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
@@ -231,7 +238,9 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
         tells_model=fields["tells_model"].sentence("'tells_model'")
         if "tells_model" in fields
         else "",
-        tells_user=fields["tells_user"].formula("'tells_user'") if "tells_user" in fields else None,
+        tells_user=words_for_user(fields["tells_user"], "'tells_user'")
+        if "tells_user" in fields
+        else None,
     )
 
 

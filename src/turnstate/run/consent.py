@@ -14,21 +14,22 @@ FOR_MODEL = (
     "confirm. So call it at once, and do not ask for confirmation yourself."
 )
 
+_THAT_IS = "(?:thats|that is|its|it is|this is|everything is|the details are)"
 _AGREEING = (
-    "y|yes|yeah|yea|yep|yup|aye|ok|okay|sure|sure thing|alright|all right|absolutely|definitely|"
-    "certainly|of course|correct|confirm|confirmed|agree|agreed|approve|approved|accept|proceed|"
-    "go ahead|go for it|do it|do that|do so|please do|lets go ahead|lets proceed|lets do it|"
-    "lets do that|i (?:confirm|agree|approve|accept|do)|im sure|i am sure|"
+    "y|yes|yeah|yea|ya|yep|yup|aye|k|ok|okay|sure|sure thing|alright|all right|absolutely|"
+    "definitely|certainly|of course|correct|confirm|confirmed|agree|agreed|approve|approved|"
+    "accept|proceed|go ahead|go for it|do it|do that|do so|please do|"
+    "lets (?:go ahead|proceed|do it|do that)|i (?:confirm|agree|approve|accept|do)|"
+    "im sure|i am sure|"
     "(?:you can|you may|id like to|i would like to|i want to) (?:proceed|go ahead|confirm)|"
     "(?:that |it |this |all |everything )?(?:sounds|looks) (?:good|great|fine|right|correct)|"
-    "(?:thats|that is|its|it is|this is|everything is|the details are) "
-    "(?:all )?(?:right|correct|fine|ok|okay|perfect)|that works|👍|✅"
+    f"{_THAT_IS} (?:all )?(?:right|correct|perfect)|(?:that )?works for me|that works|👍|✅"
 )
+# By itself, "that's OK, thanks" often turns an offer down.
 _NEUTRAL = (
-    "please|pls|thanks|thank you|thx|so much|very much|and|then|great|perfect|for me|to me|"
-    "with (?:it|that|this)|🙏"
+    "hi|hello|please|pls|thanks|thank you|thx|so much|very much|and|then|great|perfect|"
+    f"for me|to me|with (?:it|that|this)|{_THAT_IS} (?:all )?(?:fine|ok|okay)|:\\)|[🙏🙂😊😀]"
 )
-_YES = re.compile(f"(?:(?:{_NEUTRAL}) )*(?:{_AGREEING}) (?:(?:{_AGREEING}|{_NEUTRAL}) )*")
 _SILENT = re.compile("['\u2019\ufe0f\U0001f3fb-\U0001f3ff]")
 _LONGEST_YES = 100
 
@@ -45,7 +46,18 @@ def is_plain_yes(question: str, message: str) -> bool:
     if len(text) > _LONGEST_YES or ".." in text:
         return False
     words = re.sub("[.,!;-]", " ", text.casefold()).replace("👍", " 👍 ").split()
-    return _YES.fullmatch("".join(f"{word} " for word in words)) is not None
+    neutral = "|".join([_NEUTRAL, *_naming_the_deed(question)])
+    pattern = f"(?:(?:{neutral}) )*(?:{_AGREEING}) (?:(?:{_AGREEING}|{neutral}) )*"
+    return re.fullmatch(pattern, "".join(f"{word} " for word in words)) is not None
+
+
+def _naming_the_deed(question: str) -> list[str]:
+    """Return "refund it" and "with the refund" for a question about one quote that begins so."""
+    quotes = question.split("\n\n")[-2:-1]
+    verb = re.match("[a-z]{3,20}(?= )", "".join(quotes).casefold())
+    if verb is None:
+        return []
+    return [f"{verb[0]} (?:it|that|this)", f"with the {verb[0]}(?:l?ation|ing|ment)?"]
 
 
 class Consent(NamedTuple):

@@ -144,10 +144,16 @@ def still_fitting(run: Run, decisions: Sequence[c.Decision]) -> list[c.Decision]
 def expiries(run: Run, now: float) -> dict[str, c.CallEvent]:
     """Return, by call id, an event for each call whose deadline has passed."""
     return {
-        call.id: c.Forwarded(call.id) if call.state == "held" else c.Expired(call.id)
+        call.id: c.Forwarded(call.id) if call.state == "held" else _expiry_of(call)
         for call in run.unended.values()
         if any(wait.is_overdue(now) for wait in call.waits)
     }
+
+
+def _expiry_of(call: Call) -> c.Expired:
+    if call.state in c.AWAITING_A_PERSON:
+        return c.Expired(call.id, "Nobody allowed it in time.")
+    return c.Expired(call.id)
 
 
 def _as_recorded(call: Call, verdict: c.Verdict) -> c.CallEvent:

@@ -36,7 +36,7 @@ class Missing(Failed):
             else "not known"
         )
         super().__init__(f"{what} is {cause}")
-        self.fact, self.key = fact, key
+        self.fact, self.key, self.failure = fact, key, failure
 
 
 class FactRows(Rows):

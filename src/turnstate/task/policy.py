@@ -418,6 +418,8 @@ def _advice(cause: Failed, tool: str, *, is_private: bool) -> str | None:
         return _about(cause.doubt)
     if not isinstance(cause, Missing):
         return None
+    if cause.failure and (look_up := cause.failure.cause).status == "succeeded":
+        return f"The result of {look_up.name} was withheld, and this cannot be done without one."
     about = "" if is_private or cause.key is None else f", for {shown(str(cause.key))}"
     tools = (x for source in cause.fact.sources for x in source.tools if x != tool)
     return next(

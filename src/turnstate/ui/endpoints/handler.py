@@ -40,6 +40,7 @@ _MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _CALL_WAITS = "A call is waiting. Send a new message only after it has been answered."
 _STILL_AT_WORK = "The previous message is still being answered."
 _QUESTION_UNSEEN = "A question is waiting that this page has not shown. Load the page again."
+_SEND_THE_QUESTION = "Then send the question along with the message, or answer by its button."
 
 
 @dataclass(frozen=True)
@@ -187,6 +188,8 @@ class RequestHandler:
             # A yes from a tab that is behind would confirm a quote which it has never shown.
             if last_shown is not None and not last_shown.endswith(question.text):
                 raise HTTPException(409, _QUESTION_UNSEEN)
+            if last_shown is None and _was_asked_out_of_turn(front):
+                raise HTTPException(409, f"{_QUESTION_UNSEEN} {_SEND_THE_QUESTION}")
         elif items.kind_of(front) == "waiting":
             if not _is_overdue(front):
                 raise HTTPException(409, _CALL_WAITS)
@@ -341,6 +344,12 @@ async def _from_its_turn(events: Events) -> Events:
         async for event in events:
             if not (isinstance(event, Transition) and event.dest == "queued"):
                 yield event
+
+
+def _was_asked_out_of_turn(run: Outcome[Any]) -> bool:
+    """Tell whether its question followed someone else's decision, and so answered no request."""
+    waits = [step.source for step in run.path if step.trigger == "resume"]
+    return bool(waits) and waits[-1] != "awaiting_confirmation"
 
 
 def _is_overdue(run: Outcome[Any]) -> bool:
