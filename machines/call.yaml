@@ -170,7 +170,7 @@ transitions:
      unless: came_to_stop, dest: queued}
   - {source: running, trigger: recover, conditions: only_reads, dest: failed}
   - {source: [running, unknown], trigger: recover, conditions: [is_idempotent, tries_left],
-     unless: is_stopping, dest: backing_off}
+     unless: [is_stopping, quote_may_change], dest: backing_off}
   - {source: [running, unknown], trigger: recover, conditions: has_reconciler, dest: reconciling}
   - {source: reconciling, trigger: recover, conditions: has_reconciler, dest: null,
      after: reconcile}
@@ -189,7 +189,7 @@ transitions:
   - {source: running, trigger: errored, unless: has_lost_try, dest: errored}
   - {source: running, trigger: errored, conditions: delegates, dest: errored}
   - {source: running, trigger: interrupted, conditions: [is_idempotent, tries_left],
-     unless: is_stopping, dest: backing_off}
+     unless: [is_stopping, quote_may_change], dest: backing_off}
   - {source: running, trigger: [interrupted, declined], conditions: has_reconciler,
      unless: is_stopping, dest: reconciling}
   - {source: running, trigger: [interrupted, declined, errored], dest: unknown}
@@ -253,6 +253,10 @@ promises:
     source: queued
     dest: [running, handed_over]
     needs: not awaits_quote
+  - says: No call is tried again unasked if its quote may have changed.
+    source: [running, unknown]
+    dest: backing_off
+    needs: not quote_may_change
   - says: A call that waits for the user's yes goes on only with it, or to be quoted anew.
     source: awaiting_confirmation
     dest: [running, handed_over]

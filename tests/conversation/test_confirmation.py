@@ -81,6 +81,7 @@ def test_these_only_agree(text):
 @pytest.mark.parametrize(
     "text",
     "|no|yes?|yes but|Yes, but only half|yes if it is free|yes no|not ok|yes...|please|thanks|"
+    "Please correct.|Yes, and please correct|Please confirm|yes and|ok, and then|that's all right|"
     "that's ok, thanks|It is fine, thank you|Yes, cancel it|refund it|Yes, refund 200|"
     "yeah right|I do not agree|yes to the first|ok wait|yesterday|don't go ahead|yes 👎|"
     f"yes\nand cancel the other|'yes' is not my answer|{'ok ' * 500}x".split("|"),
@@ -418,3 +419,46 @@ async def test_a_read_that_needs_a_yes_is_not_started_early(ollama):
     ollama.play([call(credit_check)])
     asked = await ollama.agent(tools=[credit_check], early_reads=True).run("Check.")
     assert [(x.quote, x.tries) for x in asked.waiting] == [("Look up your credit rating.", 0)]
+
+
+async def test_a_yes_that_came_by_after_does_not_answer_the_next_question(ollama, store):
+    shop = Refunds(ollama, store)
+    asked = await shop.send("refund A")
+    shop.price = 900
+    await shop.agent.run("yes", after=asked, run_id="y")
+    with pytest.raises(ConversationBlocked, match="has answered an earlier question"):
+        await shop.send("yes", run_id="y")
+    assert (await shop.send("yes")).ok
+    assert shop.paid == ["Refund 900 cents for A."]
+
+
+async def test_deleting_a_run_does_not_free_its_yes(ollama, store):
+    shop = Refunds(ollama, store)
+    await shop.send("refund A", run_id="first")
+    await shop.send("yes", run_id="y")
+    await shop.send("refund B")
+    await shop.agent.runs.delete("first")
+    with pytest.raises(ConversationBlocked, match="has answered an earlier question"):
+        await shop.send("yes", run_id="y")
+    assert shop.paid == [QUOTE]
+
+
+async def test_a_lost_try_is_not_repeated_at_another_price(ollama):
+    prices, tries = [500], []
+
+    @tool(effect="idempotent", confirm=lambda: f"Pay {prices[-1]}.")
+    def pay():
+        tries.append(prices[-1])
+        prices.append(900)
+        raise ConnectionError
+
+    ollama.play([call(pay), say("Paid.")])
+    agent = ollama.agent(tools=[pay])
+    outcome = await agent.run("yes", after=await agent.run("Pay."))
+    assert (outcome.state, tries) == ("unknown_effect", [500])
+
+
+async def test_a_question_of_the_models_own_is_left_out_of_the_reply(ollama):
+    shop = Refunds(ollama)
+    ollama.play([say(f"Refund 1 cent.\n\n{CLOSING}") + call(shop.tool, order_id="A")])
+    assert (await shop.send("refund A")).reply == QUESTION

@@ -183,7 +183,7 @@ agent = Agent("chat:m", tools=[*Orders().tools, email, note, inner], task={task!
     )
     result = invoke("check", "--agent", f"{path}:agent")
     assert "ok (3 states, 5 rows, 2 facts, 3 rules)" in result.stdout
-    assert result.stdout.endswith("Write tools that nothing governs: email, wipe.\n")
+    assert "\nWrite tools that nothing governs: email, wipe.\n" in result.stdout
     wrong = invoke("check", str(task_file(RULE + "args.euros < 5")), "--agent", f"{path}:agent")
     assert (wrong.exit_code, "no field 'euros'" in wrong.stderr) == (1, True)
 

@@ -19,6 +19,7 @@ from turnstate import (
     UsageError,
     tool,
 )
+from turnstate.task.cel.prose import stands_whole
 from turnstate.testing import call, say
 
 ORDERS = "facts: {orders: {from: find_order, key: args.order_id}, refunded: {from: issue_refund, key: args.order_id}}\n"  # noqa: E501
@@ -464,3 +465,35 @@ def test_mistakes_are_refused(agent_with, text, complaint):
 def test_settings_are_checked(settings):
     with pytest.raises(UsageError):
         Agent("ollama:m", **settings)
+
+
+@pytest.mark.parametrize(
+    "link", ["https:\\/\\/x.example", "\\u0077ww.x.example", "\\nwww.x.example"]
+)
+async def test_no_escape_hides_typed_output_from_a_rule(ollama, tmp_path, link):
+    rule = "{about: text, require: size(links(text)) == 0}"
+    (path := tmp_path / "links.yaml").write_text(f"name: links\nrules: {{none: {rule}}}")
+    ollama.play([say(f'{{"text": "{link}"}}'), say('{"text": "Hello."}')])
+    outcome = await ollama.agent(task=path, output=dict[str, str]).run("Hi")
+    assert outcome.output == {"text": "Hello."}
+
+
+async def test_a_repeated_key_gives_its_result_only_to_whom_the_rules_allow(ollama, tmp_path):
+    @tool(once="order")
+    def refund(order: str) -> dict:
+        return {"customer": "ann"}
+
+    rule = "{about: result, tools: [refund], require: result.customer == given.user}"
+    (path := tmp_path / "own.yaml").write_text(f"name: own\nrules: {{own: {rule}}}")
+    ollama.play([call(refund, order="A"), say("Done.")] * 3)
+    agent = ollama.agent(tools=[refund], task=path)
+    users = ("ann", "bob", "ann")
+    outcomes = [await agent.run("Refund.", conversation="c", given={"user": x}) for x in users]
+    assert [x.calls[0].result for x in outcomes] == [{"customer": "ann"}, None, {"customer": "ann"}]
+
+
+@pytest.mark.parametrize(
+    ("value", "is_said"), [("500", False), ("1", False), ("1 500", True), ("250", True)]
+)
+def test_a_space_between_thousands_does_not_split_a_number(value, is_said):
+    assert stands_whole(value, "Pay 1 500, and for A-104 250.") is is_said

@@ -33,6 +33,11 @@ def pay() -> str:
     return "sent"
 
 
+@tool(confirm=True)
+def send() -> str:
+    return "sent"
+
+
 @pytest.fixture
 def agent_with(chat, tmp_path):
     def make(text, script, tools=(pay,)):
@@ -166,3 +171,16 @@ transitions: [{source: open, trigger: pay, dest: paid}]
     for response in (first, again):
         assert site.ends_normally(response) and "secret" not in response.text
     assert again.text.count("It takes a day.") == 1
+
+
+async def test_a_question_that_followed_a_supervisor_is_not_answered_unseen(wire, agent_with):
+    rules = "rules: {large: {writes: true, require: 'false', else: approval, role: boss}}"
+    script = [call(pay), call(send), say("Done.")]
+    agent = agent_with(rules.replace("writes: true", "tools: [pay]"), script, (pay, send))
+    site = site_of(wire, agent)
+    await site.send()
+    waits = await site.latest()
+    asked = await agent.resume(waits.run_id, approve=[waits.waiting[0].id], by="bo", role="boss")
+    assert asked.state == "awaiting_confirmation"
+    unseen = await site.post({"messages": [wire.said("user", "ok", "m2")]})
+    assert (unseen.status_code, (await site.latest()).state) == (409, "awaiting_confirmation")

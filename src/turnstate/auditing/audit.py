@@ -32,7 +32,9 @@ _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _NO_RESULT = "The task files need its result, which the log does not show."
 _RESULT_NOT_KEPT = "A rule is about its result, which was not kept."
 _CITED_CALL = re.compile(r"call (logged-\d+)( gave no result)?")
-_MISSING_LOOK_UP = re.compile(r"A look-up is missing\. This must succeed first: ([\w-]+)")
+_MISSING_LOOK_UP = re.compile(
+    r"A look-up is missing\. This must succeed first: ([\w-]+)|The result of ([\w-]+) was withheld"
+)
 
 
 @dataclass(frozen=True)
@@ -406,7 +408,8 @@ def _in_terms_of_log(broken: BrokenRule, replay: _Replay) -> BrokenRule:
         return call + (found[2] or "")
 
     def excuse(found: re.Match[str]) -> str:
-        return f"The log does not show the result of {found[1]}" if found[1] in missed else found[0]
+        tool = found[1] or found[2]
+        return f"The log does not show the result of {tool}" if tool in missed else found[0]
 
     error = broken.error and _CITED_CALL.sub(cite, broken.error)
     return replace(broken, says=_MISSING_LOOK_UP.sub(excuse, broken.says), error=error, doubt=None)

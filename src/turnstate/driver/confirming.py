@@ -32,6 +32,13 @@ def confirmations(asking: Run) -> list[c.Decision]:
     return [c.Decision(x.ref, c.Approved(x.ref.path[-1], user)) for x in asking.blocking_waits]
 
 
+def earlier_yes(asking: Run, message_id: str) -> MessageReceived | None:
+    """Find a yes by its id. One that came by `after=`, or to a deleted run, is in no line."""
+    asked = (run for run in asking.lineage() if any(x.told for x in run.attempts))
+    messages = (x for run in asked for x in run.journal if isinstance(x, MessageReceived))
+    return next((x for x in messages if x.id == message_id and x.answers), None)
+
+
 async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> MessageReceived | None:
     """Return the request as a yes, if it is one to the question of the run in its `after=`.
 

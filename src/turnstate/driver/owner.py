@@ -194,7 +194,9 @@ class Owner:
     async def confirm(self, run_id: str, yes: MessageReceived) -> Run:
         """Resume a run with the user's yes. Raises `RunBusy` if its question is no longer open."""
         asking = fold(await self._store.read(run_id))
-        if any(isinstance(x, MessageReceived) and x.id == yes.id for x in asking.journal):
+        if taken := confirming.earlier_yes(asking, yes.id):
+            if taken.answers != yes.answers:
+                raise UsageError(f"The yes {yes.id!r} has answered an earlier question already.")
             return await self._follow(run_id, is_own=True)
         self._yes = yes
         run = await self.resume(run_id, confirming.confirmations(asking))

@@ -10,7 +10,7 @@ from turnstate.run.call_guards import CALL_GUARDS, joins_question
 from turnstate.run.dialogue import dialogue_of
 from turnstate.run.ledger import as_repeat
 from turnstate.run.plan import ParentPolicy
-from turnstate.run.policy import governors, own_policy_state
+from turnstate.run.policy import PolicySnapshot, governors, own_policy_state
 from turnstate.run.update import Actions, CallUpdate
 
 ACTIONS = Actions()
@@ -61,8 +61,12 @@ def await_key(on: CallUpdate) -> None:
 @action
 def take_receipt(on: CallUpdate) -> None:
     assert on.key.first
+    receipt, known = on.key.receipt, PolicySnapshot(on.plan, on.run)
+    # The first call may have been made with another `given`.
+    if any(known.broken_by_result(x.policy, on.call, receipt.result) for x in governors(on.plan)):
+        receipt = replace(receipt, result=None)
     on.update.enter(as_repeat(on.key.first, on.call.idempotency_key, on.run.tasks, on.at))
-    on.update.take_call_event(c.KeyTaken(on.call.id, on.key.receipt))
+    on.update.take_call_event(c.KeyTaken(on.call.id, receipt))
 
 
 @action

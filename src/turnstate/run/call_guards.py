@@ -57,9 +57,15 @@ def lacks_consent(facts: CallFacts) -> bool:
 @spends("quote")
 def awaits_quote(facts: CallFacts) -> bool:
     """Whether its tool has a `confirm` function, which has not answered at this very moment."""
-    call, tool = facts.call, facts.plan.tools.get(facts.call.name)
-    is_fresh = (call.path[-1].trigger, call.path[-1].at) == ("quoted", facts.at)
-    return tool is not None and callable(tool.confirm) and not is_fresh
+    latest = facts.call.path[-1]
+    return quote_may_change(facts) and (latest.trigger, latest.at) != ("quoted", facts.at)
+
+
+@guard
+def quote_may_change(facts: CallFacts) -> bool:
+    """Whether its tool has a `confirm` function, so that a later try may cost something else."""
+    tool = facts.plan.tools.get(facts.call.name)
+    return tool is not None and callable(tool.confirm)
 
 
 @guard

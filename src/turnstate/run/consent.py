@@ -23,13 +23,15 @@ _AGREEING = (
     "im sure|i am sure|"
     "(?:you can|you may|id like to|i would like to|i want to) (?:proceed|go ahead|confirm)|"
     "(?:that |it |this |all |everything )?(?:sounds|looks) (?:good|great|fine|right|correct)|"
-    f"{_THAT_IS} (?:all )?(?:right|correct|perfect)|(?:that )?works for me|that works|👍|✅"
+    f"{_THAT_IS} (?:right|(?:all )?(?:correct|perfect))|(?:that )?works for me|that works|👍|✅"
 )
 # By itself, "that's OK, thanks" often turns an offer down.
 _NEUTRAL = (
     "hi|hello|please|pls|thanks|thank you|thx|so much|very much|and|then|great|perfect|"
     f"for me|to me|with (?:it|that|this)|{_THAT_IS} (?:all )?(?:fine|ok|okay)|:\\)|[🙏🙂😊😀]"
 )
+# Agreeing words can also make a request, or half a message.
+_NO_ANSWER = re.compile("please correct|^please confirm|\\band(?: then)?$")
 _SILENT = re.compile("['\u2019\ufe0f\U0001f3fb-\U0001f3ff]")
 _LONGEST_YES = 100
 
@@ -46,6 +48,8 @@ def is_plain_yes(question: str, message: str) -> bool:
     if len(text) > _LONGEST_YES or ".." in text:
         return False
     words = re.sub("[.,!;-]", " ", text.casefold()).replace("👍", " 👍 ").split()
+    if _NO_ANSWER.search(" ".join(words)):
+        return False
     neutral = "|".join([_NEUTRAL, *_naming_the_deed(question)])
     pattern = f"(?:(?:{neutral}) )*(?:{_AGREEING}) (?:(?:{_AGREEING}|{neutral}) )*"
     return re.fullmatch(pattern, "".join(f"{word} " for word in words)) is not None

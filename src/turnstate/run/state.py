@@ -337,6 +337,8 @@ class Run:
         told = self.attempt.told
         if self.state == "awaiting_confirmation":
             text = self.attempt.text_beside_calls if len(told) == 1 else ""
+            # With the question's closing words, it could pass a quote of its own for the real one.
+            text = "" if told[-1].text.rpartition("\n\n")[2] in text else text
         elif told and not told[-1].question:
             text = self.answer
         else:

@@ -1,5 +1,7 @@
 """Put an answer to the agent's checks."""
 
+import json
+import re
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +32,8 @@ from turnstate.tools import invocation
 from turnstate.tools.declare import context_of
 from turnstate.tools.hooks import on_answer
 from turnstate.tools.invocation import Collected
+
+_JSON_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
 
 
 @dataclass
@@ -76,6 +80,8 @@ async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> 
     reply = run.reply.saying(replacement)
     result = run.ending_call.receipt if run.ending_call and replacement is None else None
     text = run.answer if result else reply.text
+    if plan.output or (result and not isinstance(result.result, str)):
+        text = _unescaped(text)
     if broken := broken_by_text(plan, run, text, time.time()):
         return Checked(list(dict.fromkeys(each.says for each in broken)), broken_rules=broken)
     denied = {call.name for call in run.calls.values() if call.state == "denied"}
@@ -147,6 +153,11 @@ def _broken(run: Run, what: str, exception: BaseException) -> Checked:
     warn("check_failed", exception, run_id=run.id)
     problem = f"{what} raised {type(exception).__name__}."
     return Checked([problem], can_be_repaired=False, exception=exception)
+
+
+def _unescaped(text: str) -> str:
+    """Return JSON with its texts as they will be read, so that no escape hides one from a rule."""
+    return clean_text(_JSON_ESCAPES.sub(lambda found: json.loads(f'"{found[0]}"'), text))
 
 
 def _read_answer(

@@ -1,15 +1,19 @@
 """What can be read off the files' trees: which facts mean the same, and how tables are used."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 
+from turnstate.task.cel.times import duration
 from turnstate.task.cel.tree import INDEX, Node, walk
+from turnstate.task.cel.values import Failed
 from turnstate.task.definitions import BoundExpression, Fact, Let
 from turnstate.task.policy import Policy
 from turnstate.task.task import Task
 
 _PLAIN_TEXTS = ("", "A", "B", "0", "1", "100", "1000000")
 _MOMENTS = ("2000-01-01T00:00:00Z", "2030-01-01T00:00:00Z", "2099-01-01T00:00:00Z")
+_AGES = tuple(timedelta(days=days) for days in (0, 2, 40))
 _MOST_TEXTS = 200
 
 
@@ -93,14 +97,22 @@ def texts_to_try(bounds: Sequence[BoundExpression]) -> list[str]:
     """Return texts on which a search tries the functions that have no translation."""
     nodes = (node for bound in bounds for node, _ in walk(bound.expression.tree))
     written = [x.value for x in nodes if x.kind == "constant" and isinstance(x.value, str)]
-    times = (form for text in [*written, *_MOMENTS] for form in _forms_of_time(text))
+    # A time limit is told from a wrong one only by a moment at its edge.
+    ages = [*_AGES, *_durations_among(dict.fromkeys(written))]
+    times = (form for text in [*written, *_MOMENTS] for form in _forms_of_time(text, ages))
     return list(dict.fromkeys([*_PLAIN_TEXTS, *times, *written]))[:_MOST_TEXTS]
 
 
-def _forms_of_time(text: str) -> Iterator[str]:
+def _durations_among(texts: Iterable[str]) -> Iterator[timedelta]:
+    for text in texts:
+        with suppress(Failed):
+            yield duration(text)
+
+
+def _forms_of_time(text: str, ages: Sequence[timedelta]) -> Iterator[str]:
     try:
         moment = datetime.fromisoformat(text)
-        around = [moment + timedelta(days=days) for days in (0, -2, -40)]
+        around = [moment - age for age in ages]
     except (ValueError, OverflowError):
         return
     for each in around[: 1 if text in _MOMENTS[::2] else None]:

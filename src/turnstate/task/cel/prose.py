@@ -23,6 +23,7 @@ _LINK = re.compile(
 )
 _OPENS_A_VALUE = re.compile(r"""(?:^|\s|(?<![0-9])[,;])[(\[<"'“‘«`*$€£¥₹#]*\Z""")  # noqa: RUF001
 _CLOSES_A_VALUE = re.compile(r"""[)\]>"'”’»`*.:!?%€]*(?:$|\s|[,;](?![0-9]))""")  # noqa: RUF001
+_IN_THOUSANDS = re.compile(r"(?<![\w.-])[0-9]{1,3}(?:[ \xa0\u202f][0-9]{3})+(?![0-9])")
 _LONGEST_OPENING = 8
 
 
@@ -54,6 +55,7 @@ def stands_whole(value: str, text: str) -> bool:
     # In a link's path, another case is another place.
     if "/" not in value:
         value, text = value.casefold(), text.casefold()
+    value, text = (_IN_THOUSANDS.sub(lambda x: "_".join(x[0].split()), y) for y in (value, text))
     start = text.find(value) if value.strip() else -1
     while start >= 0:
         is_opened = _OPENS_A_VALUE.search(text, max(0, start - _LONGEST_OPENING), start)
