@@ -1,7 +1,6 @@
 """Seed faults in the example policies, and count those that `check` finds without any test."""
 
 import copy
-import random
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +9,14 @@ from typing import Any, NamedTuple
 import yaml
 
 from devtools.proofs.comparison import governor_of
-from turnstate.checking.proving.questions import Questions
+from turnstate.checking.proving.questions import Questions, against
+from turnstate.checking.report import SECONDS
 from turnstate.checking.tools import tools_in_files
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 POLICIES = ("refund_rules.yaml", "refund_task.yaml", "airline/policy.yaml")
 _NUMBER = re.compile(r"(?<=[<>=*] )[0-9]+|[0-9]+(?= \*)|(?<=duration\(')[0-9]+")
 _SLIPS = {" <= ": " >= ", " >= ": " <= ", " == ": " != ", " != ": " == ", " > ": " >= "}
-_SECONDS = 1.0
 
 
 class Fault(NamedTuple):
@@ -95,17 +94,28 @@ def _only_after_a_write(policy: dict[str, Any], tool: str) -> dict[str, Any]:
 
 def is_found(fault: Fault) -> bool:
     governor = governor_of(yaml.safe_dump(fault.policy))
-    questions = Questions(governor, tools_in_files(governor.policy), _SECONDS)
+    questions = Questions(governor, tools_in_files(governor.policy), SECONDS)
     checks = questions.promises(), questions.unasked()
     return any(verdict.verdict == "refuted" for verdicts in checks for verdict in verdicts)
 
 
+def is_harmless(fault: Fault) -> bool:
+    """Return whether it is proved to change no verdict, as when another rule covers for it."""
+    new = governor_of(yaml.safe_dump(fault.policy))
+    old = governor_of((EXAMPLES / fault.where.partition(":")[0]).read_text())
+    tools = tools_in_files(new.policy, old.policy)
+    pairs = (new, old), (old, new)
+    return all(against(*pair, tools, SECONDS).verdict == "proved" for pair in pairs)
+
+
 def main() -> None:
     faults = all_faults()
-    chosen = random.Random(0).sample(faults, 100)
-    missed = [fault for fault in chosen if not is_found(fault)]
-    print(*(f"Missed {x.kind} in {x.where}." for x in missed), sep="\n")
-    print(f"Found {100 - len(missed)} of 100 faults, drawn from {len(faults)}.")
+    missed = [fault for fault in faults if not is_found(fault)]
+    harmless = [fault for fault in missed if is_harmless(fault)]
+    for fault in missed:
+        print(f"{'Harmless:' if fault in harmless else 'Missed:'} {fault.kind} in {fault.where}.")
+    print(f"Of {len(faults)} edits, {len(harmless)} change no verdict on any call.")
+    print(f"Found {len(faults) - len(missed)} of the other {len(faults) - len(harmless)}.")
 
 
 if __name__ == "__main__":

@@ -209,7 +209,9 @@ promises:
       && args.nonfree_baggages - bags_beyond_allowance >= 0
   - says: No more bags are paid for than before, or than the allowance leaves.
     tools: [update_reservation_baggages]
-    always: args.nonfree_baggages <= max(bags_beyond_allowance, reservation.nonfree_baggages)
+    always: >-
+      !(args.nonfree_baggages > bags_beyond_allowance
+        && args.nonfree_baggages > reservation.nonfree_baggages)
   - says: The number of passengers stays as it is.
     tools: [update_reservation_passengers]
     always: size(reservation.passengers) - size(args.passengers) == 0

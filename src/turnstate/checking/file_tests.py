@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -91,6 +92,7 @@ class FileTests:
             *_VERDICTS,
             *(x.name for x in policy.tasks),
             *(x.spec.name for _, x in policy.rules),
+            *(x.spec.role for _, x in policy.rules if x.spec.role),
         ]
         for word in (word for word in step.expect if word not in known):
             yield f"there is no rule or verdict {word!r}. {suggest(word, known)}"
@@ -156,11 +158,20 @@ def as_data(test: FileTest) -> dict[str, Any]:
     return {"says": test.says, **given, "steps": list(map(step_data, test.steps))}
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes a text such as 1e3, which is a number to the reader of task files."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d]"), [*"-+.0123456789"])
+
+
 def as_yaml(test: FileTest) -> str:
     """Write a test so that it can be pasted under `tests`."""
 
     def flow(value: object) -> str:
-        text = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**9)
+        text = yaml.dump(
+            [value], Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=10**9
+        )
         return text.strip()[1:-1]
 
     data = as_data(test)

@@ -94,11 +94,12 @@ def undecided(governor: Governor, old: Governor | None, why: str) -> Iterator[Ve
 
 
 def graph_of(governor: Governor, refutation: Verdict) -> Graph:
-    """Return the path of a refutation: through the machine that it moves, or else as a chain."""
+    """Return the path of a refutation: through its machine, or as a chain if that hides a call."""
     assert refutation.test
+    steps = [step.call or "a new message" for step in refutation.test.steps]
     moves = [move for move in refutation.moves if move.dest and not move.why]
-    if not moves:
-        steps = [step.call or "a new message" for step in refutation.test.steps]
+    is_all_moves = len({move.machine for move in moves}) == 1 and len(moves) == len(steps)
+    if not (is_all_moves or (moves and refutation.about == "dead_end")):
         names = ["start", *(f"after step {number}" for number in range(1, len(steps))), "refuted"]
         graph = Graph(refutation.says, "start", [Node(name, "working") for name in names[:-1]], [])
         return graph.mark_path(zip(names, steps, names[1:], strict=False), "refuted")

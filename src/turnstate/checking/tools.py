@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from turnstate.journal.ledger import Content
 from turnstate.machine.spec import RuleSpec, is_pattern
@@ -12,6 +13,10 @@ from turnstate.protocols.values import Object
 from turnstate.task.policy import Policy
 from turnstate.task.typecheck import ToolTypes, named_tools
 from turnstate.tools.base import Tool
+
+_ANY_WRITE = "any_write"
+_NEARLY_THE_SAME = 0.9
+_VALIDATOR = re.compile("'function-(after|wrap|plain)'|'post_init': ")
 
 
 class InvalidArguments(Exception):
@@ -27,10 +32,23 @@ class KnownTool:
     """Both are JSON Schemas, or None where only the files' use says what they are."""
     is_inner: bool = False
     declared: Tool | None = None
+    namesakes: int = 0
+    """How many tools of the same name come before it, as inner agents may have."""
+    is_stand_in: bool = False
+    """Whether it stands for the tools that no file names."""
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def name_in_tests(self) -> str:
+        return f"{self.name}#{self.namesakes + 1}" if self.namesakes else self.name
+
+    @property
+    def has_validators(self) -> bool:
+        """Whether the tool's own code can change an argument after its schema was checked."""
+        return self.declared is not None and bool(_VALIDATOR.search(str(self.declared.validation)))
 
     @property
     def approval(self) -> bool | None:
@@ -61,22 +79,18 @@ Tools = Mapping[str, KnownTool]
 
 
 def tools_of_agent(found: Sequence[ToolTypes]) -> Tools:
-    """Where an inner agent has a tool too, that one counts, since fewer machines govern it."""
-    return {
-        x.name: KnownTool(
-            (x.name, *x.aliases),
-            x.tool.effect != "read",
-            x.arguments,
-            x.result(),
-            x.is_inner,
-            x.tool,
+    tools: list[KnownTool] = []
+    for x in sorted(found, key=lambda x: x.is_inner):
+        namesakes = sum(other.name == x.name for other in tools)
+        names, is_write = (x.name, *x.aliases), x.tool.effect != "read"
+        tools.append(
+            KnownTool(names, is_write, x.arguments, x.result(), x.is_inner, x.tool, namesakes)
         )
-        for x in sorted(found, key=lambda x: x.is_inner)
-    }
+    return {tool.name_in_tests: tool for tool in tools}
 
 
 def tools_in_files(*policies: Policy) -> Tools:
-    """Return the tools that the files name, with a stand-in for each pattern."""
+    """Return the tools that the files name, with stand-ins for those that they do not."""
     names = dict.fromkeys(name for policy in policies for name, _ in named_tools(policy))
     files = [file for policy in policies for file in policy.files]
     rules = [rule.spec for file in files for rule in file.rules + file.promises]
@@ -86,16 +100,21 @@ def tools_in_files(*policies: Policy) -> Tools:
         for file in files
         for test in file.spec.business.tests
         for step in test.steps
-        if step.call and (_is_matched(step.call, rules) or any(x.covers_writes for x in rules))
+        if step.call and _is_covered(step.call, rules, [*names])
     )
-    for rule in rules:
-        if rule.about == "promise" or not any(rule.name_for([x], is_write=False) for x in names):
-            names |= dict.fromkeys(map(_stand_in, rule.tools))
-    writes = {name for policy in policies for name in _likely_writes(policy, [*names])}
-    if not writes and any(rule.covers_writes for rule in rules):
-        names["any_write"] = None
-        writes.add("any_write")
-    return {name: KnownTool((name,), name in writes) for name in names}
+    stand_ins = [_stand_in(x) for rule in rules for x in rule.tools if is_pattern(x)]
+    # A machine forbids the tools that it does not name, and its successor may not.
+    if len(policies) > 1 or any(rule.covers_writes for rule in rules):
+        stand_ins.append(_ANY_WRITE)
+    every = [*names, *stand_ins]
+    writes = {_ANY_WRITE, *(name for policy in policies for name in _likely_writes(policy, every))}
+    return {x: KnownTool((x,), x in writes, is_stand_in=x not in names) for x in every}
+
+
+def _is_covered(name: str, rules: Sequence[RuleSpec], others: list[str]) -> bool:
+    """Return whether a name that only a test has is a tool, and no slip for another."""
+    is_slip = get_close_matches(name, others, cutoff=_NEARLY_THE_SAME)
+    return _is_matched(name, rules) or (any(x.covers_writes for x in rules) and not is_slip)
 
 
 def _is_matched(name: str, rules: Sequence[RuleSpec]) -> bool:

@@ -12,9 +12,9 @@ from turnstate.protocols.values import Object
 from turnstate.run.consent import one_line
 from turnstate.task.cel.values import Failed
 from turnstate.task.definitions import Rule
-from turnstate.task.facts import Dialogue, Scope
+from turnstate.task.facts import Dialogue, Missing, Scope
 from turnstate.task.policy import Governor, PolicyState, PolicyView
-from turnstate.task.tables import Misspelt
+from turnstate.task.tables import InDoubt, Misspelt
 from turnstate.task.task import Task
 
 FIRST_MOMENT = datetime(2030, 1, 1, tzinfo=UTC)
@@ -26,6 +26,8 @@ class BrokenPromise:
     promise: Rule
     saw: Object
     error: str | None = None
+    lacks_knowledge: bool = False
+    """Whether it has no value because a fact is unknown or in doubt."""
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Played:
         else:
             asked = {"approval": self.is_approved, "confirmation": self.is_confirmed}
             words = [word for word, holds in asked.items() if holds]
-            words += [] if self.is_approved else ["allowed"]
+            words += self.roles if self.is_approved else ["allowed"]
             words = ["withheld", *words] if self.withheld_by else words
         return words + [each.rule or each.task for each in self.broken + self.withheld_by]
 
@@ -91,11 +93,11 @@ class Trial:
         return played
 
     def broken_promises(self) -> Iterator[BrokenPromise]:
-        """Yield the promises about no tool that are false now. One in doubt is not."""
+        """Yield the promises about no tool that are false now, or that have a slip in them."""
         entry = self._entry()
         for promise in (x for x in self._promises() if not x.is_about_calls):
             found = _breach(promise, self._view(entry).scope(entry, "", self._dialogue()))
-            if found and found.error is None:
+            if found and not found.lacks_knowledge:
                 yield found
 
     @property
@@ -189,5 +191,6 @@ def _breach(promise: Rule, scope: Scope) -> BrokenPromise | None:
     except Failed as failure:
         if any(isinstance(cause, Misspelt) for cause in failure.causes):
             return None
-        return BrokenPromise(promise, scope.seen_by(promise.require), str(failure))
+        lacks = any(isinstance(cause, Missing | InDoubt) for cause in failure.causes)
+        return BrokenPromise(promise, scope.seen_by(promise.require), str(failure), lacks)
     return BrokenPromise(promise, scope.seen_by(promise.require))

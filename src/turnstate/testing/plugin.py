@@ -30,6 +30,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    for name in " ".join(config.getini("turnstate_policies")).split():
+        if not (config.rootpath / name).is_file():
+            raise pytest.UsageError(f"turnstate_policies names {name}, which is no file.")
+
+
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     """Collect a task file that the configuration lists, or that the command line names."""
     if file_path.suffix not in (".yaml", ".yml"):
@@ -61,7 +68,8 @@ class TaskFile(pytest.File):
         try:
             policy = policy_for([path for path in self._files if path.suffix != ".py"], guards)
         except TurnstateError as error:
-            raise self.CollectError(str(error)) from None
+            hint = "Files that need one another go on one line of the setting turnstate_policies."
+            raise self.CollectError(f"{error}\n{hint}") from None
         tests = FileTests(Governor(policy), tools_in_files(policy))
         for test in (
             test for test in tests.all if test.place and test.place.file == str(self.path)

@@ -9,6 +9,7 @@ from turnstate.checking.proving.conversation import Business, Moment
 from turnstate.checking.proving.goals import Condition, Goal, Question
 from turnstate.checking.proving.prover import Prover, Settled
 from turnstate.checking.proving.search import Found, OutOfTime
+from turnstate.checking.proving.signatures import signature_of
 from turnstate.checking.proving.terms import Term, all_of, any_of, equal, negated
 from turnstate.checking.proving.values import Listed, Member, Value, known, single
 from turnstate.checking.tools import KnownTool, Tools
@@ -57,6 +58,10 @@ class Questions:
                 self._breach(promise, x) for x in (tools if promise.is_about_calls else [None])
             ]
             settled = self._prover.settle(question := Question(goals))
+            if not (promise.is_about_calls or settled.found or settled.why_unknown):
+                # One with a slip in it has no value, and so would never be false.
+                slip = self._prover.settle(Question([self._slip_in(promise)], is_calm=True))
+                settled = slip if slip.found or slip.why_unknown else settled
             if found := settled.found:
                 yield self._refutation(promise, found)
             elif settled.why_unknown:
@@ -75,7 +80,10 @@ class Questions:
     def _refutation(self, promise: Rule, found: Found) -> Verdict:
         spec = promise.spec
         if not found.played:
-            return Verdict("promise", spec.says, spec.place, "refuted", "It is false at the start.")
+            start = Trial(self._governor, self._tools, dict(found.test.given))
+            broken = next(each for each in start.broken_promises() if each.promise is promise)
+            why = f"It does not hold at the start.{values_seen(broken.saw, broken.error)}"
+            return Verdict("promise", spec.says, spec.place, "refuted", why)
         (last,) = found.played[-1]
         broken = next(each for each in last.broken_promises if each.promise is promise)
         remedies = ["forbidden"]
@@ -104,6 +112,14 @@ class Questions:
 
         return Goal(condition, is_met, tool, lambda moment, _: value_at(moment).is_false)
 
+    def _slip_in(self, promise: Rule) -> Goal:
+        def condition(moment: Moment, _: Term) -> Term:
+            scope = moment.attempt(None).scope(self._governor, "")
+            has_no_value = negated(scope.value(promise.require).is_truth)
+            return all_of(scope.knows_all_facts_in(promise.require), has_no_value)
+
+        return Goal(condition, self._breach(promise, None).is_met)
+
     def _promised(self, promise: Rule, tool: KnownTool | None, moment: Moment) -> Value:
         attempt, world = moment.attempt(tool), moment.world
         if tool is None:
@@ -126,7 +142,8 @@ class Questions:
     # What needs no asking
 
     def unasked(self) -> Iterator[Verdict]:
-        yield from filter(None, map(self._can_run, self._tools.values()))
+        real = (tool for tool in self._tools.values() if not tool.is_stand_in)
+        yield from filter(None, map(self._can_run, real))
         machines = [task for task in self._policy.tasks if task.spec.states]
         together = [
             task for task in machines if not task.per and task.name not in self._governor.others
@@ -180,7 +197,9 @@ class Questions:
         ]
         why = f"It can never run: no call gets past {' and '.join(guards) or 'its quote'}."
         return self._possible(
-            Verdict("tool", f"{tool.name} can run.", place, "proved"), Question([goal]), why
+            Verdict("tool", f"{tool.name_in_tests} can run.", place, "proved"),
+            Question([goal]),
+            why,
         )
 
     def _is_in(self, task: Task, states: Sequence[str]) -> Condition:
@@ -229,10 +248,12 @@ class Questions:
                 way = replace(question, goals=[self._reaching({task: [state]})], is_calm=True)
                 if found := self._prover.settle(way).found:
                     why = f"After these calls it is {state!r}, and it can no longer be done."
+                    found = _expecting(found, "forbidden")
                     return _refuted("dead_end", says, states[state].place, why, found)
         except OutOfTime:
             return Verdict("dead_end", says, place, "unknown", "The search ran out of time.")
         why = f"Rules stand on its way. No dead end was found within {_LONGEST_OPENING} calls."
+        why += " This does not fail the check."
         return Verdict("dead_end", says, place, "unknown", why)
 
     def _is_always_open(self, task: Task, row: Row) -> bool:
@@ -310,6 +331,24 @@ class Questions:
         return self._possible(verdict, Question(goals, is_calm=True), why)
 
 
+def _lost_stops(now: Played, then: Played) -> list[str]:
+    """Return the verdicts and roles that held a call up under the old policy alone."""
+    stops = ["forbidden"] if then.is_forbidden else [*_STOPS, *then.roles]
+    return [word for word in stops if word in then.verdicts and word not in now.verdicts]
+
+
+def _beside_calls(governor: Governor) -> Iterator[tuple[str, object]]:
+    """Yield what a policy stops by other means than its verdict on a call, with how it is put."""
+    for _, rule in governor.policy.rules:
+        if rule.spec.about == "text":
+            yield f"the rule {rule.spec.name} on text", signature_of(rule.require, governor.policy)
+        if rule.spec.within:
+            yield f"the deadline of the rule {rule.spec.name}", rule.spec.within
+    for task in governor.policy.tasks:
+        for state in (x for x in task.spec.states.values() if x.ends_run):
+            yield f"the state {state.name}, which ends a run", signature_of(task, governor.policy)
+
+
 def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdict:
     """Look for a call that the new policy lets through, and that the old one stopped."""
 
@@ -323,26 +362,22 @@ def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdi
         return all_of(now.is_allowed, any_of(negated(then.is_allowed), *not_asked, is_shown))
 
     def is_met(_: object, last: Sequence[Played]) -> bool:
-        now, then = last
-        asked_now, asked_then = ({*x.roles, *x.verdicts} & {*x.roles, *_STOPS} for x in last)
-        return not now.is_forbidden and (then.is_forbidden or not asked_then <= asked_now)
+        return not last[0].is_forbidden and bool(_lost_stops(*last))
 
     goals = [Goal(partial(is_looser, tool), is_met, tool) for tool in tools.values()]
     settled = Prover(Business([new, old], tools), seconds).settle(Question(goals))
     says, place = NOTHING_LOOSER, new.policy.tasks[0].spec.place
     if (found := settled.found) is None:
-        return Verdict(
-            "against",
-            says,
-            place,
-            "unknown" if settled.why_unknown else "proved",
-            settled.why_unknown or "",
-        )
-    then = found.played[-1][1]
+        kept = set(_beside_calls(new))
+        changed = ", ".join(what for what, _ in sorted(set(_beside_calls(old)) - kept, key=str))
+        why = settled.why_unknown or (changed and f"Changed, and not compared: {changed}.")
+        return Verdict("against", says, place, "unknown" if why else "proved", why)
+    now, then = found.played[-1]
+    lost = _lost_stops(now, then)[0]
     why = " ".join(
         [
-            f"The old policy's verdict on step {len(found.played)} was {then.verdicts[0]}.",
+            f"For step {len(found.played)}, only the old policy has {lost!r}.",
             *(about_rule(x) for x in then.broken + then.withheld_by),
         ]
     )
-    return _refuted("against", says, place, why, _expecting(found, then.verdicts[0]))
+    return _refuted("against", says, place, why, _expecting(found, lost))

@@ -119,12 +119,15 @@ class Search:
     def _replayed(
         self, goal: Goal, depth: int, needed: list[Term], deadline: float
     ) -> Found | None:
-        test = self._test(goal, depth)
-        # Reading makes the fields that no expression has asked for, and they have bounds too.
-        while self._assumed < len(self.world.assumptions):
-            if not self.is_possible(needed, deadline):
-                return None
+        try:
             test = self._test(goal, depth)
+            # Reading makes the fields that no expression has asked for, and they have bounds too.
+            while self._assumed < len(self.world.assumptions):
+                if not self.is_possible(needed, deadline):
+                    return None
+                test = self._test(goal, depth)
+        except OverflowError:  # It has picked a time past the year 9999.
+            return None
         business = self._business
         trials = [Trial(each, business.tools, dict(test.given)) for each in business.governors]
         try:
@@ -161,7 +164,7 @@ class Search:
             yield StepSpec(user=" ".join(dict.fromkeys(said)))
         has_result = ends == "succeeded" and tool in self._business.inputs.with_results_read
         yield StepSpec(
-            tool.name,
+            tool.name_in_tests,
             reading.data(attempt.arguments),
             reading.data(attempt.result) if has_result else None,
             "failed" if ends == "lost" and not tool.is_write else ends,

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jsonschema import Draft202012Validator
+
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.protocols.schemas import alternatives
 from turnstate.protocols.values import JSON, Object
@@ -34,6 +36,28 @@ class Shape:
     choices: list[JSON] | None = None
     schema: Object = field(default_factory=dict)
     """For its bounds and its format."""
+    is_checked: bool = True
+    """Whether a proof may rely on the bounds and choices. A search keeps to them anyway."""
+
+    def distrust(self) -> None:
+        """Allow for values that get past the schema, as a default or by way of a validator."""
+        if self is not ANYTHING:
+            self.is_checked = False
+            for part in filter(None, [*self.fields.values(), self.element]):
+                part.distrust()
+
+    def allow_default(self, default: JSON) -> None:
+        """Allow for a default, which nothing validates."""
+        if default is None:
+            self.kinds.add("null_type")
+            self.choices = self.choices and [*self.choices, None]
+        elif isinstance(default, list | dict):
+            if default or "minItems" in self.schema:
+                self.distrust()
+                if self.element and "double" in self.element.kinds:
+                    self.element.kinds = self.element.kinds - {"double"} | {"number"}
+        elif not Draft202012Validator(self.schema).is_valid(default):
+            self.distrust()
 
     def absorb(self, other: "Shape", depth: int = 0) -> None:
         """Grow to allow all that the other allows, apart from bounds and choices."""
@@ -84,6 +108,8 @@ class Use:
     """Its kind, if nothing else says."""
     fields: "dict[str, Use]" = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)
+    is_compared: bool = False
+    """Whether `==` or `in` is given it. They take a null, where all else would fail."""
     inner: "dict[str, Use]" = field(default_factory=dict)
     """Its `element` and its `key`, once they are used."""
     is_table: bool = False
@@ -108,6 +134,7 @@ class Use:
             other.same_as, own.hint = own, own.hint or other.hint
             own.kinds |= other.kinds
             own.is_table |= other.is_table
+            own.is_compared |= other.is_compared
             own.optional |= other.optional
             for name, use in list(other.fields.items()):
                 own.root.fields.setdefault(name, use).join(use)
@@ -168,8 +195,8 @@ def _of_member(member: Object, root: Object, use: Use, number: str, depth: int) 
         for name in [*properties, *(() if shape.is_closed else use.fields)]:
             part = properties.get(name, others)
             shape.fields[name] = shape_of(part, root, use.fields.get(name), number, depth + 1)
-        if not properties:
-            shape.required = {*shape.fields} - use.optional
+            if isinstance(part, dict) and "default" in part and depth < DEEPEST:
+                shape.fields[name].allow_default(part["default"])
     return shape
 
 
@@ -183,7 +210,7 @@ def _as_used(use: Use, depth: int) -> Shape:
     fields = {name: _as_used(part, depth + 1) for name, part in use.fields.items()}
     is_container = not kinds.isdisjoint(["list", "map"])
     element = _as_used(use.part("element"), depth + 1) if is_container else None
-    return Shape(kinds, fields, {*fields} - use.optional, element)
+    return Shape(kinds | ({"null_type"} if use.is_compared else set()), fields, element=element)
 
 
 class Inputs:
@@ -193,6 +220,8 @@ class Inputs:
         self._given = Use({"map"})
         self._facts: dict[Fact, Use] = {}
         self._alike: list[tuple[Use, Use]] = []
+        self._look_ups: list[tuple[Use, Use]] = []
+        self._keys: list[Use] = []
         calls = {tool: {"args": Use({"map"}), "result": Use()} for tool in tools.values()}
         for policy in policies:
             for tool, names in calls.items():
@@ -200,11 +229,19 @@ class Inputs:
             for promise in (x for file in policy.files for x in file.promises):
                 if not promise.is_about_calls:
                     self._of(promise.require, {}).root.kinds.add("bool")
+        # Only now is it known whether an `in` asks for a key or for an element.
+        for container, key in self._look_ups:
+            is_map = "map" in container.root.kinds
+            self._alike.append((container.part("key" if is_map else "element"), key))
         self._spread_kinds()
+        for kinds in (key.root.kinds for key in self._keys):
+            kinds.update(["string"] if kinds & {"map", "list"} else [])
         self.arguments = {
             tool: shape_of(tool.arguments, tool.arguments or {}, names["args"], "double")
             for tool, names in calls.items()
         }
+        for tool in (tool for tool in calls if tool.has_validators):
+            self.arguments[tool].distrust()
         self.results = {tool: _of_result(tool, names["result"]) for tool, names in calls.items()}
         self.with_results_read = {x for x in calls if any(_reads_result(y, x) for y in policies)}
         declared = [x.spec.business.given for policy in policies[:1] for x in policy.files]
@@ -248,7 +285,8 @@ class Inputs:
             row = self._fact(fact).part("element") if fact.is_table else self._fact(fact)
             row.join(self._of(source.value, known))
             if source.key:
-                self._alike.append((self._fact(fact).part("key"), self._of(source.key, known)))
+                self._keys.append(key := self._of(source.key, known))
+                self._alike.append((self._fact(fact).part("key"), key))
 
     def _fact(self, fact: Fact) -> Use:
         if fact not in self._facts:
@@ -258,12 +296,15 @@ class Inputs:
         return self._facts[fact]
 
     def _spread_kinds(self) -> None:
-        """Give a value of no kind the kind, or else the hint, of one that it is compared with."""
+        """Give a value the kind, or else the hint, of one that it is compared with.
+
+        Where two uses disagree it may be either, or a slip in one would rule out all real calls.
+        """
         pairs = [(x.root, y.root) for pair in self._alike for x, y in (pair, pair[::-1])]
         for _ in pairs:
             before = [(len(use.kinds), use.hint) for use, _ in pairs]
             for use, other in pairs:
-                if use.kinds <= {"null_type"}:
+                if use.kinds.isdisjoint(other.kinds - {"null_type"}):
                     use.kinds |= other.kinds - {"null_type"}
                     use.hint = use.hint or other.hint
             if before == [(len(use.kinds), use.hint) for use, _ in pairs]:
@@ -332,8 +373,8 @@ class Inputs:
             return self._look_up(node, *(parts if name == INDEX else parts[::-1]))
         if name in ("_==_", "_!=_"):
             self._alike.append((parts[0], parts[1]))
-            for part, other in zip(parts, node.parts[::-1], strict=True):
-                part.root.kinds.update(["null_type"] if other == Node("constant", "null") else [])
+            for part in parts:
+                part.root.is_compared = True
             return Use({"bool"})
         if name == "type":
             first.kinds |= JSON_KINDS
@@ -341,17 +382,19 @@ class Inputs:
 
     def _look_up(self, node: Node, container: Use, key: Use) -> Use:
         is_index, written = node.name == INDEX, node.parts[node.name == INDEX].value
+        key.root.is_compared |= not is_index
+        container.root.optional.update(
+            [written] if isinstance(written, str) and not is_index else []
+        )
         if isinstance(written, str) and (is_index or "map" in container.root.kinds):
-            container.root.optional.update([] if is_index else [written])
             found = _field_of(container, written)
             return found if is_index else Use({"bool"})
         if is_index and "list" not in container.root.kinds:
             is_place = "number" in key.root.kinds and "map" not in container.root.kinds
             container.root.kinds.add("list" if is_place else "map")
         container.root.hint = container.root.hint or "list"
-        is_map = "map" in container.root.kinds
-        if is_map or not is_index:
-            self._alike.append((container.part("key" if is_map else "element"), key))
+        if "map" in container.root.kinds or not is_index:
+            self._look_ups.append((container, key))
         else:
             key.root.kinds.add("number")
         return container.part("element") if is_index else Use({"bool"})
@@ -416,9 +459,11 @@ def _reads_result(policy: Policy, tool: KnownTool) -> bool:
 def _of_result(tool: KnownTool, use: Use) -> Shape:
     """A text that holds JSON is parsed, so it may be whatever container the files take it for."""
     shape = shape_of(tool.result, tool.result or {}, use, "number")
-    if "string" in shape.kinds and tool.result and not use.root.kinds.isdisjoint(["map", "list"]):
-        joint = Shape()
-        for each in (_as_used(use, 0), shape):
+    if "string" in shape.kinds and tool.result and not shape.choices:
+        joint, parsed = Shape(), _as_used(use, 0)
+        if parsed.kinds.isdisjoint(["map", "list"]):
+            parsed = Shape({"map", "list"})
+        for each in (parsed, shape):
             joint.absorb(each)
         return joint
     return shape

@@ -17,7 +17,7 @@ _AGES = tuple(timedelta(days=days) for days in (0, 2, 40))
 _MOST_TEXTS = 200
 
 
-def signature_of(subject: Fact | Task, policy: Policy) -> object:
+def signature_of(subject: Fact | Task | BoundExpression, policy: Policy) -> object:
     """Return a key that is the same in two policies only if the subject always is."""
     on_results = [rule for _, rule in policy.rules if rule.spec.about == "result"]
     parts: set[object] = {
@@ -42,7 +42,8 @@ def signature_of(subject: Fact | Task, policy: Policy) -> object:
     # Two files may each have a fact or a let of one name, and then trees do not say which is meant.
     names = [each.name for each in seen if isinstance(each, Fact | Let)]
     is_ambiguous = len({*names}) < len(names)
-    return subject if is_ambiguous else (type(subject), subject.name, frozenset(parts))
+    name = _tree(subject) if isinstance(subject, BoundExpression) else subject.name
+    return subject if is_ambiguous else (type(subject), name, frozenset(parts))
 
 
 def _tree(bound: BoundExpression | None) -> Node | None:

@@ -208,6 +208,13 @@ class FactRows(Fields):
         is_sure, row = self._found(key)
         return row.value.where(is_sure)
 
+    @property
+    def is_filled(self) -> Term:
+        """Whether it is counted and has rows, all with a value and none in doubt."""
+        if not (counts := self.table.counts):
+            return False
+        return all_of(self.keys().exists, negated(equal(counts[0], 0)), equal(counts[3], 0))
+
     def total(self) -> Value | None:
         table = self.table
         if table.world.is_search or not (kind := table.layout.kind_of_sum):

@@ -52,6 +52,18 @@ class SymbolicScope:
         self._world.place = outer
         return value
 
+    def knows_all_facts_in(self, bound: BoundExpression) -> Term:
+        """Return whether each fact that it reads has a value, or is a table that is filled."""
+        conditions = []
+        for named in map(bound.names.get, sorted(free_names(bound.expression.tree))):
+            if isinstance(named, Let):
+                conditions.append(self.knows_all_facts_in(named.value))
+            elif named:
+                rows = self._rows(named).options[0].content
+                is_known = self._named(named.name, bound.names).exists
+                conditions.append(rows.is_filled if named.is_table else is_known)
+        return all_of(*conditions)
+
     def _named(self, name: str, names: Names) -> Value:
         if isinstance(named := names.get(name), Let):
             if named not in self._lets:

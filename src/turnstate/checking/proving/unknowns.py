@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import count
@@ -20,6 +21,7 @@ from turnstate.checking.proving.terms import (
     identity,
     implies,
     is_symbolic,
+    negated,
 )
 from turnstate.checking.proving.values import (
     FAILURE,
@@ -36,7 +38,7 @@ from turnstate.checking.proving.values import (
 from turnstate.protocols.values import JSON
 from turnstate.task.tables import loosely
 
-TEXT = Shape({"string"})
+TEXT, _KEY = Shape({"string"}), Shape({"string", "int", "bool"})
 _DISTINCT_ELEMENTS, _LONGEST_LIST = 2, 1000
 MOST_TEXTS = 10_000
 """In a search, the codes of texts from outside lie within this of zero."""
@@ -52,13 +54,17 @@ _SAMPLES = {"date": "2030-01-01", "date-time": "2030-01-01T00:00:00Z", "decimal"
 
 
 def unknown(world: World, shape: Shape) -> Value:
+    if not (shape.is_checked or world.is_search):
+        shape = replace(shape, choices=None, schema={})
     if shape.choices and not shape.kinds & {"double", "number"}:
         picked = zip(world.one_of(len(shape.choices)), shape.choices, strict=True)
         return world.joined(x for when, choice in picked for x in known(world, choice).only(when))
     kinds = sorted(shape.kinds, key=lambda kind: (kind == "null_type", kind))
     if len(kinds) == 1:
         return Value([_option(world, True, kinds[0], shape)])
-    picked_kinds = zip(world.one_of(len(kinds)), kinds, strict=True)
+    picked_kinds = list(zip(world.one_of(len(kinds)), kinds, strict=True))
+    if world.is_search and kinds[-1:] == ["null_type"]:
+        world.preferences.append(negated(picked_kinds[-1][0]))
     return Value([_option(world, when, kind, shape) for when, kind in picked_kinds])
 
 
@@ -228,16 +234,17 @@ class UnknownFields(Fields):
         return self._world.once((self, "keys"), self._keys)
 
     def _keys(self) -> Value:
-        world = self._world
+        # A map that an expression has built may have keys that JSON's cannot.
+        world, keys = self._world, TEXT if self._world.is_search else _KEY
 
         def sample(_: object) -> Member:
-            return Member(self.row(key := unknown(world, TEXT)).exists, key)
+            return Member(self.row(key := unknown(world, keys)).exists, key)
 
         if world.is_search:
             names = [known(world, name) for name in self._shape.fields]
             members = [Member(self.row(x).exists, x) for x in names]
             return single("list", Listed(world, members or [sample(None)]))
-        return single("list", Sampled(world, world.whole(0), sample, Shape(element=TEXT)))
+        return single("list", Sampled(world, world.whole(0), sample, Shape(element=keys)))
 
 
 class Reading:
