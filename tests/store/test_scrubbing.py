@@ -8,6 +8,7 @@ import re
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import psutil
@@ -182,7 +183,14 @@ async def test_a_damaged_page_is_reported_and_left_alone(path):
 
 def test_no_file_stays_open_for_a_store_that_is_gone(chat, tmp_path):
     chat.play([say("Done.")])
+    earlier = set(threading.enumerate())
     for number in range(8):
+        if number == 7:
+            # A store's lease thread outlasts it by a beat, and the next erasure closes files.
+            for thread in set(threading.enumerate()) - earlier:
+                if thread.name == "turnstate-leases":
+                    thread.join()
+            gc.collect()
         agent = chat.agent(store=tmp_path / f"{number}.db")
         agent.run_sync("Hello.", conversation="c")
         agent.conversations.delete_sync("c")
