@@ -1,12 +1,14 @@
 """Promises, the checks that need no asking, and `--against`."""
 
 import json
+import os
 import re
 from pathlib import Path
 
 import pytest
 
 from tests.support.command_line import invoke
+from turnstate.checking.proving import horn
 from turnstate.checking.verdicts import NOTHING_LOOSER
 
 ROOT = Path(__file__).parents[2]
@@ -178,3 +180,10 @@ def test_the_manuals_policies_do_too(tmp_path, page):
     result = invoke("check", str(path), "--seconds", "20")
     assert (result.exit_code, "Tests: 1 passed" in result.stdout) == (0, True)
     assert "Proved: " in result.stdout
+
+
+def test_a_crash_of_the_horn_solver_costs_only_that_proof(write, verdicts):
+    path = write(CAPPED + promise("total <= 500", ""))
+    horn._worker().submit(os._exit, 1).exception()
+    assert invoke("check", path, "--seconds", "0.5").exit_code == 6
+    assert verdicts(path)["P"] == "proved"

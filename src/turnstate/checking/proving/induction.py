@@ -5,7 +5,6 @@ that holds for every key, of that key's rows and copies together with all that h
 may rely on it for each key that it asks about.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, starmap
@@ -16,6 +15,7 @@ import z3
 from turnstate.checking.proving.conversation import Business, Moment
 from turnstate.checking.proving.functions import apply
 from turnstate.checking.proving.goals import Goal, Question
+from turnstate.checking.proving.horn import have_solution, is_impossible
 from turnstate.checking.proving.machines import situation_in
 from turnstate.checking.proving.shapes import NUMBERS, Shape
 from turnstate.checking.proving.tables import NO_KEY
@@ -34,7 +34,6 @@ from turnstate.checking.proving.values import WITH_TERMS, Value, World, known
 from turnstate.task.cel.tree import INDEX
 
 _MOST_KEYS = 6
-_REWRITINGS = ("fp.xform.slice", "fp.xform.inline_eager", "fp.xform.inline_linear")
 
 
 class _Clause(NamedTuple):
@@ -55,7 +54,8 @@ class Induction:
         world = World(self._business.codes)
         condition = goal.condition(Moment.any(self._business, world), world.whole())
         self.left_free = world.left_free
-        return condition is False or _is_impossible([condition, *world.assumptions], deadline)
+        conditions = list(map(as_z3, [condition, *world.assumptions]))
+        return condition is False or is_impossible(conditions, deadline)
 
     def rules_out(self, question: Question, goal: Goal, deadline: float) -> bool:
         world = World(self._business.codes)
@@ -138,31 +138,15 @@ def _parts(world: World, value: Value, shape: Shape) -> Iterator[Term]:
             yield term
 
 
-def _milliseconds(deadline: float) -> int:
-    return max(1, int((deadline - time.monotonic()) * 1000))
-
-
-def _is_impossible(conditions: Sequence[Term], deadline: float) -> bool:
-    solver = z3.SimpleSolver()
-    solver.set(timeout=_milliseconds(deadline))
-    solver.add([as_z3(condition) for condition in conditions])
-    return bool(solver.check() == z3.unsat)
-
-
 def _has_invariant(clauses: Sequence[_Clause], deadline: float) -> bool:
-    """Have an invariant found, and then check it with the ordinary solver."""
     invariant = z3.Function("invariant", *(x.sort() for x in clauses[0].after or ()), z3.BoolSort())
-    solver, rules = z3.SolverFor("HORN"), []
+    rules = []
     for world, before, condition, after in clauses:
         # The Horn solver can crash on an argument that is no variable.
         named = [[z3.FreshConst(term.sort()) for term in terms] for terms in [*before, after or []]]
         pairs = zip(chain(*named), chain(*before, after or []), strict=True)
         relied_on = (invariant(*names) for names in named[:-1])
         body = all_of(*relied_on, *starmap(equal, pairs), condition, *world.assumptions)
-        rules.append(z3.Implies(as_z3(body), invariant(*named[-1]) if after else False))
-        solver.add(z3.ForAll([*world.unknowns, *chain(*named)], rules[-1]))
-    # Its rewriting would leave quantifiers in the invariant, which then cannot be checked.
-    solver.set(**dict.fromkeys(_REWRITINGS, False), timeout=_milliseconds(deadline))
-    if solver.check() != z3.sat:
-        return False
-    return all(_is_impossible([z3.Not(solver.model().eval(rule))], deadline) for rule in rules)
+        rule = z3.Implies(as_z3(body), invariant(*named[-1]) if after else False)
+        rules.append(z3.ForAll([*world.unknowns, *chain(*named)], rule))
+    return have_solution(rules, deadline)
