@@ -1,5 +1,6 @@
 """Conversations in a store: stored once, found, and erased."""
 
+import asyncio
 import copy
 import random
 import sqlite3
@@ -15,6 +16,7 @@ from tests.support.stores import bytes_in, query
 from tests.support.vendor import vendor_agent
 from turnstate import (
     Conversations,
+    Deferred,
     Media,
     NotErased,
     Preview,
@@ -337,3 +339,29 @@ async def test_the_store_keeps_what_the_server_did_not_erase(responses):
     responses.routes.clear()
     await agent.conversations.delete("c")
     assert not responses.held_items
+
+
+async def test_a_message_outlives_two_deletions_ahead_of_it(chat, store):
+    is_asked, may_defer = asyncio.Event(), asyncio.Event()
+
+    async def survey():
+        is_asked.set()
+        await may_defer.wait()
+        return Deferred()
+
+    chat.play([call(survey), say("Done.")])
+    agent = chat.agent(store=store, tools=[survey])
+    sent = []
+    for name in ("first", "between", "last"):
+        run = agent.run(name, conversation="c", run_id=name, if_busy="steer")
+        sent.append(asyncio.create_task(run))
+        await is_asked.wait()
+        while len(await agent.runs.find()) < len(sent):
+            await asyncio.sleep(0.01)
+    await agent.cancel("between")
+    await sent[1]
+    await agent.runs.delete("between")
+    may_defer.set()
+    await asyncio.gather(*sent)
+    await agent.runs.delete("first", force=True)
+    assert (await agent.resume("last")).reply == "Done."

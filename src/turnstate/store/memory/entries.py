@@ -209,13 +209,20 @@ class Kept(Line):
         self.active.pop(entry.start.run_id, None)
         self.line, entry.place = [other for other in self.line if other is not entry], None
         for other in () if is_in_histories else self.entries.values():
-            if other.follows is entry:
-                other.follows = entry.follows
+            # A deleted run may stand between them, and is still in the other's history.
+            last = other
+            while last.follows and last.follows is not entry and not self._has(last.follows):
+                last = last.follows
+            if last.follows is entry:
+                last.follows = entry.follows
         if not self.line:
             # A conversation is found by its line, so a branch takes the place of one that is gone.
             self.line = self.branches()[-1:]
             for branch in self.line:
                 branch.place = 1
+
+    def _has(self, entry: Entry) -> bool:
+        return self.entries.get(entry.start.run_id) is entry
 
     def branches(self) -> list[Entry]:
         others = (x for x in self.entries.values() if x.place is None and not x.start.parent)
