@@ -34,9 +34,7 @@ def confirmations(asking: Run) -> list[c.Decision]:
 
 def earlier_yes(asking: Run, message_id: str) -> MessageReceived | None:
     """Find a yes by its id. One that came by `after=`, or to a deleted run, is in no line."""
-    asked = (run for run in asking.lineage() if any(x.told for x in run.attempts))
-    messages = (x for run in asked for x in run.journal if isinstance(x, MessageReceived))
-    return next((x for x in messages if x.id == message_id and x.answers), None)
+    return next(filter(None, (run.yeses.get(message_id) for run in asking.lineage())), None)
 
 
 async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> MessageReceived | None:
@@ -56,8 +54,7 @@ async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> Message
         return None
     asking = fold(await runtime.store.read(str(request.after_id)))
     seen = run_of(after).question if isinstance(after, Outcome) else asking.question
-    answers = (x for x in asking.journal if isinstance(x, MessageReceived) and x.answers)
-    taken = next((x for x in answers if x.id == request.run_id), None)
+    taken = asking.yeses.get(request.run_id or "")
     if not (taken or (seen and seen == asking.question)) or not _is_from_asked(request, asking):
         return None
     context = Context(deps, request.run_id or "", "", "", asking.start.conversation_id)

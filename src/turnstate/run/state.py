@@ -351,6 +351,13 @@ class Run:
         return self.attempt.told[-1] if self.state == "awaiting_confirmation" else None
 
     @property
+    def yeses(self) -> dict[str, r.MessageReceived]:
+        """The messages that it has taken as a yes, by their ids."""
+        if not any(attempt.told for attempt in self.attempts):
+            return {}
+        return {x.id: x for x in self.journal if isinstance(x, r.MessageReceived) and x.answers}
+
+    @property
     def is_busy(self) -> bool:
         # An early read can outlast the response that asked for it, and its result is recorded.
         return self.kind == "working" or bool(self.in_flight)

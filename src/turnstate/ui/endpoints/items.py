@@ -172,7 +172,7 @@ def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
     prefix = run_prefix(outcome.conversation_id)
     kept = ((number, x) for number, x in enumerate(outcome.turns, 1) if x.in_history)
     told = (x for x in run.journal if isinstance(x, ToldUser))
-    yeses = {x.id for x in run.journal if isinstance(x, MessageReceived) and x.answers}
+    yeses = run.yeses
     is_screened = any(attempt.request.is_held_back for attempt in run.attempts)
     calls: list[Call] = []
     # What came in `history=` has no run id, and may be the application's own priming.
