@@ -98,6 +98,22 @@ def tap_below(page, box):
     page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] + 25)
 
 
+class Gate:
+    """Holds the page's requests to an address for as long as it is shut.
+
+    Its route is never removed: Playwright would drop a request that it has paused just then.
+    """
+
+    def __init__(self, page, address):
+        self.page, self.held, self.is_shut = page, [], True
+        page.route(address, lambda x: self.held.append(x) if self.is_shut else x.continue_())
+
+    def first_held(self):
+        while not self.held:
+            self.page.wait_for_timeout(20)
+        return self.held[0]
+
+
 def stop_the_clock(page):
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 5)
 
@@ -315,8 +331,7 @@ def test_an_edit_that_changes_nothing_is_not_recorded_as_one(page):
 
 
 def test_one_choice_is_under_way_at_a_time(page):
-    held = []
-    page.route("**/act", lambda route: held.append(route))
+    gate = Gate(page, "**/act")
     send(page, "refund 5")
     button(page, "deny").dblclick()
     page.evaluate("refresh({wantsAll: true})")
@@ -324,7 +339,7 @@ def test_one_choice_is_under_way_at_a_time(page):
         expect(button(page, choice)).to_be_disabled()
         button(page, choice).press("Enter")
     expect(button(page, "cancel")).to_be_enabled()
-    held[0].continue_()
+    gate.first_held().continue_()
     expect(answers(page).last).to_contain_text("Denied")
     assert (choices_sent(page), page.ledger.read_text()) == (["deny"], "")
 
@@ -344,19 +359,35 @@ def test_messages_to_an_agent_that_is_slow_to_start_stay_apart_and_in_order(page
 
 
 def test_a_message_whose_answer_was_lost_is_sent_again_and_runs_once(page):
-    held = []
-    page.route("**/send", lambda route: held.append(route), times=1)
+    gate = Gate(page, "**/send")
     page.click("#composer textarea")
     page.keyboard.type("One\nTwo\nThr")
     expect(page.locator("#outbox .bubble")).to_have_count(2)
-    held[0].fetch()
-    held[0].abort()
+    gate.first_held().fetch()
+    gate.is_shut = False
+    gate.first_held().abort()
     expect(page.locator("#outbox .problem")).to_contain_text(["does not answer", "before this one"])
     for left in (1, 0):
         page.locator("#outbox .again").first.click()
         expect(page.locator("#outbox .bubble")).to_have_count(left)
     expect(answers(page)).to_have_text(["You said: One", "You said: Two"])
     assert page.input_value("#composer textarea") == "Thr"
+
+
+def test_a_poll_that_hangs_holds_up_no_refusal_and_is_given_up(page):
+    send(page, "refund 5")
+    expect(button(page, "approve")).to_be_visible()
+    polls = Gate(page, "**/chat?*")
+    polls.first_held()
+    stop_the_clock(page)
+    send(page, "Any news?")
+    expect(page.locator("#outbox .problem")).to_contain_text("waits")
+    page.clock.run_for(15_000)
+    expect(page.locator("#offline")).to_be_visible()
+    polls.is_shut = False
+    page.clock.run_for(15_000)
+    page.clock.resume()
+    expect(page.locator("#offline")).to_be_hidden()
 
 
 def test_right_to_left_strings_keep_their_places(page):
@@ -407,13 +438,14 @@ def test_a_typed_yes_pays_once_the_question_has_been_shown(page):
     assert page.ledger.read_text() == ""
 
     # The page has not heard of the next question when the yes is typed.
-    page.route("**/chat?*", lambda route: route.abort())
+    is_cut_off = True
+    page.route("**/chat?*", lambda x: x.abort() if is_cut_off else x.continue_())
     send(page, "refund 7")
     while "data-question=" not in page.request.get(page.url).text():
         page.wait_for_timeout(50)
     send(page, "yes")
     expect(page.locator("#outbox .problem")).to_contain_text("before the question was shown")
-    page.unroute("**/chat?*")
+    is_cut_off = False
     expect(question).to_have_text(helpdesk.QUESTION.format(7))
     assert page.ledger.read_text() == ""
     page.click("text=Discard")

@@ -2,6 +2,8 @@
 const live = byId("live");
 const BUSY_MILLISECONDS = 120;
 const IDLE_MILLISECONDS = 1500;
+// Polls go one after the other, so one that hangs would hold up all the rest.
+const POLL_LIMIT_MILLISECONDS = 15000;
 let timer;
 let lastRefresh = Promise.resolve();
 
@@ -58,7 +60,8 @@ async function fetchNews(knownVersion) {
   clearTimeout(timer);
   let pause = IDLE_MILLISECONDS;
   try {
-    const response = await fetch(location.href, { headers: { "x-version": knownVersion } });
+    const signal = AbortSignal.timeout(POLL_LIMIT_MILLISECONDS);
+    const response = await fetch(location.href, { headers: { "x-version": knownVersion }, signal });
     if (response.status === 404 || response.redirected) return location.reload();
     const news = await response.json();
     const follows = byId("chat") && isAtBottom();
@@ -80,17 +83,22 @@ function refresh({ wantsAll } = {}) {
   return lastRefresh;
 }
 
-// Returns why the console refused, or "" if it did not, once the page shows what came of it.
-async function post(address, fields) {
-  setTimeout(refresh, BUSY_MILLISECONDS);
+async function refusalOf(address, fields) {
   try {
     const response = await fetch(address, { method: "POST", body: fields });
     return response.ok ? "" : (await response.text()) || `The console answered ${response.status}.`;
   } catch {
     return "The console does not answer. Try again.";
-  } finally {
-    await refresh({ wantsAll: true });
   }
+}
+
+// Returns at once why the console refused, or else "" when the page shows what came of it.
+async function post(address, fields) {
+  setTimeout(refresh, BUSY_MILLISECONDS);
+  const refusal = await refusalOf(address, fields);
+  const shown = refresh({ wantsAll: true });
+  if (!refusal) await shown;
+  return refusal;
 }
 
 document.addEventListener("click", ({ target }) => {

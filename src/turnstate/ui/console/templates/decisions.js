@@ -135,9 +135,11 @@ async function choose(form) {
   const refusal = objectionTo(form) || (await take(form));
   if (refusal) refusals.set(form.id, refusal);
   restoreChoices();
-  // Someone else may have decided meanwhile, and the form is gone by now.
-  if (refusal && !byId(form.id)) alert(refusal);
-  else if (refusal) byId(form.id).querySelector(".problem").scrollIntoView({ block: "nearest" });
+  if (!refusal) return;
+  byId(form.id)?.querySelector(".problem").scrollIntoView({ block: "nearest" });
+  await lastRefresh;
+  // Someone else may have decided meanwhile, and the form is gone with its refusal.
+  if (refusals.has(form.id) && !byId(form.id)) alert(refusal);
 }
 
 if (decider) {
