@@ -14,6 +14,7 @@ import typer.core
 from turnstate.cli import exit_status
 from turnstate.cli.streams import OutputLost, discard_stdout, print_err, print_err_lines, print_out
 from turnstate.errors import MachineError, NotErased, RunBusy, RunEnded, StoreError, TurnstateError
+from turnstate.support.advice import message_of
 
 SUMMARIES = {
     "run": "Run an agent. Only a checked answer, or a question for you, goes to stdout.",
@@ -101,7 +102,8 @@ def _with_exit_status(command: Callable[..., int]) -> Callable[..., None]:
         try:
             status = command(**options)
         except TurnstateError as error:
-            (print_err_lines if isinstance(error, MachineError) else print_err)(f"error: {error}")
+            message = f"error: {message_of(error, 'shell')}"
+            (print_err_lines if isinstance(error, MachineError) else print_err)(message)
             statuses = (x for kind, x in _STATUS_BY_ERROR.items() if isinstance(error, kind))
             status = next(statuses, exit_status.USAGE)
         raise typer.Exit(status)

@@ -15,7 +15,7 @@ from turnstate.choices import Choice, choices_for_call, choices_for_doubt
 from turnstate.cli import exit_status
 from turnstate.cli.streams import OutputLost, one_line, print_err, print_err_lines, print_out
 from turnstate.errors import ToolError
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, explanation_of, run_of
 from turnstate.outcome.wording import as_json_text, call_facts, call_text, message_text, reply_parts
 from turnstate.protocols.history.messages import Message
 from turnstate.run.call import Call
@@ -47,7 +47,7 @@ def report_ending(outcome: Outcome[Any], *, as_json: bool, where: str) -> int:
             f"turnstate show {shlex.quote(outcome.run_id)}{where}"
         ) from None
     if not outcome.ok:
-        print_err(f"{outcome.state}: {outcome.explanation} ({outcome.run_id})")
+        print_err(f"{outcome.state}: {explanation_of(outcome, 'shell')} ({outcome.run_id})")
     elif not as_json:
         models = {turn.model for turn in outcome.turns}
         by_model = f" by {outcome.model}" if len(models) > 1 else ""

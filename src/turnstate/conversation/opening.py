@@ -290,8 +290,8 @@ def _can_go_on(plan: Plan, run: Run) -> bool:
 
 
 def _require_same_task(plan: Plan, run: Run) -> None:
-    require_task_files(plan, run, "give a prompt, which begins a new task")
-    require_same_conditions(plan, run, "give a prompt, which begins a new task")
+    require_task_files(plan, run, "Add it, or give a prompt, which begins a new task.")
+    require_same_conditions(plan, run, "Add it, or give a prompt, which begins a new task.")
 
 
 def _reusable_anchor(run: Run, has_prompt: bool) -> Anchor | None:

@@ -162,5 +162,5 @@ def _event_of(call_id: str, run: Run, ledger: Ledger) -> c.CallEvent:
         return c.Declined(call_id, "The agent was stopped before it had changed anything.", **used)
     on_server = (x for x in ledger.entries() if x.server_id and x.is_write and run.id in x.tasks)
     ending = f"The agent did not complete its task ({run.state})."
-    message = " ".join([ending, explain_run(run, for_model=True), *accounts_of(on_server)])
+    message = " ".join([ending, explain_run(run, None, for_model=True), *accounts_of(on_server)])
     return c.Errored(call_id, message, **used)

@@ -46,6 +46,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Lease, as_letter
 from turnstate.store.line import Activities, ending_when_heard
 from turnstate.store.refusals import require_own_run, unknown_run
+from turnstate.support.advice import Advice, Sentence, advised, sentences_of
 from turnstate.support.blocking import let_fail_quietly, on_shared_loop
 from turnstate.support.waiters import until_any
 from turnstate.transport.gate import Gate
@@ -514,14 +515,19 @@ class Owner:
                 raise
             if isinstance(error, RunBusy | UnknownRun) and self._may_be_a_race(subject):
                 return
-            remedy = 'Or cancel it with if_busy="replace".'
+            remedy: Sentence = Advice(
+                'Or cancel it with if_busy="replace".',
+                shell="Or cancel it with --if-busy replace.",
+                page="Or cancel that run.",
+            )
             if verdict.then == "confirm":
                 remedy = "Any message but a yes declines its calls."
-            raise ConversationBlocked(
+            blocked = ConversationBlocked(
                 f"Conversation {start.conversation!r} is held up by run {subject.run_id!r}, "
-                f"which this agent cannot carry on. {error} {remedy}",
+                "which this agent cannot carry on.",
                 subject.run_id,
-            ) from None
+            )
+            raise advised(blocked, *sentences_of(error), remedy) from None
         acts_on_front = start.if_busy in ("steer", "replace")
         answers_first = verdict.ahead[1:2] if front.state == "awaiting_confirmation" else []
 

@@ -19,6 +19,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.summaries import RunSummary
+from turnstate.support.advice import Advice, advised
 from turnstate.support.logs import warn
 from turnstate.support.threads import in_thread
 from turnstate.task.typecheck import named_tools
@@ -179,10 +180,13 @@ class Runtime:
     def require_deps(self, run: Run) -> None:
         """Refuse to go on without the run's deps, which would spend its approvals on failures."""
         if self.needs_deps_for(run):
-            raise UsageError(
-                f"Run {run.id!r} needs the deps that it had before. Pass deps= again "
-                "(--deps on the command line), or have deps_for= return them. Nothing was changed."
+            known = f"Run {run.id!r} needs the deps that it had before. Nothing was changed."
+            remedy = Advice(
+                "Pass deps= again, or have deps_for= return them.",
+                shell="Pass --deps again, or give the agent a deps_for.",
+                page="Start the console with --deps-for, or give the agent a deps_for.",
             )
+            raise advised(UsageError(known), remedy)
 
     def _deps_types(self) -> list[Any]:
         return [kind for tool in self.toolbox.local.values() for kind in tool.deps_types]

@@ -1,4 +1,4 @@
-"""A run in words: what is known, what is not, and what to do next. Always one line."""
+"""A run in one line: what is known, what is not, and each interface's advice on what to do."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,6 +13,7 @@ from turnstate.run.answer.markup import WRITTEN_CALL
 from turnstate.run.call import RAN_ON_SERVER, Call
 from turnstate.run.loop_guards import MAX_RETRY_AFTER
 from turnstate.run.state import Run
+from turnstate.support.advice import Advice, Interface, Sentence, worded
 
 _QUOTE_LIMIT = 300
 _MOST_DOUBTS = 5
@@ -20,55 +21,65 @@ _SETTLED = ("unknown", "applied")
 _NO_WAY_LEFT = ("not_compacted", "summary_due", "not_mended")
 _UNPARSED_CALLS = (
     "The likely cause is the server: its chat template or tool parser does not fit this model, and "
-    "leaves calls as text. Mend that, or take them from there with text_calls=True (--text-calls)."
+    "leaves calls as text."
 )
-_OVERFLOW = (
-    "Nothing more could be left out. The conversation can go on with a model that has a larger "
-    "window, or with a summary: see summarise(...) for compact=."
+_TEXT_CALLS = Advice(
+    "Mend that, or take them from there with text_calls=True.",
+    shell="Mend that, or take them from there with --text-calls.",
+    page="Mend that, or let the agent take calls from the text.",
+)
+_LARGER_WINDOW = "The conversation can go on with a model that has a larger window"
+_OVERFLOW = Advice(
+    f"{_LARGER_WINDOW}, or with a summary: see summarise(...) for compact=.",
+    shell=f"{_LARGER_WINDOW}, or with an agent that summarises it.",
+    page=f"{_LARGER_WINDOW}, or with an agent that summarises it.",
 )
 _CUT_BY_OLLAMA = (
     "The context window overflowed, and Ollama dropped part of the conversation. Raise "
     "OLLAMA_CONTEXT_LENGTH, or use the ollama: protocol, which widens the window."
 )
-_NEXT_STEPS = {
-    "incomplete": "Its text is only a preview, and none of its calls was made due. "
-    "Allow more tokens or send less.",
-    "unknown_disconnect": "Whether the model finished is not known. Its text is only a preview, "
-    "and none of its calls was made due. {Go_on} to carry on.",
-    "exhausted": "{Go_on} to carry on.",
-    "failed": "Once the cause is gone, {go_on} to carry on.",
+_DECLARE_READ = (
+    'If the tool only reads, declare it with @tool(effect="read"), or for an MCP server with '
+    'effects={NAME: "read"}.'
+)
+_ONLY_A_PREVIEW = "Its text is only a preview, and none of its calls was made due."
+_CONSEQUENCES = {
+    "incomplete": f"{_ONLY_A_PREVIEW} Allow more tokens or send less.",
+    "unknown_disconnect": f"Whether the model finished is not known. {_ONLY_A_PREVIEW}",
     "awaiting_user": "The next message carries the task on.",
     "refused": "It is not retried.",
 }
+_WAYS_ON = {
+    "unknown_disconnect": "{Go_on} to carry on.",
+    "exhausted": "{Go_on} to carry on.",
+    "failed": "Once the cause is gone, {go_on} to carry on.",
+}
 
 
-def explain_run(run: Run, *, for_model: bool = False) -> str:
-    """Explain a run in one line.
+def explain_run(run: Run, interface: Interface | None, *, for_model: bool = False) -> str:
+    """Explain a run in one line, with the advice for an interface, or with None only what is known.
 
     A model is not told why a row failed, since the reason may quote what was given.
     """
     if run.state == "unknown_effect":
-        sentences = _unknown_effect(run)
+        opening = _unknown_effect(run)
     elif run.state == "awaiting_approval":
-        sentences = _awaiting_approval(run)
+        opening = _awaiting_approval(run)
     elif run.state == "awaiting_confirmation":
-        sentences = _awaiting_confirmation(run)
+        opening = _awaiting_confirmation(run)
     elif run.state == "awaiting_result":
-        sentences = _awaiting_result(run)
+        opening = _awaiting_result(run)
     elif run.kind == "working":
-        sentences = _unfinished(run)
+        opening = _unfinished(run)
     else:
-        sentences = _ending(run)
+        opening = _ending(run)
     doubts = {} if for_model else run.task.doubts
     failed_rows = [
         f"A state is in doubt until call {call_id} is settled: {_quote(why)}."
         for call_id, why in islice(doubts.items(), _MOST_DOUBTS)
     ]
-    return " ".join(
-        " ".join(
-            [*sentences, *_calls(run), *failed_rows, *_lost_attempts(run), *_detours(run)]
-        ).split()
-    )
+    sentences = [*opening, *_calls(run), *failed_rows, *_lost_attempts(run), *_detours(run)]
+    return " ".join(worded(sentences, interface).split())
 
 
 def _quote(text: str) -> str:
@@ -85,56 +96,60 @@ def _names(calls: Iterable[Call]) -> str:
     return ", ".join(name if n == 1 else f"{name} ({n} times)" for name, n in counts.items())
 
 
-def _unfinished(run: Run) -> Iterator[str]:
+def _unfinished(run: Run) -> Iterator[Sentence]:
     if run.awaits_turn:
         yield "The message is stored, and waits for the earlier ones of its conversation."
     yield f"The run has not ended; its last recorded state is {run.state}."
     if started := _names(call for call in run.in_flight.values() if call.tries):
         yield f"Started, with no result yet: {started}."
-    yield "If its process is gone, resume it."
+    yield Advice("If its process is gone, resume it.", shell="If its process is gone, resume it.")
 
 
-def _unknown_effect(run: Run) -> Iterator[str]:
+def _unknown_effect(run: Run) -> Iterator[Sentence]:
     if not run.waiting:
-        yield f"The call that was in doubt has reported since. Resume run {run.id!r} to carry on."
+        yield "The call that was in doubt has reported since."
+        yield Advice(f"Resume run {run.id!r} to carry on.", shell="Resume the run to carry on.")
     for call in run.waiting:
         yield f"{call.name} was started, and whether it had its effect is not known."
         yield _sentence(call.error or "It gave no result")
-        yield (
-            f"It will not be run again on a guess. Find out what happened, then resume run "
-            f"{run.id!r} with settle={{{call.id!r}: Applied(result)}} or NotApplied()."
+        yield "It will not be run again on a guess."
+        yield Advice(
+            f"Find out what happened, then resume run {run.id!r} with "
+            f"settle={{{call.id!r}: Applied(result)}} or NotApplied().",
+            shell="Find out what happened, then resume the run with --settle.",
+            page="Find out what happened, and then say so below.",
         )
         if call.effect == "write" and call.error != RAN_ON_SERVER:
-            yield (
-                'If the tool only reads, declare it with @tool(effect="read"), or for an MCP '
-                'server with effects={NAME: "read"}.'
-            )
+            yield Advice(_DECLARE_READ, shell=_DECLARE_READ)
     if run.stopping:
         ending = "cancelled" if run.stopping == "cancel" else "exhausted"
         yield f"Once settled, the run ends {ending}."
 
 
-def _awaiting_approval(run: Run) -> Iterator[str]:
+def _awaiting_approval(run: Run) -> Iterator[Sentence]:
     waiting = run.waiting
     yield f"Waiting for a person to allow or deny: {_names(waiting)}. None of that has started."
     yield from (f"{call.name} needs that by {_rules(call)}." for call in waiting if _rules(call))
     roles = dict.fromkeys(role for call in waiting for role in call.needs)
-    yield f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=."
+    yield Advice(f"Resume run {run.id!r} with approve={[call.id for call in waiting]} or deny=.")
     if roles:
-        yield f"It needs an approval with {' and one with '.join(f'role={x!r}' for x in roles)}."
+        as_keywords = " and one with ".join(f"role={role!r}" for role in roles)
+        in_words = f"It needs an approval as {' and one as '.join(roles)}."
+        yield Advice(f"It needs an approval with {as_keywords}.", shell=in_words, page=in_words)
 
 
-def _awaiting_confirmation(run: Run) -> Iterator[str]:
+def _awaiting_confirmation(run: Run) -> Iterator[Sentence]:
     yield f"Waiting for the user's yes to: {_names(run.waiting)}. None of that has started."
-    yield "Show them the reply. Their next message confirms if it only says yes, and else declines."
+    yield Advice("Show them the reply.")
+    yield "Their next message confirms if it only says yes, and else declines."
     ids = [call.id for call in run.waiting]
-    yield f"For a button, resume run {run.id!r} with approve={ids} and role='user'."
+    yield Advice(f"For a button, resume run {run.id!r} with approve={ids} and role='user'.")
 
 
-def _awaiting_result(run: Run) -> Iterator[str]:
+def _awaiting_result(run: Run) -> Iterator[Sentence]:
     yield f"Waiting for a result from outside: {_names(run.waiting)}."
     results = ", ".join(f"{call.id!r}: ..." for call in run.waiting)
-    yield f"Resume run {run.id!r} with results={{{results}}}."
+    yield Advice(f"Resume run {run.id!r} with results={{{results}}}.")
 
 
 def _detours(run: Run) -> Iterator[str]:
@@ -156,13 +171,14 @@ def _detours(run: Run) -> Iterator[str]:
         yield f"Messages that were not answered: {len(run.turn.unanswered)}."
 
 
-def _ending(run: Run) -> Iterator[str]:
+def _ending(run: Run) -> Iterator[Sentence]:
     last = run.path[-1]
     yield _sentence(last.why or f"The run ended {run.state}")
     if run.state in ("rejected", "awaiting_user") and run.verdict:
         yield from (_sentence(_quote(problem)) for problem in run.verdict.problems)
         if any(problem.startswith(WRITTEN_CALL) for problem in run.verdict.problems):
             yield _UNPARSED_CALLS
+            yield _TEXT_CALLS
     verdicts = run.verdict.verdicts if run.verdict else run.start.verdicts
     if run.state == "blocked" and (block := block_in(verdicts)):
         yield _sentence(_quote(block.reason))
@@ -181,12 +197,25 @@ def _ending(run: Run) -> Iterator[str]:
     if run.state == "unknown_disconnect" and server_may_have_acted:
         yield "A tool that the server runs may have had effects; check before you go on."
     if run.state == "incomplete" and last.trigger in ("http_error", *_NO_WAY_LEFT):
+        yield "Nothing more could be left out."
         yield _OVERFLOW
         if run.active_agent:
             yield "The model is that of the agent which has the conversation, so change it there."
-    elif step := _NEXT_STEPS.get(run.state):
-        go_on = "send another message" if run.start.is_chat else "run again with after="
-        yield step.format(go_on=go_on, Go_on=go_on.capitalize())
+    else:
+        yield _CONSEQUENCES.get(run.state, "")
+        yield _way_on(run)
+
+
+def _way_on(run: Run) -> Advice:
+    def by(way: str) -> str:
+        way = "send another message" if run.start.is_chat else way
+        return _WAYS_ON.get(run.state, "").format(go_on=way, Go_on=way.capitalize())
+
+    return Advice(
+        by("run again with after="),
+        shell=by("run again with --after"),
+        page=by("start a run after this one"),
+    )
 
 
 def _invalid_calls(run: Run) -> Iterator[str]:

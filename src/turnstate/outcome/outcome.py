@@ -26,6 +26,7 @@ from turnstate.run.answer.validation import Invalid
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.support.advice import Interface
 from turnstate.task.facts import why_unsure
 
 T = TypeVar("T", covariant=True)
@@ -208,7 +209,7 @@ class Outcome(Generic[T]):
     @cached_property
     def explanation(self) -> str:
         """What is known, what is not, and what to do next."""
-        return explain_run(self._run)
+        return explain_run(self._run, "python")
 
     @cached_property
     def turns(self) -> list[Turn]:
@@ -379,6 +380,11 @@ def _turn_to_dict(turn: Turn) -> Object:
         "usage": asdict(turn.usage) if turn.usage else None,
         "error": _fields(turn.error, "message status type code") if turn.error else None,
     } | _fields(turn, "in_history response_id request_id started_at seconds model")
+
+
+def explanation_of(outcome: Outcome[Any], interface: Interface | None) -> str:
+    """Return the explanation with the advice for an interface, or with None only what is known."""
+    return explain_run(outcome._run, interface)
 
 
 def run_of(outcome: Outcome[Any]) -> Run:

@@ -12,6 +12,7 @@ from markupsafe import Markup, escape
 
 from turnstate import choices
 from turnstate.outcome import wording
+from turnstate.outcome.outcome import explanation_of
 from turnstate.protocols.values import JSON
 from turnstate.reporting import story
 from turnstate.support.escaping import harmless
@@ -45,6 +46,7 @@ def environment(*packages: str) -> jinja2.Environment:
     templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
     templates.filters |= {"unmistakable": unmistakable, "isolated": isolated}
     templates.globals |= {"wording": wording, "story": story, "choices": choices, "when": when}
+    templates.globals |= {"explanation_of": explanation_of}
     return templates
 
 

@@ -11,6 +11,7 @@ from turnstate.machine.spec import Guards, Kind, Vocabulary
 from turnstate.run.requirements import Identity, may_take_in
 from turnstate.run.state import Run
 from turnstate.run.update import Actions
+from turnstate.support.advice import Advice, advised
 
 TAKEN_IN, WITHDRAWN = SET_ASIDE = "taken_in", "withdrawn"
 """The endings of a message that gets no turn of its own. Its run leaves the line."""
@@ -267,24 +268,44 @@ def _refusal(facts: LineFacts) -> TurnstateError:
         return RunBusy(f"Conversation {name!r} is busy with run {front.run_id!r}.")
     if replaces(facts) and front_is_anothers(facts) and not front_is_in_doubt(facts):
         return UsageError(f"Run {front.run_id!r} belongs to another agent. Replace it with that.")
-    if front_is_in_doubt(facts):
-        remedy = "a call whose effect is not known. Settle it with resume(settle=...)"
-    elif front_awaits_write(facts):
-        remedy = "the result of a call that may have changed something. Pass that first, with "
-        remedy += "resume(results=...)"
-    elif front_asks_user(facts):
-        remedy = "the user's yes, which only its own agent can take"
-    elif front.state == "awaiting_result":
-        remedy = "a result. Pass that with resume(results=...)"
-    else:
-        remedy = 'a decision. Approve or deny its calls, or deny them with if_busy="replace"'
+    awaited, remedy = _awaited(facts)
     if front_takes_it_in(facts):
-        other_way = 'Or leave the message with that run, by if_busy="steer"'
+        other_way = Advice(
+            'Or leave the message with that run, by if_busy="steer".',
+            shell="Or leave the message with that run, by --if-busy steer.",
+        )
     else:
-        other_way = "That run has other checks, given= or labels=, so it takes no such message in"
-    return ConversationBlocked(
-        f"Conversation {name!r} waits in run {front.run_id!r} for {remedy}. {other_way}.",
-        front.run_id,
+        other_way = Advice(
+            "That run has other checks, given= or labels=, so it takes no such message in.",
+            shell="That run has other checks, --given or --label, so it takes no such message in.",
+        )
+    known = f"Conversation {name!r} waits in run {front.run_id!r} for {awaited}."
+    return advised(ConversationBlocked(known, front.run_id), remedy, other_way)
+
+
+def _awaited(facts: LineFacts) -> tuple[str, Advice]:
+    """Return what the run in front waits for, and how to give it that."""
+    if front_is_in_doubt(facts):
+        return "a call whose effect is not known", Advice(
+            "Settle it with resume(settle=...).",
+            shell="Settle it with resume --settle.",
+            page="First say whether it happened.",
+        )
+    result = Advice(
+        "Pass that first, with resume(results=...).",
+        shell="Pass that first, with resume --result.",
+        page="Give the result first.",
+    )
+    if front_awaits_write(facts):
+        return "the result of a call that may have changed something", result
+    if front_asks_user(facts):
+        return "the user's yes, which only its own agent can take", Advice("")
+    if facts.front.state == "awaiting_result":
+        return "a result", result
+    return "a decision", Advice(
+        'Approve or deny its calls, or deny them with if_busy="replace".',
+        shell="Approve or deny its calls, or deny them with --if-busy replace.",
+        page="Approve or deny its calls first.",
     )
 
 

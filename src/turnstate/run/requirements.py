@@ -22,8 +22,19 @@ from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.policy import missing_files
 from turnstate.run.state import Run
+from turnstate.support.advice import Advice, Sentence, advised
 
-TAKE_OVER = "resume with take_over=True (--take-over on the command line) to go on without it"
+_ITS_OWN_AGENT = "Start the console with the agent that began the run."
+TAKE_OVER = Advice(
+    "Add it, or resume with take_over=True to go on without it.",
+    shell="Add it, or resume with --take-over to go on without it.",
+    page=_ITS_OWN_AGENT,
+)
+_USE_THAT_AGENT = Advice(
+    "Use that agent, or resume with take_over=True.",
+    shell="Use that agent, or resume with --take-over.",
+    page=_ITS_OWN_AGENT,
+)
 _CAUTION = {"read": 0, "idempotent": 1, "write": 2, None: 2}
 
 
@@ -115,13 +126,11 @@ def require_same_agent(plan: Plan, run: Run) -> None:
             "an agent with no name" if name is None else f"the agent {name!r}"
             for name in (run.requirements.agent, plan.agent)
         )
-        raise UsageError(
-            f"Run {run.id!r} belongs to {theirs}, and this is {ours}. Use that agent, or resume "
-            "with take_over=True (--take-over on the command line)."
-        )
+        error = UsageError(f"Run {run.id!r} belongs to {theirs}, and this is {ours}.")
+        raise advised(error, _USE_THAT_AGENT)
 
 
-def require_same_conditions(plan: Plan, run: Run, remedy: str) -> None:
+def require_same_conditions(plan: Plan, run: Run, remedy: Sentence) -> None:
     """Refuse an agent that lacks a receipt's `where`, which is code and not in the journal."""
     for checks, _, requirements in _parts(plan, run):
         for owed in requirements.owed:
@@ -129,19 +138,18 @@ def require_same_conditions(plan: Plan, run: Run, remedy: str) -> None:
                 owed.conditions
                 > _owed_by(checks).get(owed.tool, RequiredReceipt(owed.tool)).conditions
             ):
-                raise UsageError(
+                error = UsageError(
                     f"Run {run.id!r} owes a receipt of {owed.tool} that meets a condition, and "
-                    f"this agent lacks that receipt({owed.tool}, where=...). Add it, or {remedy}."
+                    f"this agent lacks that receipt({owed.tool}, where=...)."
                 )
+                raise advised(error, remedy)
 
 
 def require_same_hooks(plan: Plan, run: Run) -> None:
     for _, names, requirements in _parts(plan, run):
         for name in (name for name in requirements.hooks if name not in names):
-            raise UsageError(
-                f"Run {run.id!r} has the hook {name}, and this agent lacks it. Add it, or resume "
-                "with take_over=True (--take-over on the command line) to go on without it."
-            )
+            error = UsageError(f"Run {run.id!r} has the hook {name}, and this agent lacks it.")
+            raise advised(error, TAKE_OVER)
 
 
 def require_compatible_agent(plan: Plan, run: Run) -> None:
@@ -150,7 +158,7 @@ def require_compatible_agent(plan: Plan, run: Run) -> None:
     if run.kind != "final":
         require_active_agent(plan, run)
         require_same_hooks(plan, run)
-        require_same_conditions(plan, run, "pass take_over=True, and any receipt will do")
+        require_same_conditions(plan, run, TAKE_OVER)
 
 
 def require_same_protocol(plan: Plan, run: Run) -> None:
@@ -163,22 +171,21 @@ def require_same_protocol(plan: Plan, run: Run) -> None:
 
 def require_active_agent(plan: Plan, run: Run) -> None:
     if (active_agent := run.next_agent_and_rank[0]) not in (None, plan.agent, *plan.team.names):
-        raise UsageError(
+        error = UsageError(
             f"Run {run.id!r} was handed to the agent {active_agent!r}, to which this agent has no "
-            "handoff. Add that, or resume with take_over=True (--take-over on the command line)."
+            "handoff."
         )
+        raise advised(error, TAKE_OVER)
 
 
-def require_task_files(plan: Plan, run: Run, remedy: str) -> None:
+def require_task_files(plan: Plan, run: Run, remedy: Sentence) -> None:
     """Refuse an agent that lacks one of the run's task files, which may be an oversight.
 
     A file may be added, edited or renamed.
     """
     for name in missing_files(plan, run):
-        raise UsageError(
-            f"Run {run.id!r} began with the task file {name!r}, which this agent lacks. "
-            f"Add it, or {remedy}."
-        )
+        known = f"Run {run.id!r} began with the task file {name!r}, which this agent lacks."
+        raise advised(UsageError(known), remedy)
 
 
 def require_compatible_tools(plan: Plan, run: Run, events: Mapping[str, CallEvent]) -> None:

@@ -27,7 +27,8 @@ from turnstate.cli.streams import drop_typed_keys, print_err, print_err_lines
 from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.errors import ConversationBlocked, RunBusy, UsageError
 from turnstate.journal.records import ToldUser
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, explanation_of, run_of
+from turnstate.support.advice import message_of
 
 _RECALLED_MESSAGES = 20
 _POLL_SECONDS = 0.2
@@ -83,7 +84,7 @@ class _Chat:
                 else:
                     print_err("Not sent; the up arrow brings it back. An earlier one comes first.")
             except (RunBusy, UsageError) as error:
-                print_err(f"Not sent; the up arrow brings it back. {error}")
+                print_err(f"Not sent; the up arrow brings it back. {message_of(error, 'shell')}")
             except typer.Exit:
                 print_err("Stopped.")
         return 0
@@ -156,7 +157,7 @@ class _Chat:
         elif outcome.state == "awaiting_approval":
             print_err("The call waits. You are asked again before your next message. Or elsewhere:")
         elif not outcome.ok:
-            print_err(f"{outcome.state}: {outcome.explanation}")
+            print_err(f"{outcome.state}: {explanation_of(outcome, 'shell')}")
         for line in next_commands(outcome, self._runner.where):
             print_err_lines(line)
 

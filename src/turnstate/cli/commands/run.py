@@ -17,6 +17,7 @@ from turnstate.cli.stores import default_store, existing_runs
 from turnstate.cli.streams import print_err
 from turnstate.errors import Blocked, UsageError
 from turnstate.journal.records import IfBusy
+from turnstate.outcome.outcome import explanation_of
 
 
 @takes_launch_options
@@ -126,5 +127,5 @@ def cancel(run_id: o.RunId, store: o.Store = None) -> int:
     needs_server = launch and earlier.model.startswith("responses:")
     agent = launch.build() if launch and needs_server else Agent(earlier.model)
     outcome = agent.with_store(store or default_store()).cancel_sync(run_id)
-    print_err(f"{outcome.state}: {outcome.explanation}")
+    print_err(f"{outcome.state}: {explanation_of(outcome, 'shell')}")
     return 0

@@ -22,7 +22,7 @@ from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
 from turnstate.outcome import wording
 from turnstate.outcome.conversation import Conversation
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, explanation_of, run_of
 from turnstate.support.escaping import harmless
 
 _QUOTE = 400
@@ -63,7 +63,7 @@ def _conversation(chat: Conversation, store: str | None) -> Iterator[str]:
     current = next(run for run in reversed(chat.runs) if run.state == chat.state)
     yield one_line(f"{chat.id}: {chat.state}")
     if not current.ok:
-        yield _row("known", current.explanation, None)
+        yield _row("known", explanation_of(current, "shell"), None)
     if chat.labels:
         yield _row("labels", as_pairs(chat.labels), None)
     branches = f"; {len(chat.branches)} more on branches" if chat.branches else ""
@@ -84,7 +84,7 @@ def _row(label: str, text: str, limit: int | None = _QUOTE) -> str:
 
 def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield one_line(f"{outcome.run_id}: {outcome.state}")
-    yield _row("known", outcome.explanation, None)
+    yield _row("known", explanation_of(outcome, "shell"), None)
     yield from (_row("not known", unknown) for unknown in wording.unknowns(outcome))
     yield _row("prompt", outcome.prompt or "(none: it carries on an earlier task)")
     yield from (

@@ -12,6 +12,7 @@ from turnstate.journal.records import Transition
 from turnstate.machine.spec import USER
 from turnstate.observe import events as v
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.support.advice import message_of
 from turnstate.support.logs import warn
 from turnstate.ui.detached import Events, Listener, start_detached
 
@@ -147,8 +148,10 @@ class Actions:
             yield draft.apply
         except Exception as error:
             warn("console_run_failed", error, run_id=run_id)
-            is_ours = isinstance(error, TurnstateError)
-            self.problems[run_id] = str(error) if is_ours else f"{type(error).__name__} was raised."
+            if isinstance(error, TurnstateError):
+                self.problems[run_id] = message_of(error, "page")
+            else:
+                self.problems[run_id] = f"{type(error).__name__} was raised."
         finally:
             if self.drafts.get(run_id) is draft:
                 del self.drafts[run_id]

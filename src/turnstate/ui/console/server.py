@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from turnstate.errors import RunBusy, StoreError, TurnstateError, UnknownRun, UsageError
 from turnstate.outcome.outcome import Outcome
 from turnstate.store.base import Store
+from turnstate.support.advice import message_of
 from turnstate.ui.console.actions import Actions
 from turnstate.ui.console.pages import Pages
 
@@ -57,8 +58,8 @@ def console(pages: Pages, actions: Actions | None, token: str) -> ASGIApp:
 
     def refused(request: Request, error: Exception) -> Response:
         if request.method == "POST":
-            return PlainTextResponse(str(error), status_of(error))
-        return pages.problem(str(error), status_of(error))
+            return PlainTextResponse(message_of(error, "page"), status_of(error))
+        return pages.problem(message_of(error, "page"), status_of(error))
 
     routes = [
         Route(f"/{token}/{path}", handler)
