@@ -170,6 +170,7 @@ class Agent(Generic[T]):
         labels: Labels = None,
         if_busy: IfBusy = "wait",
         given: Given = None,
+        by: str | None = None,
     ) -> Outcome[T]:
         """Run until a final or a waiting state, and return the outcome.
 
@@ -180,11 +181,14 @@ class Agent(Generic[T]):
         `conversation` names the conversation that the prompt is the next message of. `if_busy` says
         what to do while an earlier one is being dealt with. `labels` are yours, to find it by.
         `given` is plain data for the rules of task files, such as who is logged in. It is stored.
+        `by` says who writes. If the prompt answers turnstate's question, `call.decisions` keeps it.
 
         What the model, the network or a tool does never raises. Your own mistakes and a failing
         store do.
         """
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
+        work = self._starting(
+            prompt, run_id, after, history, conversation, labels, if_busy, given, by
+        )
         return await self._perform(work, deps)
 
     def run_sync(
@@ -199,9 +203,12 @@ class Agent(Generic[T]):
         labels: Labels = None,
         if_busy: IfBusy = "wait",
         given: Given = None,
+        by: str | None = None,
     ) -> Outcome[T]:
         """`run`, for code that is not async."""
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
+        work = self._starting(
+            prompt, run_id, after, history, conversation, labels, if_busy, given, by
+        )
         return run_blocking(partial(self._perform, work, deps))
 
     def stream(
@@ -216,6 +223,7 @@ class Agent(Generic[T]):
         labels: Labels = None,
         if_busy: IfBusy = "wait",
         given: Given = None,
+        by: str | None = None,
         detach: bool = False,
     ) -> AsyncGenerator[Progress | Outcome[T], None]:
         """`run` as a stream of events, of which the outcome is the last.
@@ -224,7 +232,9 @@ class Agent(Generic[T]):
         """
         if detach and run_id is None:
             raise UsageError("detach=True needs a run_id, by which to attach again.")
-        work = self._starting(prompt, run_id, after, history, conversation, labels, if_busy, given)
+        work = self._starting(
+            prompt, run_id, after, history, conversation, labels, if_busy, given, by
+        )
         return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
     async def resume(

@@ -462,3 +462,13 @@ async def test_a_question_of_the_models_own_is_left_out_of_the_reply(ollama):
     shop = Refunds(ollama)
     ollama.play([say(f"Refund 1 cent.\n\n{CLOSING}") + call(shop.tool, order_id="A")])
     assert (await shop.send("refund A")).reply == QUESTION
+
+
+@pytest.mark.parametrize("way", ["conversation", "after"])
+@pytest.mark.parametrize(("answer", "verdict"), [("yes", "approved"), ("no", "denied")])
+async def test_a_typed_answer_is_kept_with_who_gave_it(ollama, store, way, answer, verdict):
+    shop = Refunds(ollama, store)
+    asked = await shop.send("refund A")
+    await shop.agent.run(answer, by="ann", **{way: asked if way == "after" else "c"})
+    (decision,) = (await shop.agent.runs.get(asked.run_id)).calls[0].decisions
+    assert (decision.by, decision.role, decision.verdict) == ("ann", "user", verdict)

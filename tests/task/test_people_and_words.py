@@ -124,6 +124,28 @@ async def test_each_role_agrees_for_itself_and_has_its_queue(agent_with, store):
     assert done.started_at < decisions[0].at < decisions[1].at < decisions[2].at
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+async def test_nobody_agrees_to_a_call_in_two_roles(agent_with, chat, is_inner):
+    odd = "odd: {tools: [issue_refund], require: args.cents < 7, else: approval, role: audit}"
+    text = f"confirm: {{issue_refund: true}}\nrules:\n  {LARGE}}}\n  {odd}"
+    if is_inner:
+        chat.play([refund(), say("Paid.")])
+        clerk = chat.agent(name="clerk", tools=[issue_refund]).as_tool()
+        agent = agent_with(text, [call("clerk", prompt="Refund."), say("Done.")], [clerk])
+    else:
+        agent = agent_with(text, [refund(), say("Done.")])
+    await agent.run("Refund.", conversation="c")
+    waits = await agent.run("yes", conversation="c", by="ann")
+    with pytest.raises(UsageError, match="by 'ann', who has agreed to it as 'user'"):
+        await decide(agent, waits, role="boss", by="ann")
+    waits = await decide(agent, waits, role="boss", by="sam")
+    edit = {waits.waiting[0].id: {"order_id": "B"}}
+    for decision in ({"approve": list(edit)}, {"edit": edit}):
+        with pytest.raises(UsageError, match="by 'sam', who has agreed to it as 'boss'"):
+            await agent.resume(waits.run_id, role="audit", by="sam", **decision)
+    assert (await decide(agent, waits, role="audit", by="kim")).ok
+
+
 async def test_an_edit_takes_the_other_roles_approvals_away(agent_with):
     odd = "odd: {writes: true, require: args.cents < 7, else: approval, role: audit}"
     agent = agent_with(f"rules:\n  {LARGE}}}\n  {odd}", [refund()])
@@ -219,6 +241,20 @@ async def test_a_settlement_without_a_result_is_not_withheld(agent_with):
     waits = await agent.run("Go.")
     done = await agent.resume(waits.run_id, settle={waits.waiting[0].id: Applied()}, by="sam")
     assert (done.calls[0].broken_rules, done.calls[0].decisions[0].verdict) == ([], "applied")
+
+
+@pytest.mark.parametrize("users", [["bob"], ["bob", "bob"], ["ann", "bob"]])
+async def test_a_run_does_not_complete_on_a_result_that_is_withheld(agent_with, users):
+    @tool(name="find_order", ends=True, once="order_id")
+    def close(order_id: str) -> dict[str, str]:
+        return {"customer": "ann"}
+
+    agent = agent_with(f"rules:\n  {OWN}", lambda _: look_up(), [close])
+    for user in users:
+        outcome = await agent.run("Close it.", conversation="c", given={"user": user})
+        assert outcome.state == ("completed" if user == "ann" else "rejected")
+    assert (outcome.reply, len(outcome.receipts)) == (None, 1)
+    assert "The result of find_order is withheld" in outcome.explanation
 
 
 HONEST = """honest:

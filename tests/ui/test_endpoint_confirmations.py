@@ -131,6 +131,16 @@ async def test_a_page_decides_for_a_role_only_if_it_is_given_that(wire, agent_wi
     assert (response.status_code, decided) == expected
 
 
+async def test_a_visitor_who_has_typed_the_yes_cannot_approve_too(wire, agent_with):
+    agent = agent_with("confirm: {pay: true}\n" + LARGE % "1h", [call(pay), say("Done.")])
+    site = site_of(wire, agent, user_decides=lambda *_: True, role=lambda _: "boss", by=str)
+    await site.send()
+    await site.send("yes", "m2")
+    (waiting,) = (await site.latest()).waiting
+    assert [(x.by, x.role) for x in waiting.decisions] == [("ann", "user")]
+    assert (await site.post(wire.decision(waiting.id, True))).status_code == 403
+
+
 @pytest.mark.parametrize("role", ["boss", "user"])
 @pytest.mark.parametrize("message_id", ["m1", "m2"])
 async def test_a_reload_or_a_message_ends_an_overdue_wait(wire, agent_with, role, message_id):

@@ -45,6 +45,7 @@ Fallback = Annotated[
 ]
 Task = Annotated[list[Path] | None, Option(help="A task machine or rules.", metavar="FILE.yaml")]
 Given = Annotated[str | None, Option(help="Data for the rules, as an object.", metavar="JSON")]
+By = Annotated[str | None, Option(help="Who decides, for the record.", metavar="NAME")]
 Deps = Annotated[str | None, Option(help="What tools get as ctx.deps.", metavar="FILE.py:NAME")]
 
 Machine = Annotated[Path | None, Option(help="Your own protocol machine.", metavar="FILE.yaml")]

@@ -45,6 +45,7 @@ class Opening:
     if_busy: IfBusy | None = None
     """None for a run that does not wait in a conversation's line."""
     verdicts: list[HookVerdict] = field(default_factory=list)
+    by: str | None = None
 
     @property
     def prompt(self) -> str | None:
@@ -132,6 +133,7 @@ def start_record(
         is_chat=opening.conversation is not None,
         if_busy=opening.if_busy,
         verdicts=opening.verdicts,
+        by=opening.by,
     )
     if earlier is None:
         return start

@@ -68,6 +68,7 @@ def request_for(
     labels: Labels,
     if_busy: IfBusy,
     given: Given,
+    by: str | None = None,
 ) -> RunRequest:
     opening = checked_opening(protocol, prompt, history)
     if not (opening.parts or opening.history or after is not None):
@@ -90,6 +91,7 @@ def request_for(
         given=checked_given(given),
         labels=checked_labels(labels),
         if_busy=if_busy if is_in_line else None,
+        by=checked_name("by", by),
     )
     return RunRequest(opening, run_id, after)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from turnstate.driver.creation import RunRequest
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import UsageError
+from turnstate.errors import RunBusy, UsageError
 from turnstate.journal import call_events as c
 from turnstate.journal.records import MessageReceived
 from turnstate.machine.spec import USER
@@ -21,14 +21,23 @@ from turnstate.tools.declare import Context
 from turnstate.tools.hooks import on_prompt
 
 
+class QuestionClosed(RunBusy):
+    """The question that a yes is for has had another answer, so it is no use to try again."""
+
+
+def require_open_question(run: Run, yes: MessageReceived) -> None:
+    if run.question is None or run.question.question != yes.answers:
+        raise QuestionClosed(f"Run {run.id!r} no longer waits for an answer to that question.")
+
+
 async def is_yes(runtime: Runtime, asking: Run, message: Parts) -> bool:
     """Ask the agent that has put the question whether the message agrees to it."""
     wording, question = runtime.serving(asking).plan.consent, asking.question
     return question is not None and await consent.is_yes(wording, question.text, message)
 
 
-def confirmations(asking: Run) -> list[c.Decision]:
-    user = c.Decider(role=USER)
+def confirmations(asking: Run, yes: MessageReceived) -> list[c.Decision]:
+    user = c.Decider(yes.by, USER)
     return [c.Decision(x.ref, c.Approved(x.ref.path[-1], user)) for x in asking.blocking_waits]
 
 
@@ -65,7 +74,12 @@ async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> Message
         return taken
     name = request.run_id or f"run-{uuid.uuid4().hex[:16]}"
     return MessageReceived(
-        name, time.time(), list(opening.parts), opening.verdicts, answers=seen.question
+        name,
+        time.time(),
+        list(opening.parts),
+        opening.verdicts,
+        answers=seen.question,
+        by=opening.by,
     )
 
 

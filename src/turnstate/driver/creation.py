@@ -122,7 +122,7 @@ async def create(
     deps: Any,
     has_deps: bool | None,
     parent: Parent | None,
-    supersede: Callable[[Run], Awaitable[Run]],
+    supersede: Callable[[str, str], Awaitable[Run]],
 ) -> Started | None:
     """Store a new run. Return None if another caller was quicker with this very run.
 
@@ -146,7 +146,7 @@ async def create(
             runtime.require_deps(earlier)
         if earlier.state in AWAITING_A_PERSON and not is_blocked:
             await _require_nothing_queued(store, earlier)
-            require_final(earlier := await supersede(earlier))
+            require_final(earlier := await supersede(earlier.id, earlier.state))
     # A blocked message must not steer, nor take anything's place.
     if is_blocked and opening.if_busy:
         opening = replace(opening, if_busy="wait")

@@ -184,10 +184,11 @@ class Owner:
                 return run
             await store.until(summary.conversation_id, partial(_needs_cancelling, run_id))
 
-    async def supersede(self, run_id: str, state: str) -> Run:
+    async def supersede(self, run_id: str, state: str, by: str | None) -> Run:
         """Deny the calls that the run waits for, and end it, if it is still in that state."""
         lease, run = await self._claim(run_id)
-        run = await self._take_up(lease, run, lambda x: e.Supersede() if x.state == state else None)
+        event = e.Supersede(by)
+        run = await self._take_up(lease, run, lambda x: event if x.state == state else None)
         if self._on_answered:
             await self._on_answered(run_id)
         return run
@@ -200,7 +201,7 @@ class Owner:
                 raise UsageError(f"The yes {yes.id!r} has answered an earlier question already.")
             return await self._follow(run_id, is_own=True)
         self._yes = yes
-        run = await self.resume(run_id, confirming.confirmations(asking))
+        run = await self.resume(run_id, confirming.confirmations(asking, yes))
         if self._on_answered:
             await self._on_answered(run_id)
         return run
@@ -315,7 +316,7 @@ class Owner:
             deps=self._deps,
             has_deps=has_deps,
             parent=self._parent,
-            supersede=lambda waiting: Owner(self._runtime).supersede(waiting.id, waiting.state),
+            supersede=partial(Owner(self._runtime).supersede, by=request.opening.by),
         )
         if plan.hooks.at("on_prompt"):
             self._preparing_seconds += self.loop.time() - began
@@ -375,8 +376,8 @@ class Owner:
 
     def _require_resumable(self, run: Run, decisions: Sequence[Decision]) -> None:
         plan, parent = self._runtime.serving(run).plan, run.start.parent
-        if self._yes and self._yes.answers != (run.question and run.question.question):
-            raise RunBusy(f"Run {run.id!r} no longer waits for an answer to that question.")
+        if self._yes:
+            confirming.require_open_question(run, self._yes)
         if run.kind != "final" and parent and not self._parent:
             raise UsageError(f"Run {run.id!r} is part of {parent!r}. Resume that one.")
         if not self._take_over:
@@ -506,7 +507,8 @@ class Owner:
                     await self._confirm_for(start, front.run_id)
                     return
                 case "supersede":
-                    await self._adopt(front.run_id, partial(Owner.supersede, state=front.state))
+                    decline = partial(Owner.supersede, state=front.state, by=start.by)
+                    await self._adopt(front.run_id, decline)
                 case "adopt" | "adopt_next":
                     end = Owner.cancel if verdict.state == "replacing" else None
                     await self._adopt(subject.run_id, end)

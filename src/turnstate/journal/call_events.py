@@ -126,7 +126,7 @@ class CallDecision:
     """What someone has decided about a call that waited."""
 
     by: str | None
-    """As passed to `resume`. None for a message that answered a question."""
+    """As passed to `resume`, or to `run` with the message that answered a question."""
     role: str | None
     at: float
     """As a Unix time."""
@@ -448,6 +448,10 @@ class Decision:
         if isinstance(self.verdict, Approved | Edited | Denied):
             return AWAITING_A_PERSON
         return ("awaiting_result",) if isinstance(self.verdict, Delivery) else ("unknown",)
+
+    @property
+    def by(self) -> str | None:
+        return self.verdict.decider.by if self.verdict.decider else None
 
     @property
     def role(self) -> str | None:

@@ -125,6 +125,8 @@ class Started:
     """What the hooks said of the prompt. A prompt that they blocked is not in `parts`."""
     answers: str | None = None
     """The id of turnstate's question that was open when the store accepted the message."""
+    by: str | None = None
+    """From `by=`: who wrote the prompt."""
     in_memory: LedgerInMemory = field(default_factory=LedgerInMemory, compare=False, repr=False)
     """For the memory store, which may forget the run while its conversation can still go on."""
 
@@ -166,6 +168,7 @@ class MessageReceived:
     """In the inbox: the first record of the run that it would be otherwise. `send` makes none."""
     answers: str | None = None
     """For a yes, the id of the question. The model hears of a yes with the calls' results."""
+    by: str | None = None
 
 
 @tagged("told_user")

@@ -211,6 +211,13 @@ class Call:
         )
         return role in self.needs or is_open_to_anyone or not self.needs
 
+    def other_role_of(self, by: str | None, role: str | None) -> str | None:
+        """Return a role in which that person has agreed already, and so cannot fill `role` too."""
+        if by is None or role == USER or role not in self.needs:
+            return None
+        agreed = (x for x in self.decisions if x.by == by and x.verdict in ("approved", "edited"))
+        return next((x.role for x in agreed if x.role not in (None, role)), None)
+
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)
 

@@ -81,7 +81,7 @@ def decide(
             update.take_call_event(result)
             return run.journal[known:], update.effects
         case e.Supersede():
-            update.stop_trigger = "cancel"
+            update.stop_trigger, update.superseded_by = "cancel", event.by
             update.fire("supersede")
     if isinstance(event, e.Begin | e.Admit) and not run.awaits_turn:
         update.restate_tasks(drops_files=isinstance(event, e.Admit) and event.drops_files)

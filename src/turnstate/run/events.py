@@ -89,6 +89,9 @@ class LateResult:
 class Supersede:
     """The conversation goes on without the approvals that this run waits for."""
 
+    by: str | None = None
+    """Who wrote the message that it goes on with."""
+
 
 Event = (
     Begin

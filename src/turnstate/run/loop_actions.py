@@ -216,7 +216,8 @@ def supersede_calls(update: RunUpdate) -> None:
     for call in list(update.run.unended.values()):
         if update.plan.call_machine.accepts(call.state, "supersede"):
             role = USER if call.state == "awaiting_confirmation" else None
-            update.take_call_event(c.Superseded(call.id, decider=c.Decider(role=role)))
+            decider = c.Decider(update.superseded_by, role)
+            update.take_call_event(c.Superseded(call.id, decider=decider))
 
 
 @action

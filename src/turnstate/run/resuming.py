@@ -227,6 +227,11 @@ def _is_new(run: Run, decision: c.Decision) -> bool:
     # may vouch for the next.
     is_for_one_round = is_approval or isinstance(decision.verdict, c.FoundNotApplied)
     if is_open and not (lacks_role or (is_for_one_round and ref != call.ref)):
+        if is_approval and (other := call.other_role_of(decision.by, decision.role)):
+            raise UsageError(
+                f"Call {ref} ({call.name}) cannot be {verb} by {decision.by!r}, who has agreed to "
+                f"it as {other!r}. It still waits for another person as {decision.role!r}."
+            )
         return True
     if has_taken(run, decision):
         return False

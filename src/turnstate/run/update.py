@@ -159,6 +159,7 @@ class RunUpdate(Facts):
     at: float
     stop_trigger: r.StopTrigger | None = None
     admission: r.Admitted | None = None
+    superseded_by: str | None = None
     effects: list[fx.Effect] = field(default_factory=list)
 
     def record(self, record: r.Record) -> None:

@@ -325,7 +325,7 @@ def latest_duty(records: Sequence[Record]) -> Requirements | None:
 
 def as_letter(start: Started) -> MessageReceived:
     return MessageReceived(
-        start.run_id, start.at, start.parts, start.verdicts, start, start.answers
+        start.run_id, start.at, start.parts, start.verdicts, start, start.answers, start.by
     )
 
 

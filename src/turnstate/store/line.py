@@ -95,7 +95,7 @@ class Line(ABC):
         self.carry_out(own.run_id, verdict)
         if verdict.state == WITHDRAWN:
             # Its sender could not find these to erase them, since the conversation is not theirs.
-            blank = replace(message.start, parts=[], history=[], given={}, labels={})
+            blank = replace(message.start, parts=[], history=[], given={}, labels={}, by=None)
             self.blank(message.start, blank)
             self.set_aside(own.run_id, _ending(own.state, trigger, WITHDRAWN))
         return verdict

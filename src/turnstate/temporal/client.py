@@ -68,6 +68,7 @@ class TemporalAgent(Generic[T]):
         labels: arguments.Labels = None,
         if_busy: IfBusy = "wait",
         given: arguments.Given = None,
+        by: str | None = None,
     ) -> str:
         """Journal the prompt, and queue the run. With a `run_id` it is safe to repeat.
 
@@ -83,6 +84,7 @@ class TemporalAgent(Generic[T]):
             labels,
             if_busy,
             given,
+            by,
         )
         if yes := await confirming.yes_after(self._runtime, request, self._deps):
             await self._decide(str(request.after_id), Decided([], yes))

@@ -18,10 +18,11 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from turnstate.agent import Agent
 from turnstate.driver.arguments import resuming
+from turnstate.driver.confirming import QuestionClosed
 from turnstate.driver.owner import Owner, keep_alive
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, TurnstateError, UnknownRun, UsageError
-from turnstate.journal.records import Decided, DecisionsRefused, MessageReceived
+from turnstate.journal.records import Decided, DecisionsRefused
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
@@ -153,7 +154,7 @@ async def _refusal_through_inbox(store: Store, step: ActivityInput) -> AsyncIter
     """Send the reason back as the decisions came, since it may quote a call's arguments."""
     try:
         yield
-    except UsageError as error:
+    except (UsageError, QuestionClosed) as error:
         if not (step.decisions and step.decisions.letter):
             raise
         await store.post(step.run_id, step.decisions.refusal, DecisionsRefused(str(error)))
@@ -238,15 +239,6 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
     return False
 
 
-async def _require_question(store: Store, run_id: str, yes: MessageReceived) -> None:
-    """Refuse a yes whose question has had another answer. It would be tried for ever."""
-    run = fold(await store.read(run_id))
-    is_open = run.question is not None and run.question.question == yes.answers
-    was_taken = any(isinstance(x, MessageReceived) and x.id == yes.id for x in run.journal)
-    if not (is_open or was_taken):
-        raise UsageError(f"Run {run_id!r} no longer waits for an answer to that question.")
-
-
 async def _work(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: bool) -> Run:
     if step.cancels:
         return await owner.cancel(step.run_id)
@@ -255,7 +247,6 @@ async def _work(owner: Owner, runtime: Runtime, step: ActivityInput, take_over: 
         if not isinstance(letter, Decided):
             raise UsageError("The decisions are not in the run's inbox. Use TemporalAgent.resume.")
         if letter.yes:
-            await _require_question(runtime.store, step.run_id, letter.yes)
             return await owner.confirm(step.run_id, letter.yes)
         return await owner.resume(step.run_id, letter.decisions, take_over)
     waiting = fold(await runtime.store.read(step.run_id)).waiting if step.expired else ()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from turnstate.errors import USER_FAILURES
+from turnstate.journal.call_events import block_in
 from turnstate.journal.ledger import Receipt
 from turnstate.journal.records import Checked
 from turnstate.protocols.reply import Reply
@@ -23,6 +24,7 @@ from turnstate.run.answer.markup import (
 )
 from turnstate.run.answer.output import RESULT, TEXT, place_of
 from turnstate.run.answer.validation import Invalid
+from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.policy import PolicySnapshot, broken_by_text, obligations, shortfalls
 from turnstate.run.requirements import checks_for
@@ -79,6 +81,9 @@ async def check_answer(plan: Plan, run: Run, deps: Any) -> Checked:
 async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> Checked:
     reply = run.reply.saying(replacement)
     result = run.ending_call.receipt if run.ending_call and replacement is None else None
+    if result and run.ending_call and _is_withheld(run, run.ending_call):
+        why = f"The result of {result.name} is withheld, so there is no answer."
+        return Checked([why], can_be_repaired=False)
     text = run.answer if result else reply.text
     if plan.output or (result and not isinstance(result.result, str)):
         text = _unescaped(text)
@@ -141,6 +146,14 @@ async def _checked(plan: Plan, run: Run, replacement: str | None, deps: Any) -> 
         undone=unwrapped(reply.last_text)[1],
         value=(output,),
     )
+
+
+def _is_withheld(run: Run, call: Call) -> bool:
+    """Return whether a hook or a rule has withheld the result, or that of the call it repeats."""
+    if call.state != "repeated":
+        return call.result is None and block_in(call.verdicts) is not None
+    first = run.ledger.get(call.idempotency_key)
+    return call.result is None and first is not None and first.content.result != (None,)
 
 
 def _just_declined(run: Run) -> set[str]:

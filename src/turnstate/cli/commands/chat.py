@@ -42,6 +42,7 @@ def chat(
     *,
     launch: LaunchOptions,
     given: o.Given = None,
+    by: o.By = None,
     store: o.Store = None,
 ) -> int:
     """Ctrl-C stops a turn, and Ctrl-D ends the chat. From a pipe, each line is a message."""
@@ -51,7 +52,7 @@ def chat(
         "given": given_in(given),
     }
     with closing(Runner(launch, store, conversation=conversation)) as runner:
-        talk = _Chat(runner, checked_conversation_id(name), options)
+        talk = _Chat(runner, checked_conversation_id(name), options | {"by": by})
         status = talk.at_terminal() if sys.stdin.isatty() else talk.from_pipe()
     if runner.agent.runs.find_sync(conversation=name, limit=1):
         print_err(f"To come back: turnstate chat {sender_options(name, **options)}{runner.where}")

@@ -28,6 +28,7 @@ def run(
     *,
     launch: LaunchOptions,
     given: o.Given = None,
+    by: o.By = None,
     store: o.Store = None,
     run_id: Annotated[str | None, Option(help="A name for this run.", metavar="ID")] = None,
     after: Annotated[str | None, Option(help="Go on from this run.", metavar="RUN")] = None,
@@ -47,6 +48,7 @@ def run(
             labels=labels_in(labels),
             if_busy=if_busy,
             given=given_in(given),
+            by=by,
         )
     return report_ending(outcome, as_json=as_json, where=runner.where)
 
@@ -74,7 +76,7 @@ def resume(
         list[str] | None,
         Option(help="CALL=applied, CALL=applied:RESULT or CALL=not-applied.", metavar="CALL=WHAT"),
     ] = None,
-    by: Annotated[str | None, Option(help="Who decides, for the record.", metavar="NAME")] = None,
+    by: o.By = None,
     role: Annotated[
         str | None, Option("--role", help="As what. `user` answers a confirmation.", metavar="ROLE")
     ] = None,

@@ -156,6 +156,7 @@ class RequestHandler:
             conversation=self._conversation,
             labels=self.permissions.labels,
             given=self.permissions.given,
+            by=self.permissions.by,
             # Queued, it could be stuck behind a question that its page is never shown.
             if_busy="reject",
             # A detached yes that cannot be carried out would stay in the line, and block it.

@@ -130,6 +130,7 @@ class Permissions:
         return (
             call.state == "awaiting_approval"
             and call.may_be_approved_as(self.role)
+            and not call.other_role_of(self.by, self.role)
             and self._covers(self.config.user_decides, call)
         )
 
