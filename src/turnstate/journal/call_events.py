@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
 from turnstate.journal.ledger import Effect, Evidence, ExactNumber, Receipt
-from turnstate.journal.tags import from_data, tagged
+from turnstate.journal.tags import Record, Triggering, from_data, tagged
 from turnstate.journal.task_records import BrokenRule
 from turnstate.machine.spec import USER
 from turnstate.protocols.media import Media
@@ -167,17 +167,14 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class CallEvent:
-    trigger: ClassVar[str]
+class CallEvent(Triggering):
     call_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class WithResult(CallEvent):
-    result: JSON = None
-    media: list[Media] = field(default_factory=list)
-    note: str | None = None
-    """What the model is told in place of the result."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Report(CallEvent):
+    """What comes back from a call, with or without a result."""
+
     usage: Usage | None = None
     """All that an inner run has used so far."""
     evidence: list[Evidence] = field(default_factory=list)
@@ -185,22 +182,23 @@ class WithResult(CallEvent):
     usage_by_model: dict[str, Usage] = field(default_factory=dict)
     verdicts: list[HookVerdict] = field(default_factory=list)
     exception: BaseException | None = field(default=None, compare=False, repr=False)
-    decider: Decider | None = field(default=None, kw_only=True)
-    notices: list[str] = field(default_factory=list, kw_only=True)
+    decider: Decider | None = None
+    notices: list[str] = field(default_factory=list)
     """What an inner run's task files have to tell the user."""
 
 
 @dataclass(frozen=True, slots=True)
-class WithoutResult(CallEvent):
+class WithResult(_Report):
+    result: JSON = None
+    media: list[Media] = field(default_factory=list)
+    note: str | None = None
+    """What the model is told in place of the result."""
+
+
+@dataclass(frozen=True, slots=True)
+class WithoutResult(_Report):
     message: str | None = None
     """Why there is none, in words that are safe to show to the model."""
-    usage: Usage | None = None
-    evidence: list[Evidence] = field(default_factory=list)
-    usage_by_model: dict[str, Usage] = field(default_factory=dict)
-    verdicts: list[HookVerdict] = field(default_factory=list)
-    exception: BaseException | None = field(default=None, compare=False, repr=False)
-    decider: Decider | None = field(default=None, kw_only=True)
-    notices: list[str] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,28 +215,21 @@ class Finding(CallEvent):
 class Returned(WithResult):
     """The tool returned."""
 
-    trigger = "returned"
-
 
 @tagged("declined")
 class Declined(WithoutResult):
     """The tool said that this try had no effect."""
-
-    trigger = "declined"
 
 
 @tagged("errored")
 class Errored(WithoutResult):
     """The tool reported an error, possibly after some effect."""
 
-    trigger = "errored"
-
 
 @tagged("interrupted")
 class Interrupted(WithoutResult):
     """The tool raised, timed out or was stopped."""
 
-    trigger = "interrupted"
     is_still_running: bool = False
 
 
@@ -246,29 +237,23 @@ class Interrupted(WithoutResult):
 class Withheld(CallEvent):
     """A stop came while the start was being recorded, so the tool was not called."""
 
-    trigger = "withheld"
 
-
-@tagged("owner_lost")
+@tagged("owner_lost", trigger="recover")
 class OwnerLost(WithoutResult):
     """The run has a new owner, who found the call under way."""
 
-    trigger = "recover"
     message: str | None = "The run was interrupted before a result was recorded."
 
 
-@tagged("thread_ended")
+@tagged("thread_ended", trigger="recover")
 class ThreadEnded(CallEvent):
     """A new owner found that the thread which outlasted the call is gone."""
 
-    trigger = "recover"
 
-
-@tagged("approved")
+@tagged("approved", trigger="approve")
 class Approved(CallEvent):
     """A person allowed the call."""
 
-    trigger = "approve"
     decider: Decider | None = None
 
 
@@ -276,42 +261,38 @@ class Approved(CallEvent):
 class Quoted(CallEvent):
     """The tool's `confirm` function has said what the call would do."""
 
-    trigger = "quoted"
     text: str
 
 
 @tagged("confirmation_asked")
-class ConfirmationAsked:
+class ConfirmationAsked(Record):
     """The user is to be asked about a call, in these words."""
 
     call_id: str
     quote: str
 
 
-@tagged("confirmed")
+@tagged("confirmed", trigger="confirm")
 class Confirmed(CallEvent):
     """The user has said yes to the call's quote."""
 
-    trigger = "confirm"
     decider: Decider | None = None
 
 
-@tagged("edited")
+@tagged("edited", trigger="edit")
 class Edited(CallEvent):
     """A person allowed the call with other arguments."""
 
-    trigger = "edit"
     arguments: Object
     terms: CallSpec | None = None
     """Filled in by the run whose call it is."""
     decider: Decider | None = None
 
 
-@tagged("screened")
+@tagged("screened", trigger="passed")
 class Screened(CallEvent):
     """The hooks let the call go ahead."""
 
-    trigger = "passed"
     verdicts: list[HookVerdict]
     terms: CallSpec | None = None
     """Set if they have changed its arguments."""
@@ -319,18 +300,15 @@ class Screened(CallEvent):
     """Whether they were asked ahead of the call's turn, for a question, and so are asked again."""
 
 
-@tagged("call_blocked")
+@tagged("call_blocked", trigger="blocked")
 class CallBlocked(WithoutResult):
     """A hook stopped the call."""
-
-    trigger = "blocked"
 
 
 @tagged("deferred")
 class WasDeferred(CallEvent):
     """The tool said that its result will come from outside."""
 
-    trigger = "deferred"
     deadline: float | None = None
 
 
@@ -338,90 +316,71 @@ class WasDeferred(CallEvent):
 class Delivered(WithResult):
     """The result came from outside."""
 
-    trigger = "delivered"
-
 
 @tagged("failed_outside")
 class FailedOutside(WithoutResult):
     """Word came from outside that the call had no effect."""
-
-    trigger = "failed_outside"
 
 
 @tagged("expired")
 class Expired(WithoutResult):
     """The deadline for a result from outside, or for an approval, has passed."""
 
-    trigger = "expired"
     message: str | None = "Its result did not arrive in time."
 
 
-@tagged("denied")
+@tagged("denied", trigger="deny")
 class Denied(WithoutResult):
     """A person said no."""
 
-    trigger = "deny"
 
-
-@tagged("superseded")
+@tagged("superseded", trigger="supersede")
 class Superseded(WithoutResult):
     """The conversation went on while the call waited for someone to agree."""
 
-    trigger = "supersede"
     message: str | None = "They went on without it."
 
 
-@tagged("found_applied")
+@tagged("found_applied", trigger="applied")
 class FoundApplied(WithResult):
     """A reconciler or a person found that the call had its effect."""
 
-    trigger = "applied"
 
-
-@tagged("found_not_applied")
+@tagged("found_not_applied", trigger="not_applied")
 class FoundNotApplied(Finding):
     """A reconciler or a person found that the call had no effect."""
 
-    trigger = "not_applied"
 
-
-@tagged("found_nothing")
+@tagged("found_nothing", trigger="cannot_tell")
 class FoundNothing(Finding):
     """The reconciler could not tell."""
 
-    trigger = "cannot_tell"
 
-
-@tagged("key_claimed")
+@tagged("key_claimed", trigger="claimed")
 class KeyClaimed(CallEvent):
     """The call that it waited for, which had the same business key, has ended."""
 
-    trigger = "claimed"
 
-
-@tagged("key_taken")
+@tagged("key_taken", trigger="taken")
 class KeyTaken(CallEvent):
     """Another call has used the business key, and this is its receipt."""
 
-    trigger = "taken"
     receipt: Receipt
 
 
-@tagged("key_in_doubt")
+@tagged("key_in_doubt", trigger="in_doubt")
 class KeyInDoubt(CallEvent):
     """Another call has the business key, or may have, and there is no receipt to give."""
 
-    trigger = "in_doubt"
     message: str | None = None
     doubt: str | None = None
     """The id of that call, if a person can settle it."""
 
 
-@tagged("inner_waits")
+@tagged("inner_waits", trigger="held")
 class InnerWaits(WithoutResult):
     """The agent behind the call waits for word from outside."""
 
-    trigger = "held"
     waits: list[Wait] = field(default_factory=list)
 
 
@@ -458,9 +417,8 @@ class Decision:
         return self.verdict.decider.role if self.verdict.decider else None
 
 
-@tagged("forwarded")
+@tagged("forwarded", trigger="forward")
 class Forwarded(CallEvent):
     """The inner run is resumed, with these decisions."""
 
-    trigger = "forward"
     decisions: list[Decision] = field(default_factory=list)

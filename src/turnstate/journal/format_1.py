@@ -6,22 +6,12 @@ One record stays one record, so positions in a journal hold. No class of today i
 from collections.abc import Callable
 from dataclasses import asdict
 
+from pydantic.alias_generators import to_snake
+
 from turnstate.journal.call_events import CallRef
 from turnstate.journal.ledger import with_times_in_utc
 from turnstate.protocols.values import Object
 
-_SAME_FIELDS = {
-    "TaskMoved": "task_moved",
-    "Requested": "requested",
-    "Acknowledged": "acknowledged",
-    "Recovered": "recovered",
-    "Replied": "replied",
-    "Tuned": "tuned",
-    "TurnKept": "turn_kept",
-    "CallsDue": "calls_due",
-    "Checked": "checked",
-    "Stopping": "stopping",
-}
 _RESULT = {"result": "result", "media": "media", "message": "note", "usage": "usage"}
 _NO_RESULT = {"message": "message", "usage": "usage"}
 _RUNNING = {"is_still_running": "is_still_running"}
@@ -49,9 +39,8 @@ _UNKNOWN_WORD = "The response ended for a reason that this machine does not know
 
 
 def upgraded(name: str, fields: Object) -> Object:
-    if name in _SAME_FIELDS:
-        return {"tag": _SAME_FIELDS[name], **fields}
-    return _UPGRADES[name](dict(fields))
+    """Return a record's data. A kind that is not in `_UPGRADES` has the same fields as before."""
+    return {"tag": to_snake(name), **_UPGRADES.get(name, dict)(dict(fields))}
 
 
 def _started(fields: Object) -> Object:
@@ -68,7 +57,7 @@ def _started(fields: Object) -> Object:
     inherited = {name: fields.pop(name) for name in fields.keys() & _INHERITED}
     if anchor := inherited.get("anchor"):
         inherited["is_ahead_of_anchor"] = anchor.get("length", 0) < length
-    return {"tag": "started", **fields, "inherited": inherited or None}
+    return fields | {"inherited": inherited or None}
 
 
 def _with_key(fields: Object) -> Object:
@@ -76,13 +65,12 @@ def _with_key(fields: Object) -> Object:
 
 
 def _transition(fields: Object) -> Object:
-    pattern = {"pattern": "wire.*"} if fields.get("why") == _UNKNOWN_WORD else {}
-    return {"tag": "transition", **fields, **pattern}
+    return fields | {"pattern": "wire.*"} if fields.get("why") == _UNKNOWN_WORD else fields
 
 
 def _call_opened(fields: Object) -> Object:
     call_id, wire = fields.pop("id"), fields.pop("wire")
-    return {"tag": "call_opened", "id": call_id, "asked": wire, "terms": _with_key(fields)}
+    return {"id": call_id, "asked": wire, "terms": _with_key(fields)}
 
 
 def _call_noted(fields: Object) -> Object:
@@ -106,16 +94,12 @@ def _decision(fields: Object) -> Object:
     return {"ref": asdict(ref), "verdict": _call_noted(fields | {"call_id": ref.path[-1]})}
 
 
-def _results_returned(fields: Object) -> Object:
-    return {"tag": "results_returned", "as_sent": fields.pop("items"), **fields}
-
-
 _UPGRADES: dict[str, Callable[[Object], Object]] = {
     "Started": _started,
     "Transition": _transition,
     "CallOpened": _call_opened,
     "CallNoted": _call_noted,
-    "ResultsReturned": _results_returned,
+    "ResultsReturned": lambda fields: {"as_sent": fields.pop("items"), **fields},
     # Its message was the problems of the `Checked` before it, in words that are still the same.
-    "RepairAsked": lambda _: {"tag": "repair_asked"},
+    "RepairAsked": lambda _: {},
 }

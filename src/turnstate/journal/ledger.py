@@ -167,15 +167,10 @@ class Entry:
         """Its receipt, with the arguments that the tool was given. The data is the ledger's own."""
         content = self.content
         (result,) = content.result or (None,)
+        call_id = self.server_id or self.call_id
         is_on_server = self.server_id is not None
         return Receipt(
-            self.server_id or self.call_id,
-            self.name,
-            content.arguments,
-            result,
-            self.effect,
-            content.key,
-            is_on_server,
+            call_id, self.name, content.arguments, result, self.effect, content.key, is_on_server
         )
 
     @property
@@ -297,9 +292,8 @@ class Ledger:
         if folded is None or folded.up_to is not self._latest:
             folded = (folded and self._continued(fold, folded)) or self._from_the_start(fold)
             # Replaced whole, as other ledgers and threads share the old one.
-            self._folded = {x: y for x, y in self._folded.items() if x() is not None} | {
-                key: folded
-            }
+            alive = {x: y for x, y in self._folded.items() if x() is not None}
+            self._folded = alive | {key: folded}
         value: T = folded.value
         return value
 

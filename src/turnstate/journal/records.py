@@ -6,18 +6,11 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from turnstate.journal.call_events import (
-    CallEvent,
-    CallSpec,
-    ConfirmationAsked,
-    Decision,
-    HookVerdict,
-    block_in,
-)
+from turnstate.journal.call_events import CallSpec, Decision, HookVerdict, block_in
 from turnstate.journal.ledger import Evidence, Ledger, LedgerInMemory, Receipt
+from turnstate.journal.tags import Record as Record
 from turnstate.journal.tags import from_data, tagged
-from turnstate.journal.task_records import BrokenRule, TaskRecord, TaskStart
-from turnstate.journal.view_changes import ViewChange
+from turnstate.journal.task_records import BrokenRule, TaskStart
 from turnstate.machine.spec import Kind
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.learnt import Tuning
@@ -86,7 +79,7 @@ class Inheritance:
 
 
 @tagged("started")
-class Started:
+class Started(Record):
     at: float
     run_id: str
     nonce: str
@@ -150,14 +143,14 @@ class Started:
 
 
 @tagged("admitted")
-class Admitted:
+class Admitted(Record):
     """Every run ahead of this one in its conversation has ended."""
 
     inherited: Inheritance | None = None
 
 
 @tagged("heard")
-class MessageReceived:
+class MessageReceived(Record):
     """A user's message joins the run at work. One that steers has its `run_id` as `id`."""
 
     id: str
@@ -172,7 +165,7 @@ class MessageReceived:
 
 
 @tagged("told_user")
-class ToldUser:
+class ToldUser(Record):
     """turnstate's own words in a reply: what task files tell the user, and then any question."""
 
     at: float
@@ -213,7 +206,7 @@ ServerObjectKind = Literal["conversation", "response", "job"]
 
 
 @tagged("opened_on_server")
-class OpenedOnServer:
+class OpenedOnServer(Record):
     """An object that holds all or part of the conversation on a server, and is ours to erase."""
 
     id: str
@@ -225,14 +218,14 @@ class OpenedOnServer:
 
 
 @tagged("duty_changed")
-class RequirementsChanged:
+class RequirementsChanged(Record):
     """Another agent has taken the run over, or its own has other checks now."""
 
     duty: Requirements
 
 
 @tagged("transition")
-class Transition:
+class Transition(Record):
     """A change of state in the run's machine or, when `call_id` is set, in one call's.
 
     The machine went from `source` to `dest` because of `trigger`. `at` is a Unix time.
@@ -256,7 +249,7 @@ class Transition:
 
 
 @tagged("ignored")
-class Ignored:
+class Ignored(Record):
     """A trigger came too late to matter, as a timer does after a cancellation."""
 
     state: str
@@ -265,7 +258,7 @@ class Ignored:
 
 
 @tagged("requested")
-class Requested:
+class Requested(Record):
     at: float
     cap: int | None
     cap_field: str | None
@@ -283,21 +276,21 @@ class Requested:
 
 
 @tagged("acknowledged")
-class Acknowledged:
+class Acknowledged(Record):
     """The id of a background job, by which it can be found after a crash."""
 
     response_id: str
 
 
 @tagged("recovered")
-class Recovered:
+class Recovered(Record):
     """A new owner found the run at work. The time since the last record was not work."""
 
     at: float
 
 
 @tagged("replied")
-class Replied:
+class Replied(Record):
     at: float
     reply: Reply
     establishes: str
@@ -305,17 +298,17 @@ class Replied:
 
 
 @tagged("tuned")
-class Tuned:
+class Tuned(Record):
     tuning: Tuning
 
 
 @tagged("turn_kept")
-class TurnKept:
+class TurnKept(Record):
     """The latest reply enters the history."""
 
 
 @tagged("call_opened")
-class CallOpened:
+class CallOpened(Record):
     id: str
     asked: int | WireCall
     """Its place among the latest reply's calls, or the call itself if that reply is not in yet."""
@@ -323,7 +316,7 @@ class CallOpened:
 
 
 @tagged("forbidden")
-class Forbidden:
+class Forbidden(Record):
     """Format 1's word for why the task machine did not allow a call."""
 
     call_id: str
@@ -331,14 +324,14 @@ class Forbidden:
 
 
 @tagged("calls_due")
-class CallsDue:
+class CallsDue(Record):
     """The calls of the turn just kept, in the model's order."""
 
     call_ids: list[str]
 
 
 @tagged("key_settled")
-class KeySettled:
+class KeySettled(Record):
     """Format 2's note that a call had used its business key for good, or gave it back."""
 
     call_id: str
@@ -346,7 +339,7 @@ class KeySettled:
 
 
 @tagged("server_write_settled")
-class ServerWriteSettled:
+class ServerWriteSettled(Record):
     """A person has said what became of a write by one of the server's own tools."""
 
     entry_id: str
@@ -355,7 +348,7 @@ class ServerWriteSettled:
 
 
 @tagged("told")
-class ServerWritesReported:
+class ServerWritesReported(Record):
     """The model is told of the server's writes in responses that are not in the history."""
 
     text: str
@@ -364,7 +357,7 @@ class ServerWritesReported:
 
 
 @tagged("results_returned")
-class ResultsReturned:
+class ResultsReturned(Record):
     """The model is told what became of the calls that were due."""
 
     fingerprint: str
@@ -376,7 +369,7 @@ class ResultsReturned:
 
 
 @tagged("checked")
-class Checked:
+class Checked(Record):
     """The latest reply was put to the agent's checks. Without problems, it has passed."""
 
     problems: list[str]
@@ -405,42 +398,10 @@ class Checked:
 
 
 @tagged("repair_asked")
-class RepairAsked:
+class RepairAsked(Record):
     """The model is told the problems of its latest answer."""
 
 
 @tagged("stopping")
-class Stopping:
+class Stopping(Record):
     trigger: StopTrigger
-
-
-Record = (
-    Started
-    | Admitted
-    | MessageReceived
-    | OpenedOnServer
-    | RequirementsChanged
-    | Transition
-    | Ignored
-    | TaskRecord
-    | Requested
-    | Acknowledged
-    | Recovered
-    | Replied
-    | Tuned
-    | TurnKept
-    | CallOpened
-    | CallsDue
-    | CallEvent
-    | ConfirmationAsked
-    | ToldUser
-    | Forbidden
-    | KeySettled
-    | ServerWriteSettled
-    | ServerWritesReported
-    | ResultsReturned
-    | Checked
-    | RepairAsked
-    | Stopping
-    | ViewChange
-)

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import pydantic
 
@@ -24,14 +24,32 @@ _TAGS: dict[type, str] = {}
 _CONFIG = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
 
 
+class Record:
+    """Something that happened in a run, as its journal holds it."""
+
+    __slots__ = ()
+
+
+class Triggering(Record):
+    """A record that is also a trigger of a machine."""
+
+    __slots__ = ()
+    trigger: ClassVar[str]
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def tagged(tag: str) -> Callable[[type[T]], type[T]]:
-    """Make a class a kind of record: a frozen dataclass that is stored under the tag."""
+def tagged(tag: str, *, trigger: str | None = None) -> Callable[[type[T]], type[T]]:
+    """Make a class a frozen dataclass that is stored under the tag.
+
+    The tag of a `Triggering` record is its trigger too, unless `trigger` names another.
+    """
 
     def register(plain: type[T]) -> type[T]:
         assert tag not in KINDS, f"two kinds of record are tagged {tag!r}"
         kind = dataclasses.dataclass(frozen=True, slots=True)(plain)
         KINDS[tag], _TAGS[kind] = kind, tag
+        if issubclass(kind, Triggering):
+            kind.trigger = trigger or tag
         return kind
 
     return register

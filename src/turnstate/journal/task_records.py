@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from turnstate.journal.tags import tagged
+from turnstate.journal.tags import Record, tagged
 from turnstate.protocols.values import Object
 
 
@@ -43,7 +43,7 @@ class BrokenRule:
 
 
 @tagged("ruled")
-class Ruled:
+class Ruled(Record):
     """`at` is the `now` that the rules saw."""
 
     call_id: str
@@ -59,14 +59,14 @@ class Ruled:
 
 
 @tagged("text_ruled")
-class TextRuled:
+class TextRuled(Record):
     """The text of the latest reply was put to the rules. It is shown only if it breaks none."""
 
     broken: list[BrokenRule] = field(default_factory=list)
 
 
 @tagged("task_moved")
-class TaskMoved:
+class TaskMoved(Record):
     """A receipt moved a task machine. `dest` is None when it is not known where to."""
 
     at: float
@@ -89,7 +89,7 @@ class TaskMoved:
 
 
 @tagged("task_drawn")
-class TaskDrawn:
+class TaskDrawn(Record):
     """So that this run, and later ones, can be drawn without the file."""
 
     name: str
@@ -97,14 +97,14 @@ class TaskDrawn:
 
 
 @tagged("tasks_changed")
-class TasksChanged:
+class TasksChanged(Record):
     """The run goes on under other task files than it had."""
 
     tasks: list[TaskStart]
 
 
 @tagged("states_refolded")
-class StatesRefolded:
+class StatesRefolded(Record):
     """A machine's states are not as the moves in this run's history would have them.
 
     Its file has changed, or the ledger has: on another branch, or by a settlement.
@@ -117,7 +117,7 @@ class StatesRefolded:
 
 
 @tagged("states_doubted")
-class StatesDoubted:
+class StatesDoubted(Record):
     """These calls, and no others, leave a machine's state in doubt."""
 
     causes: dict[str, str]
@@ -125,19 +125,7 @@ class StatesDoubted:
 
 
 @tagged("not_followed")
-class NotFollowed:
+class NotFollowed(Record):
     """Format 2's note that a call's receipts came while the task files were not at hand."""
 
     call_id: str
-
-
-TaskRecord = (
-    Ruled
-    | TextRuled
-    | TaskMoved
-    | TaskDrawn
-    | TasksChanged
-    | StatesRefolded
-    | StatesDoubted
-    | NotFollowed
-)

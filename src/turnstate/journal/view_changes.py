@@ -1,23 +1,21 @@
 """The records that make a request differ from what was said: who reads it, and what is left out."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from turnstate.journal.tags import tagged
+from turnstate.journal.tags import Record, Triggering, tagged
 from turnstate.protocols.faults import MendName
 from turnstate.protocols.history.translation import Origin
 from turnstate.protocols.reply import Reply
 
 
 @dataclass(frozen=True, slots=True)
-class ViewEvent:
+class ViewEvent(Triggering):
     """A record of compacting or mending, which is also a trigger of `loop.yaml`."""
-
-    trigger: ClassVar[str]
 
 
 @tagged("model_changed")
-class ModelChanged:
+class ModelChanged(Record):
     """Another model reads the conversation from here on."""
 
     to: Origin
@@ -26,7 +24,7 @@ class ModelChanged:
 
 
 @tagged("handed_off")
-class HandedOff:
+class HandedOff(Record):
     """Another agent has the conversation from here on."""
 
     agent: str | None
@@ -45,7 +43,6 @@ class Span:
 class Compacted(ViewEvent):
     """The view is made smaller, for this run and all that follow it."""
 
-    trigger = "compacted"
     share_left: float
     """How large it is now, as a share of what it was."""
     results: dict[str, int] = field(default_factory=dict)
@@ -58,12 +55,9 @@ class Compacted(ViewEvent):
 class NotCompacted(ViewEvent):
     """Nothing more can be left out."""
 
-    trigger = "not_compacted"
 
-
-@tagged("summary_asked")
+@tagged("summary_asked", trigger="summary_due")
 class SummaryAsked(ViewEvent):
-    trigger = "summary_due"
     at: float
     strategy: int
     """Its place in `compact=`."""
@@ -86,7 +80,6 @@ class SummaryAttempt:
 
 @tagged("summarised")
 class Summarised(ViewEvent):
-    trigger = "summarised"
     state: str
     """How the asking ended, as a run would."""
     attempts: list[SummaryAttempt]
@@ -110,7 +103,6 @@ class Mended(ViewEvent):
     It holds for later runs too, once a response has come after it.
     """
 
-    trigger = "mended"
     mend: MendName
     reader: Origin | None
     """The model for which it holds. None for all."""
@@ -121,8 +113,3 @@ class Mended(ViewEvent):
 @tagged("not_mended")
 class NotMended(ViewEvent):
     """No mend is left that would meet the server's objection."""
-
-    trigger = "not_mended"
-
-
-ViewChange = ModelChanged | HandedOff | ViewEvent
