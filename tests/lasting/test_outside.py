@@ -351,8 +351,25 @@ async def test_an_edit_that_does_not_fit_changes_nothing(asking, arguments):
     assert (await asking.runs.get("r")).journal == asking.waiting.journal
 
 
-async def test_an_edit_cannot_break_a_rule(asking, shop):
-    assert ((await asking.edit(cents=9000)).calls[0].state, shop.paid) == ("forbidden", [])
+async def test_an_edit_that_a_rule_forbids_is_refused_and_the_call_still_waits(asking, shop):
+    with pytest.raises(UsageError, match=r"still waits\. Too much"):
+        await asking.edit(cents=9000)
+    assert (await asking.runs.get("r")).journal == asking.waiting.journal
+    assert ((await asking.edit(cents=500)).ok, shop.paid) == (True, [500])
+
+
+@pytest.mark.parametrize("owner", ["inner", "outer"])
+async def test_an_inner_call_is_edited_within_the_rules(chat, ollama, shop, task_file, owner):
+    rules = "rules: {most: {tools: [pay], require: args.cents <= 5000, says: Too much.}}"
+    tasks = {"inner": None, "outer": None, owner: task_file(rules)}
+    ollama.play([PAY, say("Paid.")])
+    chat.play([call("ask", prompt="Pay."), say("Done.")])
+    inner = ollama.agent(tools=[tool(approval=True)(shop.pay)], task=tasks["inner"])
+    agent = chat.agent(tools=[inner.as_tool("ask")], task=tasks["outer"])
+    (asked,) = ids(await agent.run("Go.", run_id="r"))
+    with pytest.raises(UsageError, match="Too much"):
+        await agent.resume("r", edit={asked: {"cents": 9000}})
+    assert ((await agent.resume("r", edit={asked: {"cents": 5}})).ok, shop.paid) == (True, [5])
 
 
 async def test_an_edit_that_breaks_another_rule_is_asked_about_again(asking, shop):

@@ -38,7 +38,7 @@ class InnerOwner(typing.Protocol):
     async def cancel(self, run_id: str, /) -> Run: ...
 
 
-def _inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
+def inner_runtime(outer: Runtime, call: Call) -> Runtime | None:
     inner = outer.inner.get(call.name)
     return inner and replace(inner, store=outer.store, is_unattended=outer.is_unattended)
 
@@ -58,7 +58,7 @@ async def require_resumable(
         require_task_files(plan, run, TAKE_OVER)
     for call in run.due:
         forward = found if isinstance(found := events.get(call.id), c.Forwarded) else None
-        if not ((forward or call.state == "running") and (inner := _inner_runtime(runtime, call))):
+        if not ((forward or call.state == "running") and (inner := inner_runtime(runtime, call))):
             continue
         try:
             summary = await inner.store.summary(call.inner_run_id)
@@ -94,7 +94,7 @@ async def delegate(
     call = order.call
     while True:
         try:
-            inner = _inner_runtime(runtime, call) or runtime.standing_in_for(
+            inner = inner_runtime(runtime, call) or runtime.standing_in_for(
                 fold(await runtime.store.read(call.inner_run_id))
             )
             owner = owner_for(replace(inner, outer_hooks=order.parent_policy.hooks))

@@ -14,6 +14,7 @@ from turnstate.conversation.opening import Opening, active_agent_after, inherita
 from turnstate.driver import confirming, results
 from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
 from turnstate.driver.delegation import delegate, require_resumable
+from turnstate.driver.edits import require_allowed_edits
 from turnstate.driver.effects import Effects, EventQueue
 from turnstate.driver.loop import await_key, drive
 from turnstate.driver.presence import listeners, next_news, presence_in
@@ -701,6 +702,8 @@ class Owner:
                     take_over=self._take_over,
                     must_go_on=self._is_adopter,
                 )
+                if not self._parent:
+                    await require_allowed_edits(runtime, whole.plan, run, decisions)
             return whole
 
         if (run or not runtime.is_complete(prepared)) and not self._stopped.done():

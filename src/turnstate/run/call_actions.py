@@ -7,10 +7,8 @@ from turnstate.machine.spec import Vocabulary
 from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
 from turnstate.run.call_guards import CALL_GUARDS, joins_question
-from turnstate.run.dialogue import dialogue_of
 from turnstate.run.ledger import as_repeat
-from turnstate.run.plan import ParentPolicy
-from turnstate.run.policy import PolicySnapshot, governors, own_policy_state
+from turnstate.run.policy import PolicySnapshot, governors, own_policy_state, policy_for_inner_runs
 from turnstate.run.update import Actions, CallUpdate
 
 ACTIONS = Actions()
@@ -27,13 +25,7 @@ def _delegation(on: CallUpdate) -> fx.Delegate:
     tokens = limits.total_tokens and limits.total_tokens - run.spent.tokens + used.total_tokens
     cost = limits.cost and limits.cost - run.spent.cost + (used.cost or 0)
     is_stopping = bool(run.stopping or on.update.stop_trigger)
-    parent = ParentPolicy(
-        governors(on.plan),
-        on.plan.hooks.at("before_call", "after_call"),
-        len(run.tasks),
-        dialogue_of(on.plan, run),
-        on.plan.fixed_now,
-    )
+    parent = policy_for_inner_runs(on.plan, run)
     return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, parent)
 
 

@@ -19,7 +19,7 @@ from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 from turnstate.run.dialogue import dialogue_of
 from turnstate.run.ledger import as_started
-from turnstate.run.plan import Hook, Hooks, Plan
+from turnstate.run.plan import Hook, Hooks, ParentPolicy, Plan
 from turnstate.run.state import Run
 from turnstate.task.policy import Governor, Policy, PolicyView
 
@@ -30,6 +30,16 @@ def governors(plan: Plan) -> list[Governor]:
     if plan.policy is None:
         return [*parent.governors]
     return [*parent.governors, Governor(plan.policy, parent.depth, plan.team.others_tasks)]
+
+
+def policy_for_inner_runs(plan: Plan, run: Run) -> ParentPolicy:
+    return ParentPolicy(
+        governors(plan),
+        plan.hooks.at("before_call", "after_call"),
+        len(run.tasks),
+        dialogue_of(plan, run),
+        plan.fixed_now,
+    )
 
 
 def own_policy_state(plan: Plan, run: Run) -> PolicyView | None:

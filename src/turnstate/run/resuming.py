@@ -10,11 +10,12 @@ from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.machine.spec import USER
 from turnstate.run import events as e
-from turnstate.run.call import Call
+from turnstate.run.call import Call, apply_event
+from turnstate.run.call_guards import verdict_is_final
 from turnstate.run.plan import Plan
 from turnstate.run.requirements import require_compatible_tools
 from turnstate.run.state import Run
-from turnstate.run.update import RunUpdate, Takeover
+from turnstate.run.update import CallFacts, RunUpdate, Takeover
 from turnstate.run.vetting import spec_with
 
 _VERBS = {
@@ -51,6 +52,21 @@ def _vetted(plan: Plan, call: Call, edit: c.Edited) -> c.Edited:
             f"Call {call.ref} ({call.name}) cannot be edited so, and still waits. {problem}"
         )
     return replace(edit, terms=spec)
+
+
+def require_allowed_edit(plan: Plan, run: Run, call: Call, edit: c.Edited, at: float) -> None:
+    """Refuse an edit that a rule forbids, unless an earlier call may yet change the verdict."""
+    facts = CallFacts(plan, run, call, Takeover(), at, None, frozenset())
+    is_a_change = isinstance(_as_recorded(call, edit), c.Edited)
+    if not (is_a_change and verdict_is_final(facts)) or call.id in expiries(run, at):
+        return
+    edited = replace(call)
+    apply_event(edited, _vetted(plan, call, edit))
+    if forbidding := replace(facts, call=edited).ruling.forbidding:
+        reasons = " ".join(dict.fromkeys(broken.says for broken in forbidding))
+        raise UsageError(
+            f"Call {call.ref} ({call.name}) cannot be edited so, and still waits. {reasons}"
+        )
 
 
 def resume(update: RunUpdate, event: e.Resume) -> None:
