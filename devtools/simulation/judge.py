@@ -20,8 +20,7 @@ from devtools.simulation.truth import (
     Truth,
     Try,
 )
-from turnstate.testing.wire import WIRES
-from turnstate.testing.wire.base import Rejected
+from turnstate.testing.wire import WIRES, Rejected
 
 Complaints = Iterator[str]
 """Each begins with the name of the promise, and a colon."""

@@ -38,7 +38,7 @@ from turnstate.runs import Runs
 from turnstate.settings import OF_THE_MODEL, Settings, build_runtime, completed
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.support.blocking import run_blocking
-from turnstate.tools.toolbox import legal_name
+from turnstate.tools.base import legal_name
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -10,7 +10,7 @@ from turnstate import Limits
 from turnstate.outcome.captured import explain_body
 from turnstate.protocols import PROTOCOLS
 from turnstate.testing import call, raw, say, server_call, think
-from turnstate.testing.wire.base import sse
+from turnstate.testing.wire import sse
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@
 
 from turnstate import Limits, Preview, PreviewRetracted, tool
 from turnstate.testing import call
-from turnstate.testing.wire import WIRES
-from turnstate.testing.wire.base import Turn
+from turnstate.testing.wire import WIRES, Turn
 
 PAY = call("pay", cents=1000)
 LOOK = call("balance", account="main")

@@ -4,8 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 
 from turnstate.testing import say
-from turnstate.testing.wire.base import Turn
-from turnstate.testing.wire.messages import MessagesWire
+from turnstate.testing.wire import MessagesWire, Turn
 
 ANSWER = b"".join(MessagesWire().render(say("Hello there."), Turn(1, 1, 1)).frames)
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"

@@ -13,8 +13,7 @@ from tests.support.shop import quick
 from turnstate import Agent
 from turnstate.testing import call, say
 from turnstate.testing.server import Answer, LoopbackServer
-from turnstate.testing.wire import WIRES
-from turnstate.testing.wire.base import Turn
+from turnstate.testing.wire import WIRES, Turn
 
 
 def aws_frame(headers, payload):

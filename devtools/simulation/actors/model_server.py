@@ -21,8 +21,7 @@ from devtools.simulation.world import WORLD, World
 from turnstate import Model
 from turnstate.testing import call, item, refuse, say, think, truncate
 from turnstate.testing.script import Step
-from turnstate.testing.wire import WIRES
-from turnstate.testing.wire.base import Turn, encode
+from turnstate.testing.wire import WIRES, Turn, encode
 
 _WINDOW_CHARACTERS = 1800
 _BREAKS = ("cut", "cut", "closed", "stalled", "error event")

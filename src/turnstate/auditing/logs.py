@@ -3,22 +3,24 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 
-from turnstate.auditing.dialogues import dialogues_in_log
 from turnstate.auditing.items import WITHHELD, is_call, messages_of, require_no_calls
 from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText, UnreadCall
 from turnstate.auditing.signs import called_beside, called_in_item, names_in
-from turnstate.conversation.phrases import AFTER_SOME_EFFECT, WAS_INVALID
+from turnstate.conversation.phrases import AFTER_SOME_EFFECT, NOT_ACCEPTED, WAS_INVALID
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Content, Entry, Status
-from turnstate.protocols.base import present
 from turnstate.protocols.history.messages import Message, MessageCall
-from turnstate.protocols.values import JSON, Object, Unreadable, wellformed
+from turnstate.protocols.values import JSON, Object, Unreadable, present, wellformed
+from turnstate.run.dialogue import HIDDEN_BY_SUMMARY, is_summary, server_tools_in
+from turnstate.task.cel.values import Failed
+from turnstate.task.facts import Dialogue
 
 # The common word, and turnstate's own for a call that did not run.
 ERRORS = r"(?i:error)\b|Not run\b|Denied:"
@@ -111,7 +113,9 @@ def _conversation(
     now, said = as_time(fields.get("now", now or time.time())), _said_in(items)
     results, unread = _results(said)
     changes, run = list[PastChange | PastText](), PastRun(None, None, False)
-    for (place, message), dialogue in zip(said, dialogues_in_log(items, said, _names), strict=True):
+    for (place, message), dialogue in zip(
+        said, _dialogues_in_log(items, said, _names), strict=True
+    ):
         now = as_time(items[place].get("now", now))
         if message.role == "user" and changes and changes[-1].run is run:
             run = PastRun(None, run, None)
@@ -324,3 +328,40 @@ def _with_unique_keys(pairs: list[tuple[str, JSON]]) -> Object:
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_with_unique_keys)
+
+
+def _dialogues_in_log(
+    items: list[Object],
+    said: Sequence[tuple[int, Message]],
+    names_of: Callable[[str], tuple[str, ...]],
+) -> Iterator[Dialogue]:
+    """Yield one for each message. Only the first message of a response has the response's text."""
+    user_texts, shown, items_read = list[str](), frozenset[str](), 0
+    has_summary = False
+    for is_models, group in groupby(said, lambda each: each[1].role == "assistant"):
+        places, messages = zip(*group, strict=True)
+        if not is_models:
+            user_texts += (x.text for x in messages if _is_by_user(x))
+            has_summary = has_summary or any(map(is_summary, messages))
+            yield from (Dialogue() for _ in messages)
+            continue
+        shown = shown.union(server_tools_in(items[items_read : places[-1] + 1]))
+        items_read = places[-1] + 1
+        calls = [call for message in messages for call in message.calls]
+        dialogue = Dialogue(
+            partial(islice, user_texts, len(user_texts)),
+            _hidden if has_summary else shown.copy,
+            [{"tool": call.name, "args": call.arguments} for call in calls].copy,
+        )
+        yield replace(dialogue, text="\n\n".join(x.text for x in messages if x.text))
+        yield from (dialogue for _ in messages[1:])
+        shown = shown.union(*(names_of(call.name) for call in calls))
+
+
+def _hidden() -> list[str]:
+    raise Failed(HIDDEN_BY_SUMMARY)
+
+
+def _is_by_user(message: Message) -> bool:
+    is_ours = is_summary(message) or message.text.startswith(NOT_ACCEPTED)
+    return message.role == "user" and not is_ours

@@ -4,14 +4,16 @@ import heapq
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
 
-from turnstate.auditing.dialogues import dialogue_in_store
 from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText
 from turnstate.errors import UnknownRun
 from turnstate.journal.call_events import CallDecision
-from turnstate.journal.ledger import Content, Entry
+from turnstate.journal.ledger import Content, Entry, Ledger
+from turnstate.journal.records import MessageReceived
 from turnstate.protocols.values import Object
+from turnstate.run.dialogue import dialogue_in
 from turnstate.run.ledger import as_started
 from turnstate.run.state import Run
 from turnstate.store.base import Store, StoredConversation
@@ -55,7 +57,7 @@ def _texts(run: Run, past: PastRun, given: Object) -> Iterator[PastText]:
         replied, checked = attempt.replies[-1], attempt.checked
         if text := replied.reply.saying(attempt.replacement).text:
             no_call = Entry("", ("",), "read", "void", replied.at, run.tasks, content=content)
-            dialogue = replace(dialogue_in_store(run, number, replied.at, None), text=text)
+            dialogue = replace(_dialogue_in_store(run, number, replied.at, None), text=text)
             if checked:
                 was_seen = not checked.problems or checked.lacks_only_evidence
             else:
@@ -70,7 +72,7 @@ def _around_calls(
     for number, attempt in enumerate(run.attempts, 1):
         for call in attempt.calls:
             at = call.path[0].at if call.path else run.start.at
-            dialogue = dialogue_in_store(run, number, at, outer)
+            dialogue = _dialogue_in_store(run, number, at, outer)
             yield call.idempotency_key, (dialogue, call.decisions)
             if inner := run.inner.get(call.id):
                 inner = replace(inner, ledger=run.ledger, outer_tasks=run.tasks)
@@ -141,3 +143,21 @@ def _unstarted(run: Run, stored: StoredConversation) -> Iterator[Entry]:
             is_judged = call.effect and call.state not in _NEVER_JUDGED
             if is_judged and stored.ledger.get(call.idempotency_key) is None:
                 yield as_started(each, call, call.path[-1].at)
+
+
+def _dialogue_in_store(run: Run, attempts: int, at: float, outer: Dialogue | None) -> Dialogue:
+    """Return the dialogue as it was at a time, when the run had made so many requests."""
+
+    @cache
+    def then() -> Dialogue:
+        changes = (entry for entry in run.ledger.changes_since(0) if entry.at <= at)
+        earlier = replace(
+            run,
+            attempts=run.attempts[:attempts],
+            calls={call.id: call for each in run.attempts[:attempts] for call in each.calls},
+            journal=[x for x in run.journal if not isinstance(x, MessageReceived) or x.at <= at],
+            ledger=Ledger().with_changes(changes),
+        )
+        return dialogue_in(earlier, outer, {})
+
+    return Dialogue(lambda: then().user_texts(), lambda: then().shown(), lambda: then().calls())

@@ -43,6 +43,7 @@ _MODULES = {
     "conversations": "listing",
     "report": "pictures",
     "diagram": "pictures",
+    "schema": "check",
 }
 """The module in `commands` of each command that has none of its own name."""
 

@@ -27,7 +27,7 @@ from turnstate.run.call import Call
 from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
-from turnstate.support.mailbox import Mailbox
+from turnstate.support.waiters import Mailbox
 from turnstate.tools import consent, hooks
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context, context_of

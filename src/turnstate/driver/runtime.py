@@ -24,10 +24,10 @@ from turnstate.support.logs import warn
 from turnstate.support.threads import in_thread
 from turnstate.task.typecheck import named_tools
 from turnstate.tools import invocation
-from turnstate.tools.base import Tool
+from turnstate.tools.base import SourceUnavailable, Tool
 from turnstate.tools.runner import ToolRunner
 from turnstate.tools.signature import admits_none
-from turnstate.tools.toolbox import AllTools, SourceUnavailable, Toolbox
+from turnstate.tools.toolbox import AllTools, Toolbox
 from turnstate.transport.endpoint import Endpoint
 from turnstate.transport.prices import Price, find_price
 

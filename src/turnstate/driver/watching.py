@@ -21,7 +21,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.line import Activities
 from turnstate.store.summaries import RunSummary
-from turnstate.support.mailbox import Mailbox
+from turnstate.support.waiters import Mailbox
 
 T = TypeVar("T")
 

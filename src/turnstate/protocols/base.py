@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from turnstate.protocols.faults import Fault, read_fault
 from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.values import JSON, Object, text_in, without
+from turnstate.protocols.values import JSON, Object, at_path, overlay, text_in, without
 
 
 @dataclass(frozen=True)
@@ -221,37 +221,5 @@ def unforced(choice: JSON) -> JSON:
     return choice if choice.get("type") in ("auto", "none") else "auto"
 
 
-def overlay(body: Object, fields: Mapping[str, JSON]) -> Object:
-    """Lay fields over a body, changing neither: objects merge, tools join, and None removes."""
-    merged = dict(body)
-    for key, value in fields.items():
-        below = merged.get(key)
-        if isinstance(below, dict) and isinstance(value, dict):
-            value = overlay(below, value)
-        elif key == "tools" and isinstance(below, list):
-            value = [*below, *value]
-        merged[key] = value
-        if value is None:
-            del merged[key]
-    return merged
-
-
-def at_path(path: str, value: JSON) -> Object:
-    for key in reversed(path.split(".")):
-        value = {key: value}
-    return dict(value)
-
-
-def from_path(fields: JSON, path: str) -> JSON:
-    for key in path.split("."):
-        fields = fields.get(key) if isinstance(fields, dict) else None
-    return fields
-
-
 def system_messages(request: Request) -> list[JSON]:
     return [{"role": "system", "content": request.instructions}] if request.instructions else []
-
-
-def present(**fields: JSON) -> Object:
-    """Return the fields that have a value. Servers reject an empty `tools` or a null `system`."""
-    return {key: value for key, value in fields.items() if value}

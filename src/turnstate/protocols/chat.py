@@ -12,7 +12,6 @@ from turnstate.protocols.base import (
     Request,
     ToolResult,
     ToolSchema,
-    present,
     system_messages,
 )
 from turnstate.protocols.faults import read_fault
@@ -20,7 +19,15 @@ from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schema_dialects import openai_schema
 from turnstate.protocols.snapshots import Snapshot, joined_arguments, superseded
-from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
+from turnstate.protocols.values import (
+    JSON,
+    Object,
+    count_in,
+    object_in,
+    objects_in,
+    present,
+    text_in,
+)
 
 _NORMAL_ENDINGS = (
     "stop", "tool_calls", "tool_call", "tool_use",

@@ -4,15 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from turnstate.protocols.base import (
-    Aside,
-    Protocol,
-    Reader,
-    Request,
-    ToolResult,
-    ToolSchema,
-    present,
-)
+from turnstate.protocols.base import Aside, Protocol, Reader, Request, ToolResult, ToolSchema
 from turnstate.protocols.media import ImageLimit, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schema_dialects import for_anthropic, strict_for_anthropic
@@ -27,6 +19,7 @@ from turnstate.protocols.values import (
     count_in,
     object_in,
     objects_in,
+    present,
     text_in,
     without,
 )

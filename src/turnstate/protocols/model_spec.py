@@ -9,10 +9,10 @@ from typing import Any, Literal
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.protocols import ALIASES, PROTOCOLS, server_tools
-from turnstate.protocols.base import Protocol, from_path, present
+from turnstate.protocols.base import Protocol
 from turnstate.protocols.learnt import TuningCache
 from turnstate.protocols.server_state import WAYS, ServerState
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, from_path, present
 
 CacheMark = Literal["request", "block", None]
 

@@ -11,7 +11,6 @@ from turnstate.protocols.base import (
     Request,
     ToolResult,
     ToolSchema,
-    present,
     system_messages,
 )
 from turnstate.protocols.faults import Fault
@@ -28,7 +27,15 @@ from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
 from turnstate.protocols.schema_dialects import for_ollama
 from turnstate.protocols.snapshots import Snapshot, superseded
-from turnstate.protocols.values import JSON, Object, count_in, object_in, objects_in, text_in
+from turnstate.protocols.values import (
+    JSON,
+    Object,
+    count_in,
+    object_in,
+    objects_in,
+    present,
+    text_in,
+)
 
 
 class Ollama(Protocol):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from turnstate.protocols import faults
-from turnstate.protocols.base import Request, ToolSchema, at_path, from_path, overlay, unforced
+from turnstate.protocols.base import Request, ToolSchema, unforced
 from turnstate.protocols.history.normalising import CACHE_MARK, with_cache_mark
 from turnstate.protocols.learnt import Addition, Tuning
 from turnstate.protocols.model_spec import CacheMark, ModelSpec
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.server_state import WAYS, Anchor, Way, basis_for
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, at_path, from_path, overlay
 
 DEFAULT_CAP = 8192
 _NEED_TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}

@@ -4,15 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from urllib.parse import quote
 
-from turnstate.protocols.base import (
-    Aside,
-    Protocol,
-    Reader,
-    Request,
-    ToolResult,
-    ToolSchema,
-    present,
-)
+from turnstate.protocols.base import Aside, Protocol, Reader, Request, ToolResult, ToolSchema
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
@@ -25,6 +17,7 @@ from turnstate.protocols.values import (
     count_in,
     object_in,
     objects_in,
+    present,
     text_in,
     without,
 )

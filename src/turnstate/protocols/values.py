@@ -3,7 +3,7 @@
 import json
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_json
@@ -153,3 +153,35 @@ def copied(value: JSON) -> JSON:
 def elements_as_json(values: list[JSON]) -> bytes:
     """Encode a list as JSON, without its own brackets."""
     return to_json(values)[1:-1]
+
+
+def overlay(body: Object, fields: Mapping[str, JSON]) -> Object:
+    """Lay fields over a body, changing neither: objects merge, tools join, and None removes."""
+    merged = dict(body)
+    for key, value in fields.items():
+        below = merged.get(key)
+        if isinstance(below, dict) and isinstance(value, dict):
+            value = overlay(below, value)
+        elif key == "tools" and isinstance(below, list):
+            value = [*below, *value]
+        merged[key] = value
+        if value is None:
+            del merged[key]
+    return merged
+
+
+def at_path(path: str, value: JSON) -> Object:
+    for key in reversed(path.split(".")):
+        value = {key: value}
+    return dict(value)
+
+
+def from_path(fields: JSON, path: str) -> JSON:
+    for key in path.split("."):
+        fields = fields.get(key) if isinstance(fields, dict) else None
+    return fields
+
+
+def present(**fields: JSON) -> Object:
+    """Return the fields that have a value. Servers reject an empty `tools` or a null `system`."""
+    return {key: value for key, value in fields.items() if value}

@@ -13,7 +13,7 @@ from turnstate.machine.check import check_machine
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.load import read_machine, shipped_machines
 from turnstate.machine.spec import Guard, MachineSpec, Vocabulary
-from turnstate.protocols.base import from_path
+from turnstate.protocols.values import from_path
 from turnstate.run.answer.acceptance import plain_truth
 from turnstate.run.call_actions import CALL_VOCABULARY
 from turnstate.run.line import LINE_VOCABULARY

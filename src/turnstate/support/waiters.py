@@ -1,7 +1,8 @@
-"""Wait for a condition without polling it. Any thread may wake a waiter on any event loop."""
+"""Wait for a condition, or for the next item of a queue, without polling."""
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,7 +12,10 @@ T = TypeVar("T")
 
 
 class Waiters(Generic[T]):
-    """Futures by key, each with a test of the news that it waits for."""
+    """Futures by key, each with a test of the news that it waits for.
+
+    Any thread may wake a waiter on any event loop.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -67,3 +71,26 @@ async def until_any(*waits: asyncio.Future[Any], unless: asyncio.Future[Any] | N
     finally:
         for wait in waits:
             wait.cancel()
+
+
+class Mailbox(deque[T]):
+    """A queue with one reader and no bound. It makes fewer objects than `asyncio.Queue`."""
+
+    _arrival: asyncio.Future[None] | None = None
+
+    def put(self, item: T) -> None:
+        self.append(item)
+        self._announce()
+
+    def put_first(self, item: T) -> None:
+        self.appendleft(item)
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._arrival is not None and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def arrival(self) -> asyncio.Future[None]:
+        """Return a future that is done at the next `put`. Cancelling it loses no item."""
+        self._arrival = asyncio.get_running_loop().create_future()
+        return self._arrival

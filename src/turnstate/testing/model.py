@@ -21,8 +21,7 @@ from turnstate.run.limits import Limits
 from turnstate.testing.objections import SERVERS
 from turnstate.testing.script import Step, http_error, steps_of
 from turnstate.testing.server import Answer, LoopbackServer
-from turnstate.testing.wire import WIRES
-from turnstate.testing.wire.base import Rejected, Rendered, Turn, encode
+from turnstate.testing.wire import WIRES, Rejected, Rendered, Turn, encode
 
 _PAGE = 20
 

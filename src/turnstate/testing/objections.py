@@ -4,10 +4,9 @@ import json
 from collections.abc import Callable, Iterator
 from itertools import cycle, pairwise, takewhile
 
-from turnstate.protocols.base import from_path
 from turnstate.protocols.history.shapes import IMAGES
 from turnstate.protocols.media import ImageLimit, image_type
-from turnstate.protocols.values import Object, fields_in
+from turnstate.protocols.values import Object, fields_in, from_path
 
 Objections = Iterator[tuple[int, str]]
 """Each with its HTTP status."""

@@ -13,7 +13,7 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.support.blocking import run_blocking
 from turnstate.testing.model import ReceivedRequest, ScriptedModel
 from turnstate.testing.script import Step, cut
-from turnstate.testing.wire.base import Rendered
+from turnstate.testing.wire import Rendered
 
 PROTOCOLS = ("responses", "messages", "chat", "ollama")
 """The names of the four protocols."""

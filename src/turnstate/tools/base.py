@@ -1,6 +1,7 @@
 """What all tools share, whether a function, a JSON Schema or a server describes them."""
 
 import functools
+import hashlib
 import inspect
 import json
 import re
@@ -30,7 +31,8 @@ from turnstate.tools.sameness import (
 )
 from turnstate.tools.signature import deps_type, result_schema_of, takes_context
 
-LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_LONGEST_NAME = 64
 
 
 class Tool(ABC):
@@ -51,7 +53,7 @@ class Tool(ABC):
         self.ends_run = options.ends
         self.confirm: bool | Callable[..., Any] = options.confirm
         self.has_reconciler = options.reconcile is not None
-        if not LEGAL_NAME.fullmatch(self.name):
+        if not _LEGAL_NAME.fullmatch(self.name):
             raise UsageError(
                 f"Providers reject the tool name {self.name!r}. Give it one of up to 64 letters, "
                 "digits, '_' and '-', with tool(name=...)."
@@ -213,3 +215,17 @@ class Tool(ABC):
             return business_key(key)
         except USER_FAILURES as error:
             raise Invalid(f"finding their key raised {type(error).__name__}") from error
+
+
+class SourceUnavailable(UsageError):
+    """An MCP server cannot say which tools it has."""
+
+
+def legal_name(name: str) -> str:
+    plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
+    return plain if _LEGAL_NAME.fullmatch(plain) else with_digest(plain, name)
+
+
+def with_digest(name: str, seed: str) -> str:
+    digest = hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:6]
+    return f"{name[: _LONGEST_NAME - len(digest) - 1]}_{digest}"

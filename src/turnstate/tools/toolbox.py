@@ -1,52 +1,24 @@
 """Sort what an agent is given as `tools=`, and name each tool once."""
 
 import asyncio
-import hashlib
-import re
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.values import Object
 from turnstate.support.logs import warn
-from turnstate.tools.base import LEGAL_NAME, Tool
+from turnstate.tools.base import Tool, legal_name, with_digest
 from turnstate.tools.declare import name_of, options_of
 from turnstate.tools.function import FunctionTool
-
-_LONGEST_NAME = 64
-
-
-class SourceUnavailable(UsageError):
-    """A source cannot say which tools it has."""
-
-
-class ToolSource(ABC):
-    """Tools that are known only once a server has been asked."""
-
-    name: str
-    ever_listed: frozenset[str] = frozenset()
-    """The names of all its tools so far, also of those that are not offered."""
-
-    @abstractmethod
-    def refuse_misspelt(self, listed: Collection[str]) -> None:
-        """Refuse an exclusion, meant for any source, that is nearly a name in `listed`."""
-
-    @abstractmethod
-    async def listing(self) -> Mapping[str, Any]:
-        """Return the server's tools now, by their own names. Raises `SourceUnavailable`."""
-
-    @abstractmethod
-    def tool(self, listed: Any, name: str) -> Tool:
-        """Make a tool of an entry in the listing. Raises `UsageError` if it cannot be used."""
+from turnstate.tools.mcp.server import MCPServer
 
 
 class AllTools(dict[str, Tool]):
     """An agent's own tools and those of its servers, by the names that the model sees."""
 
-    def __init__(self, local: Mapping[str, Tool], listings: list[Mapping[str, Any]]) -> None:
+    def __init__(self, local: Mapping[str, Tool], listings: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(local)
         self.listings = listings
         self.left_out: dict[str, str] = {}
@@ -58,7 +30,7 @@ class AllTools(dict[str, Tool]):
                 raise UsageError(f"{needed_by} needs the tool {name!r}, {self.left_out[name]}")
 
 
-AnyTool = Callable[..., Any] | Tool | ToolSource | Mapping[str, Any]
+AnyTool = Callable[..., Any] | Tool | MCPServer | Mapping[str, Any]
 
 
 class Toolbox:
@@ -67,15 +39,15 @@ class Toolbox:
     ) -> None:
         """Sort the given tools, reusing any that `like` has made of the same functions."""
         made = {id(x.made_of): x for x in like.local.values()} if like else {}
-        if callable(given) or isinstance(given, Mapping | Tool | ToolSource):
+        if callable(given) or isinstance(given, Mapping | Tool | MCPServer):
             raise UsageError("tools must be a list.")
         self.local: dict[str, Tool] = {}
-        self.sources: list[ToolSource] = []
+        self.sources: list[MCPServer] = []
         self.declarations: list[Object] = []
         """The provider's own tools."""
         self._latest: AllTools | None = None
         for entry in given:
-            if isinstance(entry, ToolSource):
+            if isinstance(entry, MCPServer):
                 self.sources.append(entry)
             elif isinstance(entry, Mapping):
                 self.declarations.append(dict(entry))
@@ -97,7 +69,7 @@ class Toolbox:
             self._latest = tools = self._named(listings)
         return tools
 
-    def _named(self, listings: list[Mapping[str, Any]]) -> AllTools:
+    def _named(self, listings: Sequence[Mapping[str, Any]]) -> AllTools:
         """Name each server's tool: by its own name if it can, or with the server's in front.
 
         Task files know it by both, unless one is the name of another of the agent's tools.
@@ -112,7 +84,7 @@ class Toolbox:
                     or name in tools.left_out
                     or (name != legal_name(own) and uses[name])
                 ):
-                    name = _with_digest(name, f"{source.name}/{own}/{name}")
+                    name = with_digest(name, f"{source.name}/{own}/{name}")
                 try:
                     tools[name] = tool = source.tool(names[own], name)
                     tool.source = source
@@ -123,16 +95,6 @@ class Toolbox:
         for tool in (tool for tool in tools.values() if tool.source):
             tool.aliases = tuple(alias for alias in tool.aliases if alias not in tools)
         return tools
-
-
-def legal_name(name: str) -> str:
-    plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
-    return plain if LEGAL_NAME.fullmatch(plain) else _with_digest(plain, name)
-
-
-def _with_digest(name: str, seed: str) -> str:
-    digest = hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:6]
-    return f"{name[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
 
 
 def _from_function(function: Callable[..., Any], protocol: Protocol) -> Tool:

@@ -1,4 +1,4 @@
-"""`turnstate check`."""
+"""`turnstate check` and `schema`."""
 
 import json
 from collections import Counter
@@ -22,7 +22,7 @@ from turnstate.cli.streams import counted, print_err, print_err_lines, print_out
 from turnstate.errors import MachineError, UsageError
 from turnstate.machine.draw import FORMATS
 from turnstate.machine.firing import Machine
-from turnstate.machine.load import shipped_machines
+from turnstate.machine.load import SCHEMA, shipped_machines
 from turnstate.run.machines import load_alone
 from turnstate.support.blocking import run_blocking
 from turnstate.support.escaping import harmless
@@ -185,3 +185,8 @@ def _proved(source: str | Path, machine: Machine, report: Report) -> Iterator[st
         yield f"  The user must say yes to a quote before: {', '.join(confirmed)}."
     if any(counts.values()) or business.lets or any(row.when for row in spec.rows):
         yield "  Every expression is valid, and uses only names that it can see."
+
+
+def schema() -> int:
+    print_out(SCHEMA.read_text(encoding="utf-8").rstrip())
+    return 0

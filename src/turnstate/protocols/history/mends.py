@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
-from turnstate.protocols.base import Protocol, at_path, from_path, overlay
+from turnstate.protocols.base import Protocol
 from turnstate.protocols.faults import MendName
 from turnstate.protocols.history import shapes
 from turnstate.protocols.history.messages import messages_in
 from turnstate.protocols.history.normalising import CARRY_ON, HAVE_RESULTS, NOTHING
-from turnstate.protocols.values import JSON, Object, without
+from turnstate.protocols.values import JSON, Object, at_path, from_path, overlay, without
 
 Items = list[Object]
 

@@ -14,10 +14,9 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import from_json
 
 from turnstate.errors import UsageError
-from turnstate.protocols.base import from_path
 from turnstate.protocols.reply import Reply
 from turnstate.protocols.schemas import choices_of, simplify, subschemas
-from turnstate.protocols.values import JSON, Object, Unreadable, parse_exactly
+from turnstate.protocols.values import JSON, Object, Unreadable, from_path, parse_exactly
 from turnstate.run.answer.markup import after_reasoning, unwrapped
 from turnstate.run.answer.validation import Invalid, validate, with_usable_typed_dicts
 

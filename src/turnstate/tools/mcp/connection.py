@@ -19,7 +19,7 @@ from turnstate.errors import ReportedError, ToolError
 from turnstate.support.blocking import let_fail_quietly
 from turnstate.support.credentials import Secrets
 from turnstate.support.logs import warn
-from turnstate.tools.mcp.delivery import RequestFailed, tracking, without_questions
+from turnstate.tools.base import SourceUnavailable
 from turnstate.tools.mcp.remote_tools import (
     MAX_PAGES,
     EndlessList,
@@ -27,9 +27,8 @@ from turnstate.tools.mcp.remote_tools import (
     read_listing,
     with_stand_ins,
 )
-from turnstate.tools.mcp.transports import Transport
+from turnstate.tools.mcp.transports import RequestFailed, Transport, tracking, without_questions
 from turnstate.tools.results import Unsettled
-from turnstate.tools.toolbox import SourceUnavailable
 
 T = TypeVar("T")
 

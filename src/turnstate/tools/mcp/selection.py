@@ -9,7 +9,7 @@ from typing import Any
 
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
-from turnstate.tools.toolbox import legal_name
+from turnstate.tools.base import legal_name
 
 # Keys are compared in lower case, without `_` and `-`.
 _ON_WHEN = {"enabled": True, "enable": True, "active": True, "isactive": True, "isenabled": True}

@@ -15,10 +15,9 @@ from turnstate.support.blocking import on_shared_loop
 from turnstate.support.credentials import SecretsAndTokens
 from turnstate.support.escaping import checked_headers
 from turnstate.support.forks import PerProcess
-from turnstate.tools.base import Tool
+from turnstate.tools.base import Tool, legal_name
 from turnstate.tools.declare import ToolOptions
 from turnstate.tools.mcp.selection import Selection
-from turnstate.tools.toolbox import ToolSource, legal_name
 
 if TYPE_CHECKING:
     import httpx2
@@ -30,7 +29,7 @@ T = TypeVar("T")
 Names = Collection[str] | Callable[[str], object]
 
 
-class MCPServer(ToolSource):
+class MCPServer:
     """An MCP server as a source of tools: a `command` to start, or a `url`.
 
     It starts with the first run that needs it. It stops at the end of `with`, at `close()`, or when
@@ -89,6 +88,7 @@ class MCPServer(ToolSource):
                 "BearerAuth from mcp.client.oauth."
             )
         self.name = name
+        self.ever_listed = frozenset[str]()  # Also the tools that are not offered.
         self._wanted, self._exclude, self._approval = tools, exclude, approval
         self._trust, self._effects, self._timeout = trust, dict(effects or {}), timeout
         self._polls = polls
@@ -137,6 +137,7 @@ class MCPServer(ToolSource):
         }
 
     def refuse_misspelt(self, listed: Collection[str]) -> None:
+        # An exclusion at the top of a file may be meant for any server, so `listed` has them all.
         if isinstance(self._wanted, Selection):
             for name in self._wanted.misspelt(listed):
                 raise UsageError(
