@@ -25,15 +25,21 @@ states:
   at_front: {kind: final, accepting: true, doc: Every run ahead has ended. Its own run begins.}
   taken_in: {kind: final, doc: Another run has taken the message in.}
   withdrawn: {kind: final, doc: "The message was not accepted, and is in no history."}
+  blocked: {kind: final, doc: "A hook has blocked it, so its run ends without a turn."}
   left:
     kind: final
     doc: Nobody waits for it now. It stays in the line for whoever carries the conversation on.
 
 transitions:
-  # A prompt that a hook has blocked is about to end, and so waits for nothing.
+  # A prompt that a hook has blocked is about to end. It waits only to decline an open question,
+  # since it may have been a no.
   - {source: sent, trigger: look, conditions: prompt_was_blocked, dest: in_line}
   - {source: &unbegun [sent, in_line, replacing, declining], trigger: look,
      conditions: line_is_clear, dest: at_front}
+  - {source: [in_line, declining], trigger: look, conditions: prompt_was_blocked,
+     unless: front_asks_user, dest: blocked}
+  - {source: in_line, trigger: look, conditions: [prompt_was_blocked, front_is_anothers],
+     dest: blocked}
 
   # While the front asks the user for a yes, the next message is the answer, whatever its if_busy.
   - {source: sent, trigger: look, conditions: front_asks_user,
@@ -107,7 +113,7 @@ promises:
   - says: No message passes a write in doubt.
     source: *unbegun
     action: supersede
-    dest: &anywhere [in_line, replacing, declining, at_front, taken_in, withdrawn, left]
+    dest: &anywhere [in_line, replacing, declining, at_front, taken_in, withdrawn, blocked, left]
     needs: not front_is_in_doubt
   - says: No message ends the wait for a write's result.
     source: *unbegun

@@ -88,7 +88,9 @@ def test_each_role_decides_and_is_on_record(desk, ledger, tmp_path):
     for role in [], ["--role", "supervisor"]:
         refused = invoke("resume", "r", "--approve", "all", *role)
         assert (refused.exit_code, "role='user'" in refused.stderr) == (2, True)
-    waiting = invoke("run", "Yes.", "--conversation", "c")
+    waiting = invoke("run", "Yes.", "--conversation", "c", "--by", "ann")
+    refused = invoke("resume", "r", "--approve", "all", "--role", "supervisor", "--by", "ann")
+    assert (refused.exit_code, "who has agreed to it as 'user'" in refused.stderr) == (2, True)
     approvals = [words for words in offered(waiting) if "--approve" in words]
     assert [words[-1] for words in approvals] == ["supervisor", "head office"]
     assert (queue("user"), queue("head office")) == ([], ["r"])
@@ -105,7 +107,7 @@ def test_each_role_decides_and_is_on_record(desk, ledger, tmp_path):
     for page in shown_and_reported(tmp_path):
         assert "Shall I go ahead?" in page
         assert "Yes." in page
-        assert re.search(r"approved as user, \d{4}.*the quote was: Refund 3000 cents", page)
+        assert re.search(r"approved by ann as user, \d{4}.*the quote was: Refund 3000 cents", page)
         assert re.search(r'edited by Ann as supervisor, .*from .*3000} to .*"cents": 900}', page)
         assert re.search(r"denied by Bo as user, .*the reason: Too low\.", page)
 

@@ -472,3 +472,41 @@ async def test_a_typed_answer_is_kept_with_who_gave_it(ollama, store, way, answe
     await shop.agent.run(answer, by="ann", **{way: asked if way == "after" else "c"})
     (decision,) = (await shop.agent.runs.get(asked.run_id)).calls[0].decisions
     assert (decision.by, decision.role, decision.verdict) == ("ann", "user", verdict)
+
+
+class Polite:
+    def on_prompt(self, text):
+        if "fool" in text:
+            raise Blocked("That is rude.")
+
+
+@pytest.mark.parametrize("way", ["conversation", "after"])
+async def test_a_no_that_a_hook_blocks_declines_all_the_same(ollama, store, way):
+    shop = Refunds(ollama, store, hooks=[Polite()])
+    asked = await shop.send("refund A")
+    place = {way: asked.run_id if way == "after" else "c"}
+    blocked = await shop.agent.run("No, you fool.", **place)
+    assert (blocked.state, blocked.prompt) == ("blocked", None)
+    assert [x.state for x in (await shop.agent.runs.get(asked.run_id)).calls] == ["denied"]
+    assert ((await shop.agent.run("yes", **place)).reply, shop.paid) == ("Re: yes", [])
+    assert "fool" not in json.dumps(ollama.requests[-1].history)
+
+
+async def test_a_blocked_no_whose_process_died_comes_before_the_next_yes(ollama, durable):
+    shop = Refunds(ollama, durable, hooks=[Polite()])
+    await shop.send("refund A")
+    runtime = shop.agent._runtime
+    no = request_for(runtime.plan.protocol, "No, fool.", "m", None, None, "c", None, "wait", None)
+    await Owner(runtime).enqueue(no)
+    assert ((await shop.send("yes")).reply, shop.paid) == ("Re: yes", [])
+    assert (await shop.agent.runs.get("m")).state == "blocked"
+
+
+@pytest.mark.parametrize("way", ["conversation", "after"])
+async def test_no_yes_counts_after_a_message_from_send(ollama, store, way):
+    shop = Refunds(ollama, store)
+    asked = await shop.send("refund A")
+    await shop.agent.send(asked.run_id, "No. Can I have a voucher?")
+    done = await shop.agent.run("yes", **{way: asked if way == "after" else "c"})
+    assert (done.ok, shop.paid) == (True, [])
+    assert "voucher" in json.dumps(ollama.requests[-1].history)

@@ -49,6 +49,9 @@ FRONTS |= {
 DECISIONS = """
 sent       wait     -         none              at_front
 sent       wait     blocked   approval          in_line
+in_line    wait     blocked   none              at_front
+in_line    wait     blocked   approval          blocked
+in_line    wait     blocked   at work           blocked
 sent       wait     -         at work           in_line
 sent       wait     -         approval          withdrawn refuse
 sent       wait     -         doubt             withdrawn refuse
@@ -118,6 +121,12 @@ in_line    wait     -             question           in_line judge
 in_line    steer    -             question           in_line judge
 in_line    wait     yes           question           in_line post confirm
 in_line    wait     no            question           declining supersede
+sent       wait     blocked       question           in_line
+in_line    wait     blocked       question           declining supersede
+in_line    wait     blocked       answered           in_line wait
+in_line    wait     blocked       other's question   blocked
+declining  wait     blocked       question           declining supersede
+declining  wait     blocked       interrupted        blocked
 in_line    wait     early         question           declining supersede
 in_line    wait     early yes     question           declining supersede
 in_line    wait     stranger      question           declining supersede
@@ -159,7 +168,7 @@ def message_that(state, if_busy, besides):
     start = replace(FRONTS["at work"].start, if_busy=if_busy, at=100, conversation="c")
     message = LineMessage(replace(start, answers=QUESTION.question.question), state)
     changes = {
-        "blocked": {"verdicts": [HookVerdict("Hook", "on_prompt", "blocked")]},
+        "blocked": {"verdicts": [HookVerdict("Hook", "on_prompt", "blocked")], "answers": None},
         "early": {"answers": None},
         "stranger": {"labels": {"user": "another"}},
     }

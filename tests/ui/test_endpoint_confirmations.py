@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.front_ends import AgUi, Site
 from tests.support.refunds import CLOSING, Refunds
-from turnstate import tool
+from turnstate import Blocked, tool
 from turnstate.testing import call, say
 
 QUOTE = "Refund 500 cents for A."
@@ -194,3 +194,17 @@ async def test_a_question_that_followed_a_supervisor_is_not_answered_unseen(wire
     assert asked.state == "awaiting_confirmation"
     unseen = await site.post({"messages": [wire.said("user", "ok", "m2")]})
     assert (unseen.status_code, (await site.latest()).state) == (409, "awaiting_confirmation")
+
+
+async def test_a_blocked_no_leaves_nothing_for_a_later_yes(wire, chat):
+    class Polite:
+        def on_prompt(self, text):
+            if "fool" in text:
+                raise Blocked("That is rude.")
+
+    shop = Refunds(chat, hooks=[Polite()])
+    site = site_of(wire, shop.agent)
+    await site.send("refund A")
+    assert "was blocked" in (await site.send("No, you fool.", "m2")).text
+    assert site.ends_normally(await site.send("yes", "m3"))
+    assert ((await site.latest()).reply, shop.paid) == ("Re: yes", [])

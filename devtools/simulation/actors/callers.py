@@ -42,7 +42,7 @@ Refusals = tuple[type[Exception], ...]
 
 _TRIES = 3
 _YES = "Yes, please."
-_ANSWERS = (*[_YES] * 6, "No.", "Yes, but not at that price.")
+_ANSWERS = (*[_YES] * 9, "No.", "Yes, but not at that price.", f"No. {RUDE}")
 _ASKING = ("awaiting_approval", "awaiting_confirmation")
 _ROLES = (None, "user", "supervisor", "manager")
 

@@ -9,7 +9,7 @@ from turnstate.driver.creation import RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UsageError
 from turnstate.journal import call_events as c
-from turnstate.journal.records import MessageReceived
+from turnstate.journal.records import MessageReceived, ToldUser
 from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.media import Parts
@@ -33,7 +33,16 @@ def require_open_question(run: Run, yes: MessageReceived) -> None:
 async def is_yes(runtime: Runtime, asking: Run, message: Parts) -> bool:
     """Ask the agent that has put the question whether the message agrees to it."""
     wording, question = runtime.serving(asking).plan.consent, asking.question
-    return question is not None and await consent.is_yes(wording, question.text, message)
+    if question is None or await _was_answered_by_send(runtime, asking.id, question):
+        return False
+    return await consent.is_yes(wording, question.text, message)
+
+
+async def _was_answered_by_send(runtime: Runtime, run_id: str, question: ToldUser) -> bool:
+    """Return whether `send` has brought a message since the question. It may have been a no."""
+    letters = (await runtime.store.inbox(run_id)).values()
+    sent = (x for x in letters if isinstance(x, MessageReceived) and x.sent_as is None)
+    return any(message.at > question.at for message in sent)
 
 
 def confirmations(asking: Run, yes: MessageReceived) -> list[c.Decision]:

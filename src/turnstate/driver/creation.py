@@ -144,7 +144,8 @@ async def create(
         require_continuable(plan, earlier, has_prompt=has_prompt)
         if has_deps is False and not has_prompt:
             runtime.require_deps(earlier)
-        if earlier.state in AWAITING_A_PERSON and not is_blocked:
+        # A blocked prompt leaves an approval open. But it may have been the user's no.
+        if earlier.state in (["awaiting_confirmation"] if is_blocked else AWAITING_A_PERSON):
             await _require_nothing_queued(store, earlier)
             require_final(earlier := await supersede(earlier.id, earlier.state))
     # A blocked message must not steer, nor take anything's place.

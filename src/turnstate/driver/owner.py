@@ -441,13 +441,13 @@ class Owner:
         return verdict.receiver if is_open or verdict.state == TAKEN_IN else None
 
     async def _drive_in_turn(self, run: Run, lease: Lease, sender: Sender) -> None:
-        if run.start.is_blocked:
-            await self._drive_bare(run, lease, e.Begin())
-            return
         replaces = run.start.if_busy == "replace" and run.start.answers is None
         message = LineMessage(run.start, "replacing" if replaces else "in_line", sender)
         try:
             verdict = await self._wait_for_turn(run, lease, message)
+            if run.start.is_blocked and (not verdict or verdict.state in ("blocked", "at_front")):
+                await self._drive_bare(run, lease, e.Begin())
+                return
             if verdict and verdict.state == "at_front":
                 earlier = await self._store.earlier(run.id)
                 serving = self._runtime.held_by(active_agent_after(self._runtime.plan, earlier))
@@ -478,7 +478,8 @@ class Owner:
                 return None
             if verdict.state in ("at_front", *SET_ASIDE):
                 return verdict
-            if run.state != "queued":
+            # A blocked prompt ends as it begins. Until then, a crash cannot lose its no.
+            if run.state != "queued" and not run.start.is_blocked:
                 await self._drive_bare(run, lease, e.Begin())
                 # A detached sender may leave after this first event.
                 message.sender = "detached" if self._is_detached else message.sender
