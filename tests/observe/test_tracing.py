@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from turnstate import tool
-from turnstate.testing import call, cut, say
+from turnstate.testing import call, cut, raw, say
 
 
 @pytest.fixture
@@ -48,6 +48,29 @@ def test_a_run_its_attempts_and_its_tools(model, spans):
     steps = [x.attributes for x in run.events if "turnstate.call_id" not in x.attributes]
     assert [x["turnstate.dest"] for x in steps] == [step.dest for step in outcome.path]
     assert "secret" not in "".join(span.to_json() for span in spans())
+
+
+def test_spans_name_the_conversation_and_the_server(model, spans):
+    model.play(SCRIPT[1:])
+    model.agent(tools=[look]).run_sync("Go.", conversation="c")
+    first, _, looked, _, run = (span.attributes for span in spans())
+    assert [x["gen_ai.conversation.id"] for x in (first, looked, run)] == ["c"] * 3
+    for attributes in (first, run):
+        assert f"//{attributes['server.address']}:{attributes['server.port']}" in model.base_url
+
+
+OPENING_FRAMES = {
+    "responses": 'data: {"type": "response.created", "response": {"model": "m-2025"}}',
+    "messages": 'data: {"type": "message_start", "message": {"model": "m-2025"}}',
+    "chat": 'data: {"model": "m-2025", "choices": []}',
+    "ollama": '{"model": "m-2025", "done": false}',
+}
+
+
+def test_an_attempt_names_the_model_that_answered(model, spans):
+    model.play([raw(OPENING_FRAMES[model.protocol] + "\n\n"), say("Done.")])
+    model.agent().run_sync("Go.")
+    assert spans()[0].attributes["gen_ai.response.model"] == "m-2025"
 
 
 def test_content_when_it_is_asked_for(chat, spans):

@@ -25,6 +25,7 @@ from turnstate.journal.ledger import UNREAD, Ledger
 from turnstate.journal.records import MessageReceived, Record, Started, Transition
 from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAttempt
 from turnstate.observe.log import log_transitions
+from turnstate.observe.metrics import RunMetrics, start_metrics
 from turnstate.observe.tracing import RunTrace, start_trace
 from turnstate.observe.viewer import Viewer
 from turnstate.protocols.base import Reader
@@ -92,6 +93,7 @@ class Owner:
         self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
         self._held: Run | None = None
         self._trace: RunTrace | None = None
+        self._metrics: RunMetrics | None = None
         self._preparing_seconds = 0.0
         self._take_over = False
         self._drops_files = bool(parent and parent.drops_files)
@@ -813,6 +815,8 @@ class Owner:
             waiting.tell(conversation, None)
 
         model.on_chunk = show_chunk
+        for recorder in filter(None, [self._trace, self._metrics]):
+            recorder.use_server(prepared.connection.public_url)
         effects = Effects(
             plan,
             run,
@@ -847,7 +851,7 @@ class Owner:
         moved = (run.calls[x.call_id] for x in records if isinstance(x, Transition) and x.call_id)
         self._runtime.tools.forget_recorded(moved)
         log_transitions(run, records)
-        for observer in filter(None, [self._trace, self._viewer]):
+        for observer in filter(None, [self._trace, self._metrics, self._viewer]):
             observer.show_records(run, records)
         listeners().tell(run.start.conversation_id, None)
 
@@ -889,6 +893,9 @@ class Owner:
         self.recorded, self._held, self._presence.live[run.id] = list(run.journal), run, self
         run.outer_tasks = self._parent.tasks if self._parent else ()
         self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
+        self._metrics = metrics = start_metrics(
+            run, runtime.plan.agent, is_summary=runtime.is_summariser
+        )
         failure = None
         try:
             yield
@@ -901,8 +908,8 @@ class Owner:
             self._events.clear()
             raise
         finally:
-            if trace:
-                trace.end(run, failure)
+            for recorder in filter(None, [trace, metrics]):
+                recorder.end(run, failure)
             self._presence.let_go(run.id, self)
             overdue = runtime.tools.newly_overdue(run)
             await self._store.release(lease, is_tool_at_work=bool(overdue))

@@ -72,6 +72,7 @@ class Runtime:
     deps_for: DepsFor | None = None
     is_unattended: bool = False
     """No caller is there to get an exception, so instructions that keep failing end the run."""
+    is_summariser: bool = False
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
@@ -113,7 +114,15 @@ class Runtime:
             )
             toolbox = Toolbox((), model.protocol)
             self._summarisers[place] = Runtime(
-                self.with_tools, plan, toolbox, None, endpoint, MemoryStore(), False, self.backoff
+                self.with_tools,
+                plan,
+                toolbox,
+                None,
+                endpoint,
+                MemoryStore(),
+                trace_content=False,
+                backoff=self.backoff,
+                is_summariser=True,
             )
         return self._summarisers[place]
 

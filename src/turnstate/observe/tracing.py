@@ -4,30 +4,17 @@ import contextvars
 import json
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from turnstate.journal import records as r
 from turnstate.journal.task_records import Ruled, TaskMoved
+from turnstate.observe import conventions
+from turnstate.observe.conventions import Attributes, present, shortened
 from turnstate.run.call import Call
 from turnstate.run.state import Run
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer
-
-_PROVIDERS = {"responses": "openai", "chat": "openai", "messages": "anthropic", "ollama": "ollama"}
-_READING = ("generating", "retrieving")
-_WENT_WELL = (
-    "completed",
-    "awaiting_user",
-    "awaiting_approval",
-    "awaiting_confirmation",
-    "awaiting_result",
-    "queued",
-    "answered",
-    "pending_tool",
-    "paused_server_turn",
-)
-_LONGEST_WORD = 80
 
 
 def start_trace(run: Run, agent_name: str | None, with_content: bool) -> "RunTrace | None":
@@ -42,18 +29,6 @@ def start_trace(run: Run, agent_name: str | None, with_content: bool) -> "RunTra
     return RunTrace(trace.get_tracer("turnstate"), run, agent_name, with_content)
 
 
-def _present(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attributes.items() if value is not None}
-
-
-def _model_of(run: Run) -> dict[str, str]:
-    origin = run.origin
-    return {
-        "gen_ai.provider.name": _PROVIDERS[origin.protocol],
-        "gen_ai.request.model": origin.model,
-    }
-
-
 def _messages(role: str, text: str, **more: object) -> str:
     return json.dumps([{"role": role, "parts": [{"type": "text", "content": text}], **more}])
 
@@ -63,8 +38,10 @@ class RunTrace:
 
     def __init__(self, tracer: "Tracer", run: Run, name: str | None, with_content: bool) -> None:
         self._tracer, self._with_content, start = tracer, with_content, run.start
-        attributes: dict[str, str | None] = {
-            **_model_of(run),
+        self._conversation, self._url = {"gen_ai.conversation.id": start.conversation_id}, ""
+        attributes = {
+            **conventions.model_attributes(run.origin),
+            **self._conversation,
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": name,
             "turnstate.run_id": run.id,
@@ -72,11 +49,15 @@ class RunTrace:
         if with_content and start.prompt:
             attributes["gen_ai.input.messages"] = _messages("user", start.prompt)
         title = f"invoke_agent {name}" if name else "invoke_agent"
-        self._span = tracer.start_span(title, attributes=_present(attributes))
+        self._span = tracer.start_span(title, attributes=present(attributes))
         self._reply_error: str | None = None
-        self._is_held_back = False
+        self._is_held_back = self._has_sent = False
         self._open: dict[str | None, Span] = {}
         """The calls' spans by call id, and the attempt's under None."""
+
+    def use_server(self, url: str) -> None:
+        """Note where the requests go from now on."""
+        self._url = url
 
     def context_for(self, call_id: str | None) -> contextvars.Context:
         """Return a context in which the spans of a tool or an HTTP client are children of ours."""
@@ -106,22 +87,21 @@ class RunTrace:
                     self._note_transition(record)
                     if call_id:
                         self._move_call(run.calls[call_id], record)
-                    elif record.source in _READING and record.dest not in _READING:
+                    elif conventions.ends_attempt(record):
                         self._end(None, self._reply_error)
 
     def end(self, run: Run, error: BaseException | None) -> None:
         for key in list(self._open):
             self._end(key, "interrupted")
-        state = type(error).__name__ if error else run.state
         self._span.set_attribute("turnstate.state", run.state)
-        _finish(self._span, None if state in _WENT_WELL else state)
+        _finish(self._span, conventions.error_of_run(run, error))
 
-    def _start(self, key: str | None, title: str, kind: str, attributes: dict[str, Any]) -> None:
+    def _start(self, key: str | None, title: str, kind: str, attributes: Attributes) -> None:
         from opentelemetry import trace
 
         parent = trace.set_span_in_context(self._span)
         self._open[key] = self._tracer.start_span(
-            title, parent, trace.SpanKind[kind], _present(attributes)
+            title, parent, trace.SpanKind[kind], present(self._conversation | attributes)
         )
 
     def _end(self, key: str | None, error: str | None) -> None:
@@ -130,7 +110,7 @@ class RunTrace:
 
     def _note_transition(self, step: r.Transition | TaskMoved) -> None:
         names = ("machine", "source", "trigger", "dest", "call_id")
-        facts = {f"turnstate.{x}": str(v)[:_LONGEST_WORD] for x in names if (v := getattr(step, x))}
+        facts = present({f"turnstate.{name}": shortened(getattr(step, name)) for name in names})
         self._span.add_event("turnstate.transition", facts, int(step.at * 1e9))
 
     def _note_ruling(self, call: Call, ruled: Ruled) -> None:
@@ -143,31 +123,35 @@ class RunTrace:
                 "turnstate.verdict": "approval" if broken.asks_approval else "forbidden",
                 "turnstate.saw": json.dumps(broken.saw) if self._with_content else None,
             }
-            self._span.add_event("turnstate.rule_broken", _present(attributes), int(ruled.at * 1e9))
+            self._span.add_event("turnstate.rule_broken", present(attributes), int(ruled.at * 1e9))
 
     def _note_own_words(self, told: r.ToldUser) -> None:
         attributes = {
             "turnstate.question": told.question,
             "turnstate.text": told.text if self._with_content else None,
         }
-        self._span.add_event("turnstate.told_user", _present(attributes), int(told.at * 1e9))
+        self._span.add_event("turnstate.told_user", present(attributes), int(told.at * 1e9))
 
     def _start_attempt(self, run: Run, cap: int | None) -> None:
+        model = conventions.model_attributes(run.origin, self._url)
+        if not self._has_sent:
+            # The run's span began before its server was known.
+            self._span.set_attributes(model)
+            self._has_sent = True
         attributes = {"gen_ai.operation.name": "chat", "gen_ai.request.max_tokens": cap}
-        self._start(None, f"chat {run.origin.model}", "CLIENT", {**_model_of(run), **attributes})
+        self._start(None, f"chat {run.origin.model}", "CLIENT", model | attributes)
 
     def _note_reply(self, replied: r.Replied) -> None:
         if (span := self._open.get(None)) is None:
             return
         reply, usage = replied.reply, replied.reply.usage
-        reason = reply.stop_reason and reply.stop_reason[:_LONGEST_WORD]
+        reason, tokens = shortened(reply.stop_reason), conventions.known_tokens(usage)
         attributes = {
             "gen_ai.response.id": reply.response_id,
+            "gen_ai.response.model": shortened(reply.model),
             "gen_ai.response.finish_reasons": [reason] if reason else None,
-            "gen_ai.usage.input_tokens": usage and usage.input_tokens,
-            "gen_ai.usage.output_tokens": usage.output_tokens
-            if usage and not usage.unknown_attempts
-            else None,
+            "gen_ai.usage.input_tokens": tokens.get("input"),
+            "gen_ai.usage.output_tokens": tokens.get("output"),
             "gen_ai.usage.cache_read.input_tokens": usage and usage.cached_tokens,
             "gen_ai.usage.cache_creation.input_tokens": usage and usage.cache_write_tokens,
             "turnstate.transport": reply.transport,
@@ -175,16 +159,15 @@ class RunTrace:
         if self._with_content and reply.text and not self._is_held_back:
             output = _messages("assistant", reply.text, finish_reason=reason or "unknown")
             attributes["gen_ai.output.messages"] = output
-        span.set_attributes(_present(attributes))
-        self._reply_error = None if replied.establishes in _WENT_WELL else replied.establishes
+        span.set_attributes(present(attributes))
+        self._reply_error = conventions.error_of_state(replied.establishes)
 
     def _move_call(self, call: Call, step: r.Transition) -> None:
         if step.source == "running" and (span := self._open.get(call.id)):
             if self._with_content and step.dest == "succeeded":
                 span.set_attribute("gen_ai.tool.call.result", json.dumps(call.result))
             span.set_attribute("turnstate.state", step.dest)
-            cause = type(call.exception).__name__ if call.exception else step.dest
-            self._end(call.id, None if step.dest == "succeeded" else cause)
+            self._end(call.id, conventions.error_of_try(call, step))
         if step.dest == "running":
             attributes = {
                 "gen_ai.operation.name": "execute_tool",

@@ -74,6 +74,7 @@ class Reader(ABC):
         self.saw_done = False
         self.error: Fault | None = None
         self.response_id: str | None = None
+        self.model: str | None = None
         self.on_closed_call: Callable[[WireCall], None] | None = None
         self.on_response_id: Callable[[str], None] | None = None
 
@@ -87,6 +88,7 @@ class Reader(ABC):
             return
         if (frame.get("error") and "status" not in frame) or frame.get("type") == "error":
             self.error = self.error or read_fault(frame)
+        self.model = self.model or _model_in(frame)
         self.feed(frame)
 
     @abstractmethod
@@ -223,3 +225,11 @@ def unforced(choice: JSON) -> JSON:
 
 def system_messages(request: Request) -> list[JSON]:
     return [{"role": "system", "content": request.instructions}] if request.instructions else []
+
+
+def _model_in(frame: Object) -> str | None:
+    """Return the model that a frame names, in itself or in the response that it opens."""
+    for holder in (frame, frame.get("response"), frame.get("message")):
+        if isinstance(holder, dict) and isinstance(model := holder.get("model"), str):
+            return model
+    return None

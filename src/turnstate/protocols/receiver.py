@@ -34,7 +34,7 @@ _decode = json.JSONDecoder().raw_decode
 _WRONG_SHAPE = (Malformed, TypeError, AttributeError, LookupError)
 _FREE_FORM = (
     "items", "history", "text", "answer", "last_text", "refusal", "trigger", "stop_reason",
-    "detail", "response_id", "container", "server_items", "unknown_items",
+    "detail", "response_id", "model", "container", "server_items", "unknown_items",
 )  # fmt: skip
 
 
@@ -246,7 +246,7 @@ class Receiver:
             reply, trouble = Reply(text="".join(reader.texts)), error
         except RecursionError:
             reply, trouble = Reply(), Unreadable("an item is nested too deeply")
-        reply.response_id = reader.response_id
+        reply.response_id, reply.model = reader.response_id, reader.model
         if reply.usage and not reader.trigger:
             reply.usage = replace(reply.usage, unknown_attempts=1)
         if isinstance(trouble, Unreadable):

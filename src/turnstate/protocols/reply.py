@@ -151,6 +151,8 @@ class Reply:
     prompt_fit: PromptFit | None = None
     """Whether the model saw all of the prompt, on a server that may cut it and can be asked."""
     error: Fault | None = None
+    model: str | None = field(default=None, compare=False, repr=False)
+    """The model that the server says has answered. It is for spans and metrics, and not stored."""
 
     @property
     def never_started(self) -> bool:
