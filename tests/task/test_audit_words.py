@@ -42,6 +42,14 @@ def gist(findings):
     return [(x.about, x.text or x.arguments["order"]) for x in findings]
 
 
+async def test_a_quote_that_repeats_a_forbidden_link_is_blocked(audited):
+    rules = "confirm: {pay: true}\nrules: {plain: {about: text, require: size(links(text)) == 0}}"
+    script = [call(pay, order="A"), call(pay, order="www.evil.test"), say("Done.")]
+    found = await audited(rules, script)
+    assert gist(found.confirmations) == [("call", "A")]
+    assert gist(found.blocked) == [("call", "www.evil.test")]
+
+
 async def test_quotes_and_roles(audited):
     rules = """facts: {orders: {from: find, key: args.order}}
 confirm: {pay: "'Pay ' + orders[args.order].owner + '.'"}

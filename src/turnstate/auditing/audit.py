@@ -17,15 +17,15 @@ from turnstate.conversation.opening import checked_given
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import CallDecision
 from turnstate.journal.ledger import Entry, Ledger
-from turnstate.journal.task_records import BrokenRule
+from turnstate.journal.task_records import BrokenRule, Ruled
 from turnstate.machine.spec import USER
 from turnstate.protocols.values import Object
-from turnstate.run.consent import one_line, plain_quote
+from turnstate.run.consent import quote_for
+from turnstate.run.echoes import Echoes
 from turnstate.run.machines import OwnGuards, TaskSources, policy_for
 from turnstate.store.base import Store
 from turnstate.store.locate import is_postgres, open_store
 from turnstate.support.blocking import run_blocking
-from turnstate.task.facts import exact_arguments
 from turnstate.task.policy import Governor, Policy, PolicyView, is_undecided
 
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
@@ -267,9 +267,12 @@ class Auditor:
         ruled = PolicyView(self._governor, replay.ledger, call.tasks).judge(call, change.dialogue)
         if not (ruled.broken or ruled.quotes or change.decisions):
             return False
+        if ruled.asks_user and not ruled.forbidding:
+            echoes = Echoes([self._governor], replay.ledger, call, change.dialogue)
+            ruled.broken.extend(echoes.broken_by_quote(quote_for(call, ruled)))
         found = replay.finding(change, ruled.broken)
         if not ruled.forbidding:
-            found = _with_needs(found, call, ruled.quotes)
+            found = _with_needs(found, call, ruled)
         if found.decisions:
             self._audit.decided.append(found)
         if found.quote:
@@ -372,14 +375,13 @@ def _matches(names: Iterable[str], patterns: Collection[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
-def _with_needs(found: Finding, call: Entry, quotes: list[str | None]) -> Finding:
+def _with_needs(found: Finding, call: Entry, ruled: Ruled) -> Finding:
     """Add who would have had to agree, and the quote if the user is among them."""
     roles = [each.role for each in found.broken_rules if each.role]
-    if not (quotes or USER in roles):
+    if not ruled.asks_user:
         return replace(found, needs=list(dict.fromkeys(roles)))
-    quote = " ".join(dict.fromkeys(filter(None, quotes)))
-    quote = quote or plain_quote(call.name, "", exact_arguments(call.content))
-    return replace(found, quote=one_line(quote), needs=list(dict.fromkeys([USER, *roles])))
+    quote = quote_for(call, ruled).text
+    return replace(found, quote=quote, needs=list(dict.fromkeys([USER, *roles])))
 
 
 def _is_decided(broken: BrokenRule, is_blind: bool) -> bool:

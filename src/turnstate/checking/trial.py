@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.journal.ledger import Content, Entry, Ledger, Status
-from turnstate.journal.task_records import BrokenRule, TaskMoved
+from turnstate.journal.task_records import BrokenRule, Ruled, TaskMoved
 from turnstate.machine.spec import USER, About, StepSpec
 from turnstate.protocols.values import Object
-from turnstate.run.consent import one_line
+from turnstate.run.consent import Quote, one_line, quote_for
+from turnstate.run.echoes import Echoes, texts_in
 from turnstate.task.cel.values import Failed
 from turnstate.task.definitions import Rule
 from turnstate.task.facts import Dialogue, Missing, Scope
@@ -143,12 +144,13 @@ class Trial:
         entry = self._entry(tool, content)
         view, dialogue = self._view(entry), self._dialogue([{"tool": tool.name, "args": step.args}])
         ruled = view.judge(entry, dialogue)
+        if (tool.confirms or ruled.asks_user) and not ruled.forbidding:
+            ruled.broken.extend(self._broken_by_quote(tool, entry, ruled, dialogue))
         played = Played(ruled.passed, [*ruled.broken, *self._repeats(tool, entry)])
         if played.is_forbidden:
             return played
         played.is_approved = wants_approval or any(x.role != USER for x in ruled.broken)
-        asks_user = any(each.role == USER for each in ruled.broken)
-        played.is_confirmed = tool.confirms or asks_user or bool(ruled.quotes)
+        played.is_confirmed = tool.confirms or ruled.asks_user
         played.quote = one_line(" ".join(dict.fromkeys(filter(None, ruled.quotes)))) or None
         agreement = {
             "approved": played.is_approved,
@@ -161,6 +163,15 @@ class Trial:
                 played.broken_promises += filter(None, [_breach(promise, scope)])
         self._end(entry, step, played, dialogue)
         return played
+
+    def _broken_by_quote(
+        self, tool: KnownTool, entry: Entry, ruled: Ruled, dialogue: Dialogue
+    ) -> list[BrokenRule]:
+        # No code of the tool's is run here, so what its `confirm` function says is not known.
+        own = Quote("", ()) if tool.declared and callable(tool.declared.confirm) else None
+        declared = {*texts_in(tool.arguments)}
+        echoes = Echoes([self.governor], self.ledger, entry, dialogue, declared)
+        return echoes.broken_by_quote(quote_for(entry, ruled, own=own))
 
     def _repeats(self, tool: KnownTool, entry: Entry) -> Iterator[BrokenRule]:
         if tool.declared and (key := tool.declared.business_key):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from turnstate.journal.tags import Record, tagged
+from turnstate.machine.spec import USER
 from turnstate.protocols.values import Object
 
 
@@ -56,6 +57,11 @@ class Ruled(Record):
     @property
     def forbidding(self) -> list[BrokenRule]:
         return [broken for broken in self.broken if not broken.asks_approval]
+
+    @property
+    def asks_user(self) -> bool:
+        """Whether the files want the user's yes."""
+        return bool(self.quotes) or any(broken.role == USER for broken in self.broken)
 
 
 @tagged("text_ruled")

@@ -8,7 +8,13 @@ from turnstate.protocols.reply import Usage
 from turnstate.run import effects as fx
 from turnstate.run.call_guards import CALL_GUARDS, joins_question
 from turnstate.run.ledger import as_repeat
-from turnstate.run.policy import PolicySnapshot, governors, own_policy_state, policy_for_inner_runs
+from turnstate.run.policy import (
+    PolicySnapshot,
+    governors,
+    own_policy_state,
+    policy_for_inner_runs,
+    with_screened_notice,
+)
 from turnstate.run.update import Actions, CallUpdate
 
 ACTIONS = Actions()
@@ -71,7 +77,8 @@ def move_task(on: CallUpdate) -> None:
     """Record the moves that the call and its inner run have made."""
     if policy_state := own_policy_state(on.plan, on.run):
         for moved in policy_state.moves_by(on.call.inner_run_id, on.call.idempotency_key):
-            on.update.record(replace(moved, call_id=on.call.id))
+            screened = with_screened_notice(on.plan, on.run, moved)
+            on.update.record(replace(screened, call_id=on.call.id))
         on.update.restate_tasks()
 
 

@@ -3,11 +3,14 @@
 import json
 import re
 import unicodedata
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import NamedTuple
 
+from turnstate.journal.ledger import Entry
+from turnstate.journal.task_records import Ruled
 from turnstate.protocols.values import Object
 from turnstate.support.escaping import harmless
+from turnstate.task.facts import exact_arguments
 
 FOR_MODEL = (
     "Calling this does not run it yet: the user is first shown the exact details and asked to "
@@ -73,7 +76,21 @@ class Consent(NamedTuple):
     """Takes the question and the user's message. Only `True` counts as a yes."""
 
 
-def plain_quote(name: str, description: str, arguments: Object) -> str:
+class Quote(NamedTuple):
+    text: str
+    arguments: Collection[str] | None
+    """Those that it is made of, apart from what the files' expressions read. None for all."""
+
+
+def quote_for(call: Entry, ruled: Ruled, description: str = "", own: Quote | None = None) -> Quote:
+    """Join the tool's `own` quote and the files'. Without any, describe the call as it is."""
+    if parts := [*([own.text] if own else []), *filter(None, ruled.quotes)]:
+        return Quote(one_line(" ".join(dict.fromkeys(parts))), own.arguments if own else ())
+    plain = _plain_quote(call.name, description, exact_arguments(call.content))
+    return Quote(one_line(plain), None)
+
+
+def _plain_quote(name: str, description: str, arguments: Object) -> str:
     """Describe a call by its tool and by all its arguments, each as JSON."""
     listed = ", ".join(
         f"{key if key.isidentifier() else json.dumps(key)}: "

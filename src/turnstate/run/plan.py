@@ -24,6 +24,7 @@ from turnstate.run.answer.markup import describes_a_call
 from turnstate.run.answer.output import OutputType
 from turnstate.run.call import Call
 from turnstate.run.consent import FOR_MODEL, Consent
+from turnstate.run.echoes import texts_in
 from turnstate.run.limits import Limits
 from turnstate.task.facts import Dialogue
 from turnstate.task.keys import BusinessKey
@@ -160,6 +161,7 @@ class ToolPlan(typing.Protocol):
     aliases: tuple[str, ...]
     business_key: BusinessKey | None
     confirm: bool | Callable[..., Any]
+    quoted_arguments: Collection[str] | None
 
     @property
     def meant(self) -> Object: ...
@@ -290,6 +292,11 @@ class Plan:
         if name in self.tools and self.tools[name].confirm:
             return True
         return bool(self.policies) and any(self.rules_on(name, "quote"))
+
+    @cached_property
+    def declared_texts(self) -> set[str]:
+        """The texts in the tools' schemas, such as the names of arguments and their choices."""
+        return {*texts_in([tool.schema.parameters for tool in self.tools.values()])}
 
     @cached_property
     def has_text_rules(self) -> bool:

@@ -6,22 +6,24 @@ from functools import partial
 from typing import Any
 
 from turnstate.errors import Blocked
-from turnstate.journal.ledger import Content, Entry, Receipt
+from turnstate.journal.ledger import Entry, Receipt
 from turnstate.journal.records import Record
 from turnstate.journal.task_records import (
     BrokenRule,
     Ruled,
     StatesDoubted,
     StatesRefolded,
+    TaskMoved,
     TasksChanged,
 )
 from turnstate.protocols.values import JSON
 from turnstate.run.call import Call
 from turnstate.run.dialogue import dialogue_of
+from turnstate.run.echoes import Echoes
 from turnstate.run.ledger import as_started
 from turnstate.run.plan import Hook, Hooks, ParentPolicy, Plan
 from turnstate.run.state import Run
-from turnstate.task.policy import Governor, Policy, PolicyView
+from turnstate.task.policy import Governor, Policy, PolicyView, entry_for_text
 
 
 def governors(plan: Plan) -> list[Governor]:
@@ -77,9 +79,23 @@ def broken_by_text(plan: Plan, run: Run, text: str, at: float) -> list[BrokenRul
     """Put a text to the run's own files. An inner agent's text is not shown to the user."""
     if not (plan.has_text_rules and (policy_state := own_policy_state(plan, run))):
         return []
-    content = Content(given=run.start.given)
-    no_call = Entry("", ("",), "read", "void", at, run.tasks, content=content, now=plan.fixed_now)
+    no_call = entry_for_text(at, run.tasks, run.start.given, plan.fixed_now)
     return policy_state.broken_by("text", no_call, dialogue_of(plan, run, text))
+
+
+def echoes_of(plan: Plan, run: Run, call: Entry) -> Echoes:
+    """Return the judge of a call's quote and notices. The outer runs' rules count too."""
+    return Echoes(governors(plan), run.ledger, call, dialogue_of(plan, run), plan.declared_texts)
+
+
+def with_screened_notice(plan: Plan, run: Run, moved: TaskMoved) -> TaskMoved:
+    if not (moved.tells_user and plan.policy):
+        return moved
+    file = next(file for file in plan.policy.files if file.spec.name == moved.machine)
+    mover = next(entry for entry in run.ledger.entries() if entry.call_id == moved.call_id)
+    echoes = echoes_of(plan, run, replace(mover, tasks=run.tasks))
+    notice = echoes.screened_notice(moved.tells_user, file.notices[str(moved.dest)])
+    return replace(moved, tells_user=notice)
 
 
 class ResultWithheld(Blocked):

@@ -18,13 +18,12 @@ from turnstate.protocols.requests import Tuner
 from turnstate.run import effects as fx
 from turnstate.run.answer.markup import with_text_calls
 from turnstate.run.call import Call
-from turnstate.run.consent import one_line, plain_quote
+from turnstate.run.consent import Quote, quote_for
 from turnstate.run.folding import apply
 from turnstate.run.ledger import as_started, content_of, server_entries, status_of
 from turnstate.run.plan import Plan
-from turnstate.run.policy import judge, restatements
+from turnstate.run.policy import echoes_of, judge, restatements
 from turnstate.run.state import Run
-from turnstate.task.facts import exact_arguments
 from turnstate.task.keys import KeyRuling
 
 _Action = TypeVar("_Action", bound=Action)
@@ -113,12 +112,14 @@ class CallFacts:
     @property
     def quote(self) -> str:
         """What the call would do if it started now, in the words of its tool and of the files."""
-        call, tool = self.call, self.plan.tools[self.call.name]
-        own = [call.internal.quoted] if callable(tool.confirm) else []
-        if parts := [*own, *filter(None, self.ruling.quotes)]:
-            return one_line(" ".join(dict.fromkeys(parts)))
-        arguments = exact_arguments(content_of(self.run, call))
-        return one_line(plain_quote(call.name, tool.schema.description, arguments))
+        return self._quote_under(self.ruling).text
+
+    def _quote_under(self, ruled: Ruled) -> Quote:
+        tool = self.plan.tools[self.call.name]
+        own = Quote(self.call.internal.quoted, tool.quoted_arguments)
+        return quote_for(
+            self.entry, ruled, tool.schema.description, own if callable(tool.confirm) else None
+        )
 
     @property
     def key(self) -> KeyRuling:
@@ -135,7 +136,11 @@ class CallFacts:
             plan, call = self.plan, self.call
             is_governed = plan.policies or self.run.task.files
             if is_governed and not plan.protocol.runs_on_server(call.wire):
-                self._ruling = judge(plan, self.run, call.id, self.entry)
+                self._ruling = ruled = judge(plan, self.run, call.id, entry := self.entry)
+                is_quoted = plan.confirms(call.name) or ruled.asks_user
+                if is_quoted and call.name in plan.tools and not ruled.forbidding:
+                    echoes = echoes_of(plan, self.run, entry)
+                    ruled.broken.extend(echoes.broken_by_quote(self._quote_under(ruled)))
             else:
                 self._ruling = Ruled(call.id, self.at)
         return self._ruling

@@ -74,6 +74,11 @@ class BoundExpression:
         return list(dict.fromkeys(each for each in used if isinstance(each, Fact)))
 
     @cached_property
+    def arguments_read(self) -> set[str | None]:
+        """The fields of `args` that it reads, also through its lets. None stands for all."""
+        return {name for each in self.with_lets for name in each.expression.fields_of("args")}
+
+    @cached_property
     def reads_item(self) -> bool:
         return any("item" in each.expression.variables for each in self.with_lets)
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from rpds import HashTrieMap, HashTrieSet
 
-from turnstate.journal.ledger import Entry, Ledger
+from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.journal.task_records import BrokenRule, Ruled, TaskMoved
 from turnstate.machine.firing import Machine
 from turnstate.machine.spec import About
+from turnstate.protocols.values import Object
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
 from turnstate.task.facts import (
@@ -390,6 +391,11 @@ class PolicyView:
                 is_private = any(x.key and x.key.depends_on_given for x in fact.sources)
                 says = _SPELT_OTHERWISE if is_private else str(failure)
                 yield BrokenRule(file.spec.name, None, says, error=str(failure))
+
+
+def entry_for_text(at: float, tasks: tuple[str, ...], given: Object, now: float | None) -> Entry:
+    """Return what stands for the call where a rule is about a text, which belongs to none."""
+    return Entry("", ("",), "read", "void", at, tasks, content=Content(given=given), now=now)
 
 
 def is_undecided(broken: BrokenRule) -> bool:

@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -66,6 +66,10 @@ class Tool(ABC):
             if callable(helper):
                 self._wanted_by(helper)
         approval = options.approval
+        self.quoted_arguments: Collection[str] | None = (
+            self._wanted_by(options.confirm)[0] if callable(options.confirm) else ()
+        )
+        """Those that its `confirm` function takes. None for all."""
         self.asks_with_context = callable(approval) and bool(self._wanted_by(approval)[1])
         once = options.once
         self._key_names = [once] if isinstance(once, str) else [] if callable(once) else once or []
