@@ -157,8 +157,8 @@ class Protocol(ABC):
     def results(self, results: Sequence[ToolResult]) -> list[JSON]: ...
 
     @abstractmethod
-    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
-        """Return a reader for one response. For a resumed stream, `earlier` is the part read."""
+    def reader(self, id_prefix: str) -> Reader:
+        """Return a reader for one response."""
 
     @abstractmethod
     def user_content(self, parts: Parts) -> Object:

@@ -17,12 +17,12 @@ from turnstate.protocols.base import (
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
-from turnstate.protocols.schema_dialects import openai_schema
+from turnstate.protocols.schema_dialects import openai_function, openai_schema
 from turnstate.protocols.snapshots import Snapshot, joined_arguments, superseded
 from turnstate.protocols.values import (
     JSON,
     Object,
-    count_in,
+    count_at,
     object_in,
     objects_in,
     present,
@@ -34,8 +34,9 @@ _NORMAL_ENDINGS = (
     "eos", "eos_token", "end_turn", "stop_sequence", "STOP",
 )  # fmt: skip
 _JOINED_FIELDS = ("refusal", "reasoning", "reasoning_content")
+_SIGNED_FIELDS = ("reasoning_details", "extra_content", "thought_signature")
 # Servers reject fields that they emit themselves, so only those known to matter go back.
-_HISTORY_FIELDS = (*_JOINED_FIELDS, "reasoning_details", "extra_content", "thought_signature")
+_HISTORY_FIELDS = ("role", "content", *_JOINED_FIELDS, *_SIGNED_FIELDS)
 
 
 _JOINED_DETAILS = ("text", "summary")
@@ -53,16 +54,7 @@ class Chat(Protocol):
     needs_turn_after_results = True
 
     def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
-        return [
-            {
-                "type": "function",
-                "function": {"name": tool.name, "description": tool.description}
-                | openai_schema(
-                    "parameters", tool.parameters, wants_strict=wants_strict and not tool.is_raw
-                ),
-            }
-            for tool in tools
-        ]
+        return [{"type": "function", "function": openai_function(x, wants_strict)} for x in tools]
 
     def output_format(self, schema: Object) -> Object:
         wanted = {"name": "answer"} | openai_schema("schema", schema, wants_strict=True)
@@ -96,7 +88,7 @@ class Chat(Protocol):
     def user_content(self, parts: Parts) -> Object:
         return {"content": list(map(_part, parts))}
 
-    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
+    def reader(self, id_prefix: str) -> Reader:
         return ChatReader(id_prefix)
 
 
@@ -192,14 +184,8 @@ class ChatReader(Reader):
         message |= self._other_fields
         message |= {key: "".join(pieces) for key, pieces in self._joined.items()}
         message |= present(reasoning_details=merge_details(self._details))
-        reply = Reply(
-            stop_reason=self._reason,
-            text=text,
-            answer=text,
-            last_text=text,
-            refusal=message.get("refusal"),
-            usage=self._usage,
-        )
+        reply = Reply(stop_reason=self._reason, refusal=message.get("refusal"), usage=self._usage)
+        reply.text = reply.answer = reply.last_text = text
         if object_in(message.get("function_call")).get("name"):
             reply.unknown_items.append("function_call")
         if message.get("executed_tools"):
@@ -211,22 +197,20 @@ class ChatReader(Reader):
             for_history.append(parts.entry(call.id, call.history_text))
         reply.items = [message | present(tool_calls=as_written)]
         if text.strip() or reply.calls:
-            kept = {
-                key: message[key] for key in ("role", "content", *_HISTORY_FIELDS) if key in message
-            }
+            kept = {key: message[key] for key in _HISTORY_FIELDS if key in message}
             reply.history = [kept | present(tool_calls=for_history)]
         return reply
 
 
 def _usage(usage: Object) -> Usage | None:
-    inputs = object_in(usage.get("prompt_tokens_details"))
+    cached = count_at(usage, "prompt_tokens_details.cached_tokens")
     counted = Usage(
-        prompt := count_in(usage.get("prompt_tokens")),
+        prompt := count_at(usage, "prompt_tokens"),
         # Some servers leave reasoning out of the completion's count, but not out of the total.
-        max(count_in(usage.get("completion_tokens")), count_in(usage.get("total_tokens")) - prompt),
-        count_in(inputs.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
-        count_in(inputs.get("cache_write_tokens")),
-        count_in(object_in(usage.get("completion_tokens_details")).get("reasoning_tokens")),
+        max(count_at(usage, "completion_tokens"), count_at(usage, "total_tokens") - prompt),
+        cached or count_at(usage, "prompt_cache_hit_tokens"),
+        count_at(usage, "prompt_tokens_details.cache_write_tokens"),
+        count_at(usage, "completion_tokens_details.reasoning_tokens"),
     )
     return counted if counted.total_tokens else None
 
@@ -252,12 +236,8 @@ class CallParts:
 
     def is_whole_before(self, piece: str) -> bool:
         """Return whether the piece opens a second object, where it cannot go on with the first."""
-        return (
-            bool(self.pieces)
-            and self.pieces[-1].rstrip().endswith("}")
-            and piece.lstrip().startswith("{")
-            and (not self.call("").problem)
-        )
+        has_closed = bool(self.pieces) and self.pieces[-1].rstrip().endswith("}")
+        return has_closed and piece.lstrip().startswith("{") and not self.call("").problem
 
 
 class CallDeltas:
@@ -276,9 +256,7 @@ class CallDeltas:
             piece = "" if piece is None else json.dumps(piece)
         slot = None if is_whole else delta.get("index") or 0
         parts = None if is_whole else self._continued(delta.get("index"), call_id, name)
-        if parts and name and parts.is_whole_before(piece):
-            parts = None
-        if parts is None:
+        if parts is None or (name and parts.is_whole_before(piece)):
             self.calls.append(parts := CallParts(type=kind, slot=slot))
         self._by_index[delta.get("index")] = parts
         parts.id, parts.name = parts.id or call_id, parts.name or name

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from turnstate.protocols.learnt import Addition
-from turnstate.protocols.values import JSON, clean_text, json_or_text
+from turnstate.protocols.values import JSON, clean_text, from_path, json_or_text
 
 STATUSES = (400, 413, 422)
 
@@ -189,9 +189,8 @@ class SharedLimit(NamedTuple):
 def shared_limit_in(message: str, cap: int) -> SharedLimit | None:
     for found in filter(None, (words.search(message) for words in _SHARED_LIMITS)):
         named = {name: _number(text) for name, text in found.groupdict().items()}
-        return SharedLimit(
-            named["limit"], named.get("prompt") or max(named.get("both", 0) - cap, 0)
-        )
+        prompt = named.get("prompt") or max(named.get("both", 0) - cap, 0)
+        return SharedLimit(named["limit"], prompt)
     return None
 
 
@@ -285,29 +284,12 @@ def _word(value: JSON) -> str | None:
 
 
 def _delay_in(text: str) -> float | None:
-    found = (match.groups() for match in _DELAY.finditer(text[: _MESSAGE_LIMIT * 10]))
-    return max(
-        (
-            float(hours or 0) * 3600
-            + float(minutes or 0) * 60
-            + float(rest or 0) / (1000 if unit == "ms" else 1)
-            for hours, minutes, rest, unit in found
-            if hours or minutes or rest
-        ),
-        default=None,
-    )
-
-
-def _with_cause(fault: Fault, raw: JSON) -> Fault:
-    """Add what the provider behind OpenRouter said to the fault."""
-    cause = _read_fault(json_or_text(raw) if isinstance(raw, str) else raw, None)
-    return replace(
-        fault,
-        message=f"{fault.message}: {cause.message}"[:_MESSAGE_LIMIT],
-        type=cause.type or fault.type,
-        code=cause.code or fault.code,
-        retry_after=fault.retry_after or cause.retry_after,
-    )
+    delays = []
+    for hours, minutes, rest, unit in _DELAY.findall(text[: _MESSAGE_LIMIT * 10]):
+        if hours or minutes or rest:
+            seconds = float(rest or 0) / (1000 if unit == "ms" else 1)
+            delays.append(float(hours or 0) * 3600 + float(minutes or 0) * 60 + seconds)
+    return max(delays, default=None)
 
 
 def _error_in(body: JSON) -> JSON:
@@ -318,17 +300,23 @@ def _error_in(body: JSON) -> JSON:
 
 def read_fault(body: JSON, status: int | None = None) -> Fault:
     """Read an error body or frame, nested or flat, whatever its fields' types."""
-    fault, error = _read_fault(body, status), _error_in(body)
-    metadata = error.get("metadata") if isinstance(error, dict) else None
-    raw = metadata.get("raw") if isinstance(metadata, dict) else None
-    return _with_cause(fault, raw) if raw else fault
+    fault = _read_fault(body, status)
+    # OpenRouter passes on what the provider behind it has said.
+    if not (raw := from_path(_error_in(body), "metadata.raw")):
+        return fault
+    cause = _read_fault(json_or_text(raw) if isinstance(raw, str) else raw, None)
+    return replace(
+        fault,
+        message=f"{fault.message}: {cause.message}"[:_MESSAGE_LIMIT],
+        type=cause.type or fault.type,
+        code=cause.code or fault.code,
+        retry_after=fault.retry_after or cause.retry_after,
+    )
 
 
 def _read_fault(body: JSON, status: int | None) -> Fault:
     if not isinstance(body := _error_in(body), dict):
         return Fault(clean_text(str(body or "no details given")[:_MESSAGE_LIMIT]), status)
-    details = body.get("details")
-    code = details.get("error_code") if isinstance(details, dict) else None
     for named in (body.get("code"), body.get("status_code"), body.get("status")):
         if status is None and re.fullmatch(r"[45]\d\d", str(named)):
             status = int(named or 0)
@@ -339,6 +327,6 @@ def _read_fault(body: JSON, status: int | None) -> Fault:
         clean_text(message[:_MESSAGE_LIMIT]),
         status,
         type=None if body.get("type") == "error" else _word(body.get("type")),
-        code=_word(code) or _word(body.get("code")),
-        retry_after=_delay_in(f"{message[:_MESSAGE_LIMIT]} {json.dumps(details)}"),
+        code=_word(from_path(body, "details.error_code")) or _word(body.get("code")),
+        retry_after=_delay_in(f"{message[:_MESSAGE_LIMIT]} {json.dumps(body.get('details'))}"),
     )

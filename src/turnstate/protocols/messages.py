@@ -16,7 +16,7 @@ from turnstate.protocols.values import (
     Malformed,
     Object,
     clean_text,
-    count_in,
+    count_at,
     object_in,
     objects_in,
     present,
@@ -73,19 +73,14 @@ class Messages(Protocol):
         return {"model": request.model, **optional, "messages": [], "stream": True}
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
-        blocks = [
-            {
-                "type": "tool_result",
-                "tool_use_id": result.call.id,
-                "content": list(map(_content_block, result.parts)) if result.media else result.text,
-            }
-            | present(is_error=result.is_error)
-            | result.call.echo
-            for result in results
-        ]
+        blocks = []
+        for result in results:
+            content = list(map(_content_block, result.parts)) if result.media else result.text
+            block = {"type": "tool_result", "tool_use_id": result.call.id, "content": content}
+            blocks.append(block | present(is_error=result.is_error) | result.call.echo)
         return [{"role": "user", "content": blocks}]
 
-    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
+    def reader(self, id_prefix: str) -> Reader:
         return MessagesReader(id_prefix)
 
     def model_turn(self, text: str) -> list[Object]:
@@ -102,7 +97,7 @@ class Messages(Protocol):
         return {"content": list(map(_content_block, parts))}
 
     def unanswered_calls(self, history: Sequence[Object]) -> list[str]:
-        blocks = [b for m in history if isinstance(m["content"], list) for b in m["content"]]
+        blocks = _blocks_in(history)
         answered = {block.get("tool_use_id") for block in blocks}
         return [b["id"] for b in blocks if b["type"] == "tool_use" and b["id"] not in answered]
 
@@ -116,19 +111,20 @@ class Messages(Protocol):
         """Leave out server calls that never ran: the API accepts no user text after one."""
         if not has_prompt:
             return list(history)
-        listed = [message for message in history if isinstance(message["content"], list)]
-        answered = {block.get("tool_use_id") for message in listed for block in message["content"]}
+        blocks = _blocks_in(history)
+        ran = {block.get("tool_use_id") for block in blocks}
+        never_ran = [b for b in blocks if b.get("type") in SERVER_CALLS and b.get("id") not in ran]
         kept = []
         for message in history:
             if isinstance(content := message["content"], list):
-                content = [
-                    block
-                    for block in content
-                    if block.get("type") not in SERVER_CALLS or block.get("id") in answered
-                ]
+                content = [block for block in content if block not in never_ran]
             if content:
                 kept.append({**message, "content": content})
         return kept
+
+
+def _blocks_in(history: Sequence[Object]) -> list[Object]:
+    return [block for x in history if isinstance(x["content"], list) for block in x["content"]]
 
 
 def _content_block(part: str | Media) -> Object:
@@ -220,10 +216,9 @@ class MessagesReader(Reader):
         self._usage |= {key: value for key, value in object_in(usage).items() if value is not None}
 
     def _stop(self) -> None:
-        if reason := text_in(self._message.get("stop_reason")):
-            self.trigger = f"wire.{reason}"
-        else:
+        if not (reason := text_in(self._message.get("stop_reason"))):
             raise Malformed("the message ended without a stop reason")
+        self.trigger = f"wire.{reason}"
 
     def _open(self, fields: Object, index: JSON) -> None:
         self._blocks.append(block := _Block(dict(fields), index))
@@ -246,10 +241,8 @@ class MessagesReader(Reader):
             if block.fields.get("type") == "tool_use":
                 self.asides.append(Aside(piece, id(block)))
         elif kind == "citations_delta":
-            block.fields["citations"] = [
-                *objects_in(block.fields.get("citations")),
-                delta["citation"],
-            ]
+            earlier = objects_in(block.fields.get("citations"))
+            block.fields["citations"] = [*earlier, delta["citation"]]
         elif kind in ("signature_delta", "compaction_delta"):
             block.fields |= without(delta, "type")
 
@@ -319,19 +312,15 @@ def _usage(usage: Object) -> Usage | None:
     extra = [part for part in objects_in(usage.get("iterations")) if part["type"] == "compaction"]
     total = Usage()
     for part in [usage, *extra]:
-        read = count_in(part.get("cache_read_input_tokens"))
-        written = count_in(part.get("cache_creation_input_tokens"))
+        read = count_at(part, "cache_read_input_tokens")
+        written = count_at(part, "cache_creation_input_tokens")
         total += Usage(
-            count_in(part.get("input_tokens")) + read + written,
-            count_in(part.get("output_tokens")),
+            count_at(part, "input_tokens") + read + written,
+            count_at(part, "output_tokens"),
             read,
             written,
-            count_in(object_in(part.get("output_tokens_details")).get("thinking_tokens")),
-            cache_write_1h_tokens=count_in(
-                object_in(part.get("cache_creation")).get("ephemeral_1h_input_tokens")
-            ),
-            web_searches=count_in(
-                object_in(part.get("server_tool_use")).get("web_search_requests")
-            ),
+            count_at(part, "output_tokens_details.thinking_tokens"),
+            cache_write_1h_tokens=count_at(part, "cache_creation.ephemeral_1h_input_tokens"),
+            web_searches=count_at(part, "server_tool_use.web_search_requests"),
         )
     return total if total.total_tokens else None

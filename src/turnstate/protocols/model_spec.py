@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
-from turnstate.protocols import ALIASES, PROTOCOLS, server_tools
+from turnstate.protocols import ALIASES, PROTOCOLS
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.learnt import TuningCache
 from turnstate.protocols.server_state import WAYS, ServerState
@@ -16,7 +16,9 @@ from turnstate.protocols.values import JSON, Object, from_path, present
 
 CacheMark = Literal["request", "block", None]
 
-_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls", "mcp_servers", "prompt")
+# Request fields that bring tools which the request does not list.
+_HIDDEN_TOOLS = ("mcp_servers", "prompt")
+_ABOUT_TOOLS = ("tools", "tool_choice", "parallel_tool_calls", *_HIDDEN_TOOLS)
 _ABOUT_STORING = ("store", "background", "background_options")
 _SDK_KEYWORDS = {"extra_headers": "headers=", "extra_body": "params itself"}
 
@@ -43,11 +45,15 @@ class ModelSpec:
 
     @cached_property
     def server_tool_types(self) -> list[str]:
-        return server_tools.declared_types(self.params)
+        """The types of the tools in `params` that are not plain functions."""
+        types = [str(tool.get("type") or "function") for tool in self.params.get("tools", ())]
+        hidden = [name for name in _HIDDEN_TOOLS if self.params.get(name)]
+        return [name for name in types if name not in ("function", "custom")] + hidden
 
     @cached_property
     def server_tool_names(self) -> set[str]:
-        return server_tools.declared_names(self.params)
+        """The names under which the model can call the tools in `params`."""
+        return {str(x.get("function", x).get("name")) for x in self.params.get("tools", ())}
 
     @cached_property
     def cap_is_in_params(self) -> bool:

@@ -30,7 +30,7 @@ from turnstate.protocols.snapshots import Snapshot, superseded
 from turnstate.protocols.values import (
     JSON,
     Object,
-    count_in,
+    count_at,
     object_in,
     objects_in,
     present,
@@ -67,13 +67,9 @@ class Ollama(Protocol):
 
     def results(self, results: Sequence[ToolResult]) -> list[JSON]:
         return [
-            {
-                "role": "tool",
-                "tool_name": result.call.name,
-                "tool_call_id": result.call.id,
-                **self.user_content(result.parts),
-            }
-            for result in results
+            {"role": "tool", "tool_name": x.call.name, "tool_call_id": x.call.id}
+            | self.user_content(x.parts)
+            for x in results
         ]
 
     def turn_with_calls(self, turn: Sequence[Object], calls: Sequence[WireCall]) -> list[JSON]:
@@ -91,7 +87,7 @@ class Ollama(Protocol):
         ]
         return {"content": "\n\n".join(texts)} | present(images=images)
 
-    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
+    def reader(self, id_prefix: str) -> Reader:
         return OllamaReader(id_prefix)
 
 
@@ -149,24 +145,19 @@ class OllamaReader(Reader):
                 calls.append(call := replace(seen.call, id=self._call_id(seen.call.id, calls)))
                 function = entry["function"] | {"arguments": call.arguments or {}}
                 for_history.append(entry | {"id": call.id, "function": function})
-        usage = Usage(
-            count_in(self._last_line.get("prompt_eval_count")),
-            count_in(self._last_line.get("eval_count")),
-        )
-        has_content = text.strip() or calls
+        last = self._last_line
+        usage = Usage(count_at(last, "prompt_eval_count"), count_at(last, "eval_count"))
         return Reply(
-            stop_reason=self._last_line.get("done_reason"),
-            text=text,
-            answer=text,
-            last_text=text,
+            stop_reason=last.get("done_reason"),
             calls=calls,
             items=[message | present(tool_calls=self._entries)],
-            history=[message | present(tool_calls=for_history)] if has_content else [],
+            history=[message | present(tool_calls=for_history)] if text.strip() or calls else [],
             usage=usage if usage.total_tokens else None,
-        )
+        ).saying(text)
 
 
 def as_native(protocol: str, body: Object) -> Object:
+    """Return a request of another protocol as Ollama itself would put it to /api/chat."""
     system = body.get("instructions") or body.get("system")
     messages = [{"role": "system", "content": system}] if system else []
     messages += _MESSAGES[protocol](body)

@@ -89,25 +89,14 @@ def function_call(
         if value is None:
             text, value, undone = "{}", {}, ["the arguments were null, for none"]
         elif isinstance(value, str) and value.lstrip().startswith("{"):
-            text, value, undone = (
-                value,
-                parse_exactly(value),
-                ["the arguments were JSON inside a text"],
-            )
+            text, value = value, parse_exactly(value)
+            undone = ["the arguments were JSON inside a text"]
     except ValueError as error:
         value, problem = None, f"they are not valid JSON ({error})"
     if not problem and not isinstance(value, dict):
         value, problem = None, "they are not a JSON object"
-    return WireCall(
-        clean_text(call_id),
-        clean_text(name),
-        clean_text(text),
-        value,
-        problem,
-        type,
-        echo or {},
-        undone,
-    )
+    call_id, name, text = map(clean_text, (call_id, name, text))
+    return WireCall(call_id, name, text, value, problem, type, echo or {}, undone)
 
 
 @dataclass(frozen=True, slots=True)

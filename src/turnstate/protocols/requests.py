@@ -247,10 +247,9 @@ class Tuner:
             smaller = min(self.cap // 2, shared.tokens // 2, shared.tokens - shared.prompt)
             lasting = shared.tokens // 2
         else:
-            named = (
-                x for x in faults.largest_caps_in(error.message) if _SMALLEST_CAP <= x < self.cap
-            )
-            smaller = max(named, default=self.cap // 2)
+            named = faults.largest_caps_in(error.message)
+            usable = (x for x in named if _SMALLEST_CAP <= x < self.cap)
+            smaller = max(usable, default=self.cap // 2)
             lasting = 0 if error.is_context_overflow else smaller
         if smaller < _SMALLEST_CAP:
             return None

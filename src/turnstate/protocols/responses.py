@@ -8,13 +8,13 @@ from turnstate.protocols.base import Aside, Protocol, Reader, Request, ToolResul
 from turnstate.protocols.faults import read_fault
 from turnstate.protocols.media import OPENAI_IMAGES, Media, Parts
 from turnstate.protocols.reply import Reply, Usage, WireCall, function_call
-from turnstate.protocols.schema_dialects import openai_schema
+from turnstate.protocols.schema_dialects import openai_function, openai_schema
 from turnstate.protocols.snapshots import Snapshot, superseded
 from turnstate.protocols.values import (
     JSON,
     Object,
     clean_text,
-    count_in,
+    count_at,
     object_in,
     objects_in,
     present,
@@ -79,22 +79,12 @@ class Responses(Protocol):
     stores_responses = True
 
     def declare(self, tools: Sequence[ToolSchema], wants_strict: bool) -> list[Object]:
-        return [
-            {"type": "function", "name": tool.name, "description": tool.description}
-            | _NOT_STRICT
-            | openai_schema(
-                "parameters", tool.parameters, wants_strict=wants_strict and not tool.is_raw
-            )
-            for tool in tools
-        ]
+        functions = (openai_function(tool, wants_strict, **_NOT_STRICT) for tool in tools)
+        return [{"type": "function"} | function for function in functions]
 
     def output_format(self, schema: Object) -> Object:
-        wanted = (
-            {"type": "json_schema", "name": "answer"}
-            | _NOT_STRICT
-            | openai_schema("schema", schema, wants_strict=True)
-        )
-        return {"text": {"format": wanted}}
+        wanted = _NOT_STRICT | openai_schema("schema", schema, wants_strict=True)
+        return {"text": {"format": {"type": "json_schema", "name": "answer"} | wanted}}
 
     def body(self, request: Request) -> Object:
         optional = present(instructions=request.instructions, tools=request.tools)
@@ -152,8 +142,8 @@ class Responses(Protocol):
     def needs_confirmation(self, call: WireCall) -> bool:
         return call.type == "computer_call" and "pending_safety_checks" in (call.arguments or ())
 
-    def reader(self, id_prefix: str, earlier: Reply | None = None) -> Reader:
-        return ResponsesReader(id_prefix, earlier)
+    def reader(self, id_prefix: str) -> Reader:
+        return ResponsesReader(id_prefix)
 
 
 def stored_at(response_id: str, after_event: int | None = None) -> str:
@@ -200,9 +190,7 @@ def _shell(result: ToolResult) -> Object:
         for entry in entries
     ]
     limit = (result.call.arguments or {}).get("max_output_length")
-    return {"call_id": result.call.id, "output": output} | (
-        {"max_output_length": limit} if limit else {}
-    )
+    return {"call_id": result.call.id, "output": output} | present(max_output_length=limit)
 
 
 def _is_shell_entry(entry: JSON) -> bool:
@@ -248,7 +236,8 @@ _ANSWERS: dict[str, tuple[str, Callable[[ToolResult], Object]]] = {
 
 
 class ResponsesReader(Reader):
-    def __init__(self, id_prefix: str, earlier: Reply | None) -> None:
+    def __init__(self, id_prefix: str, earlier: Reply | None = None) -> None:
+        """For a stream that is resumed, `earlier` is the part that has been read."""
         super().__init__(id_prefix)
         self._closed_items: list[Object] = []
         self._final: Object = {}
@@ -325,9 +314,8 @@ class ResponsesReader(Reader):
         if self._status in ("queued", "in_progress"):
             reply.transport = "unfinished"
         elif self._status == "failed":
-            reply.error = (
-                read_fault(self._final["error"]) if self._final.get("error") else self.error
-            )
+            error = self._final.get("error")
+            reply.error = read_fault(error) if error else self.error
         answered = {
             item.get("call_id") or item.get("approval_request_id")
             for item in items
@@ -399,16 +387,15 @@ class ResponsesReader(Reader):
         arguments = arguments_of(item)
         by_program = object_in(item.get("caller")).get("type") == "program"
         echo = {"caller": item["caller"]} if by_program else None
-        if kind == "function_call":
-            name = text_in(item.get("name"))
-            # A function of the same name in some namespace is not the one that we declared.
-            is_ours = item.get("namespace") in (None, "", "functions", name)
-            return function_call(
-                call_id, name, arguments, type="function" if is_ours else "namespace", echo=echo
-            )
+        name = text_in(item.get("name"))
         if kind == "computer_call":
             arguments |= present(pending_safety_checks=item.get("pending_safety_checks"))
-        name = text_in(item.get("name")) or kind.removesuffix("_call")
+        if kind == "function_call":
+            # A function of the same name in some namespace is not the one that we declared.
+            is_ours = item.get("namespace") in (None, "", "functions", name)
+            kind = "function" if is_ours else "namespace"
+        else:
+            name = name or kind.removesuffix("_call")
         return function_call(call_id, name, arguments, type=kind, echo=echo)
 
 
@@ -452,12 +439,11 @@ def _read_message(item: Object, reply: Reply) -> None:
 
 
 def _usage(usage: Object) -> Usage | None:
-    inputs = object_in(usage.get("input_tokens_details"))
     counted = Usage(
-        count_in(usage.get("input_tokens")),
-        count_in(usage.get("output_tokens")),
-        count_in(inputs.get("cached_tokens")),
-        count_in(inputs.get("cache_write_tokens")),
-        count_in(object_in(usage.get("output_tokens_details")).get("reasoning_tokens")),
+        count_at(usage, "input_tokens"),
+        count_at(usage, "output_tokens"),
+        count_at(usage, "input_tokens_details.cached_tokens"),
+        count_at(usage, "input_tokens_details.cache_write_tokens"),
+        count_at(usage, "output_tokens_details.reasoning_tokens"),
     )
     return counted if counted.total_tokens else None

@@ -9,6 +9,7 @@ import warnings
 from contextlib import suppress
 from functools import reduce
 
+from turnstate.protocols.base import ToolSchema
 from turnstate.protocols.schemas import (
     STRUCTURE,
     admits,
@@ -47,11 +48,9 @@ def _with_plain_root(schema: Object) -> Object:
     root = reduce(merged, parts, root)
     if not (rules := {key: root[key] for key in _NOT_AT_THE_ROOT if key in root}):
         return root
-    members = (
-        list(map(_with_plain_root, alternatives(root, schema)))
-        if rules.keys() & {"anyOf", "oneOf"}
-        else [root]
-    )
+    members = [root]
+    if rules.keys() & {"anyOf", "oneOf"}:
+        members = list(map(_with_plain_root, alternatives(root, schema)))
     offered: dict[str, list[JSON]] = {}
     for name, part in (pair for member in members for pair in member.get("properties", {}).items()):
         if part not in offered.setdefault(name, []):
@@ -63,10 +62,15 @@ def _with_plain_root(schema: Object) -> Object:
     return in_words(plain, rules)
 
 
-def _common(node: Object) -> Object:
-    node, spelled_out = dict(node), {}
+def _with_any_of(node: Object) -> Object:
+    """Return a copy that says `anyOf` for `oneOf`, which vendors do not take."""
     if "oneOf" in node and "anyOf" not in node:
-        node["anyOf"] = node.pop("oneOf")
+        return without(node, "oneOf") | {"anyOf": node["oneOf"]}
+    return dict(node)
+
+
+def _common(node: Object) -> Object:
+    node = _with_any_of(node)
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if "properties" in node:
@@ -77,8 +81,8 @@ def _common(node: Object) -> Object:
     if "array" in node.get("type", ()) and not isinstance(node.get("items"), dict):
         node["items"] = {}
     if "pattern" in node and not _is_python_pattern(node["pattern"]):
-        spelled_out["pattern"] = node.pop("pattern")
-    return map_children(in_words(node, spelled_out), _common)
+        node = in_words(without(node, "pattern"), {"pattern": node["pattern"]})
+    return map_children(node, _common)
 
 
 def _is_python_pattern(pattern: str) -> bool:
@@ -118,9 +122,7 @@ class _Inexpressible(Exception):
 
 
 def _strict(node: Object, keywords: set[str], require_all: bool) -> Object:
-    node = dict(node)
-    if "oneOf" in node and "anyOf" not in node:
-        node["anyOf"] = node.pop("oneOf")
+    node = _with_any_of(node)
     if not node.keys() & {"type", "anyOf", "enum", "const", "$ref"}:
         raise _Inexpressible
     if node.get("type") == "array" and "items" not in node:
@@ -145,9 +147,8 @@ def _strict(node: Object, keywords: set[str], require_all: bool) -> Object:
     spelled_out = {key: node.pop(key) for key in list(node) if not _fits(key, node[key], keywords)}
     if spelled_out.keys() & STRUCTURE:
         raise _Inexpressible
-    return map_children(
-        in_words(node, spelled_out), lambda child: _strict(child, keywords, require_all)
-    )
+    node = in_words(node, spelled_out)
+    return map_children(node, lambda child: _strict(child, keywords, require_all))
 
 
 def _fits(keyword: str, value: JSON, keywords: set[str]) -> bool:
@@ -161,6 +162,13 @@ def strict_for_anthropic(schema: Object) -> Object | None:
     with suppress(_Inexpressible):
         return _strict(schema, _SHARED_KEYWORDS, require_all=False)
     return None
+
+
+def openai_function(tool: ToolSchema, wants_strict: bool, **defaults: JSON) -> Object:
+    """Declare a function, as both of OpenAI's protocols do."""
+    is_strict = wants_strict and not tool.is_raw
+    parameters = openai_schema("parameters", tool.parameters, wants_strict=is_strict)
+    return {"name": tool.name, "description": tool.description} | defaults | parameters
 
 
 def openai_schema(field: str, schema: Object, *, wants_strict: bool) -> Object:

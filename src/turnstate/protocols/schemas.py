@@ -1,11 +1,10 @@
 """Walk a JSON Schema, follow its references, and bring it into one plain form."""
 
-import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from turnstate.protocols.values import JSON, Object, without
+from turnstate.protocols.values import JSON, Object, from_keys, json_text, without
 
 _ONE_SCHEMA = (
     "items", "additionalProperties", "propertyNames", "not", "contains", "if", "then", "else",
@@ -52,8 +51,7 @@ def in_words(node: Object, keywords: Object) -> Object:
     """Return the node with `keywords` in its description, where a model still reads them."""
     if not keywords:
         return node
-    words = json.dumps(keywords, ensure_ascii=False)
-    return node | {"description": f"{node.get('description', '')} {words}".strip()}
+    return node | {"description": f"{node.get('description', '')} {json_text(keywords)}".strip()}
 
 
 def union_paths(node: JSON, root: Object, depth: int = 0) -> Iterator[list[Object]]:
@@ -66,18 +64,11 @@ def union_paths(node: JSON, root: Object, depth: int = 0) -> Iterator[list[Objec
         return
     members = node.get("anyOf") or node.get("oneOf") or []
     if isinstance(reference := node.get("$ref"), str):
-        members = [_referenced(reference, root)]
+        members = [from_keys(root, reference.split("/")[1:])]
     if not members:
         yield [node]
     for member in members:
         yield from ([node, *path] for path in union_paths(member, root, depth + 1))
-
-
-def _referenced(reference: str, root: Object) -> JSON:
-    target: JSON = root
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
 
 
 def alternatives(node: JSON, root: Object) -> list[Object]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.values import JSON, Object, json_or_text
+from turnstate.protocols.values import JSON, Object, json_or_text, without
 
 SERVER_CALLS = {"server_tool_use", "mcp_tool_use"}
 """The blocks in which Messages calls them."""
@@ -16,8 +16,6 @@ _HARMLESS = re.compile(
     r"|image_generation|video_read|video_metadata|compaction|function|custom|namespace|computer"
     r"|browser_toolset|local_shell|apply_patch|memory|(bash|text_editor)_\d+)(_|$)"
 )
-# Request fields that bring tools which the request does not list.
-_HIDDEN_TOOLS = ("mcp_servers", "prompt")
 
 
 _FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
@@ -25,18 +23,6 @@ _FRAME = ("type", "id", "call_id", "status", "execution", "created_by")
 
 def may_have_effects(tool_name: str) -> bool:
     return not _HARMLESS.match(tool_name)
-
-
-def declared_types(params: Mapping[str, JSON]) -> list[str]:
-    """Return the types of the tools in `params` that are not plain functions."""
-    types = [str(tool.get("type") or "function") for tool in params.get("tools", ())]
-    hidden = [field for field in _HIDDEN_TOOLS if params.get(field)]
-    return [name for name in types if name not in ("function", "custom")] + hidden
-
-
-def declared_names(params: Mapping[str, JSON]) -> set[str]:
-    """Return the names under which the model can call the tools in `params`."""
-    return {str(tool.get("function", tool).get("name")) for tool in params.get("tools", ())}
 
 
 def writing_tools(params: Mapping[str, JSON]) -> list[list[str]]:
@@ -113,9 +99,8 @@ def _in_items(items: list[Object], client_ids: set[str]) -> Iterator[ServerActio
     outputs = {str(x.get("call_id")): x for x in items if str(x.get("type")).endswith("_output")}
     for item in items:
         kind, call_id = str(item.get("type")), item.get("call_id")
-        if not (kind.endswith("_call") or kind == "program") or str(call_id) in client_ids:
-            continue
-        if kind == "function_call":
+        is_call = kind.endswith("_call") or kind == "program"
+        if not is_call or kind == "function_call" or str(call_id) in client_ids:
             continue
         needs_output = kind in ("shell_call", "program")
         ending = outputs.get(str(call_id), {} if needs_output else item) if call_id else item
@@ -126,7 +111,7 @@ def _in_items(items: list[Object], client_ids: set[str]) -> Iterator[ServerActio
         if kind == "mcp_call":
             arguments = json_or_text(arguments) if isinstance(arguments, str) else arguments
         else:
-            result = {key: value for key, value in ending.items() if key not in _FRAME}
+            result = without(ending, *_FRAME)
         yield ServerAction(
             str(item.get("id") or call_id),
             str(item.get("name") or kind.removesuffix("_call")),

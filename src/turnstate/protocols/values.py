@@ -3,7 +3,7 @@
 import json
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pydantic_core import to_json
@@ -51,7 +51,11 @@ def objects_in(value: JSON) -> list[Object]:
     raise Malformed("expected a list of objects")
 
 
-def count_in(value: JSON) -> int:
+def count_at(usage: Object, path: str) -> int:
+    """Return the count at a dotted path, or 0 if the server gave none."""
+    value: JSON = usage
+    for key in path.split("."):
+        value = object_in(value).get(key)
     if value is None:
         return 0
     if type(value) in (int, float) and 0 <= value < 2**53:
@@ -87,9 +91,9 @@ def fields_in(key: str, value: JSON) -> Iterator[tuple[str, JSON]]:
 
 def clean_text(text: str, errors: str = "replace") -> str:
     """Join surrogate halves that arrived apart, and replace lone ones, which UTF-8 cannot hold."""
-    return (
-        text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", errors)
-    )
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", errors)
 
 
 def wellformed(value: JSON) -> JSON:
@@ -97,8 +101,7 @@ def wellformed(value: JSON) -> JSON:
     try:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except ValueError:
-        text = clean_text(json.dumps(value, ensure_ascii=False))
-        return json.loads(text, parse_constant=str)
+        return json.loads(clean_text(json_text(value)), parse_constant=str)
     return value
 
 
@@ -141,6 +144,16 @@ def json_or_text(text: str) -> JSON:
         return text
 
 
+def json_text(value: JSON) -> str:
+    """Return JSON for a model or a person to read, in which no letter is an escape."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def text_or_json(value: JSON) -> str:
+    """Return a text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json_text(value)
+
+
 def without(original: Object, *fields: str) -> Object:
     return {key: value for key, value in original.items() if key not in fields}
 
@@ -177,7 +190,12 @@ def at_path(path: str, value: JSON) -> Object:
 
 
 def from_path(fields: JSON, path: str) -> JSON:
-    for key in path.split("."):
+    return from_keys(fields, path.split("."))
+
+
+def from_keys(fields: JSON, keys: Iterable[str]) -> JSON:
+    """Return what the keys lead to, each inside the last, or None where they lead nowhere."""
+    for key in keys:
         fields = fields.get(key) if isinstance(fields, dict) else None
     return fields
 

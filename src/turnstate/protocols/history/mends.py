@@ -4,7 +4,6 @@ The journal stores a mend by its name. To change what one does is to change the 
 runs, and so takes a new name.
 """
 
-import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from turnstate.protocols.faults import MendName
 from turnstate.protocols.history import shapes
 from turnstate.protocols.history.messages import messages_in
 from turnstate.protocols.history.normalising import CARRY_ON, HAVE_RESULTS, NOTHING
-from turnstate.protocols.values import JSON, Object, at_path, from_path, overlay, without
+from turnstate.protocols.values import JSON, Object, at_path, from_path, json_text, overlay, without
 
 Items = list[Object]
 
@@ -57,10 +56,8 @@ def _close_tool_loop(items: Items, protocol: Protocol) -> Items:
 
 
 def _drop_reasoning(items: Items, _: Protocol) -> Items:
-    def is_reasoning(item: Object) -> bool:
-        return item.get("type") == "reasoning" or "encrypted_content" in item
-
-    return [_without_reasoning(item) for item in items if not is_reasoning(item)]
+    others = (x for x in items if x.get("type") != "reasoning" and "encrypted_content" not in x)
+    return list(map(_without_reasoning, others))
 
 
 def _without_reasoning(item: Object) -> Object:
@@ -80,7 +77,7 @@ def _retell_server_work(items: Items, protocol: Protocol) -> Items:
     """Put the work of a server's tools as text, so that the model does not do it again."""
 
     def as_text(work: Object) -> str:
-        return f"[A tool of the server's: {_cut(json.dumps(work, ensure_ascii=False))}]"
+        return f"[A tool of the server's: {_cut(json_text(work))}]"
 
     def retold(part: Object) -> Object:
         if str(part.get("type")).endswith(("_tool_use", "_tool_result")):

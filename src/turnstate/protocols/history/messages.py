@@ -1,6 +1,5 @@
 """A conversation in neutral terms, and how it is read from any vendor's JSON."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -18,7 +17,7 @@ from turnstate.protocols.history.shapes import (
 )
 from turnstate.protocols.media import Media, image_type
 from turnstate.protocols.reply import function_call
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, json_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,16 +66,14 @@ def read_history(items: Sequence[Object]) -> list[Message]:
     asked: dict[str, MessageCall] = {}
     for message in (message for item in items for message in messages_in(item)):
         if message.role == "tool":
-            message = replace(
-                message, calls=[replace(asked.get(x.id, x), state=x.state) for x in message.calls]
-            )
+            calls = [replace(asked.get(x.id, x), state=x.state) for x in message.calls]
+            message = replace(message, calls=calls)
         asked |= {call.id: call for call in message.calls}
         if message.role == "assistant" and messages and messages[-1].role == "assistant":
             # Responses has an item for each part of a turn.
             first = messages.pop()
-            message = replace(
-                first, text=first.text + message.text, calls=first.calls + message.calls
-            )
+            text, calls = first.text + message.text, first.calls + message.calls
+            message = replace(first, text=text, calls=calls)
         messages.append(message)
     return messages
 
@@ -121,7 +118,7 @@ def result_message(result: RawResult, state: str | None, images: Sequence[Media]
     """Return the tool's message for a result whose call ended in `state`."""
     text, media = _text(result.content), [*_media(result.content), *images]
     if result.content and not (text or media):
-        text = json.dumps(result.content, ensure_ascii=False)
+        text = json_text(result.content)
     name = str(result.fields.get("tool_name") or "")
     return Message("tool", text, media, [MessageCall(str(result.call_id or ""), name, None, state)])
 

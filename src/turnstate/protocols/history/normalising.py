@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.history.shapes import IMAGES, changed, image_in, note_for
 from turnstate.protocols.media import image_type
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, from_path
 
 CHANNEL_MARK = "<|"
 CARRY_ON, HAVE_RESULTS, NOTHING = "Continue.", "I have the results.", "(Nothing.)"
@@ -23,6 +23,7 @@ class Normaliser:
 
     def __init__(self, protocol: Protocol, *, alternates: bool) -> None:
         self._protocol, self._alternates = protocol, alternates
+        self._refuses_blanks = protocol.name == "messages"
         self._items: list[JSON] = []
         self._read = 0
         self._uses: Counter[str] = Counter()
@@ -60,10 +61,8 @@ class Normaliser:
         """Return an item of any protocol with its ids, names and parts put right."""
         changes: Object = {}
         if (kind := item.get("type")) == "function_call":
-            changes = {
-                "call_id": self._new_id(item.get("call_id")),
-                "name": _legal(item.get("name")),
-            }
+            call_id = self._new_id(item.get("call_id"))
+            changes = {"call_id": call_id, "name": _legal(item.get("name"))}
         elif kind == "function_call_output":
             changes = {"call_id": self._known_id(item.get("call_id"))}
         elif "tool_call_id" in item:
@@ -73,9 +72,7 @@ class Normaliser:
         for name in ("content", "output"):
             if isinstance(parts := item.get(name), list) and (item.get("role") or changes):
                 changes[name] = self._parts(parts)
-        if self._protocol.name == "messages" and not _has_content(
-            changes.get("content", item.get("content"))
-        ):
+        if self._refuses_blanks and not _has_content(changes.get("content", item.get("content"))):
             changes["content"] = NOTHING
         return changed(item, changes)
 
@@ -87,8 +84,7 @@ class Normaliser:
 
     def _parts(self, parts: list[JSON]) -> list[JSON]:
         mended = [self._part(part) if isinstance(part, dict) else part for part in parts]
-        is_picky = self._protocol.name == "messages"
-        return [part for part in mended if not _is_blank(part)] if is_picky else mended
+        return [part for part in mended if not (self._refuses_blanks and _is_blank(part))]
 
     def _part(self, part: Object) -> Object:
         if (kind := part.get("type")) == "tool_use":
@@ -102,9 +98,8 @@ class Normaliser:
         if kind not in IMAGES or not (data := image_in(part)):
             return part
         if limit := self._protocol.image_limit.passed_by(data):
-            return note_for(
-                part, f"[Left out: an image that is over the server's limit of {limit}.]"
-            )
+            note = f"[Left out: an image that is over the server's limit of {limit}.]"
+            return note_for(part, note)
         return _with_type(part, real) if (real := image_type(data)) else part
 
     def _new_id(self, given: JSON, *, is_picky: bool = False) -> JSON:
@@ -124,9 +119,7 @@ def _legal(name: JSON) -> str:
 
 
 def _is_blank(part: JSON) -> bool:
-    return (
-        isinstance(part, dict) and part.get("type") == "text" and not _has_content(part.get("text"))
-    )
+    return from_path(part, "type") == "text" and not _has_content(part.get("text"))
 
 
 def _has_content(content: JSON) -> bool:

@@ -14,19 +14,12 @@ IMAGES = ("image", "image_url", "input_image")
 PDFS = ("document", "file", "input_file")
 REASONING_PARTS = ("thinking", "redacted_thinking")
 REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_details", "thinking")
-_OWN_PARTS = {
-    "messages": {
-        "tool_use",
-        "tool_result",
-        "image",
-        "document",
-        "server_tool_use",
-        "redacted_thinking",
-    },
-    "responses": {"input_text", "output_text", "input_image", "input_file"},
-    "chat": {"image_url", "input_audio"},
+_PROTOCOL_OF_PART = {
+    **dict.fromkeys(["tool_use", "tool_result", "server_tool_use"], "messages"),
+    **dict.fromkeys(["image", "document", "redacted_thinking"], "messages"),
+    **dict.fromkeys(["input_text", "output_text", "input_image", "input_file"], "responses"),
+    **dict.fromkeys(["image_url", "input_audio"], "chat"),
 }
-_PROTOCOL_OF_PART = {kind: name for name, kinds in _OWN_PARTS.items() for kind in kinds}
 
 
 class RawCall(NamedTuple):
@@ -39,9 +32,8 @@ class RawCall(NamedTuple):
 
     @property
     def arguments(self) -> JSON:
-        return next(
-            (self.body[x] for x in ("arguments", "input", "action") if x in self.body), None
-        )
+        names = ("arguments", "input", "action")
+        return next((self.body[name] for name in names if name in self.body), None)
 
 
 class RawResult(NamedTuple):

@@ -1,7 +1,7 @@
 """Put a turn into the words of a model that did not write it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 from turnstate.protocols.base import Protocol, ToolResult
@@ -80,8 +80,8 @@ def translated(history: Sequence[Object], protocol: Protocol) -> Iterator[JSON]:
                 # Ollama's results may lack ids, and then follow the order of their calls.
                 pair = next((x for x in unanswered if x[0] == told.calls[0].id), unanswered[0])
                 unanswered.remove(pair)
-                result = ToolResult(pair[1], told.text, told.calls[0].state == "failed")
-                results.append(replace(result, media=told.media))
+                has_failed = told.calls[0].state == "failed"
+                results.append(ToolResult(pair[1], told.text, has_failed, media=told.media))
             yield from protocol.results(results) if results else ()
         else:
             for said in messages:

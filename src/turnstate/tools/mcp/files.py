@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from turnstate.errors import UsageError, needs_extra
+from turnstate.protocols.values import from_keys
 from turnstate.support.logs import warn
 
 MAX_FILE_BYTES = 256 * 1024
@@ -36,9 +37,8 @@ class ServerFile:
         if workspace and not Path(workspace).is_dir():
             raise UsageError(f"The workspace {workspace} is not a folder.")
         self._project = Path(workspace).resolve() if workspace else _project_of(path)
-        self.workspace = self._project or (
-            Path.cwd() if _is_the_users(path) else path.absolute().parent
-        )
+        nearest = Path.cwd() if _is_the_users(path) else path.absolute().parent
+        self.workspace = self._project or nearest
         self._misread: dict[str, int] = {}
         self.document = _servers_part(self._parsed(), self.workspace)
         entries = self.document.get("mcpServers", self.document.get("servers"))
@@ -113,9 +113,7 @@ def _project_of(path: Path) -> Path | None:
 
 
 def _part(data: Any, *keys: str) -> dict[str, Any]:
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data if isinstance(data, dict) else {}
+    return found if isinstance(found := from_keys(data, keys), dict) else {}
 
 
 def _servers_part(parsed: Any, workspace: Path) -> dict[str, Any]:
@@ -138,9 +136,8 @@ def read_env_file(path: Path) -> dict[str, str]:
         from dotenv.parser import parse_stream
     variables = {}
     # `dotenv_values` would pass over a line that it cannot read.
-    for key, value, (written, line), is_malformed in parse_stream(
-        io.StringIO(_text_of(path), None)
-    ):
+    bindings = parse_stream(io.StringIO(_text_of(path), None))
+    for key, value, (written, line), is_malformed in bindings:
         line += written[: -len(written.lstrip())].count("\n")
         if is_malformed:
             raise UsageError(f"{path}: line {line} is not NAME=VALUE.")
@@ -174,9 +171,7 @@ def _has_single_backslashes(literal: str) -> bool:
     if not _FOLDER_OR_ESCAPE.search(text):
         return False
     # Lines of prose and PEM keys have spaces, and none of the signs of a path.
-    return " " not in text or bool(
-        _START_OF_A_PATH.search(text) or re.search(rf":{_DOUBLED}", text)
-    )
+    return " " not in text or f":{_DOUBLED}" in text or bool(_START_OF_A_PATH.search(text))
 
 
 def _misread_strings(text: str) -> Iterator[tuple[str, int]]:
