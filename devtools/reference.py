@@ -145,7 +145,7 @@ def _class(node: ast.ClassDef) -> Iterator[str]:
     makers = [x for x in node.body if isinstance(x, Function) and x.name == "__init__"]
     if makers and node.name not in ("Outcome", "Conversation"):
         yield _code(_signature(makers[-1], node.name))
-    elif bases := [ast.unparse(x) for x in node.bases if isinstance(x, ast.Name)]:
+    elif bases := [x.id for x in node.bases if isinstance(x, ast.Name) and x.id != "Record"]:
         yield _code(f"class {node.name}({', '.join(bases)})")
     yield _docstring(node)
     if node.name == "Agent":

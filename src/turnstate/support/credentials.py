@@ -87,18 +87,11 @@ class Secrets:
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    spellings = {
-        spelling
-        for secret in secrets
-        for escaped in [json.dumps(secret)[1:-1]]
-        for spelling in (
-            secret,
-            quote(secret),
-            quote(secret, ""),
-            escaped,
-            escaped.replace("/", r"\/"),
-        )
-    }
+    spellings = set[str]()
+    for secret in secrets:
+        in_json = json.dumps(secret)[1:-1]
+        spellings |= {secret, quote(secret), quote(secret, "")}
+        spellings |= {in_json, in_json.replace("/", r"\/")}
     return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
 
 

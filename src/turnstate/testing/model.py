@@ -118,9 +118,9 @@ class ScriptedModel:
         self.wire = WIRES[self.protocol]
         servers = SERVERS[self.protocol]
         if objects_like not in (None, *servers):
-            known = ", ".join(servers)
+            known = f"Known: {', '.join(servers)}."
             raise UsageError(
-                f"objects_like={objects_like!r} is no server of this protocol. Known: {known}."
+                f"objects_like={objects_like!r} is no server of this protocol. {known}"
             )
         self._objects_like = servers.get(objects_like or "")
         self._lock = threading.Lock()
@@ -193,14 +193,12 @@ class ScriptedModel:
             if route != "/api/ps" or route in self.routes:
                 self.other_requests.append(f"{method} {path}")
             if route in self.routes:
-                return Answer(200, _JSON, [encode(self.routes[route])])
+                return _ok(self.routes[route])
             if route == "/v1/conversations":
-                return Answer(200, _JSON, [encode({"id": self._memory.open_conversation()})])
+                return _ok({"id": self._memory.open_conversation()})
             if found := re.fullmatch("/v1/conversations/([^/]+)(?:/items/?(.*))?", route):
                 with suppress(Forgotten):
-                    return Answer(
-                        200, _JSON, [encode(self._memory.answer(method, *found.groups()))]
-                    )
+                    return _ok(self._memory.answer(method, *found.groups()))
             return self._stored_response(method, path)
         try:
             body = json.loads(data)
@@ -239,7 +237,7 @@ class ScriptedModel:
         if self.protocol == "responses" and (step.is_stored or request.body.get("background")):
             self._stored[rendered.whole["id"]] = _Stored(rendered, step.polls or 0)
             if step.polls is not None and not step.break_:
-                return Answer(200, _JSON, [encode(_unfinished(rendered, "queued"))])
+                return _unfinished(rendered, "queued")
         if step.is_json:
             headers |= _JSON
         frames = [encode(rendered.whole)] if step.is_json else rendered.frames
@@ -262,18 +260,18 @@ class ScriptedModel:
         response_id, _, action = url.path.removeprefix(f"{self.wire.path}/").partition("/")
         if method == "DELETE" and self._memory.histories.pop(response_id, None) is not None:
             self._stored.pop(response_id, None)
-            return Answer(200, _JSON, [encode({"id": response_id, "deleted": True})])
+            return _ok({"id": response_id, "deleted": True})
         if (stored := self._stored.get(response_id)) is None:
             return self._error(404, {"type": "not_found_error", "message": "Not found."})
         if action == "cancel":
-            return Answer(200, _JSON, [encode(_unfinished(stored.rendered, "cancelled"))])
+            return _unfinished(stored.rendered, "cancelled")
         if stored.polls_left:
             stored.polls_left -= 1
-            return Answer(200, _JSON, [encode(_unfinished(stored.rendered, "in_progress"))])
+            return _unfinished(stored.rendered, "in_progress")
         if after := parse_qs(url.query).get("starting_after"):
             headers = {"content-type": self.wire.content_type}
             return Answer(200, headers, stored.rendered.frames[int(after[0]) + 1 :])
-        return Answer(200, _JSON, [encode(stored.rendered.whole)])
+        return _ok(stored.rendered.whole)
 
 
 def _in_order(steps: list[Step]) -> Callable[[ReceivedRequest], Step]:
@@ -281,8 +279,12 @@ def _in_order(steps: list[Step]) -> Callable[[ReceivedRequest], Step]:
     return lambda _: next(upcoming, steps[-1] if steps else Step())
 
 
-def _unfinished(rendered: Rendered, status: str) -> Object:
-    return rendered.whole | {"status": status, "output": [], "usage": None}
+def _ok(body: JSON) -> Answer:
+    return Answer(200, _JSON, [encode(body)])
+
+
+def _unfinished(rendered: Rendered, status: str) -> Answer:
+    return _ok(rendered.whole | {"status": status, "output": [], "usage": None})
 
 
 def _rechunked(frames: list[bytes], sizes: tuple[int, ...]) -> list[bytes]:

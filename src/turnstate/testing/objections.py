@@ -64,10 +64,8 @@ def _mistral(body: Object) -> Objections:
 def _azure(body: Object) -> Objections:
     for function in (tool["function"] for tool in body.get("tools", ())):
         if function.get("strict") and '"default":' in json.dumps(function["parameters"]):
-            yield (
-                400,
-                f"Invalid schema for function '{function['name']}': 'default' is not permitted.",
-            )
+            name = function["name"]
+            yield 400, f"Invalid schema for function '{name}': 'default' is not permitted."
 
 
 def _tool_turns(messages: list[Object]) -> Iterator[Object]:

@@ -80,15 +80,8 @@ def sweep(
                 for at, cleanly in _cuts(request.rendered, every):
                     model.play(_cut_script(steps, index, at, cleanly))
                     report.runs += 1
-                    try:
-                        found = list(
-                            _breaches(_play(scenario, model), model, index, at, allowed_writes)
-                        )
-                    except AssertionError as error:
-                        found = [f"the scenario's own assertion failed: {error}"]
-                    report.broken += (
-                        BrokenPromise(protocol, index + 1, at, cleanly, x) for x in found
-                    )
+                    for what in _replay(scenario, model, index, at, allowed_writes):
+                        report.broken.append(BrokenPromise(protocol, index + 1, at, cleanly, what))
     return report
 
 
@@ -137,9 +130,15 @@ def _writes(outcome: Outcome[Any]) -> Counter[str]:
     return writes
 
 
-def _breaches(
-    outcome: Outcome[Any], model: ScriptedModel, index: int, at: int, allowed: Counter[str]
+def _replay(
+    scenario: Scenario, model: ScriptedModel, index: int, at: int, allowed: Counter[str]
 ) -> Iterator[str]:
+    """Play the scenario with one response cut, and yield each promise that was broken."""
+    try:
+        outcome = _play(scenario, model)
+    except AssertionError as error:
+        yield f"the scenario's own assertion failed: {error}"
+        return
     yield from (f"the model was sent an {why}" for why in model.rejections)
     yield from (f"{write} ran more often than uncut" for write in _writes(outcome) - allowed)
     if len(model.requests) <= index or not (rendered := model.requests[index].rendered):

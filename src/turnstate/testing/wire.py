@@ -8,12 +8,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise, zip_longest
+from itertools import chain, groupby, pairwise, zip_longest
 from typing import TypeVar
 
 from turnstate.protocols.media import ImageLimit
 from turnstate.protocols.schemas import subschemas
-from turnstate.protocols.values import JSON, Object, from_path
+from turnstate.protocols.values import JSON, Object, from_path, json_or_text
 from turnstate.testing.script import Part, Step, say
 
 T = TypeVar("T")
@@ -102,11 +102,8 @@ def interleaved(streams: Sequence[Sequence[T]]) -> Iterator[T]:
     return (piece for row in zip_longest(*streams) for piece in row if piece is not None)
 
 
-def as_object(arguments: str) -> JSON:
-    try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return arguments
+def _as_object(arguments: str) -> JSON:
+    return json_or_text(arguments or "{}")
 
 
 def require(condition: object, complaint: str) -> None:
@@ -183,16 +180,11 @@ def _item(part: Part, suffix: str) -> Object:
             return _message({"type": "output_text", "text": part.text})
         case "thinking":
             summary = [{"type": "summary_text", "text": part.text}]
-            return {
-                "type": "reasoning",
-                "summary": summary,
-                "encrypted_content": f"sealed:{part.text}",
-            }
+            sealed = f"sealed:{part.text}"
+            return {"type": "reasoning", "summary": summary, "encrypted_content": sealed}
         case "call":
-            call_id = f"call_{suffix}"
-            return {"type": "function_call", "call_id": call_id, "name": part.name} | {
-                "arguments": part.text
-            }
+            call = {"call_id": f"call_{suffix}", "name": part.name, "arguments": part.text}
+            return {"type": "function_call", **call}
         case "server_call":
             return {"type": f"{part.name}_call", "status": "completed"}
     return dict(json.loads(part.text))
@@ -207,9 +199,8 @@ class ResponsesWire(Wire):
     def render(self, step: Step, turn: Turn) -> Rendered:
         parts = list(step.parts)
         if step.ending == "refusal":
-            parts.append(
-                Part("item", json.dumps(_message({"type": "refusal", "refusal": REFUSAL})))
-            )
+            refusal = _message({"type": "refusal", "refusal": REFUSAL})
+            parts.append(Part("item", json.dumps(refusal)))
         response: Object = {"id": f"resp_{turn.number}", "object": "response"}
         opening = response | {"status": "in_progress", "output": []}
         events: list[Object] = [{"type": "response.created", "response": opening}]
@@ -221,17 +212,11 @@ class ResponsesWire(Wire):
                 suffix = f"{turn.number}_{len(items)}"
                 items.append(item := {"id": f"item_{suffix}"} | _item(part, suffix))
                 pieces = halves(part.text) if part.kind in _RESPONSES_DELTAS else []
-                streams.append(
-                    [
-                        {"type": "response.output_item.added", **at, "item": _opened(item)},
-                        *(
-                            {"type": _RESPONSES_DELTAS[part.kind], **at, "delta": piece}
-                            for piece in pieces
-                        ),
-                        {"type": "response.output_item.done", **at, "item": item},
-                    ]
-                )
-            events += interleaved(streams) if is_call else (e for s in streams for e in s)
+                added = {"type": "response.output_item.added", **at, "item": _opened(item)}
+                deltas = [{"type": _RESPONSES_DELTAS[part.kind], **at, "delta": x} for x in pieces]
+                done = {"type": "response.output_item.done", **at, "item": item}
+                streams.append([added, *deltas, done])
+            events += interleaved(streams) if is_call else chain(*streams)
         word = step.reason or ("incomplete.max_output_tokens" if step.ending == "cap" else None)
         status, _, detail = (word or "completed").partition(".")
         usage = {"input_tokens": turn.input_tokens, "output_tokens": turn.output_tokens}
@@ -257,7 +242,7 @@ class ResponsesWire(Wire):
                 require(item["call_id"] not in seen, "two calls have one id")
                 require_legal_name(item["name"])
                 seen.add(item["call_id"])
-                require(isinstance(as_object(item["arguments"]), dict), "arguments are no object")
+                require(isinstance(_as_object(item["arguments"]), dict), "arguments are no object")
                 due.append(item["call_id"])
             elif kind == "function_call_output":
                 require(item["call_id"] in due, "an output answers no open call")
@@ -303,7 +288,7 @@ def _blocks(part: Part, suffix: str, has_run: bool) -> list[tuple[Object, Object
     kind, prefix = ("tool_use", "toolu") if part.kind == "call" else ("server_tool_use", "srvtoolu")
     head: Object = {"type": kind, "id": f"{prefix}_{suffix}", "name": part.name, "input": {}}
     deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in halves(part.text)]
-    blocks = [(head | {"input": as_object(part.text)}, head, deltas)]
+    blocks = [(head | {"input": _as_object(part.text)}, head, deltas)]
     if part.kind == "server_call" and has_run:
         result = {"type": f"{part.name}_tool_result", "tool_use_id": head["id"], "content": []}
         blocks.append((result, result, []))
@@ -349,7 +334,7 @@ class MessagesWire(Wire):
                 ]
                 for index, (_, start, deltas) in run
             ]
-            events += interleaved(streams) if is_call else (e for s in streams for e in s)
+            events += interleaved(streams) if is_call else chain(*streams)
         normal = "tool_use" if any(part.kind == "call" for part in step.parts) else "end_turn"
         stop = {"stop_reason": step.reason or _MESSAGES_REASONS.get(step.ending, normal)}
         output = {"output_tokens": turn.output_tokens}
@@ -453,7 +438,7 @@ class ChatWire(Wire):
             require(message.get("tool_calls") != [], "tool_calls is empty")
             for call in message.get("tool_calls", ()):
                 require_legal_name(call["function"]["name"])
-                arguments = as_object(call["function"]["arguments"])
+                arguments = _as_object(call["function"]["arguments"])
                 require(isinstance(arguments, dict), "a call's arguments are not a JSON object")
 
 
@@ -477,7 +462,7 @@ class OllamaWire(Wire):
                 message[key] = message.get(key, "") + part.text
                 lines += [_line({key: piece}) for piece in halves(part.text)]
             elif part.kind == "call":
-                function = {"name": part.name, "arguments": as_object(part.text)}
+                function = {"name": part.name, "arguments": _as_object(part.text)}
                 call = {"id": f"call_{turn.number}_{index}", "function": function}
                 message.setdefault("tool_calls", []).append(call)
                 lines.append(_line({"tool_calls": [call]}))
@@ -497,9 +482,8 @@ class OllamaWire(Wire):
         check_tool_messages(body["messages"])
         for tool in body.get("tools", ()):
             properties = (from_path(tool, "function.parameters.properties") or {}).values()
-            require(
-                all(isinstance(x, dict) for x in properties), "a property's schema is no object"
-            )
+            for schema in properties:
+                require(isinstance(schema, dict), "a property's schema is no object")
         for message in body["messages"]:
             for call in message.get("tool_calls", ()):
                 require(isinstance(call["function"]["arguments"], dict), "arguments are no object")

@@ -235,16 +235,10 @@ class _Transport(httpx2.AsyncBaseTransport):
         except BROKEN as error:
             raise httpx2.ReadError(type(error).__name__) from None
         stream = Body(response)
-        return httpx2.Response(
-            response.status,
-            # aiohttp has undone the compression.
-            headers=[x for x in response.raw_headers if x[0].lower() != b"content-encoding"],
-            stream=stream,
-            extensions={
-                "reason_phrase": (response.reason or "").encode(errors="replace"),
-                BODY: stream,
-            },
-        )
+        # aiohttp has undone the compression.
+        headers = [x for x in response.raw_headers if x[0].lower() != b"content-encoding"]
+        more = {"reason_phrase": (response.reason or "").encode(errors="replace"), BODY: stream}
+        return httpx2.Response(response.status, headers=headers, stream=stream, extensions=more)
 
     async def aclose(self) -> None:
         self._connector.close_now()

@@ -8,7 +8,7 @@ from turnstate.journal.records import OpenedOnServer, ServerObjectKind
 from turnstate.protocols.base import Reader
 from turnstate.protocols.faults import Fault
 from turnstate.protocols.reply import Reply, WireCall
-from turnstate.protocols.responses import cancelled_at, stored_at
+from turnstate.protocols.responses import ResponsesReader, cancelled_at, stored_at
 from turnstate.protocols.values import JSON, Object, elements_as_json, without
 from turnstate.run.effects import Retrieve
 from turnstate.run.loop_guards import MAX_RETRY_AFTER
@@ -88,7 +88,7 @@ class ModelClient:
         path = stored_at(effect.response_id)
         self._is_retrieval = True
         if earlier:
-            reader = protocol.reader(effect.id_prefix, earlier)
+            reader = ResponsesReader(effect.id_prefix, earlier)
             rest = stored_at(effect.response_id, earlier.cursor)
             reply = await self._request(reader, "GET", rest)
         # A stream that can no longer be resumed may still be there as a whole response.
@@ -112,11 +112,9 @@ class ModelClient:
     def reader_at(self, position: int) -> Reader | None:
         """Return the response under way, if a viewer has read the journal up to its request."""
         exchange = self._exchange
-        return (
-            exchange.reader
-            if exchange and exchange.is_open and position >= self._position
-            else None
-        )
+        if exchange and exchange.is_open and position >= self._position:
+            return exchange.reader
+        return None
 
     def snapshot(self) -> Reply:
         """Return what is known of the response under way."""
@@ -130,19 +128,16 @@ class ModelClient:
     ) -> Reply:
         if isinstance(self._connection, CannotSend):
             return not_sent(str(self._connection), self._connection.remedy)
-        plan = self._plan
+        plan, limits = self._plan, self._plan.limits
         async with self._gate.passage(self._own_pause, self._longest_wait) as pause:
             if pause:
-                limited = Fault(
-                    "the server has asked for a pause", retry_after=pause, should_retry=True
-                )
+                why = "the server has asked for a pause"
+                limited = Fault(why, retry_after=pause, should_retry=True)
                 return Reply("not_sent", "not_sent", error=limited)
-            self._exchange = Exchange(self._connection, reader, plan, plan.limits, self.on_chunk)
+            self._exchange = Exchange(self._connection, reader, plan, limits, self.on_chunk)
             reply = await self._exchange.run(method, path, body)
             if (error := reply.error) and error.status == 429 and error.is_transient:
-                wait = (
-                    plan.limits.backoff_seconds if error.retry_after is None else error.retry_after
-                )
+                wait = limits.backoff_seconds if error.retry_after is None else error.retry_after
                 # No run sits out a longer one. Each is told so by the server, and ends.
                 if wait <= MAX_RETRY_AFTER:
                     self._own_pause = self._gate.pause(wait)

@@ -39,9 +39,8 @@ class Endpoint:
             keep_loops_apart(client, _LIBRARIES[protocol])
         if base_url is not None:
             _check_url(base_url := str(base_url))
-        if api_key is not None and not (
-            (api_key := api_key.strip()).isascii() and api_key.isprintable()
-        ):
+        api_key = api_key and api_key.strip()
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise UsageError("api_key holds a character that an HTTP header cannot carry.")
         self.gate = PerProcess(partial(Gate, max_concurrent))
         self._protocol = protocol
@@ -74,7 +73,7 @@ class Endpoint:
 
         if (sdk := SDKS.get(self._protocol)) is None:
             return OllamaConnection(*self._settings)
-        connection = SdkConnection(sdk, importlib.import_module(sdk.module), *self._settings)
+        connection = SdkConnection(sdk, *self._settings)
         if connection.route.is_imitation:
             self._window_check = self._window_check or WindowCheck()
             connection.prompt_fit = partial(self._window_check.fit, connection)

@@ -89,7 +89,7 @@ class Exchange:
             if self._timeout.expired():
                 cause = f"nothing new arrived for {self._patience:g} seconds (Limits.stall_seconds)"
             elif self._response is None:
-                reply = failure_before_response(error, self._connection)
+                reply = _failure_before_response(error, self._connection)
             else:
                 cause = f"the connection broke ({type(error).__name__})"
         finally:
@@ -99,9 +99,7 @@ class Exchange:
                 with suppress(httpx2.HTTPError, OSError):
                     await self._response.aclose()
         if self._response is not None and not self._response.is_success:
-            reply = http_failure(
-                self._response, _error_body(self._response), self._connection, self._model
-            )
+            reply = _http_failure(self._response, self._connection, self._model)
         self._reply = reply = self._finished(reply or self._receiver.reply(cause))
         reply.window = await self._connection.window(self._model, reply)
         return reply
@@ -164,18 +162,11 @@ class Exchange:
             reply.error = replace(error, **hidden)
 
 
-def _error_body(response: httpx2.Response) -> object:
-    try:
-        return json_or_text(response.text)
-    except httpx2.ResponseNotRead:
-        return None
-
-
 def not_sent(message: str, remedy: str | None, *, may_pass: bool = False) -> Reply:
     return Reply("not_sent", "not_sent", error=Fault(message, should_retry=may_pass, remedy=remedy))
 
 
-def failure_before_response(error: Exception, connection: Connection) -> Reply:
+def _failure_before_response(error: Exception, connection: Connection) -> Reply:
     # The SDKs wrap the error that says whether any byte left this machine.
     cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
     # The SDKs' clients on aiohttp call every broken connection a failure to connect.
@@ -198,9 +189,8 @@ def failure_before_response(error: Exception, connection: Connection) -> Reply:
             start = "Start Ollama with `ollama serve`"
         return not_sent(message, f"{start}, or check the base URL.", may_pass=True)
     if isinstance(cause, _NEVER_BUILT):
-        return not_sent(
-            f"the request is not valid HTTP ({name})", "Check the base URL and the key."
-        )
+        remedy = "Check the base URL and the key."
+        return not_sent(f"the request is not valid HTTP ({name})", remedy)
     if isinstance(cause, httpx2.HTTPError | aiohttp.ClientError | OSError):
         return Reply(error=Fault(f"the connection broke ({name})", should_retry=True))
     return not_sent(f"the client raised {name}", "Check the client's credentials and settings.")
@@ -212,10 +202,10 @@ def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> boo
     return error is not None
 
 
-def http_failure(
-    response: httpx2.Response, body: object, connection: Connection, model: str
-) -> Reply:
-    headers = response.headers
+def _http_failure(response: httpx2.Response, connection: Connection, model: str) -> Reply:
+    headers, body = response.headers, None
+    with suppress(httpx2.ResponseNotRead):
+        body = json_or_text(response.text)
     if not body or (isinstance(body, str) and body.lstrip().startswith("<")):
         body = response.reason_phrase
     fault = read_fault(body, response.status_code)
@@ -258,9 +248,8 @@ def _remedy(fault: Fault, connection: Connection, model: str) -> str | None:
         return (
             "Choose a model that supports tools, such as qwen3:8b on Ollama, or run without tools."
         )
-    if fault.code == "model_not_found" or (
-        fault.status == 404 and "model" in fault.message.lower()
-    ):
+    says_no_model = fault.status == 404 and "model" in fault.message.lower()
+    if says_no_model or fault.code == "model_not_found":
         if connection.is_ollama or f"model '{model}' not found" in fault.message:
             return f"Fetch it with `ollama pull {model}`, or check its name."
         return "Check the model's name."

@@ -14,7 +14,7 @@ from turnstate.protocols.faults import read_fault
 from turnstate.protocols.model_spec import Route
 from turnstate.protocols.ollama import as_native
 from turnstate.protocols.reply import PromptFit, Reply, Usage, Window
-from turnstate.protocols.values import JSON, Object
+from turnstate.protocols.values import JSON, Object, from_path
 from turnstate.support.credentials import in_request
 from turnstate.support.http import TIMEOUT
 from turnstate.support.logs import logged, warn
@@ -73,12 +73,9 @@ class OllamaConnection(Connection):
         self, method: str, target: str | httpx2.URL, body: Object | bytes | None
     ) -> httpx2.Response:
         url = self.url_at(target) if isinstance(target, str) else target
+        content = body if isinstance(body, bytes | None) else json.dumps(body)
         request = self._client.build_request(
-            method,
-            url,
-            content=body if isinstance(body, bytes | None) else json.dumps(body),
-            headers=self._headers,
-            timeout=TIMEOUT,
+            method, url, content=content, headers=self._headers, timeout=TIMEOUT
         )
         return await self._client.send(request, stream=True, follow_redirects=False)
 
@@ -116,13 +113,12 @@ class WindowCheck:
         self, connection: Connection, protocol: str, body: Object, usage: Usage, seconds: float
     ) -> PromptFit | None:
         """Say whether the model saw all of a prompt. None unless Ollama itself runs the model."""
-        if not (self._is_ollama or self._tries_left > 0) or body["model"].endswith(
-            (":cloud", "-cloud")
-        ):
+        is_in_cloud = body["model"].endswith((":cloud", "-cloud"))
+        if is_in_cloud or not (self._is_ollama or self._tries_left > 0):
             return None
         try:
             status, listing = await connection.ask_beside("GET", "/api/ps")
-            is_listing = isinstance(listing, dict) and isinstance(listing.get("models"), list)
+            is_listing = isinstance(from_path(listing, "models"), list)
             self._is_ollama |= status == httpx2.codes.OK and is_listing
             if not self._is_ollama:
                 may_pass = read_fault(listing, status).is_transient

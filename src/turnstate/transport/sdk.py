@@ -1,5 +1,6 @@
 """The `openai` and `anthropic` clients, for their authentication and routes."""
 
+import importlib
 import json
 import os
 import re
@@ -76,24 +77,19 @@ class SdkConnection(Connection):
     def __init__(
         self,
         sdk: Sdk,
-        module: ModuleType,
         base_url: str | None,
         api_key: str | None,
         client: Any,
         headers: dict[str, str],
     ) -> None:
-        self._module = module
+        self._module = module = importlib.import_module(sdk.module)
         self._query = "?beta=true" if "anthropic-beta" in headers and sdk is ANTHROPIC else ""
         self._status_error = module.APIStatusError
         self._is_ours = self.takes_bytes = client is None
         if client is None:
             self._http = AiohttpClient()
-            client = _make_client(
-                sdk,
-                partial(getattr(module, sdk.client_class), http_client=self._http),
-                base_url,
-                api_key,
-            )
+            make = partial(getattr(module, sdk.client_class), http_client=self._http)
+            client = _make_client(sdk, make, base_url, api_key)
         self._client = client
         hide_in_logs_of(client)
         key = getattr(self._client, "api_key", None)
@@ -154,15 +150,12 @@ class SdkConnection(Connection):
         self, method: str, path: str, body: Object | bytes | None
     ) -> httpx2.Response:
         send = getattr(self._client, method.lower())
-        extra = {} if body is None else {"content" if isinstance(body, bytes) else "body": body}
-        streaming = {} if method == "DELETE" else {"stream": True}
+        extra: Object = {} if method == "DELETE" else {"stream": True}
+        if body is not None:
+            extra["content" if isinstance(body, bytes) else "body"] = body
         try:
             response: httpx2.Response = await send(
-                path,
-                cast_to=httpx2.Response,
-                options=dict(self._options),
-                **streaming,
-                **extra,
+                path, cast_to=httpx2.Response, options=dict(self._options), **extra
             )
         except self._status_error as error:
             return error.response  # type: ignore[no-any-return]
