@@ -4,6 +4,44 @@ initial: requested
 normal_path: [requested, queued, running, succeeded]
 folded: [skipped, repeated, forbidden]
 
+# Diagrams draw each group as one box, with the arrows that `overview` names.
+groups:
+  checking:
+    doc: Before it may start.
+    states: [screening, quoting, claiming]
+  asking:
+    doc: Someone must agree.
+    states: [awaiting_approval, awaiting_confirmation]
+  waiting:
+    doc: The work goes on elsewhere.
+    states: [awaiting_result, held]
+  recovering:
+    doc: A retry or a check.
+    states: [backing_off, reconciling]
+  not_run:
+    doc: turnstate did not run the tool.
+    states: [invalid, forbidden, blocked, denied, duplicate, repeated, contested, skipped,
+             handed_over]
+
+overview:
+  - {source: queued, dest: checking, label: is checked}
+  - {source: checking, dest: queued, label: passes}
+  - {source: requested, dest: queued, label: is valid}
+  - {source: queued, dest: asking, label: needs a yes}
+  - {source: asking, dest: queued, label: gets it}
+  - {source: unknown, dest: queued, label: it did not happen}
+  - {source: queued, dest: running, label: may start}
+  - {source: running, dest: recovering, label: is interrupted}
+  - {source: recovering, dest: running, label: tries again}
+  - {source: running, dest: unknown, label: is lost}
+  - {source: unknown, dest: succeeded, label: it happened}
+  - {source: running, dest: succeeded, label: returns}
+  - {source: running, dest: waiting, label: defers}
+  - {source: waiting, dest: succeeded, label: the result comes}
+  - {source: running, dest: failed, label: declines}
+  - {source: running, dest: errored, label: reports an error}
+  - {dest: not_run, label: "rules, denials, repeats, stops"}
+
 states:
   requested:
     kind: working

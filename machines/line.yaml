@@ -3,6 +3,24 @@ doc: A message's life in its conversation's line, from its arrival until its own
 initial: sent
 normal_path: [sent, in_line, at_front]
 
+# Diagrams draw each group as one box, with the arrows that `overview` names.
+groups:
+  interrupting:
+    doc: It ends what is ahead of it.
+    states: [replacing, declining]
+  endings:
+    doc: Its own run does not begin.
+    states: [taken_in, withdrawn, left]
+
+overview:
+  - {source: sent, dest: in_line, label: runs are ahead}
+  - {source: in_line, dest: at_front, label: they have ended}
+  - {source: sent, dest: at_front, label: the line is clear}
+  - {source: sent, dest: interrupting, label: replaces them}
+  - {source: in_line, dest: interrupting, label: is no yes to a question}
+  - {source: interrupting, dest: at_front, label: they have stopped}
+  - {dest: endings, label: "it steers a run, is refused, or is held up"}
+
 # The front is the first run of the line that has not ended. A store fires `look` inside the
 # transaction that acts on it: when a message arrives, and again whenever the line has moved.
 states:

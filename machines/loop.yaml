@@ -5,6 +5,39 @@ initial: ready
 normal_path: [ready, generating, pending_tool, ready, generating, answered, completed]
 folded: [cancel, guard_failed, exhausted, cancelled, blocked]
 
+# Diagrams draw each group as one box, with the arrows that `overview` names.
+groups:
+  recovering:
+    doc: The request is tried again.
+    states: [backing_off, compacting, summarising, mending, falling_back]
+  waiting:
+    doc: For a person or a result.
+    states: [awaiting_approval, awaiting_confirmation, awaiting_result, unknown_effect]
+  taking_turns:
+    doc: Between messages or agents.
+    states: [queued, handing_off]
+  endings:
+    doc: The other ways to end.
+    states: [awaiting_user, rejected, blocked, unrecognized, failed, exhausted, cancelled]
+
+overview:
+  - {source: answered, dest: ready, label: needs repair}
+  - {source: generating, dest: recovering, label: an error}
+  - {source: recovering, dest: ready, label: tries again}
+  - {source: ready, dest: generating, label: asks the model}
+  - {source: generating, dest: answered, label: answers}
+  - {source: answered, dest: completed, label: passes the checks}
+  - {source: generating, dest: pending_tool, label: calls tools}
+  - {source: pending_tool, dest: ready, label: their results}
+  - {source: pending_tool, dest: waiting, label: must wait}
+  - {source: waiting, dest: pending_tool, label: resumed}
+  - {source: ready, dest: taking_turns, label: not its turn}
+  - {source: taking_turns, dest: ready, label: its turn}
+  - {source: generating, dest: refused, label: declines}
+  - {source: generating, dest: incomplete, label: is cut short}
+  - {source: generating, dest: unknown_disconnect, label: the stream is lost}
+  - {dest: endings, label: "limits, cancels, lasting errors"}
+
 states:
   ready:
     kind: working

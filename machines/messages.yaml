@@ -2,6 +2,10 @@ name: messages
 doc: Anthropic Messages. A wire word is the `stop_reason`, trusted once `message_stop` is read.
 extends: loop
 
+overview:
+  - {source: generating, dest: paused_server_turn, label: pauses}
+  - {source: paused_server_turn, dest: ready, label: goes on}
+
 states:
   paused_server_turn:
     kind: working

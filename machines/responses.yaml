@@ -4,6 +4,10 @@ doc: >
   its error code when it has one.
 extends: loop
 
+groups:
+  recovering: {states: [retrieving]}
+overview: []  # `retrieving` ends as `generating` does, and its arrows would say that again.
+
 states:
   retrieving:
     kind: working

@@ -149,6 +149,7 @@ def _rule(name: str, value: Value) -> RuleSpec:
         covers_writes="writes" in fields,
         role=_role(fields["role"]) if "role" in fields else None,
         within=_seconds(fields["within"]) if "within" in fields else None,
+        has_own_words="says" in fields,
     )
 
 

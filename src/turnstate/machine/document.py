@@ -75,6 +75,10 @@ class Value:
         return self.node.tag == _CORE_TAG + "null"
 
     @property
+    def is_text(self) -> bool:
+        return isinstance(self.node, yaml.ScalarNode) and not self.is_null
+
+    @property
     def is_list(self) -> bool:
         return isinstance(self.node, yaml.SequenceNode)
 
@@ -87,7 +91,7 @@ class Value:
         return self.is_null and not self.node.value
 
     def text(self, what: str) -> str:
-        if not isinstance(self.node, yaml.ScalarNode) or self.is_null:
+        if not self.is_text:
             raise self.place.error(f"{what} must be one word or line of text. Write it as such.")
         return str(self.node.value).strip()
 

@@ -17,6 +17,7 @@ from turnstate.machine.business import (
 )
 from turnstate.machine.document import Value, parse, suggest
 from turnstate.machine.order import Veto, in_order
+from turnstate.machine.outline import read_outline
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
 
 MAX_FILE_BYTES = 256 * 1024
@@ -33,7 +34,7 @@ SCHEMA = _SHIPPED / "schema.json"
 
 FILE_KEYS = (
     *("name", "doc", "extends", "abstract", "initial", "guards", "tools", "normal_path", "folded"),
-    *("states", "transitions", "vetoes", "promises"),
+    *("groups", "overview", "states", "transitions", "vetoes", "promises"),
     *BUSINESS_KEYS,
 )
 _TASK_STATE_KEYS = ("tools", "ends", "turn", "tells_model", "tells_user")
@@ -105,7 +106,13 @@ def read_machine(source: str | Path) -> MachineSpec:
         shadowed=tuple(table.shadowed),
         overridden=tuple(table.overridden),
         business=business,
+        doc=_doc(child),
+        outline=read_outline(files, states, None if _flag(child, "abstract") else table.rows),
     )
+
+
+def _doc(file: Fields) -> str:
+    return _text(file, "doc") if "doc" in file and file["doc"].is_text else ""
 
 
 def _initial(files: Sequence[Fields], states: Mapping[str, StateSpec]) -> str:

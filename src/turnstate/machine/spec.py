@@ -15,6 +15,8 @@ Ending = Literal["succeeded", "failed", "lost", "without_result"]
 ANY_WIRE_WORD = "wire.*"
 USER = "user"
 """The role of the person with whom the agent talks."""
+MAIN_GROUP = "main"
+"""Stands for the states that are in no group."""
 Action = Callable[[Any], None]
 _Test = TypeVar("_Test", bound=Callable[[Any], object])
 
@@ -77,6 +79,8 @@ class RuleSpec:
     role: str | None = None
     within: float | None = None
     """In seconds."""
+    has_own_words: bool = False
+    """Whether the file gives `says`."""
 
     def name_for(self, names: Sequence[str], *, is_write: bool) -> str | None:
         """Return the one of a tool's names by which the rule covers it, if it does."""
@@ -235,6 +239,35 @@ class Promise:
     place: Place
 
 
+@dataclass(frozen=True)
+class StateGroup:
+    """States that the overview draws as one box."""
+
+    name: str
+    doc: str
+    states: list[str]
+
+
+@dataclass(frozen=True)
+class Caption:
+    """An arrow of the overview, in plain words. Each end is a group or a state."""
+
+    source: str | None
+    """None for one arrow that stands for all the ways into `dest`."""
+    dest: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Outline:
+    """How a machine is summed up in its overview. It has no bearing on what the machine does."""
+
+    groups: tuple[StateGroup, ...] = ()
+    captions: tuple[Caption, ...] = ()
+    selective_files: frozenset[str] = frozenset()
+    """The files that have an `overview`, and so choose which of their arrows it shows."""
+
+
 @dataclass(frozen=True, eq=False)
 class MachineSpec:
     """A machine with its parents folded in; `rows` stand in the order in which they are tried."""
@@ -258,6 +291,8 @@ class MachineSpec:
     shadowed: tuple[tuple[Row, Row], ...] = field(repr=False)
     overridden: tuple[tuple[Row, Row], ...] = field(repr=False)
     business: Business = field(default=Business(), repr=False)
+    doc: str = field(default="", repr=False)
+    outline: Outline = field(default=Outline(), repr=False)
 
     @cached_property
     def guard_names(self) -> set[str]:

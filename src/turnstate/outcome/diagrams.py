@@ -16,6 +16,7 @@ def diagram(
     format: Literal["mermaid", "dot", "svg", "json"] = "mermaid",
     *,
     run: Outcome[Any] | None = None,
+    group: str | None = None,
     detail: bool = False,
     counts: StepCounts | None = None,
 ) -> str: ...
@@ -27,6 +28,7 @@ def diagram(
     *,
     format: Literal["png"],
     run: Outcome[Any] | None = None,
+    group: str | None = None,
     detail: bool = False,
     counts: StepCounts | None = None,
 ) -> bytes: ...
@@ -38,6 +40,7 @@ def diagram(
     format: str,
     *,
     run: Outcome[Any] | None = None,
+    group: str | None = None,
     detail: bool = False,
     counts: StepCounts | None = None,
 ) -> str | bytes: ...
@@ -48,6 +51,7 @@ def diagram(
     format: str = "mermaid",
     *,
     run: Outcome[Any] | None = None,
+    group: str | None = None,
     detail: bool = False,
     counts: StepCounts | None = None,
 ) -> str | bytes:
@@ -56,13 +60,16 @@ def diagram(
     With `run`, the name `task` stands for its first task file, and `task:NAME` for any of them.
 
     `format` is `mermaid`, `dot`, `svg`, `png` (which gives bytes) or `json`.
-    Edges are labelled with their triggers. With `detail`, and in JSON, all their rows are named
-    with their guards. `counts`, from `Runs.count_steps`, shows how often each edge was taken.
+    The picture is an overview, in which each group of states is one box. `group` draws one group
+    in full, and `main` stands for the states in no group. With `detail`, and in JSON, nothing is
+    folded into a group and every row is named with its guards.
+
+    `counts`, from `Runs.count_steps`, shows how often each edge was taken.
     """
     if format not in FORMATS:
         raise UsageError(f"Unknown diagram format {format!r}. {suggest(format, FORMATS)}")
     detail = detail or format == "json"
     if counts is not None and run is not None:
         raise UsageError("A diagram shows one run's path or a store's counts, not both.")
-    graph = graph_of(machine, run_of(run) if run is not None else None, detail=detail)
+    graph = graph_of(machine, run_of(run) if run is not None else None, detail=detail, group=group)
     return FORMATS[format](graph if counts is None else graph.mark_counts(counts))

@@ -10,7 +10,9 @@ from turnstate.run.state import Run
 Drawable = MachineSource | Machine | None
 
 
-def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Graph:
+def graph_of(
+    machine: Drawable, run: Run | None, *, detail: bool = False, group: str | None = None
+) -> Graph:
     """Return a machine's graph, with the run's path if there is a run.
 
     With a run, "task" stands for its first task file as it was then, and "task:NAME" for any.
@@ -18,17 +20,17 @@ def graph_of(machine: Drawable, run: Run | None, *, detail: bool = False) -> Gra
     if run is None:
         if machine is None:
             raise UsageError("Name a machine to draw, or a run.")
-        return Graph.of(_loaded(machine).spec, detail=detail)
+        return Graph.of(_loaded(machine).spec, detail=detail, group=group)
     if isinstance(machine, str) and machine.partition(":")[0] == "task":
-        return _with_task_path(_as_it_was(run, machine.partition(":")[2]), run)
+        return _with_task_path(_as_it_was(run, machine.partition(":")[2]).focus_on(group), run)
     if (spec := _loaded(machine or run.origin.protocol).spec).is_task:
         if not run.task.files:
             raise UsageError(f"Run {run.id!r} has no task machine.")
-        return _with_task_path(Graph.of(spec), run)
+        return _with_task_path(Graph.of(spec, group=group), run)
     if spec.lineage[-1] != "loop":
         raise UsageError(f"Run {run.id!r} took no path through {spec.name!r}.")
     steps = [(step.source, step.trigger, step.dest) for step in run.path]
-    return Graph.of(spec, detail=detail).mark_path(steps, run.state)
+    return Graph.of(spec, detail=detail, group=group).mark_path(steps, run.state)
 
 
 def _as_it_was(run: Run, name: str) -> Graph:

@@ -7,7 +7,8 @@ from typing import Any
 
 from turnstate.journal import records as r
 from turnstate.journal.task_records import TaskMoved
-from turnstate.machine.draw import node_ids, to_svg
+from turnstate.machine.draw import to_svg
+from turnstate.machine.drawing.labels import node_ids
 from turnstate.machine.graph import Graph
 from turnstate.outcome.graphs import Drawable, graph_of
 from turnstate.outcome.outcome import Outcome, run_of

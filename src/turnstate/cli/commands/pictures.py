@@ -23,7 +23,7 @@ BY_SUFFIX = {".dot": "dot", ".gv": "dot", ".svg": "svg", ".png": "png", ".json":
 def diagram(
     name: Annotated[
         str | None,
-        Argument(help="responses, messages, chat, ollama, loop, call, or a YAML file."),
+        Argument(help="responses, messages, chat, ollama, loop, call, line, or a YAML file."),
     ] = None,
     format: Annotated[
         str | None,
@@ -39,7 +39,16 @@ def diagram(
             metavar="RUN",
         ),
     ] = None,
-    detail: Annotated[bool, Option("--detail", help="Label edges with their guards too.")] = False,
+    group: Annotated[
+        str | None,
+        Option(
+            help="Draw one group of states in full. `main` has the states in no group.",
+            metavar="GROUP",
+        ),
+    ] = None,
+    detail: Annotated[
+        bool, Option("--detail", help="Draw every state, and every row with its guards.")
+    ] = False,
     counts: Annotated[
         bool, Option("--counts", help="Show how often the store's runs took each edge.")
     ] = False,
@@ -53,7 +62,7 @@ def diagram(
     outcome = None if run is None else existing_runs(store).get_sync(run)
     machine = _machine_to_draw(name, guards)
     steps = existing_runs(store).count_steps_sync() if counts else None
-    drawn = diagrams.diagram(machine, format, run=outcome, detail=detail, counts=steps)
+    drawn = diagrams.diagram(machine, format, run=outcome, group=group, detail=detail, counts=steps)
     data = drawn.encode() if isinstance(drawn, str) else drawn
     if output is None:
         with writing_to_stdout() as stdout:
