@@ -11,14 +11,26 @@ from typing import Any
 
 from devtools.browser import chromium_page
 from examples import verified_refund as example
-from turnstate import Agent, Limits, Outcome, diagram, report, tool
+from turnstate import Agent, Limits, Outcome, diagram, load_machine, report, tool
+from turnstate.machine.graph import Graph
 from turnstate.testing import ScriptedModel, call, cut, say
 
 FOLDER = Path(__file__).parents[1] / "docs" / "diagrams"
 MACHINES: dict[str, str | Path] = {
     **{name: name for name in ("responses", "messages", "chat", "ollama", "call", "line")},
     "refund": example.TASK,
+    "refund-rules": example.TASK.with_name("refund_rules.yaml"),
 }
+PICTURES: dict[str, tuple[str | Path, str | None]] = {
+    **{name: (source, None) for name, source in MACHINES.items()},
+    **{
+        f"{name}-{group.name}": (name, group.name)
+        for name in ("messages", "call", "line")
+        for group in Graph.of(load_machine(name).spec).all_groups
+    },
+    "responses-recovering": ("responses", "recovering"),
+}
+"""By the name of its file, each picture's machine and group."""
 CLERK = Agent(
     "ollama:scripted",
     tools=[example.find_order, example.verify_customer, tool(approval=True)(example.issue_refund)],
@@ -71,8 +83,8 @@ def _helpdesk(folder: Path) -> Iterator[str]:
 
 if __name__ == "__main__":
     (FOLDER / "orders.svg").write_text(orders_picture(), encoding="utf-8")
-    for name, source in MACHINES.items():
-        (FOLDER / f"{name}.svg").write_text(diagram(source, "svg"), encoding="utf-8")
+    for name, (source, group) in PICTURES.items():
+        (FOLDER / f"{name}.svg").write_text(diagram(source, "svg", group=group), encoding="utf-8")
     with tempfile.TemporaryDirectory() as folder, chromium_page() as page:
         (file := Path(folder) / "run.html").write_text(report(lost_run()), encoding="utf-8")
         page.goto(file.as_uri())

@@ -10,16 +10,16 @@ groups:
     states: [replacing, declining]
   endings:
     doc: Its own run does not begin.
-    states: [taken_in, withdrawn, left]
+    states: [taken_in, withdrawn, blocked, left]
 
 overview:
+  - {source: sent, dest: at_front, label: the line is clear}
   - {source: sent, dest: in_line, label: runs are ahead}
   - {source: in_line, dest: at_front, label: they have ended}
-  - {source: sent, dest: at_front, label: the line is clear}
   - {source: sent, dest: interrupting, label: replaces them}
-  - {source: in_line, dest: interrupting, label: is no yes to a question}
+  - {source: in_line, dest: interrupting, label: does not say yes to their question}
   - {source: interrupting, dest: at_front, label: they have stopped}
-  - {dest: endings, label: "it steers a run, is refused, or is held up"}
+  - {dest: endings, label: "it steers a run, or is refused, blocked or held up"}
 
 # The front is the first run of the line that has not ended. A store fires `look` inside the
 # transaction that acts on it: when a message arrives, and again whenever the line has moved.

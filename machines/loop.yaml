@@ -31,8 +31,8 @@ overview:
   - {source: pending_tool, dest: ready, label: their results}
   - {source: pending_tool, dest: waiting, label: must wait}
   - {source: waiting, dest: pending_tool, label: resumed}
-  - {source: ready, dest: taking_turns, label: not its turn}
-  - {source: taking_turns, dest: ready, label: its turn}
+  - {source: ready, dest: taking_turns, label: is queued}
+  - {source: taking_turns, dest: ready, label: gets its turn}
   - {source: generating, dest: refused, label: declines}
   - {source: generating, dest: incomplete, label: is cut short}
   - {source: generating, dest: unknown_disconnect, label: the stream is lost}

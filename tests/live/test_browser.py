@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import tarfile
@@ -11,11 +12,12 @@ import pytest
 from playwright.sync_api import expect
 
 from devtools import browser
-from devtools.diagrams import MACHINES, lost_run
+from devtools.diagrams import FOLDER, PICTURES, lost_run
 from devtools.programs import CACHE, install
 from tests.support import helpdesk
 from tests.support.command_line import COMMAND
 from tests.support.nasty import NASTY, nasty_machine
+from tests.support.pictures import README_WIDTH, misplaced_text, smallest_text
 from tests.support.right_to_left import ALICE, BOB, SHARES, as_it_should_look, as_laid_out
 from turnstate import Limits, diagram, report, tool
 from turnstate.testing import call, cut, end_with, say
@@ -94,17 +96,28 @@ def test_a_long_run_is_short_and_its_one_failure_comes_first(page, chat, tmp_pat
     assert "door.\n  Nobody" in page.inner_text(".call[open] >> nth=0")
 
 
-def test_a_wide_diagram_can_be_read(page, tmp_path):
-    def smallest_text(within):
-        heights = "all => Math.min(...all.map(x => x.getBoundingClientRect().height))"
-        return page.locator(f"{within} text").evaluate_all(heights)
-
-    page.set_viewport_size({"width": 390, "height": 880})
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_reports_diagrams_can_be_read(page, tmp_path, width):
+    page.set_viewport_size({"width": width, "height": 880})
     show(page, lost_run(), tmp_path)
     page.click("#whole summary")
-    assert smallest_text("#whole") >= 9
+    for picture in page.locator("main .drawing svg").all():
+        assert smallest_text(picture) >= 11.9
+        assert misplaced_text(picture) == []
+        assert "taken, at step" in picture.text_content()
+    assert "Waiting before a new" in page.text_content(".replay svg")
     page.click("#whole .enlarge")
-    assert smallest_text("dialog") >= 15
+    assert smallest_text(page.locator("dialog svg")) >= 15
+
+
+def test_the_pictures_in_the_docs_can_be_read_at_the_readmes_width(page):
+    files = sorted(FOLDER.glob("*.svg"))
+    assert len(files) > len(PICTURES)
+    style = f"<style>svg {{ max-width: {README_WIDTH}px; height: auto }}</style>"
+    for file in files:
+        page.set_content(style + file.read_text(encoding="utf-8"))
+        assert smallest_text(page.locator("svg")) >= 11.5, file.name
+        assert misplaced_text(page.locator("svg")) == [], file.name
 
 
 def test_the_commands_of_a_run_from_python_are_completed_and_copied(page, ollama, tmp_path):
@@ -193,15 +206,25 @@ def mermaid(tmp_path_factory):
         return package.extractfile("package/dist/mermaid.min.js").read().decode()
 
 
-def test_mermaid_reads_every_diagram(page, mermaid, tmp_path):
+def test_mermaid_draws_every_diagram(page, mermaid, tmp_path):
     def draw(source):
         script = "async s => { document.body.innerHTML = (await mermaid.render('m', s)).svg }"
         page.evaluate(script, source)
         return page.locator(".node").all_text_contents()
 
     page.add_script_tag(content=mermaid)
-    for source in [*(diagram(machine) for machine in MACHINES.values()), diagram(run=lost_run())]:
-        assert len(draw(source)) == source.count(":::") + 1
-    assert draw(diagram(nasty_machine(tmp_path)))[1].startswith(NASTY)
+    page.set_viewport_size({"width": README_WIDTH, "height": 880})
+    for name, (machine, group) in PICTURES.items():
+        source = diagram(machine, group=group)
+        assert len(draw(source)) == source.count(":::") + source.count("start(("), name
+        assert not re.search(r"#\d+", "".join(page.locator(".node").all_text_contents())), name
+        assert smallest_text(page.locator("svg")) >= 11, name
+    assert any("unknown_disconnect" in box for box in draw(diagram(run=lost_run())))
+    # An arrow that points up has a head only there.
+    draw(source := diagram("chat"))
+    ends = "all => all.map(x => getComputedStyle(x)).map(x => [x.markerStart, x.markerEnd])"
+    heads = page.locator(".flowchart-link").evaluate_all(ends)
+    assert sum(a != "none" and b == "none" for a, b in heads) == source.count("%% From") == 5
+    assert any(box.startswith(NASTY) for box in draw(diagram(nasty_machine(tmp_path))))
     with pytest.raises(Exception, match="Parse error"):
         page.evaluate("mermaid.parse('flowchart TB\\n a -->')")

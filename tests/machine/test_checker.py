@@ -10,7 +10,7 @@ import yaml
 from examples.verified_refund import TASK
 from tests.support.command_line import invoke
 from turnstate import MachineError, load_machine
-from turnstate.machine import business, load
+from turnstate.machine import business, load, outline
 
 
 @pytest.fixture
@@ -141,6 +141,8 @@ def test_the_schema_agrees_with_the_loader():
         assert schema["definitions"][name]["properties"].keys() == {*keys}
     assert schema["definitions"]["source"]["properties"].keys() == {*business.SOURCE_KEYS}
     assert schema["definitions"]["rule"]["properties"].keys() == {*business.RULE_KEYS}
+    assert schema["definitions"]["group"]["properties"].keys() == {*outline.GROUP_KEYS}
+    assert schema["definitions"]["caption"]["properties"].keys() == {*outline.CAPTION_KEYS}
     for path in [*load.shipped_machines().values(), *TASK.parent.rglob("*.yaml")]:
         jsonschema.validate(yaml.safe_load(path.read_bytes()), schema)
     with pytest.raises(jsonschema.ValidationError):

@@ -1,28 +1,23 @@
 import json
 import sys
-from xml.etree import ElementTree
 
 import pytest
 
-from devtools.diagrams import FOLDER, MACHINES, lost_run, orders_picture
+from devtools.diagrams import FOLDER, PICTURES, lost_run, orders_picture
 from tests.support.command_line import invoke, run
 from tests.support.nasty import NASTY, nasty_machine
+from tests.support.pictures import words
 from turnstate import UsageError, diagram, load_machine
 from turnstate.machine import draw
 from turnstate.machine.load import shipped_machines
 from turnstate.testing import say
 
 
-def words(svg):
-    """For each node and edge, its text. Unlike positions, that does not depend on fonts."""
-    groups = ElementTree.fromstring(svg).iterfind(".//{*}g/{*}g")
-    return {group.get("id"): [text.text for text in group.iterfind("{*}text")] for group in groups}
-
-
-@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("name", PICTURES)
 def test_the_diagrams_in_the_docs_are_fresh(name):
+    source, group = PICTURES[name]
     stored = (FOLDER / f"{name}.svg").read_text(encoding="utf-8")
-    assert words(stored) == words(diagram(MACHINES[name], "svg")), "run `make diagrams`"
+    assert words(stored) == words(diagram(source, "svg", group=group)), "run `make diagrams`"
 
 
 def test_the_picture_of_the_orders_example_is_fresh():

@@ -348,4 +348,4 @@ async def test_diagrams_show_the_rules_and_each_keys_path(clerk):
     assert [x["keys"] for x in graph["states"]] == [[], ["B1"], ["A1"]]
     for format in ("dot", "svg"):
         assert "✗ own_order" in diagram("task", format, run=outcome)
-    assert "or be approved" in diagram("task", run=outcome)
+    assert "else a person must approve" in diagram("task", run=outcome)

@@ -169,7 +169,7 @@ class Graph:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the graph as JSON data. A task file's is stored, so it says no more than needed."""
+        """Return JSON data. Journals keep a task file's graph, so what is empty is left out."""
         data = {key: x for key, x in asdict(self).items() if x or key not in _LEFT_OUT_IF_EMPTY}
         for edge in data["edges"]:
             if edge["count"] is None:

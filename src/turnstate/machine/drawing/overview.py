@@ -73,7 +73,7 @@ class _Overview:
         fans = Counter(arrow.source for arrow in arrows)
         picture.is_sideways = max(fans.values(), default=0) > _WIDEST_FAN and not self.captions
         picture.spine = [self.ids[x] for x in _without_loops(graph.normal_path) if x in self.nodes]
-        if self.captions:
+        if self.captions and picture.spine:
             self._orient(arrows, picture.spine)
             # A loop of the normal path goes round the outside, so that no detour crosses it.
             loops = {self.ids[x] for x in graph.normal_path if x in self.nodes} - {*picture.spine}
@@ -103,7 +103,7 @@ class _Overview:
             self.ids[name] = box_id
         self.named[group.name] = box_id
         ((kind, _),) = Counter(self.nodes[name].kind for name in names).most_common(1)
-        members = [f"{x} ×{self.entered[x]:,}" if self.entered[x] else x for x in names]
+        members = [f"{x} ({self.entered[x]:,})" if self.entered[x] else x for x in names]
         width = _DOC_WIDTH
         if len(members) > _TALLEST_LIST:
             width = _WIDE
@@ -192,6 +192,8 @@ class _Overview:
             picture.notes.append("A thick border marks where the run is.")
         if any(box.members for box in picture.boxes):
             picture.notes.append("A box with a double border is a group of states.")
+        if any(self.entered[x] for x in self.nodes if self.boxes[self.ids[x]].members):
+            picture.notes.append("The number beside a state in it says how often runs came there.")
         if is_partial:
             picture.notes.append("Only the usual arrows are drawn; a group's own picture has all.")
         if any(is_wire(line) for arrow in picture.arrows for line in arrow.lines):

@@ -101,7 +101,7 @@ def wrapped(text: str, width: int) -> list[str]:
     """Break a text into lines. A long name breaks after a dot or an underscore if it has one."""
     if len(text) > _LONGEST_TEXT:
         text = f"{text[:_LONGEST_TEXT]}…"
-    lines = []
+    lines: list[str] = []
     for line in textwrap.wrap(text, width, break_long_words=False):
         lines += [line] if len(line) <= width + 4 else re.findall(_part(width), line)
     return lines

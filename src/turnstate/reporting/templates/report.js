@@ -1,6 +1,6 @@
 const byId = (id) => document.getElementById(id);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const SMALLEST_SCALE = 0.7;
+const SMALLEST_SCALE = 12 / 13; // A diagram's smallest words are 13 pixels high.
 let current = 0;
 
 function showStep(index) {
