@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 from typing import Any
 
-from devtools.proofs.policies import IDS
 from turnstate.checking.tools import Tools
 from turnstate.checking.trial import Played, Trial
 from turnstate.machine.spec import Ending, StepSpec
@@ -59,8 +57,8 @@ def explore(
     return reached
 
 
-def starts(governors: Sequence[Governor], tools: Tools, *, reads_given: bool) -> list[list[Trial]]:
-    givens = [{"user": user} for user in IDS] if reads_given else [{}]
+def starts(governors: Sequence[Governor], tools: Tools, users: Sequence[Any]) -> list[list[Trial]]:
+    givens = [{"user": user} for user in users] or [{}]
     return [[Trial(governor, tools, given) for governor in governors] for given in givens]
 
 
@@ -94,8 +92,7 @@ def _successors(
 
 
 def _all_of(schema: Any) -> list[dict[str, Any]]:
-    choices = {name: part["examples"] for name, part in schema["properties"].items()}
-    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    return list(schema["examples"])
 
 
 def _outline(trials: Sequence[Trial]) -> str:

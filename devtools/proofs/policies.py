@@ -1,7 +1,14 @@
-"""Make small policies, whose tools have so few arguments and results that all can be tried."""
+"""Make small policies, whose tools have so few arguments and results that all can be tried.
 
+Where the prover gets no types, it allows for more values than can be tried. The tools then also get
+and give missing fields, nulls, lists and fractions.
+"""
+
+import json
 import random
-from typing import Any
+from dataclasses import replace
+from itertools import product
+from typing import Any, Literal
 
 from turnstate.checking.tools import KnownTool, Tools
 
@@ -37,7 +44,9 @@ _WITHOUT_A_CALL = {
         "size(seen) < 2",
         "seen.all(k, seen[k].ok)",
         "seen.exists(k, k == 'b')",
-        "has(seen.a)",
+        "'a' in seen",
+        "seen['a'].ok",
+        "seen.all(k, seen[k].v <= '1')",
     ],
     "paid": [
         "size(paid) < 2",
@@ -45,14 +54,35 @@ _WITHOUT_A_CALL = {
         "!('b' in paid)",
         "size(paid.filter(k, paid[k] == 1)) < 1",
         "sum(paid.map(k, paid[k])) <= 2",
+        "paid['a'] <= 2",
+        "paid['a'] <= '2'",
     ],
     "total": ["total <= 2", "total <= 3", "total != 1"],
     "last": ["has(facts.last)", "last != 'b'"],
     "plain": ["states.p == 's1'", "states.p != 's2'"],
+    "per": ["states.p['a'] != 's2'"],
 }
+_WITHOUT_TYPES = {
+    "": [
+        "[args.n] == [1]",
+        "has(args.n)",
+        "args.n != null",
+        "size(args.ns) < 2",
+        "args.n in args.ns",
+        "args.ns == [1, 2]",
+        "args.ns.all(x, x < 2)",
+        "(args.ns + args.ns).exists(x, x == 2)",
+        "args.ns[args.n - 1] == 2",
+        "[args.n].exists(x, x == null)",
+    ],
+    "seen": ["seen[args.id].id == args.id", "seen[args.id].ok != true", "has(seen[args.id].v)"],
+    "per": ["states.p[string(args.id)] == 's1'"],
+}
+Typed = Literal["all", "arguments", "nothing"]
+"""What the prover is told the types of."""
 
 
-def random_policy(chance: random.Random) -> Policy:
+def random_policy(chance: random.Random, typed: Typed) -> Policy:
     sources = {
         "seen": {"from": "look", **chance.choice(_OF_LOOK)},
         "paid": {"from": "pay", "key": "args.id", **chance.choice(_OF_PAY)},
@@ -66,6 +96,9 @@ def random_policy(chance: random.Random) -> Policy:
     lasting = [x for topic in topics for x in _WITHOUT_A_CALL.get(topic, ())]
     atoms = [*_OF_ARGUMENTS[:2], chance.choice(_OF_ARGUMENTS), *lasting]
     atoms += [x for topic in topics for x in _WITH_A_CALL.get(topic, ())] * 2
+    if typed != "all":
+        atoms += chance.sample(_WITHOUT_TYPES[""], 3)
+        atoms += [x for topic in filter(None, topics) for x in _WITHOUT_TYPES.get(topic, ())]
     policy |= (
         _machine(chance, machine, [x for x in lasting if "states" not in x]) if machine else {}
     )
@@ -89,6 +122,15 @@ def changed(chance: random.Random, policy: Policy) -> Policy:
     name = chance.choice([name for name in rules if name != "shown"])
     rules[name] = _rule(chance, [*_OF_ARGUMENTS, *[rules[name]["require"]] * 6])
     return policy | {"rules": rules, "promises": []}
+
+
+def with_ids(policy: Policy, ids: list[Any]) -> Policy:
+    """Return the policy for tools with those ids, which may be numbers."""
+    text = json.dumps(policy)
+    for usual, own in zip(IDS, ids, strict=True):
+        text = text.replace(repr(usual), repr(own))
+    given = {"given": {"user": ids if ids == IDS else "integer"}} if "given" in text else {}
+    return dict(json.loads(text)) | given
 
 
 def _formula(chance: random.Random, atoms: list[str]) -> str:
@@ -124,26 +166,52 @@ def _machine(chance: random.Random, kind: str, atoms: list[str]) -> Policy:
     return machine | ({"per": "id"} if kind == "per" else {})
 
 
-def tools_for(text: str) -> Tools:
-    """Return the two tools, with only those fields in a result that the policy mentions."""
-    fields = {"ok": [False, True], "v": VALUES, "id": IDS}
+def tools_for(text: str, ids: list[Any], typed: Typed) -> Tools:
+    """Return the two tools, with only those fields that the policy mentions.
+
+    Their schemas' `examples` are all that brute force tries.
+    """
+    fields: dict[str, Any] = {"ok": [False, True], "v": VALUES, "id": ids}
     used = {x: y for x, y in fields.items() if f"result.{x}" in text or f"].{x}" in text}
+    lists = {"ns": [[], [2], [1, 2]]} if "args.ns" in text else {}
+    look, pay, result = map(schema_of, [{"id": ids}, {"id": ids, "n": AMOUNTS} | lists, used])
+    if typed != "all":
+        result = _with_odd_ones(result)
+    if typed == "nothing":
+        look, pay = _with_odd_ones(look), _with_odd_ones(pay)
+        pay["examples"].append(pay["examples"][0] | {"n": 1.5})
+    tools = KnownTool(("look",), False, look, result), KnownTool(("pay",), True, pay, result)
+    return {tool.name: tool for tool in tools}
+
+
+def as_told(tools: Tools, typed: Typed) -> Tools:
+    """Return the tools as the prover gets them."""
+    if typed == "all":
+        return tools
     return {
-        "look": KnownTool(("look",), False, schema_of({"id": IDS}), schema_of(used)),
-        "pay": KnownTool(("pay",), True, schema_of({"id": IDS, "n": AMOUNTS}), schema_of(used)),
+        name: replace(x, arguments=x.arguments if typed == "arguments" else None, result=None)
+        for name, x in tools.items()
     }
+
+
+def _with_odd_ones(schema: dict[str, Any]) -> dict[str, Any]:
+    usual = schema["examples"][-1]
+    lacking = [{x: y for x, y in usual.items() if x != name} for name in usual]
+    with_null = [usual | {name: None} for name in usual]
+    return schema | {"examples": [*schema["examples"], *lacking, *with_null]}
 
 
 def schema_of(choices: dict[str, Any]) -> dict[str, Any]:
     def one(values: list[Any]) -> dict[str, Any]:
         if type(values[0]) is int:
-            return {
-                "type": "integer",
-                "minimum": values[0],
-                "maximum": values[-1],
-                "examples": values,
-            }
-        return {"enum": values, "examples": values}
+            return {"type": "integer", "minimum": values[0], "maximum": values[-1]}
+        if type(values[0]) is list:
+            return {"type": "array", "items": {"type": "integer"}}
+        return {"enum": values}
 
-    properties = {name: one(values) for name, values in choices.items()}
-    return {"properties": properties, "required": [*choices], "additionalProperties": False}
+    return {
+        "properties": {name: one(values) for name, values in choices.items()},
+        "required": [*choices],
+        "additionalProperties": False,
+        "examples": [dict(zip(choices, x, strict=True)) for x in product(*choices.values())],
+    }

@@ -64,7 +64,45 @@ def test_a_step_gets_what_it_expects_or_fails(write, steps, passes):
 def test_a_failure_names_the_step_the_rule_and_the_values(write):
     said = invoke("check", write(with_steps(FIND, pay(501, "expect: allowed")))).stdout
     assert "step 2, pay: expected allowed, and got forbidden." in said
-    assert "The rule price" in said and "args.cents = 501, orders[args.id].cents = 500" in said
+    assert (
+        "  It breaks the rule price. It saw args.cents = 501, orders[args.id].cents = 500" in said
+    )
+
+
+def test_a_rule_without_says_that_has_no_value_is_named_once(write):
+    said = invoke("check", write(with_steps(FIND, pay("five", "expect: allowed")))).stdout
+    assert "  The rule price could not be checked. It saw" in said
+    assert said.count("rule price") == 2  # The summary has it too.
+
+
+@pytest.mark.parametrize(
+    ("steps", "slip"),
+    [
+        ([FIND, "{call: pay, args: {id: A, cnets: 5}, expect: forbidden}"], "'cnets' in place of"),
+        ([FIND, "{call: pay, args: {id: A, amount: 5}, expect: price}"], "'amount' in place of"),
+        (
+            [FIND, "{call: pay, args: {idd: A, cnets: 5}, expect: price}"],
+            "'idd' in place of 'id' and",
+        ),
+        ([FIND.replace("id:", "order:"), pay(5, "expect: forbidden")], "'order' in place of 'id'"),
+        (["{call: find, args: {id: A}, result: {cent: 5}, expect: own}"], "'cent' in place of"),
+        ([FIND, "{call: pay, args: {id: A}, expect: forbidden}"], None),
+        ([FIND, "{call: pay, args: {id: A, reason: broken}, expect: forbidden}"], None),
+        ([FIND, "{call: pay, args: {id: A, cents: 501, cent: 1}, expect: forbidden}"], None),
+    ],
+)
+def test_a_stop_must_not_come_from_a_misspelt_name(write, steps, slip):
+    result = invoke("check", write(with_steps(*steps)))
+    expected = f"it is stopped only because the test has {slip}" if slip else "Tests: 1 passed"
+    assert (result.exit_code, expected in result.stdout) == (1 if slip else 0, True)
+
+
+def test_nor_from_a_misspelt_field_of_given(write):
+    rules = "rules: {own: {tools: [pay], require: args.owner == given.user}}\n"
+    step = "{call: pay, args: {owner: ann}, given: {usr: ann}, expect: own}"
+    assert (
+        "'usr' in place of 'user'" in invoke("check", write(with_steps(step, rules=rules))).stdout
+    )
 
 
 def test_the_summary_names_what_no_test_has_made_fail(write):

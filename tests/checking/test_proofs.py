@@ -46,7 +46,7 @@ HOLES = {
     + rule("args.ids.all(x, x in o.cards)")
     + promise("size(args.ids.filter(x, o.cards[x].kind == 'gift')) < 2"),
     "a text that looks like a number": rule("args.id != ''") + promise("args.id != '1e3'"),
-    "a table's sum, miswritten": CAPPED + promise("sum(paid) <= 500", ""),
+    "a row against a text": CAPPED + promise("paid['A'] <= '500'", ""),
     "a key taken for a row": CAPPED + promise("paid.all(x, x.cents <= 500)", ""),
     "a slip behind an or": CAPPED + promise("total <= 5 || total <= '500'", ""),
 }
@@ -66,6 +66,16 @@ def test_the_pasted_test_passes_once_the_hole_is_closed(write):
     test = pasted(invoke("check", write(HOLES["an approval for a ban"])).stdout)
     mended = invoke("check", write(rule("args.n < 5") + promise("args.n < 5") + test))
     assert (mended.exit_code, "Tests: 1 passed" in mended.stdout) == (0, True)
+
+
+def test_a_refutation_has_plain_values(write):
+    text = ORDER + rule("args.n <= o.n && args.id != ''") + promise("o.user == given.user")
+    (verdict, *_) = json.loads(invoke("check", write(text), "--json", "--seconds", "20").stdout)[
+        "verdicts"
+    ]
+    find, pay = verdict["test"]["steps"]
+    texts = verdict["test"]["given"]["user"], find["result"]["user"], pay["args"]["id"]
+    assert (sorted(texts), find["result"]["n"], pay["args"]["n"]) == (["A", "B", "C"], 1, 1)
 
 
 def test_a_cap_on_a_running_total_is_proved_for_any_length(write, verdicts):

@@ -5,21 +5,25 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, cast
 
 import yaml
 
+from turnstate.checking.misspellings import Misspelling, Speller
 from turnstate.checking.tools import InvalidArguments, Tools
 from turnstate.checking.trial import FIRST_MOMENT, BrokenPromise, Played, Trial
+from turnstate.checking.uses import Uses
 from turnstate.errors import UsageError
 from turnstate.journal.task_records import BrokenRule
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine, OnRow
-from turnstate.machine.spec import FileTest, Row, StepSpec
+from turnstate.machine.spec import FileTest, Row, StepSpec, plain_says
 from turnstate.task.given import require_declared
-from turnstate.task.policy import Governor, Policy
+from turnstate.task.policy import Governor, Policy, is_undecided
 
 _VERDICTS = ("allowed", "approval", "confirmation", "forbidden", "withheld")
+_MOST_CORRECTIONS = 50
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class FileTests:
     _failed: set[object] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._unwatched = self.governor
         machines = [self._watched(task.machine) for task in self.governor.policy.tasks]
         self.governor = replace(self.governor, policy=Policy(machines))
 
@@ -48,12 +53,46 @@ class FileTests:
         return [x for task in self.governor.policy.tasks for x in task.spec.business.tests]
 
     def run(self, test: FileTest) -> TestResult:
-        trial = Trial(self.governor, self.tools, dict(test.given), test.now or FIRST_MOMENT)
-        for number, step in enumerate(test.steps, 1):
-            if failure := next(self._failures(trial, step), None):
-                what = f"step {number}" + (f", {step.call}" if step.call else "")
-                return TestResult(test.says, str(test.place), f"{step.place}: {what}: {failure}")
+        for number, failure in self._all_failures(test):
+            step = test.steps[number - 1]
+            what = f"step {number}" + (f", {step.call}" if step.call else "")
+            return TestResult(test.says, str(test.place), f"{step.place}: {what}: {failure}")
         return TestResult(test.says, str(test.place))
+
+    def _all_failures(self, test: FileTest) -> Iterator[tuple[int, str]]:
+        trial = self._trial(self.governor, test)
+        for number, step in enumerate(test.steps, 1):
+            yield from ((number, failure) for failure in self._failures(trial, step))
+        yield from self._stops_by_misspelling(test)
+
+    def _trial(self, governor: Governor, test: FileTest) -> Trial:
+        return Trial(governor, self.tools, dict(test.given), test.now or FIRST_MOMENT)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(Uses([self._unwatched.policy], self.tools), self.tools)
+
+    def _stops_by_misspelling(self, test: FileTest) -> Iterator[tuple[int, str]]:
+        """Yield the steps that are stopped as expected, and are not once a name is corrected."""
+        slips = self._speller.misspellings(test)
+        close = [slip for slip in slips if slip.is_close]
+        corrections = [*([slip] for slip in [*close, *slips][:_MOST_CORRECTIONS]), close]
+        for correction in filter(None, corrections):
+            corrected = self._speller.corrected(test, correction)
+            before, after = self._trial(self._unwatched, test), self._trial(self._unwatched, test)
+            after.given = dict(corrected.given)
+            for number, step in enumerate(corrected.steps, 1):
+                played = before.play(test.steps[number - 1])
+                try:
+                    if _is_as_expected(after.play(step), step):
+                        continue
+                except InvalidArguments:
+                    break
+                objections = played.broken + played.withheld_by
+                # A name that is far from the missing one may be meant, if the rules can do without.
+                if any(x.error or correction[0].is_close for x in objections):
+                    yield number, _about_misspellings(correction)
+                break
 
     def untried(self) -> Iterator[str]:
         """Say which rules and rows no test has made both pass and fail."""
@@ -121,6 +160,11 @@ def _is_as_expected(played: Played, step: StepSpec) -> bool:
     return not step.expect or not {*step.expect}.isdisjoint(played.verdicts)
 
 
+def _about_misspellings(slips: list[Misspelling]) -> str:
+    found = " and ".join(f"{slip.written!r} in place of {slip.meant!r}" for slip in slips)
+    return f"it is stopped only because the test has {found}. Correct that name, or take it out."
+
+
 def values_seen(saw: dict[str, Any], error: str | None) -> str:
     values = ", ".join(f"{x} = {json.dumps(y, ensure_ascii=False)}" for x, y in saw.items())
     parts = [f" It saw {values}."] if values else []
@@ -129,7 +173,9 @@ def values_seen(saw: dict[str, Any], error: str | None) -> str:
 
 def about_rule(broken: BrokenRule) -> str:
     name = f"rule {broken.rule}" if broken.rule else f"machine {broken.task}"
-    return f"The {name}: {broken.says}{values_seen(broken.saw, broken.error)}"
+    is_named = is_undecided(broken) or broken.says == plain_says(str(broken.rule))
+    says = broken.says if is_named else f"The {name}: {broken.says}"
+    return f"{says}{values_seen(broken.saw, broken.error)}"
 
 
 def about_promise(broken: BrokenPromise) -> str:

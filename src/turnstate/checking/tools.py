@@ -2,21 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from itertools import islice, product
+from string import ascii_letters, digits
 
 from turnstate.journal.ledger import Content
 from turnstate.machine.spec import RuleSpec, is_pattern
 from turnstate.protocols.reply import function_call
 from turnstate.protocols.values import Object
+from turnstate.task.cel.tree import Node, walk
+from turnstate.task.definitions import BoundExpression
 from turnstate.task.policy import Policy
 from turnstate.task.typecheck import ToolTypes, named_tools
 from turnstate.tools.base import Tool
 
-_ANY_WRITE = "any_write"
+_ANY_WRITE, _ANY_READ = "any_write", "any_read"
+_PART_OF_PATTERN = re.compile(r"\[!?]?[^]]*]|.")
+_MOST_NAMES_TRIED = 5000
 _NEARLY_THE_SAME = 0.9
-_VALIDATOR = re.compile("'function-(after|wrap|plain)'|'post_init': ")
+_VALIDATOR = re.compile("'function-(after|wrap|plain)'|'post_init': |'default_factory': <(?!class)")
 
 
 class InvalidArguments(Exception):
@@ -55,6 +62,10 @@ class KnownTool:
         """Whether its declaration has every call approved. None if a function decides."""
         approval = self.declared.options.approval if self.declared else False
         return None if callable(approval) else approval
+
+    @property
+    def is_once(self) -> bool:
+        return bool(self.declared and self.declared.business_key)
 
     @property
     def confirms(self) -> bool:
@@ -102,12 +113,23 @@ def tools_in_files(*policies: Policy) -> Tools:
         for step in test.steps
         if step.call and _is_covered(step.call, rules, [*names])
     )
-    stand_ins = [_stand_in(x) for rule in rules for x in rule.tools if is_pattern(x)]
+    patterns = list(dict.fromkeys(x for rule in rules for x in rule.tools if is_pattern(x)))
+    stand_ins = _stand_ins(patterns, names)
     # A machine forbids the tools that it does not name, and its successor may not.
     if len(policies) > 1 or any(rule.covers_writes for rule in rules):
-        stand_ins.append(_ANY_WRITE)
+        stand_ins += _ANY_WRITE, _ANY_READ
+    open_ended = [x for x in rules if x.covers_writes or any(map(is_pattern, x.tools))]
+    stand_ins += (
+        text
+        for file in files
+        for rule in file.rules + file.promises
+        if rule.spec in open_ended and "tool" in rule.require.variables
+        for text in _texts_beside_tool(rule.require)
+        if rule.spec.name_for([text], is_write=True)
+    )
     every = [*names, *stand_ins]
     writes = {_ANY_WRITE, *(name for policy in policies for name in _likely_writes(policy, every))}
+    writes.discard(_ANY_READ)
     return {x: KnownTool((x,), x in writes, is_stand_in=x not in names) for x in every}
 
 
@@ -121,8 +143,33 @@ def _is_matched(name: str, rules: Sequence[RuleSpec]) -> bool:
     return any(rule.name_for([name], is_write=False) for rule in rules)
 
 
-def _stand_in(pattern: str) -> str:
-    return re.sub(r"\[(.)[^]]*]", r"\1", pattern).replace("*", "any").replace("?", "x")
+def _stand_ins(patterns: Sequence[str], taken: Collection[str]) -> list[str]:
+    """Return a name for each set of patterns that a name was found to match."""
+    by_matches: dict[tuple[bool, ...], str] = {}
+    for pattern in patterns:
+        ways = product(*map(_ways_to_write, _PART_OF_PATTERN.findall(pattern)))
+        for name in map("".join, islice(ways, _MOST_NAMES_TRIED)):
+            if name and name not in taken:
+                by_matches.setdefault(tuple(fnmatchcase(name, x) for x in patterns), name)
+    return list(by_matches.values())
+
+
+def _ways_to_write(part: str) -> list[str]:
+    if part == "*":
+        return ["any", "other", "x", ""]
+    return [x for x in f"x{ascii_letters}{digits}_-." if fnmatchcase(x, part)] or [part]
+
+
+def _texts_beside_tool(bound: BoundExpression) -> Iterator[str]:
+    """Yield the texts that `tool` is compared with, since each may be a tool's name."""
+    for node, _ in (pair for each in bound.with_lets for pair in walk(each.expression.tree)):
+        if Node("name", "tool") in node.parts:
+            parts = (
+                x for part in node.parts for x in (part.parts if part.kind == "list" else [part])
+            )
+            yield from (
+                x.value for x in parts if x.kind == "constant" and x.name == "string" and x.value
+            )
 
 
 def _likely_writes(policy: Policy, names: Sequence[str]) -> Iterator[str]:

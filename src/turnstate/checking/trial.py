@@ -11,11 +11,12 @@ from turnstate.machine.spec import USER, About, StepSpec
 from turnstate.protocols.values import Object
 from turnstate.run.consent import Quote, one_line, quote_for
 from turnstate.run.echoes import Echoes, texts_in
+from turnstate.run.ledger import as_repeat
 from turnstate.task.cel.values import Failed
 from turnstate.task.definitions import Rule
 from turnstate.task.facts import Dialogue, Missing, Scope
 from turnstate.task.policy import Governor, PolicyState, PolicyView
-from turnstate.task.tables import InDoubt, Misspelt
+from turnstate.task.tables import InDoubt, Misspelt, NoCopy
 from turnstate.task.task import Task
 
 FIRST_MOMENT = datetime(2030, 1, 1, tzinfo=UTC)
@@ -28,7 +29,7 @@ class BrokenPromise:
     saw: Object
     error: str | None = None
     lacks_knowledge: bool = False
-    """Whether it has no value because a fact is unknown or in doubt."""
+    """Whether it has no value only because a fact is unknown or in doubt."""
 
 
 @dataclass
@@ -143,10 +144,12 @@ class Trial:
         content, wants_approval = tool.vetted(dict(step.args), self.given)
         entry = self._entry(tool, content)
         view, dialogue = self._view(entry), self._dialogue([{"tool": tool.name, "args": step.args}])
+        if repeat := self._as_repeat(tool, entry):
+            return repeat
         ruled = view.judge(entry, dialogue)
         if (tool.confirms or ruled.asks_user) and not ruled.forbidding:
             ruled.broken.extend(self._broken_by_quote(tool, entry, ruled, dialogue))
-        played = Played(ruled.passed, [*ruled.broken, *self._repeats(tool, entry)])
+        played = Played(ruled.passed, [*ruled.broken])
         if played.is_forbidden:
             return played
         played.is_approved = wants_approval or any(x.role != USER for x in ruled.broken)
@@ -173,11 +176,19 @@ class Trial:
         echoes = Echoes([self.governor], self.ledger, entry, dialogue, declared)
         return echoes.broken_by_quote(quote_for(entry, ruled, own=own))
 
-    def _repeats(self, tool: KnownTool, entry: Entry) -> Iterator[BrokenRule]:
-        if tool.declared and (key := tool.declared.business_key):
-            ruling = key.ruling(self.ledger, entry, frozenset())
-            if ruling.first or ruling.refusal or ruling.awaited:
-                yield BrokenRule("once", None, "An earlier call has its business key.")
+    def _as_repeat(self, tool: KnownTool, entry: Entry) -> Played | None:
+        """Stop a call by its business key. In a new task, the first one's receipt counts again."""
+        if not (tool.declared and (key := tool.declared.business_key)):
+            return None
+        ruling = key.ruling(self.ledger, entry, frozenset())
+        if ruling.first:
+            repeat = as_repeat(ruling.first, entry.id, entry.tasks, entry.at)
+            self.ledger = self.ledger.with_change(repeat)
+        if ruling.first or ruling.refusal or ruling.awaited:
+            return Played(
+                broken=[BrokenRule("once", None, "An earlier call has its business key.")]
+            )
+        return None
 
     def _end(self, entry: Entry, step: StepSpec, played: Played, dialogue: Dialogue) -> None:
         status: Status = "succeeded"
@@ -202,6 +213,6 @@ def _breach(promise: Rule, scope: Scope) -> BrokenPromise | None:
     except Failed as failure:
         if any(isinstance(cause, Misspelt) for cause in failure.causes):
             return None
-        lacks = any(isinstance(cause, Missing | InDoubt) for cause in failure.causes)
+        lacks = all(isinstance(cause, Missing | InDoubt | NoCopy) for cause in failure.causes)
         return BrokenPromise(promise, scope.seen_by(promise.require), str(failure), lacks)
     return BrokenPromise(promise, scope.seen_by(promise.require))

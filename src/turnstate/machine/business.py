@@ -17,6 +17,7 @@ from turnstate.machine.spec import (
     RuleSpec,
     SourceSpec,
     StepSpec,
+    plain_says,
 )
 
 MOST_ENTRIES = 500
@@ -143,7 +144,7 @@ def _rule(name: str, value: Value) -> RuleSpec:
         covered[0].place if covered else value.place,
         _tools(fields["tools"], "'tools'") if "tools" in fields else (),
         fields["require"].formula("'require'"),
-        fields["says"].sentence("'says'") if "says" in fields else f"It breaks the rule {name}.",
+        fields["says"].sentence("'says'") if "says" in fields else plain_says(name),
         asks_approval=otherwise == "approval",
         about=cast(About, about),
         covers_writes="writes" in fields,

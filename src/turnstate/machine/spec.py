@@ -91,6 +91,11 @@ class RuleSpec:
         return next((x for x in names if any(fnmatchcase(x, each) for each in self.tools)), None)
 
 
+def plain_says(rule: str) -> str:
+    """Return what a rule without `says` tells the model."""
+    return f"It breaks the rule {rule}."
+
+
 @dataclass(frozen=True)
 class StepSpec:
     """One step of a test: a call, a text of the model's, a user's message or a new task."""

@@ -11,7 +11,7 @@ from rpds import HashTrieMap, HashTrieSet
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.journal.task_records import BrokenRule, Ruled, TaskMoved
 from turnstate.machine.firing import Machine
-from turnstate.machine.spec import About
+from turnstate.machine.spec import About, plain_says
 from turnstate.protocols.values import Object
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
@@ -25,7 +25,7 @@ from turnstate.task.facts import (
     before_any_call,
     keys_set_by,
 )
-from turnstate.task.tables import Doubt, InDoubt, Key, Misspelt, Table, shown
+from turnstate.task.tables import Doubt, InDoubt, Key, Misspelt, NoCopy, Table, shown
 from turnstate.task.task import Move, Task, subject_of
 
 _NO_ITEMS: "HashTrieMap[Any, Any]" = HashTrieMap()
@@ -33,7 +33,7 @@ _NO_COPIES = Table()
 
 
 _SPELT_OTHERWISE = "It names something that was spelt otherwise earlier."
-_UNDECIDED = "could not be checked. It guards against this:"
+_UNDECIDED = "could not be checked."
 _MOST_ADVICE = 10
 
 
@@ -220,7 +220,7 @@ class Copies(Rows):
 
     def row(self, key: Any) -> str:
         if not self.has(key):
-            raise Failed(f"{self._machine.name} has no copy for {key!r}")
+            raise NoCopy(f"{self._machine.name} has no copy for {key!r}")
         return self._machine.state_in(self._copies, str(key))
 
     def all_keys(self) -> list[Any]:
@@ -451,8 +451,9 @@ def _undecided(file: Definitions, rule: Rule, scope: Scope, failure: Failed) -> 
     spec, is_about_result = rule.spec, rule.spec.about == "result"
     is_private = rule.require.depends_on_given or is_about_result
     advice = (_advice(cause, scope.tool, is_private=is_private) for cause in failure.causes)
+    purpose = "" if spec.says == plain_says(spec.name) else f" It guards against this: {spec.says}"
     says = " ".join(list(dict.fromkeys(filter(None, advice)))[:_MOST_ADVICE]) or (
-        f"The rule {spec.name} {_UNDECIDED} {spec.says}"
+        f"The rule {spec.name} {_UNDECIDED}{purpose}"
     )
     error = "it has no value for this result" if is_about_result else str(failure)[:300]
     if rule.require.depends_on_given and not scope.entry.content.given:

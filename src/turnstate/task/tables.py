@@ -30,6 +30,10 @@ class NoResult(Failed):
         super().__init__("the call's result is not known")
 
 
+class NoCopy(Failed):
+    """No call has been about that copy of a machine."""
+
+
 @dataclass(frozen=True, slots=True)
 class Doubt:
     cause: Entry

@@ -1,6 +1,6 @@
 """A conversation whose calls are not known: what the files say of each, and what it leads to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple, get_args
@@ -13,6 +13,7 @@ from turnstate.checking.proving.machines import (
     Situations,
     any_copies,
     as_row,
+    copy_key,
     situation_in,
 )
 from turnstate.checking.proving.shapes import ANYTHING, Inputs, Shape
@@ -47,6 +48,7 @@ from turnstate.checking.proving.values import (
 )
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import FIRST_MOMENT
+from turnstate.checking.uses import NUMBERS
 from turnstate.machine.spec import USER, About
 from turnstate.task.cel.tree import INDEX
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, expressions_in
@@ -95,6 +97,12 @@ class Business:
     def situations_of(self, task: Task) -> Situations:
         return self.machines[self.signatures[task]][2]
 
+    def key_kind_of(self, task: Task) -> str:
+        """Return the kind of key by which a machine's copies are told apart."""
+        shapes = (self.inputs.arguments[tool] for tool in self.situations_of(task).branches)
+        keys = filter(None, (shape.field(str(task.per)) for shape in shapes))
+        return "string" if any(key.kinds & {"string", "bool"} for key in keys) else "int"
+
     @cached_property
     def informing(self) -> list[KnownTool]:
         """The tools whose calls can change what later ones may do."""
@@ -119,14 +127,13 @@ class Business:
                 for name, source, scope_for in moment.attempt(tool).sources(True):
                     for update in updates_of(moment.world, source, scope_for):
                         self.layouts[name].row.absorb(update.value.shape)
-                        kinds = {
-                            x.kind if x.kind == "string" else "int" for x in update.key.options
-                        }
+                        keys = update.key.of_kind("string", "bool", *NUMBERS)
+                        kinds = {"int" if x.kind in NUMBERS else x.kind for x in keys}
                         self.layouts[name].key.absorb(Shape(kinds))
             if before == [(x.row.outline, x.key.outline) for x in self.layouts.values()]:
                 return
         for layout in self.layouts.values():
-            layout.row, layout.key = ANYTHING, Shape({"string", "int"})
+            layout.row, layout.key = ANYTHING, Shape({"string", "int", "bool"})
 
 
 def _initial(world: World, governor: Governor, fact: Fact) -> Value:
@@ -202,8 +209,10 @@ class Moment:
     def step(self, tools: Sequence[KnownTool] | None = None) -> Step:
         business, world = self.business, self.world
         attempts = [self.attempt(tool) for tool in tools or business.informing]
-        *picks, is_new_task, _ = world.one_of(len(attempts) + 2)
-        calls = dict(zip(attempts, picks, strict=True))
+        once = [] if world.is_search else [x for x in attempts if x.tool and x.tool.is_once]
+        *picks, is_new_task, _ = world.one_of(len(attempts) + len(once) + 2)
+        calls = dict(zip(attempts, picks, strict=False))
+        repeats = dict(zip(once, picks[len(attempts) :], strict=True))
         words = "succeeded", "without_result", "lost"
         endings = dict(zip(words, world.one_of(len(words)), strict=True))
         tables, called = dict(self.tables), dict(self.called)
@@ -218,9 +227,12 @@ class Moment:
         with_facts = dict(tables)
         for name, (_, _, situations) in business.machines.items():
             for attempt in (attempt for attempt in calls if attempt.tool in situations.branches):
-                tables[name] = attempt.moved(
-                    name, tables[name], with_facts, calls[attempt], endings
-                )
+                moves = calls[attempt]
+                if attempt in repeats and not situations.task.lasts:
+                    # A repeat passes no rule and sets no fact, but its receipt moves a new task.
+                    moves = any_of(moves, all_of(repeats[attempt], endings["succeeded"]))
+                    world.left_free[f"{situations.task.spec.place}: repeats by once="] = None
+                tables[name] = attempt.moved(name, tables[name], with_facts, moves, endings)
             if not situations.task.lasts:
                 tables[name] = tables[name].replaced(is_new_task, first_copies(world))
         then = replace(self, tables=tables, time=self.end, called=called)
@@ -303,13 +315,23 @@ class Attempt:
         tables: Mapping[object, Table] | None = None,
     ) -> SymbolicScope:
         """Return what an expression sees, which knows the tool by that name."""
+        return SymbolicScope(self._world, *self.bindings(governor, name, more, tables))
+
+    def bindings(
+        self,
+        governor: Governor,
+        name: str,
+        more: Mapping[str, Value] | None = None,
+        tables: Mapping[object, Table] | None = None,
+    ) -> tuple[Callable[[str], Value], Callable[[Fact], Value]]:
+        """Return what gives a scope its built-in names, and what gives it its facts."""
         facts = tables or self.moment.tables
 
         def variable(word: str) -> Value:
             if more and word in more:
                 return more[word]
             if word == "tool":
-                return known(self._world, name)
+                return self._name(name)
             return self._world.once(
                 (self, governor.policy, word), partial(self._built_in, governor, word)
             )
@@ -318,7 +340,21 @@ class Attempt:
             heeds = heeds_failures(fact, self._names, is_write=self._is_write)
             return single("map", FactRows(facts[self._business.signatures[fact]], heeds))
 
-        return SymbolicScope(self._world, variable, rows)
+        return variable, rows
+
+    def _name(self, name: str) -> Value:
+        """Return `tool`. In a proof, a stand-in may have any name but that of a known tool."""
+        world = self._world
+        if world.is_search or not (self.tool and self.tool.is_stand_in):
+            return known(world, name)
+
+        def any_other() -> Value:
+            named = (x.name for x in self._business.tools.values() if not x.is_stand_in)
+            own = unknown(world, TEXT)
+            world.assume(*(apply(world, "_!=_", [own, known(world, x)]).is_true for x in named))
+            return own
+
+        return world.once((self, "name"), any_other)
 
     def _built_in(self, governor: Governor, word: str) -> Value:
         world, moment = self._world, self.moment
@@ -362,19 +398,17 @@ class Attempt:
         if not task.per:
             return NO_KEY
         key = apply(self._world, INDEX, [self.arguments, known(self._world, task.per)])
-        shapes = self._business.inputs.arguments
-        fields = (
-            shapes[tool].field(task.per) for tool in self._business.situations_of(task).branches
-        )
-        if any(shape and "string" in shape.kinds for shape in fields) and not key.of_kind("string"):
-            # 7 and "7" name one copy, and nothing here says which text a number is.
-            as_text = self._world.once((self, task.per), lambda: unknown(self._world, TEXT))
-            return as_text.where(self._world.keys_in(key)[0])
-        return key
+        return copy_key(self._world, key, self._business.key_kind_of(task))
 
     def _copies(self, task: Task) -> CopyRows:
-        table = self.moment.tables[self._business.signatures[task]]
-        return CopyRows(self._business.situations_of(task), table, self.tool, self._key_for(task))
+        business = self._business
+        table, situations = (
+            self.moment.tables[business.signatures[task]],
+            business.situations_of(task),
+        )
+        return CopyRows(
+            situations, table, self.tool, self._key_for(task), business.key_kind_of(task)
+        )
 
     def evaluated(self, governor: Governor, about: About) -> dict[Rule, Value]:
         def evaluate() -> dict[Rule, Value]:

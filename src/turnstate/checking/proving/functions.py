@@ -13,7 +13,7 @@ from typing import Any
 
 import z3
 
-from turnstate.checking.proving.shapes import ANYTHING, NUMBERS, Shape
+from turnstate.checking.proving.shapes import ANYTHING, Shape
 from turnstate.checking.proving.terms import (
     Term,
     all_of,
@@ -41,6 +41,7 @@ from turnstate.checking.proving.values import (
     known,
     single,
 )
+from turnstate.checking.uses import NUMBERS
 from turnstate.task.cel.evaluation import called
 from turnstate.task.cel.functions import OVERLOADS
 from turnstate.task.cel.tree import INDEX

@@ -17,7 +17,7 @@ from turnstate.checking.proving.functions import apply
 from turnstate.checking.proving.goals import Goal, Question
 from turnstate.checking.proving.horn import have_solution, is_impossible
 from turnstate.checking.proving.machines import situation_in
-from turnstate.checking.proving.shapes import NUMBERS, Shape
+from turnstate.checking.proving.shapes import Shape
 from turnstate.checking.proving.tables import NO_KEY
 from turnstate.checking.proving.terms import (
     Term,
@@ -31,6 +31,7 @@ from turnstate.checking.proving.terms import (
 )
 from turnstate.checking.proving.unknowns import unknown
 from turnstate.checking.proving.values import WITH_TERMS, Value, World, known
+from turnstate.checking.uses import NUMBERS
 from turnstate.task.cel.tree import INDEX
 
 _MOST_KEYS = 6

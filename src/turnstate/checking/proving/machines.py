@@ -4,6 +4,7 @@ A copy can be in only so many situations: a state, with or without a doubt or a 
 gets a number, and `Task.after` says which follows from which.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,21 +13,23 @@ from typing import Literal, NamedTuple, get_args
 
 from turnstate.checking.proving.shapes import Shape
 from turnstate.checking.proving.tables import NO_KEY, Layout, Row, Table, any_table
-from turnstate.checking.proving.terms import Term, all_of, any_of, choose, equal, negated
+from turnstate.checking.proving.terms import Term, all_of, any_of, choose, equal, identity, negated
 from turnstate.checking.proving.unknowns import TEXT, unknown
-from turnstate.checking.proving.values import Fields, Option, Value, World, single
+from turnstate.checking.proving.values import Fields, Option, Value, World, known, single
 from turnstate.checking.tools import KnownTool, Tools
+from turnstate.checking.uses import NUMBERS
 from turnstate.journal.ledger import Content, Entry, Status
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.spec import Guard, Vocabulary
 from turnstate.task import tables
-from turnstate.task.cel.values import Failed
+from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.policy import Copies
 from turnstate.task.task import Move, Task
 
 Answer = Literal["true", "false", "failed", "raised"]
 """Of a guard. Only one in Python can raise."""
 _MOST_SITUATIONS = 2000
+_WHOLE_NUMBER = re.compile("0|-?[1-9][0-9]{0,999}")
 LAYOUT = Layout(Shape({"int"}))
 
 
@@ -166,6 +169,24 @@ def any_copies(world: World, situations: Situations) -> Table:
     return any_table(world, LAYOUT, lambda: as_row(world.whole(0, len(situations) - 1)))
 
 
+def copy_key(world: World, key: Value, kind: str) -> Value:
+    """Return a key as one of that kind, since 7 and "7" name one copy."""
+
+    def converted(option: Option) -> Value:
+        is_key = world.keys_in(Value([option]))[0]
+        if is_key is False or option.kind in (NUMBERS if kind == "int" else ["string"]):
+            return Value([option])
+        if option.is_known and kind == "string":
+            return known(world, str(as_key(option.content))).where(is_key)
+        if option.is_known and _WHOLE_NUMBER.fullmatch(str(option.content)):
+            return known(world, int(option.content)).where(is_key)
+        # Nothing here says which text a number is, so it may be any.
+        name = "copy key", kind, option.kind, identity(option.content)
+        return world.once(name, lambda: unknown(world, Shape({kind}))).where(is_key)
+
+    return world.joined(x for option in key.options for x in converted(option).options)
+
+
 @dataclass(frozen=True)
 class CopyRows(Fields):
     """A machine's copies as `states` shows them to a call."""
@@ -174,8 +195,11 @@ class CopyRows(Fields):
     table: Table
     tool: KnownTool | None
     own_key: Value
+    key_kind: str
 
     def _shown(self, key: Value) -> Iterator[tuple[Term, str | bool]]:
+        if key is not NO_KEY:
+            key = copy_key(self.table.world, key, self.key_kind)
         is_key, code = self.table.code_of(key)
         has_own, own = self.table.world.keys_in(self.own_key)
         is_own, number = all_of(has_own, equal(code, own)), situation_in(self.table.row(code))

@@ -11,6 +11,7 @@ from turnstate.checking.proving.search import Found, OutOfTime, Search
 
 _SHALLOW, _DEEP = 2, 60
 _MOST_PLACES_NAMED = 3
+_SAME_GIVEN = "It holds as long as `given` stays the same in a conversation."
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Settled:
     why_unknown: str | None = None
     needs_history: bool = False
     """Whether the proof rests on what earlier calls can have done."""
+
+    @property
+    def is_ruled_out(self) -> bool:
+        return not (self.found or self.why_unknown)
 
 
 class Prover:
@@ -56,7 +61,18 @@ class Prover:
 
     def rules_out(self, question: Question) -> bool:
         deadline = self.deadline()
-        return all(self._induction.rules_out(question, x, deadline) for x in question.goals)
+        return all(
+            self._induction.rules_out_at_once(goal, deadline)
+            or self._induction.rules_out(question, goal, deadline)
+            for goal in question.goals
+        )
+
+    def premise(self, question: Question, settled: Settled) -> str:
+        """Say what a proof rests on, beyond what every proof does."""
+        may_rest_on_it = settled.needs_history and "given" in self.business.variables
+        if may_rest_on_it and not self.rules_out(replace(question, may_given_change=True)):
+            return _SAME_GIVEN
+        return ""
 
     def _first_in(
         self, searches: list[Search], question: Question, depths: range, is_shown: bool

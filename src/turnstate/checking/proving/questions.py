@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from turnstate.checking.file_tests import about_rule, values_seen
+from turnstate.checking.file_tests import about_rule
 from turnstate.checking.proving.conversation import Business, Moment
 from turnstate.checking.proving.goals import Condition, Goal, Question
-from turnstate.checking.proving.prover import Prover, Settled
-from turnstate.checking.proving.search import Found, OutOfTime
+from turnstate.checking.proving.promises import Promise
+from turnstate.checking.proving.prover import Prover
+from turnstate.checking.proving.search import OutOfTime
 from turnstate.checking.proving.signatures import signature_of
 from turnstate.checking.proving.terms import Term, all_of, any_of, equal, negated
-from turnstate.checking.proving.values import Listed, Member, Value, known, single
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import Played, Trial
-from turnstate.checking.verdicts import NOTHING_LOOSER, About, Verdict
+from turnstate.checking.verdicts import NOTHING_LOOSER, Verdict
 from turnstate.machine import paths
 from turnstate.machine.spec import About as RuleAbout
-from turnstate.machine.spec import Place, Row
+from turnstate.machine.spec import Row
 from turnstate.task.definitions import Rule
 from turnstate.task.policy import Governor
 from turnstate.task.task import Task
@@ -25,19 +25,6 @@ from turnstate.task.typecheck import named_tools
 
 _LONGEST_OPENING, _MOST_PLACES = 4, 40
 _STOPS = ("approval", "confirmation", "withheld")
-_SAME_GIVEN = "It holds as long as `given` stays the same in a conversation."
-
-
-def _refuted(about: About, says: str, place: Place, why: str, found: Found) -> Verdict:
-    moves = [move for step in found.played for move in step[0].moves]
-    return Verdict(about, says, place, "refuted", why, replace(found.test, says=says), moves)
-
-
-def _expecting(found: Found, *words: str) -> Found:
-    """Have the last step expect what it should have got, so that the test fails until it does."""
-    *steps, last = found.test.steps
-    steps.append(replace(last, expect=words) if last.call else last)
-    return found._replace(test=replace(found.test, steps=tuple(steps)))
 
 
 class Questions:
@@ -48,98 +35,9 @@ class Questions:
         self._business = Business([governor], tools)
         self._prover = Prover(self._business, seconds)
 
-    # The files' promises
-
     def promises(self) -> Iterator[Verdict]:
         for promise in (promise for file in self._policy.files for promise in file.promises):
-            spec = promise.spec
-            tools: list[KnownTool | None] = [x for x in self._tools.values() if x.name_in(spec)]
-            goals = [
-                self._breach(promise, x) for x in (tools if promise.is_about_calls else [None])
-            ]
-            settled = self._prover.settle(question := Question(goals))
-            if not (promise.is_about_calls or settled.found or settled.why_unknown):
-                # One with a slip in it has no value, and so would never be false.
-                slip = self._prover.settle(Question([self._slip_in(promise)], is_calm=True))
-                settled = slip if slip.found or slip.why_unknown else settled
-            if found := settled.found:
-                yield self._refutation(promise, found)
-            elif settled.why_unknown:
-                yield Verdict("promise", spec.says, spec.place, "unknown", settled.why_unknown)
-            else:
-                yield Verdict(
-                    "promise", spec.says, spec.place, "proved", self._premise(question, settled)
-                )
-
-    def _premise(self, question: Question, settled: Settled) -> str:
-        may_rest_on_it = settled.needs_history and "given" in self._business.variables
-        if may_rest_on_it and not self._prover.rules_out(replace(question, may_given_change=True)):
-            return _SAME_GIVEN
-        return ""
-
-    def _refutation(self, promise: Rule, found: Found) -> Verdict:
-        spec = promise.spec
-        if not found.played:
-            start = Trial(self._governor, self._tools, dict(found.test.given))
-            broken = next(each for each in start.broken_promises() if each.promise is promise)
-            why = f"It does not hold at the start.{values_seen(broken.saw, broken.error)}"
-            return Verdict("promise", spec.says, spec.place, "refuted", why)
-        (last,) = found.played[-1]
-        broken = next(each for each in last.broken_promises if each.promise is promise)
-        remedies = ["forbidden"]
-        if promise.require.variables & {"approved", "roles"} and not last.is_approved:
-            remedies.append("approval")
-        if "confirmed" in promise.require.variables and not last.is_confirmed:
-            remedies.append("confirmation")
-        why = f"Step {len(found.played)} breaks it.{values_seen(broken.saw, broken.error)}"
-        return _refuted("promise", spec.says, spec.place, why, _expecting(found, *remedies))
-
-    def _breach(self, promise: Rule, tool: KnownTool | None) -> Goal:
-        def value_at(moment: Moment) -> Value:
-            return moment.world.once(
-                (moment, promise, tool), partial(self._promised, promise, tool, moment)
-            )
-
-        def condition(moment: Moment, _: Term) -> Term:
-            if tool is None:
-                return value_at(moment).is_false
-            is_broken = negated(value_at(moment).is_true)
-            return all_of(moment.attempt(tool).ruling(self._governor).is_allowed, is_broken)
-
-        def is_met(trials: Sequence[Trial], last: Sequence[Played]) -> bool:
-            broken = last[0].broken_promises if last else trials[0].broken_promises()
-            return any(each.promise is promise for each in broken)
-
-        return Goal(condition, is_met, tool, lambda moment, _: value_at(moment).is_false)
-
-    def _slip_in(self, promise: Rule) -> Goal:
-        def condition(moment: Moment, _: Term) -> Term:
-            scope = moment.attempt(None).scope(self._governor, "")
-            has_no_value = negated(scope.value(promise.require).is_truth)
-            return all_of(scope.knows_all_facts_in(promise.require), has_no_value)
-
-        return Goal(condition, self._breach(promise, None).is_met)
-
-    def _promised(self, promise: Rule, tool: KnownTool | None, moment: Moment) -> Value:
-        attempt, world = moment.attempt(tool), moment.world
-        if tool is None:
-            return attempt.scope(self._governor, "").value(promise.require)
-        name = str(tool.name_in(promise.spec))
-        if not world.is_search:
-            # This gives the lists the promise's samples, which the rules then speak of too.
-            nobody = {"approved": False, "confirmed": False, "roles": []}
-            more = {word: known(world, value) for word, value in nobody.items()}
-            attempt.scope(self._governor, name, more).value(promise.require)
-        ruling = attempt.ruling(self._governor)
-        roles = [Member(when, known(world, role)) for role, when in sorted(ruling.roles.items())]
-        more = {
-            "approved": single("bool", ruling.is_approved),
-            "confirmed": single("bool", ruling.is_confirmed),
-            "roles": single("list", Listed(world, roles)),
-        }
-        return attempt.scope(self._governor, name, more).value(promise.require)
-
-    # What needs no asking
+            yield Promise(promise, self._governor, self._prover).verdict()
 
     def unasked(self) -> Iterator[Verdict]:
         real = (tool for tool in self._tools.values() if not tool.is_stand_in)
@@ -162,6 +60,9 @@ class Questions:
             return verdict
         if settled.why_unknown:
             return replace(verdict, verdict="unknown", why=settled.why_unknown)
+        if self._prover.premise(question, settled):
+            why = "That cannot happen as long as `given` stays the same in a conversation."
+            return replace(verdict, verdict="unknown", why=why)
         if verdict.about == "rule":
             says = verdict.says.replace("can fail", "can never fail")
             return replace(verdict, says=says, verdict="warning", why=why_not)
@@ -202,13 +103,18 @@ class Questions:
             why,
         )
 
-    def _is_in(self, task: Task, states: Sequence[str]) -> Condition:
+    def _is_in(self, task: Task, states: Sequence[str], *, has_moved: bool = False) -> Condition:
         situations = self._business.situations_of(task)
 
         def fits(number: int) -> bool:
-            return situations.state_in(number) in states
+            is_there = situations.state_in(number) in states
+            return is_there and (situations.has_moved(number) or not has_moved)
 
         return lambda moment, key: situations.where(moment.situation_of(task, key), fits)
+
+    def _is_left_in(self, task: Task, state: str) -> Condition:
+        """Return whether a copy waits in a state. With `per`, one that never moved owes nothing."""
+        return self._is_in(task, [state], has_moved=bool(task.per))
 
     def _reaching(self, goals: dict[Task, list[str]]) -> Goal:
         def is_met(trials: Sequence[Trial], _: object) -> bool:
@@ -239,17 +145,19 @@ class Questions:
         onward = Question([self._reaching({task: endings})], is_one_task=True)
         try:
             for opening, state in self._places(task, unsure):
-                there = self._is_in(task, [state])
+                there = self._is_left_in(task, state)
                 question = replace(
                     onward, opening=opening, after_opening=there, follows_key=bool(task.per)
                 )
-                if self._can_go_on(question, len(states)) or not self._prover.rules_out(question):
+                if self._can_go_on(question, len(states)):
+                    continue
+                if not self._prover.rules_out(replace(question, may_given_change=True)):
                     continue
                 way = replace(question, goals=[self._reaching({task: [state]})], is_calm=True)
                 if found := self._prover.settle(way).found:
                     why = f"After these calls it is {state!r}, and it can no longer be done."
-                    found = _expecting(found, "forbidden")
-                    return _refuted("dead_end", says, states[state].place, why, found)
+                    found = found.expecting("forbidden")
+                    return found.refutation("dead_end", says, states[state].place, why)
         except OutOfTime:
             return Verdict("dead_end", says, place, "unknown", "The search ran out of time.")
         why = f"Rules stand on its way. No dead end was found within {_LONGEST_OPENING} calls."
@@ -260,7 +168,7 @@ class Questions:
         """Return whether some call takes the row, whatever has happened before."""
         tool = self._tools.get(row.trigger)
         group = task.spec.groups[row.source, row.trigger]
-        is_up_to_result = len(row.conditions) == 1 and row.conditions[0].startswith("result")
+        is_up_to_result = [x.partition(".")[0] for x in row.conditions] == ["result"]
         if (
             tool is None
             or group[0] is not row
@@ -286,7 +194,7 @@ class Questions:
         for depth in range(1, _LONGEST_OPENING + 1):
             moment, steps = search.moment(depth), search.steps[:depth]
             needed = [x for step in steps for x in (step.is_calm, any_of(*step.calls.values()))]
-            is_in = {state: self._is_in(task, [state])(moment, search.key) for state in states}
+            is_in = {state: self._is_left_in(task, state)(moment, search.key) for state in states}
             while len(seen) < _MOST_PLACES:
                 known_places = (
                     all_of(is_in[state], *(equal(y, x in tools) for x, y in moment.called.items()))
@@ -365,13 +273,16 @@ def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdi
         return not last[0].is_forbidden and bool(_lost_stops(*last))
 
     goals = [Goal(partial(is_looser, tool), is_met, tool) for tool in tools.values()]
-    settled = Prover(Business([new, old], tools), seconds).settle(Question(goals))
+    prover = Prover(Business([new, old], tools), seconds)
+    settled = prover.settle(question := Question(goals))
     says, place = NOTHING_LOOSER, new.policy.tasks[0].spec.place
     if (found := settled.found) is None:
         kept = set(_beside_calls(new))
         changed = ", ".join(what for what, _ in sorted(set(_beside_calls(old)) - kept, key=str))
         why = settled.why_unknown or (changed and f"Changed, and not compared: {changed}.")
-        return Verdict("against", says, place, "unknown" if why else "proved", why)
+        if why:
+            return Verdict("against", says, place, "unknown", why)
+        return Verdict("against", says, place, "proved", prover.premise(question, settled))
     now, then = found.played[-1]
     lost = _lost_stops(now, then)[0]
     why = " ".join(
@@ -380,4 +291,4 @@ def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdi
             *(about_rule(x) for x in then.broken + then.withheld_by),
         ]
     )
-    return _refuted("against", says, place, why, _expecting(found, lost))
+    return found.expecting(lost).refutation("against", says, place, why)

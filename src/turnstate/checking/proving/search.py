@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from turnstate.checking.proving.unknowns import Reading
 from turnstate.checking.proving.values import EPOCH, MICROSECOND, World
 from turnstate.checking.tools import InvalidArguments
 from turnstate.checking.trial import FIRST_MOMENT, Played, Trial
-from turnstate.machine.spec import FileTest, StepSpec
+from turnstate.checking.verdicts import About, Verdict
+from turnstate.machine.spec import FileTest, Place, StepSpec
 
 _MOST_RELAXATIONS = 40
 
@@ -28,6 +30,16 @@ class Found(NamedTuple):
     test: FileTest
     played: list[list[Played]]
     """For each step, what each policy made of it."""
+
+    def expecting(self, *words: str) -> "Found":
+        """Have the last step expect what it should have got, so that the test fails until then."""
+        *steps, last = self.test.steps
+        steps.append(replace(last, expect=words) if last.call else last)
+        return self._replace(test=replace(self.test, steps=tuple(steps)))
+
+    def refutation(self, about: About, says: str, place: Place, why: str) -> Verdict:
+        moves = [move for step in self.played for move in step[0].moves]
+        return Verdict(about, says, place, "refuted", why, replace(self.test, says=says), moves)
 
 
 class Search:
@@ -97,8 +109,22 @@ class Search:
             for wishes in (first, calm, self.world.preferences):
                 needed = self._with_wishes(needed, wishes, deadline)
             if found := self._replayed(goal, depth, needed, deadline):
-                return found
+                return (is_shown and self._plainer(goal, depth, needed, deadline)) or found
             self.has_found_in_vain = True
+        return None
+
+    def _plainer(self, goal: Goal, depth: int, needed: list[Term], deadline: float) -> Found | None:
+        """Return steps like those just found, with one value after another made plain."""
+        with suppress(OutOfTime, OverflowError):
+            # The second round is for the values that only the first has brought into the steps.
+            for _ in range(2):
+                self._test(goal, depth, reading := self.reading())
+                for wishes in reading.plainer():
+                    granted = (x for x in wishes if self.is_possible([*needed, x], deadline))
+                    needed = [*needed, next(granted, True)]
+                if not self.is_possible(needed, deadline):
+                    return None
+            return self._replayed(goal, depth, needed, deadline)
         return None
 
     def _with_wishes(
@@ -120,12 +146,12 @@ class Search:
         self, goal: Goal, depth: int, needed: list[Term], deadline: float
     ) -> Found | None:
         try:
-            test = self._test(goal, depth)
+            test = self._test(goal, depth, self.reading())
             # Reading makes the fields that no expression has asked for, and they have bounds too.
             while self._assumed < len(self.world.assumptions):
                 if not self.is_possible(needed, deadline):
                     return None
-                test = self._test(goal, depth)
+                test = self._test(goal, depth, self.reading())
         except OverflowError:  # It has picked a time past the year 9999.
             return None
         business = self._business
@@ -139,8 +165,8 @@ class Search:
             return None
         return Found(test, played) if goal.is_met(trials, played[-1] if played else []) else None
 
-    def _test(self, goal: Goal, depth: int) -> FileTest:
-        reading, steps = self.reading(), list[StepSpec]()
+    def _test(self, goal: Goal, depth: int, reading: Reading) -> FileTest:
+        steps: list[StepSpec] = []
         given = reading.data(self._first.given)
         for step in self.steps[:depth]:
             if reading.holds(step.is_new_task):

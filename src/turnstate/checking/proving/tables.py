@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import z3
 
-from turnstate.checking.proving.shapes import NUMBERS, Shape
+from turnstate.checking.proving.shapes import Shape
 from turnstate.checking.proving.terms import (
     Term,
     all_of,
@@ -33,6 +33,7 @@ from turnstate.checking.proving.values import (
     World,
     single,
 )
+from turnstate.checking.uses import NUMBERS
 from turnstate.task.cel.tree import path_text
 from turnstate.task.definitions import Source
 
@@ -207,13 +208,6 @@ class FactRows(Fields):
     def row(self, key: Value) -> Value:
         is_sure, row = self._found(key)
         return row.value.where(is_sure)
-
-    @property
-    def is_filled(self) -> Term:
-        """Whether it is counted and has rows, all with a value and none in doubt."""
-        if not (counts := self.table.counts):
-            return False
-        return all_of(self.keys().exists, negated(equal(counts[0], 0)), equal(counts[3], 0))
 
     def total(self) -> Value | None:
         table = self.table

@@ -22,6 +22,7 @@ from turnstate.checking.proving.values import (
     Fields,
     Listed,
     Member,
+    Option,
     Value,
     World,
     known,
@@ -34,7 +35,7 @@ from turnstate.task.definitions import BoundExpression, Fact, Let
 
 Names = Mapping[str, Fact | Let]
 Locals = Mapping[str, Value]
-_FACTS = (Node("name", "facts"),)
+FACTS = (Node("name", "facts"),)
 
 
 class SymbolicScope:
@@ -51,18 +52,6 @@ class SymbolicScope:
         value = self._of(bound.expression.tree, bound.names, {})
         self._world.place = outer
         return value
-
-    def knows_all_facts_in(self, bound: BoundExpression) -> Term:
-        """Return whether each fact that it reads has a value, or is a table that is filled."""
-        conditions = []
-        for named in map(bound.names.get, sorted(free_names(bound.expression.tree))):
-            if isinstance(named, Let):
-                conditions.append(self.knows_all_facts_in(named.value))
-            elif named:
-                rows = self._rows(named).options[0].content
-                is_known = self._named(named.name, bound.names).exists
-                conditions.append(rows.is_filled if named.is_table else is_known)
-        return all_of(*conditions)
 
     def _named(self, name: str, names: Names) -> Value:
         if isinstance(named := names.get(name), Let):
@@ -85,7 +74,7 @@ class SymbolicScope:
         summed = table_summed_by(node, names)
         if summed and summed.name not in local and (total := self._total(summed)):
             return total
-        if node.parts == _FACTS and "facts" not in local:
+        if node.parts == FACTS and "facts" not in local:
             fact = names[node.name]
             assert isinstance(fact, Fact)
             if node.kind == "field":
@@ -138,10 +127,14 @@ class SymbolicScope:
                 read.append((local.get(name) or self._named(name, names)).identity)
         return node, *read
 
+    def _lists_in(self, over: Value) -> list[Option]:
+        """Return what a loop runs over: a list, or the keys of a map."""
+        keys = (x for rows in over.of_kind("map") for x in rows.content.keys().only(rows.when))
+        return [*over.of_kind("list"), *keys]
+
     def _loop(self, node: Node, names: Names, local: Locals) -> Value:
         world, over = self._world, self._of(node.parts[0], names, local)
         purpose = None if world.is_search else self._purpose(node, names, local)
-        keys = (x for rows in over.of_kind("map") for x in rows.content.keys().only(rows.when))
 
         def body(part: Node) -> Callable[[Value], Value]:
             found: dict[Value, Value] = {}
@@ -156,7 +149,7 @@ class SymbolicScope:
         parts = list(map(body, node.parts[1:]))
         value = world.joined(
             option
-            for each in [*over.of_kind("list"), *keys]
+            for each in self._lists_in(over)
             for option in _looped(world, node.name, each.content, parts, purpose).only(each.when)
         )
         # The same loop may have run over fewer samples before, and has the same value all the same.

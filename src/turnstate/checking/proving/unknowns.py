@@ -11,7 +11,7 @@ from typing import Any
 
 import z3
 
-from turnstate.checking.proving.shapes import ANYTHING, NUMBERS, Shape
+from turnstate.checking.proving.shapes import ANYTHING, Shape
 from turnstate.checking.proving.terms import (
     Term,
     all_of,
@@ -35,6 +35,7 @@ from turnstate.checking.proving.values import (
     known,
     single,
 )
+from turnstate.checking.uses import NUMBERS
 from turnstate.protocols.values import JSON
 from turnstate.task.tables import loosely
 
@@ -50,6 +51,7 @@ _BOUNDS: dict[str, Callable[[Term, Term], Term]] = {
     "exclusiveMinimum": lambda number, bound: number > bound,
     "exclusiveMaximum": lambda number, bound: number < bound,
 }
+_ROUND_NUMBERS = (1, 10, 100)
 _SAMPLES = {"date": "2030-01-01", "date-time": "2030-01-01T00:00:00Z", "decimal": "1"}
 
 
@@ -254,6 +256,21 @@ class Reading:
         self._world, self._model = world, model
         self._texts = {code: text for text, code in world.codes.items()}
         self._new_names = _names(set(map(loosely, world.codes)))
+        self._read: dict[str, list[Term]] = {"repeats": [], "numbers": [], "texts": []}
+
+    def plainer(self) -> Iterator[list[Term]]:
+        """Yield for each value that was read what would make it plainer, the best first."""
+        repeats, numbers, texts = (filter(is_symbolic, x) for x in self._read.values())
+        for times in repeats:
+            yield [times <= most for most in (0, 1, 2)]
+        for number in numbers:
+            is_whole = z3.IsInt(number) if number.is_real() else True
+            round_ones = [number == each for each in _ROUND_NUMBERS]
+            yield [*round_ones, all_of(is_whole, number > 0), is_whole]
+        # Only a known text has a negative code. The others get names, if possible one each.
+        letters = [self._world.codes[x] for x in "AB" if x in self._world.codes]
+        for own_code, code in enumerate(texts):
+            yield [code == own_code, code >= 0, *(code == letter for letter in letters)]
 
     def holds(self, term: Term) -> bool:
         return z3.is_true(self._model.eval(term, True)) if is_symbolic(term) else bool(term)
@@ -271,13 +288,16 @@ class Reading:
         if option.kind == "map":
             return self._fields(option.content)
         if option.kind == "list":
-            members = (x for x in option.content.members(None) if self.holds(x.when))
+            members = [x for x in option.content.members(None) if self.holds(x.when)]
+            self._read["repeats"] += (x.times for x in members)
             return [y for x in members for y in [self.data(x.value)] * self.number(x.times)]
         if option.kind == "bool":
             return self.holds(option.content)
         if option.kind in NUMBERS:
+            self._read["numbers"].append(option.content)
             number = self.number(option.content)
             return number if option.kind == "int" else float(number)
+        self._read["texts"].append(option.content)
         if (code := self.number(self._world.term_of(option))) not in self._texts:
             self._texts[code] = option.content if option.is_known else next(self._new_names)
         return self._texts[code]

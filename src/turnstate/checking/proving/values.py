@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import z3
 
-from turnstate.checking.proving.shapes import ANYTHING, NUMBERS, Shape
+from turnstate.checking.proving.shapes import ANYTHING, Shape
 from turnstate.checking.proving.terms import (
     Term,
     all_of,
@@ -23,6 +23,7 @@ from turnstate.checking.proving.terms import (
     negated,
     total,
 )
+from turnstate.checking.uses import NUMBERS
 from turnstate.task.cel.values import kind_of, read
 
 T = TypeVar("T")

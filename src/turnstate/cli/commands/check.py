@@ -126,7 +126,8 @@ def _report(subject: _Subject, older: list[Machine], seconds: float, missing: se
         return Report()
     old = Governor(Policy(older)) if older else None
     tools = subject.tools or tools_in_files(*(x.policy for x in (subject.governor, old) if x))
-    if subject.tools is None and (reads := [x.name for x in tools.values() if not x.is_write]):
+    reads = [x.name for x in tools.values() if not (x.is_write or x.is_stand_in)]
+    if subject.tools is None and reads:
         subject.notes.append(f"Without --agent, these are taken for reads: {', '.join(reads)}.")
     return check_policy(subject.governor, tools, old, seconds, missing)
 
