@@ -62,12 +62,15 @@ def _resolve(future: asyncio.Future[T], value: T) -> None:
         future.set_result(value)
 
 
-async def until_any(*waits: asyncio.Future[Any], unless: asyncio.Future[Any] | None = None) -> None:
-    """Wait for the first of these, or for `unless`. Then cancel all but `unless`."""
+async def until_any(
+    *waits: asyncio.Future[Any],
+    unless: asyncio.Future[Any] | None = None,
+    timeout: float | None = None,
+) -> None:
+    """Wait for the first of these, for `unless` or for the timeout. Then cancel the `waits`."""
+    watched = [*waits, unless] if unless else waits
     try:
-        await asyncio.wait(
-            [*waits, unless] if unless else waits, return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait(watched, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for wait in waits:
             wait.cancel()

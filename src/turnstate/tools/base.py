@@ -122,15 +122,14 @@ class Tool(ABC):
             if name not in wire.arguments and isinstance(schema, dict) and "default" in schema
         }
         validated, exact = changed_by_validation(defaults | wire.arguments, self.typed(arguments))
+        needs_fingerprint = may_have_twin and self.effect != "read"
         return CallSpec(
             self.effect,
             needs_approval=not self.asks_with_context and self._needs_approval(arguments, None),
             key=key,
             defaults=defaults,
             delegates=self.delegates,
-            fingerprint=fingerprint_of(arguments)
-            if may_have_twin and self.effect != "read"
-            else None,
+            fingerprint=fingerprint_of(arguments) if needs_fingerprint else None,
             validated=validated,
             exact=exact,
             ends_run=self.ends_run,
@@ -188,18 +187,13 @@ class Tool(ABC):
             written = json.loads(content.written)
             # A default may be another today, or may be made anew for each call.
             defaults = {x: y for x, y in content.arguments.items() if x not in written}
-            if not (callable(self.options.once) or defaults.keys() & self._key_names):
-                defaults = {}
-            return self._key(
-                self.validated(json.dumps(defaults | written) if defaults else content.written)
-            )
+            if defaults and (callable(self.options.once) or defaults.keys() & self._key_names):
+                return self._key(self.validated(json.dumps(defaults | written)))
+            return self._key(self.validated(content.written))
         # The tool no longer takes those arguments.
         values = [content.arguments.get(name) for name in self._key_names]
-        if (
-            values
-            and None not in values
-            and (not content.key or all(map(self._is_plain, self._key_names)))
-        ):
+        may_be_remade = not content.key or all(map(self._is_plain, self._key_names))
+        if values and None not in values and may_be_remade:
             return business_key(values)
         then = json.loads(content.key or "null")
         is_alike = not values or len(values) == (len(then) if isinstance(then, list) else 1)

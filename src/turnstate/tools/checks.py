@@ -179,11 +179,8 @@ def _read_answer(
     """Return the output, the answer's flaw if it has one, and whether only its form is wrong."""
     if receipt:
         try:
-            return (
-                plan.output.parse_result(receipt.result) if plan.output else receipt.result,
-                None,
-                False,
-            )
+            output = plan.output.parse_result(receipt.result) if plan.output else receipt.result
+            return output, None, False
         except Invalid as error:
             return None, f"The result of {receipt.name} does not fit the output: {error}.", False
     mismatch = None

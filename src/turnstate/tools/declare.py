@@ -60,10 +60,8 @@ class Context(Generic[D]):
 
 def context_of(plan: Plan, run: Run, call: Call | None, deps: Any) -> Context[Any]:
     ids = (call.id, call.idempotency_key) if call else ("", "")
-    snapshot, confirmed = (
-        PolicySnapshot(plan, run, ids[1]),
-        call.internal.confirmed if call else None,
-    )
+    snapshot = PolicySnapshot(plan, run, ids[1])
+    confirmed = call.internal.confirmed if call else None
     return Context(deps, run.id, *ids, run.start.conversation_id, snapshot, confirmed=confirmed)
 
 

@@ -92,9 +92,8 @@ class FunctionTool(Tool):
         # A misspelt field would be dropped, and the tool would run with that field's default.
         parts = list(subschemas(parameters))
         is_open = any("properties" in x and x.get("additionalProperties") for x in parts)
-        self._forbids_extra = (
-            has_lookalikes(parameters, f"A parameter of {self.name}") or not is_open
-        )
+        is_ambiguous = has_lookalikes(parameters, f"A parameter of {self.name}")
+        self._forbids_extra = is_ambiguous or not is_open
         self._has_dates = any(part.get("format") in DATE_FORMATS for part in parts)
         for entry in doc.params:
             if entry.description and (described := parameters["properties"].get(entry.arg_name)):
@@ -112,14 +111,13 @@ class FunctionTool(Tool):
         more = model.model_extra or {}
         if hidden := more.keys() & {*self._bound, *self._context_names}:
             raise Invalid(f"{hidden.pop()} is not an argument")
-        return more | {
-            p.name: getattr(model, name)
-            if (name := f"field_{number}") in model.model_fields_set
-            or isinstance(p.default, FieldInfo)
-            or p.default is p.empty
-            else p.default
-            for number, p in enumerate(self._parameters)
-        }
+        arguments = dict(more)
+        for number, p in enumerate(self._parameters):
+            is_given = (name := f"field_{number}") in model.model_fields_set
+            # A plain default is passed as the very object that the function has.
+            is_validated = is_given or isinstance(p.default, FieldInfo)
+            arguments[p.name] = getattr(model, name) if is_validated else p.default
+        return arguments
 
     def typed(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Turn a default such as `rate: float = 1` into a float, since it is not validated."""

@@ -84,11 +84,8 @@ async def _through(
             broken = error.broken if isinstance(error, ResultWithheld) else []
             return HookResult(None, [*hooked.verdicts, verdict("blocked", reason, None, broken)])
         warn("hook_failed", error, hook=hook.name, point=hook.point, run_id=context.run_id)
-        what = (
-            f"returned {error}"
-            if isinstance(error, _Unusable)
-            else f"raised {type(error).__name__}"
-        )
+        is_unusable = isinstance(error, _Unusable)
+        what = f"returned {error}" if is_unusable else f"raised {type(error).__name__}"
         reason = f"The hook {hook.name}.{hook.point} {what}."
         return HookResult(None, [*hooked.verdicts, verdict("blocked", reason, error)])
     return hooked

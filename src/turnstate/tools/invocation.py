@@ -5,7 +5,6 @@ evidence that anything happened.
 """
 
 import asyncio
-import concurrent.futures
 import contextvars
 import copy
 import dataclasses
@@ -13,7 +12,7 @@ import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -23,6 +22,7 @@ import pydantic
 
 from turnstate.errors import ToolError
 from turnstate.support.threads import THREADS
+from turnstate.support.waiters import until_any
 from turnstate.tools.declare import is_async
 
 # How long a cancelled coroutine may take over its `finally` blocks.
@@ -34,7 +34,7 @@ MAX_ITEMS = 1_000_000
 
 _SCALARS = {str, int, float, bool, bytes, type(None)}
 _COLLECTIONS: Any = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
-_BLOCKING = (Iterator, concurrent.futures.Future)
+_BLOCKING = (Iterator, Future)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,8 @@ class Invocation:
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.ending: Ending | None = None
-        self._waiters: list[asyncio.Future[None]] = []
+        self._ended = Future[None]()
+        self._ended.set_running_or_notify_cancel()  # So that no waiter who gives up can cancel it.
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Ending] | None = None
         self._is_stopped = False
@@ -72,21 +73,8 @@ class Invocation:
             thread.add_done_callback(self._note_thread)
 
     async def wait(self, timeout: float | None, interrupt: "asyncio.Future[None] | None") -> None:
-        loop = asyncio.get_running_loop()
-        self._waiters.append(waiter := loop.create_future())
-        wake = partial(_wake, waiter)
-        timer = None if timeout is None else loop.call_later(timeout, wake)
-        if interrupt:
-            interrupt.add_done_callback(wake)
-        try:
-            if self.ending is None:
-                await waiter
-        finally:
-            self._waiters.remove(waiter)
-            if timer:
-                timer.cancel()
-            if interrupt:
-                interrupt.remove_done_callback(wake)
+        if self.ending is None:
+            await until_any(asyncio.wrap_future(self._ended), unless=interrupt, timeout=timeout)
 
     def cancel(self) -> bool:
         """Cancel the call if it is a coroutine. A thread runs on, to an iterator's next item."""
@@ -110,9 +98,7 @@ class Invocation:
             at_work.add_done_callback(lambda _: self._end(ending))
             return
         self.ending = ending
-        for waiter in list(self._waiters):
-            with suppress(RuntimeError):  # Its event loop has closed.
-                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+        self._ended.set_result(None)
 
     def _start_task(self, function: Callable[[], Awaitable[Any]]) -> None:
         self._task = self._loop.create_task(self._ending_of(function), context=self._context)
@@ -151,11 +137,6 @@ class Invocation:
             self._end(Ending(exception=Unfinished("The call was stopped first.")))
         else:
             self._start_task(partial(finish, value, self._note_parts))
-
-
-def _wake(waiter: "asyncio.Future[None]", _: object = None) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
 
 
 def _waits_for_thread(task: "asyncio.Task[Any]") -> bool:
@@ -212,7 +193,7 @@ def finish_in_thread(
         results = {}
         for part in filter(_is_blocking, parts):
             with _as_part_of_more(part, value):
-                if isinstance(part, concurrent.futures.Future):
+                if isinstance(part, Future):
                     results[id(part)] = part.result()
                 else:
                     results[id(part)] = _items(part, is_stopped)
@@ -264,7 +245,7 @@ def _items(iterator: Iterator[Any], is_stopped: Callable[[], bool]) -> list[Any]
 
 
 async def _result(part: Any) -> Any:
-    if isinstance(part, concurrent.futures.Future):
+    if isinstance(part, Future):
         return await asyncio.wrap_future(part)
     if inspect.isawaitable(part):
         return await part

@@ -71,13 +71,9 @@ class ToolRunner:
             # The event loop is closing. The run still has to hear that this call was cut off.
             timeout = None
         if not running.ending:
-            is_late = timeout and not interrupt.done()
-            why_stopped = (
-                f"The tool timed out after {timeout:g} seconds."
-                if is_late
-                else "The run was stopped before the tool returned."
-            )
-            if is_late:
+            why_stopped = "The run was stopped before the tool returned."
+            if timeout and not interrupt.done():
+                why_stopped = f"The tool timed out after {timeout:g} seconds."
                 _warn("tool_timed_out", None, call, context.run_id)
             await running.stop()
         elif (error := running.ending.exception) and not isinstance(error, ToolError | Deferred):

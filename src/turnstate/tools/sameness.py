@@ -24,6 +24,7 @@ from turnstate.journal.ledger import ExactNumber, with_times_in_utc
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.answer.validation import to_json_data
 
+_sorted_json = partial(json.dumps, sort_keys=True)
 _PLAIN = (str, int, float, bool, type(None))
 _ANY: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
 # The application's own context may round, or write its exponents otherwise.
@@ -33,12 +34,12 @@ _HIDDEN_SECRET = str(pydantic.SecretStr("x"))
 
 def business_key(key: Any) -> str:
     """Return a key as text. Stored keys are compared, so it is the same in every release."""
-    return with_times_in_utc(json.dumps(_canonical(key, is_key=True), sort_keys=True))
+    return with_times_in_utc(_sorted_json(_canonical(key, is_key=True)))
 
 
 def fingerprint_of(arguments: dict[str, Any]) -> str | None:
     try:
-        return _digest(json.dumps(_canonical(arguments, is_key=False), sort_keys=True))
+        return _digest(_sorted_json(_canonical(arguments, is_key=False)))
     except USER_FAILURES:
         return None  # A value with no JSON form. The model's own JSON is compared all the same.
 
@@ -60,9 +61,7 @@ def changed_by_validation(
             as_python = _ANY.dump_python(value, by_alias=True)
             data = _as_given(written.get(name), as_json, as_python, [name], exact)
             # As text, since Python takes 1 and 1.0 for equal.
-            if before is ... or json.dumps(data, sort_keys=True) != json.dumps(
-                before, sort_keys=True
-            ):
+            if before is ... or _sorted_json(data) != _sorted_json(before):
                 changed[name] = data
     return changed or None, exact
 

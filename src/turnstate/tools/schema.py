@@ -3,7 +3,6 @@
 The schema's patterns may be JavaScript's regular expressions, or Python's.
 """
 
-import functools
 import inspect
 import json
 from collections.abc import Callable, Iterator
@@ -82,9 +81,8 @@ class SchemaTool(Tool):
             Validator.check_schema(real, format_checker=None)
             plain = simplify(real)
             for part in subschemas(plain):
-                for pattern in filter(
-                    None, [part.get("pattern"), *part.get("patternProperties", ())]
-                ):
+                patterns = [part.get("pattern"), *part.get("patternProperties", ())]
+                for pattern in filter(None, patterns):
                     searcher(pattern)
         except jsonschema.SchemaError as error:
             raise UsageError(f"The schema of {name} is not valid: {error.message}.") from None
@@ -166,6 +164,4 @@ class SchemaFunctionTool(SchemaTool):
         return arguments
 
     def bound(self, arguments: dict[str, Any], context: Context[Any]) -> Callable[[], Any]:
-        return functools.partial(
-            self._function, **arguments, **dict.fromkeys(self._contexts, context)
-        )
+        return partial(self._function, **arguments, **dict.fromkeys(self._contexts, context))

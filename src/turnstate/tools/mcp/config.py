@@ -61,18 +61,23 @@ class _Input(pydantic.BaseModel):
         return [_as_text(x.get("value", "") if isinstance(x, dict) else x) for x in self.options]
 
 
+_INPUTS = pydantic.TypeAdapter(list[_Input])
+
+
+def _first_mistake(under: str, error: pydantic.ValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(map(str, [under, *first["loc"][:2]]))
+    return f"{place}: {first['msg'].removeprefix('Value error, ')}."
+
+
 class Inputs:
     """The values for which an editor would prompt."""
 
     def __init__(self, file: ServerFile, given: Mapping[str, str]) -> None:
         try:
-            listed = pydantic.TypeAdapter(list[_Input]).validate_python(
-                file.document.get("inputs") or []
-            )
+            listed = _INPUTS.validate_python(file.document.get("inputs") or [])
         except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, ["inputs", *first["loc"][:2]]))
-            raise UsageError(f"{place}: {first['msg']}.") from None
+            raise UsageError(_first_mistake("inputs", error)) from None
         self.declared, self._given = {x.id: x for x in listed}, given
         known = {*self.declared, *re.findall(r"\$\{input:([^}]*?)(?::-|\})", file.text)}
         for id, value in given.items():
@@ -239,19 +244,14 @@ def mcp_servers(
     servers = []
     for name, fields in file.entries.items():
         try:
-            if not is_kept(name):
-                continue
-            if isinstance(fields, dict) and not is_switched_on(fields):
+            if not is_kept(name) or (isinstance(fields, dict) and not is_switched_on(fields)):
                 continue
             entry = _Entry.model_validate(fields)
             variables = Variables(file, answers, is_copilots=entry.is_copilots(file.path))
             tools = tools_kept(file.document, name, fields)
             servers.append(_server(name, entry, tools, variables, (auth or {}).get(name)))
         except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, [name, *first["loc"][:2]]))
-            cause = first["msg"].removeprefix("Value error, ")
-            raise UsageError(f"{path}: {place}: {cause}.") from None
+            raise UsageError(f"{path}: {_first_mistake(name, error)}") from None
         except UsageError as error:
             raise UsageError(f"{path}: {name}: {error}") from None
     return servers

@@ -1,7 +1,6 @@
 """An MCP server's tools and their results. One malformed tool does not cost the others."""
 
 import functools
-import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,7 @@ from mcp.types.methods import validate_server_result
 
 from turnstate.errors import ReportedError, UsageError
 from turnstate.protocols.media import Media
-from turnstate.protocols.values import json_or_text, wellformed
+from turnstate.protocols.values import json_or_text, json_text, wellformed
 from turnstate.support.credentials import Secrets
 from turnstate.tools.declare import Context, ToolOptions
 from turnstate.tools.results import Noted
@@ -124,7 +123,7 @@ class RemoteTool(SchemaTool):
         if data is None or not (news := [x for x in texts if _says_more(x, data)]):
             return whole
         said = self._secrets.hide_in_data("\n".join(news))
-        return Noted(whole, f"{said}\n{json.dumps(value, ensure_ascii=False)}")
+        return Noted(whole, f"{said}\n{json_text(value)}")
 
 
 def _says_more(text: str, data: Any) -> bool:

@@ -135,9 +135,7 @@ def tools_kept(document: Mapping[str, Any], server: str, entry: Mapping[str, Any
         _refuse_if_it_asks_first(key, value)
         if re.fullmatch(_TOOLS, word):
             _read_tools(selection, key, value)
-        elif word in _ON_WHEN or selection.read(key, value, _TOOLS):
-            continue
-        else:
+        elif not (word in _ON_WHEN or selection.read(key, value, _TOOLS)):
             _refuse_if_it_may_take_away(key)
     return selection
 
@@ -159,11 +157,8 @@ def _kept_by_whole_file(document: Mapping[str, Any], server: str) -> Selection:
         else:
             said.read(key, value, _TOOLS)
     keeps = [_of_server(server, names) for names in said.keeps if names]
-    addressed = [
-        name
-        for name in said.drops
-        if name.startswith((f"mcp__{server}__", f"mcp__{legal_name(server)}__"))
-    ]
+    prefixes = f"mcp__{server}__", f"mcp__{legal_name(server)}__"
+    addressed = [name for name in said.drops if name.startswith(prefixes)]
     others = [name for name in said.drops if name not in addressed]
     return Selection([], _of_server(server, addressed), keeps, _of_server(server, others))
 

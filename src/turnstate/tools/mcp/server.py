@@ -59,9 +59,8 @@ class MCPServer:
     ) -> None:
         if (command is None) == (url is None):
             raise UsageError(f"The MCP server {name!r} needs either a command or a url.")
-        if any(
-            isinstance(value, str) for value in (args, tools, exclude, approval, polls, secrets)
-        ):
+        lists = args, tools, exclude, approval, polls, secrets
+        if any(isinstance(value, str) for value in lists):
             raise UsageError(
                 "args, tools, exclude, approval, polls and secrets take lists, not a string."
             )
@@ -119,10 +118,9 @@ class MCPServer:
         atexit.register(self.close)
         listing = await self._from_any_loop(self._link.list_tools())
         self.ever_listed = seen = self.ever_listed.union(listing)
-        self._require_among(self._wanted, seen)
-        self._require_among(self._effects, seen)
-        self._require_among(self._polls, seen)
-        self._require_among([x for x in self._exclude if x not in map(legal_name, seen)], seen)
+        excluded = [x for x in self._exclude if x not in map(legal_name, seen)]
+        for names in (self._wanted, self._effects, self._polls, excluded):
+            self._require_among(names, seen)
         if isinstance(self._wanted, Selection):
             self._require_among(self._wanted.unmatched(seen), seen)
         # A name that is misspelt, or that the server has changed, would lose a tool its approval.
@@ -162,12 +160,8 @@ class MCPServer:
         if hints and (hints.read_only_hint or hints.idempotent_hint):
             hinted = "read" if hints.read_only_hint else "idempotent"
         effect = self._effects.get(own_name, hinted)
-        options = ToolOptions(
-            effect,
-            _is_among(own_name, self._approval),
-            self._timeout,
-            polls=own_name in self._polls,
-        )
+        needs_approval, polls = _is_among(own_name, self._approval), own_name in self._polls
+        options = ToolOptions(effect, needs_approval, self._timeout, polls=polls)
 
         async def call(arguments: dict[str, Any]) -> "mcp.types.CallToolResult":
             return await self._call(own_name, arguments, may_write=effect != "read")

@@ -217,31 +217,8 @@ class RequestFailed(Exception):
         return isinstance(self.error, InputNeeded) or self.code in _TURNED_DOWN
 
 
-def first_of(error: BaseException) -> BaseException:
-    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def cause_of(error: BaseException, delivery: Delivery) -> str:
-    """Put a failure in words. A library's own text is left out, as it may quote a URL or header."""
-    error = first_of(delivery.error or error)
-    if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
-        return f"{error.filename}: {error.strerror}"
-    if isinstance(error, OAuthError):
-        return f"signing in failed with {type(error).__name__}: {error.error_code or error.reason}"
-    if isinstance(error, UsageError | httpx2.ProxyError):
-        return f"{type(error).__name__}: {error}"
-    if isinstance(error, InputNeeded):
-        return _links_in(error.questions) or "it has a question, and elicitation is not supported"
-    if delivery.status in _NOT_SIGNED_IN and not _links_of(error):
-        return f"HTTP {delivery.status}: it wants a valid token, from auth= or in headers"
-    status = f"HTTP {delivery.status}" if delivery.status >= 300 else ""
-    # For a redirect, the `mcp` package makes up a message that quotes where it leads.
-    if not isinstance(error, MCPError) or 300 <= delivery.status < 400:
-        return status or type(error).__name__
-    if isinstance(error, ConnectionClosedError):
-        return status or "the connection was closed"
-    said = _links_of(error) or f"error {error.code}: {error.message}"
-    return f"{status}, {said}" if status else said
+def _first_of(error: BaseException) -> BaseException:
+    return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _links_of(error: BaseException) -> str:
@@ -276,7 +253,28 @@ class Transport:
         return None
 
     def cause_of(self, error: BaseException, delivery: Delivery) -> str:
-        return cause_of(error, delivery)
+        """Put a failure in words. A library's own text is left out, as it may quote a secret."""
+        error = _first_of(delivery.error or error)
+        if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
+            return f"{error.filename}: {error.strerror}"
+        if isinstance(error, OAuthError):
+            why = error.error_code or error.reason
+            return f"signing in failed with {type(error).__name__}: {why}"
+        if isinstance(error, UsageError | httpx2.ProxyError):
+            return f"{type(error).__name__}: {error}"
+        if isinstance(error, InputNeeded):
+            links = _links_in(error.questions)
+            return links or "it has a question, and elicitation is not supported"
+        if delivery.status in _NOT_SIGNED_IN and not _links_of(error):
+            return f"HTTP {delivery.status}: it wants a valid token, from auth= or in headers"
+        status = f"HTTP {delivery.status}" if delivery.status >= 300 else ""
+        # For a redirect, the `mcp` package makes up a message that quotes where it leads.
+        if not isinstance(error, MCPError) or 300 <= delivery.status < 400:
+            return status or type(error).__name__
+        if isinstance(error, ConnectionClosedError):
+            return status or "the connection was closed"
+        said = _links_of(error) or f"error {error.code}: {error.message}"
+        return f"{status}, {said}" if status else said
 
 
 @dataclass(repr=False)
@@ -297,7 +295,7 @@ class Stdio(Transport):
         return stdio_client(self._parameters, sys.__stderr__ or sys.stderr)
 
     def cause_of(self, error: BaseException, delivery: Delivery) -> str:
-        cause, first = super().cause_of(error, delivery), first_of(error)
+        cause, first = super().cause_of(error, delivery), _first_of(error)
         is_missing = isinstance(first, FileNotFoundError) and first.filename != self._parameters.cwd
         if is_missing and len(self.command.split()) > 1:
             return f"{cause}. `command` takes the program alone: put its arguments in `args`"
