@@ -106,14 +106,13 @@ class _Sized:
         for call_id, told in self._reads(self._entries[self._seen :]):
             half = self._renderer.shown_of.get(call_id, len(told.text)) // 2
             if half >= _SHORTEST_CUT or told.media:
-                cut[call_id] = half if half >= _SHORTEST_CUT else _SHORTEST_CUT
+                cut[call_id] = max(half, _SHORTEST_CUT)
                 freed += _size(told.parts) - min(cut[call_id], len(told.text))
         return self._step(cut, freed)
 
     def _step(self, results: dict[str, int], freed: int) -> Compacted | None:
-        return (
-            Compacted(round(1 - freed / self._size, 3), results) if freed >= self._least else None
-        )
+        share_left = round(1 - freed / self._size, 3)
+        return Compacted(share_left, results) if freed >= self._least else None
 
     def summarising(self, place: int, strategy: Summarise, at: float) -> SummaryAsked | None:
         model = strategy.model or str(self._run.origin)
@@ -140,10 +139,9 @@ class _Sized:
     def _most_for(self, place: int, model: str) -> int:
         """Return how much one summary may stand for: nothing, once its model has failed."""
         run, most = self._run, self._size // 2
-        for summary in (
-            x for x in run.edits.summaries if x.asked.strategy == place and x.asked.model == model
-        ):
-            if summary.ended is None:
+        for summary in run.edits.summaries:
+            is_alike = summary.asked.strategy == place and summary.asked.model == model
+            if summary.ended is None or not is_alike:
                 continue
             last = summary.ended.attempts[-1].reply if summary.ended.attempts else None
             if last and last.error and last.error.is_context_overflow:
@@ -192,6 +190,5 @@ def _lines(renderer: Renderer, entry: Entry) -> Iterator[str]:
                 yield f"Assistant: {entry.text}"
             yield from (f"Assistant calls {x.name}({x.text})" for x in entry.reply.calls)
         case CallResults():
-            yield from (
-                f"Result of {call.name}: {told.text}" for call, told in renderer.results_of(entry)
-            )
+            for call, told in renderer.results_of(entry):
+                yield f"Result of {call.name}: {told.text}"

@@ -5,14 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from turnstate.conversation.transcript import (
-    CallResults,
-    Earlier,
-    Entry,
-    ModelTurn,
-    Transcript,
-    UserMessage,
-)
+from turnstate.conversation.transcript import CallResults, Earlier, Entry, ModelTurn, UserMessage
 from turnstate.conversation.view import Renderer
 from turnstate.journal.view_changes import OF_HISTORY, Mended, NotMended, Place
 from turnstate.protocols.faults import Reach
@@ -52,9 +45,7 @@ def next_mend(run: Run) -> Mended | NotMended:
 
 
 def _entries(renderer: Renderer) -> list[Entry]:
-    return [
-        entry for run in renderer.runs for entry in renderer.shown(run, Transcript(run).entries())
-    ]
+    return [entry for run in renderer.runs for entry in renderer.entries_of(run)]
 
 
 def _pieces(renderer: Renderer) -> list[_Piece]:
@@ -89,11 +80,8 @@ def _sent_by(run: Run, pieces: list[_Piece]) -> list[_Piece]:
     """Return the pieces that the run's last request held."""
     earlier = {each.start.nonce for each in run.lineage()} - {run.start.nonce}
     last = Place(run.start.nonce, run.journal.index(run.attempt.request))
-    return [
-        x
-        for x in pieces
-        if x.place.nonce in earlier or (x.place.nonce == last.nonce and x.place < last)
-    ]
+    before = [x for x in pieces if x.place.nonce in earlier]
+    return before + [x for x in pieces if x.place.nonce == last.nonce and x.place < last]
 
 
 def _within(reach: Reach, run: Run, pieces: list[_Piece]) -> list[Place]:

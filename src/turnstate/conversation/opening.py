@@ -53,9 +53,9 @@ class Opening:
 
 
 def checked_opening(protocol: Protocol, prompt: object, history: object) -> Opening:
-    parts: list[Any] = (
-        [] if prompt is None else list(prompt) if isinstance(prompt, list | tuple) else [prompt]
-    )
+    parts: list[Any] = []
+    if prompt is not None:
+        parts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
     is_usable = all(isinstance(x, Media) or (isinstance(x, str) and x.strip()) for x in parts)
     if prompt is not None and not (parts and is_usable):
         raise UsageError("The prompt must be some text, or a list of texts and Media.")
@@ -72,9 +72,7 @@ def _checked_history(protocol: Protocol, history: object) -> list[JSON]:
     try:
         # A hand-written loop appends the SDK's own objects.
         items = wellformed(to_jsonable_python(history, by_alias=True, exclude_none=True))
-        is_usable = isinstance(items, list) and all(
-            item.keys() & {"role", "type"} for item in items
-        )
+        is_usable = isinstance(items, list) and all(x.keys() & {"role", "type"} for x in items)
         if is_usable and (mark := foreign_mark(items, protocol.name)):
             raise UsageError(f"history= is not in the {protocol.name!r} format: {mark}.")
         unanswered = protocol.unanswered_calls(items)
@@ -224,11 +222,8 @@ def active_agent_after(plan: Plan, earlier: Run | None) -> str | None:
     """Name the agent that was handed the conversation, if the same first agent is asked again."""
     if earlier is None or (latest := latest_at_work(earlier)).active_agent not in plan.team.names:
         return None
-    return (
-        latest.active_agent
-        if latest.requirements and latest.requirements.agent == plan.agent
-        else None
-    )
+    is_same_agent = latest.requirements and latest.requirements.agent == plan.agent
+    return latest.active_agent if is_same_agent else None
 
 
 def with_own_copy(start: Started) -> Started:
@@ -318,9 +313,8 @@ def require_continuable(plan: Plan, earlier: Run, *, has_prompt: bool) -> None:
     if not (has_prompt or earlier.awaits_turn):
         _require_same_task(plan, earlier)
         _require_server_writes_settled(earlier)
-    if earlier.state not in AWAITING_A_PERSON or any(
-        x.state == "awaiting_result" for x in earlier.waits
-    ):
+    awaits_result = any(wait.state == "awaiting_result" for wait in earlier.waits)
+    if awaits_result or earlier.state not in AWAITING_A_PERSON:
         require_final(earlier)
     elif earlier.start.parent:
         raise UsageError(f"Run {earlier.id!r} is part of {earlier.start.parent!r}. Use that one.")

@@ -4,12 +4,11 @@ The journal does not store these words. To change them is to change the history 
 so takes a new kind of record for the new ones.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 from turnstate.protocols.base import ToolResult
-from turnstate.protocols.values import JSON
+from turnstate.protocols.values import json_text, text_or_json
 from turnstate.run.call import Call
 
 NOT_ACCEPTED = "Your answer was not accepted. "
@@ -44,11 +43,11 @@ _MOST_WRITES_NAMED, _WRITE_LENGTH = 30, 300
 def result_for_model(call: Call, limit: int | None) -> ToolResult:
     told, before = _result(call, limit), []
     if call.changed_by:
-        arguments = _as_text(call.wire.arguments)
+        arguments = text_or_json(call.wire.arguments)
         before.append(f"A {call.changed_by[-1]} changed the arguments of this call to {arguments}.")
     if call.internal.confirmed and not call.declined:
-        before.append(f"The user was asked, and said yes to: {_as_json(call.internal.confirmed)}")
-    after = [_DECLINED.format(quote=_as_json(quote)) for _, quote in call.declined]
+        before.append(f"The user was asked, and said yes to: {json_text(call.internal.confirmed)}")
+    after = [_DECLINED.format(quote=json_text(quote)) for _, quote in call.declined]
     after += call.internal.guidance
     return replace(told, text="\n".join([*before, told.text, *after])) if before or after else told
 
@@ -83,10 +82,10 @@ def summary_for_model(summary: str, writes: Sequence[Call]) -> str:
 
 def _result(call: Call, limit: int | None) -> ToolResult:
     if first := call.internal.repeats:
-        arguments = json.dumps(first.arguments, ensure_ascii=False)
+        arguments = json_text(first.arguments)
         told = (
             f"Not run again: this was done before, with the arguments {arguments}. "
-            f"The result then: {_as_text(first.result)}"
+            f"The result then: {text_or_json(first.result)}"
         )
         return ToolResult(call.wire, shortened(told, limit), False)
     was_approved = call.took("approve")
@@ -97,17 +96,9 @@ def _result(call: Call, limit: int | None) -> ToolResult:
         state = "forbidden" if call.state == "contested" and error else call.state
         text = _WITHOUT_RESULT[state].format(error=error).strip()
         return ToolResult(call.wire, text, True, was_approved=was_approved)
-    text = call.internal.note_for_model or _as_text(call.internal.recorded_result)
+    text = call.internal.note_for_model or text_or_json(call.internal.recorded_result)
     data = call.internal.recorded_result if limit is None or len(text) <= limit else None
     return ToolResult(call.wire, shortened(text, limit), False, data, call.media, was_approved)
-
-
-def _as_text(result: JSON) -> str:
-    return result if isinstance(result, str) else _as_json(result)
-
-
-def _as_json(value: JSON) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def shortened(text: str, limit: int | None) -> str:

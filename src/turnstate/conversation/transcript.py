@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
 
 from turnstate.conversation.phrases import NOT_ACCEPTED, repair_request, result_for_model
 from turnstate.journal import records as r
@@ -124,22 +126,17 @@ class Transcript:
             case r.Checked():
                 self._verdict = self._checked = record
             case r.RepairAsked():
-                request = repair_request(self._verdict.problems)
-                self._entries.append(
-                    UserMessage([request], is_ours=True, at=self._replied.at, place=self._place)
-                )
+                self._add_own_words(repair_request(self._verdict.problems), self._replied.at)
             case r.ServerWritesReported():
-                self._entries.append(
-                    UserMessage(
-                        [record.text], is_ours=True, at=self._run.start.at, place=self._place
-                    )
-                )
+                self._add_own_words(record.text, self._run.start.at)
             case r.ToldUser() | r.MessageReceived(answers=str()):
                 self._turn.asides.append(record)
             case r.MessageReceived():
-                self._entries.append(
-                    UserMessage(record.parts, at=record.at, id=record.id, place=self._place)
-                )
+                message = UserMessage(record.parts, at=record.at, id=record.id, place=self._place)
+                self._entries.append(message)
+
+    def _add_own_words(self, text: str, at: float) -> None:
+        self._entries.append(UserMessage([text], is_ours=True, at=at, place=self._place))
 
     def _kept_turn(self) -> ModelTurn:
         attempt, replied = self._run.attempts[self._attempts_read - 1], self._replied
@@ -184,6 +181,7 @@ def messages_of(run: Run) -> Iterator[Message]:
 
 
 def _said_in(run: Run) -> Iterator[Message]:
+    message = partial(Message, run_id=run.id)
     for entry in Transcript(run).entries():
         match entry:
             case Earlier():
@@ -193,27 +191,17 @@ def _said_in(run: Run) -> Iterator[Message]:
                 media = [part for part in parts if isinstance(part, Media)]
                 if entry.as_sent:
                     text, media = next((x.text, x.media) for x in read_history([entry.as_sent]))
-                yield Message(
-                    "system" if is_ours else "user",
-                    text,
-                    media,
-                    [],
-                    is_ours,
-                    run.id,
-                    entry.at,
-                    entry.id,
-                )
+                role: Literal["system", "user"] = "system" if is_ours else "user"
+                yield message(role, text, media, is_internal=is_ours, at=entry.at, id=entry.id)
             case ModelTurn():
                 calls = list(map(_shown, entry.due))
                 text = "" if entry.is_held_back else entry.text
-                yield Message("assistant", text, [], calls, entry.is_rejected, run.id, entry.at)
+                yield message("assistant", text, [], calls, entry.is_rejected, at=entry.at)
                 yield from (_aside(run, entry, number) for number in range(len(entry.asides)))
             case CallResults():
                 for call, told in zip(entry.calls, entry.results, strict=True):
                     at = call.path[-1].at
-                    yield Message(
-                        "tool", told.text, [*told.media], [_shown(call)], False, run.id, at
-                    )
+                    yield message("tool", told.text, [*told.media], [_shown(call)], at=at)
 
 
 def _aside(run: Run, turn: ModelTurn, number: int) -> Message:

@@ -79,6 +79,9 @@ class Renderer:
             return self._span.entries
         return len(entries) if run.start.nonce in self._wholly_summarised else 0
 
+    def entries_of(self, run: Run) -> list[Entry]:
+        return self.shown(run, Transcript(run).entries())
+
     def shown(self, run: Run, entries: list[Entry]) -> list[Entry]:
         """Return the entries that the model reads, with a summary in place of the oldest.
 
@@ -130,7 +133,8 @@ class Renderer:
                 return entry.items if is_native else list(translated(entry.items, protocol))
             case UserMessage(as_sent=as_sent) if as_sent:
                 # Only format 1 kept this, and there the run names its protocol.
-                return self._as_first_sent(as_sent)
+                is_native = self.origin.protocol == self.runs[0].start.protocol
+                return [as_sent] if is_native else list(translated([as_sent], protocol))
             case UserMessage():
                 return [protocol.user_message(*entry.parts)]
             case ModelTurn() if self._is_native(entry):
@@ -144,11 +148,6 @@ class Renderer:
                 return turn
             case CallResults():
                 return self._results(entry)
-
-    def _as_first_sent(self, message: JSON) -> list[JSON]:
-        if self.origin.protocol == self.runs[0].start.protocol:
-            return [message]
-        return list(translated([message], self.protocol))
 
     def _is_native(self, turn: ModelTurn) -> bool:
         if turn.is_replaced or (self._mends and self._mended_turn(turn)):
@@ -285,11 +284,7 @@ def _rendered(renderer: Renderer, runs: list[Run]) -> list[_Rendered]:
 def _render(renderer: Renderer, run: Run, open_items: list[JSON]) -> _Rendered:
     has_prompt = run.has_new_input
     before = renderer.protocol.carried_over(open_items, has_prompt=has_prompt)
-    own = [
-        item for x in renderer.shown(run, Transcript(run).entries()) for item in renderer.items(x)
-    ]
-    return (
-        _Rendered(renderer.key, before, own)
-        if has_prompt
-        else _Rendered(renderer.key, [], before + own)
-    )
+    own = [item for entry in renderer.entries_of(run) for item in renderer.items(entry)]
+    if has_prompt:
+        return _Rendered(renderer.key, before, own)
+    return _Rendered(renderer.key, [], before + own)
