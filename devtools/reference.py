@@ -62,7 +62,9 @@ Signatures use a few short names for types:
 | `Script` | A list of `Step`s, or a function from a `ReceivedRequest` to a `Step` |
 | `Scenario` | A function that takes a `ScriptedModel`, and returns the outcome of a run on it |
 | `JSON`, `Object` | Plain JSON data; a dict of it |
-| `T` | The agent's output type |
+| `Events` | An async generator of `Progress`, and last the `Outcome` |
+| `DepsFor` | An async function from a `RunSummary` to that run's `deps` |
+| `T`, `D` | The agent's output type; its [`deps_type`](tools.md#checking-types) |
 """
 _SPELLINGS = {
     ": arguments.": ": ",
@@ -70,7 +72,8 @@ _SPELLINGS = {
     "= _NOTHING": "= Step()",
     "= TASK_QUEUE": "= 'turnstate'",
     "[RunWorkflow, Status]": "",
-    ": Unpack[Settings]": "",
+    "tool(function: C, /) -> ContextFunction[C]\n": "",
+    "-> ToolDecorator": "-> Callable[[F], F]",
 }
 _LINE = 100
 Function = ast.FunctionDef | ast.AsyncFunctionDef

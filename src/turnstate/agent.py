@@ -4,7 +4,9 @@ import copy
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import Any, Generic, Self, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversation.opening import checked_opening
@@ -19,6 +21,8 @@ from turnstate.driver.arguments import (
     Labels,
     Prompt,
     Results,
+    ResumeOptions,
+    RunOptions,
     Settlements,
     Work,
     request_for,
@@ -35,58 +39,155 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.media import Parts
 from turnstate.run.state import Run
 from turnstate.runs import Runs
-from turnstate.settings import OF_THE_MODEL, Settings, build_runtime, completed
+from turnstate.settings import OF_THE_MODEL, DepsFor, DepsType, Settings, build_runtime, completed
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.support.blocking import run_blocking
 from turnstate.tools.base import legal_name
 
-T = TypeVar("T")
-U = TypeVar("U")
+T = TypeVar("T", default=Any)
+D = TypeVar("D", contravariant=True, default=Any)
+# What `resume` needs as `deps`. With `deps_for`, None will do.
+R = TypeVar("R", contravariant=True, default=Any)
+# The output and the deps of an agent that is being made.
+E = TypeVar("E")
+U = TypeVar("U", default=str)
+Events = AsyncGenerator[Progress | Outcome[T], None]
 
 
-class Agent(Generic[T]):
+class Agent(Generic[T, D, R]):
     """A model, its tools, and what counts as done. One agent serves many runs at once.
 
     `model` is a `Model`, or its name as `PROTOCOL:NAME`. `output` is the type that the answer must
-    have; without one, the answer is text. The other keywords are the settings below.
+    have; without one, the answer is text. `deps_type` is the class of its runs' `deps`, for type
+    checkers. `deps_for` is an async function of a run's summary, which makes the `deps` whenever
+    anyone but the run's sender carries it on. The other keywords are the settings below.
+
+    In an annotation, write `Agent[Reply]` or `Agent[Reply, Shop]`, for the output and the deps.
     """
 
     @overload
     def __init__(
-        self: "Agent[str]", model: str | Model, *, output: None = None, **settings: Unpack[Settings]
+        self: "Agent[U, Any, Any]",
+        model: str | Model,
+        *,
+        output: type[U] = str,  # type: ignore[assignment]
+        deps_type: None = None,
+        deps_for: DepsFor[Any] | None = None,
+        **settings: Unpack[Settings[U, Any]],
     ) -> None: ...
 
     @overload
     def __init__(
-        self, model: str | Model, *, output: type[T], **settings: Unpack[Settings]
+        self: "Agent[U, E, E]",
+        model: str | Model,
+        *,
+        output: type[U] = str,  # type: ignore[assignment]
+        deps_type: DepsType[E],
+        deps_for: None = None,
+        **settings: Unpack[Settings[U, E]],
     ) -> None: ...
 
     @overload
     def __init__(
-        self: "Agent[Any]", model: str | Model, *, output: object, **settings: Unpack[Settings]
+        self: "Agent[U, E, E | None]",
+        model: str | Model,
+        *,
+        output: type[U] = str,  # type: ignore[assignment]
+        deps_type: DepsType[E],
+        deps_for: DepsFor[E],
+        **settings: Unpack[Settings[U, E]],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Any, Any, Any]",
+        model: str | Model,
+        *,
+        output: object,
+        deps_type: None = None,
+        deps_for: DepsFor[Any] | None = None,
+        **settings: Unpack[Settings[Any, Any]],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Any, E, E]",
+        model: str | Model,
+        *,
+        output: object,
+        deps_type: DepsType[E],
+        deps_for: None = None,
+        **settings: Unpack[Settings[Any, E]],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Agent[Any, E, E | None]",
+        model: str | Model,
+        *,
+        output: object,
+        deps_type: DepsType[E],
+        deps_for: DepsFor[E],
+        **settings: Unpack[Settings[Any, E]],
     ) -> None: ...
 
     def __init__(
-        self, model: str | Model, *, output: Any = None, **settings: Unpack[Settings]
+        self,
+        model: str | Model,
+        *,
+        output: Any = None,
+        deps_type: Any = None,
+        deps_for: DepsFor[Any] | None = None,
+        **settings: Any,
     ) -> None:
         self._given_model = model
-        self._model, self._settings = completed(model, {**settings, "output": output})
+        typed = {"output": output, "deps_type": deps_type, "deps_for": deps_for}
+        self._model, self._settings = completed(model, settings | typed)
         self._runtime = build_runtime(self._model, self._settings)
 
     @overload
     def with_(
-        self, *, model: str | Model | None = None, output: type[U], **settings: Unpack[Settings]
-    ) -> "Agent[U]": ...
+        self, *, model: str | Model | None = None, **settings: Unpack[Settings[T, D]]
+    ) -> "Agent[T, D, R]": ...
 
     @overload
     def with_(
-        self, *, model: str | Model | None = None, output: object, **settings: Unpack[Settings]
-    ) -> "Agent[Any]": ...
+        self,
+        *,
+        model: str | Model | None = None,
+        deps_for: DepsFor[D] | None,
+        **settings: Unpack[Settings[T, D]],
+    ) -> "Agent[T, D]": ...
 
     @overload
     def with_(
-        self, *, model: str | Model | None = None, **settings: Unpack[Settings]
-    ) -> "Agent[T]": ...
+        self,
+        *,
+        model: str | Model | None = None,
+        deps_type: DepsType[E],
+        deps_for: DepsFor[E] | None = None,
+        **settings: Unpack[Settings[T, E]],
+    ) -> "Agent[T, E]": ...
+
+    @overload
+    def with_(
+        self,
+        *,
+        model: str | Model | None = None,
+        output: type[U],
+        deps_for: DepsFor[D] | None = None,
+        **settings: Unpack[Settings[U, D]],
+    ) -> "Agent[U, D]": ...
+
+    @overload
+    def with_(
+        self,
+        *,
+        model: str | Model | None = None,
+        output: object,
+        deps_for: DepsFor[D] | None = None,
+        **settings: Unpack[Settings[Any, D]],
+    ) -> "Agent[Any, D]": ...
 
     def with_(self, *, model: str | Model | None = None, **settings: Any) -> "Agent[Any]":
         """Return the same agent with other settings, each of which replaces the one that it had.
@@ -140,7 +241,7 @@ class Agent(Generic[T]):
         return HandoffTool(self._runtime, name, description, approval)
 
     @property
-    def runs(self) -> Runs:
+    def runs(self) -> Runs[T]:
         """Find, read and delete the runs in this agent's store."""
         return Runs(self._runtime.store, self._runtime.plan.output)
 
@@ -149,7 +250,7 @@ class Agent(Generic[T]):
         """Find, read and erase the conversations in this agent's store."""
         return conversations_of(self._runtime)
 
-    def with_store(self, store: StoreSource, *, label: str | None = None) -> "Agent[T]":
+    def with_store(self, store: StoreSource, *, label: str | None = None) -> Self:
         """Return the same agent on another store. Its runs get `label` as their `outcome.label`.
 
         The command line keeps the id of its options there. It is unrelated to `labels=`.
@@ -157,6 +258,16 @@ class Agent(Generic[T]):
         other = copy.copy(self)
         other._runtime = replace(self._runtime, store=open_store(store), launch_id=label)
         return other
+
+    @overload
+    async def run(
+        self, prompt: Prompt = None, *, deps: D, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
+
+    @overload
+    async def run(
+        self: "Agent[T, None]", prompt: Prompt = None, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
 
     async def run(
         self,
@@ -191,6 +302,16 @@ class Agent(Generic[T]):
         )
         return await self._perform(work, deps)
 
+    @overload
+    def run_sync(
+        self, prompt: Prompt = None, *, deps: D, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
+
+    @overload
+    def run_sync(
+        self: "Agent[T, None]", prompt: Prompt = None, **options: Unpack[RunOptions]
+    ) -> Outcome[T]: ...
+
     def run_sync(
         self,
         prompt: Prompt = None,
@@ -211,6 +332,20 @@ class Agent(Generic[T]):
         )
         return run_blocking(partial(self._perform, work, deps))
 
+    @overload
+    def stream(
+        self, prompt: Prompt = None, *, deps: D, detach: bool = False, **options: Unpack[RunOptions]
+    ) -> Events[T]: ...
+
+    @overload
+    def stream(
+        self: "Agent[T, None]",
+        prompt: Prompt = None,
+        *,
+        detach: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Events[T]: ...
+
     def stream(
         self,
         prompt: Prompt = None,
@@ -225,7 +360,7 @@ class Agent(Generic[T]):
         given: Given = None,
         by: str | None = None,
         detach: bool = False,
-    ) -> AsyncGenerator[Progress | Outcome[T], None]:
+    ) -> Events[T]:
         """`run` as a stream of events, of which the outcome is the last.
 
         Closing the stream cancels the run. With `detach=True`, the run goes on.
@@ -236,6 +371,20 @@ class Agent(Generic[T]):
             prompt, run_id, after, history, conversation, labels, if_busy, given, by
         )
         return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
+
+    @overload
+    async def resume(
+        self, run_id: str, *, deps: D, **options: Unpack[ResumeOptions]
+    ) -> Outcome[T]: ...
+
+    @overload
+    async def resume(
+        self: "Agent[T, D, None]",
+        run_id: str,
+        *,
+        deps: D | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Outcome[T]: ...
 
     async def resume(
         self,
@@ -264,6 +413,20 @@ class Agent(Generic[T]):
         work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return await self._perform(work, deps)
 
+    @overload
+    def resume_sync(
+        self, run_id: str, *, deps: D, **options: Unpack[ResumeOptions]
+    ) -> Outcome[T]: ...
+
+    @overload
+    def resume_sync(
+        self: "Agent[T, D, None]",
+        run_id: str,
+        *,
+        deps: D | None = None,
+        **options: Unpack[ResumeOptions],
+    ) -> Outcome[T]: ...
+
     def resume_sync(
         self,
         run_id: str,
@@ -282,6 +445,21 @@ class Agent(Generic[T]):
         work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return run_blocking(partial(self._perform, work, deps))
 
+    @overload
+    def resume_stream(
+        self, run_id: str, *, deps: D, detach: bool = False, **options: Unpack[ResumeOptions]
+    ) -> Events[T]: ...
+
+    @overload
+    def resume_stream(
+        self: "Agent[T, D, None]",
+        run_id: str,
+        *,
+        deps: D | None = None,
+        detach: bool = False,
+        **options: Unpack[ResumeOptions],
+    ) -> Events[T]: ...
+
     def resume_stream(
         self,
         run_id: str,
@@ -296,14 +474,24 @@ class Agent(Generic[T]):
         deps: Any = None,
         take_over: bool = False,
         detach: bool = False,
-    ) -> AsyncGenerator[Progress | Outcome[T], None]:
+    ) -> Events[T]:
         """`resume` as a stream of events. See `stream`."""
         work = resuming(run_id, approve, deny, settle, take_over, results, edit, by, role)
         return watching.stream(self._runtime, work, deps, self._outcome, detach=detach)
 
-    def attach(self, run_id: str) -> AsyncGenerator[Progress | Outcome[T], None]:
+    def attach(self, run_id: str) -> Events[T]:
         """Yield a run's events from its start, until nobody drives it. Looking changes nothing."""
         return watching.attach(self._runtime, checked_run_id(run_id), self._outcome)
+
+    @overload
+    async def send(
+        self, run_id: str, text: str | Parts, *, deps: D, message_id: str | None = None
+    ) -> str: ...
+
+    @overload
+    async def send(
+        self: "Agent[T, None]", run_id: str, text: str | Parts, *, message_id: str | None = None
+    ) -> str: ...
 
     async def send(
         self, run_id: str, text: str | Parts, *, message_id: str | None = None, deps: Any = None
@@ -316,6 +504,16 @@ class Agent(Generic[T]):
         opening = checked_opening(self._runtime.plan.protocol, "" if text is None else text, None)
         message_id = None if message_id is None else checked_run_id(message_id)
         return await sending.send(self._runtime, checked_run_id(run_id), opening, message_id, deps)
+
+    @overload
+    def send_sync(
+        self, run_id: str, text: str | Parts, *, deps: D, message_id: str | None = None
+    ) -> str: ...
+
+    @overload
+    def send_sync(
+        self: "Agent[T, None]", run_id: str, text: str | Parts, *, message_id: str | None = None
+    ) -> str: ...
 
     def send_sync(
         self, run_id: str, text: str | Parts, *, message_id: str | None = None, deps: Any = None

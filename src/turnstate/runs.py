@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, Generic, overload
+
+from typing_extensions import TypeVar
 
 from turnstate.conversation.names import checked_run_id
 from turnstate.machine.graph import StepCounts
@@ -19,13 +21,21 @@ from turnstate.store.queries import checked_name, checked_query
 from turnstate.store.summaries import RunSummary
 from turnstate.support.blocking import run_blocking
 
+T = TypeVar("T", covariant=True, default=Any)
 
-class Runs:
+
+class Runs(Generic[T]):
     """Find, read and delete the runs in a store, with no agent at hand.
 
     `output` is the type of their answers, as for `Agent`. `Agent.runs` is the same for an agent's
     own store and type.
     """
+
+    @overload
+    def __init__(self, store: StoreSource, output: type[T]) -> None: ...
+
+    @overload
+    def __init__(self: "Runs[Any]", store: StoreSource, output: object = None) -> None: ...
 
     def __init__(self, store: StoreSource, output: Any = None) -> None:
         self._store = open_store(store)
@@ -61,7 +71,7 @@ class Runs:
         query = await checked_query(self._store, *filters)
         return await self._store.find(replace(query, needs=checked_name("needs", needs)))
 
-    async def get(self, run_id: str) -> Outcome[Any]:
+    async def get(self, run_id: str) -> Outcome[T]:
         """Return the run as it stands, in whatever state. Nothing is started.
 
         For a message that steered a run, it is that run.
@@ -108,7 +118,7 @@ class Runs:
         filters = state, updated_before, agent, labels, conversation, limit, before
         return run_blocking(partial(self._find, needs, *filters))
 
-    def get_sync(self, run_id: str) -> Outcome[Any]:
+    def get_sync(self, run_id: str) -> Outcome[T]:
         """`get`, for code that is not async."""
         return run_blocking(partial(self.get, run_id))
 

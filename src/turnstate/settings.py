@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import Any, TypedDict
+from typing import Any, Generic, NewType, Protocol, TypedDict, TypeVar, get_origin
 
 import tenacity
 
-from turnstate.driver.agent_tool import AgentTool
+from turnstate.driver.agent_tool import AgentTool, HandoffTool
 from turnstate.driver.backoff import WaitStrategy
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UsageError
@@ -28,7 +28,9 @@ from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.summaries import RunSummary
 from turnstate.task.policy import Policy
 from turnstate.teams import assembled, own_tasks
+from turnstate.tools.base import Tool
 from turnstate.tools.declare import is_async, name_of
+from turnstate.tools.signature import may_fit
 from turnstate.tools.toolbox import AnyTool, Toolbox
 from turnstate.transport.endpoint import Endpoint
 
@@ -42,14 +44,32 @@ OF_THE_MODEL = (
     "text_calls",
     "max_concurrent",
 )
+# These settings decide the agent's type, so its signatures name them.
+_TYPED = ("output", "deps_type", "deps_for")
+
+T = TypeVar("T")
+D = TypeVar("D")
+DepsFor = Callable[[RunSummary], Awaitable[D]]
 
 
-class Settings(TypedDict, total=False):
-    instructions: str | Callable[[Any], str | Awaitable[str]] | None
+MYPY = False  # mypy takes this name to be true.
+if MYPY:
+    # Only in a union does `type` take an abstract class or a protocol.
+    DepsType = type[D] | NewType
+else:
+
+    class DepsType(Protocol[D]):
+        """A class. pyright would widen `type[D]` to fit a wrong `deps_for`, but not a list."""
+
+        def __subclasses__(self) -> list[type[D]]: ...
+
+
+class Settings(TypedDict, Generic[T, D], total=False):
+    instructions: str | Callable[[D], str | Awaitable[str]] | None
     """The system prompt, or a function that makes it from `deps`."""
-    tools: Iterable[AnyTool]
+    tools: Iterable[AnyTool[D]]
     """Functions, MCP servers, other agents' `as_tool()`, and the provider's own tools as dicts."""
-    done_when: Iterable[Check]
+    done_when: Iterable[Check[T, D]]
     """The checks that an answer must pass: `receipt(...)`, or functions of an `Answer`."""
     task: machines.TaskSources | None
     """The YAML file of a task machine or of rules, or several. A call must pass all."""
@@ -91,8 +111,6 @@ class Settings(TypedDict, total=False):
     """As for `Model`, when `model` is a name."""
     name: str | None
     """Recorded with each run. An agent with another name does not resume that run."""
-    deps_for: Callable[[RunSummary], Awaitable[Any]] | None
-    """Makes a run's `deps` whenever anyone but its sender carries it on."""
     consent: Consent | tuple[str, Callable[[str, str], bool | Awaitable[bool]]] | None
     """For other languages: the closing words of a question, and the function that knows a yes."""
     now: datetime | None
@@ -103,9 +121,9 @@ class Settings(TypedDict, total=False):
 
 def completed(model: str | Model, settings: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
     """Return the model, and settings that can be used more than once."""
-    for key in settings.keys() - {*Settings.__annotations__, "output"}:
+    for key in settings.keys() - {*Settings.__annotations__, *_TYPED}:
         raise TypeError(
-            f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, 'output'])}"
+            f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, *_TYPED])}"
         )
     kept = {key: list(x) if isinstance(x, Iterator) else x for key, x in settings.items()}
     given: dict[str, Any] = {key: x for key in OF_THE_MODEL if (x := kept.get(key)) is not None}
@@ -188,6 +206,8 @@ def build_runtime(
         {name: x.runtime for name, x in toolbox.local.items() if isinstance(x, AgentTool)},
         deps_for=settings.get("deps_for"),
     )
+    if (deps_type := settings.get("deps_type")) is not None:
+        _require_fitting_tools(agent, deps_type)
     if like:
         agent = replace(agent, tools=like.tools, launch_id=like.launch_id)
     fallbacks = [
@@ -195,6 +215,33 @@ def build_runtime(
         for x, its_endpoint in _fallbacks(settings.get("fallback") or (), toolbox, spec)
     ]
     return assembled(replace(agent, fallbacks=fallbacks), like)
+
+
+def _require_fitting_tools(agent: Runtime, deps_type: Any) -> None:
+    """Refuse a tool, here or in the team, whose `Context` asks for other deps.
+
+    Type checkers see only the first parameter of a function that `tool` has declared.
+    """
+    if not isinstance(get_origin(deps_type) or deps_type, type | NewType):
+        raise UsageError("deps_type takes a class. Pass the object itself as deps=, to each run.")
+    for tool in _tools_within(agent):
+        for wanted in tool.deps_types:
+            if not may_fit(deps_type, wanted):
+                raise UsageError(
+                    f"The tool {tool.name!r} wants a Context[{_type_name(wanted)}], and deps_type "
+                    f"is {_type_name(deps_type)}."
+                )
+
+
+def _tools_within(agent: Runtime) -> Iterator[Tool]:
+    for tool in agent.toolbox.local.values():
+        yield tool
+        if isinstance(tool, AgentTool | HandoffTool):
+            yield from _tools_within(tool.runtime)
+
+
+def _type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)
 
 
 def _fallbacks(

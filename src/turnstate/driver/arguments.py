@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, TypedDict, get_args
 
 from turnstate.conversation.names import checked_conversation_id, checked_labels, checked_run_id
 from turnstate.conversation.opening import checked_given, checked_opening
@@ -33,6 +33,32 @@ Settlements = Mapping[str, Applied | NotApplied]
 Results = Mapping[str, Any] | None
 Edits = Mapping[str, Mapping[str, Any]] | None
 Work = Callable[[Owner], Awaitable[Run]]
+
+
+class RunOptions(TypedDict, total=False):
+    """The keywords of `Agent.run` besides `deps`, for its overloads."""
+
+    run_id: str | None
+    after: After
+    history: History
+    conversation: str | None
+    labels: Labels
+    if_busy: IfBusy
+    given: Given
+    by: str | None
+
+
+class ResumeOptions(TypedDict, total=False):
+    """The keywords of `Agent.resume` besides `deps`, for its overloads."""
+
+    approve: Iterable[str]
+    deny: Denials
+    edit: Edits
+    results: Results
+    settle: Settlements | None
+    by: str | None
+    role: str | None
+    take_over: bool
 
 
 def starting(request: RunRequest) -> Work:

@@ -30,6 +30,7 @@ from turnstate.temporal.worker import handle_of, is_missing, nonce_of, runtime_o
 from turnstate.temporal.workflow import RunWorkflow
 
 T = TypeVar("T")
+D = TypeVar("D")
 
 _ANSWER_SECONDS = 10.0
 
@@ -43,15 +44,16 @@ class TemporalAgent(Generic[T]):
 
     def __init__(
         self,
-        agent: Agent[T],
+        agent: Agent[T, D],
         client: Client,
         *,
         task_queue: str = TASK_QUEUE,
         approval_seconds: float | None = None,
-        deps: Any = None,
+        deps: D | None = None,
         take_over: bool = False,
     ) -> None:
-        self._deps, self._take_over = deps, take_over
+        self._deps: Any = deps
+        self._take_over = take_over
         if approval_seconds is not None and not approval_seconds > 0:
             raise UsageError("approval_seconds must be above zero, or None to wait for ever.")
         self._agent, self._runtime, self._client = agent, runtime_of(agent), client

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio import activity
 from temporalio.client import Client, WorkflowHandle
@@ -32,6 +32,7 @@ from turnstate.support.logs import logged
 from turnstate.temporal.messages import ERASED, TASK_QUEUE, USAGE_ERROR, ActivityInput, Status
 from turnstate.temporal.workflow import RunWorkflow
 
+D = TypeVar("D")
 _BEATS_PER_TIMEOUT = 4
 
 
@@ -89,11 +90,11 @@ async def is_missing(store: Store, run_id: str, nonce: str | None) -> bool:
 
 def worker(
     client: Client,
-    agent: Agent[Any],
+    agent: Agent[Any, D],
     *,
     task_queue: str = TASK_QUEUE,
-    deps: Any = None,
-    deps_for: Callable[[str], Awaitable[Any]] | None = None,
+    deps: D | None = None,
+    deps_for: Callable[[str], Awaitable[D]] | None = None,
     max_runs: int = 100,
     shutdown_seconds: float = 30,
     take_over: bool = False,

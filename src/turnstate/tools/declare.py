@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar, cast, get_args, overload
+from typing import Any, Concatenate, Generic, Literal, Protocol, TypeVar, cast, get_args, overload
 
 from turnstate.errors import UsageError
 from turnstate.journal.ledger import Effect, Receipt
@@ -13,6 +13,7 @@ from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.policy import PolicySnapshot
 from turnstate.run.state import Run
+from turnstate.tools.typed import ContextFunction
 
 D = TypeVar("D", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -139,6 +140,21 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+C = TypeVar("C", bound=Callable[Concatenate[Context[Any], ...], Any])
+
+
+class ToolDecorator(Protocol):
+    @overload
+    def __call__(self, function: C, /) -> ContextFunction[C]: ...
+
+    @overload
+    def __call__(self, function: F, /) -> F: ...
+
+
+@overload
+def tool(function: C, /) -> ContextFunction[C]: ...
+
+
 @overload
 def tool(function: F, /) -> F: ...
 
@@ -159,7 +175,7 @@ def tool(
     vendor: Mapping[str, Any] = ...,
     ends: bool = False,
     polls: bool = False,
-) -> Callable[[F], F]: ...
+) -> ToolDecorator: ...
 
 
 def tool(function: F | None = None, /, *, name: str | None = None, **options: Any) -> Any:

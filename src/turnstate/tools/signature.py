@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from types import NoneType, SimpleNamespace
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import is_protocol, is_typeddict
 
 from turnstate.errors import UsageError
 from turnstate.protocols.values import Object
@@ -51,6 +52,20 @@ def deps_type(function: Any, parameter: inspect.Parameter) -> Any:
         return next(iter(get_args(annotation_of(function, parameter))), Any)
     except UsageError:
         return Any  # A reconciler's `ctx` needs no type that can be resolved.
+
+
+def may_fit(given: Any, wanted: Any) -> bool:
+    """Return False only if the classes show that a value of one type is not of the other."""
+    if get_origin(wanted) in (Union, UnionType):
+        return any(may_fit(given, member) for member in get_args(wanted))
+    classes = [get_origin(kind) or kind for kind in (given, wanted)]
+    return not all(map(_is_nominal, classes)) or issubclass(*classes)
+
+
+def _is_nominal(kind: Any) -> bool:
+    """Return whether it is a class that only its own subclasses fit."""
+    is_special = kind in (Any, Annotated, Union, UnionType)
+    return isinstance(kind, type) and not (is_special or is_protocol(kind) or is_typeddict(kind))
 
 
 def admits_none(annotation: Any) -> bool:

@@ -3,16 +3,17 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Concatenate, TypeVar
 
 from turnstate.errors import UsageError
 from turnstate.protocols.base import Protocol
 from turnstate.protocols.values import Object
 from turnstate.support.logs import warn
 from turnstate.tools.base import Tool, legal_name, with_digest
-from turnstate.tools.declare import name_of, options_of
+from turnstate.tools.declare import Context, name_of, options_of
 from turnstate.tools.function import FunctionTool
 from turnstate.tools.mcp.server import MCPServer
+from turnstate.tools.typed import ContextFunction, OtherCallable
 
 
 class AllTools(dict[str, Tool]):
@@ -30,12 +31,19 @@ class AllTools(dict[str, Tool]):
                 raise UsageError(f"{needed_by} needs the tool {name!r}, {self.left_out[name]}")
 
 
-AnyTool = Callable[..., Any] | Tool | MCPServer | Mapping[str, Any]
+D = TypeVar("D")
+AnyTool = (
+    ContextFunction[Callable[Concatenate[Context[D], ...], Any]]
+    | OtherCallable
+    | Tool
+    | MCPServer
+    | Mapping[str, Any]
+)
 
 
 class Toolbox:
     def __init__(
-        self, given: Iterable[AnyTool], protocol: Protocol, like: "Toolbox | None" = None
+        self, given: Iterable[AnyTool[Any]], protocol: Protocol, like: "Toolbox | None" = None
     ) -> None:
         """Sort the given tools, reusing any that `like` has made of the same functions."""
         made = {id(x.made_of): x for x in like.local.values()} if like else {}

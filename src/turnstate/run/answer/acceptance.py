@@ -3,9 +3,14 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from turnstate.journal.ledger import Receipt
+
+T = TypeVar("T", covariant=True, default=Any)
+D = TypeVar("D", covariant=True, default=Any)
 
 
 class Snapshot(Protocol):
@@ -17,16 +22,16 @@ class Snapshot(Protocol):
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What a `done_when` check is given."""
+class Answer(Generic[T, D]):
+    """What a `done_when` check is given. Its type parameters are those of `output` and `deps`."""
 
-    output: Any
+    output: T
     """The answer as the agent's output type."""
     text: str
     """The answer as the model wrote it."""
     receipts: list[Receipt]
     """Those of this task."""
-    deps: Any
+    deps: D
     snapshot: Snapshot | None = field(default=None, repr=False, compare=False)
 
     @cached_property
@@ -40,7 +45,7 @@ class Answer:
         return self.snapshot.facts() if self.snapshot else {}
 
 
-Check = Callable[[Answer], object | Awaitable[object]]
+Check = Callable[[Answer[T, D]], object | Awaitable[object]]
 """Passes with a true value. A string fails, and is what the model is told."""
 
 
