@@ -152,6 +152,7 @@ transitions:
   - {source: *unstarted, trigger: start, conditions: only_reads, unless: reads_may_start,
      dest: null}
   - {source: queued, trigger: start, conditions: is_stopping, dest: skipped}
+  - {source: queued, trigger: start, conditions: owner_is_leaving, dest: null}
   - {source: *unstarted, trigger: start, conditions: was_overtaken_by_ending, dest: skipped}
   - {source: queued, trigger: start, conditions: awaits_hooks, dest: screening}
   - {source: queued, trigger: start, conditions: is_repeat, dest: null, after: take_receipt}
@@ -256,6 +257,7 @@ transitions:
   - {source: held, trigger: stop, conditions: holds_unknown_effect, dest: null}
   - {source: held, trigger: stop, dest: running}
 
+  - {source: backing_off, trigger: waited, conditions: owner_is_leaving, dest: null}
   - {source: backing_off, trigger: waited, dest: running}
   - {source: [backing_off, reconciling], trigger: stop, dest: unknown}
 

@@ -177,6 +177,8 @@ transitions:
   - {source: queued, trigger: deadline, dest: exhausted, sealed: true,
      why: &out_of_time The run used up Limits.seconds.}
 
+  # An owner that is letting the run go starts nothing. The next one goes on from here.
+  - {source: ready, trigger: send, conditions: owner_is_leaving, dest: null, sealed: true}
   - {source: ready, trigger: send, unless: making_progress, dest: exhausted,
      why: "The model kept making the same calls and getting the same results (Limits.repeats). If
            a tool is meant to be polled, declare it with polls."}
@@ -311,6 +313,8 @@ transitions:
      after: return_results, sealed: true}
   - {source: pending_tool, trigger: calls_settled, conditions: ran_out_of_time, dest: exhausted,
      after: return_results, why: *out_of_time, sealed: true}
+  - {source: pending_tool, trigger: calls_settled, conditions: owner_is_leaving, dest: null,
+     sealed: true}
   # Any answer but a yes ends the run, which must not cut the wait for a result short.
   - {source: pending_tool, trigger: calls_settled, conditions: awaits_confirmation,
      unless: awaits_result, dest: awaiting_confirmation, sealed: true}

@@ -1,8 +1,10 @@
 """The public face."""
 
 import copy
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, Self, Unpack, overload
 
@@ -528,6 +530,25 @@ class Agent(Generic[T, D, R]):
     def cancel_sync(self, run_id: str) -> Outcome[T]:
         """`cancel`, for code that is not async."""
         return run_blocking(partial(self.cancel, run_id))
+
+    def serving(
+        self,
+        *,
+        on_change: Callable[[Outcome[T]], Awaitable[object]] | None = None,
+        erase_after: timedelta | None = None,
+        max_runs: int = 100,
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve this agent's runs while the block lasts. Enter it in every worker's lifespan.
+
+        It resumes the runs that are interrupted or past a deadline, `max_runs` at a time. A caller
+        who is cancelled only stops waiting. Leaving the block hands the runs to other workers.
+
+        `on_change` is called at least once each time that a run waits or ends. `erase_after` erases
+        the conversations that have been idle that long, unless a write is in doubt.
+        """
+        from turnstate.serving.service import serving
+
+        return serving(self._runtime, on_change, erase_after, max_runs)
 
     def _starting(self, *arguments: Any) -> Work:
         return starting(request_for(self._runtime.plan.protocol, *arguments))

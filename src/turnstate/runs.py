@@ -17,8 +17,8 @@ from turnstate.run.line import TAKEN_IN
 from turnstate.store.base import Store
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory.store import MemoryStore
-from turnstate.store.queries import checked_name, checked_query
-from turnstate.store.summaries import RunSummary
+from turnstate.store.queries import checked_due, checked_name, checked_query
+from turnstate.store.summaries import Due, RunSummary
 from turnstate.support.blocking import run_blocking
 
 T = TypeVar("T", covariant=True, default=Any)
@@ -55,21 +55,24 @@ class Runs(Generic[T]):
         labels: Mapping[str, str] | None = None,
         conversation: str | None = None,
         needs: str | None = None,
+        due: Due | Iterable[Due] = (),
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[RunSummary]:
         """Return the runs that pass every filter, the newest first.
 
         `agent` is an agent's name. A run must have been given all of `labels` itself. With `needs`,
-        it is the queue of a role: the runs that wait for its decision now. For the next page, pass
-        the `cursor` of a page's last run as `before`.
+        it is the queue of a role: the runs that wait for its decision now. `due` finds those that
+        need to be resumed, as in `RunSummary.due`. For the next page, pass the `cursor` of a page's
+        last run as `before`.
         """
         filters = state, updated_before, agent, labels, conversation, limit, before
-        return await self._find(needs, *filters)
+        return await self._find(needs, due, *filters)
 
-    async def _find(self, needs: str | None, *filters: Any) -> list[RunSummary]:
+    async def _find(self, needs: str | None, due: object, *filters: Any) -> list[RunSummary]:
         query = await checked_query(self._store, *filters)
-        return await self._store.find(replace(query, needs=checked_name("needs", needs)))
+        query = replace(query, needs=checked_name("needs", needs), due=checked_due(due))
+        return await self._store.find(query)
 
     async def get(self, run_id: str) -> Outcome[T]:
         """Return the run as it stands, in whatever state. Nothing is started.
@@ -111,12 +114,13 @@ class Runs(Generic[T]):
         labels: Mapping[str, str] | None = None,
         conversation: str | None = None,
         needs: str | None = None,
+        due: Due | Iterable[Due] = (),
         limit: int | None = 100,
         before: str | None = None,
     ) -> list[RunSummary]:
         """`find`, for code that is not async."""
         filters = state, updated_before, agent, labels, conversation, limit, before
-        return run_blocking(partial(self._find, needs, *filters))
+        return run_blocking(partial(self._find, needs, due, *filters))
 
     def get_sync(self, run_id: str) -> Outcome[T]:
         """`get`, for code that is not async."""

@@ -11,6 +11,7 @@ from tests.support.shop import quick
 from turnstate import NotApplied, RunBusy, StoreError, UsageError, tool
 from turnstate.conversation.opening import Opening
 from turnstate.driver.creation import RunRequest
+from turnstate.driver.hand_over import OwnerLeft
 from turnstate.driver.owner import Owner
 from turnstate.store.locate import open_store
 from turnstate.store.sql import SqlStore
@@ -117,8 +118,8 @@ async def test_its_owner_handed_the_run_over(bank, durable, effect):
     owner = Owner(runtime)
     running = asyncio.create_task(owner.start(RunRequest(Opening(["Go."]), "r")))
     await asyncio.to_thread(bank.entered.wait)
-    owner.leave()
-    with pytest.raises(RunBusy):
+    owner.hand_over.begin(0)
+    with pytest.raises(OwnerLeft):
         await running
     await check_that_it_waits_for_the_thread(bank, bank.agent(durable, effect=effect))
 

@@ -19,6 +19,7 @@ from turnstate.conversation.opening import (
     start_record,
     with_own_copy,
 )
+from turnstate.driver.hand_over import HandOver
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
 from turnstate.journal.call_events import AWAITING_A_PERSON, block_in, have_changed
@@ -61,6 +62,7 @@ class Parent:
     budget: fx.Budget
     parent_policy: ParentPolicy
     stopped: "asyncio.Future[StopTrigger]"
+    hand_over: HandOver
     tasks: tuple[str, ...]
     drops_files: bool
 

@@ -12,6 +12,7 @@ from turnstate.conversation.compaction import next_step
 from turnstate.conversation.mending import next_mend
 from turnstate.conversation.view import View
 from turnstate.driver.backoff import Backoff, WaitStrategy
+from turnstate.driver.hand_over import HandOver
 from turnstate.errors import USER_FAILURES
 from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer, StopTrigger
@@ -50,6 +51,10 @@ class EventQueue(Mailbox[Event | BaseException]):
     def __init__(self) -> None:
         super().__init__()
         self.stopped: asyncio.Future[StopTrigger] = asyncio.get_running_loop().create_future()
+        self.hand_over = HandOver(self._leave)
+
+    def _leave(self, is_out_of_grace: bool) -> None:
+        self.put(e.Leave(is_out_of_grace))
 
     def stop(self, trigger: StopTrigger) -> None:
         self.put(Stop(trigger))
@@ -71,7 +76,7 @@ class Effects:
         backoff: WaitStrategy | None,
         confirm_lease: Callable[[], Awaitable[None]],
         await_key: Callable[[fx.AwaitKey], Coroutine[Any, Any, c.CallEvent]],
-        delegate: Callable[[fx.Delegate], Coroutine[Any, Any, c.CallEvent]],
+        delegate: Callable[[fx.Delegate], Coroutine[Any, Any, Event]],
         summarise: Callable[[SummaryAsked], Coroutine[Any, Any, Summarised]],
         viewer: Viewer | None,
     ) -> None:

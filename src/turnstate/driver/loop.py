@@ -7,14 +7,15 @@ from dataclasses import replace
 from functools import partial
 
 from turnstate.driver.effects import Effects, EventQueue
+from turnstate.driver.hand_over import OwnerLeft
 from turnstate.driver.presence import next_news, presence_in
 from turnstate.driver.results import result_in_place_of
 from turnstate.errors import RunBusy, StoreError
 from turnstate.journal import call_events as c
-from turnstate.journal.records import Letter, MessageReceived, Record, Started, Transition
+from turnstate.journal.records import Letter, MessageReceived, Record, Released, Started, Transition
 from turnstate.run.decide import decide
 from turnstate.run.effects import AwaitKey, Effect
-from turnstate.run.events import Event, LateResult, Resume, Stop
+from turnstate.run.events import Event, LateResult, Leave, Resume, Stop
 from turnstate.run.folding import rewind
 from turnstate.run.plan import Plan
 from turnstate.run.requirements import may_take_in
@@ -53,10 +54,12 @@ async def drive(
             observe(run, records)
             for effect in requested:
                 effects.start(effect)
+            if records and isinstance(records[-1], Released):
+                raise OwnerLeft
             is_let_go = not run.is_busy or isinstance(event, LateResult)
             if is_let_go or run.awaits_turn or run.awaits_switch:
                 return
-            event = await _next_event(effects.events, is_inner=run.start.parent is not None)
+            event = await _next_event(effects.events, run, store)
     except StoreError as error:
         raise StoreError(
             f"{error} Run {run.id!r} stopped before its next step. "
@@ -78,8 +81,9 @@ async def _decide_and_store(
         if yes and yes.sent_as and yes.id not in inbox:
             raise RunBusy(f"The message {yes.id!r} was cancelled before it could count.")
         lease.messages_seen, messages = inbox.keys(), _messages_for(run, inbox)
+        is_leaving = effects.events.hand_over.begun.done()
         records, requested = decide(
-            plan, run, event, time.time(), messages, effects.deps, taken_keys
+            plan, run, event, time.time(), messages, effects.deps, taken_keys, is_leaving
         )
         posting = None
         if run.ledger is not ledger or any(map(_rests_on_ledger, records)):
@@ -114,15 +118,19 @@ def _messages_for(run: Run, inbox: Mapping[str, Letter]) -> list[MessageReceived
     )
 
 
-async def _next_event(events: EventQueue, *, is_inner: bool) -> Event:
+async def _next_event(events: EventQueue, run: Run, store: Store) -> Event:
     try:
         if not events:
             await events.arrival()
     except asyncio.CancelledError:
-        if is_inner:
+        if run.start.parent is not None:
             raise  # Its outer run decides whether it is stopped or taken up again.
-        # Only a closing event loop cancels this task. The run still gets a true ending.
-        events.stop("cancel")
+        # Only a closing event loop cancels this task.
+        if store.location is None:
+            events.stop("cancel")  # No other process can carry it on, so it gets a true ending.
+        else:
+            events.hand_over.end_grace()
+            return Leave(is_out_of_grace=True)
     if isinstance(event := events.popleft(), BaseException):
         raise event
     return event

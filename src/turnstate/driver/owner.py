@@ -16,11 +16,12 @@ from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
 from turnstate.driver.delegation import delegate, require_resumable
 from turnstate.driver.edits import require_allowed_edits
 from turnstate.driver.effects import Effects, EventQueue
+from turnstate.driver.hand_over import OwnerLeft
 from turnstate.driver.loop import await_key, drive
-from turnstate.driver.presence import listeners, next_news, presence_in
+from turnstate.driver.presence import listeners, presence_in
 from turnstate.driver.runtime import Prepared, Runtime
 from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
-from turnstate.journal.call_events import CallEvent, Decision
+from turnstate.journal.call_events import Decision
 from turnstate.journal.ledger import UNREAD, Ledger
 from turnstate.journal.records import MessageReceived, Record, Started, Transition
 from turnstate.journal.view_changes import Summarised, SummaryAsked, SummaryAttempt
@@ -50,7 +51,7 @@ from turnstate.store.line import Activities, ending_when_heard
 from turnstate.store.refusals import require_own_run, unknown_run
 from turnstate.support.advice import Advice, Sentence, advised, sentences_of
 from turnstate.support.blocking import let_fail_quietly, on_shared_loop
-from turnstate.support.waiters import until_any
+from turnstate.support.logs import warn
 from turnstate.transport.gate import Gate
 
 if TYPE_CHECKING:
@@ -90,7 +91,9 @@ class Owner:
         """The journal as far as it is stored."""
         self._events = EventQueue()
         self._stopped = self._events.stopped
-        self._leaving: asyncio.Future[RunBusy] = self.loop.create_future()
+        self.hand_over = self._events.hand_over
+        self._accepted: str | None = None
+        """The id of the run, once the store has what the caller has brought."""
         self._held: Run | None = None
         self._trace: RunTrace | None = None
         self._metrics: RunMetrics | None = None
@@ -108,6 +111,8 @@ class Owner:
         self._yes: MessageReceived | None = None
         """The user's message with which this owner resumes a run, until that is recorded."""
         self._failures: list[object] = []
+        if parent:
+            self.hand_over.follow(parent.hand_over)
         if parent and parent.stopped.done():
             self.stop()
         elif parent:
@@ -209,19 +214,42 @@ class Owner:
             await self._on_answered(run_id)
         return run
 
-    # Stopping
+    # Stopping and leaving
 
-    async def guarded(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Turn the caller's cancellation into an event, so that the run ends on a true record."""
-        task = keep_alive(work())
+    async def guarded(self, work: Callable[[], Awaitable[Run]]) -> Run:
+        """Do the work for a caller, whose cancellation stops the run unless a service has it."""
+        keep_alive(task := self.loop.create_task(self._until_left(work)))
+        if custody := self._presence.custodies.get(self._runtime.plan.agent):
+            custody.take(self.hand_over, task)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            self._stop_once()
+            if custody:
+                self._is_detached = True
+                task.add_done_callback(self._log_failure)
+                raise
+            # A closing event loop cancels both tasks at once, and that is not the caller's wish.
+            if not (task.cancelling() and self._store.location):
+                self._stop_once()
             # Nobody is left to hear of an error, and the run's journal says where it stands.
             let_fail_quietly(task)
             await asyncio.wait([task])
             raise
+
+    async def _until_left(self, work: Callable[[], Awaitable[Run]]) -> Run:
+        """Return what the work returns or, after a hand-over, the run as it stands."""
+        try:
+            return await work()
+        except OwnerLeft:
+            await self._dismiss_adopter()
+        if self._accepted is None:
+            raise RunBusy("This process is letting its runs go. Send the same request again.")
+        receiver = (await self._store.summary(self._accepted)).receiver
+        return fold(await self._store.read(receiver or self._accepted))
+
+    def _log_failure(self, task: asyncio.Future[Run]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            warn("unattended_run_failed", error, run_id=self._accepted)
 
     def stop(self) -> None:
         self._events.stop("cancel")
@@ -235,24 +263,25 @@ class Owner:
         if not self._stopped.done():
             self.stop()
 
-    def leave(self) -> None:
-        """Let go of the run as it stands, as a crash would, for another owner to take it up."""
-        self._leaving.set_result(error := RunBusy("The run was handed over to another owner."))
-        self._events.put(error)
-
     async def _pause(self, work: asyncio.Future[Any], seconds: float | None = None) -> None:
-        """Wait until the work is done, the time is up, or a stop comes. Raise on `leave`."""
-        racers = [work, self._stopped, self._leaving]
-        await asyncio.wait(racers, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if self._leaving.done():
-            raise self._leaving.result()
+        """Wait until the work is done, the time is up, a stop comes, or the grace is over."""
+        await self._race(work, self.hand_over.out_of_grace, seconds)
 
     async def _pause_until(self, conversation: str, holds: Callable[[Activities], bool]) -> None:
+        """Wait for other owners. An owner that is leaving does not."""
         news = self._store.until(conversation, holds)
         try:
-            await self._pause(news)
+            await self._race(news, self.hand_over.begun, None)
         finally:
             news.cancel()
+
+    async def _race(
+        self, work: asyncio.Future[Any], leaving: asyncio.Future[None], seconds: float | None
+    ) -> None:
+        racers = [work, self._stopped, leaving]
+        await asyncio.wait(racers, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done():
+            raise OwnerLeft
 
     # 1. Claim
 
@@ -270,6 +299,7 @@ class Owner:
             if not await is_repeat(self._runtime, request, self._deps, self._parent):
                 prepared = await self._prepare(self._runtime, None, lease)
                 start = await self._create(prepared.plan, request, lease, self._deps is not None)
+        self._accepted = lease.run_id
         if start is None:
             return await self.resume(lease.run_id, ())
         async with self._holding(run := fold([start]), lease):
@@ -290,6 +320,7 @@ class Owner:
                 if await self._end_overdue_wait(blocked.run_id):
                     continue
                 raise
+            self._accepted = lease.run_id
             if start:
                 return await self._see_through(fold([start]), lease)
             # If the first sender is turned away, the id is free again.
@@ -417,7 +448,7 @@ class Owner:
                 async with self._holding(message, lease):
                     await self._drive_in_turn(message, lease, "waits")
             except RunBusy as error:
-                if self._leaving.done() or (self._verdict and error is self._verdict.refusal):
+                if self._verdict and error is self._verdict.refusal:
                     raise
                 # Its lease has gone to another owner. An error would say that it was not accepted.
                 return await self._follow(message.id, is_own=True)
@@ -458,7 +489,7 @@ class Owner:
                 await self._drive_stop(run, lease)
                 return
         except Exception:
-            self._verdict = await self._store.look(lease, message, "fail")
+            self._verdict = await self._look(run, lease, message, "fail")
             if self._verdict.state == TAKEN_IN:
                 return
             raise
@@ -475,7 +506,7 @@ class Owner:
         if lease.arrival and lease.arrival.state == "at_front" and not self._stopped.done():
             return lease.arrival
         while not self._stopped.done():
-            self._verdict = verdict = await self._store.look(lease, message, "look")
+            self._verdict = verdict = await self._look(run, lease, message, "look")
             if verdict.is_stopped:
                 return None
             if verdict.state in ("at_front", *SET_ASIDE):
@@ -483,8 +514,6 @@ class Owner:
             # A blocked prompt ends as it begins. Until then, a crash cannot lose its no.
             if run.state != "queued" and not run.start.is_blocked:
                 await self._drive_bare(run, lease, e.Begin())
-                # A detached sender may leave after this first event.
-                message.sender = "detached" if self._is_detached else message.sender
             if verdict.then is None:
                 return verdict
             message.state = verdict.state
@@ -496,6 +525,12 @@ class Owner:
             except ConversationBlocked as obstacle:
                 message.obstacle = obstacle
         return None
+
+    async def _look(self, run: Run, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
+        # A detached sender may have left after its first event.
+        if self._is_detached and run.state == "queued" and message.sender == "waits":
+            message.sender = "detached"
+        return await self._store.look(lease, message, trigger)
 
     async def _move_line_on(self, message: LineMessage, verdict: Verdict) -> None:
         """Do the owner's part of the verdict, and return when the line has moved."""
@@ -517,8 +552,6 @@ class Owner:
                     end = Owner.cancel if verdict.state == "replacing" else None
                     await self._adopt(subject.run_id, end)
         except (RunBusy, UsageError) as error:
-            if self._leaving.done():
-                raise
             if isinstance(error, RunBusy | UnknownRun) and self._may_be_a_race(subject):
                 return
             remedy: Sentence = Advice(
@@ -551,17 +584,7 @@ class Owner:
     async def _confirm_for(self, message: Started, run_id: str) -> None:
         """Carry a run on with this message's yes. From then on it is this caller's own run."""
         owner = Owner(self._runtime, self._deps, self._viewer, on_answered=self._on_answered)
-        task = keep_alive(owner.confirm(run_id, as_letter(message)))
-        self._adopter = owner, task
-        try:
-            await self._pause(task)
-        except RunBusy:
-            # An adopter lets it go between its calls, as it does any run that is not its caller's.
-            if not self._is_adopter:
-                self._adopter = None
-                owner.leave()
-                await asyncio.gather(task, return_exceptions=True)
-            raise
+        await self._pause(task := self._employ(owner, owner.confirm(run_id, as_letter(message))))
         self._adopter = None
         if not task.done():
             owner.stop()
@@ -608,24 +631,24 @@ class Owner:
                 )
         adopter = Owner(self._runtime, deps, on_answered=self._on_answered)
         adopter._is_adopter = True
-        task = keep_alive(end(adopter, run_id) if end else adopter.resume(run_id, ()))
-        self._adopter = adopter, task
-        await self._pause(task)
+        work = end(adopter, run_id) if end else adopter.resume(run_id, ())
+        await self._pause(task := self._employ(adopter, work))
         if not task.done():
             return None
         self._adopter = None
         return task.result()
 
+    def _employ(self, adopter: "Owner", work: Awaitable[Run]) -> asyncio.Future[Run]:
+        adopter.hand_over.follow(self.hand_over)
+        self._adopter = adopter, (task := keep_alive(work))
+        return task
+
     async def _dismiss_adopter(self) -> None:
-        """Let an adopted run go between its calls. It is not this caller's to cancel."""
-        if self._adopter is None:
-            return
-        (adopter, task), self._adopter = self._adopter, None
-        while not task.done() and (run := adopter._held) and run.in_flight:
-            await until_any(next_news(run.start.conversation_id), unless=task)
-        if not task.done():
-            adopter.leave()
-        await asyncio.gather(task, return_exceptions=True)
+        """Hand an adopted run over. It is not this caller's to cancel."""
+        if self._adopter:
+            (adopter, task), self._adopter = self._adopter, None
+            adopter.hand_over.begin()
+            await asyncio.gather(task, return_exceptions=True)
 
     async def _follow_receiver(self, message_id: str, receiver: str) -> Run:
         """Follow the run that a message was left with, and then its own if it was not heard."""
@@ -668,7 +691,7 @@ class Owner:
                 # An error would tell a sender that its message was not accepted.
                 return fold(await self._store.read(run_id))
             except RunBusy:
-                if self._leaving.done() or not self._may_be_a_race(summary):
+                if not self._may_be_a_race(summary):
                     raise
 
     # 3. Prepare
@@ -720,8 +743,8 @@ class Owner:
                 prepared = task.result()
             elif not self._stopped.done():
                 self._events.stop("deadline")
-        if self._leaving.done():
-            raise self._leaving.result()
+        if self.hand_over.out_of_grace.done():
+            raise OwnerLeft
         if (parent := self._parent) is None:
             return prepared
         limits = prepared.plan.limits.within(parent.budget.total_tokens, parent.budget.cost)
@@ -848,6 +871,7 @@ class Owner:
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
         self.recorded += records
+        self._accepted = run.id
         moved = (run.calls[x.call_id] for x in records if isinstance(x, Transition) and x.call_id)
         self._runtime.tools.forget_recorded(moved)
         log_transitions(run, records)
@@ -855,7 +879,7 @@ class Owner:
             observer.show_records(run, records)
         listeners().tell(run.start.conversation_id, None)
 
-    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> CallEvent:
+    async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> e.Event:
         parent = Parent(
             run.start,
             lease,
@@ -863,6 +887,7 @@ class Owner:
             order.budget,
             order.parent_policy,
             self._stopped,
+            self.hand_over,
             run.tasks,
             self._drops_files,
         )
@@ -872,7 +897,11 @@ class Owner:
             viewer = own.for_inner_run(order.call.id, inner.plan.output) if own else None
             return Owner(inner, self._deps, viewer, parent=parent)
 
-        return await delegate(order, self._runtime.serving(run), parent, inner_owner)
+        try:
+            return await delegate(order, self._runtime.serving(run), parent, inner_owner)
+        except OwnerLeft:
+            # Writes run one at a time, so with its inner run gone there is none to wait for.
+            return e.Leave(is_out_of_grace=True)
 
     async def _summarise(self, run: Run, asked: SummaryAsked) -> Summarised:
         """Have a summary written, by a run that is in no lasting store."""
@@ -903,7 +932,7 @@ class Owner:
             if run.start.parent is None:
                 await self._store.surround(run)  # The memory store may be about to forget them.
         except BaseException as error:
-            failure = error
+            failure = None if isinstance(error, OwnerLeft) else error
             # This owner may claim the run again. A stop still shows in `_stopped`.
             self._events.clear()
             raise

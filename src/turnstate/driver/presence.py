@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from turnstate.driver.hand_over import Custody
 from turnstate.journal.records import Record
 from turnstate.store.base import Store
 from turnstate.support.blocking import BLOCKED_LOOPS
@@ -32,6 +33,8 @@ class LocalOwner(typing.Protocol):
 class Presence:
     live: dict[str, LocalOwner] = field(default_factory=dict)
     """The runs that are being driven."""
+    custodies: dict[str | None, Custody] = field(default_factory=dict)
+    """By the name of the agent that is being served."""
     _starting: dict[LocalOwner, str] = field(default_factory=dict)
     """The ids of runs that are being prepared, and so are not in the store yet."""
     _recording_late: set[str] = field(default_factory=set)

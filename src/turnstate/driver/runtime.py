@@ -181,7 +181,7 @@ class Runtime:
     def needs_deps_for(self, run: Run) -> bool:
         """Return whether the run had deps, and something here can read them."""
         # A journal of format 1 does not say, so there the tools' types have to.
-        needs_them = Runtime._reads_deps if run.requirements else Runtime._needs_deps
+        needs_them = Runtime._reads_deps if run.requirements else Runtime.always_needs_deps
         return (not run.requirements or run.requirements.has_deps) and any(
             map(needs_them, self.everyone())
         )
@@ -209,7 +209,7 @@ class Runtime:
             or any(hook.may_read_deps and hook.point != "on_prompt" for hook in self.plan.hooks.all)
         )
 
-    def _needs_deps(self) -> bool:
+    def always_needs_deps(self) -> bool:
         return not all(map(admits_none, self._deps_types()))
 
     async def for_stopping(self) -> Prepared:

@@ -48,9 +48,8 @@ async def stream(
                 break
             yield event
     finally:
-        if detach:
-            viewer.emit = lambda _: None
-        elif task.cancel():
+        viewer.emit = lambda _: None
+        if not detach and task.cancel():
             await asyncio.wait([task])
     yield await last(task.result())
 

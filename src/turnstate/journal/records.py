@@ -243,6 +243,8 @@ class Transition(Record):
     """The row's trigger, such as `wire.*`, if the row does not name this trigger itself."""
     needs: tuple[str, ...] = field(default=(), repr=False)
     """If the run comes to wait, the roles that can decide now."""
+    deadline: float | None = field(default=None, repr=False)
+    """If the run comes to wait, when the first of its waits runs out."""
     run_id: str = field(default="", compare=False, repr=False, kw_only=True)
     attempt: int = field(default=0, compare=False, repr=False, kw_only=True)
     """These two are set in a stream's events, and not in `Outcome.path`."""
@@ -405,3 +407,10 @@ class RepairAsked(Record):
 @tagged("stopping")
 class Stopping(Record):
     trigger: StopTrigger
+
+
+@tagged("released")
+class Released(Record):
+    """The owner let the run go on purpose, as in a deploy. What that cuts off uses no retry."""
+
+    at: float

@@ -53,6 +53,8 @@ class CallInternals(NamedTuple):
     """What its inner run waited for when it last did. None if it never has."""
     forwarded: Sequence[c.Decision] = ()
     is_still_running: bool = False
+    released_tries: int = 0
+    """How many of its tries were under way when an owner let the run go."""
 
 
 @dataclass(slots=True)

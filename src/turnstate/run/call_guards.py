@@ -218,7 +218,13 @@ def has_reconciler(facts: CallFacts) -> bool:
 
 @spends("retries")
 def tries_left(facts: CallFacts) -> bool:
-    return facts.call.tries <= facts.plan.limits.retries
+    call = facts.call
+    return call.tries - call.internal.released_tries <= facts.plan.limits.retries
+
+
+@guard
+def owner_is_leaving(facts: CallFacts) -> bool:
+    return facts.is_leaving
 
 
 @guard

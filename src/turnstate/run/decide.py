@@ -11,6 +11,7 @@ from turnstate.run import effects as fx
 from turnstate.run import events as e
 from turnstate.run.ledger import settlements_due
 from turnstate.run.loop_actions import switch
+from turnstate.run.loop_guards import safe_to_regenerate
 from turnstate.run.plan import Plan
 from turnstate.run.resuming import give_up_calls, resume
 from turnstate.run.state import Run
@@ -26,13 +27,16 @@ def decide(
     messages: Sequence[r.MessageReceived] = (),
     deps: object = None,
     taken_keys: frozenset[str] = frozenset(),
+    is_leaving: bool = False,
 ) -> tuple[list[r.Record], list[fx.Effect]]:
     """Take an event, and return the records and effects that follow from it.
 
     The records are already applied to `run` and to its ledger. Store them before any effect starts,
     and only if the ledger is still the latest. `messages` are those in the run's inbox.
     """
-    update = RunUpdate(plan, run, messages=messages, deps=deps, taken_keys=taken_keys, at=at)
+    update = RunUpdate(
+        plan, run, messages=messages, deps=deps, taken_keys=taken_keys, is_leaving=is_leaving, at=at
+    )
     known = len(run.journal)
     for settlement in settlements_due(run):
         update.record(settlement)
@@ -93,7 +97,22 @@ def decide(
         update.enter_server_actions()
     if run.kind == "final":
         _tie_up(update)
+    if is_leaving and _may_release(update, event):
+        update.record(r.Released(at))
+        update.effects.clear()
     return run.journal[known:], update.effects
+
+
+def _may_release(update: RunUpdate, event: e.Event) -> bool:
+    """Return whether an owner that is leaving is done: nothing may be writing, or time is up."""
+    run = update.run
+    if isinstance(event, e.Leave) and event.is_out_of_grace:
+        return run.is_busy
+    if run.kind != "working" or run.awaits_turn:
+        return False
+    if run.state == "generating" and not (safe_to_regenerate(update) or run.attempt.job_id):
+        return False
+    return not any(x.state == "running" and x.effect != "read" for x in run.in_flight.values())
 
 
 def _tie_up(update: RunUpdate) -> None:

@@ -93,6 +93,14 @@ class Supersede:
     """Who wrote the message that it goes on with."""
 
 
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """The owner wants to let the run go, for another to carry it on."""
+
+    is_out_of_grace: bool = False
+    """Whether it waits no longer for a write that is under way."""
+
+
 Event = (
     Begin
     | Admit
@@ -110,4 +118,5 @@ Event = (
     | Cancel
     | LateResult
     | Supersede
+    | Leave
 )

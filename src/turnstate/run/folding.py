@@ -202,6 +202,8 @@ def apply(run: Run, record: r.Record) -> None:
             run.requirements = requirements
         case r.Recovered(at=at):
             run.spent.counted_until = at
+        case r.Released(at=at):
+            _note_release(run, at)
         case r.Tuned(tuning=tuning):
             run.server.tuning = tuning
         case r.Stopping(trigger=trigger):
@@ -293,6 +295,16 @@ def _tick(run: Run, at: float) -> None:
     if run.kind == "working" and not run.awaits_turn:
         run.spent.seconds += max(0, at - run.spent.counted_until)
     run.spent.counted_until = at
+
+
+def _note_release(run: Run, at: float) -> None:
+    """Give back the tries that an owner cuts off by leaving."""
+    _tick(run, at)
+    if run.state == "generating":
+        run.attempt.is_released = True
+        run.turn.retries -= 1
+    for call in (call for call in run.in_flight.values() if call.state == "running"):
+        call.internal = call.internal._replace(released_tries=call.internal.released_tries + 1)
 
 
 def _move_run(run: Run, step: r.Transition) -> None:

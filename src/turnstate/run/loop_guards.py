@@ -39,6 +39,11 @@ def prompt_was_blocked(facts: Facts) -> bool:
 
 
 @guard
+def owner_is_leaving(facts: Facts) -> bool:
+    return facts.is_leaving
+
+
+@guard
 def has_sent_messages(facts: Facts) -> bool:
     return any(message.sent_as is None for message in facts.messages)
 
@@ -326,7 +331,7 @@ def may_retrieve(facts: Facts) -> bool:
 
 @guard
 def may_read_early(facts: Facts) -> bool:
-    if facts.closed_call is None:
+    if facts.closed_call is None or facts.is_leaving:
         return False
     (wire, spec), plan = facts.closed_call, facts.plan
     if spec.problem or spec.read_as or spec.needs_approval or wire.type != "function":

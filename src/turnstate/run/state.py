@@ -40,6 +40,8 @@ class Attempt:
     replies: list[r.Replied] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     is_kept: bool = False
+    is_released: bool = False
+    """Whether its owner let the run go while the response was under way."""
     job_id: str | None = None
     origin: Origin = field(kw_only=True)
     checked: r.Checked | None = None
@@ -464,6 +466,11 @@ class Run:
         of_calls = _CALLS_BY_STATE.get(state, "awaiting_approval")
         return [wait for wait in self.waits if wait.state == of_calls]
 
+    def deadline_in(self, state: str) -> float | None:
+        """Return when the first wait would run out in a state. Nothing moves past a doubt."""
+        waits = () if state == "unknown_effect" else self.waits
+        return min((wait.deadline for wait in waits if wait.deadline), default=None)
+
     @property
     def waiting(self) -> list[Call]:
         """The calls that hold the run up, each under the id by which a person decides on it."""
@@ -479,6 +486,8 @@ class Run:
         if self.state != "generating":
             return None
         cause = Fault("the process that was reading the response was lost", should_retry=True)
+        if self.attempt.is_released:
+            cause = Fault("the run was handed to another process", should_retry=True, retry_after=0)
         return Reply(response_id=self.attempts[-1].job_id, error=cause)
 
 

@@ -68,6 +68,8 @@ class Facts:
     deps: object = None
     taken_keys: frozenset[str] = frozenset()
     """The digests of business keys that the store has found other conversations to have."""
+    is_leaving: bool = False
+    """Whether the run's owner is about to let it go."""
 
     @property
     def fault(self) -> Fault:
@@ -100,6 +102,7 @@ class CallFacts:
     at: float
     deps: object
     taken_keys: frozenset[str]
+    is_leaving: bool
     _ruling: Ruled | None = field(default=None, init=False)
     _key: KeyRuling | None = field(default=None, init=False)
 
@@ -188,7 +191,15 @@ class RunUpdate(Facts):
     def fire_call(self, call: Call, trigger: str | None) -> None:
         machine = self.plan.call_machine
         subject = CallUpdate(
-            self.plan, self.run, call, self.takeover, self.at, self.deps, self.taken_keys, self
+            self.plan,
+            self.run,
+            call,
+            self.takeover,
+            self.at,
+            self.deps,
+            self.taken_keys,
+            self.is_leaving,
+            self,
         )
         while trigger and not self.is_too_late(trigger, call):
             enter = partial(self._move_call, subject, trigger)
@@ -308,6 +319,7 @@ class RunUpdate(Facts):
                 call_id,
                 pattern,
                 tuple(dict.fromkeys(role for wait in waits for role in wait.deciding_roles)),
+                self.run.deadline_in(state.name) if waits else None,
             )
         )
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from difflib import get_close_matches
+from typing import get_args
 
 from turnstate.conversation.names import checked_conversation_id, checked_labels
 from turnstate.errors import UsageError
 from turnstate.outcome.states import State
 from turnstate.store.base import Store
-from turnstate.store.summaries import Query, position_of
+from turnstate.store.summaries import Due, Query, position_of
 
 
 async def checked_query(
@@ -49,3 +50,12 @@ def checked_name(keyword: str, name: object) -> str | None:
     if name is None or (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
         return name
     raise UsageError(f"{keyword}= takes a name of 1 to 200 printable characters.")
+
+
+def checked_due(due: object) -> tuple[Due, ...]:
+    known = get_args(Due)
+    words = [due] if isinstance(due, str) or not isinstance(due, Iterable) else list(due)
+    for word in words:
+        if word not in known:
+            raise UsageError(f"due= takes any of {', '.join(known)}; got {word!r}.")
+    return tuple(word for word in known if word in words)

@@ -126,6 +126,21 @@ _FORMAT_3 = (
     # The roles that can decide about a run that waits, each between two line breaks.
     "ALTER TABLE turnstate_runs ADD COLUMN needs TEXT NOT NULL DEFAULT ''",
     "CREATE INDEX turnstate_runs_needing ON turnstate_runs (started_at) WHERE needs != ''",
+    # From when a run needs an owner: 0 while it works, and its first deadline while it waits.
+    "ALTER TABLE turnstate_runs ADD COLUMN due_at DOUBLE PRECISION",
+    "UPDATE turnstate_runs SET due_at = 0 WHERE kind = 'working'",
+    "CREATE INDEX turnstate_runs_due ON turnstate_runs (agent, due_at) WHERE due_at IS NOT NULL",
+    # How often a service has taken it up since it last got somewhere, when, and what went wrong.
+    "ALTER TABLE turnstate_runs ADD COLUMN tries INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE turnstate_runs ADD COLUMN tried_at DOUBLE PRECISION NOT NULL DEFAULT 0",
+    "ALTER TABLE turnstate_runs ADD COLUMN obstacle TEXT",
+    # The agents that have an `on_change`, and from where in its journal a run's changes are untold.
+    "CREATE TABLE turnstate_listeners (agent TEXT PRIMARY KEY)",
+    "ALTER TABLE turnstate_runs ADD COLUMN untold_from BIGINT",
+    "ALTER TABLE turnstate_runs ADD COLUMN notice_tries INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE turnstate_runs ADD COLUMN notice_at DOUBLE PRECISION NOT NULL DEFAULT 0",
+    "CREATE INDEX turnstate_runs_untold ON turnstate_runs (agent, notice_at) "
+    "WHERE untold_from IS NOT NULL",
     "ALTER TABLE turnstate_on_server ADD COLUMN kind TEXT NOT NULL DEFAULT 'conversation'",
     "ALTER TABLE turnstate_on_server ADD COLUMN account TEXT NOT NULL DEFAULT ''",
 )
@@ -151,6 +166,15 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
         ledger_migration.enter_all(execute)
         execute("DROP TABLE turnstate_keys")
         _sort_inboxes(execute)
+        _index_deadlines(execute)
+
+
+def _index_deadlines(execute: Execute) -> None:
+    for (run_id,) in execute("SELECT id FROM turnstate_runs WHERE kind = 'waiting'"):
+        with logged("run_not_indexed", StoreError, run_id=run_id):
+            run = fold(journals.read(execute, run_id))
+            sql = "UPDATE turnstate_runs SET due_at = ? WHERE id = ?"
+            execute(sql, run.deadline_in(run.state), run_id)
 
 
 def _sort_inboxes(execute: Execute) -> None:

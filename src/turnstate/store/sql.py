@@ -12,6 +12,7 @@ from turnstate.machine.graph import StepCounts
 from turnstate.run.line import LineMessage, Verdict
 from turnstate.run.state import Run
 from turnstate.store.base import EarlierKeys, Lease, Posting, Store, StoredConversation
+from turnstate.store.chores import Chores
 from turnstate.store.commits import Commits
 from turnstate.store.database import PATIENCE_SECONDS, Database, Execute
 from turnstate.store.line import Activities
@@ -65,6 +66,18 @@ class SqlStore(Store):
             counts.update(page[0])
             after = page[1]
         return counts
+
+    def chores(self, agent: str) -> Chores:
+        def glance(sql: str, *values: object) -> Awaitable[Sequence[Any]]:
+            return self._in_thread(partial(self._process.database.glance, sql, *values))
+
+        def write(sql: str, *values: object) -> Awaitable[Sequence[Any]]:
+            return self._process.commits.write(lambda execute: execute(sql, *values))
+
+        return Chores(agent, glance, write)
+
+    async def has_write_in_doubt(self, conversation: str) -> bool:
+        return await self._run(ledgers.has_write_in_doubt, conversation, writes=False)
 
     def _in_thread(self, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._process.threads, work)

@@ -1,13 +1,17 @@
 """What a store says of its runs and conversations in a listing, and how it is asked."""
 
 import math
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
+from turnstate.journal.call_events import AWAITING_A_PERSON
 from turnstate.journal.records import Started
 from turnstate.machine.spec import Kind
 
 _PROMPT_START = 200
+Due = Literal["interrupted", "overdue", "expired"]
 Position = tuple[float, str]
 """Of a run in a listing: when it started, and its id."""
 
@@ -40,6 +44,22 @@ class RunSummary:
     """For a message that is `taken_in`, the id of the run that has taken it in."""
     needs: list[str] = field(default_factory=list, hash=False)
     """While it waits, the roles that can decide now."""
+    deadline: float | None = None
+    """While it waits, when the first of its waits runs out."""
+    obstacle: str | None = None
+    """Why a service could not resume it."""
+
+    @property
+    def due(self) -> Due | None:
+        """Why it needs to be resumed, if it does.
+
+        `overdue` is for a result that has not come in time, and `expired` for a decision.
+        """
+        if self.is_interrupted:
+            return "interrupted"
+        if self.has_owner or self.parent or time.time() < (self.deadline or math.inf):
+            return None
+        return "expired" if self.state in AWAITING_A_PERSON else "overdue"
 
     @property
     def is_interrupted(self) -> bool:
@@ -84,6 +104,7 @@ class Query:
     """Only outer runs that have not ended, and that nobody drives."""
     needs: str | None = None
     """Only outer runs that wait for this role."""
+    due: Collection[Due] = ()
 
 
 def cursor_at(position: Position) -> str:

@@ -26,6 +26,8 @@ from turnstate.journal.records import Decided, DecisionsRefused
 from turnstate.outcome.outcome import Outcome
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
+from turnstate.serving.notices import OnChange
+from turnstate.serving.service import doing_chores
 from turnstate.store.base import Store
 from turnstate.store.summaries import RunSummary
 from turnstate.support.logs import logged
@@ -98,11 +100,14 @@ def worker(
     max_runs: int = 100,
     shutdown_seconds: float = 30,
     take_over: bool = False,
+    on_change: OnChange | None = None,
+    erase_after: timedelta | None = None,
 ) -> Worker:
     """Make a worker for this agent, which needs a task queue of its own.
 
     `deps`, or `deps_for` as a function of a run's id, takes the place of the agent's `deps_for`.
     With `take_over`, it also drives the queue's runs that an agent of another name began.
+    `on_change` and `erase_after` are as for `Agent.serving`.
     """
     runtime = replace(runtime_of(agent), is_unattended=True)
 
@@ -132,7 +137,12 @@ def worker(
         with _without_exception_text():
             return await is_missing(runtime.store, step.run_id, step.nonce)
 
-    return Worker(
+    class WorkerWithChores(Worker):
+        async def run(self) -> None:
+            async with doing_chores(runtime, on_change, erase_after, max_runs=0):
+                await super().run()
+
+    return (WorkerWithChores if on_change or erase_after else Worker)(
         client,
         task_queue=task_queue,
         workflows=[RunWorkflow],
@@ -203,15 +213,14 @@ async def _advance(owner: Owner, runtime: Runtime, step: ActivityInput, take_ove
         # and the next try finds it busy or done; only a worker that stops has to let go of it.
         work.add_done_callback(lambda done: done.cancelled() or done.exception())
         if activity.is_worker_shutdown():
-            owner.leave()
+            owner.hand_over.begin(runtime.plan.limits.grace_seconds)
             await asyncio.wait([work])
         raise
     if run.id != step.run_id:
         return await _status_of_steering(runtime, step.run_id, run)
     waiting = [call.id for call in Outcome(run).waiting]
     status = Status(run.state, run.kind == "final", False, waiting, len(run.journal))
-    deadlines = (wait.deadline for wait in run.waits if wait.state != "unknown")
-    status.deadline = min(filter(None, deadlines), default=None)
+    status.deadline = run.deadline_in(run.state)
     status.is_tool_at_work = await _may_hear_from_tool(runtime, run)
     return status
 

@@ -20,6 +20,7 @@ from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.outcome.states import State
 from turnstate.runs import Runs
+from turnstate.store.queries import checked_due
 from turnstate.store.summaries import ConversationSummary, RunSummary
 
 Summary = TypeVar("Summary", RunSummary, ConversationSummary)
@@ -35,6 +36,10 @@ def runs(
     needs: Annotated[
         str | None, Option(help="Only those that wait for this role.", metavar="ROLE")
     ] = None,
+    due: Annotated[
+        list[str] | None,
+        Option(help="Only those that are interrupted, overdue or expired.", metavar="WHY"),
+    ] = None,
     limit: o.Limit = 20,
     before: o.Before = None,
     store: o.Store = None,
@@ -47,6 +52,7 @@ def runs(
         labels=labels_in(labels),
         conversation=conversation,
         needs=needs,
+        due=checked_due(due or ()),
         limit=limit + 1 if limit else None,
         before=before,
     )
@@ -59,6 +65,7 @@ def runs(
             "STARTED": lambda run: _as_minute(run.started_at),
             "MODEL": lambda run: run.model,
             "AGENT": lambda run: run.agent,
+            "OBSTACLE": lambda run: run.obstacle,
         },
         limit=limit,
         noun="runs",
@@ -108,8 +115,7 @@ def _require_known_states(runs: Runs, states: Sequence[str]) -> None:
 
 
 def _state_of(run: RunSummary) -> str:
-    is_interrupted = run.is_interrupted and run.state != "queued"
-    return f"{run.state} (interrupted)" if is_interrupted else run.state
+    return f"{run.state} ({run.due})" if run.due and run.state != "queued" else run.state
 
 
 def _as_minute(at: float) -> str:

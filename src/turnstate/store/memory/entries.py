@@ -85,6 +85,7 @@ class Entry:
             dict(start.labels),
             self.receiver if self.state == TAKEN_IN else None,
             list(step.needs) if step else [],
+            step.deadline if step else None,
         )
 
     def family(self) -> "Iterator[Entry]":

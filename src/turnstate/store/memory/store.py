@@ -287,6 +287,7 @@ class MemoryStore(Store):
                 and query.conversation in (None, run.conversation_id)
                 and (query.states or run.state not in SET_ASIDE)
                 and (query.needs is None or (query.needs in run.needs and not run.parent))
+                and (not query.due or run.due in query.due)
                 and not (query.is_stuck and (run.kind == "final" or run.has_owner or run.parent))
             ),
         )

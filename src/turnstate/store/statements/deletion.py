@@ -111,7 +111,8 @@ def _hide(execute: Execute, conversation: str, run_id: str) -> None:
     hidden = f"\x01{secrets.token_hex(12)}"
     execute(
         "UPDATE turnstate_runs SET id = ?, is_deleted = TRUE, prompt = '', labels = NULL, "
-        "place = NULL, epoch = NULL, receiver = NULL WHERE id = ?",
+        "place = NULL, epoch = NULL, receiver = NULL, due_at = NULL, untold_from = NULL, "
+        "obstacle = NULL WHERE id = ?",
         hidden,
         run_id,
     )

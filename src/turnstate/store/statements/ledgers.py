@@ -100,6 +100,12 @@ def read(execute: Execute, cache: RunCache, conversation: str) -> Ledger:
     return cache.keep_ledger(conversation, ledger, characters)
 
 
+def has_write_in_doubt(execute: Execute, conversation: str) -> bool:
+    """Return whether a write may have happened. A call to an agent is only as open as its own."""
+    latest = {entry.id: entry for entry in _entries(execute(_ROWS, conversation, 0))}
+    return any(entry.is_in_doubt and not entry.inner_run for entry in latest.values())
+
+
 def _entries(rows: Sequence[tuple[str | None, str]]) -> list[Entry]:
     return [replace(encoding.decode_entry(text), run_id=run_id) for run_id, text in rows]
 

@@ -1,9 +1,10 @@
 """Find runs and conversations."""
 
+import time
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
+from turnstate.journal.call_events import AWAITING_A_PERSON
 from turnstate.journal.encoding import steps_in
 from turnstate.journal.records import Started
 from turnstate.machine.graph import StepCounts
@@ -15,7 +16,7 @@ from turnstate.store.summaries import ConversationSummary, Query, RunSummary, cu
 
 _RUNS = (
     "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
-    "parent, at_work_until > {now}, conversation, labels, receiver, needs "
+    "parent, at_work_until > {now}, conversation, labels, receiver, needs, due_at, obstacle "
     "FROM turnstate_runs AS runs WHERE NOT is_deleted"
 )
 _LINE = "FROM turnstate_runs AS other WHERE other.conversation = runs.conversation AND other.place"
@@ -33,6 +34,13 @@ _ACTIVITIES = (
 )
 HAS_TURN = f"state NOT IN {SET_ASIDE}"
 """The condition that leaves out the messages which were taken in or withdrawn."""
+IS_DUE = "due_at <= ? AND owned_until <= {now} AND parent IS NULL"
+"""The condition for a run that needs an owner. It takes the time by a worker's clock."""
+_DUE_AS = {
+    "interrupted": "kind = 'working'",
+    "overdue": f"kind = 'waiting' AND state NOT IN {AWAITING_A_PERSON}",
+    "expired": f"state IN {AWAITING_A_PERSON}",
+}
 _LABEL = "conversation = ? AND name = ? AND value = ?"
 _HAS_LABEL = "replace(labels, ?, '') != labels"
 _Filters = list[tuple[Any, ...]]
@@ -79,11 +87,22 @@ def take_labels_back(execute: Execute, start: Started) -> None:
 
 
 def _summary(row: Any) -> RunSummary:
-    *fields, has_owner, agent, parent, is_at_work, conversation, labels, receiver, needs = row
-    run = RunSummary(*fields, bool(has_owner), agent, parent, bool(is_at_work), conversation)  # type: ignore[call-arg]
-    run.labels.update(dict(line.split("\t") for line in (labels or "").split("\n") if line))
-    run.needs.extend(filter(None, needs.split("\n")))
-    return replace(run, receiver=receiver) if run.state == TAKEN_IN else run
+    first, (has_owner, agent, parent, is_at_work, conversation) = row[:7], row[7:12]
+    labels, receiver, needs, due_at, obstacle = row[12:]
+    _, state, kind = first[:3]
+    return RunSummary(  # type: ignore[misc]
+        *first,
+        has_owner=bool(has_owner),
+        agent=agent,
+        parent=parent,
+        is_tool_at_work=bool(is_at_work),
+        conversation_id=conversation,
+        labels=dict(line.split("\t") for line in (labels or "").split("\n") if line),
+        receiver=receiver if state == TAKEN_IN else None,
+        needs=[role for role in needs.split("\n") if role],
+        deadline=due_at if kind == "waiting" else None,
+        obstacle=None if has_owner else obstacle,
+    )
 
 
 def runs_where(execute: Execute, condition: str, *values: object) -> list[RunSummary]:
@@ -116,6 +135,11 @@ def find(execute: Execute, query: Query) -> list[RunSummary]:
     sql = _RUNS if query.states else f"{_RUNS} AND {HAS_TURN}"
     if query.is_stuck:
         sql += " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL"
+    if query.due:
+        # As a subquery, or the order would make SQLite read every run by its start.
+        kinds = " OR ".join(_DUE_AS[due] for due in sorted(query.due))
+        due = f"id IN (SELECT id FROM turnstate_runs WHERE {IS_DUE} AND ({kinds}))"
+        filters.append((due, time.time()))
     if query.needs is not None:
         sql += " AND needs != '' AND parent IS NULL"
         filters.append(("replace(needs, ?, '') != needs", as_lines([query.needs])))

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import cast
 
 from turnstate.journal import encoding
-from turnstate.journal.records import MessageReceived, OpenedOnServer, Record, Started, Transition
+from turnstate.journal.records import (
+    MessageReceived,
+    OpenedOnServer,
+    Record,
+    Released,
+    Started,
+    Transition,
+)
 from turnstate.run.line import TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.store import base
 from turnstate.store.base import Lease, NewMessages, Posting
@@ -20,6 +27,10 @@ from turnstate.store.summaries import prompt_start
 _ADD_ENTRY = "INSERT INTO turnstate_records VALUES (?, ?, ?)"
 _MARK_AT_WORK = (
     "UPDATE turnstate_runs SET at_work_epoch = ?, at_work_until = {now} + ? WHERE id = ?"
+)
+_MARK_UNTOLD = (
+    "untold_from = coalesce(untold_from, CASE WHEN parent IS NULL "
+    "AND agent IN (SELECT agent FROM turnstate_listeners) THEN length END)"
 )
 
 
@@ -51,7 +62,7 @@ class _SqlLine(Line):
     def set_aside(self, message_id: str, ending: Transition) -> None:
         rows = self.execute(
             "UPDATE turnstate_runs SET state = ?, kind = 'final', length = length + 1, "
-            "updated_at = {now}, epoch = NULL, owned_until = 0, place = NULL "
+            "updated_at = {now}, epoch = NULL, owned_until = 0, place = NULL, due_at = NULL "
             "WHERE id = ? AND kind != 'final' RETURNING length",
             ending.dest,
             message_id,
@@ -87,8 +98,9 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         start, lease.arrival = line.arrive(start, latest, lease.seconds)
     if not execute(
         "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, agent, parent, "
-        "conversation, place, follows, labels, epoch, owned_until) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {now} + ?) ON CONFLICT DO NOTHING RETURNING 1",
+        "conversation, place, follows, labels, epoch, owned_until, due_at) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {now} + ?, 0) "
+        "ON CONFLICT DO NOTHING RETURNING 1",
         start.run_id,
         f"{start.protocol}:{start.model}",
         prompt_start(start),
@@ -156,7 +168,8 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
         )
     )
     rows = execute(
-        "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ? "
+        "UPDATE turnstate_runs SET epoch = ?, owned_until = {now} + ?, "
+        "due_at = CASE WHEN state != 'unknown_effect' THEN due_at END "
         "WHERE id = ? AND (owned_until <= {now} OR epoch = ?) "
         "RETURNING is_stop_wanted, at_work_until > {now}, conversation",
         lease.epoch,
@@ -179,19 +192,16 @@ def append(
     posting: Posting | None,
 ) -> tuple[bool, int]:
     """Add records. Return whether a stop is wanted, and how many characters were added."""
-    text, step = encoding.encode(records), base.latest_step(records)
+    text, (changes, values) = encoding.encode(records), _row_changes(records)
     if heard := [record for record in records if isinstance(record, MessageReceived)]:
         lines.lock(execute, lease.conversation)
     elif posting and posting.ledger.length > posting.seen:
         lines.lock(execute, posting.conversation)
     if rows := execute(
-        "UPDATE turnstate_runs SET length = ?, updated_at = {now}, "
-        "state = coalesce(?, state), kind = coalesce(?, kind), needs = coalesce(?, needs) "
+        f"UPDATE turnstate_runs SET length = ?, {changes} "
         "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation",
         sequence + len(records),
-        step and step.dest,
-        step and step.kind,
-        step and listing.as_lines(step.needs),
+        *values,
         lease.run_id,
         lease.epoch,
         sequence,
@@ -222,6 +232,22 @@ def append(
     ):
         raise busy(lease.run_id)
     return bool(rows[0][0]), len(text)
+
+
+def _row_changes(records: Sequence[Record]) -> tuple[str, list[object]]:
+    """Return the assignments that keep a run's row in step with these records, and their values."""
+    changes, values = ["updated_at = {now}"], list[object]()
+    has_got_somewhere = isinstance(records[-1], Released)
+    if step := base.latest_step(records):
+        changes.append("state = ?, kind = ?, needs = ?, due_at = ?")
+        due_at = 0 if step.kind == "working" else step.deadline
+        values += [step.dest, step.kind, listing.as_lines(step.needs), due_at]
+        has_got_somewhere |= due_at is None or due_at > step.at
+        if step.kind != "working":
+            changes.append(_MARK_UNTOLD)
+    if has_got_somewhere:
+        changes.append("tries = 0, obstacle = NULL")
+    return ", ".join(changes), values
 
 
 def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
@@ -273,9 +299,15 @@ def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:
 
 
 def end_work(execute: Execute, lease: Lease) -> None:
-    execute(
+    if execute(
         "UPDATE turnstate_runs SET at_work_epoch = NULL, at_work_until = 0 "
-        "WHERE id = ? AND at_work_epoch = ?",
+        "WHERE id = ? AND at_work_epoch = ? RETURNING 1",
         lease.run_id,
         lease.epoch,
-    )
+    ):
+        # The tool's end may have cleared up a doubt, or lets a reconciler be believed.
+        execute(
+            "UPDATE turnstate_runs SET due_at = {now} "
+            "WHERE conversation = ? AND state = 'unknown_effect' AND parent IS NULL",
+            lease.conversation,
+        )
