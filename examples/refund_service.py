@@ -1,86 +1,111 @@
-"""A refund chat: questions, streamed previews, an approval, and a ledger that is paid once.
+"""A refund chat, as a service that survives its deploys.
 
-    TURNSTATE_MODEL=ollama:qwen3:8b uvicorn --factory examples.refund_service:create_app
+    TURNSTATE_MODEL=ollama:qwen3:8b uvicorn --factory examples.refund_service:create_app \\
+        --workers 3 --timeout-graceful-shutdown 0
 
-The chats, and whose they are, live in turnstate's store. The ledger is the shop's own.
+The customer says yes to each refund, and a supervisor to a large one. Both hear by mail when it is
+their turn. The chats live in turnstate's store, which is `REFUNDS_STORE` or else a file. The books
+are the shop's own.
 
-It has no authentication. Put your own in front of it, above all of the approval endpoint.
+Its sign-in is a stand-in that believes the cookie `user`. Put your own in place of `signed_in`.
 """
 
 import asyncio
-import json
-import logging
 import os
 import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import BaseModel, Field
+from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 
 import turnstate
-from turnstate import Agent, Applied, Context, NotApplied, ToolError, receipt, tool
+from turnstate import Agent, Applied, Context, NotApplied, Outcome, RunSummary, ToolError, tool, ui
 
-AGENT_NAME = "refunds"
-AT_WORK = ["queued", "ready", "generating", "retrieving", "backing_off", "pending_tool", "answered"]
-ORDER_CENTS = {"A-1042": 4900, "A-1043": 1250}
+SUPERVISOR = "supervisor"
+_BOOKS = """
+    CREATE TABLE IF NOT EXISTS orders (id TEXT PRIMARY KEY, customer TEXT, cents INTEGER);
+    CREATE TABLE IF NOT EXISTS refunds (key TEXT PRIMARY KEY, order_id TEXT UNIQUE, cents INTEGER);
+    CREATE TABLE IF NOT EXISTS mail (key TEXT PRIMARY KEY, recipient TEXT, subject TEXT);
+    INSERT OR IGNORE INTO orders VALUES ('A-1042', 'ann', 4900), ('A-1043', 'ann', 25000);
+"""
 
 
 @dataclass
-class Ledger:
-    path: Path
+class Shop:
+    books: Path
+
+    def open(self) -> None:
+        with closing(sqlite3.connect(self.books)) as connection:
+            connection.executescript(_BOOKS)
 
     def query(self, sql: str, *values: object) -> list[dict[str, Any]]:
-        with closing(sqlite3.connect(self.path)) as connection, connection:
+        with closing(sqlite3.connect(self.books)) as connection, connection:
             connection.row_factory = sqlite3.Row
-            connection.execute(
-                "CREATE TABLE IF NOT EXISTS refunds "
-                "(key TEXT PRIMARY KEY, order_id TEXT UNIQUE, cents INTEGER)"
-            )
             return [dict(row) for row in connection.execute(sql, values)]
+
+    def pay(self, key: str, order_id: str, cents: int) -> None:
+        self.query("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", key, order_id, cents)
 
     def refund_with(self, key: str) -> dict[str, Any] | None:
         rows = self.query("SELECT order_id, cents FROM refunds WHERE key = ?", key)
         return rows[0] if rows else None
 
+    def mail(self, key: str, recipient: str, subject: str) -> None:
+        self.query("INSERT OR IGNORE INTO mail VALUES (?, ?, ?)", key, recipient, subject)
+
+
+@dataclass
+class Visit:
+    shop: Shop
+    user: str
+
 
 @tool(effect="read")
-def find_order(order_id: str) -> dict[str, object]:
-    """Look up what was paid for an order."""
-    if order_id not in ORDER_CENTS:
-        raise ToolError(f"There is no order {order_id}.")
-    return {"order_id": order_id, "cents": ORDER_CENTS[order_id]}
+def find_order(ctx: Context[Visit], order_id: str) -> dict[str, Any]:
+    """Look up what was paid for one of the customer's orders."""
+    sql = "SELECT customer, cents FROM orders WHERE id = ? AND customer = ?"
+    for order in ctx.deps.shop.query(sql, order_id, ctx.deps.user):
+        return {**order, "is_paid": True}
+    raise ToolError(f"The customer has no order {order_id}.")
 
 
-def find_refund(ctx: Context[Ledger]) -> Applied | NotApplied:
-    if refund := ctx.deps.refund_with(ctx.idempotency_key):
+def quote(order_id: str, cents: int) -> str:
+    return f"Refund {cents / 100:.2f} euros for order {order_id}."
+
+
+def find_refund(ctx: Context[Visit]) -> Applied | NotApplied:
+    if refund := ctx.deps.shop.refund_with(ctx.idempotency_key):
         return Applied(refund)
     # A missing row alone proves nothing: a paused process may be about to write it. NotApplied
     # is right here only because the key is the table's primary key, so at most one try lands.
     return NotApplied()
 
 
-@tool(effect="write", approval=True, reconcile=find_refund, once="order_id")
-def issue_refund(
-    ctx: Context[Ledger], order_id: str, cents: Annotated[int, Field(gt=0)]
-) -> dict[str, Any]:
+@tool(effect="write", confirm=quote, reconcile=find_refund, once="order_id")
+def issue_refund(ctx: Context[Visit], order_id: str, cents: int) -> dict[str, Any]:
     """Pay money back for an order."""
-    if cents > ORDER_CENTS.get(order_id, 0):
-        raise ToolError("That is more than was paid for this order.")
-    ledger, key = ctx.deps, ctx.idempotency_key
-    ledger.query("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", key, order_id, cents)
-    if refund := ledger.refund_with(key):
+    ctx.deps.shop.pay(ctx.idempotency_key, order_id, cents)
+    if refund := ctx.deps.shop.refund_with(ctx.idempotency_key):
         return refund
     raise ToolError("This order has been refunded before.")
 
 
-class Incoming(BaseModel):
-    user: str
-    text: str
+def signed_in(request: Request) -> str:
+    if user := request.cookies.get("user"):
+        return user
+    raise HTTPException(401, "Sign in first.")
+
+
+def signed_in_supervisor(user: Annotated[str, Depends(signed_in)]) -> str:
+    if user != SUPERVISOR:
+        raise HTTPException(403, "This is for supervisors.")
+    return user
 
 
 class Verdict(BaseModel):
@@ -88,75 +113,49 @@ class Verdict(BaseModel):
     reason: str = ""
 
 
-def _frame(event: object) -> str:
-    data: object
-    match event:
-        case turnstate.Preview(text=text):
-            name, data = "preview", text
-        case turnstate.PreviewRetracted(text=text):
-            name, data = "retracted", text
-        case turnstate.Transition(dest=state):
-            name, data = "state", state
-        case turnstate.Outcome():
-            name, data = "outcome", event.to_dict()
-        case _:
-            return ""
-    return f"event: {name}\ndata: {json.dumps(data)}\n\n"
-
-
-async def _streamed(events: Any) -> StreamingResponse:
-    # Before the headers go out, so that a mistake still gets its HTTP status.
-    first = await anext(events)
-
-    async def frames() -> AsyncIterator[str]:
-        async with aclosing(events):
-            yield _frame(first)
-            async for event in events:
-                yield _frame(event)
-
-    return StreamingResponse(frames(), media_type="text/event-stream")
-
-
-def create_app() -> FastAPI:
+def create_app(shop: Shop | None = None) -> FastAPI:
     folder = Path(os.environ.get("REFUNDS_FOLDER", "."))
-    ledger = Ledger(folder / "ledger.db")
-    limits = turnstate.Limits(lease_seconds=float(os.environ.get("REFUNDS_LEASE_SECONDS", 10)))
+    shop = shop or Shop(folder / "books.db")
+    shop.open()
+
+    async def visit_of(run: RunSummary) -> Visit:
+        return Visit(shop, run.labels["user"])
+
     agent = Agent(
         os.environ.get("TURNSTATE_MODEL", "ollama:qwen3:8b"),
         base_url=os.environ.get("REFUNDS_BASE_URL"),
-        name=AGENT_NAME,
+        name="refunds",
         instructions="You handle refunds. Ask which order it is, look it up, and refund it.",
         tools=[find_order, issue_refund],
-        done_when=[receipt(issue_refund)],
-        store=folder / "runs.db",
-        limits=limits,
+        task=Path(__file__).with_name("refund_rules.yaml"),
+        deps_for=visit_of,
+        store=os.environ.get("REFUNDS_STORE") or folder / "runs.db",
+        limits=turnstate.Limits(lease_seconds=float(os.environ.get("REFUNDS_LEASE_SECONDS", 10))),
     )
 
-    async def resume(run_id: str) -> None:
-        try:
-            await agent.resume(run_id, deps=ledger)
-        except turnstate.RunBusy:
-            pass  # Another process was quicker.
-        except turnstate.TurnstateError as error:
-            logging.getLogger(__name__).warning("Run %s was not resumed: %s", run_id, error)
-
-    async def resume_interrupted_runs() -> None:
-        """Other agents may share the store, and their runs are theirs to resume."""
-        async with asyncio.TaskGroup() as resuming:
-            while True:
-                with suppress(turnstate.StoreError):
-                    for run in await agent.runs.find(AT_WORK, agent=AGENT_NAME, limit=None):
-                        if run.is_interrupted:
-                            resuming.create_task(resume(run.run_id))
-                await asyncio.sleep(limits.lease_seconds)
+    async def notify(outcome: Outcome[str]) -> None:
+        is_for_staff = outcome.state in ("awaiting_approval", "unknown_effect")
+        recipient = SUPERVISOR if is_for_staff else outcome.labels["user"]
+        # A notice may come twice, and then has the same key.
+        key = f"{outcome.run_id} {len(outcome.path)}"
+        subject = f"Chat {outcome.conversation_id} is {outcome.state}."
+        await asyncio.to_thread(shop.mail, key, recipient, subject)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        sweeper = asyncio.create_task(resume_interrupted_runs())
-        yield
-        sweeper.cancel()
+        async with agent.serving(on_change=notify, erase_after=timedelta(days=90)):
+            yield
+
+    async def authorize(request: Request, conversation: str) -> Visit | None:
+        user = signed_in(request)
+        return Visit(shop, user) if conversation.rpartition(":")[0] == user else None
+
+    def whose(visit: Visit) -> dict[str, str]:
+        return {"user": visit.user}
 
     app = FastAPI(lifespan=lifespan)
+    chat = ui.vercel(agent, authorize=authorize, given=whose, labels=whose, by=lambda x: x.user)
+    app.mount("/chat", chat)
 
     @app.exception_handler(turnstate.TurnstateError)
     def refuse(request: Request, error: turnstate.TurnstateError) -> JSONResponse:
@@ -164,58 +163,31 @@ def create_app() -> FastAPI:
         status = next((x for kind, x in statuses.items() if isinstance(error, kind)), 400)
         return JSONResponse({"error": str(error)}, status)
 
-    @app.put("/chats/{chat_id}/messages/{message_id}")
-    async def send(chat_id: str, message_id: str, message: Incoming) -> StreamingResponse:
-        """Safe to repeat. The run goes on if the client hangs up.
+    @app.get("/chats")
+    async def list_chats(user: Annotated[str, Depends(signed_in)]) -> list[dict[str, Any]]:
+        return list(map(asdict, await agent.conversations.find(labels={"user": user}, limit=20)))
 
-        "Any news?" joins the run that waits for its approval, and leaves that approval open.
-        """
-        events = agent.stream(
-            message.text,
-            conversation=chat_id,
-            run_id=f"{chat_id}:{message_id}",
-            labels={"user": message.user},
-            if_busy="steer",
-            deps=ledger,
-            detach=True,
-        )
-        return await _streamed(events)
-
-    @app.get("/chats/{chat_id}")
-    async def read_chat(chat_id: str) -> dict[str, Any]:
-        chat = await agent.conversations.get(chat_id)
-        said = [x for x in chat.messages if x.role != "tool" and x.text and not x.is_internal]
-        return {"state": chat.state, "messages": [{"role": x.role, "text": x.text} for x in said]}
-
-    @app.get("/users/{user}/chats")
-    async def list_chats(user: str, before: str | None = None) -> list[dict[str, Any]]:
-        page = await agent.conversations.find(labels={"user": user}, limit=20, before=before)
-        return list(map(asdict, page))
-
-    @app.delete("/users/{user}", status_code=204)
-    async def forget_user(user: str) -> None:
+    @app.delete("/chats", status_code=204)
+    async def erase_chats(user: Annotated[str, Depends(signed_in)]) -> None:
         """Also refunds that wait for approval. Repeat it after a 409, which a run at work gives."""
-        chats = await agent.conversations.find(labels={"user": user}, limit=None)
-        await asyncio.gather(*(agent.conversations.delete(chat.id, force=True) for chat in chats))
+        for chat in await agent.conversations.find(labels={"user": user}, limit=None):
+            await agent.conversations.delete(chat.id, force=True)
 
-    @app.get("/approvals")
-    async def list_approvals() -> list[dict[str, Any]]:
-        waiting = await agent.runs.find("awaiting_approval", agent=AGENT_NAME)
-        return [(await agent.runs.get(run.run_id)).to_dict() for run in waiting]
+    @app.get("/queue", dependencies=[Depends(signed_in_supervisor)])
+    async def read_queue() -> list[dict[str, Any]]:
+        queue = await agent.runs.find(needs=SUPERVISOR, agent="refunds")
+        return [(await agent.runs.get(run.run_id)).to_dict() for run in queue]
 
-    @app.get("/runs/{run_id}/events")
-    async def follow_run(run_id: str) -> StreamingResponse:
-        return await _streamed(agent.attach(run_id))
-
-    @app.post("/runs/{run_id}/calls/{call_id}")
-    async def decide(run_id: str, call_id: str, verdict: Verdict) -> StreamingResponse:
+    @app.post("/queue/{run_id:path}/{call_id}")
+    async def decide(
+        run_id: str,
+        call_id: str,
+        verdict: Verdict,
+        user: Annotated[str, Depends(signed_in_supervisor)],
+    ) -> dict[str, Any]:
+        """Safe to repeat. The run goes on if the client hangs up."""
         approve, deny = ([call_id], {}) if verdict.allow else ([], {call_id: verdict.reason})
-        return await _streamed(
-            agent.resume_stream(run_id, approve=approve, deny=deny, deps=ledger, detach=True)
-        )
-
-    @app.post("/runs/{run_id}/cancel")
-    async def cancel_run(run_id: str) -> dict[str, Any]:
-        return (await agent.cancel(run_id)).to_dict()
+        outcome = await agent.resume(run_id, approve=approve, deny=deny, by=user, role=SUPERVISOR)
+        return outcome.to_dict()
 
     return app

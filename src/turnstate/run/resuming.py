@@ -56,7 +56,7 @@ def _vetted(plan: Plan, call: Call, edit: c.Edited) -> c.Edited:
 
 def require_allowed_edit(plan: Plan, run: Run, call: Call, edit: c.Edited, at: float) -> None:
     """Refuse an edit that a rule forbids, unless an earlier call may yet change the verdict."""
-    facts = CallFacts(plan, run, call, Takeover(), at, None, frozenset())
+    facts = CallFacts(plan, run, call, Takeover(), at, None, frozenset(), is_leaving=False)
     is_a_change = isinstance(_as_recorded(call, edit), c.Edited)
     if not (is_a_change and verdict_is_final(facts)) or call.id in expiries(run, at):
         return

@@ -2,19 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 
 from turnstate.driver.hand_over import Custody
 from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
-from turnstate.errors import UsageError
+from turnstate.errors import StoreError, UsageError
+from turnstate.observe.instruments import OpenWaits, instruments, observing_waits
 from turnstate.serving.dispatcher import Dispatcher
 from turnstate.serving.notices import OnChange
 from turnstate.serving.retention import keep_erasing
+from turnstate.store.chores import Chores
 from turnstate.store.sql import SqlStore
 from turnstate.tools.declare import is_async
+
+COUNT_SECONDS = 15.0
 
 
 @asynccontextmanager
@@ -72,10 +76,21 @@ async def doing_chores(
     async with AsyncExitStack() as stack:
         stack.push_async_callback(dispatcher.finish)
         stack.push_async_callback(_end, asyncio.create_task(dispatcher.keep_dispatching()))
+        stack.push_async_callback(_end, asyncio.create_task(_keep_counting_waits(chores)))
         if erase_after:
             erasing = asyncio.create_task(keep_erasing(runtime, store, erase_after))
             stack.push_async_callback(_end, erasing)
         yield dispatcher
+
+
+async def _keep_counting_waits(chores: Chores) -> None:
+    latest: list[OpenWaits] = []
+    with observing_waits(chores.agent, lambda: latest):
+        while True:
+            if instruments():
+                with suppress(StoreError):  # The dispatcher reports that.
+                    latest = [OpenWaits(*waits) for waits in await chores.waits()]
+            await asyncio.sleep(COUNT_SECONDS)
 
 
 def _check(on_change: object, erase_after: object) -> None:

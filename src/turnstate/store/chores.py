@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from turnstate.store.statements.listing import IS_DUE
+from turnstate.store.statements.listing import IS_DUE, roles_in
 
 Statement = Callable[..., Awaitable[Sequence[Any]]]
 """Takes SQL and its values, as `Execute` does."""
@@ -86,6 +86,20 @@ class Chores:
             "AND coalesce(obstacle, '') != ? RETURNING 1"
         )
         return bool(await self._write(sql, obstacle, run_id, obstacle))
+
+    async def waits(self) -> list[tuple[str, str | None, int, float]]:
+        """Return, for each state and role, how many runs wait and since when the oldest has."""
+        sql = (
+            "SELECT state, needs, count(*), min(updated_at) FROM turnstate_runs WHERE agent = ? "
+            "AND kind != 'final' AND kind = 'waiting' AND parent IS NULL GROUP BY state, needs"
+        )
+        found: dict[tuple[str, str | None], tuple[int, float]] = {}
+        for state, needs, count, since in await self._glance(sql, self.agent):
+            roles: Sequence[str | None] = roles_in(needs)
+            for role in roles or [None]:
+                others, oldest = found.get((state, role), (0, since))
+                found[state, role] = others + count, min(oldest, since)
+        return [(*kind, *figures) for kind, figures in found.items()]
 
     async def listen(self) -> None:
         """Have every process mark this agent's changes as untold from now on."""

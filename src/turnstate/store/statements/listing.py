@@ -55,6 +55,10 @@ def as_lines(roles: Collection[str]) -> str:
     return "".join(f"\n{role}\n" for role in roles)
 
 
+def roles_in(lines: str) -> list[str]:
+    return [role for role in lines.split("\n") if role]
+
+
 def note_labels(execute: Execute, start: Started) -> None:
     """Keep a run's labels for as long as its conversation, which can then be found and erased."""
     for name, value in start.labels.items():
@@ -99,7 +103,7 @@ def _summary(row: Any) -> RunSummary:
         conversation_id=conversation,
         labels=dict(line.split("\t") for line in (labels or "").split("\n") if line),
         receiver=receiver if state == TAKEN_IN else None,
-        needs=[role for role in needs.split("\n") if role],
+        needs=roles_in(needs),
         deadline=due_at if kind == "waiting" else None,
         obstacle=None if has_owner else obstacle,
     )
@@ -131,7 +135,7 @@ def activities(execute: Execute, conversation: str) -> Activities:
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:
-    filters = [(_HAS_LABEL, as_text({name: value})) for name, value in query.labels.items()]
+    filters: _Filters = [(_HAS_LABEL, as_text({name: x})) for name, x in query.labels.items()]
     sql = _RUNS if query.states else f"{_RUNS} AND {HAS_TURN}"
     if query.is_stuck:
         sql += " AND kind != 'final' AND owned_until <= {now} AND parent IS NULL"

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnstate.errors import RunBusy, StoreError, TurnstateError, UnknownRun, UsageError
 from turnstate.outcome.outcome import Outcome
+from turnstate.serving.service import in_custody
 from turnstate.store.base import Store
 from turnstate.support.advice import message_of
 from turnstate.ui.console.actions import Actions
@@ -43,7 +44,12 @@ def serve(
     app = console(Pages(store, actions, is_remembered), actions, token)
     # An access log would hold the token.
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", access_log=False, log_config=None, proxy_headers=False
+        app,
+        ws="none",
+        access_log=False,
+        log_config=None,
+        proxy_headers=False,
+        timeout_graceful_shutdown=1,
     )
     with listener:
         announce(f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/")
@@ -74,12 +80,14 @@ def console(pages: Pages, actions: Actions | None, token: str) -> ASGIApp:
     ]
     for path, action in {"send": actions.send, "act": actions.act}.items() if actions else ():
         routes.append(Route(f"/{token}/{path}", partial(_handle_form, action), methods=["POST"]))
-    app = Starlette(routes=routes, exception_handlers={TurnstateError: refused})
+    # The console keeps and hands over its own runs as a service does, and takes up no others.
+    lifespan = (lambda _: in_custody(actions.agent._runtime)) if actions else None
+    app = Starlette(routes=routes, exception_handlers={TurnstateError: refused}, lifespan=lifespan)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and _is_authorized(scope, token):
+        if scope["type"] == "lifespan" or _is_authorized(scope, token):
             await app(scope, receive, send)
-        elif scope["type"] == "http":
+        else:
             refusal = "Open the address that `turnstate console` printed when it started."
             await PlainTextResponse(refusal, 403)(scope, receive, send)
 

@@ -16,6 +16,7 @@ from turnstate.agent import Agent
 from turnstate.conversation.opening import Opening
 from turnstate.driver.creation import says_the_same
 from turnstate.driver.owner import keep_alive
+from turnstate.driver.presence import is_in_custody
 from turnstate.errors import (
     ConversationBlocked,
     RunBusy,
@@ -85,7 +86,10 @@ class RequestHandler:
         self._driven: list[asyncio.Future[None]] = []
 
     async def wait_for_runs(self) -> None:
-        """Wait for the runs that were started, so that a server which stops waits for them too."""
+        """Wait for the runs that were started, unless a service will hand them over at its end."""
+        runtime = self._agent._runtime
+        if is_in_custody(runtime.store, runtime.plan.agent):
+            return
         while driven := [task for task in self._driven if not task.done()]:
             await asyncio.wait(driven)
 

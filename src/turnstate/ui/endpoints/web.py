@@ -68,7 +68,7 @@ async def handler_for(
 ) -> RequestHandler:
     """Return a handler for the conversation, or raise `HTTPException` if the user may not use it.
 
-    The request then lasts as long as any run that the handler starts, even if its page has left.
+    Outside `serving()`, the request then lasts as long as any run that the handler starts.
     """
     if not _is_own_site(request) and request.headers.get("origin") not in config.origins:
         raise HTTPException(403, "The request comes from a site that is not among the origins.")

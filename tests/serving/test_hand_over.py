@@ -1,0 +1,244 @@
+"""Inside a service no caller cancels a run, and leaving it hands the runs over."""
+
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from tests.serving.conftest import reaching
+from tests.support.chatting import until
+from turnstate import Agent, Context, Limits, Runs, UsageError, tool
+from turnstate.testing import call, say, stall
+
+
+async def leave_while(service, then=lambda: None):
+    """Leave the service, and do something once that has begun."""
+    leaving = asyncio.create_task(service.__aexit__(None, None, None))
+    await asyncio.sleep(0)
+    then()
+    await leaving
+
+
+async def entered(agent, **settings):
+    await (service := agent.serving(**settings)).__aenter__()
+    return service
+
+
+async def carried_on(site, run_id="r", state="completed", **settings):
+    async with (other := site.worker(**settings)).serving():
+        return await reaching(other, run_id, state)
+
+
+@pytest.mark.parametrize("way", ["run", "stream"])
+async def test_a_cancelled_caller_only_stops_waiting(site, way):
+    site.model.play([call("pay"), say("Paid.")])
+    agent = site.worker()
+
+    async def read():
+        async with aclosing(agent.stream("Pay.", run_id="r")) as events:
+            async for _ in events:
+                pass
+
+    async with agent.serving():
+        caller = asyncio.create_task(agent.run("Pay.", run_id="r") if way == "run" else read())
+        await until(lambda: site.started)
+        caller.cancel()
+        await asyncio.wait([caller])
+        site.may_end.set()
+        await reaching(agent, "r", "completed")
+    assert (caller.cancelled(), site.ended) == (True, {"pay": 1})
+
+
+async def test_cancel_still_cancels(site):
+    site.model.play([call("look")])
+    async with (agent := site.worker()).serving():
+        caller = asyncio.create_task(agent.run("Look.", run_id="r"))
+        await until(lambda: site.started)
+        assert (await agent.cancel("r")).state == (await caller).state == "cancelled"
+
+
+async def test_a_write_gets_its_grace_and_the_next_one_does_not_start(site):
+    site.model.play([call("pay", to="a") + call("pay", to="b"), say("Paid.")])
+    service = await entered(agent := site.worker())
+    caller = asyncio.create_task(agent.run("Pay.", run_id="r"))
+    await until(lambda: site.started)
+    await leave_while(service, site.may_end.set)
+    assert ((await caller).state, site.started, site.ended) == ("pending_tool", {"a": 1}, {"a": 1})
+    await carried_on(site)
+    assert (site.started, len(site.model.requests)) == ({"a": 1, "b": 1}, 2)
+
+
+async def test_a_write_that_outlasts_its_grace_is_in_doubt_and_not_repeated(site):
+    site.model.play([call("pay"), say("Paid.")])
+    async with (agent := site.worker(limits={"grace_seconds": 0})).serving():
+        caller = asyncio.create_task(agent.run("Pay.", run_id="r"))
+        await until(lambda: site.started)
+    await caller
+    await carried_on(site, state="unknown_effect")
+    assert site.started == {"pay": 1}
+
+
+async def test_a_thread_that_outlasts_its_grace_brings_its_result(site):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    @tool(effect="write")
+    def wire() -> str:
+        has_begun.set()
+        may_end.wait(60)
+        return "wired"
+
+    site.model.play([call("wire"), say("Wired.")])
+    async with (other := site.worker(tools=[wire])).serving():
+        async with (agent := site.worker(tools=[wire], limits={"grace_seconds": 0})).serving():
+            caller = asyncio.create_task(agent.run("Wire.", run_id="r"))
+            await until(has_begun.is_set)
+        await caller
+        may_end.set()
+        outcome = await reaching(other, "r", "completed")
+    assert [(x.result, x.tries) for x in outcome.calls] == [("wired", 1)]
+    assert "unknown_effect" not in [step.dest for step in outcome.path]
+
+
+async def test_deploys_use_up_no_retry_of_a_response_or_a_read(site):
+    site.model.play([stall(), stall(), call("look"), say("Seen.")])
+    service = await entered(agent := site.worker())
+    caller = asyncio.create_task(agent.run("Look.", run_id="r"))
+    for requests, reads in [(1, 0), (2, 0), (3, 1), (3, 2)]:
+        seen = requests, reads
+        await until(lambda x=seen: (len(site.model.requests), site.started["look"]) == x)
+        await leave_while(service)
+        service = await entered(agent := site.worker())
+    site.may_end.set()
+    assert (await reaching(agent, "r", "completed")).calls[0].result == "done"
+    await leave_while(service)
+    assert (await caller).state == "generating"
+
+
+async def test_an_idempotent_call_that_waits_for_its_next_try_is_left_so(site):
+    tries = []
+
+    @tool(effect="idempotent")
+    async def put() -> str:
+        tries.append(1)
+        if len(tries) == 1:
+            await site.may_end.wait()
+            raise ConnectionError
+        return "put"
+
+    site.model.play([call("put"), say("Done.")])
+    settings = {"tools": [put], "limits": {"retries": 1, "backoff_seconds": 0}}
+    service = await entered(agent := site.worker(**settings))
+    caller = asyncio.create_task(agent.run("Put.", run_id="r"))
+    await until(lambda: tries)
+    await leave_while(service, site.may_end.set)
+    assert ((await caller).calls[0].state, len(tries)) == ("backing_off", 1)
+    assert (await carried_on(site, **settings)).calls[0].result == "put"
+
+
+async def test_an_inner_run_is_handed_over_with_its_outer_one(site):
+    def script(request):
+        is_inner = request.history[0]["content"] == "Pay twice."
+        if request.results:
+            return say("Done.")
+        both = call("pay", to="a") + call("pay", to="b")
+        return both if is_inner else call("clerk", prompt="Pay twice.")
+
+    site.model.play(script)
+    tools = [site.worker(name="clerk").as_tool()]
+    service = await entered(agent := site.worker(tools=tools))
+    caller = asyncio.create_task(agent.run("Have it paid.", run_id="r"))
+    await until(lambda: site.started)
+    await leave_while(service, site.may_end.set)
+    assert ((await caller).state, site.ended) == ("pending_tool", {"a": 1})
+    await carried_on(site, tools=tools)
+    assert site.started == {"a": 1, "b": 1}
+
+
+async def test_messages_in_line_and_those_that_come_meanwhile_keep_their_order(site):
+    site.model.play([call("pay"), say("Paid."), say("Second."), say("Third.")])
+    service = await entered(agent := site.worker())
+    callers = []
+
+    def send(name):
+        callers.append(asyncio.create_task(agent.run(name, conversation="c", run_id=name)))
+
+    send("1")
+    await until(lambda: site.started)
+    send("2")
+    await reaching(agent, "2", "queued")
+    leaving = asyncio.create_task(leave_while(service, lambda: send("3")))
+    await reaching(agent, "3", "queued")
+    site.may_end.set()
+    await leaving
+    states = [outcome.state for outcome in await asyncio.gather(*callers)]
+    assert (states, len(site.model.requests)) == (["pending_tool", "queued", "queued"], 1)
+    await carried_on(site, "3")
+    replies = [run.reply for run in (await agent.conversations.get("c")).runs]
+    assert replies == ["Paid.", "Second.", "Third."]
+
+
+async def test_a_message_and_an_approval_that_come_while_it_leaves_are_kept(site):
+    site.model.play(lambda x: say("Done.") if x.results else call(x.history[0]["content"]))
+    service = await entered(agent := site.worker())
+    waiting = await agent.run("refund", run_id="approved")
+    holding = asyncio.create_task(agent.run("pay"))
+    await until(lambda: site.started)
+    leaving = asyncio.create_task(leave_while(service))
+    await asyncio.sleep(0.01)
+    approved = await agent.resume("approved", approve=[waiting.waiting[0].id])
+    new = await agent.run("look", run_id="new")
+    assert (approved.state, new.state, site.started) == ("pending_tool", "ready", {"pay": 1})
+    site.may_end.set()
+    await asyncio.gather(leaving, holding)
+    await carried_on(site, "approved")
+    await carried_on(site, "new")
+    assert site.ended == {"pay": 1, "refund": 1, "look": 1}
+
+
+async def test_a_run_on_another_thread_is_handed_over_too(site):
+    site.model.play([stall(), say("Hello.")])
+    async with (agent := site.worker()).serving():
+        caller = asyncio.create_task(asyncio.to_thread(agent.run_sync, "Hi.", run_id="r"))
+        await until(lambda: site.model.requests)
+    assert (await caller).state == "generating"
+    await carried_on(site)
+
+
+@pytest.mark.parametrize("is_durable", [True, False])
+def test_a_closing_event_loop_leaves_a_durable_run_and_cancels_any_other(
+    chat, tmp_path, is_durable
+):
+    chat.play([stall(), say("Hello.")])
+    store = tmp_path / "runs.db" if is_durable else None
+    agent, tasks = chat.agent(store=store, limits=Limits(retries=0)), []
+
+    async def main():
+        tasks.append(asyncio.create_task(agent.run("Hi.", run_id="r")))
+        await until(lambda: chat.requests)
+
+    asyncio.run(main())
+    if is_durable:
+        assert [run.due for run in Runs(store).find_sync()] == ["interrupted"]
+    assert agent.resume_sync("r").state == ("completed" if is_durable else "cancelled")
+
+
+async def test_what_cannot_be_served_is_refused(tmp_path):
+    @tool(effect="read")
+    def mine(ctx: Context[str]) -> str:
+        return ctx.deps
+
+    agent = Agent("chat:m", name="desk", store=tmp_path / "runs.db")
+    refusals = {
+        "store=": Agent("chat:m", name="desk").serving(),
+        "name=": Agent("chat:m", store=tmp_path / "runs.db").serving(),
+        "deps_for=": agent.with_(tools=[mine]).serving(),
+        "on_change=": agent.serving(on_change=print),
+        "erase_after=": agent.serving(erase_after=90),
+        "max_runs=": agent.serving(max_runs=0),
+        "already": agent.serving(),
+    }
+    async with agent.serving():
+        for cause, service in refusals.items():
+            with pytest.raises(UsageError, match=cause):
+                await service.__aenter__()
