@@ -67,3 +67,9 @@ async def reaching(agent, run_id, state):
         while run_id not in [run.run_id for run in await agent.runs.find(state, limit=None)]:
             await asyncio.sleep(0.01)
     return await agent.runs.get(run_id)
+
+
+async def until(holds):
+    async with asyncio.timeout(30):
+        while not holds():
+            await asyncio.sleep(0.01)

@@ -7,8 +7,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.serving.conftest import reaching
-from tests.support.chatting import until
+from tests.serving.conftest import reaching, until
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change, query
 from turnstate import Deferred, StoreError, UsageError, tool

@@ -6,8 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
-from tests.serving.conftest import reaching
-from tests.support.chatting import until
+from tests.serving.conftest import reaching, until
 from turnstate import Agent, Context, Limits, Runs, UsageError, tool
 from turnstate.testing import call, say, stall
 

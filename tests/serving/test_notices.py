@@ -2,8 +2,7 @@
 
 import asyncio
 
-from tests.serving.conftest import reaching
-from tests.support.chatting import until
+from tests.serving.conftest import reaching, until
 from turnstate.testing import call, say
 
 TOLD = [("r", "awaiting_approval"), ("r", "completed")]

@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from tests.support.chatting import until
+from tests.serving.conftest import until
 from tests.support.stores import change
 from turnstate import tool
 from turnstate.serving import retention
