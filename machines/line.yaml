@@ -60,6 +60,9 @@ transitions:
      dest: blocked}
 
   # While the front asks the user for a yes, the next message is the answer, whatever its if_busy.
+  # If that was cancelled before it could decline, no later message is a yes.
+  - {source: sent, trigger: look, conditions: follows_lost_answer,
+     unless: [front_is_anothers, has_messages_ahead], dest: in_line}
   - {source: sent, trigger: look, conditions: front_asks_user,
      unless: [front_is_anothers, has_messages_ahead], dest: in_line, after: note_question}
   - {source: sent, trigger: look, conditions: front_asks_user,

@@ -510,3 +510,23 @@ async def test_no_yes_counts_after_a_message_from_send(ollama, store, way):
     done = await shop.agent.run("yes", **{way: asked if way == "after" else "c"})
     assert (done.ok, shop.paid) == (True, [])
     assert "voucher" in json.dumps(ollama.requests[-1].history)
+
+
+async def test_no_yes_counts_after_an_answer_that_was_cancelled(ollama, store):
+    is_judging, may_judge = asyncio.Event(), asyncio.Event()
+
+    async def is_yes(question, message):
+        is_judging.set()
+        await may_judge.wait()
+        return message == "yes"
+
+    shop = Refunds(ollama, store, consent=Consent(is_yes=is_yes))
+    await shop.send("refund A")
+    no = asyncio.create_task(shop.send("no", run_id="no"))
+    await is_judging.wait()
+    no.cancel()
+    await asyncio.sleep(0)
+    may_judge.set()
+    await asyncio.wait([no])
+    assert (await shop.agent.runs.get("no")).state == "cancelled"
+    assert ((await shop.send("yes")).ok, shop.paid) == (True, [])

@@ -98,6 +98,7 @@ replacing  replace  detached  doubt             replacing wait
 replacing  replace  gone      doubt             left refuse
 """
 # An `early` message was accepted before the question was put, and a `stranger` has other labels.
+# A `second` one follows an answer that was cancelled.
 # `yes` and `no` are what the message has been judged to say.
 ANSWERS = """
 sent       wait     -             question           in_line note
@@ -121,6 +122,9 @@ in_line    wait     -             question           in_line judge
 in_line    steer    -             question           in_line judge
 in_line    wait     yes           question           in_line post confirm
 in_line    wait     no            question           declining supersede
+sent       wait     second        question           in_line
+sent       reject   second        answered           withdrawn refuse
+sent       wait     second        other's question   withdrawn refuse
 sent       wait     blocked       question           in_line
 in_line    wait     blocked       question           declining supersede
 in_line    wait     blocked       answered           in_line wait
@@ -177,6 +181,8 @@ def message_that(state, if_busy, besides):
             message.start = replace(message.start, **changes[word])
         elif word == "obstacle":
             message.obstacle = ConversationBlocked("It cannot be resumed.", "front")
+        elif word == "second":
+            message.follows_ended = QUESTION.question.at + 1
         elif word in ("yes", "no"):
             message.is_yes = word == "yes"
         elif word != "-":

@@ -345,6 +345,24 @@ async def test_a_worker_that_stops_inside_a_confirmed_call(site):
     assert shop.paid == []
 
 
+async def test_a_blocked_no_declines_and_a_yes_that_it_overtook_is_refused(site):
+    class Polite:
+        def on_prompt(self, text):
+            if "fool" in text:
+                raise Blocked("That is rude.")
+
+    shop = Refunds(site.model, site.store, hooks=[Polite()])
+    remote = TemporalAgent(shop.agent, site.client, task_queue=site.queue)
+    async with worker(site.client, shop.agent, task_queue=site.queue):
+        await within(60, remote.outcome(asking := await remote.start("refund A", conversation="c")))
+        stale = MessageReceived("late", 0, ["yes"], answers="an earlier question")
+        with pytest.raises(UsageError, match="no longer waits for an answer"):
+            await within(60, remote._decide(asking, Decided([], stale)))
+        sent = await remote.start("No, you fool.", conversation="c")
+        assert await ended(remote, asking, sent) == ["cancelled", "blocked"]
+    assert shop.paid == []
+
+
 async def test_buttons_roles_and_their_deadlines(site, tmp_path):
     (path := tmp_path / "shop.yaml").write_text(
         "name: shop\nrules:\n"

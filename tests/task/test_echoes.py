@@ -173,3 +173,12 @@ def test_a_files_own_test_can_expect_it(task_file):
     text = f"confirm: {{pay: \"'Pay ' + args.note\"}}\n{RULES}tests: [{{says: T, steps: {steps}}}]"
     result = invoke("check", str(task_file(text)))
     assert result.exit_code == 0, result.output
+
+
+async def test_the_rules_hold_after_a_handoff(ollama, chat, task_file):
+    chat.play([call("refund", note=LINK), say(f"See {LINK}"), say("Sorry.")])
+    billing = chat.agent(name="billing", tools=[tool(confirm=True)(refund)])
+    ollama.play([call("transfer_to_billing")])
+    agent = ollama.agent(name="desk", tools=[billing.as_handoff()], task=task_file(RULES))
+    outcome = await agent.run("Go.")
+    assert (outcome.reply, outcome.calls[-1].state) == ("Sorry.", "forbidden")

@@ -78,3 +78,20 @@ def test_functions_for_lists_and_dates(text):
 def test_they_fail_rather_than_guess(text):
     with pytest.raises(Failed):
         value_of(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        (
+            "See evil.test/a?card=4111, then evil.test:81?x.",
+            ["evil.test/a?card=4111", "evil.test:81?x"],
+        ),
+        ("Go to (4111.Evil.com) or evil.io?", ["4111.Evil.com", "evil.io"]),
+        ("Write to ann@mail.example.com or ann.org@example.org.", []),
+        ("Open main.py, e.g. and/or 1.5/2 of it. Is it in notes.txt? Ask.Company knows.", []),
+        pytest.param("a." * 50_000, [], id="long"),
+    ],
+)
+def test_a_bare_address_is_a_link(text, found):
+    assert links(text) == found

@@ -50,6 +50,8 @@ class LineMessage:
     """Why its owner cannot move a run ahead of it on."""
     is_yes: bool | None = None
     """Whether it agrees to the question that it came after. None until that has been asked."""
+    follows_ended: float | None = None
+    """As it arrives: when the last message of the line was sent, if that one has ended."""
 
 
 @dataclass
@@ -180,6 +182,15 @@ def question_is_open(facts: LineFacts) -> bool:
     """Return whether the front waits for the user's answer, and this agent can give it that."""
     is_asking = front_asks_user(facts) and front_waits(facts)
     return is_asking and not (front_is_anothers(facts) or has_obstacle(facts))
+
+
+@guard
+def follows_lost_answer(facts: LineFacts) -> bool:
+    """Return whether a message came after the front's question, and ended with that still open."""
+    sent_at = facts.message.follows_ended
+    if sent_at is None or not front_asks_user(facts):
+        return False
+    return (question := facts.front_run.question) is not None and sent_at > question.at
 
 
 @guard

@@ -75,7 +75,9 @@ class Line(ABC):
         verdict = None
         if start.if_busy:
             ahead = self.activities().line if latest else []
-            verdict = self._decide(LineMessage(start), "look", ahead, lease_seconds)
+            ended = latest.started_at if latest and latest.kind == "final" else None
+            message = LineMessage(start, follows_ended=ended)
+            verdict = self._decide(message, "look", ahead, lease_seconds)
             if verdict.refusal:
                 raise verdict.refusal
             start = replace(start, answers=verdict.question)

@@ -15,10 +15,15 @@ _AMOUNT = re.compile(
     rf"(?P<after>{_GAP}(?:{_WORD}|(?:{_SIGN})(?![0-9])))?",
     re.IGNORECASE,
 )
+# Chat programs make a link of a bare name too. Without a path, it could as well be a file's.
+_BARE_HOST = (
+    r"(?<![\w@./-])(?:[a-z0-9][a-z0-9-]{0,62}\.){1,127}"
+    r"(?:[a-z]{2,63}(?=(?::[0-9]{1,5})?[/?#]\w)|(?:com|net|org|info|biz|io|xyz)(?![\w@-]|\.\w))"
+)
 _LINK = re.compile(
     r"""(?:\]\(|\]:|\b(?:href|src|srcset|action)\s{0,9}=)[\s<"']{0,9}(?P<target>[^\s<>"')]+)"""
     r"|(?P<address>(?:[a-z][a-z0-9+]{0,30}://|(?<![a-z0-9])(?:www\.|mailto:|//(?=[\w-]+\.\w)))"
-    r"""[^\s<>"'\]]+)""",
+    rf"""[^\s<>"'\]]+|{_BARE_HOST}(?:[:/?#][^\s<>"'\]]*)?)""",
     re.IGNORECASE,
 )
 _OPENS_A_VALUE = re.compile(r"""(?:^|\s|(?<![0-9])[,;])[(\[<"'“‘«`*$€£¥₹#]*\Z""")  # noqa: RUF001
