@@ -28,6 +28,7 @@ from tests.support.till import Till
 from turnstate import (
     Agent,
     Applied,
+    Blocked,
     Deferred,
     Limits,
     NotApplied,
@@ -36,6 +37,7 @@ from turnstate import (
     UsageError,
     tool,
 )
+from turnstate.journal.records import Decided, MessageReceived
 from turnstate.temporal import TemporalAgent, worker
 from turnstate.temporal import client as temporal_client
 from turnstate.temporal import workflow as temporal_workflow
@@ -345,7 +347,7 @@ async def test_a_worker_that_stops_inside_a_confirmed_call(site):
     assert shop.paid == []
 
 
-async def test_a_blocked_no_declines_and_a_yes_that_it_overtook_is_refused(site):
+async def test_a_blocked_no_declines_and_a_stale_yes_is_refused(site):
     class Polite:
         def on_prompt(self, text):
             if "fool" in text:
