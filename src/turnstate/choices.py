@@ -6,18 +6,19 @@ turns those that were taken into the keywords of `Agent.resume`.
 
 import json
 import shlex
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from turnstate.errors import ToolError, UsageError
-from turnstate.journal.call_events import CallRef
+from turnstate.journal.call_events import AWAITING_A_PERSON, CallRef
 from turnstate.machine.spec import USER
-from turnstate.outcome.outcome import Doubt, Outcome, run_of
+from turnstate.outcome.outcome import Doubt, Outcome, is_queued, run_of
 from turnstate.outcome.wording import as_json_text
 from turnstate.protocols.values import JSON, Unreadable, parse_exactly
-from turnstate.run.call import Call
+from turnstate.run.call import Call, as_call
 from turnstate.run.state import Run
 from turnstate.support.escaping import harmless
 from turnstate.tools.declare import Applied, NotApplied
@@ -73,6 +74,32 @@ CANCEL = Choice(
     effect="Nothing more starts, and nothing is undone. A write in doubt still has to be settled.",
     warning="A run that is cancelled cannot be resumed.",
 )
+
+
+_ACT_ON_DEADLINE = replace(
+    RESUME,
+    label="Give up waiting",
+    effect="A call that was not allowed in time is denied. Of those whose results are overdue, a "
+    "read fails, and a write is in doubt.",
+)
+_FOR_QUEUED = [
+    replace(RESUME, label="Resume this message", effect="It is answered after those ahead of it."),
+    replace(
+        CANCEL,
+        label="Cancel this message",
+        effect="It waits for its turn. If you cancel it, it is not answered.",
+        warning="A message that is cancelled cannot be resumed.",
+    ),
+]
+
+
+def choices_for_run(outcome: Outcome[Any]) -> list[Choice]:
+    """List the choices for a run that has not ended, beside those for its calls."""
+    if is_queued(outcome):
+        return _FOR_QUEUED
+    if any(pending.is_overdue for pending in pending_calls(outcome)):
+        return [_ACT_ON_DEADLINE, CANCEL]
+    return [CANCEL] if outcome.waiting else [RESUME, CANCEL]
 
 
 def choices_for_call(call: Call, *, may_repeat: bool = False) -> list[Choice]:
@@ -286,6 +313,8 @@ class PendingCall:
     within: list[str]
     """The names of the calls to other agents that lead to it."""
     choices: list[Choice]
+    deadline: float | None = None
+    is_overdue: bool = False
 
 
 @dataclass(frozen=True)
@@ -304,11 +333,19 @@ def pending_calls(outcome: Outcome[Any]) -> Iterator[PendingCall]:
         for call in (x for x in run.in_flight.values() if x.tries):
             ref, may_settle = str(call.ref), call.may_have_written and not call.spec.delegates
             yield PendingCall(ref, call, [], _settlement_choices(ref) if may_settle else [])
-    for waiting in run.waiting if run.kind == "waiting" else ():
-        call, within = _innermost(run, waiting)
+    if run.kind != "waiting":
+        return
+    # A result is taken whenever it comes, also while something else holds the run up.
+    beside = [x for x in run.waits if x.state == "awaiting_result" != run.state]
+    for wait in [*run.blocking_waits, *beside]:
+        call, within = _innermost(run, waiting := as_call(wait))
         may_repeat = any(x.name == call.name and x.lacks == "effect" for x in outcome.doubts)
         choices = choices_for_call(waiting, may_repeat=may_repeat)
-        yield PendingCall(waiting.id, call, within, choices)
+        is_overdue = wait.is_overdue(time.time())
+        if is_overdue and wait.state in AWAITING_A_PERSON:
+            choices = []
+        deadline = None if wait.state == "unknown" else wait.deadline
+        yield PendingCall(waiting.id, call, within, choices, deadline, is_overdue)
 
 
 def open_doubts(outcome: Outcome[Any]) -> list[OpenDoubt]:
@@ -354,8 +391,9 @@ class Commands:
         """Return the shell command for a choice, without the blanks and the run's id."""
         is_postgres = self.run.kept_in == "postgresql"
         store = '"$TURNSTATE_STORE"' if is_postgres else shlex.quote(self.run.kept_in or "")
-        words = ["turnstate", "cancel" if choice is CANCEL else "resume", "--store", store]
-        for name, value in () if choice is CANCEL else [("agent", self.agent), ("deps", self.deps)]:
+        cancels = choice.name == CANCEL.name
+        words = ["turnstate", "cancel" if cancels else "resume", "--store", store]
+        for name, value in () if cancels else [("agent", self.agent), ("deps", self.deps)]:
             words += [f"--{name}", shlex.quote(value)] if value else []
         return " ".join(filter(None, [*words, choice.option]))
 
@@ -365,7 +403,7 @@ class Commands:
         return f"-- {quoted}" if self.run.id.startswith("-") else quoted
 
     def python(self, choice: Choice) -> str:
-        if choice is CANCEL:
+        if choice.name == CANCEL.name:
             return f"agent.cancel_sync({self.run.id!r})"
         deps = "deps=deps" if self.run.requirements and self.run.requirements.has_deps else ""
         arguments = filter(None, [repr(self.run.id), choice.keyword, deps])

@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
@@ -16,16 +15,14 @@ from devtools.diagrams import FOLDER, PICTURES, lost_run
 from devtools.programs import CACHE, install
 from tests.support import helpdesk
 from tests.support.command_line import COMMAND
+from tests.support.console_page import IN_A_BROWSER, in_thread
 from tests.support.nasty import NASTY, nasty_machine
 from tests.support.pictures import README_WIDTH, misplaced_text, smallest_text
 from tests.support.right_to_left import ALICE, BOB, SHARES, as_it_should_look, as_laid_out
 from turnstate import Limits, diagram, report, tool
 from turnstate.testing import call, cut, end_with, say
 
-pytestmark = [
-    pytest.mark.live,
-    pytest.mark.skipif(not browser.PROGRAM, reason="NOT TESTED IN A BROWSER: install chromium"),
-]
+pytestmark = IN_A_BROWSER
 ATTACK = "</pre></title><script>document.title='hit'</script><img src=x>{{ 7*7 }}\u202e"
 WITHOUT_WRAPPING = "onload = () => document.body.style = 'max-width: none; width: 400rem'"
 
@@ -50,12 +47,6 @@ def show(page, outcome, folder):
 
 def lit(page):
     return [text.split()[0] for text in page.locator("svg .node.lit").all_text_contents()]
-
-
-def in_thread(function, *arguments, **options):
-    """Playwright has an event loop running in this one."""
-    with ThreadPoolExecutor() as thread:
-        return thread.submit(function, *arguments, **options).result()
 
 
 def test_stepping_through_a_lost_run(page, tmp_path):

@@ -1,12 +1,21 @@
-"""The console in a real Chromium, served by the real command."""
+"""Chatting and deciding in the console, in a real Chromium."""
 
 import json
 
 import pytest
 from playwright.sync_api import expect
 
-from devtools import browser
 from tests.support import helpdesk
+from tests.support.console_page import (
+    IN_A_BROWSER,
+    Gate,
+    answers,
+    box,
+    button,
+    console_page,
+    refusal,
+    send,
+)
 from tests.support.right_to_left import (
     ALICE,
     BOB,
@@ -16,11 +25,7 @@ from tests.support.right_to_left import (
     words_along,
 )
 
-pytestmark = [
-    pytest.mark.live,
-    pytest.mark.skipif(not browser.PROGRAM, reason="NOT TESTED IN A BROWSER: install chromium"),
-]
-expect.set_options(timeout=30_000)
+pytestmark = IN_A_BROWSER
 
 
 @pytest.fixture
@@ -39,46 +44,13 @@ def page(ollama, tmp_path, is_slow, asks):
     (ledger := tmp_path / "ledger").touch()
     agent = helpdesk.agent_file(tmp_path, ollama.base_url, is_slow=is_slow, asks=asks)
     options = "--agent", agent, "--store", tmp_path / "db"
-    with (
-        helpdesk.console_process(*options, HELPDESK_LEDGER=str(ledger)) as address,
-        browser.chromium_page() as page,
-    ):
-        page.context.set_offline(False)
-        page.address, page.ledger, page.model, problems = address, ledger, model, []
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda x: x.url.startswith((address, "data:")) or problems.append(x.url))
-        page.posted = []
-        page.on("request", lambda x: x.method == "POST" and page.posted.append(x.post_data_json))
-        page.clock.install()
-        page.goto(address)
-        page.click("text=New chat")
+    with console_page(*options, HELPDESK_LEDGER=str(ledger)) as page:
+        page.ledger, page.model = ledger, model
         yield page
-        assert not problems
-
-
-def send(page, text):
-    page.fill("#composer textarea", text)
-    page.keyboard.press("Enter")
-
-
-def answers(page):
-    return page.locator("#chat > .bubble.assistant pre")
 
 
 def choices_sent(page):
     return [fields["choice"] for fields in page.posted if "choice" in fields]
-
-
-def box(page, choice):
-    return page.locator(f"[data-choice={choice}] textarea")
-
-
-def button(page, choice):
-    return page.locator(f"[data-choice={choice}] button")
-
-
-def refusal(page, choice):
-    return page.locator(f"[data-choice={choice}] .problem")
 
 
 def middle_of(locator):
@@ -96,22 +68,6 @@ def tap_below(page, box):
     box.evaluate("box => box.scrollIntoView({block: 'center'})")
     place = box.bounding_box()
     page.mouse.click(place["x"] + place["width"] / 2, place["y"] + place["height"] + 25)
-
-
-class Gate:
-    """Holds the page's requests to an address for as long as it is shut.
-
-    Its route is never removed: Playwright would drop a request that it has paused just then.
-    """
-
-    def __init__(self, page, address):
-        self.page, self.held, self.is_shut = page, [], True
-        page.route(address, lambda x: self.held.append(x) if self.is_shut else x.continue_())
-
-    def first_held(self):
-        while not self.held:
-            self.page.wait_for_timeout(20)
-        return self.held[0]
 
 
 def stop_the_clock(page):
@@ -469,7 +425,7 @@ def test_each_role_takes_a_press_of_its_own_and_the_name_is_given_once(page):
     page.click("nav >> text=Inbox")
     page.fill("[name=needs]", "user")
     page.keyboard.press("Enter")
-    expect(page.locator("#live")).to_contain_text("Nothing waits for that role.")
+    expect(page.locator("#live")).to_contain_text("Nothing waits for the role 'user'.")
     page.fill("[name=needs]", "head office")
     page.keyboard.press("Enter")
     page.click(".rows a:has-text('needs supervisor, head office')")

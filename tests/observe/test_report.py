@@ -13,7 +13,9 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.recordings import each_recording, load
 from tests.support.shop import play, quick
 from turnstate import Applied, Runs, StoreError, report, tool
-from turnstate.reporting.rendering import isolated, readable
+from turnstate.reporting.isolation import isolated
+from turnstate.reporting.markdown import markdown
+from turnstate.reporting.rendering import beginning, readable, shortened
 from turnstate.testing import ScriptedModel, call, raw, say
 
 
@@ -158,6 +160,38 @@ def test_texts_inside_data_keep_their_line_breaks():
 def test_each_right_to_left_string_is_isolated(marked):
     page = isolated(marked.replace("«", "").replace("»", ""))
     assert page == str(escape(marked)).replace("«", "<bdi>").replace("»", "</bdi>")
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("<b>x</b>", "<p>&lt;b&gt;x&lt;/b&gt;</p>"),
+        ("a&#x202e;b `c\u202e`", "<p>a\\u202eb <code>c\\u202e</code></p>"),
+        ("[a](./run) [b](data:,x)", "<p>[a](./run) [b](data:,x)</p>"),
+        ("[a]: https://a.example", "<p>[a]: https://a.example</p>"),
+        ("```html onload=x\n<i>\n```", "<pre>&lt;i&gt;\n</pre>"),
+        ('{"a": "*b*"}', "<pre>{&#34;a&#34;: &#34;*b*&#34;}</pre>"),
+        (
+            "[https://a.example](https://b.example)",
+            '<p><a href="https://b.example" target="_blank" rel="noreferrer">https://a.example</a> '
+            '<bdi class="quiet">(https://b.example)</bdi></p>',
+        ),
+    ],
+)
+def test_markdown_holds_no_markup_of_the_models_and_hides_nothing(source, shown):
+    assert markdown(source).strip() == shown
+
+
+def test_a_very_long_answer_is_not_parsed():
+    assert markdown(text := "*a*[" * 50_000) == f"<pre>{text}</pre>"
+
+
+@pytest.mark.parametrize("number", ["20000", "1,000.50", "-1e+21"])
+def test_no_number_is_cut(number):
+    for limit in range(4, 4 + len(number)):
+        assert shortened(f"Pay {number} now.", limit) == "Pay …"
+    assert shortened(f"Pay {number} now.", 4 + len(number)) == f"Pay {number} …"
+    assert beginning("x" * 1498 + number) == "x" * 1498
 
 
 @each_recording()

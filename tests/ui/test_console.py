@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import re
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -135,7 +136,7 @@ async def test_without_an_agent_it_only_looks(site):
 
 
 async def test_listings_are_filtered_and_paged(site, monkeypatch):
-    monkeypatch.setattr("turnstate.ui.console.pages._PAGE_SIZE", 2)
+    monkeypatch.setattr("turnstate.ui.console.listings.PAGE_SIZE", 2)
     for number in range(5):
         labels = {"user": "ab"[number % 2]}
         await site.agent.run(
@@ -154,6 +155,40 @@ async def test_listings_are_filtered_and_paged(site, monkeypatch):
         assert (await site.client.get(path)).status_code in (400, 404)
 
 
+async def test_a_write_in_doubt_comes_first_in_the_inbox(site, monkeypatch):
+    monkeypatch.setattr("turnstate.ui.console.listings.PAGE_SIZE", 2)
+    (asked,) = (await site.agent.run("refund 13", run_id="doubt")).waiting
+    await site.agent.resume("doubt", approve=[asked.id])
+    for name in "abc":
+        await site.agent.run("refund 5", run_id=name)
+    assert await site.listed("") == ["doubt", "c"]
+    next_page = re.search(r'href="([^"]+)" rel="next"', await site.page(""))[1]
+    assert await site.listed(next_page) == ["b", "a"]
+
+
+async def test_no_message_is_taken_for_another_agents_conversation(site):
+    await site.agent.with_(name="billing").run("Hi", conversation="c", run_id="r")
+    refused = await site.post("send", conversation="c", run="s", text="Hi")
+    assert (refused.status_code, "belongs to the agent billing" in refused.text) == (400, True)
+    assert await site.listed("runs") == ["r"]
+
+
+async def test_a_page_notes_a_deadline_and_offers_no_late_approval(chat, task_file, monkeypatch):
+    @tool
+    def pay() -> str:
+        return "paid"
+
+    rule = "{tools: [pay], require: 'false', else: approval, within: 1h}"
+    chat.play([call(pay)])
+    site = Site(chat.agent(tools=[pay], task=task_file(f"rules: {{ask: {rule}}}")), None)
+    (asked,) = (await site.agent.run("Pay.", conversation="c")).waiting
+    assert f'data-deadline="{asked.deadline}"' in await site.page("chat?id=c")
+    monkeypatch.setattr("turnstate.choices.time", SimpleNamespace(time=lambda: asked.deadline))
+    page = await site.page("chat?id=c")
+    assert re.findall(r'name="choice" value="([\w-]+)"', page) == ["resume", "cancel"]
+    assert (">overdue<" in page, 'data-deadline="' in page) == (True, False)
+
+
 async def test_an_interrupted_run_is_in_the_inbox_and_can_be_resumed(ollama, durable):
     ollama.play(helpdesk.Obedient())
     site = Site(
@@ -168,7 +203,7 @@ async def test_an_interrupted_run_is_in_the_inbox_and_can_be_resumed(ollama, dur
 
 async def test_a_page_is_sent_again_only_when_it_has_changed(site):
     async def news(version):
-        return (await site.client.get("chat?id=c", headers={"x-version": version})).json()
+        return (await site.client.get("chat?id=c&new=1", headers={"x-version": version})).json()
 
     empty = await news("")
     assert (await news(empty["version"]))["html"] is None

@@ -387,6 +387,11 @@ def explanation_of(outcome: Outcome[Any], interface: Interface | None) -> str:
     return explain_run(outcome._run, interface)
 
 
+def is_queued(outcome: Outcome[Any]) -> bool:
+    """Tell whether it is a message that still waits for the earlier ones of its conversation."""
+    return outcome._run.awaits_turn and outcome._run.kind != "final"
+
+
 def run_of(outcome: Outcome[Any]) -> Run:
     """Fold the outcome's run afresh, since a caller may have changed what it handed out."""
     run = fold(outcome.journal, outcome._run.earlier)

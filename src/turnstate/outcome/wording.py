@@ -82,6 +82,12 @@ def call_text(call: Call) -> str:
     return f"{call.name}({as_json_text(arguments) if arguments else ''})"
 
 
+def arguments_as_asked(call: Call) -> str:
+    """Write the arguments that a call had before a person or a hook changed them."""
+    _, arguments = json.loads(call.internal.first_signature or call.signature)
+    return as_json_text(arguments)
+
+
 def call_fate(call: Call) -> str:
     # An agent behind a call is started again after each wait, which repeats nothing.
     tries = f" ({call.tries} tries)" if call.tries > 1 and not call.spec.delegates else ""
@@ -148,9 +154,12 @@ def plain_words(text: str) -> str:
     return _ESCAPED.sub(r"\1", text)
 
 
+def is_own_words(message: Message) -> bool:
+    return message.role == "assistant" and OWN_WORDS in (message.id or "")
+
+
 def message_text(message: Message) -> str:
-    is_own = message.role == "assistant" and OWN_WORDS in (message.id or "")
-    return plain_words(message.text) if is_own else message.text
+    return plain_words(message.text) if is_own_words(message) else message.text
 
 
 def reply_parts(outcome: Outcome[Any]) -> tuple[str, str]:

@@ -3,32 +3,26 @@
 import base64
 import hashlib
 import re
-import unicodedata
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import jinja2
-from markupsafe import Markup, escape
 
 from turnstate import choices
 from turnstate.outcome import wording
 from turnstate.outcome.outcome import explanation_of
 from turnstate.protocols.values import JSON
 from turnstate.reporting import story
+from turnstate.reporting.earlier import earlier_runs
+from turnstate.reporting.isolation import has_right_to_left, isolated
+from turnstate.reporting.markdown import markdown
 from turnstate.support.escaping import harmless
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _NOT_PLAIN_TEXT = re.compile(r'|true|false|null|-?\d+(\.\d+)?([eE][-+]?\d+)?|\[.*]|{.*}|".*"')
 _FIRST_CHARACTERS, _FIRST_LINES = 1500, 16
-# A string that was cut short lacks its closing quote, so each also ends with its line.
-_STRING = re.compile(
-    r"""
-      (?<!\w) " (?P<json> (?: '"'"' | [^"\\\n] | \\. )* ) "?  # '"'"' is the shell's apostrophe.
-    | (?: (?<=[\[{(]) | (?<=[,:]\ ) ) ' (?P<python> (?: [^'\\\n] | \\. )* ) '?
-    """,
-    re.VERBOSE,
-)
-_RIGHT_TO_LEFT = frozenset({"R", "AL", "AN"})
+_ONE_LINE = 160
+_NUMBER = re.compile(r"[-+]?\d+(?:[.,'_ ]\d+|[eE][-+]?\d+)*")
 
 
 def environment(*packages: str) -> jinja2.Environment:
@@ -45,8 +39,9 @@ def environment(*packages: str) -> jinja2.Environment:
     )
     templates.filters |= {"readable": readable, "beginning": beginning, "when": when}
     templates.filters |= {"unmistakable": unmistakable, "isolated": isolated}
+    templates.filters |= {"markdown": markdown, "shortened": shortened}
     templates.globals |= {"wording": wording, "story": story, "choices": choices, "when": when}
-    templates.globals |= {"explanation_of": explanation_of}
+    templates.globals |= {"explanation_of": explanation_of, "earlier_runs": earlier_runs}
     return templates
 
 
@@ -67,7 +62,17 @@ def when(at: float) -> str:
 
 def beginning(text: str) -> str:
     """Return as much of a text as is shown before a reader asks for the rest."""
-    return "".join(text[:_FIRST_CHARACTERS].splitlines(keepends=True)[:_FIRST_LINES])
+    return "".join(_cut(text, _FIRST_CHARACTERS).splitlines(keepends=True)[:_FIRST_LINES])
+
+
+def shortened(text: str, limit: int = _ONE_LINE) -> str:
+    return text if len(text) <= limit else f"{_cut(text, limit).rstrip()} …"
+
+
+def _cut(text: str, limit: int) -> str:
+    """Cut a text at the limit, or before a number that stands there, since 20 is not 20000."""
+    numbers = _NUMBER.finditer(text, 0, limit + 3)
+    return text[: next((x.start() for x in numbers if x.start() < limit < x.end()), limit)]
 
 
 def unmistakable(value: JSON) -> JSON:
@@ -104,30 +109,3 @@ def _label(key: str | None) -> str:
         return "- "
     # Only a quoted string is isolated, and a bare key would turn its whole line round.
     return f"{wording.as_json_text(key) if has_right_to_left(key) else key}: "
-
-
-def has_right_to_left(text: str) -> bool:
-    """Tell whether a text has a letter, a mark or a digit that is laid out from the right."""
-    if text.isascii():
-        return False
-    return not _RIGHT_TO_LEFT.isdisjoint(map(unicodedata.bidirectional, set(text)))
-
-
-def isolated(text: str) -> Markup:
-    """Return the text as HTML in which each quoted right-to-left string is a `<bdi>` of its own.
-
-    A browser lays `["A", "B"]` out as `["B", "A"]` when both strings are Hebrew or Arabic, since it
-    takes the quotes and the comma between them for a part of one right-to-left phrase. A `<bdi>`
-    adds no character, so a command that is copied from the page is still exact.
-    """
-    text = harmless(text)
-    if not has_right_to_left(text):
-        return escape(text)
-    pieces: list[str] = []
-    done = 0
-    for found in _STRING.finditer(text):
-        start, end = found.span("python" if found["json"] is None else "json")
-        if has_right_to_left(string := text[start:end]):
-            pieces += [text[done:start], Markup("<bdi>{}</bdi>").format(string)]
-            done = end
-    return Markup().join([*pieces, text[done:]])

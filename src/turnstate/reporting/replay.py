@@ -12,6 +12,7 @@ from turnstate.machine.drawing.labels import node_ids
 from turnstate.machine.graph import Graph
 from turnstate.outcome.graphs import Drawable, graph_of
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.reporting.story import Tone, tone_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TimelineEntry:
     """The ids of the elements that show where the run is after this step."""
     anchor: str | None
     """The id of its call or its attempt on the page."""
+    tone: Tone
 
 
 def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[TimelineEntry]:
@@ -71,7 +73,16 @@ def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Tim
             dest=step.dest or "unknown",
             lights=[*lights, f"attempt-{attempt}"],
             anchor=f"call-{step.call_id}" if step.call_id else attempt_anchor,
+            tone=_tone_of(step),
         )
+
+
+def _tone_of(step: r.Transition | TaskMoved) -> Tone:
+    if isinstance(step, TaskMoved):
+        return "plain" if step.dest else "bad"
+    # These states are steps on the way, but only something that went wrong leads to them.
+    is_setback = step.dest in ("backing_off", "falling_back", "unknown", "unknown_effect")
+    return "bad" if is_setback or step.trigger == "stream_lost" else tone_of(step.dest, step.kind)
 
 
 def picture_of(name: str, graph: Graph) -> str:

@@ -9,22 +9,24 @@ from typing import Any, Literal
 from turnstate.journal import records as r
 from turnstate.journal import view_changes as v
 from turnstate.journal.call_events import AWAITING_A_PERSON
+from turnstate.journal.ledger import Entry
 from turnstate.outcome import wording
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, is_queued, run_of
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.history.mends import MENDS
 from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.media import Media, Parts
-from turnstate.run.call import Call
+from turnstate.run.call import IN_FLIGHT, Call
 from turnstate.run.machines import load_machine
 from turnstate.run.state import Attempt, Run
 
 Tone = Literal["good", "waiting", "working", "bad", "plain"]
 
 _SHORTEST_FOLD = 4
-_WAITING = (*AWAITING_A_PERSON, "awaiting_result", "awaiting_user", "unknown_effect", "unknown")
-_PLAIN = ("cancelled", "skipped", "repeated", "duplicate", "handed_over", "denied")
+_IN_DOUBT = ("unknown_effect", "unknown", "interrupted")
+_WAITING = (*AWAITING_A_PERSON, *_IN_DOUBT, "awaiting_result", "awaiting_user")
+_PLAIN = ("cancelled", "skipped", "repeated", "duplicate", "handed_over", "denied", "no effect")
 _ATTEMPTS: dict[str, str] = {
     "unknown": "lost",
     "incomplete": "cut short",
@@ -56,6 +58,20 @@ def tone_of_run(outcome: Outcome[Any]) -> Tone:
     return tone_of(outcome.state, outcome.path[-1].kind if outcome.path else "working")
 
 
+def label_of_run(outcome: Outcome[Any], is_interrupted: bool) -> str:
+    if is_interrupted:
+        return "interrupted"
+    return "queued" if is_queued(outcome) else outcome.state.value
+
+
+def label_of_entry(entry: Entry) -> str:
+    return {"started": "unknown", "void": "no effect"}.get(entry.status, entry.status)
+
+
+def is_under_way(call: Call) -> bool:
+    return call.state in IN_FLIGHT
+
+
 def is_notable(call: Call) -> bool:
     was_doubted = any(step.dest in ("unknown", "reconciling") for step in call.path)
     was_withheld = any(verdict.verdict == "blocked" for verdict in call.verdicts)
@@ -67,6 +83,7 @@ class UserMessage:
     kind = "message"
     text: str
     media: Sequence[Media]
+    at: float
 
 
 @dataclass(frozen=True)
@@ -87,6 +104,17 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """The wait between an attempt and the next."""
+
+    since: float
+    seconds: float | None
+    """None for as long as it lasts."""
+    asked_for: float | None
+    """The seconds that the server asked for."""
+
+
+@dataclass(frozen=True)
 class AttemptItem:
     kind = "attempt"
     number: int
@@ -101,6 +129,29 @@ class AttemptItem:
     shown_text: str
     """Its text, if that stands in the conversation for the user to read."""
     is_notable: bool
+    pause: Pause | None
+
+    @property
+    def cause(self) -> str:
+        """Why it was not used, as a sentence."""
+        error, reason = self.turn.error, self.turn.generation.reason
+        if self.problems:
+            return " ".join(self.problems)
+        if error is None:
+            return f"The provider's word: {reason}." if reason else "No ending was read."
+        opening = f"HTTP {error.status}" if self.turn.transport == "http_error" else "Cause"
+        return f"{opening}: {error.message.rstrip('.')}."
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Attempts in a row that were not used, all for the same cause."""
+
+    kind = "setback"
+    label: str
+    cause: str
+    times: int
+    pauses: list[Pause]
 
 
 @dataclass(frozen=True)
@@ -132,14 +183,27 @@ def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
             yield from items
 
 
+def chat_of(outcome: Outcome[Any]) -> Iterator[Item | Setback]:
+    """Yield the story with one line before each stretch of attempts that went wrong alike."""
+
+    def trouble(item: Item) -> tuple[str, str] | None:
+        if isinstance(item, AttemptItem) and item.tone == "bad":
+            return item.label, item.cause
+        return None
+
+    for found, group in groupby(story_of(outcome), trouble):
+        items = list(group)
+        if found:
+            pauses = [x.pause for x in items if isinstance(x, AttemptItem) and x.pause]
+            yield Setback(*found, len(items), pauses)
+        yield from items
+
+
 def troubles_of(outcome: Outcome[Any], within: str = "") -> Iterator[tuple[str, Tone, str, str]]:
     """Yield each thing that went wrong: its place on the page, its tone, a label and a line."""
     for attempt in (x for x in _items(run_of(outcome)) if isinstance(x, AttemptItem)):
         if attempt.tone == "bad":
-            turn = attempt.turn
-            error = turn.error.message if turn.error else turn.generation.reason
-            why = " ".join(attempt.problems) or error or "no ending was read"
-            line = f"Attempt {attempt.number}: {why}"
+            line = f"Attempt {attempt.number}: {attempt.cause}"
             yield attempt_anchor(outcome, attempt.number), "bad", attempt.label, within + line
         elif attempt.broken_rules:
             line = f"{within}Attempt {attempt.number}: {' '.join(attempt.broken_rules)}"
@@ -164,12 +228,30 @@ def attempt_anchor(outcome: Outcome[Any], number: int) -> str:
     return f"attempt-{start.nonce[:8]}-{number}" if start.parent else f"attempt-{number}"
 
 
-def _user_message(parts: Parts) -> UserMessage:
+def _user_message(parts: Parts, at: float) -> UserMessage:
     text = "\n\n".join(part for part in parts if isinstance(part, str))
-    return UserMessage(text, [part for part in parts if isinstance(part, Media)])
+    return UserMessage(text, [part for part in parts if isinstance(part, Media)], at)
+
+
+def _pauses(run: Run) -> dict[int, Pause]:
+    """Return the waits that led to another try or still last, by the attempt before each."""
+    pauses, number, since = {}, 0, 0.0
+    for record in run.journal:
+        match record:
+            case r.Requested():
+                number += 1
+            case r.Transition(call_id=None, dest="backing_off"):
+                since = record.at
+            case r.Transition(call_id=None, source="backing_off", trigger="waited"):
+                pauses[number] = Pause(since, record.at - since, None)
+    if run.state == "backing_off":
+        error = run.reply.error
+        pauses[number] = Pause(since, None, error.retry_after if error else None)
+    return pauses
 
 
 def _items(run: Run) -> Iterator[Item]:
+    pauses = _pauses(run)
     attempts, summaries = enumerate(run.attempts, 1), iter(run.edits.summaries)
     for record in run.journal:
         match record:
@@ -180,12 +262,13 @@ def _items(run: Run) -> Iterator[Item]:
             case r.Started(parts=[]):
                 yield Note("This run has no prompt. It carries on an earlier task.")
             case r.Started() | r.MessageReceived():
-                yield _user_message(record.parts)
+                yield _user_message(record.parts, record.at)
             case r.ToldUser():
                 open_question = record.question if record == run.question else None
                 yield OwnWords(wording.plain_words(record.text), open_question)
             case r.Requested():
-                yield _attempt_item(run, *next(attempts))
+                number, attempt = next(attempts)
+                yield _attempt_item(run, number, attempt, pauses.get(number))
             case v.ModelChanged(to=model, left_out=left_out):
                 without = f" Not passed on: {', '.join(left_out)}." if left_out else ""
                 yield Note(f"{model} takes over.{without}")
@@ -203,7 +286,7 @@ def _items(run: Run) -> Iterator[Item]:
                 yield Note(f"{record.model} was asked for a summary. {used}.", text)
 
 
-def _attempt_item(run: Run, number: int, attempt: Attempt) -> AttemptItem:
+def _attempt_item(run: Run, number: int, attempt: Attempt, pause: Pause | None) -> AttemptItem:
     turn, checked = turn_of(attempt), attempt.checked
     is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
     label, tone = _verdict(run, attempt, turn, is_sound)
@@ -224,6 +307,7 @@ def _attempt_item(run: Run, number: int, attempt: Attempt) -> AttemptItem:
         reasoning=reasoning_in(turn.content.items),
         shown_text=text if stands else "",
         is_notable=tone == "bad" or has_trouble,
+        pause=pause,
     )
 
 

@@ -53,10 +53,20 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
+// A browser may deny a file its storage, and a report works without.
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
 function switchTheme() {
   const style = document.documentElement.style;
   const preferred = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   style.colorScheme = (style.colorScheme || preferred) === "dark" ? "light" : "dark";
+  withStorage((storage) => storage.setItem("theme", style.colorScheme));
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -93,5 +103,6 @@ document.addEventListener("keydown", (event) => {
   showStep(moves[event.key]);
 });
 
+document.documentElement.style.colorScheme = withStorage((storage) => storage.getItem("theme")) ?? "";
 prepare();
 if (location.hash) reveal(location.hash.slice(1));

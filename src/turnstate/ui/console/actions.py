@@ -19,6 +19,10 @@ from turnstate.ui.detached import Events, Listener, start_detached
 _TEXT_IS_OPEN = ("retrieving", "answered")
 
 
+def agent_words(name: str | None) -> str:
+    return f"the agent {name}" if name else "an agent with no name"
+
+
 @dataclass
 class Draft:
     """What a run at work shows that is not in its journal yet."""
@@ -50,7 +54,7 @@ class Actions:
     agent: Agent[Any]
     deps: Any = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For each new message, as for `Agent.run`."""
+    """For the first message of a conversation, as for `Agent.run`."""
     deps_for: Callable[[str], Awaitable[Any]] | None = None
     """A function of a conversation's id, in place of `deps`."""
     drafts: dict[str, Draft] = field(default_factory=dict)
@@ -92,17 +96,30 @@ class Actions:
             if asked and asked.question != seen:
                 raise UsageError("You wrote this before the question was shown. Read that first.")
 
+    @property
+    def agent_name(self) -> str | None:
+        return self.agent._runtime.plan.agent
+
     async def _sender_in(self, conversation: str) -> dict[str, Any]:
-        """Return a message's deps, labels and given. In a user's chat, they are that user's."""
+        """Return a message's deps, labels and given. It never changes whose conversation it is."""
         latest = await self._latest_in(conversation)
-        if latest is not None and await self._is_left_to_agent(conversation):
+        if latest is None:
+            self._begun_here.add(conversation)
+            return {"deps": await self._deps_in(conversation), **self.options}
+        if latest.agent != self.agent_name:
+            raise UsageError(
+                f"This conversation belongs to {agent_words(latest.agent)}, and the console has "
+                f"{agent_words(self.agent_name)}."
+            )
+        if await self._is_left_to_agent(conversation):
             deps = await self.agent._runtime.deps_of(latest.run_id)
-            return {"deps": deps, "labels": latest.labels, "given": latest.given}
-        if self.options.get("given") and not await self._is_own(conversation):
+        elif self.options.get("given") and not await self._is_own(conversation):
             raise UsageError(
                 "This conversation was begun elsewhere, so --given may describe another user."
             )
-        return {"deps": await self._deps_in(conversation), **self.options}
+        else:
+            deps = await self._deps_in(conversation)
+        return {"deps": deps, "labels": latest.labels, "given": latest.given}
 
     async def _is_left_to_agent(self, conversation: str) -> bool:
         """Tell whether the agent's own `deps_for` says whose conversation it is."""
@@ -123,8 +140,6 @@ class Actions:
     async def _is_own(self, conversation: str) -> bool:
         """Tell whether a conversation is new, or was last spoken in with the console's options."""
         latest = await self._latest_in(conversation)
-        if latest is None:
-            self._begun_here.add(conversation)
         if latest is None or conversation in self._begun_here:
             return True
         return latest.label is not None and latest.label == self.agent._runtime.launch_id

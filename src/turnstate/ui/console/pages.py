@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 from urllib.parse import urlencode
 
@@ -16,22 +15,24 @@ from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Re
 from turnstate.choices import Commands
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversations import Conversations
-from turnstate.errors import UnknownConversation, UnknownRun, UsageError
+from turnstate.errors import UnknownConversation, UnknownRun
 from turnstate.machine.firing import Machine
 from turnstate.machine.graph import Graph, StepCounts
 from turnstate.outcome.outcome import Outcome, run_of
-from turnstate.outcome.states import State
 from turnstate.protocols import PROTOCOLS
-from turnstate.reporting.rendering import assets, environment, isolated
+from turnstate.reporting.isolation import isolated
+from turnstate.reporting.markdown import markdown
+from turnstate.reporting.rendering import assets, environment
 from turnstate.reporting.replay import picture_of, replay_of
 from turnstate.run.machines import load_machine
 from turnstate.runs import Runs
 from turnstate.store.base import Store
-from turnstate.store.queries import checked_name
-from turnstate.store.summaries import Query, RunSummary, position_of
-from turnstate.ui.console.actions import Actions
+from turnstate.store.summaries import RunSummary
+from turnstate.ui.console.actions import Actions, Draft, agent_words
+from turnstate.ui.console.filters import STATES, Filters, shown_state
+from turnstate.ui.console.listings import PAGE_SIZE, Listing, Listings
 
-_PAGE_SIZE, _RUNS_IN_A_CHAT = 50, 20
+_RUNS_IN_A_CHAT = 20
 _Content = Callable[[], Awaitable[Mapping[str, Any]]]
 
 
@@ -42,54 +43,44 @@ class Pages:
         """Load the templates. `is_remembered` tells if the command line knows a run's agent."""
         self._store, self._actions, self._is_remembered = store, actions, is_remembered
         self._runs, self._conversations = Runs(store), Conversations(store)
+        self._listings = Listings(store)
         self._templates = environment(__package__)
         self._assets = assets(self._templates, "report", "console", "decisions", "composer")
         self._assets["policy"] += "; connect-src 'self'; form-action 'self'; base-uri 'none'"
         self._templates.globals |= {
             "link": _link,
             "can_act": actions is not None,
-            "states": [*State],
+            "own_agent": actions and actions.agent_name,
+            "agent_words": agent_words,
+            "states": STATES,
+            "shown_state": shown_state,
         }
         self._templates.globals |= {"commands_for": self._commands_for}
         self._counted: tuple[float, StepCounts] | None = None
         self._counting = asyncio.Lock()
 
-    def problem(self, message: str, status: int) -> Response:
-        return self._page("problem", status, message=message)
+    def problem(self, message: str, status: int, new_chat: str | None = None) -> Response:
+        return self._page("problem", status, message=message, new_chat=new_chat)
 
     async def inbox(self, request: Request) -> Response:
-        before = request.query_params.get("before")
-        try:
-            position = position_of(before) if before else None
-        except ValueError:
-            raise UsageError("That is no page of the inbox.") from None
-        needs = checked_name("role", request.query_params.get("needs", "").strip() or None)
-        query = Query(limit=_PAGE_SIZE + 1, before=position, is_stuck=True, needs=needs)
-        found = await self._store.find(query)
+        inbox = await self._listings.inbox(*_asked_for(request))
 
         async def content() -> Mapping[str, Any]:
             rows = []
-            for summary in found[:_PAGE_SIZE]:
+            for summary in inbox.listing.rows:
                 with suppress(UnknownRun):
                     rows.append((summary, await self._runs.get(summary.run_id)))
-            return {"rows": rows, "older": _older(request, found), "needs": needs}
+            return {"rows": rows, "inbox": inbox, **_around(request, inbox.listing)}
 
-        return await self._live(request, "inbox", found, content)
+        return await self._live(request, "inbox", inbox.listing.rows, content, more=inbox)
 
     async def runs(self, request: Request) -> Response:
-        if request.query_params.get("state") == "interrupted":  # A badge, and not a state.
-            return RedirectResponse("./")
-        conversation = request.query_params.get("conversation", "").strip() or None
-        found = await self._runs.find(**_filters(request), conversation=conversation)
-        return self._listing(request, "runs", found)
+        listing = await self._listings.runs(*_asked_for(request))
+        return self._page("runs", listing=listing, **_around(request, listing))
 
     async def conversations(self, request: Request) -> Response:
-        found = await self._conversations.find(**_filters(request))
-        return self._listing(request, "conversations", found)
-
-    def _listing(self, request: Request, page: str, found: Sequence[object]) -> Response:
-        rows, older = found[:_PAGE_SIZE], _older(request, found)
-        return self._page(page, given=request.query_params, rows=rows, older=older)
+        listing = await self._listings.conversations(*_asked_for(request))
+        return self._page("conversations", listing=listing, **_around(request, listing))
 
     async def run(self, request: Request) -> Response:
         summary = await self._store.summary(checked_run_id(request.query_params.get("id", "")))
@@ -106,29 +97,38 @@ class Pages:
 
     async def chat(self, request: Request) -> Response:
         if not (name := request.query_params.get("id")):
-            return RedirectResponse(_link("chat", id=f"chat-{secrets.token_hex(4)}"))
+            return RedirectResponse(_link("chat", id=f"chat-{secrets.token_hex(4)}", new="1"))
         most = None if "all" in request.query_params else _RUNS_IN_A_CHAT
-        latest = await self._runs.find(conversation=name, limit=_PAGE_SIZE)
+        latest = await self._runs.find(conversation=name, limit=PAGE_SIZE)
         # Its inner runs can crowd out the run that is at work.
         while outer := {run.parent for run in latest if run.parent} - {x.run_id for x in latest}:
             latest += [await self._store.summary(run_id) for run_id in sorted(outer)]
 
         async def content() -> Mapping[str, Any]:
             try:
-                line = (await self._conversations.get(name)).runs
+                conversation = await self._conversations.get(name)
+                line, labels = conversation.runs, conversation.labels
             except UnknownConversation:
-                if self._actions is None:
+                if self._actions is None or "new" not in request.query_params:
                     raise
-                line = []
+                line, labels = [], dict(self._actions.options.get("labels", {}))
             shown = [await self._with_inner_runs(run) for run in line[-(most or len(line)) :]]
+            unended = (run for run in shown if not run.path or run.path[-1].kind != "final")
             return {
                 "name": name,
+                "labels": labels,
+                "begun_at": line and line[0].started_at,
                 "runs": shown,
                 "left_out": len(line) - len(shown),
+                "front": next((run.run_id for run in unended), None),
                 "owned": {run.run_id for run in latest if run.has_owner},
+                "interrupted": {run.run_id for run in latest if run.is_interrupted},
             }
 
-        return await self._live(request, "chat", latest, content, [run.run_id for run in latest])
+        try:
+            return await self._live(request, "chat", latest, content, [x.run_id for x in latest])
+        except UnknownConversation as error:
+            return self.problem(str(error), 404, new_chat=name)
 
     async def machines(self, request: Request) -> Response:
         machines = self._machines()
@@ -179,11 +179,15 @@ class Pages:
         summaries: Sequence[RunSummary],
         content: _Content,
         run_ids: Sequence[str] = (),
+        more: object = None,
     ) -> Response:
-        """Render the whole page or, for a browser that names its version, only what is new."""
+        """Render the whole page or, for a browser that names its version, only what is new.
+
+        The version changes with the summaries, and with `more`.
+        """
         failures = self._actions.problems if self._actions else {}
         problems = [failures[x] for x in run_ids if x in failures]
-        version = hashlib.sha256(repr([summaries, problems]).encode()).hexdigest()[:16]
+        version = hashlib.sha256(repr([summaries, problems, more]).encode()).hexdigest()[:16]
         if (known := request.headers.get("x-version")) is None:
             return self._page(name, version=version, problems=problems, **await content())
         html = None
@@ -196,7 +200,7 @@ class Pages:
         news = {
             "version": version,
             "html": html,
-            "draft": draft and {key: isolated(text) for key, text in asdict(draft).items()},
+            "draft": draft and _as_html(draft),
             "isBusy": any(summary.has_owner for summary in summaries),
         }
         return JSONResponse(news, headers=self._headers)
@@ -222,21 +226,23 @@ def _link(page: str, **query: str | None) -> str:
     return f"./{page}?{urlencode({key: x for key, x in query.items() if x})}".removesuffix("?")
 
 
-def _filters(request: Request) -> dict[str, Any]:
-    given = {name: value.strip() for name, value in request.query_params.items()}
-    label, equals, value = given.get("label", "").partition("=")
-    if label and not equals:
-        raise UsageError("A label is written as NAME=VALUE.")
+def _asked_for(request: Request) -> tuple[Filters, str | None]:
+    return Filters.of(request.query_params), request.query_params.get("before") or None
+
+
+def _around(request: Request, listing: Listing[Any]) -> dict[str, Any]:
+    """Return what a listing's page needs beside its rows."""
+    query = {**request.query_params, "before": listing.next_page}
     return {
-        "state": given.get("state") or (),
-        "agent": given.get("agent") or None,
-        "labels": {label: value} if label else None,
-        "before": given.get("before") or None,
-        "limit": _PAGE_SIZE + 1,
+        "given": request.query_params,
+        "next_page": listing.next_page and f"?{urlencode(query)}",
+        "status": 400 if listing.is_refused else 200,
     }
 
 
-def _older(request: Request, found: Sequence[Any]) -> str | None:
-    if len(found) <= _PAGE_SIZE:
-        return None
-    return f"?{urlencode({**request.query_params, 'before': found[_PAGE_SIZE - 1].cursor})}"
+def _as_html(draft: Draft) -> dict[str, str]:
+    return {
+        "text": markdown(draft.text),
+        "reasoning": isolated(draft.reasoning),
+        "doing": isolated(draft.doing),
+    }

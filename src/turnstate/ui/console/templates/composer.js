@@ -8,7 +8,12 @@ const nextToSend = () => outbox.querySelector(".bubble:not(.refused)");
 // A message answers only the question that the page showed when it was written.
 const shownQuestion = () => live.querySelector("[data-question]")?.dataset.question ?? "";
 
+const isHeldUp = () => "isHeldUp" in byId("chat").dataset;
+// For this tab alone, so that a reload keeps what is half typed.
+const draftKey = () => `draft ${composer.elements.conversation.value}`;
+
 function showRefusal(message, refusal) {
+  message.toggleAttribute("data-was-held-up", Boolean(refusal) && isHeldUp());
   message.classList.toggle("refused", Boolean(refusal));
   message.querySelector(".who").textContent = refusal ? "not sent" : "sending";
   message.querySelector(".problem").textContent = refusal;
@@ -21,6 +26,12 @@ function hideArrived() {
     const hasArrived = live.querySelector(`[data-run="${message.dataset.run}"]`);
     message.hidden = Boolean(hasArrived) && !message.matches(".refused");
   }
+}
+
+// The advice in a refusal is out of date once the wait is over.
+function noteEndOfWait() {
+  if (isHeldUp()) return;
+  for (const message of all("[data-was-held-up]", outbox)) showRefusal(message, "It was not sent while a call was waiting. Nothing waits now.");
 }
 
 async function sendAll() {
@@ -53,12 +64,15 @@ function queueMessage() {
   message.dataset.question = shownQuestion();
   message.querySelector("pre").textContent = box.value;
   box.value = "";
+  sessionStorage.removeItem(draftKey());
   outbox.append(message);
   scrollToBottom();
   sendAll();
 }
 
 if (composer) {
+  composer.elements.text.value = sessionStorage.getItem(draftKey()) ?? "";
+  composer.addEventListener("input", ({ target }) => sessionStorage.setItem(draftKey(), target.value));
   composer.addEventListener("submit", (event) => {
     event.preventDefault();
     queueMessage();
@@ -78,6 +92,7 @@ if (composer) {
     sendAll();
   });
   live.addEventListener("replaced", hideArrived);
+  live.addEventListener("replaced", noteEndOfWait);
   addEventListener("beforeunload", (event) => {
     if (outbox.querySelector(".bubble:not(.refused, [hidden])")) event.preventDefault();
   });

@@ -9,6 +9,8 @@ let lastRefresh = Promise.resolve();
 
 const isAtBottom = () => innerHeight + scrollY > document.body.scrollHeight - 80;
 const scrollToBottom = () => scrollTo(0, document.body.scrollHeight);
+// A deadline passes with no change in the store, and so with no new version.
+const hasDeadlinePassed = () => all("[data-deadline]", live).some((x) => x.dataset.deadline * 1000 <= Date.now());
 const keyOf = (element) => element.id || `${element.parentElement.closest("[id]").id} ${element.firstElementChild?.textContent}`;
 
 // Returns a function that gives the focus and the caret back to the same control in new content.
@@ -79,7 +81,7 @@ async function fetchNews(knownVersion) {
 
 // One at a time, so that an old answer never replaces a newer one.
 function refresh({ wantsAll } = {}) {
-  lastRefresh = lastRefresh.then(() => fetchNews(wantsAll ? "" : live.dataset.version));
+  lastRefresh = lastRefresh.then(() => fetchNews(wantsAll || hasDeadlinePassed() ? "" : live.dataset.version));
   return lastRefresh;
 }
 
