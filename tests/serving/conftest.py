@@ -16,7 +16,7 @@ def _quick_ticks(monkeypatch):
 
 
 class Site:
-    """Makes workers that share a database and nothing else. Its tools wait until they are let go."""
+    """Makes workers that share only a database. Their tools wait until they are let go."""
 
     def __init__(self, model, source):
         self.model, self.source = model, source
