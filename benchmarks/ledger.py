@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from turnstate.testing.wire.base import Turn
 
 from benchmarks.contenders import print_table
 from turnstate import Agent, Model, tool
 from turnstate.testing import call, say
-from turnstate.testing.wire import WIRES
+from turnstate.testing.wire import WIRES, Turn
 
 _ROW_BYTES = 52
 _POLICY = """

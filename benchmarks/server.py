@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from turnstate.testing.wire.base import Turn
-
 from benchmarks.wire import FULL_WIRES, in_small_deltas
 from benchmarks.workloads import WORD, Job
 from turnstate.testing import call, say
+from turnstate.testing.wire import Turn
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _RESULT = {

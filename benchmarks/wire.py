@@ -4,13 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from turnstate.testing.wire.base import Rendered, Turn, sse
-from turnstate.testing.wire.chat import ChatWire
-from turnstate.testing.wire.messages import MessagesWire
-from turnstate.testing.wire.responses import ResponsesWire
-
 from turnstate.protocols.values import Object
 from turnstate.testing.script import Step
+from turnstate.testing.wire import ChatWire, MessagesWire, Rendered, ResponsesWire, Turn, sse
 
 _DONE = b"data: [DONE]\n\n"
 _TEXT_KEYS = ("text", "partial_json", "delta", "content", "arguments")
