@@ -10,6 +10,7 @@ PARTS = (
     "growth",
     "conversations",
     "waiting",
+    "serving",
     "rules",
     "ledger",
     "console",

@@ -45,7 +45,7 @@ def _hold(base_url: str, store: str, names: list[str], seconds: float) -> None:
 
 
 @asynccontextmanager
-async def _counting(store: str, trips: list[int]) -> AsyncIterator[str]:
+async def counting(store: str, trips: list[int]) -> AsyncIterator[str]:
     """Yield the store's URL behind a relay, which counts what the client sends."""
     if not (url := urlsplit(store)).port:
         yield store
@@ -78,7 +78,7 @@ async def _until_holding(agent: Agent[Any], count: int) -> None:
 async def _idle_cost(pool: Any, base_url: str, store: str, who: str, lines: int) -> str:
     names, trips = [f"{who} {lines} {number}" for number in range(lines)], [0]
     held = asyncio.wrap_future(pool.submit(_hold, base_url, store, names, 3 * _SECONDS))
-    async with _counting(store, trips) as relayed:
+    async with counting(store, trips) as relayed:
         agent = _agent(base_url, relayed)
 
         async def wait(name: str) -> None:

@@ -128,6 +128,7 @@ def create_app(shop: Shop | None = None) -> FastAPI:
         instructions="You handle refunds. Ask which order it is, look it up, and refund it.",
         tools=[find_order, issue_refund],
         task=Path(__file__).with_name("refund_rules.yaml"),
+        deps_type=Visit,
         deps_for=visit_of,
         store=os.environ.get("REFUNDS_STORE") or folder / "runs.db",
         limits=turnstate.Limits(lease_seconds=float(os.environ.get("REFUNDS_LEASE_SECONDS", 10))),

@@ -391,3 +391,18 @@ async def test_the_messages_in_format_2s_inboxes_are_each_there_once(durable, ch
     assert (await agent.runs.get(f"{name}-steers")).run_id == name
     await agent.conversations.delete(name)
     assert not query(durable, f"SELECT 1 FROM turnstate_records WHERE run_id = '{name}-steers'")
+
+
+def test_a_deadline_that_format_2_left_open_is_due(durable):
+    (stored,) = [x for x in journals("format-2") if '{"deadline": ' in json.dumps(x["records"])]
+    waiting = list(itertools.takewhile(lambda x: "expired" not in x, stored["records"]))
+    text, length = json.dumps(waiting).replace("'", "''"), len(waiting)
+    change(
+        restored(durable, FORMAT_2),
+        "INSERT INTO turnstate_runs (id, state, kind, model, prompt, started_at, updated_at, "
+        "length, owned_until, conversation, place) VALUES "
+        f"('late', 'awaiting_result', 'waiting', 'chat:m', '', 1, 1, {length}, 0, 'late', 1); "
+        f"INSERT INTO turnstate_journal VALUES ('late', 0, '{text}');",
+    )
+    (summary,) = Runs(durable).find_sync("awaiting_result")
+    assert summary.deadline == waiting[-3][2]["deadline"]

@@ -592,3 +592,26 @@ app()
         assert b"Working on" in process.stderr.readline()
         process.terminate()
         assert process.wait(60) == 0
+
+
+async def test_a_worker_tells_of_each_wait_and_ending(site):
+    @tool(effect="write", approval=True)
+    def pay(cents: int) -> str:
+        return "paid"
+
+    told = asyncio.Queue()
+
+    async def note(outcome):
+        told.put_nowait(outcome)
+
+    agent = site.agent.with_(name="clerk", tools=[pay], done_when=[])
+    remote = TemporalAgent(agent, site.client, task_queue=site.queue)
+    async with worker(site.client, agent, task_queue=site.queue, on_change=note):
+        run_id = await remote.start("Pay 5")
+        waiting = await within(60, told.get())
+        await remote.resume(run_id, approve=[call.id for call in waiting.waiting])
+        assert [waiting.state, (await within(60, told.get())).state] == [
+            "awaiting_approval",
+            "completed",
+        ]
+    assert told.empty()

@@ -1,6 +1,7 @@
 """A service resumes what is due, each once, and reports what it cannot."""
 
 import asyncio
+import json
 import logging
 import threading
 from contextlib import AsyncExitStack
@@ -8,6 +9,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.serving.conftest import reaching, until
+from tests.support.command_line import invoke
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change, query
 from turnstate import Deferred, StoreError, UsageError, tool
@@ -185,3 +187,18 @@ async def test_looking_for_chores_reads_no_ended_run(chat, tmp_path):
     steps = [row[3] for row in query(path, f"EXPLAIN QUERY PLAN {sql}")]
     of_runs = [step for step in steps if step.split()[1] in ("runs", "turnstate_runs")]
     assert [step.split()[4] for step in of_runs] == ["turnstate_runs_due", "turnstate_runs_untold"]
+
+
+async def test_the_command_lists_what_is_due(site):
+    site.model.play(by_prompt)
+    await site.worker().run("refund", run_id="patient")
+    await interrupt(site, "left")
+
+    async def runs(*options):
+        return await asyncio.to_thread(invoke, "runs", "--store", site.source, *options)
+
+    (line,) = (await runs("--due", "interrupted", "--due", "expired", "--json")).stdout.splitlines()
+    assert (json.loads(line)["run_id"], json.loads(line)["due"]) == ("left", "interrupted")
+    assert "(interrupted)" in (await runs()).stdout
+    assert (await runs("--due", "overdue")).stdout == ""
+    assert "interrupted, overdue, expired" in (await runs("--due", "late")).stderr

@@ -241,3 +241,22 @@ async def test_what_cannot_be_served_is_refused(tmp_path):
         for cause, service in refusals.items():
             with pytest.raises(UsageError, match=cause):
                 await service.__aenter__()
+
+
+async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site):
+    site.model.play(lambda _: say("Hello."))
+    agent = site.worker()
+    variants = [
+        ("fewer tools", agent.with_(tools=site.tools[:1])),
+        ("another model", agent.with_(model="chat:other", base_url=site.model.base_url)),
+        ("or key", agent.with_(api_key="another tenant's")),
+    ]
+    async with agent.serving():
+        for cause, variant in variants:
+            with pytest.raises(UsageError, match=cause):
+                await variant.run("Hi.")
+            with pytest.raises(UsageError, match=cause):
+                await anext(variant.stream("Hi."))
+        assert await agent.runs.find() == []
+        assert (await agent.with_(tools=site.tools[:1], name="guests").run("Hi.")).ok
+        assert (await agent.with_(instructions="Be brief.", params={"seed": 1}).run("Hi.")).ok

@@ -5,7 +5,10 @@ import concurrent.futures
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from turnstate.driver.runtime import Runtime
 
 # After the grace, an owner still has to stop its tool, add a record and give up its lease.
 _SECONDS_TO_LET_GO = 2.0
@@ -55,8 +58,10 @@ class HandOver:
 class Custody:
     """The runs that belong to a service in this process, and not to those who asked for them."""
 
-    def __init__(self, grace_seconds: float) -> None:
+    def __init__(self, grace_seconds: float, admit: "Callable[[Runtime], None]") -> None:
         self._grace_seconds = grace_seconds
+        self.admit = admit
+        """Raises for an agent whose runs the service could not carry on."""
         self._lock = threading.Lock()
         self._at_work: dict[HandOver, concurrent.futures.Future[None]] = {}
         self._is_leaving = False

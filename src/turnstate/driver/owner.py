@@ -218,8 +218,10 @@ class Owner:
 
     async def guarded(self, work: Callable[[], Awaitable[Run]]) -> Run:
         """Do the work for a caller, whose cancellation stops the run unless a service has it."""
-        keep_alive(task := self.loop.create_task(self._until_left(work)))
         if custody := self._presence.custodies.get(self._runtime.plan.agent):
+            custody.admit(self._runtime)
+        keep_alive(task := self.loop.create_task(self._until_left(work)))
+        if custody:
             custody.take(self.hand_over, task)
         try:
             return await asyncio.shield(task)

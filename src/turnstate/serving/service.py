@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from turnstate.driver.hand_over import Custody
 from turnstate.driver.presence import presence_in
@@ -46,7 +47,7 @@ async def serving(
 async def in_custody(runtime: Runtime) -> AsyncIterator[None]:
     """Keep the agent's runs going when their callers leave, and hand them over at the end."""
     custodies, agent = presence_in(runtime.store).custodies, runtime.plan.agent
-    custody = Custody(runtime.plan.limits.grace_seconds)
+    custody = Custody(runtime.plan.limits.grace_seconds, partial(_require_alike, runtime))
     if custodies.setdefault(agent, custody) is not custody:
         raise UsageError(f"This process is serving the agent {agent!r} on that store already.")
     try:
@@ -91,6 +92,27 @@ async def _keep_counting_waits(chores: Chores) -> None:
                 with suppress(StoreError):  # The dispatcher reports that.
                     latest = [OpenWaits(*waits) for waits in await chores.waits()]
             await asyncio.sleep(COUNT_SECONDS)
+
+
+def _require_alike(served: Runtime, other: Runtime) -> None:
+    """Refuse an agent whose runs would get further tools, or go elsewhere, after a deploy."""
+    if other.toolbox is served.toolbox and other.endpoint is served.endpoint:
+        return
+    if _destination(other) != _destination(served):
+        difference = "another model, server or key"
+    elif not other.toolbox.covers(served.toolbox):
+        difference = "fewer tools"
+    else:
+        return
+    raise UsageError(
+        f"This process serves an agent named {served.plan.agent!r}, which would carry this one's "
+        f"runs on after a deploy, but this one has {difference}. Give it a name= and a serving() "
+        "of its own."
+    )
+
+
+def _destination(runtime: Runtime) -> object:
+    return runtime.plan.model.name, runtime.endpoint and runtime.endpoint.destination
 
 
 def _check(on_change: object, erase_after: object) -> None:

@@ -67,6 +67,14 @@ class Toolbox:
                         f"Two tools are named {tool.name!r}. Rename one with tool(name=...)."
                     )
 
+    def covers(self, other: "Toolbox") -> bool:
+        """Return whether this has each of the other's tools and servers."""
+        return (
+            self.local.keys() >= other.local.keys()
+            and all(source in self.sources for source in other.sources)
+            and all(declared in self.declarations for declared in other.declarations)
+        )
+
     async def all_tools(self) -> AllTools:
         """Return every tool: the same object for as long as the servers list the same tools."""
         listings = await asyncio.gather(*(source.listing() for source in self.sources))

@@ -50,6 +50,12 @@ class Endpoint:
             dict[asyncio.AbstractEventLoop, "tuple[Connection, AsyncGenerator[None, None]]"]
         )
 
+    @property
+    def destination(self) -> tuple[str, str | None]:
+        """The address and the key, as they were given."""
+        base_url, api_key, client, _ = self._settings
+        return str(getattr(client, "base_url", base_url)), getattr(client, "api_key", api_key)
+
     async def connection(self) -> "Connection":
         """Return the running event loop's connection. Sockets belong to the loop they began on."""
         loop, library = asyncio.get_running_loop(), _LIBRARIES[self._protocol]

@@ -134,7 +134,8 @@ def _print_page(
     page = found[: limit or None]
     if as_json:
         for summary in page:
-            print_out(json.dumps(asdict(summary) | {"cursor": summary.cursor}))
+            derived = {x: getattr(summary, x) for x in ("cursor", "due") if hasattr(summary, x)}
+            print_out(json.dumps(asdict(summary) | derived))
     elif page:
         cells = [_column(title, cell, page) for title, cell in columns.items()]
         print_out(_table([x for x in cells if any(x[1:])], [x.prompt for x in page]))
