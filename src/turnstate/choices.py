@@ -71,7 +71,8 @@ RESUME = Choice(
 CANCEL = Choice(
     name="cancel",
     label="Cancel the run",
-    effect="Nothing more starts, and nothing is undone. A write in doubt still has to be settled.",
+    effect="If you cancel, nothing more starts, and nothing is undone. A write in doubt still has "
+    "to be settled.",
     warning="A run that is cancelled cannot be resumed.",
 )
 

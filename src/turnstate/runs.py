@@ -97,7 +97,8 @@ class Runs(Generic[T]):
     async def count_steps(self) -> StepCounts:
         """How often the runs went from one state to another, for `diagram(counts=)`.
 
-        It is a `Counter` by the machine's name and the two states. It reads every journal.
+        It is a `Counter` by the machine's name and the two states. A task file that has a shipped
+        machine's name is counted as `task:NAME`. It reads every journal.
         """
         return await self._store.count_steps()
 

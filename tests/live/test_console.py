@@ -408,6 +408,10 @@ def test_a_typed_yes_pays_once_the_question_has_been_shown(page):
     send(page, "Yes, please.")
     expect(answers(page).last).to_contain_text("Refunded 7 cents.")
     expect(page.locator("#chat .bubble.user pre").last).to_have_text("Yes, please.")
+    in_order = page.locator(".run").last.locator("> .bubble, > .call")
+    expect(in_order).to_contain_text(
+        ["Shall I go ahead?", "Yes, please.", "issue_refund", "Refunded"]
+    )
     assert page.ledger.read_text() == "A-1042 7\n"
 
 

@@ -22,6 +22,7 @@ from tests.support.console_page import (
 )
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.paths import ROOT
+from tests.support.pictures import misplaced_text, smallest_text
 from turnstate import Deferred, StoreError, report, tool
 from turnstate.testing import call, http_error, say, stall
 
@@ -230,8 +231,10 @@ def test_a_deferred_call_has_controls_beside_an_approval_and_comes_to_be_overdue
     expect(page.locator(".call", has_text="export").locator(".badge")).to_have_text("succeeded")
     expect(page.locator(".matter h3")).to_have_text(["split awaiting_approval"])
 
-    visit(page, "")
-    expect(page.locator(".rows .badge.bad")).to_have_text(["overdue"])
+    for listing in ("", "runs?state=overdue", "conversations?state=overdue"):
+        visit(page, listing)
+        expect(page.locator(".rows .badge.bad")).to_have_text(["overdue"])
+        expect(page.locator(".rows li")).to_have_count(1 if listing else 2)
     visit(page, "chat?id=late")
     expect(page.locator(".matter h3")).to_contain_text("overdue")
     page.click("text=Give up waiting")
@@ -298,6 +301,61 @@ def test_what_outlasts_a_reload_and_what_stays_in_view(page, ollama, size):
     assert (page.input_value("#composer textarea"), background()) == ("", dark)
 
 
+@pytest.mark.parametrize("size", [{"width": 1280, "height": 800}, PHONE], ids=["wide", "phone"])
+def test_the_machines_can_be_read_whole_and_by_group(page, desk, size):
+    def readable_words():
+        picture = page.locator("main svg")
+        assert smallest_text(picture) >= 11.9
+        assert misplaced_text(picture) == []
+        assert page.evaluate("document.documentElement.scrollWidth") == size["width"]
+        return " ".join(picture.text_content().split())
+
+    run(desk, "lose")
+    page.set_viewport_size(size)
+    page.click("nav >> text=Machines")
+    words = readable_words()
+    for expected in ("the normal path", "at work", "A response is under way", "backing_off (1)"):
+        assert expected in words
+    page.click("#groups >> text=recovering")
+    assert "Waiting before a new attempt" in readable_words()
+    page.click("#edges > summary")
+    expect(page.locator("#edges details", has_text="generating → backing_off")).to_contain_text("1")
+    expect(page.locator("#edges")).not_to_contain_text("answered → completed")
+    page.click("#machines >> text=refunds")
+    words = readable_words()
+    assert "That is more than the order cost." in words
+    assert "orders from find_order" in words
+    for name in ("call", "line"):
+        page.click(f"#machines >> text={name}")
+        assert "the normal path" in readable_words()
+
+
+def test_machines_opens_on_one_that_was_used_and_keeps_a_task_file_apart(
+    desk, chat, kept_in, tmp_path
+):
+    (task := tmp_path / "call.yaml").write_text(
+        helpdesk.TASK.read_text().replace("name: refunds", "name: call")
+    )
+    chat.play([call(helpdesk.find_order, order_id="A-1"), say("Found.")])
+    run(chat.agent(tools=helpdesk.TOOLS, task=task, store=kept_in), "Look.")
+    with console_page("--store", kept_in) as page:
+        page.click("nav >> text=Machines")
+        expect(page.locator("#machines [aria-current]")).to_have_text("chat")
+
+    tools = "--tools", ROOT / "tests" / "support" / "helpdesk.py"
+    model = "--model", "chat:scripted", "--base-url", chat.base_url
+    with console_page(*model, *tools, "--task", task, "--store", kept_in) as page:
+        for name, own, foreign in [
+            ("task:call", "unseen", "running"),
+            ("call", "running", "unseen"),
+        ]:
+            visit(page, "machines")
+            page.get_by_role("link", name=name, exact=True).click()
+            expect(page.locator("main svg")).to_contain_text("1 time")
+            expect(page.locator("main svg")).to_contain_text(own)
+            expect(page.locator("main svg")).not_to_contain_text(foreign)
+
+
 def test_a_real_models_stream_reaches_the_page(real_ollama, tmp_path):
     model = "--model", f"ollama:{MODEL}", "--base-url", real_ollama.url
     tools = "--tools", ROOT / "examples" / "orders.py"
@@ -305,15 +363,18 @@ def test_a_real_models_stream_reaches_the_page(real_ollama, tmp_path):
         page.evaluate(
             """() => {
                 window.drafts = new Set();
-                const note = () => drafts.add(byId("draft")?.textContent ?? "");
+                const note = () => all("#draft .markdown").forEach(x => drafts.add(x.textContent));
                 new MutationObserver(note).observe(live, {childList: true, subtree: true});
             }"""
         )
         send(page, REFUND_REQUEST)
-        expect(page.locator("[data-question]")).to_contain_text("49.00 euros", timeout=600_000)
+        expect(page.locator("#chat [data-question]")).to_contain_text(
+            "49.00 euros", timeout=600_000
+        )
         send(page, "yes")
         expect(page.locator(".ending .badge")).to_have_text("completed", timeout=600_000)
         expect(page.locator(".call", has_text="issue_refund").last).to_contain_text("Refunded 49")
         expect(answers(page).last).not_to_be_empty()
-        # Beside the draft's absence and its empty frame, the page has shown it growing.
-        assert page.evaluate("drafts.size") > 3
+        answer = answers(page).last.text_content()
+        drafts = [text.strip() for text in page.evaluate("[...drafts]")]
+        assert any(text and answer.startswith(text) for text in drafts)

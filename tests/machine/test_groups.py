@@ -178,6 +178,6 @@ def test_the_command_draws_a_group():
 
 def test_a_policys_picture_has_its_rules_words_and_each_facts_tools():
     text = all_text(diagram(MACHINES["refund-rules"], "svg"))
-    assert "issue_refund must pass own_order That is another customer's order." in text
+    assert "issue_refund must pass own_order if broken: \"That is another customer's order." in text
     assert "large args.cents <= 10000 (else supervisor must approve)" in text
     assert "orders from find_order refunded from issue_refund" in text

@@ -18,7 +18,10 @@ expect.set_options(timeout=30_000)
 
 @contextmanager
 def console_page(*options, **variables):
-    """Yield a page on a new chat. It must raise no error, and ask no other server for anything."""
+    """Yield a page, which is on a new chat if the console has an agent.
+
+    It must raise no error, and ask no other server for anything.
+    """
     with (
         helpdesk.console_process(*options, **variables) as address,
         browser.chromium_page() as page,
@@ -30,7 +33,9 @@ def console_page(*options, **variables):
         page.on("request", lambda x: x.method == "POST" and page.posted.append(x.post_data_json))
         page.clock.install()
         page.goto(address)
-        page.click("text=New chat")
+        if (new_chat := page.get_by_text("New chat")).count():
+            new_chat.click()
+            page.wait_for_url("**/chat?*")
         yield page
         assert not problems
 

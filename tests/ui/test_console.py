@@ -225,6 +225,14 @@ async def test_how_often_each_edge_was_taken(site):
     assert "1 time" in await site.page("machines?name=refunds")
 
 
+async def test_a_task_file_is_counted_apart_from_a_shipped_machine_of_its_name(site, task_file):
+    task = task_file(helpdesk.TASK.read_text().replace("name: refunds", "name: call"))
+    await site.agent.with_(task=task).run("refund 5")
+    counts = await site.agent.runs.count_steps()
+    assert (counts["task:call", "unseen", "open"], counts["call", "unseen", "open"]) == (1, 0)
+    assert "1 time" in diagram(task, counts=counts)
+
+
 def test_the_command_listens_on_loopback_with_a_token(ollama, tmp_path):
     ollama.play(helpdesk.Obedient())
     helpdesk.make(ollama.base_url, store=(store := tmp_path / "runs.db")).run_sync("Hi there")
@@ -316,13 +324,21 @@ async def test_nobody_elses_run_gets_the_consoles_deps_or_given(chat):
     assert paid_as == ["bob", "ann"]
 
 
-async def test_terminating_the_console_cancels_the_runs_that_it_drives(ollama, tmp_path):
-    ollama.play(helpdesk.Obedient())
+async def test_terminating_the_console_hands_over_the_runs_that_it_drives(ollama, tmp_path):
+    ollama.play(model := helpdesk.Obedient())
     options = "--agent", helpdesk.agent_file(tmp_path, ollama.base_url), "--store", tmp_path / "db"
     with helpdesk.console_process(*options) as address:
         fields = {"run": "r", "conversation": "c", "text": "stall"}
         httpx2.post(f"{address}send", data=fields, timeout=60, trust_env=False).raise_for_status()
-    assert (await Runs(tmp_path / "db").get("r")).state == "cancelled"
+    agent = helpdesk.make(ollama.base_url, store=tmp_path / "db")
+    assert [run.run_id for run in await agent.runs.find(due="interrupted")] == ["r"]
+    model.may_answer.set()
+    async with agent.serving():
+
+        async def is_answered():
+            return (await agent.runs.get("r")).ok
+
+        await until(is_answered)
 
 
 async def test_a_doubt_is_settled_after_its_run_has_ended(till):

@@ -26,6 +26,7 @@ from turnstate.journal.ledger import Entry
 from turnstate.journal.records import CallOpened, Letter, Record, Replied
 from turnstate.journal.tags import from_data, read_as, required_fields, to_data
 from turnstate.journal.view_changes import Summarised
+from turnstate.machine.graph import counted_name
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object, copied
 
@@ -86,8 +87,10 @@ def steps_in(text: str) -> Iterator[tuple[str, str, str]]:
     for row in json.loads(text):
         if isinstance(row, list) and row[0] in _STEP_TAGS:
             step = _in_current_format(row)
-            if step["dest"] and not (step["tag"] == "task_moved" and step.get("why")):
-                yield step["machine"], step["source"], step["dest"]
+            is_task = step["tag"] == "task_moved"
+            if step["dest"] and not (is_task and step.get("why")):
+                machine = counted_name(step["machine"]) if is_task else step["machine"]
+                yield machine, step["source"], step["dest"]
 
 
 def _in_current_format(row: JSON) -> Object:

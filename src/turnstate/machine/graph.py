@@ -91,7 +91,9 @@ class RuleText:
         otherwise = {"result": "else withheld", "text": "else held back"}.get(rule.about, "")
         if rule.asks_approval:
             otherwise = f"else {rule.role or 'a person'} must approve"
-        return cls(rule.says if rule.has_own_words else rule.require.text, otherwise)
+        # `says` is the refusal, and would read as the requirement if it stood alone.
+        says = f'if broken: "{rule.says}"' if rule.has_own_words else rule.require.text
+        return cls(says, otherwise)
 
 
 @dataclass

@@ -92,6 +92,7 @@ class OwnWords:
 
     kind = "own"
     text: str
+    is_question: bool
     open_question: str | None
     """The question's id, for as long as it waits for an answer."""
 
@@ -166,6 +167,14 @@ class FoldedAttempts:
         return sum(len(attempt.turn.actions) for attempt in self.attempts)
 
 
+@dataclass(frozen=True)
+class AnsweredCalls:
+    """Calls to whose quotes the user has said yes or no."""
+
+    kind = "answered"
+    calls: list[Call]
+
+
 Item = UserMessage | OwnWords | Note | AttemptItem | FoldedAttempts
 
 
@@ -183,7 +192,26 @@ def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
             yield from items
 
 
-def chat_of(outcome: Outcome[Any]) -> Iterator[Item | Setback]:
+def chat_of(outcome: Outcome[Any]) -> Iterator[Item | Setback | AnsweredCalls]:
+    """Yield the story as a chat, in which a receipt stands below the yes that led to it."""
+    answered: list[Call] = []
+    for item in _with_setbacks(outcome):
+        is_question = isinstance(item, OwnWords) and item.is_question
+        if answered and not (is_question or isinstance(item, UserMessage)):
+            yield AnsweredCalls(answered)
+            answered = []
+        yield item
+        if isinstance(item, AttemptItem):
+            answered = list(filter(is_answered, item.turn.actions))
+    if answered:
+        yield AnsweredCalls(answered)
+
+
+def is_answered(call: Call) -> bool:
+    return bool(call.quote and call.decisions) and call.state != "awaiting_confirmation"
+
+
+def _with_setbacks(outcome: Outcome[Any]) -> Iterator[Item | Setback]:
     """Yield the story with one line before each stretch of attempts that went wrong alike."""
 
     def trouble(item: Item) -> tuple[str, str] | None:
@@ -265,7 +293,9 @@ def _items(run: Run) -> Iterator[Item]:
                 yield _user_message(record.parts, record.at)
             case r.ToldUser():
                 open_question = record.question if record == run.question else None
-                yield OwnWords(wording.plain_words(record.text), open_question)
+                yield OwnWords(
+                    wording.plain_words(record.text), bool(record.question), open_question
+                )
             case r.Requested():
                 number, attempt = next(attempts)
                 yield _attempt_item(run, number, attempt, pauses.get(number))

@@ -52,7 +52,7 @@ def console(
         if opens:
             webbrowser.open(address)
 
-    # These end the console as Ctrl-C does, and so leave none of its runs interrupted.
+    # These end the console as Ctrl-C does, so that it hands its runs over.
     for number in (x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")):
         signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
     with suppress(KeyboardInterrupt):

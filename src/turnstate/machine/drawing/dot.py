@@ -41,7 +41,8 @@ def as_dot(picture: Picture) -> str:
     boxes = picture.boxes
     if picture.panels:
         boxes = boxes[::-1]  # Sideways, Graphviz stacks from the bottom up.
-        lines += ["node [width=2.55]", "edge [tailport=e, headport=w]"]
+        # Curves in a tall fan would cross each other.
+        lines += ["graph [splines=line]", "node [width=2.55]", "edge [tailport=e, headport=w]"]
     lines += (_box(box, is_on_spine=box.id in picture.spine) for box in boxes)
     straight = {*pairwise(["start", *picture.spine])}
     arrows = [picture.start, *picture.arrows] if picture.start else picture.arrows

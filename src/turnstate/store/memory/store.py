@@ -17,7 +17,7 @@ from turnstate.journal.records import (
     Transition,
 )
 from turnstate.journal.task_records import TaskMoved
-from turnstate.machine.graph import StepCounts
+from turnstate.machine.graph import StepCounts, counted_name
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.run.state import Run
 from turnstate.store import base
@@ -295,12 +295,13 @@ class MemoryStore(Store):
     async def count_steps(self) -> StepCounts:
         with _LOCK.get():
             records = [record for entry in self._entries.values() for record in entry.records]
-        steps = (
-            x
-            for x in records
-            if isinstance(x, Transition) or (isinstance(x, TaskMoved) and not x.why)
-        )
-        return StepCounts((x.machine, x.source, x.dest) for x in steps if x.dest)
+        counts = StepCounts()
+        for step in records:
+            if isinstance(step, Transition):
+                counts[step.machine, step.source, step.dest] += 1
+            elif isinstance(step, TaskMoved) and step.dest and not step.why:
+                counts[counted_name(step.machine), step.source, step.dest] += 1
+        return counts
 
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
         with _LOCK.get():

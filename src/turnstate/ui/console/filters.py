@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from typing import get_args
 
 from turnstate.errors import UsageError
 from turnstate.outcome.states import State
-from turnstate.store.summaries import RunSummary
+from turnstate.store.summaries import Due, RunSummary
 
-INTERRUPTED = "interrupted"
-"""No state of a machine, but it is shown and filtered as one."""
-STATES = sorted([*map(str, State), INTERRUPTED])
+DUE: tuple[Due, ...] = get_args(Due)
+"""No states of a machine, but they are shown and filtered as such."""
+STATES = sorted([*map(str, State), *DUE])
 _LABEL_FORM = "A label is written as NAME=VALUE."
 _MOST_NAMES = 50
 
@@ -30,6 +31,14 @@ class Filters:
         return cls(*(query.get(field.name, "").strip() for field in fields(cls)))
 
     @property
+    def due(self) -> list[Due]:
+        return [word for word in DUE if word == self.state]
+
+    @property
+    def states(self) -> list[str]:
+        return [self.state] if self.state and not self.due else []
+
+    @property
     def labels(self) -> dict[str, str]:
         name, value = self._label_parts
         if self.label and not (name and value):
@@ -43,7 +52,7 @@ class Filters:
 
     def fit(self, run: RunSummary) -> bool:
         return (
-            self.state in ("", run.state, shown_state(run))
+            self.state in ("", run.state, run.due)
             and self.agent in ("", run.agent)
             and self.needs in ("", *run.needs)
             and self.labels.items() <= run.labels.items()
@@ -70,7 +79,7 @@ class Filters:
 
 
 def shown_state(run: RunSummary) -> str:
-    return INTERRUPTED if run.is_interrupted else run.state
+    return "interrupted" if run.is_interrupted else run.state
 
 
 def _known(word: str, names: Collection[str], plural: str) -> str:

@@ -16,12 +16,12 @@ from turnstate.store.summaries import (
     position_of,
 )
 from turnstate.support.advice import message_of
-from turnstate.ui.console.filters import INTERRUPTED, Filters, shown_state
+from turnstate.ui.console.filters import DUE, Filters, shown_state
 
 PAGE_SIZE = 50
 _RECENT_RUNS = 1000
 # An interrupted run may have had a write under way.
-_URGENCY = {"unknown_effect": 2, INTERRUPTED: 1}
+_URGENCY = {"unknown_effect": 2, "interrupted": 1}
 
 Row = TypeVar("Row", RunSummary, ConversationSummary)
 
@@ -66,12 +66,9 @@ class Listings:
 
     async def runs(self, filters: Filters, before: str | None) -> Listing[RunSummary]:
         async def find() -> list[RunSummary]:
-            if filters.state == INTERRUPTED:
-                last = position_of(before) if before else None
-                stuck = Query(is_stuck=True, conversation=filters.conversation or None, before=last)
-                return list(filter(filters.fit, await self._store.find(stuck)))
             return await self._runs.find(
-                filters.state or (),
+                filters.states,
+                due=filters.due,
                 agent=filters.agent or None,
                 labels=filters.labels,
                 conversation=filters.conversation or None,
@@ -84,30 +81,25 @@ class Listings:
     async def conversations(
         self, filters: Filters, before: str | None
     ) -> Listing[ConversationSummary]:
-        interrupted = {(run.conversation_id, run.state) for run in await self._interrupted()}
+        due_runs = await self._runs.find(due=DUE, limit=None)
+        due = {(run.conversation_id, run.state): run.due for run in due_runs}
 
         async def find() -> list[ConversationSummary]:
-            states, limit = [filters.state] if filters.state else [], PAGE_SIZE + 1
-            if filters.state == INTERRUPTED:
-                # Conversations in the same states may be at work, and are left out below.
-                states = [INTERRUPTED, *{state for _, state in interrupted}]
+            # Others in the same states as the due ones are left out below.
+            states = {state for (_, state), why in due.items() if why in filters.due}
+            if filters.due and not states:
+                return []
             found = await self._conversations.find(
-                states,
+                states or filters.states,
                 agent=filters.agent or None,
                 labels=filters.labels,
-                limit=None if filters.state == INTERRUPTED else limit,
+                limit=None if filters.due else PAGE_SIZE + 1,
                 before=before,
             )
-            shown = [
-                replace(x, state=INTERRUPTED) if (x.id, x.state) in interrupted else x
-                for x in found
-            ]
-            return [x for x in shown if filters.state != INTERRUPTED or x.state == INTERRUPTED]
+            shown = [replace(x, state=due.get((x.id, x.state)) or x.state) for x in found]
+            return [x for x in shown if not filters.due or x.state in filters.due]
 
         return await self._explained(find, filters)
-
-    async def _interrupted(self) -> list[RunSummary]:
-        return [run for run in await self._store.find(Query(is_stuck=True)) if run.is_interrupted]
 
     async def _explained(
         self, find: Callable[[], Awaitable[list[Row]]], filters: Filters

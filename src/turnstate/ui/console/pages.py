@@ -1,9 +1,7 @@
 """The console's pages. Those that can change are asked for again and again by the browser."""
 
-import asyncio
 import hashlib
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,21 +14,18 @@ from turnstate.choices import Commands
 from turnstate.conversation.names import checked_run_id
 from turnstate.conversations import Conversations
 from turnstate.errors import UnknownConversation, UnknownRun
-from turnstate.machine.firing import Machine
-from turnstate.machine.graph import Graph, StepCounts
 from turnstate.outcome.outcome import Outcome, run_of
-from turnstate.protocols import PROTOCOLS
 from turnstate.reporting.isolation import isolated
 from turnstate.reporting.markdown import markdown
 from turnstate.reporting.rendering import assets, environment
-from turnstate.reporting.replay import picture_of, replay_of
-from turnstate.run.machines import load_machine
+from turnstate.reporting.replay import replay_of
 from turnstate.runs import Runs
 from turnstate.store.base import Store
 from turnstate.store.summaries import RunSummary
 from turnstate.ui.console.actions import Actions, Draft, agent_words
 from turnstate.ui.console.filters import STATES, Filters, shown_state
 from turnstate.ui.console.listings import PAGE_SIZE, Listing, Listings
+from turnstate.ui.console.machines import Machines
 
 _RUNS_IN_A_CHAT = 20
 _Content = Callable[[], Awaitable[Mapping[str, Any]]]
@@ -44,6 +39,7 @@ class Pages:
         self._store, self._actions, self._is_remembered = store, actions, is_remembered
         self._runs, self._conversations = Runs(store), Conversations(store)
         self._listings = Listings(store)
+        self._machines = Machines(store, actions.agent if actions else None)
         self._templates = environment(__package__)
         self._assets = assets(self._templates, "report", "console", "decisions", "composer")
         self._assets["policy"] += "; connect-src 'self'; form-action 'self'; base-uri 'none'"
@@ -54,10 +50,8 @@ class Pages:
             "agent_words": agent_words,
             "states": STATES,
             "shown_state": shown_state,
+            "commands_for": self._commands_for,
         }
-        self._templates.globals |= {"commands_for": self._commands_for}
-        self._counted: tuple[float, StepCounts] | None = None
-        self._counting = asyncio.Lock()
 
     def problem(self, message: str, status: int, new_chat: str | None = None) -> Response:
         return self._page("problem", status, message=message, new_chat=new_chat)
@@ -131,38 +125,9 @@ class Pages:
             return self.problem(str(error), 404, new_chat=name)
 
     async def machines(self, request: Request) -> Response:
-        machines = self._machines()
-        name = request.query_params.get("name") or next(iter(machines))
-        if (machine := machines.get(name)) is None:
-            raise UnknownRun(f"There is no machine {name!r} here.")
-        counts = await self._counts()
-        drawn, detailed = (
-            Graph.of(machine.spec, detail=x).mark_counts(counts) for x in (False, True)
-        )
-        return self._page(
-            "machines",
-            names=list(machines),
-            machine=machine,
-            picture=picture_of("machine", drawn),
-            edges=sorted(detailed.edges, key=lambda edge: -(edge.count or 0)),
-        )
-
-    def _machines(self) -> dict[str, Machine]:
-        plans = (
-            [each.plan for each in self._actions.agent._runtime.everyone()] if self._actions else []
-        )
-        own = [plan.machine for plan in plans]
-        own += (task.machine for plan in plans if plan.policy for task in plan.policy.tasks)
-        shipped = map(load_machine, [*PROTOCOLS, "call"])
-        return {machine.spec.name: machine for machine in [*own, *shipped]}
-
-    async def _counts(self) -> StepCounts:
-        """Return the edges' counts, which are kept for ten times as long as counting took."""
-        async with self._counting:
-            if self._counted is None or (now := time.monotonic()) > self._counted[0]:
-                began, counts = time.monotonic(), await self._store.count_steps()
-                self._counted = (now := time.monotonic()) + 10 * (now - began), counts
-            return self._counted[1]
+        name, group = (request.query_params.get(key) or None for key in ("name", "group"))
+        view = await self._machines.view(name, group)
+        return self._page("machines", names=list(self._machines.by_name), view=view)
 
     async def _with_inner_runs(self, outcome: Outcome[Any]) -> Outcome[Any]:
         run = run_of(outcome)
