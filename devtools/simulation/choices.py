@@ -10,7 +10,9 @@ TOOLS = (
 ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch")
 POLICIES = ("machine", "renamed", "facts", "lax")
 """Each of the files in `actors/policies` allows one refund of an order, but for the last."""
-PROCESS_FAULTS = ("crash", "pause", "outage", "failed write", "lost ack", "retried write")
+AT_ANY_TIME = ("crash", "pause", "outage", "deploy")
+"""With `deploy`, the runs belong to their processes' services, which hand them over."""
+PROCESS_FAULTS = (*AT_ANY_TIME, "failed write", "lost ack", "retried write")
 # Ollama's requests pass through no SDK, and so cost the least.
 _PROTOCOLS = ("ollama", "ollama", "ollama", "messages", "responses", "chat")
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from devtools.simulation.choices import AT_ANY_TIME
 from devtools.simulation.loop import PROCESS
 from devtools.simulation.world import WORLD
 from turnstate.store import schema
@@ -65,7 +66,7 @@ class _FaultyDatabase(Database):
             yield execute
             if not is_spared:
                 of_writes = ("failed write", "lost ack", "retried write") if writes else ()
-                fault = world.fault("crash", "pause", "outage", *of_writes)
+                fault = world.fault(*AT_ANY_TIME, *of_writes)
             if fault == "failed write":
                 raise sqlite3.OperationalError("database or disk is full")
         if fault == "lost ack":

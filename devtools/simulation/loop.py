@@ -25,6 +25,8 @@ class Process:
 
     name: str
     death: asyncio.Future[None]
+    told_to_leave: asyncio.Future[None]
+    is_serving: bool = False
     paused_until: float = 0.0
     store_is_away_until: float = 0.0
     store_is_busy_until: float = 0.0

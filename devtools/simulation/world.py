@@ -8,7 +8,7 @@ from itertools import count
 from random import Random
 from typing import Any, TypeVar
 
-from devtools.simulation.choices import setup_from
+from devtools.simulation.choices import AT_ANY_TIME, setup_from
 from devtools.simulation.loop import PROCESS, Process, VirtualLoop
 from devtools.simulation.truth import Moment, Truth, Try
 
@@ -69,14 +69,16 @@ class World:
             return None
         if (kind := self.random.choice(self.setup.faults)) not in kinds:
             return None
-        if (process := PROCESS.get()).is_dead:
+        process = PROCESS.get()
+        if process.is_dead or (kind == "deploy" and process.told_to_leave.done()):
             return None
         self._faults_left -= 1
         self.note(f"fault: {kind}")
         until = self.loop.now + self.random.uniform(0.1, 4) * LEASE_SECONDS
-        if kind == "crash":
-            process.death.set_result(None)
-            self.processes[self.processes.index(process)] = self._new_process()
+        if kind in ("crash", "deploy"):
+            (process.death if kind == "crash" else process.told_to_leave).set_result(None)
+            if process in self.processes:
+                self.processes[self.processes.index(process)] = self._new_process()
         elif kind == "pause":
             process.paused_until = until
         elif kind == "outage":
@@ -86,11 +88,12 @@ class World:
 
     async def take_time(self, longest: float) -> None:
         """In a tool or a response, where the process may stop too."""
-        self.fault("crash", "pause", "outage")
+        self.fault(*AT_ANY_TIME)
         await asyncio.sleep(self.seconds(longest))
 
     def _new_process(self) -> Process:
-        return Process(f"p{next(self.numbers)}", self.loop.create_future())
+        name = f"p{next(self.numbers)}"
+        return Process(name, self.loop.create_future(), self.loop.create_future())
 
     def _store_delay(self) -> float:
         return self.random.random() * (0.2 if self.chance(0.03) else 0.003)

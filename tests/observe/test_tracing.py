@@ -90,7 +90,7 @@ def test_quotes_answers_and_notices_are_content(chat, spans, tmp_path, trace_con
 name: shop
 rules:
   own: {about: result, tools: [look], require: "!result.contains('secret')"}
-  quiet: {about: text, require: "!text.contains('secret')"}
+  quiet: {about: text, require: "!text.contains('secret a')"}
 initial: open
 states:
   open: {accepting: true, tools: [look, pay]}

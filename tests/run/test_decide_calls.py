@@ -146,6 +146,11 @@ def test_a_reconciler_that_answers_after_a_stop(is_still_running, state):
     assert (hand.states[1], hand.asked) == (state, [])
 
 
+def test_a_timer_that_a_hand_over_has_overtaken_starts_nothing():
+    hand = in_state("backing_off").tell(e.Waited(FIRST), is_leaving=True)
+    assert (hand.states, hand.effects, hand.records[-1]) == (["backing_off"], [], r.Released(0))
+
+
 def test_a_timer_that_a_stop_has_overtaken_starts_nothing():
     hand = in_state("backing_off").tell(CANCEL, e.Waited(FIRST))
     assert (hand.records, hand.effects) == ([r.Ignored("unknown", "waited", FIRST)], [])

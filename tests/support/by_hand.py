@@ -43,10 +43,10 @@ class Hand:
         self.run = fold([start])
         self.tell(e.Begin())
 
-    def tell(self, *events):
+    def tell(self, *events, **circumstances):
         """Afterwards, `records` and `effects` are those of the last event."""
         for event in events:
-            self.records, self.effects = decide(self.plan, self.run, event, 0)
+            self.records, self.effects = decide(self.plan, self.run, event, 0, **circumstances)
         return self
 
     def ask_for(self, *names):

@@ -1,4 +1,4 @@
-"""The people and services that use the agent. They know only its public API."""
+"""The people and services that use the agent. They call only its public API."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, TypeVar
 
 from devtools.simulation.actors.shop import NoInstructions, finding
+from devtools.simulation.loop import Process
 from devtools.simulation.truth import (
     ROOMS,
     RUDE,
@@ -36,6 +37,7 @@ from turnstate import (
     UnknownRun,
     UsageError,
 )
+from turnstate.serving.service import in_custody
 
 T = TypeVar("T")
 Refusals = tuple[type[Exception], ...]
@@ -94,6 +96,9 @@ class Callers:
         world = self._world
         process = world.random.choice(world.processes)
         asked = world.note(action, about, process.name)
+        if "deploy" in world.setup.faults and not process.is_serving:
+            process.is_serving = True
+            world.start_in(process, self._serve_until_deployed(process))
         task = world.start_in(process, work)
         racers: list[asyncio.Future[Any]] = [task, process.death]
         done, _ = await asyncio.wait(racers, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
@@ -114,6 +119,13 @@ class Callers:
             at = world.note(f"told: {result.state}", action, about, result.run_id)
             self._truth.told.append(Told(action, result, asked, at))
         return result
+
+    async def _serve_until_deployed(self, process: Process) -> None:
+        """Keep the runs and hand them over as `serving()` does. The callers do its resuming."""
+        async with in_custody(next(iter(self._agents.values()))._runtime):
+            await process.told_to_leave
+        await asyncio.sleep(self._world.seconds(1))
+        process.death.set_result(None)
 
     async def act(self, run_id: str | None = None) -> None:
         """Do any of the things that this schedule has, to that run or to any."""
