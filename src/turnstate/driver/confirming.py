@@ -61,7 +61,7 @@ async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> Message
     The same request gives the same yes again, once the run has taken it.
     """
     after, opening = request.after, request.opening
-    if after is None or not opening.parts:
+    if after is None or request.redo or not opening.parts:
         return None
     if isinstance(after, Outcome):
         is_worth_reading = after.state == "awaiting_confirmation"

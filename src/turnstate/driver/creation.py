@@ -19,6 +19,13 @@ from turnstate.conversation.opening import (
     start_record,
     with_own_copy,
 )
+from turnstate.conversation.redoing import (
+    NotReplaceable,
+    Redo,
+    as_redo,
+    goes_on_from,
+    require_replaceable,
+)
 from turnstate.driver.hand_over import HandOver
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
@@ -46,6 +53,8 @@ class RunRequest:
     opening: Opening
     run_id: str | None = None
     after: After = None
+    redo: Redo | None = None
+    """How it answers the last message of a named conversation again, whose run is `after`."""
 
     @property
     def after_id(self) -> str | None:
@@ -139,6 +148,8 @@ async def create(
     conversation = earlier.start.conversation_id if earlier else opening.conversation or ""
     opening = await on_prompt(plan, opening, Context(deps, lease.run_id, "", "", conversation))
     has_prompt, is_blocked = bool(request.opening.parts), bool(block_in(opening.verdicts))
+    if request.redo and is_blocked:
+        raise NotReplaceable("The message was blocked, so the chat stays as it was.")
     if earlier:
         if not has_prompt:
             earlier.ledger = (await store.ledger(earlier.start)).with_missing(earlier.ledger)
@@ -149,20 +160,25 @@ async def create(
         # A blocked prompt leaves an approval open. But it may have been the user's no.
         if earlier.state in (["awaiting_confirmation"] if is_blocked else AWAITING_A_PERSON):
             await _require_nothing_queued(store, earlier)
+            await _require_redoable(store, earlier, request.redo)
             require_final(earlier := await supersede(earlier.id, earlier.state))
+        # Only now that the run has ended can it write no more.
+        await _require_redoable(store, earlier, request.redo)
     # A blocked message must not steer, nor take anything's place.
     if is_blocked and opening.if_busy:
         opening = replace(opening, if_busy="wait")
     start = start_record(
         plan,
         opening,
-        earlier,
+        earlier and goes_on_from(earlier, request.redo),
         run_id=lease.run_id,
         nonce=uuid.uuid4().hex,
         at=time.time(),
         has_deps=bool(has_deps),
     )
     start = replace(start, label=runtime.launch_id)
+    if earlier and request.redo:
+        start = as_redo(start, earlier, request.redo)
     if parent:
         lease.outer = parent.lease
         start = replace(start, parent=parent.start.run_id, parent_call=str(parent.call.ref))
@@ -177,6 +193,11 @@ async def create(
     if stored is None:
         await is_repeat(runtime, request, deps, parent)
     return stored
+
+
+async def _require_redoable(store: Store, latest: Run, redo: Redo | None) -> None:
+    if redo == "replace":
+        require_replaceable(latest, await store.ledger(latest.start))
 
 
 async def _require_nothing_queued(store: Store, waiting: Run) -> None:

@@ -18,7 +18,6 @@ from turnstate.journal import call_events as c
 from turnstate.journal.records import Acknowledged, OpenedOnServer, StopTrigger
 from turnstate.journal.view_changes import Summarised, SummaryAsked
 from turnstate.observe.tracing import RunTrace
-from turnstate.observe.viewer import Viewer
 from turnstate.protocols.learnt import Tuning
 from turnstate.protocols.reply import Reply, WireCall
 from turnstate.protocols.values import Object
@@ -78,9 +77,10 @@ class Effects:
         await_key: Callable[[fx.AwaitKey], Coroutine[Any, Any, c.CallEvent]],
         delegate: Callable[[fx.Delegate], Coroutine[Any, Any, Event]],
         summarise: Callable[[SummaryAsked], Coroutine[Any, Any, Summarised]],
-        viewer: Viewer | None,
+        show_progress: Callable[[Call, str, float | None], None],
     ) -> None:
-        self.events, self.deps, self._summarise, self._viewer = events, deps, summarise, viewer
+        self.events, self.deps, self._summarise = events, deps, summarise
+        self._show_progress = show_progress
         self._trace, self._await_key, self._delegate = trace, await_key, delegate
         self._confirm_lease = confirm_lease
         self._plan, self._run, self._model, self._tools = plan, run, model, tools
@@ -278,12 +278,10 @@ class Effects:
 
     def _context(self, call: Call) -> Context[Any]:
         context = context_of(self._plan, self._run, call, self.deps)
-        if (viewer := self._viewer) is None:
-            return context
 
         def show(message: str, share: float | None) -> None:
             if not self._run.calls[call.id].has_ended:
-                viewer.show_progress(call, message, share)
+                self._show_progress(call, message, share)
 
         def from_any_thread(message: str, share: float | None) -> None:
             with suppress(RuntimeError):  # The event loop has closed.

@@ -32,6 +32,7 @@ from turnstate.observe.viewer import Viewer
 from turnstate.protocols.base import Reader
 from turnstate.run import effects as fx
 from turnstate.run import events as e
+from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, WITHDRAWN, LineMessage, Sender, Verdict
 from turnstate.run.plan import Plan
@@ -89,6 +90,8 @@ class Owner:
         self.model: ModelClient | None = None
         self.recorded: list[Record] = []
         """The journal as far as it is stored."""
+        self.progress: dict[str, tuple[str, float | None]] = {}
+        """By call id, the latest that its tool has told `ctx.progress`."""
         self._events = EventQueue()
         self._stopped = self._events.stopped
         self.hand_over = self._events.hand_over
@@ -839,6 +842,12 @@ class Owner:
                 viewer.show_chunk(reader)
             waiting.tell(conversation, None)
 
+        def show_progress(call: Call, message: str, share: float | None) -> None:
+            self.progress[call.id] = message, share
+            if viewer:
+                viewer.show_progress(call, message, share)
+            waiting.tell(conversation, None)
+
         model.on_chunk = show_chunk
         for recorder in filter(None, [self._trace, self._metrics]):
             recorder.use_server(prepared.connection.public_url)
@@ -855,7 +864,7 @@ class Owner:
             await_key=partial(await_key, self._store, run.start, events),
             delegate=partial(self._delegate, run, lease),
             summarise=partial(self._summarise, run),
-            viewer=viewer,
+            show_progress=show_progress,
         )
         joins_line = isinstance(event, e.Begin) and run.awaits_turn
         if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch) and not joins_line:

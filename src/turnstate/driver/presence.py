@@ -25,6 +25,7 @@ class LocalOwner(typing.Protocol):
     loop: asyncio.AbstractEventLoop
     model: "ModelClient | None"
     recorded: list[Record]
+    progress: dict[str, tuple[str, float | None]]
 
     def stop_from_any_thread(self) -> None: ...
 

@@ -115,6 +115,7 @@ class _Follower:
         self._store, self._run_id, self._viewer = store, run_id, viewer
         self._run: Run | None = None
         self._inner: dict[str, _Follower] = {}
+        self._progress: dict[str, tuple[str, float | None]] = {}
         self.driver: LocalOwner | None = None
         self.has_no_owner = False
         self.is_settled = False
@@ -140,6 +141,7 @@ class _Follower:
             apply(run, record)
             self._viewer.show_records(run, [record])
         for call in run.in_flight.values():
+            self._show_progress(call)
             await self._show_inner(call)
         is_reading = self.driver and run.state in ("generating", "retrieving")
         model = self.driver.model if self.driver and is_reading else None
@@ -161,6 +163,12 @@ class _Follower:
         if summary.started_at != run.start.at:
             return None
         return await self._store.read(self._run_id, known)
+
+    def _show_progress(self, call: Call) -> None:
+        latest = self.driver.progress.get(call.id) if self.driver else None
+        if latest and latest != self._progress.get(call.id):
+            self._progress[call.id] = latest
+            self._viewer.show_progress(call, *latest)
 
     async def _show_inner(self, call: Call, until: list[Wait] | None = None) -> None:
         if not (call.spec.delegates and call.tries):

@@ -72,6 +72,10 @@ class Inheritance:
     """Formats 1 and 2 made these three copies. The migration has entered them in the ledger."""
     task: str | None = None
     """The id of the task that carries on, if the earlier run is not in the same store."""
+    must_be_next: bool = False
+    """Whether the store is to refuse the run if it would be a branch."""
+    replaces: list[str] = field(default_factory=list)
+    """The nonces of the runs right before it that its history leaves out."""
     ledger: Ledger | None = field(default=None, compare=False, repr=False)
     """For the store to enter: that of the earlier run, if it is not in the same store."""
     earlier: Any = field(default=None, compare=False, repr=False)

@@ -31,6 +31,8 @@ class Conversation:
     ) -> None:
         # Copies, since the store's cache shares its runs with others.
         line, branches = ([replace(run, ledger=ledger) for run in x] for x in (line, branches))
+        line, replaced = _without_replaced(line)
+        branches = sorted([*branches, *replaced], key=lambda run: run.start.at)
         self._line, self._ledger = line, ledger
         self.id = id
         """As given in `conversation=`, or else as turnstate made it up."""
@@ -39,7 +41,7 @@ class Conversation:
         self.runs: list[Outcome[Any]] = [Outcome(run, output_type) for run in line]
         """Its runs in order, without branches and inner runs."""
         self.branches: list[Outcome[Any]] = [Outcome(run, output_type) for run in branches]
-        """The runs that `after=` began beside those, the oldest first."""
+        """The runs that `after=` began beside those or a page has replaced, the oldest first."""
         self.state: State = State.named(
             next((x for x in line if x.kind != "final"), line[-1]).state
         )
@@ -84,3 +86,12 @@ class Conversation:
             "branches": branches,
             "usage": asdict(usage := self.usage) | {"total_tokens": usage.total_tokens},
         }
+
+
+def _without_replaced(line: Sequence[Run]) -> tuple[list[Run], list[Run]]:
+    """Divide a line into the runs that stand, and those that a later run has replaced."""
+    # A deleted run is in no line, and may still be in the history.
+    latest = next((run for run in reversed(line) if run.earlier), line[-1])
+    nonces = {nonce for run in [*line, *latest.lineage()] for nonce in run.inherited.replaces}
+    standing = [run for run in line if run.start.nonce not in nonces]
+    return standing, [run for run in line if run.start.nonce in nonces]

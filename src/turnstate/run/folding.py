@@ -95,6 +95,8 @@ def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
     if inherited is None:
         return
     run.inherited, run.earlier = inherited, inherited.earlier or run.earlier
+    while run.earlier and run.earlier.start.nonce in inherited.replaces:
+        run.earlier = run.earlier.earlier
     run.server.tuning = inherited.tuning
     run.server.container = inherited.container
     run.server.anchor = inherited.anchor

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from turnstate.errors import UnknownConversation, UsageError
+from turnstate.errors import RunBusy, UnknownConversation, UsageError
 from turnstate.journal.records import Record, Started, Transition
 from turnstate.run.folding import fold
 from turnstate.run.line import TAKEN_IN, WITHDRAWN, Activity, LineFacts, LineMessage, Verdict
@@ -72,6 +72,9 @@ class Line(ABC):
             raise UsageError(
                 f"history= begins a conversation, and {start.conversation!r} has begun already."
             )
+        inherited = start.inherited
+        if inherited and inherited.must_be_next and inherited.after != (latest and latest.run_id):
+            raise RunBusy(f"Run {inherited.after!r} is no longer the last of its conversation.")
         verdict = None
         if start.if_busy:
             ahead = self.activities().line if latest else []
