@@ -2,10 +2,8 @@
 
 import asyncio
 import json
-import os
 import shutil
 import socket
-import subprocess
 from contextlib import AsyncExitStack
 from pathlib import Path
 from subprocess import PIPE
@@ -15,23 +13,31 @@ import pytest
 import uvicorn
 from fastapi import FastAPI
 
-from devtools.programs import CACHE, install
+from devtools.local_node import node_programs, npm
+from tests.support.front_ends import PDF, PNG
 from tests.support.orders import VERIFY, find, refund
 from tests.support.refunds import CLOSING, Refunds
-from turnstate import Deferred, Limits, tool, ui
+from turnstate import Context, Deferred, Limits, tool, ui
 from turnstate.testing import call, cut, http_error, say, stall, think, truncate
 from turnstate.ui.endpoints import web
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(300)]
 
 
+OLDEST_AI = "ai@7.0.163"
+
+
+@pytest.fixture(scope="module", params=["@ag-ui/client@1", "ai@7", OLDEST_AI])
+def client(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
-    folder, programs = tmp_path_factory.mktemp("clients"), install("nodejs 22.*", CACHE / "nodejs")
-    environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    command = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", str(folder)]
-    subprocess.run([*command, "@ag-ui/client@1", "ai@7"], env=environment, check=True)
-    return programs / "node", shutil.copy(Path(__file__).parent / "front_ends/page.mjs", folder)
+def node(client, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("client")
+    npm(folder, "install", client)
+    script = shutil.copy(Path(__file__).parent / "front_ends/page.mjs", folder)
+    return node_programs() / "node", script
 
 
 async def only_ann(request, conversation):
@@ -40,23 +46,24 @@ async def only_ann(request, conversation):
     return True
 
 
-@pytest.fixture(params=["ag_ui", "vercel"])
-async def serve(request, node, monkeypatch):
+@pytest.fixture
+async def serve(client, node, monkeypatch):
     """Serves an agent, and returns a function that gives commands to Ann's open page."""
     monkeypatch.setattr(web, "KEEP_ALIVE_SECONDS", 0.01)
+    protocol = "vercel" if client.startswith("ai@") else "ag_ui"
 
     async def serve(agent, **settings):
         app = FastAPI()
-        if request.param != "ag_ui":
+        if protocol != "ag_ui":
             settings.pop("interrupt_to_confirm", None)
-        app.mount("/chat", getattr(ui, request.param)(agent, authorize=only_ann, **settings))
+        app.mount("/chat", getattr(ui, protocol)(agent, authorize=only_ann, **settings))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=5))
         stack.push_async_callback(asyncio.wait, [asyncio.create_task(server.serve([listener]))])
         stack.callback(setattr, server, "should_exit", True)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/chat/"
         process = await asyncio.create_subprocess_exec(
-            *node, request.param, url, stdin=PIPE, stdout=PIPE
+            *node, protocol, url, stdin=PIPE, stdout=PIPE
         )
         stack.push_async_callback(process.wait)
         stack.callback(lambda: process.returncode is None and process.kill())
@@ -299,6 +306,16 @@ async def test_a_message_that_the_application_sent_is_shown_in_its_place(serve, 
         assert shown.lines == ["user: Pay.", "pay: null", "user: Be brief.", "assistant: Done."]
 
 
+@pytest.mark.parametrize("client", ["ai@7.0.82"], indirect=True)
+async def test_a_client_that_doubles_the_slash_follows_a_run(serve, chat):
+    chat.play([stall(say("It is"))])
+    page = await serve(chat.agent())
+    await page("send", "Paid?", until="assistant: It is")
+    await page("close")
+    assert (await reloaded(page, until="assistant: It is")).lines[1:] == ["assistant: It is"]
+    assert (await page("stop")).ending == "error: This was cancelled."
+
+
 async def test_another_user_gets_nothing(serve, chat):
     chat.play([say("Secret.")])
     page = await serve(chat.agent())
@@ -306,3 +323,58 @@ async def test_another_user_gets_nothing(serve, chat):
     await page("open", "bob")
     shown = await page("load")
     assert (shown.lines, shown.ending) == ([], "error: You may not use this conversation.")
+
+
+async def test_files_outlast_a_reload_and_a_new_answer(serve, chat):
+    chat.play([say("Seen.")])
+    page = await serve(chat.agent())
+    files = [{"name": x.name, "type": x.type, "data": x.base64} for x in (PNG, PDF)]
+    lines = {"user: See.", f"vase.png: {PNG.url}", f"bill.pdf: {PDF.url}", "assistant: Seen."}
+    for shown in (await page("upload", files), await reloaded(page), await page("redo")):
+        assert (set(shown.lines), shown.ending) == (lines, "normal")
+    assert len(chat.requests) == 2
+    assert all(x.base64 in json.dumps(chat.requests[1].body) for x in (PNG, PDF))
+
+
+async def test_a_retry_keeps_what_was_done_and_a_new_answer_is_then_refused(serve, chat):
+    shop = Refunds(chat)
+    chat.play([call(shop.tool, order_id="A"), http_error(400)])
+    page = await serve(shop.agent)
+    await page("send", "Refund.")
+    assert (await page("send", "yes")).ending == "error: The assistant could not finish."
+    chat.play(lambda request: say("Done."))
+    lines = ["user: Refund.", question(500), "user: yes", "issue_refund: null", "assistant: Done."]
+    for shown in (await page("redo"), await reloaded(page)):
+        assert (shown.lines, shown.ending) == (lines, "normal")
+    assert "An action was taken" in (await page("redo")).ending
+    assert len(shop.paid) == 1
+
+
+async def test_a_new_answer_and_an_edit_take_the_old_ones_place(serve, chat):
+    steps = [say("Hi."), call(look, order="A"), say("One."), say("Two."), say("Three.")]
+    chat.play(lambda request: steps.pop(0))
+    page = await serve(chat.agent(tools=[look]))
+    await page("send", "Hello.")
+    await page("send", "Paid?")
+    before = ["user: Hello.", "assistant: Hi."]
+    assert (await page("redo")).lines == [*before, "user: Paid?", "assistant: Two."]
+    for shown in (await page("edit", "Sent?"), await reloaded(page)):
+        assert shown.lines == [*before, "user: Sent?", "assistant: Three."]
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+async def test_progress_comes_and_a_stop_ends_the_stream(serve, chat, ollama, is_inner):
+    @tool(effect="read")
+    async def search(ctx: Context[bool]) -> None:
+        ctx.progress("Page 1", 0.5)
+        await asyncio.Event().wait()
+
+    ollama.play([call(search)])
+    chat.play([call("clerk", prompt="Search.") if is_inner else call(search)])
+    clerk = ollama.agent(tools=[search], name="clerk").as_tool()
+    page = await serve(chat.agent(tools=[clerk if is_inner else search]))
+    progress = "progress: Page 1 0.5"
+    assert progress in (await page("send", "Go.", until=progress)).seen
+    await page("close")
+    assert progress in (await reloaded(page, until=progress)).seen
+    assert (await page("stop")).ending == "error: This was cancelled."

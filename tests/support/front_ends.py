@@ -5,7 +5,14 @@ import json
 import httpx2
 from fastapi import FastAPI
 
-from turnstate import ui
+from turnstate import Media, ui
+
+PNG = Media(
+    "image/png",
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8DwHwAFBQIAX8jx0gAAAABJRU5ErkJggg==",
+    "vase.png",
+)
+PDF = Media.from_bytes(b"%PDF-1.4\n%%EOF\n", "application/pdf", "bill.pdf")
 
 
 class AgUi:
@@ -16,6 +23,14 @@ class AgUi:
 
     def said(self, role, text, id):
         return {"id": id, "role": role, "content": text}
+
+    def upload(self, text, urls, name):
+        source = [{"type": "url", "value": url} for url in urls]
+        files = [{"type": "image", "source": x, "metadata": {"filename": name}} for x in source]
+        return self.said("user", [{"type": "text", "text": text}, *files], "m1")
+
+    def redo(self, text, id):
+        return {"messages": [self.said("user", text, id)], "forwardedProps": {"redo": True}}
 
     def decision(self, id, approved):
         entry = {"interruptId": id, "status": "resolved", "payload": {"approved": approved}}
@@ -37,6 +52,13 @@ class Vercel:
 
     def said(self, role, text, id):
         return {"id": id, "role": role, "parts": [{"type": "text", "text": text}]}
+
+    def upload(self, text, urls, name):
+        files = [{"type": "file", "url": url, "filename": name} for url in urls]
+        return {"id": "m1", "role": "user", "parts": [*files, {"type": "text", "text": text}]}
+
+    def redo(self, text, id):
+        return {"messages": [self.said("user", text, id)], "trigger": "regenerate-message"}
 
     def decision(self, id, approved):
         return self._part(state="approval-responded", approval={"id": id, "approved": approved})
@@ -76,6 +98,21 @@ class Site:
 
     async def send(self, text="Hi.", id="m1", **options):
         return await self.post({"messages": [self.wire.said("user", text, id)]}, **options)
+
+    async def upload(self, *urls, text="See.", name="vase.png"):
+        return await self.post({"messages": [self.wire.upload(text, urls, name)]})
+
+    async def redo(self, text="Hi.", id="m1", **options):
+        return await self.post(self.wire.redo(text, id), **options)
+
+    async def stop(self, user="ann"):
+        return await self.http.post("stop", json={"id": "ann-1"}, headers={"x-user": user})
+
+    async def reload(self):
+        """Return all that a page gets as it loads."""
+        if isinstance(self.wire, Vercel):
+            return (await self.http.get("ann-1/messages")).text
+        return (await self.post()).text
 
     async def latest(self):
         return (await self.agent.conversations.get("ann-1")).runs[-1]

@@ -142,14 +142,13 @@ async def test_a_visitor_who_has_typed_the_yes_cannot_approve_too(wire, agent_wi
 
 
 @pytest.mark.parametrize("role", ["boss", "user"])
-@pytest.mark.parametrize("message_id", ["m1", "m2"])
-async def test_a_reload_or_a_message_ends_an_overdue_wait(wire, agent_with, role, message_id):
+async def test_a_message_ends_an_overdue_wait(wire, agent_with, role):
     agent = agent_with(LARGE.replace("boss", role) % "0.2s", [call(pay), say("Too late.")])
     site = site_of(wire, agent)
     await site.send()
     waits = await site.latest()
     await asyncio.sleep(0.2)
-    assert site.ends_normally(await site.send(id=message_id))
+    assert site.ends_normally(await site.send(id="m2"))
     (late,) = (await agent.runs.get(waits.run_id)).calls
     assert (late.state, late.tries) == ("denied", 0)
 

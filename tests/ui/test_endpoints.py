@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,11 +10,13 @@ from types import SimpleNamespace
 import pytest
 from fastapi import HTTPException
 
-from tests.support.front_ends import Site, Vercel, by_name
+from tests.support.chatting import until
+from tests.support.front_ends import AgUi, Site, Vercel, by_name
 from tests.support.orders import VERIFY, find, refund
 from turnstate import Blocked, Context, Deferred, ToolError, UsageError, receipt, tool
 from turnstate.testing import call, cut, http_error, refuse, say, think, truncate
-from turnstate.ui.endpoints.items import run_prefix
+from turnstate.ui.endpoints import handler
+from turnstate.ui.endpoints.ids import run_prefix
 
 
 @pytest.fixture
@@ -271,14 +274,17 @@ async def test_a_message_is_refused_while_another_is_being_answered(wire, chat):
     assert site.ends_normally(await first) and site.ends_normally(await site.send("More.", "m2"))
 
 
-async def test_a_reload_carries_on_a_run_whose_process_died(wire, chat, tmp_path):
+@pytest.mark.parametrize("is_served", [True, False])
+async def test_a_run_whose_process_died_goes_on_by_a_service_or_a_retry(
+    wire, chat, tmp_path, monkeypatch, is_served
+):
     chat.play([call("look"), say("Done.")])
     code = f"""
 import os, turnstate as t
 @t.tool(effect="read")
 def look() -> None:
     os._exit(0)
-t.Agent({chat.name!r}, base_url={chat.base_url!r}, tools=[look], store="runs.db",
+t.Agent({chat.name!r}, base_url={chat.base_url!r}, tools=[look], store="runs.db", name="a",
     limits=t.Limits(lease_seconds=1),
 ).run_sync("Hi.", conversation="ann-1", run_id={run_prefix("ann-1") + "m1"!r})
 """
@@ -288,21 +294,35 @@ t.Agent({chat.name!r}, base_url={chat.base_url!r}, tools=[look], store="runs.db"
     def look() -> None:
         pass
 
-    site = Site(wire, chat.agent(tools=[look], store=tmp_path / "runs.db"))
-    assert site.ends_normally(response := await site.post()) and "Done." in response.text
+    site = Site(wire, chat.agent(tools=[look], store=tmp_path / "runs.db", name="a"))
+    if is_served:
+        monkeypatch.setattr(handler, "TAKE_UP_SECONDS", 60)
+        async with site.agent.serving():
+            response = await site.post()
+    else:
+        monkeypatch.setattr(handler, "TAKE_UP_SECONDS", 0.01)
+        assert "The answer was interrupted." in (await site.post()).text
+        assert (await site.send("Any news?", "m2")).status_code == 409
+        response = await site.redo()
+    assert site.ends_normally(response) and "Done." in response.text
 
 
-async def test_a_reload_notices_a_deadline(wire, chat):
+async def test_a_service_sees_to_a_browser_tools_deadline(wire, chat, tmp_path):
     @tool(effect="read")
     def locate() -> str:
         raise Deferred(seconds=1e-6)
 
+    async def has_ended():
+        return (await site.latest()).ok
+
     chat.play([call(locate), say("Done.")])
-    site = Site(wire, chat.agent(tools=[locate]), browser_tools=["locate"])
-    await site.send()
-    assert (
-        site.ends_normally(await site.post()) and (await site.latest()).calls[0].state == "failed"
-    )
+    agent = chat.agent(tools=[locate], store=tmp_path / "runs.db", name="a")
+    site = Site(wire, agent, browser_tools=["locate"])
+    async with agent.serving():
+        await site.send()
+        await until(has_ended)
+    assert site.ends_normally(await site.post())
+    assert (await site.latest()).calls[0].state == "failed"
 
 
 @pytest.mark.parametrize(
@@ -325,7 +345,7 @@ async def test_requests_from_other_sites(wire, chat, headers, status):
 
 async def test_bad_input_is_refused_with_its_cause(wire, chat):
     site = Site(wire, chat.agent())
-    file = [{"type": "file", "url": "data:,"}]
+    file = [{"type": "audio", "url": "data:,"}]
     with_file = {"id": "m", "role": "user", "content": file, "parts": file}
     for response, status, cause in [
         (await site.http.post("", content=b"{"), 400, "Invalid JSON"),
@@ -333,13 +353,13 @@ async def test_bad_input_is_refused_with_its_cause(wire, chat):
         (await site.http.post("", content=b"[" * 100_000), 400, "Invalid JSON"),
         (await site.http.post("", content=b"[]"), 400, "object"),
         (await site.post({"messages": [{"id": "m"}]}), 400, "messages.0.role"),
-        (await site.post({"messages": [with_file]}), 400, "no files"),
+        (await site.post({"messages": [with_file]}), 400, "images and PDFs"),
         (await site.send(" \n"), 400, "empty"),
         (await site.send(7), 400, "only text"),
         (await site.send(id="a/b"), 400, "message's id"),
         (await site.send(conversation="ann\0"), 400, "conversation's id"),
         (await site.send("x" * 100_001), 413, "100,000 characters"),
-        (await site.send("x" * 2**22), 413, "4,194,304 bytes"),
+        (await site.send("x" * 2**24), 413, "16,777,216 bytes"),
     ]:
         assert response.status_code == status and cause in response.text, response.text
     assert await site.agent.runs.find() == []
@@ -368,6 +388,7 @@ async def test_an_endless_body_is_read_only_up_to_the_limit(wire, chat):
         {"origins": "http://app.test"},
         {"given": {"user": "ann"}},
         {"max_bytes": 0},
+        {"max_files": False},
     ],
 )
 def test_a_setting_that_could_be_misread_is_refused(wire, chat, settings):
@@ -440,3 +461,27 @@ async def test_a_decision_carries_a_run_on_with_its_own_users_deps(
     assert (await site.post(yes, x_user="bob")).status_code == (200 if has_deps_for else 403)
     assert (await site.post(yes)).status_code == 200
     assert paid == ["ann"]
+
+
+@pytest.mark.parametrize(
+    ("state", "events"), [({"a": 1}, {"DELTA"}), (None, {"SNAPSHOT", "DELTA"}), ([1], set())]
+)
+async def test_ag_ui_replaces_no_state_of_the_page_and_takes_a_null_resume(chat, state, events):
+    chat.play([say("Hello.")])
+    site = Site(wire := AgUi(), chat.agent())
+    messages = [wire.said("user", "Hi.", "m1")]
+    response = await site.post({"messages": messages, "state": state, "resume": None})
+    assert site.ends_normally(response)
+    assert set(re.findall(r'"STATE_(\w+)"', response.text)) == events
+
+
+async def test_vercel_takes_a_doubled_slash_and_an_id_that_begins_with_one(chat):
+    async def anyone(request, conversation):
+        asked.append(conversation)
+        return True
+
+    asked = []
+    site = Site(Vercel(), chat.agent(), anyone)
+    for path in ("/c/stream", "%2Fc/stream"):
+        assert (await site.http.get(f"{site.http.base_url}{path}")).status_code == 204
+    assert asked == ["c", "/c"]

@@ -5,12 +5,11 @@ import json
 
 import pytest
 
-from tests.support.chatting import until
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.front_ends import Site, Vercel
-from turnstate import Blocked, StoreError, tool
+from turnstate import Blocked, Limits, StoreError, tool
 from turnstate.testing import call, say, think, truncate
-from turnstate.ui.endpoints.items import run_prefix
+from turnstate.ui.endpoints.ids import run_prefix
 
 CARD = "4111111111111111"
 
@@ -101,7 +100,7 @@ async def test_a_decision_counts_although_a_refused_message_follows(paying, wire
     assert (await paying.latest()).state == "completed"
 
 
-async def test_a_message_resumes_a_lost_run_and_is_refused(wire, chat, tmp_path):
+async def test_a_lost_run_takes_no_message_and_a_retry_resumes_it(wire, chat, tmp_path):
     chat.play([call(pay, to="bob")])
     store = FaultyStore(tmp_path / "db", entering("pending_tool"))
     site = Site(wire, chat.agent(tools=[pay], store=store))
@@ -110,11 +109,8 @@ async def test_a_message_resumes_a_lost_run_and_is_refused(wire, chat, tmp_path)
             "Pay.", conversation="ann-1", run_id=run_prefix("ann-1") + "m1", deps=1
         )
     assert (await site.send("Any news?", "m2")).status_code == 409
-
-    async def asks():
-        return (await site.latest()).state == "awaiting_approval"
-
-    await until(asks)
+    await site.redo("Pay.")
+    assert (await site.latest()).state == "awaiting_approval"
 
 
 async def test_a_message_that_got_an_error_is_not_kept(wire, chat, store):
@@ -160,7 +156,7 @@ async def test_too_many_messages_are_refused(wire, chat):
     assert (response.status_code, "10000" in response.text) == (400, True)
 
 
-async def test_a_request_whose_page_has_left_lasts_as_long_as_its_run(wire, chat):
+async def test_a_service_sees_a_write_through_whose_page_has_left(wire, chat, tmp_path):
     started, may_end = asyncio.Event(), asyncio.Event()
 
     @tool(effect="write")
@@ -178,13 +174,15 @@ async def test_a_request_whose_page_has_left_lasts_as_long_as_its_run(wire, chat
         return {"type": "http.disconnect"}
 
     chat.play([call(ship), say("Done.")])
-    app = wire.make(agent := chat.agent(tools=[ship]), authorize=anyone)
+    limits = Limits(grace_seconds=60)
+    agent = chat.agent(tools=[ship], store=tmp_path / "runs.db", name="a", limits=limits)
+    app = wire.make(agent, authorize=anyone)
     bodies = [json.dumps(wire.body("c", [wire.said("user", "Ship.", "m1")])).encode()]
     scope = {"type": "http", "method": "POST", "path": "/", "query_string": b""}
     scope["headers"] = [(b"content-type", b"application/json")]
-    serving = asyncio.create_task(app(scope, receive, asyncio.Queue().put))
-    await started.wait()
-    assert not (await asyncio.wait([serving], timeout=0.1))[0]
-    may_end.set()
-    await serving
-    assert (await agent.conversations.get("c")).runs[0].ok
+    async with agent.serving():
+        await app(scope, receive, asyncio.Queue().put)
+        asyncio.get_running_loop().call_soon(may_end.set)
+    (run,) = (await agent.conversations.get("c")).runs
+    assert [(x.state, x.tries) for x in run.calls] == [("succeeded", 1)]
+    assert (await agent.resume(run.run_id)).ok

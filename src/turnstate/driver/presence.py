@@ -107,10 +107,6 @@ def presence_in(store: Store) -> Presence:
     return known.get(store) or known.setdefault(store, Presence())
 
 
-def is_in_custody(store: Store, agent: str | None) -> bool:
-    return agent in presence_in(store).custodies
-
-
 def listeners() -> Waiters[None]:
     """Return, by conversation, who waits for a record, a delta or a release in this process."""
     return _listeners.get()

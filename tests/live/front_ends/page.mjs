@@ -1,20 +1,24 @@
 // A chat page without a screen, on either protocol's own client. Each line of input is a command
 // as JSON, and is answered with a line that says what the page then shows.
 import { createInterface } from "node:readline";
-import { HttpAgent } from "@ag-ui/client";
-import * as ai from "ai";
 
 const [protocol, url] = process.argv.slice(2);
+const { HttpAgent } = protocol === "ag_ui" ? await import("@ag-ui/client") : {};
+const ai = protocol === "vercel" ? await import("ai") : {};
 const PLACE = "Oslo";
 console.warn = (...words) => {
   throw new Error(`The client warned: ${words.join(" ")}`);
 };
 
+const progressLine = ({ message, share }) => `progress: ${message} ${share}`;
+const dataUrl = (type, data) => `data:${type};base64,${data}`;
+
 class AgUiPage {
   constructor(id, headers, changed) {
-    this.agent = new HttpAgent({ url, threadId: id, headers });
+    this.agent = new HttpAgent({ url, threadId: id, headers, initialState: { tasks: "mine" } });
     this.agent.subscribe({
-      onMessagesChanged: changed,
+      onMessagesChanged: () => changed(),
+      onCustomEvent: ({ event }) => changed(progressLine(event.value)),
       onRunFinishedEvent: ({ event, outcome, pendingToolCallIds = [] }) => {
         this.offered = event.result?.interrupts ?? [];
         this.pending = pendingToolCallIds;
@@ -48,6 +52,26 @@ class AgUiPage {
     return this.run({ resume: this.agent.pendingInterrupts.map(cancel) });
   }
 
+  upload(files) {
+    const parts = files.map(({ name, type, data }) => ({
+      type: type.startsWith("image/") ? "image" : "document",
+      source: { type: "data", value: data, mimeType: type },
+      metadata: { filename: name },
+    }));
+    return this.send([{ type: "text", text: "See." }, ...parts]);
+  }
+
+  redo() {
+    return this.run({ forwardedProps: { redo: true } });
+  }
+
+  edit(content) {
+    const { messages } = this.agent;
+    const last = messages.findLast((x) => x.role === "user");
+    this.agent.setMessages(messages.map((x) => (x === last ? { ...x, content } : x)));
+    return this.redo();
+  }
+
   get interrupts() {
     return [...this.agent.pendingInterrupts, ...(this.offered ?? [])];
   }
@@ -66,7 +90,8 @@ class AgUiPage {
   }
 
   get status() {
-    return this.agent.state;
+    if (this.agent.state.tasks !== "mine") throw new Error("The page's own state is gone.");
+    return this.agent.state.turnstate;
   }
 
   get lines() {
@@ -76,17 +101,19 @@ class AgUiPage {
       if (result?.startsWith('{"state"')) return JSON.parse(result).error;
       return result ?? (this.interrupts.some((x) => x.toolCallId === id) ? "asks" : "open");
     };
+    const said = ({ role, content }) =>
+      Array.isArray(content)
+        ? content.map(({ text, source, metadata }) =>
+            source
+              ? `${metadata.filename}: ${dataUrl(source.mimeType, source.value)}`
+              : `${role}: ${text}`,
+          )
+        : `${role}: ${content}`;
     return messages
       .filter((x) => x.role !== "tool")
-      .flatMap(
-        (x) =>
-          x.toolCalls?.map((call) => `${call.function.name}: ${fate(call.id)}`) ??
-          `${x.role}: ${x.content}`,
-      );
+      .flatMap((x) => x.toolCalls?.map((call) => `${call.function.name}: ${fate(call.id)}`) ?? said(x));
   }
 }
-
-class Chat extends ai.AbstractChat {}
 
 class VercelPage {
   constructor(id, headers, changed) {
@@ -101,7 +128,7 @@ class VercelPage {
         changed();
       },
     };
-    this.chat = new Chat({
+    this.chat = new ai.AbstractChat({
       id,
       state,
       transport: new ai.DefaultChatTransport({ api: url, headers }),
@@ -111,6 +138,7 @@ class VercelPage {
       onToolCall: ({ toolCall: { toolName, toolCallId } }) => {
         this.chat.addToolOutput({ tool: toolName, toolCallId, output: PLACE });
       },
+      onData: ({ data }) => changed(progressLine(data)),
       onFinish: ({ finishReason }) => {
         const words = { stop: "normal", "tool-calls": "asks" };
         this.ending = words[finishReason] ?? `error: ${this.chat.error?.message}`;
@@ -131,6 +159,25 @@ class VercelPage {
 
   send(text) {
     return this.chat.sendMessage({ text });
+  }
+
+  upload(files) {
+    const part = ({ name, type, data }) => ({
+      type: "file",
+      mediaType: type,
+      filename: name,
+      url: dataUrl(type, data),
+    });
+    return this.chat.sendMessage({ text: "See.", files: files.map(part) });
+  }
+
+  redo() {
+    return this.chat.regenerate();
+  }
+
+  edit(text) {
+    const { id } = this.chat.messages.findLast((x) => x.role === "user");
+    return this.chat.sendMessage({ text, messageId: id });
   }
 
   async decide(answer) {
@@ -164,6 +211,7 @@ class VercelPage {
     return this.chat.messages.flatMap(({ role, parts }) =>
       parts.map((part) => {
         if (part.type === "steering-message") return `user: ${part.parts[0].text}`;
+        if (part.type === "file") return `${part.filename}: ${part.url}`;
         if (!ai.isToolUIPart(part)) return `${part.type === "text" ? role : part.type}: ${part.text}`;
         return `${ai.getToolName(part)}: ${fates[part.state] ?? part.errorText ?? part.output}`;
       }),
@@ -172,8 +220,8 @@ class VercelPage {
 }
 
 let page, seen, work, check;
-const changed = () => {
-  for (const line of page.lines) seen.add(line);
+const changed = (...notes) => {
+  for (const line of [...page.lines, ...notes]) seen.add(line);
   check?.();
 };
 for await (const line of createInterface({ input: process.stdin })) {
@@ -182,6 +230,9 @@ for await (const line of createInterface({ input: process.stdin })) {
   if (command === "open") {
     const Page = protocol === "ag_ui" ? AgUiPage : VercelPage;
     [page, seen] = [new Page("chat-7", { "x-user": argument }, changed), new Set()];
+  } else if (command === "stop") {
+    const headers = { "x-user": "ann", "content-type": "application/json" };
+    await fetch(`${url}stop`, { method: "POST", headers, body: JSON.stringify({ id: "chat-7" }) });
   } else if (command !== "wait") {
     work = page[command](argument);
   }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import Any, Literal, Unpack
+from typing import Annotated, Any, Literal, Unpack
 
 from pydantic import Field
 from starlette.applications import Starlette
@@ -12,8 +12,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from turnstate.errors import ToolError
+from turnstate.protocols.media import Media
 from turnstate.protocols.values import Object
-from turnstate.ui.endpoints import page, web
+from turnstate.ui.endpoints import page, uploads, web
 from turnstate.ui.endpoints.handler import ChatRequest, Decision, RunStream
 from turnstate.ui.endpoints.items import CallItem, Item, Text, items_of
 from turnstate.ui.endpoints.settings import (
@@ -25,6 +26,7 @@ from turnstate.ui.endpoints.settings import (
 )
 
 _RESULT = "#result"
+_STATUS_KEY = "turnstate"
 _ANSWER_SCHEMA = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -54,7 +56,7 @@ def ag_ui(
         writer = _Writer(body, interrupt_to_confirm)
         return web.event_stream(writer.events(shown, handler.permissions))
 
-    return web.app_of([Route("/", run, methods=["POST"])])
+    return web.app_of([Route("/", run, methods=["POST"]), web.stop_route(config)])
 
 
 class _Message(web.RequestModel):
@@ -65,11 +67,37 @@ class _Message(web.RequestModel):
     error: str | None = None
 
     @property
-    def text(self) -> str:
+    def parts(self) -> list[Object]:
         parts = self.content if isinstance(self.content, list) else [self.content]
-        return web.text_in(
-            [(x.get("type"), x.get("text")) if isinstance(x, dict) else ("text", x) for x in parts]
-        )
+        if len(parts) > web.MOST_ITEMS:
+            raise HTTPException(400, f"A message may have {web.MOST_ITEMS:,} parts at most.")
+        return [x if isinstance(x, dict) else {"type": "text", "text": x} for x in parts]
+
+    def as_result(self) -> str | ToolError:
+        return ToolError(self.error) if self.error else _text_in(self.parts)
+
+    def as_prompt(self) -> Text:
+        text = _text_in([x for x in self.parts if not _is_file(x)])
+        return Text(self.id, "user", text, files=[_file_in(x) for x in self.parts if _is_file(x)])
+
+
+def _text_in(parts: list[Object]) -> str:
+    return web.text_in([(part.get("type"), part.get("text")) for part in parts])
+
+
+def _is_file(part: Object) -> bool:
+    return part.get("type") in ("image", "document")
+
+
+def _file_in(part: Object) -> Media:
+    metadata = part.get("metadata")
+    name = metadata.get("filename") if isinstance(metadata, dict) else None
+    match part.get("source"):
+        case {"type": "data", "value": data}:
+            return uploads.from_base64(data, name)
+        case {"type": "url", "value": url}:
+            return uploads.from_data_url(url, name)
+    raise HTTPException(400, uploads.NOT_INLINE)
 
 
 class _Answer(web.RequestModel):
@@ -95,24 +123,24 @@ class _Input(web.RequestModel):
     thread_id: str
     run_id: str = Field(max_length=200)
     messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
-    resume: list[_Resume] = Field([], fail_fast=True, max_length=web.MOST_ITEMS)
+    resume: Annotated[list[_Resume], Field(fail_fast=True, max_length=web.MOST_ITEMS)] | None = None
+    state: Any = None
+    forwarded_props: Any = None
 
 
 def _request_in(body: _Input) -> ChatRequest:
     said = [x for x in body.messages if x.role in ("user", "assistant", "tool")]
     newest = max((place for place, x in enumerate(said) if x.role == "user"), default=-1)
-    after = said[newest + 1 :]
+    is_redo = isinstance(body.forwarded_props, dict) and body.forwarded_props.get("redo") is True
+    after = [] if is_redo else said[newest + 1 :]
     texts = [str(x.content) for x in said if x.role == "assistant" and x.content]
     has_history = any(x.role == "assistant" for x in said)
     return ChatRequest(
-        Text(said[-1].id, "user", said[-1].text) if said and not after else None,
-        [entry.decision for entry in body.resume],
-        {
-            x.tool_call_id: ToolError(x.error) if x.error else x.text
-            for x in after
-            if x.role == "tool"
-        },
+        said[newest].as_prompt() if newest >= 0 and not after else None,
+        [entry.decision for entry in body.resume or ()],
+        {x.tool_call_id: x.as_result() for x in after if x.role == "tool"},
         last_shown="".join(texts[-1:]) if has_history else None,
+        is_redo=is_redo,
     )
 
 
@@ -120,6 +148,7 @@ class _Writer:
     def __init__(self, body: _Input, interrupt_to_confirm: bool) -> None:
         self._interrupt_to_confirm = interrupt_to_confirm
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
+        self._state = body.state
         self._on_page = {x.id: x.role for x in body.messages if x.role != "tool"}
         self._earlier: list[Object] = []
         self._unanswered: list[str] = []
@@ -156,11 +185,22 @@ class _Writer:
             case CallItem():
                 yield from self._call(change)
             case page.Status(value):
-                yield {"type": "STATE_SNAPSHOT", "snapshot": value}
+                yield from self._status(value)
+            case page.Progress(value):
+                yield {"type": "CUSTOM", "name": "progress", "value": value}
             case page.Finished():
                 yield from self._finish(change)
             case page.Failed(state, sentence):
                 yield {"type": "RUN_ERROR", "code": state, "message": sentence}
+
+    def _status(self, value: Object) -> Iterator[Object]:
+        """Put the status under one key of the page's state, unless that is not an object."""
+        if self._state is None:
+            self._state = {_STATUS_KEY: value}
+            yield {"type": "STATE_SNAPSHOT", "snapshot": self._state}
+        elif isinstance(self._state, dict):
+            change = {"op": "add", "path": f"/{_STATUS_KEY}", "value": value}
+            yield {"type": "STATE_DELTA", "delta": [change]}
 
     def _finish(self, finished: page.Finished) -> Iterator[Object]:
         questions = finished.questions
@@ -217,13 +257,30 @@ def _of_text(text: Text, step: str, **fields: str) -> Object:
 def _messages(items: Iterable[Item]) -> Iterator[Object]:
     for item in items:
         if isinstance(item, Text):
-            yield {"id": item.id, "role": item.role, "content": item.text}
+            yield {"id": item.id, "role": item.role, "content": _content(item)}
             continue
         function = {"name": item.name, "arguments": json.dumps(item.arguments)}
         call = {"id": item.id, "type": "function", "function": function}
         yield {"id": item.id, "role": "assistant", "toolCalls": [call]}
         if item.has_ended:
             yield _result(item)
+
+
+def _content(text: Text) -> str | list[Object]:
+    if not text.files:
+        return text.text
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else _file_part(part)
+        for part in text.parts
+    ]
+
+
+def _file_part(file: Media) -> Object:
+    return {
+        "type": "image" if file.is_image else "document",
+        "source": {"type": "data", "value": file.base64, "mimeType": file.type},
+        "metadata": {"filename": file.name},
+    }
 
 
 def _result(call: CallItem) -> Object:

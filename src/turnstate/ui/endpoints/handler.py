@@ -2,21 +2,22 @@
 
 import asyncio
 import json
-import re
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
 from turnstate.agent import Agent
-from turnstate.conversation.opening import Opening
-from turnstate.driver.creation import says_the_same
+from turnstate.conversation.opening import Opening, checked_opening
+from turnstate.conversation.redoing import NotReplaceable, Redo, is_retry, tries_of
+from turnstate.driver import watching
+from turnstate.driver.arguments import request_for, starting
+from turnstate.driver.creation import RunRequest, says_the_same
 from turnstate.driver.owner import keep_alive
-from turnstate.driver.presence import is_in_custody
 from turnstate.errors import (
     ConversationBlocked,
     RunBusy,
@@ -31,16 +32,20 @@ from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
+from turnstate.run.state import WITH_REPLY
+from turnstate.store.line import Activities
 from turnstate.support.logs import logged, warn
 from turnstate.ui.detached import Events, start_detached
-from turnstate.ui.endpoints import items
+from turnstate.ui.endpoints import ids, items
 from turnstate.ui.endpoints.page import Change, Failed, Page
 from turnstate.ui.endpoints.settings import Permissions
 
-_MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+# A service takes up a run that has lost its owner well within this time.
+TAKE_UP_SECONDS = 5.0
 _CALL_WAITS = "A call is waiting. Send a new message only after it has been answered."
 _STILL_AT_WORK = "The previous message is still being answered."
 _QUESTION_UNSEEN = "A question is waiting that this page has not shown. Load the page again."
+_NOT_YOURS = "Only the user who sent a message can stop, edit or repeat it."
 _SEND_THE_QUESTION = "Then send the question along with the message, or answer by its button."
 
 
@@ -66,6 +71,8 @@ class ChatRequest:
     """The id of the message whose answer the page has open, where the protocol tells."""
     last_shown: str | None = None
     """The assistant's last text on the page. None if the client sends no history."""
+    is_redo: bool = False
+    """Whether the message, as it was or edited, is to be answered again."""
 
 
 @dataclass(frozen=True)
@@ -83,21 +90,22 @@ class RequestHandler:
         self._config, self._deps = permissions.config, permissions.deps
         source = permissions.config.agent
         self._agent = source if isinstance(source, Agent) else source(permissions.deps)
-        self._driven: list[asyncio.Future[None]] = []
-
-    async def wait_for_runs(self) -> None:
-        """Wait for the runs that were started, unless a service will hand them over at its end."""
-        runtime = self._agent._runtime
-        if is_in_custody(runtime.store, runtime.plan.agent):
-            return
-        while driven := [task for task in self._driven if not task.done()]:
-            await asyncio.wait(driven)
 
     async def runs(self) -> list[Outcome[Any]]:
+        """Return the conversation's runs. A retry stands for the runs that it carries on."""
         try:
-            return (await self._agent.conversations.get(self._conversation)).runs
+            runs = (await self._agent.conversations.get(self._conversation)).runs
         except UnknownConversation:
             return []
+        retried = {run.earlier.id for run in map(run_of, runs) if run.earlier and is_retry(run)}
+        return [run for run in runs if run.run_id not in retried]
+
+    async def stop(self) -> None:
+        """Cancel the run that is at work, and return once it has wound down."""
+        front = items.front_of(await self.runs())
+        if front is not None and items.kind_of(front) == "working":
+            self._require_own_message(front)
+            await self._agent.cancel(front.run_id)
 
     async def handle(self, asked: ChatRequest) -> RunStream | None:
         """Act on a request. Return None if there is no conversation. A refusal changes nothing."""
@@ -106,11 +114,13 @@ class RequestHandler:
         if front is not None and _decides(asked, front):
             await self._answer(front, asked)  # A message after it is one that was refused before.
             return self._stream_of(runs, front)
-        if message and (receiver := _run_with(runs, message.id, items.heard_ids)) is not None:
+        known = _run_with(runs, message.id, ids.message_ids) if message else None
+        if message and asked.is_redo and known is not None:
+            return await self._redo(runs, known, message)
+        if message and (receiver := _run_with(runs, message.id, ids.heard_ids)) is not None:
             # The application may have sent it, and then the page has only shown it.
             with suppress(UnknownRun):
-                journal = await self._agent._runtime.store.read(self._id_of(message))
-                await self._require_repeat(Outcome(fold(journal)), message)
+                await self._require_repeat(await self._heard(message), message)
                 return self._stream_of(runs, receiver)
             message = None
         if message and _is_to_be_sent(message, runs):
@@ -119,13 +129,10 @@ class RequestHandler:
             if asked.decisions or asked.results:
                 raise HTTPException(404, "There is no such conversation.")
             return None
-        if message:
-            run = next(x for x in runs if items.message_id(x) == message.id)
-            await self._require_repeat(run, message)
+        if message and known is not None:
+            await self._require_repeat(run := known, message)
         else:
-            found = _run_with(
-                runs, asked.about, lambda x: [items.message_id(x), *items.heard_ids(x)]
-            )
+            found = _run_with(runs, asked.about, ids.message_ids)
             run = next(x for x in (found, front, runs[-1]) if x is not None)
         await self._answer(run, asked)
         return self._stream_of(runs, run)
@@ -134,73 +141,117 @@ class RequestHandler:
         return RunStream(runs[: runs.index(run)], run, self._follow(run, is_new=False))
 
     def _id_of(self, message: items.Text) -> str:
-        return items.run_prefix(self._conversation) + message.id
+        return ids.run_prefix(self._conversation) + message.id
+
+    async def _heard(self, message: items.Text) -> Outcome[Any]:
+        """Return the run of a page's message that another run has taken in."""
+        return Outcome(fold(await self._agent._runtime.store.read(self._id_of(message))))
 
     async def _require_repeat(self, run: Outcome[Any], message: items.Text) -> None:
         if self._is_another_visitors(run):
             raise HTTPException(409, "Another user's message has this id.")
-        await self._require_same_text(run, message.text)
+        await self._require_same_words(run, message)
 
     async def _send(
         self, message: items.Text, front: Outcome[Any] | None, last_shown: str | None
     ) -> RunStream:
-        if not _MESSAGE_ID.fullmatch(message.id):
+        if not ids.MESSAGE_ID.fullmatch(message.id):
             raise HTTPException(400, "A message's id has 1 to 128 letters, digits or any of _.:-")
-        if not message.text.strip():
-            raise HTTPException(400, "The message is empty.")
-        self._require_short("A message", message.text)
+        request = self._request_for(run_id := self._id_of(message), message)
         if front is not None:
-            await self._require_room_behind(front, last_shown)
-        run_id = self._id_of(message)
+            _require_room_behind(front, last_shown)
         is_answer = front is not None and front.state == "awaiting_confirmation"
-        events = self._agent.stream(
-            message.text,
-            deps=self._deps,
-            run_id=run_id,
-            conversation=self._conversation,
-            labels=self.permissions.labels,
-            given=self.permissions.given,
-            by=self.permissions.by,
-            # Queued, it could be stuck behind a question that its page is never shown.
-            if_busy="reject",
-            # A detached yes that cannot be carried out would stay in the line, and block it.
-            detach=not is_answer,
+        try:
+            return await self._begin(request, is_answer=is_answer)
+        except UsageError:
+            # Another request may have taken the id just now.
+            with suppress(UnknownRun):
+                await self._require_same_words(await self._agent.runs.get(run_id), message)
+            raise
+
+    async def _redo(
+        self, runs: list[Outcome[Any]], run: Outcome[Any], message: items.Text
+    ) -> RunStream:
+        """Answer a message again: carry its run on if that broke off, or else replace the run."""
+        self._require_own_message(run)
+        try:
+            sent = run if message.id == ids.message_id(run) else await self._heard(message)
+        except UnknownRun:
+            raise HTTPException(403, _NOT_YOURS) from None
+        is_edited = not await self._has_same_words(sent, message)
+        kind = items.kind_of(run)
+        if kind != "final" and run.state != "awaiting_confirmation":
+            if is_edited:
+                raise HTTPException(409, _STILL_AT_WORK if kind == "working" else _CALL_WAITS)
+            if kind == "working":
+                await self._resume(run)  # Its process may have died.
+            return self._stream_of(runs, run)
+        if run is not runs[-1]:
+            raise HTTPException(409, "Only the last message can be edited or answered again.")
+        has_broken_off = run.state not in WITH_REPLY and not run_of(run).start.is_blocked
+        redo: Redo = "retry" if has_broken_off and not is_edited else "replace"
+        request = self._request_for(
+            ids.next_run_id(run), message if redo == "replace" else None, after=run.run_id
         )
         try:
-            starting = self._start(_from_its_turn(events) if is_answer else events)
-            await asyncio.shield(keep_alive(starting))  # A closed tab cancels nothing.
+            return await self._begin(replace(request, redo=redo))
+        except NotReplaceable as error:
+            raise HTTPException(409, str(error)) from None
+        except UsageError as error:
+            # Another request was quicker, or the agent has changed since.
+            warn("endpoint_redo_refused", error, run_id=run.run_id)
+            raise HTTPException(409, "This cannot be answered again. Send a new message.") from None
+
+    def _request_for(
+        self, run_id: str, message: items.Text | None, after: str | None = None
+    ) -> RunRequest:
+        if message:
+            self._require_acceptable(message)
+        return request_for(
+            self._agent._runtime.plan.protocol,
+            prompt=message.parts if message else None,
+            run_id=run_id,
+            after=after,
+            history=None,
+            conversation=self._conversation,
+            labels=self.permissions.labels,
+            # Queued, a message could be stuck behind a question that its page is never shown.
+            if_busy="wait" if after else "reject",
+            given=self.permissions.given,
+            by=self.permissions.by,
+        )
+
+    def _require_acceptable(self, message: items.Text) -> None:
+        if not message.parts:
+            raise HTTPException(400, "The message is empty.")
+        self._require_short("A message", message.text)
+        if len(message.files) > (most := self._config.max_files):
+            limit = f"{most:,} files at most" if most else "no files"
+            raise HTTPException(413, f"A message may have {limit}.")
+        try:
+            checked_opening(self._agent._runtime.plan.protocol, message.parts, None)
+        except UsageError as error:  # The model cannot take one of the files.
+            raise HTTPException(400, str(error)) from None
+
+    async def _begin(self, request: RunRequest, *, is_answer: bool = False) -> RunStream:
+        """Start a run, and return it once it is stored. For a yes, it is the run that had asked."""
+        agent = self._agent
+        # A detached yes that cannot be carried out would stay in the line, and block it.
+        events = watching.stream(
+            agent._runtime, starting(request), self._deps, agent._outcome, detach=not is_answer
+        )
+        try:
+            storing = _start(_from_its_turn(events) if is_answer else events)
+            await asyncio.shield(keep_alive(storing))  # A closed tab cancels nothing.
         except ConversationBlocked:
             raise HTTPException(409, _CALL_WAITS) from None
         except RunBusy:
             raise HTTPException(409, _STILL_AT_WORK) from None
         except UnknownConversation:
             raise HTTPException(404, "There is no such conversation.") from None
-        except UsageError:
-            # Another request may have taken the id just now.
-            with suppress(UnknownRun):
-                await self._require_same_text(await self._agent.runs.get(run_id), message.text)
-            raise
-        run = await self._agent.runs.get(run_id)  # For a yes, it is the run that had asked.
-        earlier = takewhile(lambda x: x.run_id != run.run_id, await self.runs())
-        return RunStream(list(earlier), run, self._follow(run, is_new=run.run_id == run_id))
-
-    async def _require_room_behind(self, front: Outcome[Any], last_shown: str | None) -> None:
-        """Refuse a message behind a run that waits or was lost.
-
-        The agent would store it, and a page cannot answer a question before its last message.
-        """
-        if question := run_of(front).question:
-            # A yes from a tab that is behind would confirm a quote which it has never shown.
-            if last_shown is not None and not last_shown.endswith(question.text):
-                raise HTTPException(409, _QUESTION_UNSEEN)
-            if last_shown is None and _was_asked_out_of_turn(front):
-                raise HTTPException(409, f"{_QUESTION_UNSEEN} {_SEND_THE_QUESTION}")
-        elif items.kind_of(front) == "waiting":
-            if not _is_overdue(front):
-                raise HTTPException(409, _CALL_WAITS)
-        elif self._needs_resuming(front):
-            await self._resume(front)
-            raise HTTPException(409, _STILL_AT_WORK)
+        run = await agent.runs.get(str(request.run_id))
+        earlier = takewhile(lambda x: ids.message_id(x) != ids.message_id(run), await self.runs())
+        return RunStream(list(earlier), run, self._follow(run, is_new=run.run_id == request.run_id))
 
     async def _answer(self, run: Outcome[Any], asked: ChatRequest) -> None:
         """Resume with the answers to waiting calls. Others are repeated, stale or made up."""
@@ -243,7 +294,7 @@ class RequestHandler:
         events = agent.resume_stream(run.run_id, deps=deps, detach=True, **answers)
         try:
             with suppress(RunBusy):
-                await self._start(events)
+                await _start(events)
         except UsageError:
             if len((await self._agent.runs.get(run.run_id)).journal) == len(run.journal):
                 raise
@@ -251,8 +302,8 @@ class RequestHandler:
     async def _follow(self, run: Outcome[Any], *, is_new: bool) -> AsyncGenerator[Change, None]:
         page = None
         try:
-            for may_resume in (True, False):
-                page = Page(run, self.permissions, is_new=is_new and may_resume)
+            while True:
+                page = Page(run, self.permissions, is_new=is_new)
                 for change in page.begin():
                     yield change
                 async with aclosing(self._agent.attach(run.run_id)) as events:
@@ -262,12 +313,11 @@ class RequestHandler:
                             continue
                         for change in page.apply(event):
                             yield change
-                if not (may_resume and self._needs_resuming(run)):
+                if items.kind_of(run) != "working" or not await self._is_taken_up(run):
                     break
                 for change in page.close():
                     yield change
-                await self._resume(run)
-            assert page
+                is_new = False
             for change in page.end(run):
                 yield change
         except Exception as error:
@@ -277,12 +327,26 @@ class RequestHandler:
                 yield change
             yield Failed("server_error", "The server could not go on.")
 
-    async def _start(self, events: Events) -> None:
-        self._driven.append(await start_detached(events, logged("endpoint_run_failed", Exception)))
+    async def _is_taken_up(self, run: Outcome[Any]) -> bool:
+        """Wait a little for a service to carry on a run that has no owner."""
+
+        def has_moved(now: Activities) -> bool:
+            own = now.get(run.run_id)
+            return own is None or own.has_owner or own.length != len(run.journal)
+
+        moved = self._agent._runtime.store.until(self._conversation, has_moved)
+        try:
+            await asyncio.wait_for(moved, TAKE_UP_SECONDS)
+        except TimeoutError:
+            return False
+        return True
 
     def _is_another_visitors(self, run: Outcome[Any]) -> bool:
-        is_from_a_page = run.run_id.startswith(items.run_prefix(self._conversation))
-        return is_from_a_page and not self.permissions.is_own(run)
+        return ids.is_from_a_page(run) and not self.permissions.is_own(run)
+
+    def _require_own_message(self, run: Outcome[Any]) -> None:
+        if not (ids.is_from_a_page(run) and self.permissions.is_own(run)):
+            raise HTTPException(403, _NOT_YOURS)
 
     async def _agent_and_deps_for(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:
         """Return the agent and the deps for a run. A user's own serve only that user's runs."""
@@ -297,29 +361,42 @@ class RequestHandler:
         warn("endpoint_lacks_deps_for", run_id=run.run_id)
         raise HTTPException(403, "Another user began this run, so you cannot carry it on.")
 
-    def _needs_resuming(self, run: Outcome[Any]) -> bool:
-        """Tell whether a run is lost or overdue, and the request may resume it."""
-        if not (_is_overdue(run) or items.kind_of(run) == "working"):
-            return False
-        is_from_a_page = run.run_id.startswith(items.run_prefix(self._conversation))
-        return bool(self._agent._runtime.deps_for) or (
-            is_from_a_page and self.permissions.is_own(run)
-        )
-
-    async def _require_same_text(self, run: Outcome[Any], text: str) -> None:
-        start, plan = run_of(run).start, self._agent._runtime.plan
+    async def _has_same_words(self, run: Outcome[Any], message: items.Text) -> bool:
+        start, plan = tries_of(run_of(run))[0].start, self._agent._runtime.plan
+        opening = Opening(message.parts, start.history)
         try:
-            is_same = await says_the_same(plan, start, Opening([text], start.history), self._deps)
+            return await says_the_same(plan, start, opening, self._deps)
         except RunBusy:
             raise HTTPException(503, "The message could not be checked. Send it again.") from None
-        if not is_same:
-            raise HTTPException(
-                409, "A message with this id has another text. It cannot be edited."
-            )
+
+    async def _require_same_words(self, run: Outcome[Any], message: items.Text) -> None:
+        if not await self._has_same_words(run, message):
+            raise HTTPException(409, "A message with this id has another text or other files.")
 
     def _require_short(self, what: str, text: str) -> None:
         if len(text) > (most := self._config.max_characters):
             raise HTTPException(413, f"{what} may have {most:,} characters at most.")
+
+
+async def _start(events: Events) -> None:
+    await start_detached(events, logged("endpoint_run_failed", Exception))
+
+
+def _require_room_behind(front: Outcome[Any], last_shown: str | None) -> None:
+    """Refuse a message behind a run that waits or is at work.
+
+    The agent could store it, and a page cannot answer a question before its last message.
+    """
+    if question := run_of(front).question:
+        # A yes from a tab that is behind would confirm a quote which it has never shown.
+        if last_shown is not None and not last_shown.endswith(question.text):
+            raise HTTPException(409, _QUESTION_UNSEEN)
+        if last_shown is None and _was_asked_out_of_turn(front):
+            raise HTTPException(409, f"{_QUESTION_UNSEEN} {_SEND_THE_QUESTION}")
+    elif items.kind_of(front) == "working":
+        raise HTTPException(409, _STILL_AT_WORK)
+    elif not _is_overdue(front):
+        raise HTTPException(409, _CALL_WAITS)
 
 
 def _decides(asked: ChatRequest, front: Outcome[Any]) -> bool:
@@ -337,7 +414,7 @@ def _run_with(
 
 def _is_to_be_sent(message: items.Text, runs: list[Outcome[Any]]) -> bool:
     """Tell whether a message is new, or is an answer that has yet to be judged."""
-    stored = _run_with(runs, message.id, lambda run: [items.message_id(run)])
+    stored = _run_with(runs, message.id, lambda run: [ids.message_id(run)])
     if stored is None:
         return True
     return stored.state == "queued" and any(x.state == "awaiting_confirmation" for x in runs)

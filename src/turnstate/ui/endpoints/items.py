@@ -1,17 +1,19 @@
 """What a page may show of a run, in terms that are neither protocol's."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from turnstate.conversation.redoing import tries_of
 from turnstate.conversation.transcript import OWN_WORDS, messages_of
 from turnstate.journal.call_events import AWAITING_A_PERSON, block_in
-from turnstate.journal.records import MessageReceived, ToldUser
+from turnstate.journal.records import ToldUser
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.messages import reasoning_in
+from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.call import Call, as_call
+from turnstate.ui.endpoints import ids
 from turnstate.ui.endpoints.settings import Permissions
 
 Role = Literal["user", "assistant", "reasoning"]
@@ -35,6 +37,12 @@ class Text:
     text: str
     is_yes: bool = False
     """Whether it is the user's yes to a question of the run."""
+    files: Sequence[Media] = ()
+    """What the user has uploaded with it."""
+
+    @property
+    def parts(self) -> Parts:
+        return [self.text, *self.files] if self.text.strip() else [*self.files]
 
     @property
     def is_turnstates(self) -> bool:
@@ -69,30 +77,10 @@ class CallItem:
 Item = Text | CallItem
 
 
-def run_prefix(conversation: str) -> str:
-    """Return what goes before a message's id to make a run id that no other conversation has."""
-    return f"ui-{hashlib.sha256(conversation.encode()).hexdigest()[:32]}-"
-
-
-def message_id(outcome: Outcome[Any]) -> str:
-    """Return the page's own id for the message that began the run."""
-    return outcome.run_id.removeprefix(run_prefix(outcome.conversation_id))
-
-
-def heard_ids(outcome: Outcome[Any]) -> list[str]:
-    """Return the page's ids for the messages that the run has taken in."""
-    prefix = run_prefix(outcome.conversation_id)
-    return [x.id.removeprefix(prefix) for x in outcome.journal if isinstance(x, MessageReceived)]
-
-
 def was_declined(outcome: Outcome[Any]) -> bool:
     """Tell whether the run ended because the answer to its question was no yes."""
     steps = ((step.source, step.trigger) for step in outcome.path)
     return outcome.state == "cancelled" and ("awaiting_confirmation", "supersede") in steps
-
-
-def text_id(message: str, role: Role, attempt: int) -> str:
-    return f"{message}#{role}-{attempt}"
 
 
 def kind_of(outcome: Outcome[Any]) -> str:
@@ -164,12 +152,24 @@ def final_items(
 
 
 def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
-    """Yield what stands of a run, without the calls' questions for the page.
+    """Yield what stands of a run and of its earlier tries, without the questions for the page."""
+    yield from earlier_items(outcome, permissions)
+    yield from _own_items(outcome, ids.message_id(outcome), permissions)
+
+
+def earlier_items(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
+    """Yield what stands of the runs that broke off, if this run is their retry."""
+    for run in tries_of(run_of(outcome))[:-1]:
+        yield from _own_items(Outcome(run), ids.message_id(outcome), permissions)
+
+
+def _own_items(outcome: Outcome[Any], prompt_id: str, permissions: Permissions) -> Iterator[Item]:
+    """Yield one run's items.
 
     A call that was open when turnstate asked the user comes after that question and its yes.
     """
-    run, own_id = run_of(outcome), message_id(outcome)
-    prefix = run_prefix(outcome.conversation_id)
+    run, own_id = run_of(outcome), ids.short_run_id(outcome)
+    prefix = ids.run_prefix(outcome.conversation_id)
     kept = ((number, x) for number, x in enumerate(outcome.turns, 1) if x.in_history)
     told = (x for x in run.journal if isinstance(x, ToldUser))
     yeses = run.yeses
@@ -177,7 +177,7 @@ def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
     calls: list[Call] = []
     # What came in `history=` has no run id, and may be the application's own priming.
     for message in (x for x in messages_of(run) if x.run_id):
-        page_id = message.id.removeprefix(prefix)
+        page_id = prompt_id if message.id == run.id else message.id.removeprefix(prefix)
         if message.id in yeses:
             yield Text(page_id, "user", message.text, is_yes=True)
             continue
@@ -193,20 +193,22 @@ def items_of(outcome: Outcome[Any], permissions: Permissions) -> Iterator[Item]:
         yield from _call_items(calls, permissions)
         calls = []
         if message.role == "user":
-            yield Text(page_id, "user", message.text)
+            # A file that the application has sent may not be for the user's eyes.
+            files = tuple(message.media) if message.id.startswith(prefix) else ()
+            yield Text(page_id, "user", message.text, files=files)
         if message.role != "assistant":
             continue
         number, turn = next(kept)
         if message.is_internal:
             continue
         if not is_screened and (reasoning := reasoning_in(turn.content.items)):
-            yield Text(text_id(own_id, "reasoning", number), "reasoning", reasoning)
+            yield Text(ids.text_id(own_id, "reasoning", number), "reasoning", reasoning)
         if message.text:
-            yield Text(text_id(own_id, "assistant", number), "assistant", message.text)
+            yield Text(ids.text_id(own_id, "assistant", number), "assistant", message.text)
         calls = [run.calls[x.id] for x in message.calls]
     yield from _call_items(calls, permissions)
     if run.ending_call and outcome.reply:
-        yield Text(text_id(own_id, "assistant", 0), "assistant", outcome.reply)
+        yield Text(ids.text_id(own_id, "assistant", 0), "assistant", outcome.reply)
 
 
 def _call_items(calls: Sequence[Call], permissions: Permissions) -> Iterator[CallItem]:

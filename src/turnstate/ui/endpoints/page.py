@@ -11,6 +11,7 @@ from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object, copied
 from turnstate.run.call import Call
 from turnstate.run.state import WITH_REPLY
+from turnstate.ui.endpoints import ids
 from turnstate.ui.endpoints import items as i
 from turnstate.ui.endpoints.settings import Permissions
 
@@ -54,6 +55,13 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """What a tool has told `ctx.progress`, in the same form on both protocols."""
+
+    value: Object
+
+
+@dataclass(frozen=True)
 class Finished:
     """The run has stopped with an answer, or else with `questions` for the page."""
 
@@ -68,14 +76,14 @@ class Failed:
     sentence: str
 
 
-Change = Redraw | Opened | i.Text | Closed | i.CallItem | Status | Finished | Failed
+Change = Redraw | Opened | i.Text | Closed | i.CallItem | Status | Progress | Finished | Failed
 
 
 class Page:
     """What a page shows of one run. It begins at a snapshot, and skips the events before it."""
 
     def __init__(self, start: Outcome[Any], permissions: Permissions, *, is_new: bool) -> None:
-        self._permissions, self._message = permissions, i.message_id(start)
+        self._permissions, self._run = permissions, ids.short_run_id(start)
         self._status = copied(i.status_of(start))
         items = list(i.items_of(start, permissions))
         self._past: set[Transition | TaskMoved] = {*start.path, *start.task_path}
@@ -83,7 +91,8 @@ class Page:
         self._settled = len(start.turns) - is_reading
         if is_new:
             # However quick the model was, the answer comes as events.
-            items, self._settled = [x for x in items if x.id == self._message], 0
+            prompt = [x for x in items if x.id == ids.message_id(start)]
+            items, self._settled = [*prompt, *i.earlier_items(start, permissions)], 0
         self._items = {item.id: item for item in items}
         self._open: i.Text | None = None
         self._pieces: list[str] = []
@@ -100,12 +109,12 @@ class Page:
                 pass  # These are turnstate's own words, which `end` shows under their own id.
             case v.Preview() | v.Reasoning() if event.attempt > self._settled:
                 role: i.Role = "assistant" if isinstance(event, v.Preview) else "reasoning"
-                text_id = i.text_id(self._message, role, event.attempt)
+                text_id = ids.text_id(self._run, role, event.attempt)
                 yield from self._write(i.Text(text_id, role, event.text))
             case v.PreviewRetracted() if event.attempt > self._settled:
                 yield from self.close()
-                self._items.pop(i.text_id(self._message, "assistant", event.attempt), None)
-                self._items.pop(i.text_id(self._message, "reasoning", event.attempt), None)
+                self._items.pop(ids.text_id(self._run, "assistant", event.attempt), None)
+                self._items.pop(ids.text_id(self._run, "reasoning", event.attempt), None)
                 yield self._redraw()
             case v.CallStarted() | v.CallFinished() if (
                 event.call.internal.is_due or self._has_calls
@@ -114,6 +123,8 @@ class Page:
             case v.CallStarted() | v.CallFinished():
                 # A read can start before its response has ended, which may yet be lost.
                 self._early[event.call_id] = event.call
+            case v.CallProgress() | v.InnerEvent():
+                yield from _progress_in(event)
             case Transition():
                 early, self._early = self._early, {}
                 self._has_calls = event.dest == "pending_tool"
@@ -149,6 +160,8 @@ class Page:
         if questions or outcome.state in WITH_REPLY or i.was_declined(outcome):
             shown = stored | {question.id: question for question in questions}
             yield Finished(questions, list(shown.values()))
+        elif i.kind_of(outcome) == "working":
+            yield Failed("interrupted", "The answer was interrupted.")
         else:
             sentence = _RUN_ERRORS.get(outcome.state, "The assistant could not finish.")
             yield Failed(outcome.state.value, sentence)
@@ -177,6 +190,18 @@ class Page:
 
     def _redraw(self) -> Redraw:
         return Redraw(list(self._items.values()))
+
+
+def _progress_in(event: v.CallProgress | v.InnerEvent) -> Iterator[Progress]:
+    """Yield the progress of a call, or of an inner agent's call as that of the call around it."""
+    innermost: v.Progress = event
+    while isinstance(innermost, v.InnerEvent):
+        innermost = innermost.event
+    if isinstance(innermost, v.CallProgress):
+        share = innermost.share
+        is_share = isinstance(share, int | float) and 0 <= share <= 1
+        value = {"toolCallId": event.call_id, "message": innermost.message}
+        yield Progress({**value, "share": share if is_share else None})
 
 
 def _without_reasoning(items: dict[str, i.Item]) -> list[i.Item | str]:

@@ -45,7 +45,9 @@ class EndpointSettings(TypedDict, total=False):
     origins: Collection[str]
     """Other sites whose pages may send requests, such as `https://app.example.com`."""
     max_bytes: int
-    """Of a request's body. 4 MiB by default."""
+    """Of a request's body, with its files in base64. 16 MiB by default."""
+    max_files: int
+    """How many images and PDFs a message may have. 5 by default, and 0 turns uploads off."""
     max_characters: int
     """Of a message, a result or the reason for a denial. 100,000 by default."""
 
@@ -64,7 +66,8 @@ class EndpointConfig:
     given: Callable[[Any], Mapping[str, Any]] | None = None
     labels: Callable[[Any], Mapping[str, str]] | None = None
     origins: Collection[str] = ()
-    max_bytes: int = 4 * 2**20
+    max_bytes: int = 16 * 2**20
+    max_files: int = 5
     max_characters: int = 100_000
 
     def __post_init__(self) -> None:
@@ -87,6 +90,8 @@ class EndpointConfig:
         for name in ("max_bytes", "max_characters"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise UsageError(f"{name}= takes a whole number above zero.")
+        if type(self.max_files) is not int or self.max_files < 0:
+            raise UsageError("max_files= takes a whole number, or 0 for no uploads.")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from turnstate.errors import ToolError
 from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.values import Object
-from turnstate.ui.endpoints import items, page, web
+from turnstate.ui.endpoints import ids, items, page, uploads, web
 from turnstate.ui.endpoints.handler import ChatRequest, Decision, RunStream
 from turnstate.ui.endpoints.items import CallItem, Item, Text
 from turnstate.ui.endpoints.settings import (
@@ -51,7 +51,7 @@ def vercel(
         raise HTTPException(400, "A conversation begins with a message of the user.")
 
     async def stream(request: Request) -> Response:
-        handler = await web.handler_for(config, request, request.path_params["id"])
+        handler = await web.handler_for(config, request, _id_to_follow(request))
         shown = await handler.handle(ChatRequest())
         if shown is None:
             return Response(None, 204, web.PRIVATE)
@@ -69,10 +69,19 @@ def vercel(
     return web.app_of(
         [
             Route("/", send, methods=["POST"]),
+            web.stop_route(config),
             Route("/{id:path}/stream", stream),
             Route("/{id:path}/messages", messages),
         ]
     )
+
+
+def _id_to_follow(request: Request) -> str:
+    conversation: str = request.path_params["id"]
+    # Before 7.0.129, the client adds a slash to the one that ends its `api`.
+    if b"//" in (request.scope.get("raw_path") or b""):
+        return conversation.removeprefix("/")
+    return conversation
 
 
 class _Approval(web.RequestModel):
@@ -84,6 +93,8 @@ class _Approval(web.RequestModel):
 class _Part(web.RequestModel):
     type: str
     text: Any = None
+    url: Any = None
+    filename: Any = None
     state: str = ""
     tool_call_id: str = ""
     approval: _Approval | None = None
@@ -106,6 +117,7 @@ class _Input(web.RequestModel):
     id: str
     messages: list[_Message] = Field(fail_fast=True, max_length=web.MOST_ITEMS)
     message_id: str | None = None
+    trigger: str | None = None
 
 
 def _request_in(body: _Input) -> ChatRequest:
@@ -117,8 +129,13 @@ def _request_in(body: _Input) -> ChatRequest:
     with web.refusing_invalid_data():
         parts = _Parts.model_validate({"parts": newest.parts}).parts
     if newest.role == "user":
-        text = web.text_in([(x.type, x.text) for x in parts])
-        return ChatRequest(Text(newest.id, "user", text), last_shown=_last_shown(said))
+        text = web.text_in([(x.type, x.text) for x in parts if x.type != "file"])
+        files = [uploads.from_data_url(x.url, x.filename) for x in parts if x.type == "file"]
+        return ChatRequest(
+            Text(newest.id, "user", text, files=files),
+            last_shown=_last_shown(said),
+            is_redo=body.trigger == "regenerate-message" or body.message_id == newest.id,
+        )
     decisions, results = [], {}
     for part in parts:
         if part.state == "approval-responded":
@@ -143,7 +160,7 @@ def _last_shown(messages: list[_Message]) -> str | None:
 
 def _answers(run: Outcome[Any], shown: Iterable[Item]) -> dict[str, list[Item]]:
     """Divide a run's items into the assistant's messages, by id. Each typed yes begins another."""
-    prompt_id = items.message_id(run)
+    prompt_id = ids.message_id(run)
     parts: list[Item] = []
     answers = {prompt_id + _ANSWER: parts}
     for item in shown:
@@ -160,7 +177,7 @@ def _messages(run: Outcome[Any], permissions: Permissions) -> Iterator[Object]:
     answers = _answers(run, shown.values())
     for answer_id, parts in answers.items():
         if isinstance(said := shown.get(answer_id.removesuffix(_ANSWER)), Text):
-            yield {"id": said.id, "role": "user", "parts": [{"type": "text", "text": said.text}]}
+            yield {"id": said.id, "role": "user", "parts": _said(said)}
         yield {
             "id": answer_id,
             "role": "assistant",
@@ -169,11 +186,20 @@ def _messages(run: Outcome[Any], permissions: Permissions) -> Iterator[Object]:
         }
 
 
+def _said(message: Text) -> list[Object]:
+    parts: list[Object] = [
+        {"type": "file", "mediaType": file.type, "filename": file.name, "url": file.url}
+        for file in message.files
+    ]
+    if message.text or not parts:
+        parts.append({"type": "text", "text": message.text})
+    return parts
+
+
 def _part(item: Item) -> Object:
     if isinstance(item, Text):
         if item.role == "user":
-            said = [{"type": "text", "text": item.text}]
-            return {"type": "steering-message", "id": item.id, "parts": said}
+            return {"type": "steering-message", "id": item.id, "parts": _said(item)}
         return {"type": _kind(item), "text": item.text, "state": "done"}
     part: Object = {"type": f"tool-{item.name}", **_call_fields(item), "input": item.arguments}
     if item.state == "approval":
@@ -219,11 +245,11 @@ async def _chunks(
                 yield chunk
             continue
         answers = _answers(shown.run, change.items)
-        ids = list(answers)
-        for answer_id in ids[ids.index(last_answer) if last_answer in answers else -1 :]:
+        order = list(answers)
+        for answer_id in order[order.index(last_answer) if last_answer in answers else -1 :]:
             for chunk in _drawn(answer_id, answers[answer_id]):
                 yield chunk
-        last_answer = ids[-1]
+        last_answer = order[-1]
     yield "[DONE]"
 
 
@@ -252,6 +278,8 @@ def _write(change: page.Change) -> Iterator[Object]:
             yield from _call(change)
         case page.Status(value):
             yield {"type": "message-metadata", "messageMetadata": value}
+        case page.Progress(value):
+            yield {"type": "data-progress", "data": value, "transient": True}
         case page.Finished(questions):
             yield {"type": "finish", "finishReason": "tool-calls" if questions else "stop"}
         case page.Failed(_, sentence):

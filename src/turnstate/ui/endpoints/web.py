@@ -23,7 +23,6 @@ from turnstate.ui.endpoints.handler import RequestHandler
 from turnstate.ui.endpoints.settings import EndpointConfig, Permissions
 
 PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-_HANDLERS = "turnstate.handlers"
 MOST_ITEMS = 10_000
 KEEP_ALIVE_SECONDS = 15.0
 
@@ -40,18 +39,15 @@ S = TypeVar("S", bound=RequestModel)
 def app_of(routes: Sequence[Route]) -> Starlette:
     return Starlette(
         routes=routes,
-        middleware=[Middleware(_waiting_for_runs)],
+        middleware=[Middleware(_ignoring_closed_tabs)],
         exception_handlers={HTTPException: _refusal},
     )
 
 
-def _waiting_for_runs(app: ASGIApp) -> ASGIApp:
+def _ignoring_closed_tabs(app: ASGIApp) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        handlers = scope[_HANDLERS] = list[RequestHandler]()
         with suppress(ClientDisconnect):
             await app(scope, receive, send)
-        for each in handlers:
-            await each.wait_for_runs()
 
     return serve
 
@@ -66,10 +62,7 @@ async def _refusal(_: Request, error: Exception) -> Response:
 async def handler_for(
     config: EndpointConfig, request: Request, conversation: str
 ) -> RequestHandler:
-    """Return a handler for the conversation, or raise `HTTPException` if the user may not use it.
-
-    Outside `serving()`, the request then lasts as long as any run that the handler starts.
-    """
+    """Return a handler, or raise `HTTPException` if the user may not use the conversation."""
     if not _is_own_site(request) and request.headers.get("origin") not in config.origins:
         raise HTTPException(403, "The request comes from a site that is not among the origins.")
     try:
@@ -83,9 +76,23 @@ async def handler_for(
     # Whoever writes `return user == owner`, or `return sessions.get(cookie)`, means no.
     if deps is None or deps is False:
         raise HTTPException(403, "You may not use this conversation.")
-    handler = RequestHandler(Permissions(config, deps), conversation)
-    request.scope[_HANDLERS].append(handler)
-    return handler
+    return RequestHandler(Permissions(config, deps), conversation)
+
+
+class _Stop(RequestModel):
+    id: str
+
+
+def stop_route(config: EndpointConfig) -> Route:
+    """Make the route that stops an answer. Neither protocol has one of its own."""
+
+    async def stop(request: Request) -> Response:
+        request, body = await parse_body(config, request, _Stop)
+        handler = await handler_for(config, request, body.id)
+        await handler.stop()
+        return Response(None, 204, PRIVATE)
+
+    return Route("/stop", stop, methods=["POST"])
 
 
 def _is_own_site(request: Request) -> bool:
@@ -134,7 +141,7 @@ def refusing_invalid_data() -> Iterator[None]:
 def text_in(parts: Sequence[tuple[object, Any]]) -> str:
     """Join the texts of parts that are each a type and a text."""
     if not all(kind == "text" and isinstance(text, str) for kind, text in parts):
-        raise HTTPException(400, "A message or a result may hold only text, and no files.")
+        raise HTTPException(400, "A result may hold only text. A message may add images and PDFs.")
     return "\n\n".join(text for _, text in parts)
 
 
