@@ -53,6 +53,8 @@ def test_stepping_through_a_lost_run(page, tmp_path):
     show(page, lost_run(), tmp_path)
     assert "Whether the model finished in attempts 3, 4" in page.inner_text(".summary")
     assert page.locator("#troubles .badge").all_text_contents() == ["forbidden", "lost", "lost"]
+    marked = page.locator("#timeline .bad b").all_text_contents()
+    assert marked == ["forbidden", "backing_off", "unknown_disconnect"]
     assert "Unconfirmed" in page.inner_text("#attempt-3")
     assert "req_3" in page.inner_text("#attempt-3")
     assert lit(page) == ["unknown_disconnect", "refunded"]
@@ -68,6 +70,14 @@ def test_stepping_through_a_lost_run(page, tmp_path):
     page.click("#timeline li:has-text('stream_lost') a >> nth=0")
     assert lit(page)[0] == "backing_off"
     expect(page.locator("#attempt-3")).to_be_in_viewport()
+
+
+def test_an_order_that_an_earlier_run_moved_is_lit_where_it_stands(page, chat, tmp_path):
+    chat.play([call(helpdesk.find_order, order_id="A-1"), say("Found."), say("Welcome.")])
+    agent = chat.agent(tools=helpdesk.TOOLS, task=helpdesk.TASK)
+    first = in_thread(agent.run_sync, "Look.")
+    show(page, in_thread(agent.run_sync, "Thanks.", after=first), tmp_path)
+    assert lit(page) == ["completed", "open"]
 
 
 @pytest.mark.parametrize("width", [1280, 390])

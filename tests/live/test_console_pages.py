@@ -316,6 +316,7 @@ def test_the_machines_can_be_read_whole_and_by_group(page, desk, size):
     words = readable_words()
     for expected in ("the normal path", "at work", "A response is under way", "backing_off (1)"):
         assert expected in words
+    expect(page.locator(".drawing.is-wider")).to_have_count(1 if size == PHONE else 0)
     page.click("#groups >> text=recovering")
     assert "Waiting before a new attempt" in readable_words()
     page.click("#edges > summary")
@@ -372,7 +373,7 @@ def test_a_real_models_stream_reaches_the_page(real_ollama, tmp_path):
             "49.00 euros", timeout=600_000
         )
         send(page, "yes")
-        expect(page.locator(".ending .badge")).to_have_text("completed", timeout=600_000)
+        expect(page.locator(".ending .badge")).to_have_text(["completed"], timeout=600_000)
         expect(page.locator(".call", has_text="issue_refund").last).to_contain_text("Refunded 49")
         expect(answers(page).last).not_to_be_empty()
         answer = answers(page).last.text_content()

@@ -38,9 +38,11 @@ def timeline_of(outcome: Outcome[Any], graphs: dict[str, Graph]) -> Iterator[Tim
     pictures = {graph.name: name for name, graph in graphs.items() if name != "run"}
     for move in reversed(outcome.task_path):
         now[f"{pictures.get(move.machine)} {move.key}"] = move.source
-    for name, graph in graphs.items():
-        if name != "run" and not (graph.per or f"{name} " in now):
-            now |= {f"{name} ": node.name for node in graph.states if node.is_current}
+    # A copy of a task machine that this run did not move stays where earlier runs left it.
+    for name in pictures.values():
+        for node in (node for node in graphs[name].states if node.is_current):
+            for key in node.keys or [""]:
+                now.setdefault(f"{name} {key}", node.name)
     number = attempt = 0
     for step in outcome.journal:
         if isinstance(step, TaskMoved):

@@ -16,10 +16,17 @@ function showStep(index) {
   timeline.scrollTop = step.offsetTop - timeline.clientHeight / 2;
 }
 
+// A phone shows no scroll bar, so the caption has to say that there is more.
+const widths = new ResizeObserver((entries) => {
+  for (const { target } of entries) target.classList.toggle("is-wider", target.scrollWidth > target.clientWidth);
+});
+
 // A diagram that would shrink until its words cannot be read scrolls instead.
 function prepare() {
+  widths.disconnect();
   for (const svg of all("main .drawing svg")) {
     svg.style.minWidth = `${svg.viewBox.baseVal.width * (4 / 3) * SMALLEST_SCALE}px`;
+    widths.observe(svg.parentElement);
   }
   showStep(Infinity);
 }
