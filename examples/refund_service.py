@@ -7,6 +7,8 @@ The customer says yes to each refund, and a supervisor to a large one. Both hear
 their turn. The chats live in turnstate's store, which is `REFUNDS_STORE` or else a file. The books
 are the shop's own.
 
+Its chat page is at `/`, once you have run `npm install && npm run build` in `refund_page`.
+
 Its sign-in is a stand-in that believes the cookie `user`. Put your own in place of `signed_in`.
 """
 
@@ -22,12 +24,14 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 import turnstate
 from turnstate import Agent, Applied, Context, NotApplied, Outcome, RunSummary, ToolError, tool, ui
 
 SUPERVISOR = "supervisor"
+PAGE = Path(__file__).with_name("refund_page") / "dist"
 _BOOKS = """
     CREATE TABLE IF NOT EXISTS orders (id TEXT PRIMARY KEY, customer TEXT, cents INTEGER);
     CREATE TABLE IF NOT EXISTS refunds (key TEXT PRIMARY KEY, order_id TEXT UNIQUE, cents INTEGER);
@@ -90,6 +94,7 @@ def find_refund(ctx: Context[Visit]) -> Applied | NotApplied:
 @tool(effect="write", confirm=quote, reconcile=find_refund, once="order_id")
 def issue_refund(ctx: Context[Visit], order_id: str, cents: int) -> dict[str, Any]:
     """Pay money back for an order."""
+    ctx.progress("Sending the money")
     ctx.deps.shop.pay(ctx.idempotency_key, order_id, cents)
     if refund := ctx.deps.shop.refund_with(ctx.idempotency_key):
         return refund
@@ -191,4 +196,6 @@ def create_app(shop: Shop | None = None) -> FastAPI:
         outcome = await agent.resume(run_id, approve=approve, deny=deny, by=user, role=SUPERVISOR)
         return outcome.to_dict()
 
+    if PAGE.exists():
+        app.mount("/", StaticFiles(directory=PAGE, html=True))
     return app
