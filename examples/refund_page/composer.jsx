@@ -2,14 +2,20 @@
 import { convertFileListToFileUIParts } from "ai";
 
 export const EMPTY_DRAFT = { text: "", files: [] };
+export const isEmpty = (draft) => !draft.text.trim() && draft.files.length === 0;
 const TYPES = "image/png,image/jpeg,image/gif,image/webp,application/pdf";
 
 export function Composer({ draft, setDraft, send, stop }) {
-  const canSend = send && (draft.text.trim() || draft.files.length > 0);
+  const canSend = send && !isEmpty(draft);
 
   function submit(event) {
     event.preventDefault();
     if (canSend) send();
+  }
+
+  // Stop takes the place of Send, so the second half of a double click must not count.
+  function stopUnlessBySlip(event) {
+    if (event.detail < 2) stop();
   }
 
   async function attach({ target }) {
@@ -43,12 +49,12 @@ export function Composer({ draft, setDraft, send, stop }) {
       <input
         type="text"
         aria-label="Message"
-        placeholder="Write a message"
+        placeholder="Message"
         value={draft.text}
         onChange={({ target }) => setDraft({ ...draft, text: target.value })}
       />
       {stop && (
-        <button type="button" onClick={stop}>
+        <button type="button" onClick={stopUnlessBySlip}>
           Stop
         </button>
       )}

@@ -7,7 +7,7 @@ import {
 } from "ai";
 import { useRef, useState } from "react";
 import { createRoot } from "react-dom/client";
-import { Composer, EMPTY_DRAFT } from "./composer.jsx";
+import { Composer, EMPTY_DRAFT, isEmpty } from "./composer.jsx";
 import { Message } from "./message.jsx";
 import "./page.css";
 
@@ -40,6 +40,10 @@ function stop(id) {
 
 const isRefusal = (error) => error.statusCode >= 400 && error.statusCode < 500;
 
+function joined(first, second) {
+  return { text: `${first.text} ${second.text}`.trim(), files: [...first.files, ...second.files] };
+}
+
 function Chat({ id, stored }) {
   const [draft, setDraft] = useState(EMPTY_DRAFT);
   const [progress, setProgress] = useState({});
@@ -56,11 +60,13 @@ function Chat({ id, stored }) {
       if (!isRefusal(error)) return;
       // The client changes its messages before it asks, and a refusal has changed nothing.
       const refused = unaccepted.current;
-      if (refused) setDraft({ ...refused, messageId: undefined });
+      if (refused) setDraft((now) => joined(refused, now));
       chat.setMessages(await load(id));
     },
   });
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
+  // A half-written objection must not be passed over by a click on Yes.
+  const mayChoose = !isBusy && isEmpty(draft);
   const newest = chat.messages.findLast((message) => message.role === "user");
 
   function send() {
@@ -89,15 +95,19 @@ function Chat({ id, stored }) {
               key={message.id}
               message={message}
               progress={progress}
-              decide={isBusy ? null : chat.addToolApprovalResponse}
+              decide={mayChoose ? chat.addToolApprovalResponse : null}
             />
           ))}
           {isBusy && <p className="hint">Working…</p>}
           {chat.error && <Problem chat={chat} />}
           {newest && !isBusy && (
             <p className="actions">
-              <button onClick={edit}>Edit my last message</button>
-              {!chat.error && <button onClick={() => chat.regenerate()}>Answer again</button>}
+              <button disabled={!mayChoose} onClick={edit}>
+                Edit my last message
+              </button>
+              {(!chat.error || isRefusal(chat.error)) && (
+                <button onClick={() => chat.regenerate()}>Answer again</button>
+              )}
             </p>
           )}
         </div>

@@ -187,6 +187,23 @@ def test_a_refused_message_returns_to_the_box_and_an_unsent_one_is_retried(visit
     ann.sees("Hi.", "Hello.")
 
 
+def test_no_slip_pays_stops_or_joins_two_messages(visit, chat, books):
+    may_answer, steps = threading.Event(), [*refunding(), say("Very well.")]
+    chat.play(lambda request: may_answer.wait(60) and steps.pop(0))
+    ann = visit(chat.name, chat.base_url)
+    ann.send("Refund A-1042.")
+    ann.button("Stop").dispatch_event("click", {"detail": 2})
+    ann.box.press_sequentially("No, keep it.\n")
+    may_answer.set()
+    ann.sees("Refund A-1042.", QUESTION)
+    expect(ann.button("Yes, refund")).to_be_disabled()
+    ann.box.press("Tab")
+    ann.page.keyboard.press("Enter")
+    ann.sees("Refund A-1042.", QUESTION, "No, keep it.", "Very well.")
+    expect(ann.log).to_contain_text("Declined")
+    assert books.paid == []
+
+
 def test_a_large_refund_waits_for_the_supervisor(visit, chat, books):
     chat.play([*refunding("A-1043", 25000), say("Refunded.")])
     ann = visit(chat.name, chat.base_url)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 
 import pytest
 
@@ -195,3 +196,17 @@ async def test_a_page_leaves_the_applications_own_message_alone(wire, chat):
     site = Site(wire, Desk(chat).agent)
     await site.agent.run("Hi.", conversation="ann-1", run_id="welcome")
     assert (await site.redo("Other words.", "welcome")).status_code == 403
+
+
+@pytest.mark.parametrize("deleted", [0, 1])
+async def test_replaced_words_stay_out_after_a_deletion_and_in_a_copy(wire, chat, store, deleted):
+    site = Site(wire, Desk(chat, store).agent)
+    await site.send("One.")
+    await site.redo("Two.")
+    await site.send("Three.", "m2")
+    conversation = await site.agent.conversations.get("ann-1")
+    copy = pickle.loads(pickle.dumps(conversation.runs[-1]))
+    assert said(copy.transcript) == ["Two.", "Re: Two.", "Three.", "Re: Three."]
+    await site.agent.runs.delete([*conversation.branches, *conversation.runs][deleted].run_id)
+    assert site.ends_normally(await site.send("Four.", "m3"))
+    assert "One." not in json.dumps(chat.requests[-1].body) + await site.reload()
