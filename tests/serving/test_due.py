@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import subprocess
+import sys
 import threading
 from contextlib import AsyncExitStack
 
@@ -129,7 +131,9 @@ async def test_a_run_that_cannot_be_resumed_is_reported_once_and_tried_ever_more
     async with agent.serving(), other.serving():
         await until(lambda: "run_not_resumed" in caplog.text)
         (stuck,) = await agent.runs.find(due="interrupted")
-        assert stuck.obstacle == "KeyError was raised."
+        assert stuck.obstacle == "KeyError was raised in deps_for."
+        shown = await asyncio.to_thread(invoke, "show", "r", "--store", site.source)
+        assert stuck.obstacle in shown.stdout
         await asyncio.to_thread(change, site.source, "UPDATE turnstate_runs SET tried_at = 0")
         await until(lambda: len(tries) == 2)
         await asyncio.to_thread(change, site.source, "UPDATE turnstate_runs SET tries = 9")
@@ -202,3 +206,21 @@ async def test_the_command_lists_what_is_due(site):
     assert "(interrupted)" in (await runs()).stdout
     assert (await runs("--due", "overdue")).stdout == ""
     assert "interrupted, overdue, expired" in (await runs("--due", "late")).stderr
+
+
+def test_a_service_with_no_logging_set_up_prints_its_failures(tmp_path):
+    program = """
+import asyncio, turnstate, turnstate.testing as testing
+
+async def fail(outcome):
+    raise KeyError("secret")
+
+async def main(agent):
+    async with agent.serving(on_change=fail):
+        await agent.run("Hi.")
+
+with testing.ScriptedModel("ollama", [testing.say("Hello.")]) as model:
+    asyncio.run(main(model.agent(name="desk", store="runs.db")))
+"""
+    said = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert (b"on_change_failed" in said.stderr, b"secret" in said.stderr) == (True, False)

@@ -232,6 +232,12 @@ def asks_always(setup):
     return "lax" not in setup.policies and not {"erase", "delete"} & {*setup.actions}
 
 
+def only_books(setup):
+    """A booking's many steps are not cut short."""
+    is_smooth = not (setup.model_trouble or setup.is_durable or setup.build.is_hurried)
+    return asks_always(setup) and setup.tools == ["book"] and is_smooth
+
+
 def calls_quote_function(setup):
     return asks_always(setup) and "renamed" not in setup.policies
 
@@ -283,7 +289,7 @@ def a_yes_holds_for_a_quote_that_has_changed(wrap):
     wrap(folding, "apply_event", apply_event)
 
 
-@planted("yes", "book", where=calls_quote_function)
+@planted("yes", "book", where=lambda x: only_books(x) and calls_quote_function(x))
 def a_stale_button_confirms_the_new_quote(wrap):
     def is_new(real, run, decision):
         if decision.role == "user" and (call := run.calls.get(decision.ref.path[0])):
@@ -318,7 +324,7 @@ def a_yes_also_answers_the_next_question(wrap):
         if run.state != "awaiting_confirmation":
             return run
         owner._yes = replace(yes, answers=run.question.question)
-        return await owner.resume(run_id, confirming.confirmations(run))
+        return await owner.resume(run_id, confirming.confirmations(run, yes))
 
     wrap(Owner, "confirm", confirm)
 
@@ -330,7 +336,7 @@ def one_role_stands_for_all(wrap):
     )
 
 
-@planted("role", "book", where=asks_always)
+@planted("role", "book", where=only_books)
 def an_approval_outlasts_an_edit(wrap):
     def change_arguments(real, call, *given):
         before = call.is_approved, call.internal.approved_rules
@@ -341,7 +347,7 @@ def an_approval_outlasts_an_edit(wrap):
     wrap(calls, "_change_arguments", change_arguments)
 
 
-@planted("role", "book", where=asks_always)
+@planted("role", "book", where=only_books)
 def an_approval_is_never_late(wrap):
     wrap(resuming, "expiries", lambda real, run, now: {})
 

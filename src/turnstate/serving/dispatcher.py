@@ -15,7 +15,7 @@ from turnstate.errors import (
 )
 from turnstate.serving.notices import OnChange, tell
 from turnstate.store.chores import Chore, Chores
-from turnstate.support.logs import logged, warn
+from turnstate.support.logs import logged, warn, without_text
 
 # A run that another worker lets go is found within this time. An idle worker asks nothing else.
 TICK_SECONDS = 0.4
@@ -103,8 +103,6 @@ class Dispatcher:
         except (RunBusy, StoreError):
             pass  # Another has it, or it is due again once the store is back.
         except Exception as error:
-            # The text of anyone else's exception may hold a secret.
-            is_ours = isinstance(error, TurnstateError)
-            obstacle = str(error) if is_ours else f"{type(error).__name__} was raised."
+            obstacle = str(error) if isinstance(error, TurnstateError) else without_text(error)
             if await self._chores.note_obstacle(run_id, obstacle):
                 warn("run_not_resumed", error, run_id=run_id)

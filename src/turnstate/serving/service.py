@@ -17,6 +17,7 @@ from turnstate.serving.notices import OnChange
 from turnstate.serving.retention import keep_erasing
 from turnstate.store.chores import Chores
 from turnstate.store.sql import SqlStore
+from turnstate.support.logs import show_warnings
 from turnstate.tools.declare import is_async
 
 COUNT_SECONDS = 15.0
@@ -70,6 +71,7 @@ async def doing_chores(
     if agent is None:
         raise UsageError("A service needs an agent with a name=, by which it knows its runs.")
     _check(on_change, erase_after)
+    show_warnings()  # No caller hears of what fails in the background.
     chores = store.chores(agent)
     if on_change:
         await chores.listen()

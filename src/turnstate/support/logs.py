@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 _STANDARD_LOGGER = logging.getLogger("turnstate")
-_STANDARD_LOGGER.addHandler(logging.NullHandler())
+_STANDARD_LOGGER.addHandler(_SILENCER := logging.NullHandler())
+
+
+def show_warnings() -> None:
+    """Let warnings reach stderr if the application has set up no logging."""
+    _STANDARD_LOGGER.removeHandler(_SILENCER)
 
 
 def logger_for(level: int) -> Any:
@@ -34,6 +39,13 @@ def warn(event: str, error: BaseException | None = None, **names: object) -> Non
         for frame, line in traceback.walk_tb(error.__traceback__):
             names["raised_at"] = f"{frame.f_code.co_filename}:{line}"
     logger.warning(event, **names)
+
+
+def without_text(error: BaseException) -> str:
+    """Say what was raised and by which function, since an exception's text may hold secrets."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    where = f" in {frames[-1].f_code.co_name}" if frames else ""
+    return f"{type(error).__name__} was raised{where}."
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from turnstate.errors import UsageError
 from turnstate.outcome import wording
 from turnstate.outcome.conversation import Conversation
 from turnstate.outcome.outcome import Outcome, explanation_of, run_of
+from turnstate.runs import Runs
 from turnstate.support.escaping import harmless
 
 _QUOTE = 400
@@ -43,11 +44,11 @@ def show(
         print_out(json.dumps(chat.to_dict()) if as_json else "\n".join(_conversation(chat, store)))
         return 0
     with hinting_at_conversation(store, str(run_id)):
-        outcome = existing_runs(store).get_sync(str(run_id))
+        outcome = (runs := existing_runs(store)).get_sync(str(run_id))
     if as_json:
         print_out(json.dumps(outcome.to_dict()))
     else:
-        lines = [*_overview(outcome), *_calls(outcome), *_attempts(outcome)]
+        lines = [*_overview(outcome), *_due(runs, outcome), *_calls(outcome), *_attempts(outcome)]
         print_out(harmless("\n".join([*lines, *_next(outcome, store)])))
     return 0
 
@@ -111,6 +112,14 @@ def _overview(outcome: Outcome[Any]) -> Iterator[str]:
     yield _row("tokens", wording.usage_text(outcome.usage))
     if len(by_model := outcome.usage_by_model) > 1:
         yield from (_row("", f"{name}: {wording.usage_text(x)}") for name, x in by_model.items())
+
+
+def _due(runs: Runs, outcome: Outcome[Any]) -> Iterator[str]:
+    due = runs.find_sync(outcome.state, conversation=outcome.conversation_id, limit=None)
+    for run in (run for run in due if run.run_id == outcome.run_id and run.due):
+        yield _row("due", f"{run.due}, and not yet resumed")
+        if run.obstacle:
+            yield _row("obstacle", run.obstacle, None)
 
 
 def _calls(outcome: Outcome[Any]) -> Iterator[str]:
