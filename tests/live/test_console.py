@@ -105,9 +105,9 @@ def test_a_lost_stream_is_taken_back_and_a_reload_picks_the_run_up(page):
     expect(page.locator("#chat .badge.bad")).to_have_text("lost")
     expect(page.locator("#chat")).not_to_contain_text("Half an ans")
     page.click("text=open the run")
-    expect(page.locator("svg .node.lit").first).to_have_text("generating")
+    expect(page.locator("svg .node.lit text").first).to_have_text("generating")
     page.model.may_answer.set()
-    expect(page.locator("svg .node.lit").first).to_have_text("completed")
+    expect(page.locator("svg .node.lit text").first).to_have_text("completed")
     expect(page.locator(".bubble.assistant").first).to_contain_text("You said: stall <img src=x>")
 
 
@@ -416,7 +416,7 @@ def test_a_typed_yes_pays_once_the_question_has_been_shown(page):
 
 
 @pytest.mark.parametrize("asks", [True])
-def test_each_role_takes_a_press_of_its_own_and_the_name_is_given_once(page):
+def test_each_role_takes_a_press_of_its_own_and_another_persons_name(page):
     def choice(label):
         return page.get_by_role("button", name=label, exact=True)
 
@@ -438,6 +438,9 @@ def test_each_role_takes_a_press_of_its_own_and_the_name_is_given_once(page):
     page.keyboard.press("Enter")
     assert (choices_sent(page), page.ledger.read_text()) == (["approve", "approve"], "")
     choice("Approve as head office").click()
+    expect(refusal(page, "approve")).to_contain_text("Ann <b>")
+    page.fill("#decider", "Bob")
+    choice("Approve as head office").click()
     expect(page.locator("h1 .badge")).to_have_text("completed")
-    expect(page.locator("#conversation")).to_contain_text("approved by Ann <b> as head office")
+    expect(page.locator("#conversation")).to_contain_text("approved by Bob as head office")
     assert page.ledger.read_text() == "A-1042 3000\n"

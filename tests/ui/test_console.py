@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import httpx2
@@ -15,7 +16,7 @@ from tests.support.command_line import invoke
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.till import ask
 from turnstate import Context, Limits, Runs, StoreError, diagram, tool
-from turnstate.testing import call, say
+from turnstate.testing import call, say, stall
 from turnstate.ui.console.actions import Actions
 from turnstate.ui.console.pages import Pages
 from turnstate.ui.console.server import console
@@ -189,6 +190,17 @@ async def test_a_page_notes_a_deadline_and_offers_no_late_approval(chat, task_fi
     assert (">overdue<" in page, 'data-deadline="' in page) == (True, False)
 
 
+async def test_an_approval_that_came_too_late_is_listed_as_expired(site, task_file):
+    rule = "{tools: [issue_refund], require: 'false', else: approval, within: 1s}"
+    await site.agent.run("refund 5", conversation="other")
+    hasty = site.agent.with_(task=task_file(f"rules: {{ask: {rule}}}"))
+    await hasty.run("refund 5", conversation="late", run_id="late")
+    await until(partial(site.listed, "?state=expired"))
+    for listing in ("", "runs", "conversations"):
+        assert await site.listed(f"{listing}?state=expired") == ["late"]
+        assert await site.listed(f"{listing}?state=overdue") == []
+
+
 async def test_an_interrupted_run_is_in_the_inbox_and_can_be_resumed(ollama, durable):
     ollama.play(helpdesk.Obedient())
     site = Site(
@@ -197,6 +209,9 @@ async def test_an_interrupted_run_is_in_the_inbox_and_can_be_resumed(ollama, dur
     with pytest.raises(StoreError):
         await site.agent.run("Hi", run_id="r")
     assert "interrupted" in await site.page("")
+    await site.agent._runtime.store.chores("helpdesk").note_obstacle("r", "A tool is missing.")
+    assert "a service could not resume it" in await site.page("")
+    assert "could not resume it. A tool is missing." in await site.page("run?id=r")
     await site.post("act", run="r", choice="resume")
     assert (await site.agent.runs.get("r")).ok
 
@@ -399,6 +414,22 @@ async def test_a_typed_yes_answers_only_the_question_that_its_page_showed(asking
     page = await asking.page("chat?id=c")
     assert re.findall(r'<pre class="prose">(yes|Refunded 5 cents.)<', page)[0] == "yes"
     assert (page.count('"prose">yes<'), 'data-question="' in page) == (1, False)
+
+
+async def test_the_answer_after_a_typed_yes_streams_to_the_chat_and_the_run(asking, ollama):
+    await asking.post("send", conversation="c", run="r", text="refund 5")
+    (question,) = re.findall(r'data-question="([^"]+)"', await asking.page("chat?id=c"))
+    ollama.play([stall(say("It is on its w"), keep_alive=True)])
+    fields = {"conversation": "c", "run": "y", "text": "yes", "question": question}
+    await asking.client.post("send", data=fields)
+
+    async def shows_draft(path):
+        news = await asking.client.get(path, headers={"x-version": ""})
+        return "It is on its w" in str(news.json()["draft"])
+
+    for path in ("chat?id=c", "run?id=r"):
+        await until(partial(shows_draft, path))
+    await asking.post("act", run="r", choice="cancel")
 
 
 async def test_the_inbox_is_a_roles_queue_and_a_decision_names_who_took_it(asking):

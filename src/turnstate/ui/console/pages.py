@@ -19,6 +19,7 @@ from turnstate.reporting.isolation import isolated
 from turnstate.reporting.markdown import markdown
 from turnstate.reporting.rendering import assets, environment
 from turnstate.reporting.replay import replay_of
+from turnstate.run.line import TAKEN_IN
 from turnstate.runs import Runs
 from turnstate.store.base import Store
 from turnstate.store.summaries import RunSummary
@@ -87,7 +88,8 @@ class Pages:
 
         # An inner run's progress changes nothing in its outer run's row.
         latest = await self._runs.find(conversation=summary.conversation_id, limit=_RUNS_IN_A_CHAT)
-        return await self._live(request, "run", [summary, *latest], content, [summary.run_id])
+        run_ids = await self._with_messages([summary], summary.conversation_id)
+        return await self._live(request, "run", [summary, *latest], content, run_ids)
 
     async def chat(self, request: Request) -> Response:
         if not (name := request.query_params.get("id")):
@@ -119,8 +121,9 @@ class Pages:
                 "interrupted": {run.run_id for run in latest if run.is_interrupted},
             }
 
+        run_ids = await self._with_messages(latest, name)
         try:
-            return await self._live(request, "chat", latest, content, [x.run_id for x in latest])
+            return await self._live(request, "chat", latest, content, run_ids)
         except UnknownConversation as error:
             return self.problem(str(error), 404, new_chat=name)
 
@@ -128,6 +131,18 @@ class Pages:
         name, group = (request.query_params.get(key) or None for key in ("name", "group"))
         view = await self._machines.view(name, group)
         return self._page("machines", names=list(self._machines.by_name), view=view)
+
+    async def _with_messages(self, runs: Sequence[RunSummary], conversation: str) -> list[str]:
+        """Return each run's id, after those of the messages that it has taken in.
+
+        A typed yes carries the run on, so the draft and any error are kept under the yes's id.
+        """
+        messages = await self._runs.find(TAKEN_IN, conversation=conversation)
+        ids = []
+        for run in runs:
+            ids += [message.run_id for message in messages if message.receiver == run.run_id]
+            ids.append(run.run_id)
+        return ids
 
     async def _with_inner_runs(self, outcome: Outcome[Any]) -> Outcome[Any]:
         run = run_of(outcome)
