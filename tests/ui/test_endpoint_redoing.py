@@ -9,6 +9,7 @@ import pytest
 from tests.support.chatting import Desk, said
 from tests.support.front_ends import Site
 from tests.support.refunds import Refunds
+from tests.support.vendor import vendor_agent
 from turnstate import Blocked, ToolError, receipt, tool
 from turnstate.testing import call, http_error, say
 
@@ -210,3 +211,19 @@ async def test_replaced_words_stay_out_after_a_deletion_and_in_a_copy(wire, chat
     await site.agent.runs.delete([*conversation.branches, *conversation.runs][deleted].run_id)
     assert site.ends_normally(await site.send("Four.", "m3"))
     assert "One." not in json.dumps(chat.requests[-1].body) + await site.reload()
+
+
+@pytest.mark.parametrize(
+    ("protocol", "way"), [("responses", "previous_response_id"), ("messages", "thread")]
+)
+async def test_replaced_words_leave_a_history_that_the_server_holds(wire, request, protocol, way):
+    model = request.getfixturevalue(protocol)
+    model.play([say("Noted.")])
+    site = Site(wire, vendor_agent(model, server_state=way))
+    await site.send("Zero.", "m0")
+    await site.send("One.")
+    await site.redo("Two.")
+    await site.send("Three.", "m2")
+    history = json.dumps(model.requests[-1].history)
+    assert "Zero." not in json.dumps(model.requests[-1].body)
+    assert ["Zero." in history, "One." in history, "Two." in history] == [True, False, True]
