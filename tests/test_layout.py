@@ -1,6 +1,7 @@
 """Rules for the tree itself."""
 
 import ast
+import importlib
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 
+import turnstate
 from tests.support.paths import ROOT
 
 SOURCE = ROOT / "src" / "turnstate"
@@ -36,3 +38,16 @@ def test_the_machines_are_found_when_it_is_installed_under_a_folder_named_src(tm
     code = "import turnstate as t; print(t.load_machine('chat').spec.name, t.__file__)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=installed.parent, text=True)
     assert printed.split(maxsplit=1) == ["chat", f"{installed / '__init__.py'}\n"]
+
+
+def test_every_name_in_the_stub_is_public_and_loads():
+    listed = re.findall(r" as (\w+)", (SOURCE / "__init__.pyi").read_text("utf-8"))
+    assert sorted(listed) == turnstate.__all__ == dir(turnstate)
+    assert [getattr(turnstate, name).__name__ for name in listed] == listed
+    assert not hasattr(turnstate, "Owner")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="The benchmarks need a Unix.")
+@pytest.mark.parametrize("name", sorted(x.stem for x in (ROOT / "benchmarks").glob("[!_]*.py")))
+def test_a_benchmark_can_be_imported(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
