@@ -143,6 +143,15 @@ def _field(node: ast.AnnAssign) -> str:
     return f"{_name_of(node)}: {ast.unparse(node.annotation)}{default}"
 
 
+def _original_of(member: ast.stmt, owner: ast.ClassDef) -> ast.AsyncFunctionDef | None:
+    """Return the async method of which the member is the `_sync` twin, if it is one."""
+    match member:
+        case ast.Assign(value=ast.Call(func=ast.Name(id="blocking"), args=[ast.Name(id=name)])):
+            methods = (x for x in owner.body if isinstance(x, ast.AsyncFunctionDef))
+            return next(x for x in methods if x.name == name)
+    return None
+
+
 def _class(node: ast.ClassDef) -> Iterator[str]:
     hidden = INTERNAL.get(node.name, "").split()
     makers = [x for x in node.body if isinstance(x, Function) and x.name == "__init__"]
@@ -165,6 +174,9 @@ def _class(node: ast.ClassDef) -> Iterator[str]:
             continue
         if isinstance(member, ast.AnnAssign):
             attributes.append((_field(member), note))
+        elif original := _original_of(member, node):
+            twin = _signature(original, f"{node.name}.{name}").removeprefix("async ")
+            methods += [_code(twin), f"`{original.name}`, for code that is not async."]
         elif not isinstance(member, Function):
             attributes.append((name, note))
         elif any("property" in ast.unparse(x) for x in member.decorator_list):

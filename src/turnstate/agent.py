@@ -43,7 +43,7 @@ from turnstate.run.state import Run
 from turnstate.runs import Runs
 from turnstate.settings import OF_THE_MODEL, DepsFor, DepsType, Settings, build_runtime, completed
 from turnstate.store.locate import StoreSource, open_store
-from turnstate.support.blocking import run_blocking
+from turnstate.support.blocking import blocking, run_blocking
 from turnstate.tools.base import legal_name
 
 T = TypeVar("T", default=Any)
@@ -527,9 +527,7 @@ class Agent(Generic[T, D, R]):
         """Stop a run, in whichever process it is, and return once it has wound down."""
         return await self._perform(partial(Owner.cancel, run_id=checked_run_id(run_id)), None)
 
-    def cancel_sync(self, run_id: str) -> Outcome[T]:
-        """`cancel`, for code that is not async."""
-        return run_blocking(partial(self.cancel, run_id))
+    cancel_sync = blocking(cancel)
 
     def serving(
         self,

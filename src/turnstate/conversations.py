@@ -14,7 +14,7 @@ from turnstate.run.answer.output import OutputType, output_type
 from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.queries import checked_query
 from turnstate.store.summaries import ConversationSummary
-from turnstate.support.blocking import run_blocking
+from turnstate.support.blocking import blocking
 
 
 class Conversations:
@@ -44,10 +44,10 @@ class Conversations:
         A conversation has every label that any of its runs was ever given. For the next page, pass
         the `cursor` of a page's last conversation as `before`.
         """
-        return await self._find(state, updated_before, agent, labels, None, limit, before)
-
-    async def _find(self, *filters: Any) -> list[ConversationSummary]:
-        return await self._store.find_conversations(await checked_query(self._store, *filters))
+        query = await checked_query(
+            self._store, state, updated_before, agent, labels, None, limit, before
+        )
+        return await self._store.find_conversations(query)
 
     async def get(self, conversation: str) -> Conversation:
         """Return the conversation as it stands, or raise `UnknownConversation`."""
@@ -95,31 +95,9 @@ class Conversations:
                     raise
                 return
 
-    def find_sync(
-        self,
-        state: str | Iterable[str] = (),
-        *,
-        updated_before: datetime | None = None,
-        agent: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        limit: int | None = 100,
-        before: str | None = None,
-    ) -> list[ConversationSummary]:
-        """`find`, for code that is not async."""
-        filters = state, updated_before, agent, labels, None, limit, before
-        return run_blocking(partial(self._find, *filters))
-
-    def get_sync(self, conversation: str) -> Conversation:
-        """`get`, for code that is not async."""
-        return run_blocking(partial(self.get, conversation))
-
-    def delete_sync(
-        self, conversation: str, *, force: bool = False, leave_on_server: bool = False
-    ) -> None:
-        """`delete`, for code that is not async."""
-        run_blocking(
-            partial(self.delete, conversation, force=force, leave_on_server=leave_on_server)
-        )
+    find_sync = blocking(find)
+    get_sync = blocking(get)
+    delete_sync = blocking(delete)
 
 
 def conversations_of(runtime: Runtime) -> Conversations:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
@@ -19,7 +18,7 @@ from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.memory.store import MemoryStore
 from turnstate.store.queries import checked_due, checked_name, checked_query
 from turnstate.store.summaries import Due, RunSummary
-from turnstate.support.blocking import run_blocking
+from turnstate.support.blocking import blocking
 
 T = TypeVar("T", covariant=True, default=Any)
 
@@ -66,11 +65,9 @@ class Runs(Generic[T]):
         need to be resumed, as in `RunSummary.due`. For the next page, pass the `cursor` of a page's
         last run as `before`.
         """
-        filters = state, updated_before, agent, labels, conversation, limit, before
-        return await self._find(needs, due, *filters)
-
-    async def _find(self, needs: str | None, due: object, *filters: Any) -> list[RunSummary]:
-        query = await checked_query(self._store, *filters)
+        query = await checked_query(
+            self._store, state, updated_before, agent, labels, conversation, limit, before
+        )
         query = replace(query, needs=checked_name("needs", needs), due=checked_due(due))
         return await self._store.find(query)
 
@@ -102,31 +99,7 @@ class Runs(Generic[T]):
         """
         return await self._store.count_steps()
 
-    def count_steps_sync(self) -> StepCounts:
-        """`count_steps`, for code that is not async."""
-        return run_blocking(self.count_steps)
-
-    def find_sync(
-        self,
-        state: str | Iterable[str] = (),
-        *,
-        updated_before: datetime | None = None,
-        agent: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        conversation: str | None = None,
-        needs: str | None = None,
-        due: Due | Iterable[Due] = (),
-        limit: int | None = 100,
-        before: str | None = None,
-    ) -> list[RunSummary]:
-        """`find`, for code that is not async."""
-        filters = state, updated_before, agent, labels, conversation, limit, before
-        return run_blocking(partial(self._find, needs, due, *filters))
-
-    def get_sync(self, run_id: str) -> Outcome[T]:
-        """`get`, for code that is not async."""
-        return run_blocking(partial(self.get, run_id))
-
-    def delete_sync(self, run_id: str, *, force: bool = False) -> bool:
-        """`delete`, for code that is not async."""
-        return run_blocking(partial(self.delete, run_id, force=force))
+    count_steps_sync = blocking(count_steps)
+    find_sync = blocking(find)
+    get_sync = blocking(get)
+    delete_sync = blocking(delete)

@@ -3,16 +3,19 @@
 import asyncio
 import atexit
 import concurrent.futures
+import inspect
 import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar, cast
 
 from turnstate.support.forks import PerProcess
 from turnstate.support.threads import THREADS
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
 
@@ -139,6 +142,19 @@ def run_blocking(work: Work[T]) -> T:
     if asyncio._get_running_loop():
         return _beside.get().of_this_thread().run_beside(work)
     return _own.get().of_this_thread().run_here(work)
+
+
+def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """Make an async method's `_sync` twin. It calls the method by name, so an override counts."""
+
+    def twin(self: object, *args: Any, **kwargs: Any) -> Any:
+        return run_blocking(partial(getattr(self, method.__name__), *args, **kwargs))
+
+    twin.__name__, twin.__qualname__ = f"{method.__name__}_sync", f"{method.__qualname__}_sync"
+    twin.__doc__ = f"`{method.__name__}`, for code that is not async."
+    # `functools.wraps` would make mocks take the twin for an async method.
+    vars(twin)["__signature__"] = inspect.signature(method)
+    return cast(Callable[P, T], twin)
 
 
 def on_shared_loop(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
