@@ -1,6 +1,10 @@
-"""Drive the run of an agent that is another's tool. It is journaled in the outer run's store."""
+"""Drive the run of an agent that is another's tool, and check a resume down through such runs.
+
+An inner run is journaled in the outer run's store.
+"""
 
 import asyncio
+import time
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,6 +16,7 @@ from turnstate.driver.creation import Parent, RunRequest
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import RunBusy, UnknownRun, UsageError
 from turnstate.journal import call_events as c
+from turnstate.journal.call_events import Decision, Edited
 from turnstate.journal.ledger import Ledger
 from turnstate.outcome.explanation import explain_run
 from turnstate.outcome.outcome import Outcome
@@ -21,8 +26,9 @@ from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.ledger import accounts_of, waits_inside
 from turnstate.run.plan import Plan
+from turnstate.run.policy import policy_for_inner_runs
 from turnstate.run.requirements import TAKE_OVER, require_compatible_agent, require_task_files
-from turnstate.run.resuming import checked_events, has_taken
+from turnstate.run.resuming import checked_events, has_taken, require_allowed_edit
 from turnstate.run.state import Run
 from turnstate.support.logs import warn
 from turnstate.support.waiters import until_any
@@ -164,3 +170,30 @@ def _event_of(call_id: str, run: Run, ledger: Ledger) -> c.CallEvent:
     ending = f"The agent did not complete its task ({run.state})."
     message = " ".join([ending, explain_run(run, None, for_model=True), *accounts_of(on_server)])
     return c.Errored(call_id, message, **used)
+
+
+async def require_allowed_edits(
+    runtime: Runtime, plan: Plan, run: Run, decisions: Sequence[Decision]
+) -> None:
+    """Refuse an edit that the task files forbid, so that it does not use up the approval.
+
+    Nothing has been recorded yet. `run` is an outermost run.
+    """
+    if edits := [x for x in decisions if isinstance(x.verdict, Edited) and not has_taken(run, x)]:
+        run = replace(run, ledger=await runtime.store.ledger(run.start))
+    for edit in edits:
+        await _require_allowed(runtime, plan, run, edit)
+
+
+async def _require_allowed(runtime: Runtime, plan: Plan, run: Run, edit: Decision) -> None:
+    assert isinstance(edit.verdict, Edited)
+    call = run.calls[edit.ref.path[0]]
+    if not edit.ref.is_inner:
+        require_allowed_edit(plan, run, call, edit.verdict, time.time())
+    elif inner := inner_runtime(runtime, call):
+        inner_run = fold(await runtime.store.read(call.inner_run_id))
+        inner_run.ledger, inner_run.outer_tasks = run.ledger, run.tasks
+        serving = inner.serving(inner_run)
+        prepared = await serving.with_all_tools(await serving.connected())
+        inner_plan = replace(prepared.plan, parent_policy=policy_for_inner_runs(plan, run))
+        await _require_allowed(serving, inner_plan, inner_run, replace(edit, ref=edit.ref.inner()))

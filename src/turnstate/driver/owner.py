@@ -13,8 +13,7 @@ from turnstate.conversation.compaction import text_to_summarise
 from turnstate.conversation.opening import Opening, active_agent_after, inheritance
 from turnstate.driver import confirming, results
 from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
-from turnstate.driver.delegation import delegate, require_resumable
-from turnstate.driver.edits import require_allowed_edits
+from turnstate.driver.delegation import delegate, require_allowed_edits, require_resumable
 from turnstate.driver.effects import Effects, EventQueue
 from turnstate.driver.hand_over import OwnerLeft
 from turnstate.driver.loop import await_key, drive

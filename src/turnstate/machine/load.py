@@ -1,7 +1,7 @@
 """Read a machine file and its parents into one flat, ordered table."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import cast, get_args
@@ -16,9 +16,8 @@ from turnstate.machine.business import (
     words_for_user,
 )
 from turnstate.machine.document import Value, parse, suggest
-from turnstate.machine.order import Veto, in_order
 from turnstate.machine.outline import read_outline
-from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec
+from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec, is_wire
 
 MAX_FILE_BYTES = 256 * 1024
 MAX_ROWS = 10_000
@@ -54,6 +53,19 @@ _EDGE_KEYS = ("dest", "conditions", "unless", "after", "why")
 ROW_KEYS = ("source", "trigger", "sealed", "when", *_EDGE_KEYS)
 VETO_KEYS = ("instead_of", *_EDGE_KEYS)
 PROMISE_KEYS = ("says", "source", "trigger", "action", "dest", "needs")
+
+
+@dataclass(frozen=True)
+class Veto:
+    instead_of: tuple[str, ...]
+    row: Row
+
+
+@dataclass
+class Table:
+    rows: list[Row] = field(default_factory=list)
+    shadowed: list[tuple[Row, Row]] = field(default_factory=list)
+    overridden: list[tuple[Row, Row]] = field(default_factory=list)
 
 
 @cache
@@ -301,3 +313,38 @@ def _vetoes(file: Fields, states: Mapping[str, StateSpec]) -> Iterator[Veto]:
             if name not in states:
                 raise value.place.error(f"unknown state {name!r}. {suggest(name, states)}")
         yield Veto(instead_of, replace(_edge(fields, value.place), is_veto=True))
+
+
+def in_order(files: list[list[Row]], vetoes: list[Veto]) -> Table:
+    """Order the rows: a child's before its parent's, except any that the parent has sealed."""
+    rows = [row for file in reversed(files) for row in file if row.is_sealed]
+    rows += [row for file in files for row in file if not row.is_sealed]
+    table, groups = Table(), dict[tuple[str, str], list[Row]]()
+    for row in rows:
+        group = groups.setdefault((row.source, row.trigger), [])
+        winner = next((earlier for earlier in group if _always_beats(earlier, row)), None)
+        if winner is None:
+            group.append(row)
+            table.rows.append(row)
+        elif winner.place.file == row.place.file or winner.is_sealed:
+            table.shadowed.append((row, winner))
+        else:
+            table.overridden.append((row, winner))
+    table.rows = list(_with_vetoes(table.rows, vetoes))
+    return table
+
+
+def _always_beats(earlier: Row, later: Row) -> bool:
+    return {*earlier.conditions} <= {*later.conditions} and {*earlier.unless} <= {*later.unless}
+
+
+def _with_vetoes(rows: list[Row], vetoes: list[Veto]) -> Iterator[Row]:
+    """Put each veto ahead of the first wire row of a group that leads where it objects."""
+    placed = set()
+    for row in rows:
+        for number, veto in enumerate(vetoes if is_wire(row.trigger) else []):
+            key = (row.source, row.trigger, number)
+            if row.dest in veto.instead_of and key not in placed:
+                placed.add(key)
+                yield replace(veto.row, source=row.source, trigger=row.trigger)
+        yield row

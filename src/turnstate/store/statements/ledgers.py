@@ -1,9 +1,10 @@
-"""Each conversation's ledger, as one row for each change.
+"""Each conversation's ledger, as one row for each change, and the business keys of its writes.
 
 A row points to its call's arguments and result, which are in the journal of its run. Only an entry
 that has no such run holds them itself.
 """
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -13,10 +14,10 @@ from turnstate.journal import encoding
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.run.folding import fold
 from turnstate.run.ledger import contents_in
-from turnstate.store.base import EarlierKeys, LedgerMoved, Posting
+from turnstate.store.base import EarlierKeys, KeyTakenElsewhere, LedgerMoved, Posting
 from turnstate.store.database import Execute
 from turnstate.store.run_cache import RunCache
-from turnstate.store.statements import journals, keys, lines
+from turnstate.store.statements import journals, lines
 from turnstate.support.logs import logged
 
 _ROWS = (
@@ -24,6 +25,12 @@ _ROWS = (
     "ORDER BY position"
 )
 _AT_ONCE = 100
+# The business keys that hold for the whole store are digests, and outlast an erasure.
+_CLAIM = (
+    "INSERT INTO turnstate_store_keys SELECT ?, '', ? "
+    "WHERE NOT EXISTS (SELECT 1 FROM turnstate_store_keys WHERE digest = ?) "
+    "ON CONFLICT DO NOTHING RETURNING 1"
+)
 
 
 def post(execute: Execute, posting: Posting) -> None:
@@ -31,7 +38,7 @@ def post(execute: Execute, posting: Posting) -> None:
     conversation = posting.conversation
     if changes := posting.changes:
         _insert(execute, conversation, posting.seen, changes, posting.key_forms)
-        keys.follow(execute, conversation, changes)
+        _follow_keys(execute, conversation, changes)
     elif _length(execute, conversation) != posting.seen:
         raise LedgerMoved
 
@@ -190,7 +197,7 @@ def add_keys(execute: Execute, earlier: EarlierKeys) -> None:
     if _length(execute, conversation) != earlier.seen:
         return  # One may have been given back since. The ledger is read again.
     for entry_id, digest in earlier.digests.items():
-        keys.note(execute, conversation, digest, entry_id)
+        _note_key(execute, conversation, digest, entry_id)
     execute(
         "UPDATE turnstate_ledger SET keyed_as = keyed_as || ? "
         "WHERE conversation = ? AND tool = ? AND keyed_as NOT LIKE ?",
@@ -199,3 +206,24 @@ def add_keys(execute: Execute, earlier: EarlierKeys) -> None:
         earlier.tool,
         f"%{earlier.form} %",
     )
+
+
+def _note_key(execute: Execute, conversation: str, digest: str, entry_id: str) -> None:
+    """Enter the key of an earlier write, which others may have too."""
+    holder = _holder(conversation, entry_id)
+    sql = "INSERT INTO turnstate_store_keys VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+    execute(sql, digest, holder, holder)
+
+
+def _follow_keys(execute: Execute, conversation: str, changes: Sequence[Entry]) -> None:
+    """Take the keys of the writes that start, and give back those of writes that had no effect."""
+    for entry in changes:
+        holder, digest = _holder(conversation, entry.id), entry.claims
+        if entry.status == "void":
+            execute("DELETE FROM turnstate_store_keys WHERE holder = ?", holder)
+        elif digest and not execute(_CLAIM, digest, holder, digest):
+            raise KeyTakenElsewhere(digest)
+
+
+def _holder(conversation: str, entry_id: str) -> str:
+    return hashlib.sha256(f"{conversation} {entry_id}".encode()).hexdigest()[:32]
