@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from turnstate.driver.agent_tool import AgentTool
 from turnstate.driver.runtime import Runtime, require_needed_tools
@@ -27,16 +26,10 @@ def tool_types(tools: Mapping[str, Tool], *, is_inner: bool = False) -> Iterator
                 yield from tool_types(agent.toolbox.local, is_inner=True)
 
 
-class Survey(NamedTuple):
-    policy: Policy | None
-    tools: list[ToolTypes]
-    ungoverned_writes: list[str]
-
-
-async def survey(runtime: Runtime, other: Policy | None) -> Survey:
+async def survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:
     """Check the agent's policy, or another, with its MCP servers' tools too."""
-    require_no_way_round(runtime, policy := other or runtime.plan.policy)
-    return Survey(policy, *await _survey(runtime, policy))
+    require_no_way_round(runtime, policy := policy or runtime.plan.policy)
+    return await _survey(runtime, policy)
 
 
 async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTypes], list[str]]:

@@ -226,12 +226,9 @@ class Copies(Rows):
     def all_keys(self) -> list[Any]:
         if doubt := self._copies.whole_doubt:
             raise InDoubt(f"the state of {self._machine.name}", doubt)
-        per, keys = (
-            str(self._machine.per),
-            dict.fromkeys([*self._copies.keys_in_order(), *self._own]),
-        )
+        keys = dict.fromkeys([*self._copies.keys_in_order(), *self._own])
         movers = ((self._copies.set_by(key) or self._entry) for key in keys if self.has(key))
-        return [mover.content.arguments[per] for mover in movers]
+        return [mover.content.arguments[str(self._machine.per)] for mover in movers]
 
 
 @dataclass(frozen=True)

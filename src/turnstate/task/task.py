@@ -151,10 +151,8 @@ class Task:
         try:
             dest = self.machine.fire(state, tool, move).dest
         except (GuardFailure, Failed) as failure:
-            is_guards = isinstance(failure, GuardFailure) and not isinstance(
-                failure.__cause__, Failed
-            )
             cause = failure.__cause__ if isinstance(failure, GuardFailure) else failure
+            is_guards = not isinstance(cause, Failed)
             why = str(failure) if is_guards else f"A row for {tool} could not be evaluated: {cause}"
             lacks = "evidence" if unsure else lack_behind(cause)
             if lacks == "waiver" and subject_of(self.name) in entry.waived:
@@ -165,13 +163,11 @@ class Task:
                 entry.at, self.name, state, tool, state, entry.call_id, f"{why}.", key
             )
             return copies, stayed
-        if unsure:
-            return (
-                (copies, None)
-                if dest in (None, state)
-                else self._in_doubt(copies, key, move, unsure)
-            )
-        return self._moved(copies, key, state, dest, move)
+        if not unsure:
+            return self._moved(copies, key, state, dest, move)
+        if dest in (None, state):
+            return copies, None
+        return self._in_doubt(copies, key, move, unsure)
 
     def _moved(
         self, copies: Table, key: str, state: str, dest: str | None, move: Move

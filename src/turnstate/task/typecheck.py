@@ -7,6 +7,7 @@ values of different types for unequal, so a mistaken `!=` would let every call t
 import fnmatch
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from turnstate.journal.ledger import Effect
@@ -144,13 +145,9 @@ class Inference:
         if node.kind in ("field", "has"):
             found = self._checked_field(node, node.name, parts[0], bound)
             return found if node.kind == "field" else None
-        if (
-            node.name == INDEX
-            and node.parts[1].kind == "constant"
-            and isinstance(key := node.parts[1].value, str)
-        ):
-            return self._checked_field(node, key, parts[0], bound)
         if node.name == INDEX:
+            if (key := node.parts[1]).kind == "constant" and isinstance(key.value, str):
+                return self._checked_field(node, key.value, parts[0], bound)
             return _field(parts[0], None) or None
         mistakes = [mistake_in(node, list(map(_schemas, parts)))]
         if node.name == "@in" and node.parts[1].kind == "list":
@@ -278,19 +275,12 @@ def named_tools(policy: Policy) -> Iterator[tuple[str, Place]]:
 
 def ungoverned_writes(policy: Policy | None, tools: Sequence[ToolTypes]) -> list[str]:
     """Return the writes that no rule or state restricts, and no file lists as `ungoverned`."""
-    said = {
-        name for x in (policy.tasks if policy else ()) for name, _ in x.spec.business.ungoverned
-    }
-    writes = (
-        tool
-        for tool in tools
-        if tool.effect != "read"
-        and tool.name not in said
-        and (
-            policy is None
-            or policy.always_allows(tool.name, *tool.aliases, is_write=True, is_inner=tool.is_inner)
-        )
-    )
+    writes = [tool for tool in tools if tool.effect != "read"]
+    if policy:
+        said = {name for task in policy.tasks for name, _ in task.spec.business.ungoverned}
+        allows = partial(policy.always_allows, is_write=True)
+        writes = [x for x in writes if allows(x.name, *x.aliases, is_inner=x.is_inner)]
+        writes = [x for x in writes if x.name not in said]
     return list(dict.fromkeys(tool.name for tool in writes))
 
 

@@ -253,8 +253,6 @@ def first_copies(world: World) -> Table:
 
 
 class Ruling(NamedTuple):
-    is_legal: Term
-    """By the machines' states."""
     rules: Mapping[Rule, Value]
     is_allowed: Term
     """Whether it starts if everyone agrees."""
@@ -296,11 +294,8 @@ class Attempt:
 
     @cached_property
     def arguments(self) -> Value:
-        return (
-            unknown(self._world, self._business.inputs.arguments[self.tool])
-            if self.tool
-            else FAILURE
-        )
+        shapes = self._business.inputs.arguments
+        return unknown(self._world, shapes[self.tool]) if self.tool else FAILURE
 
     @cached_property
     def result(self) -> Value:
@@ -367,10 +362,8 @@ class Attempt:
                 return single("timestamp", as_z3(moment.start))
             case "states":
                 tasks = (task for task in governor.policy.tasks if task.spec.states)
-                return single(
-                    "map",
-                    Built(world, [(known(world, x.name), self._copies(x).value) for x in tasks]),
-                )
+                pairs = [(known(world, x.name), self._copies(x).value) for x in tasks]
+                return single("map", Built(world, pairs))
             case "user_said":
                 return single("map", self.user_words)
         return world.once((self, word), partial(self._of_dialogue, word))
@@ -402,13 +395,8 @@ class Attempt:
 
     def _copies(self, task: Task) -> CopyRows:
         business = self._business
-        table, situations = (
-            self.moment.tables[business.signatures[task]],
-            business.situations_of(task),
-        )
-        return CopyRows(
-            situations, table, self.tool, self._key_for(task), business.key_kind_of(task)
-        )
+        table, kind = self.moment.tables[business.signatures[task]], business.key_kind_of(task)
+        return CopyRows(business.situations_of(task), table, self.tool, self._key_for(task), kind)
 
     def evaluated(self, governor: Governor, about: About) -> dict[Rule, Value]:
         def evaluate() -> dict[Rule, Value]:
@@ -438,7 +426,7 @@ class Attempt:
             asked[rule.spec.role] = any_of(asked.get(rule.spec.role, False), rules[rule].is_false)
         is_confirmed, roles = asked.pop(USER), {x: y for x, y in asked.items() if x}
         is_allowed = all_of(is_legal, *needed)
-        return Ruling(is_legal, rules, is_allowed, any_of(*asked.values()), is_confirmed, roles)
+        return Ruling(rules, is_allowed, any_of(*asked.values()), is_confirmed, roles)
 
     def _is_legal(self, governor: Governor, task: Task) -> Term:
         tool = self.tool
@@ -524,8 +512,5 @@ class Attempt:
             )
         # Unlike an expression, such a guard does not look inside JSON that comes as a text.
         may_be_text = self.tool.result and result.of_kind("string")
-        return single(
-            "bool",
-            all_of(value.is_true, self._world.truth() if may_be_text else True),
-            result.exists,
-        )
+        is_true = all_of(value.is_true, self._world.truth() if may_be_text else True)
+        return single("bool", is_true, result.exists)

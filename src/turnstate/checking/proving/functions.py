@@ -5,8 +5,8 @@ no translation here may give anything of its type.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
 from itertools import product
 from math import prod
 from typing import Any
@@ -271,26 +271,19 @@ def _made_text(world: World, name: str, operands: Sequence[Option]) -> Term:
         part = world.term_of(operand) if operand.kind == "string" else hash(operand.content)
         code = code * 4 * MOST_TEXTS + part
     if sum(not operand.is_known for operand in operands) == 1:
-        world.once(("texts", identity(code)), lambda: _Once(_tried_on_texts(world, name, operands)))
+        _texts_behind(world, code, _tried_on_texts(world, name, operands))
     return code
 
 
-class _Once:
-    """Options that are worked out when they are first needed."""
-
-    def __init__(self, options: Iterator[Option]) -> None:
-        self._options = options
-
-    @cached_property
-    def all(self) -> list[Option]:
-        return list(self._options)
+def _texts_behind(world: World, code: Term, texts: Iterator[Option]) -> Callable[[], list[Option]]:
+    """Return what lists the texts that a code may stand for. Those that were given first hold."""
+    return world.once(("texts", identity(code)), lambda: cache(lambda: list(texts)))
 
 
 def _tried_on_texts(world: World, name: str, operands: Sequence[Option]) -> Iterator[Option]:
     """Yield what the evaluator makes of each text that a search tries for the open operand."""
     (text,) = (operand for operand in operands if not operand.is_known)
-    tried = world.once(("texts", identity(text.content)), lambda: _Once(_texts_for(world, text)))
-    for each in tried.all:
+    for each in _texts_behind(world, text.content, _texts_for(world, text))():
         values = [each.content if operand is text else operand.content for operand in operands]
         yield from _evaluated(world, name, values).only(each.when)
 

@@ -79,12 +79,7 @@ class Induction:
         return _Clause(world, [], all_of(*conditions), _known_at(moment, key))
 
     def _step(self, question: Question) -> _Clause:
-        name = (
-            question.is_calm,
-            question.is_one_task,
-            question.follows_key,
-            question.may_given_change,
-        )
+        name = replace(question, goals=(), opening=(), after_opening=None)  # What a step is like.
         if name not in self._steps:
             world = World(self._business.codes)
             moment, key = Moment.any(self._business, world), world.whole()

@@ -108,7 +108,8 @@ def _subject(policy: Policy | None, reference: str | None) -> _Subject:
     from turnstate.governance import survey
 
     runtime = LaunchOptions(agent=reference).build()._runtime
-    own, tools, writes = run_blocking(partial(survey, runtime, policy))
+    own = policy or runtime.plan.policy
+    tools, writes = run_blocking(partial(survey, runtime, own))
     others = () if policy else runtime.plan.team.others_tasks
     subject = _Subject(Governor(own, others=others) if own else None, tools_of_agent(tools))
     if own:
