@@ -7,7 +7,7 @@ from dataclasses import replace
 from turnstate.errors import StoreError
 from turnstate.journal import call_events as c
 from turnstate.journal import encoding
-from turnstate.journal.ledger import Content, Entry, Evidence, Ledger, Receipt
+from turnstate.journal.ledger import Content, Entry, Evidence, Ledger, Receipt, Status
 from turnstate.journal.records import Transition
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
@@ -116,11 +116,8 @@ class _Migration:
                 self._enter(replace(before, status=status, at=step.at))
         elif step.dest == "running":
             # Format 1 does not say whether an agent is behind a call.
-            inner = (
-                call.inner_run_id
-                if call.spec.delegates or call.inner_run_id in self._runs
-                else None
-            )
+            delegates = call.spec.delegates or call.inner_run_id in self._runs
+            inner = call.inner_run_id if delegates else None
             self._enter(replace(as_started(run, call, step.at), run_id=run_id, inner_run=inner))
         elif step.dest == "repeated" and call.internal.repeats:
             if call.internal.repeats.id not in self._by_call_id:
@@ -134,17 +131,7 @@ class _Migration:
             if call_id in own or call_id in self._by_call_id:
                 continue
             if text is None:
-                self._enter(
-                    Entry(
-                        call_id,
-                        (NAMELESS,),
-                        "write",
-                        "started",
-                        0,
-                        ("",),
-                        content=Content(key=digest),
-                    )
-                )
+                self._enter(_stand_in(call_id, NAMELESS, "started", 0, Content(key=digest)))
             for taken in encoding.decode(text, call_id) if text else ():
                 assert isinstance(taken, c.KeyTaken)
                 self._enter(_copy(taken.receipt, None, ("",)))
@@ -160,15 +147,12 @@ def _inherited_by(run: Run) -> Iterator[Entry]:
     for number, signature in enumerate(inherited.errored):
         name, arguments = json.loads(signature)
         content = Content(json.dumps(arguments), arguments)
-        yield Entry(
-            f"{run.start.nonce}-e{number}",
-            (name,),
-            "write",
-            "errored",
-            run.start.at,
-            ("",),
-            content=content,
-        )
+        yield _stand_in(f"{run.start.nonce}-e{number}", name, "errored", run.start.at, content)
+
+
+def _stand_in(entry_id: str, tool: str, status: Status, at: float, content: Content) -> Entry:
+    """Return the entry of a write that has left no receipt, and that belongs to no task."""
+    return Entry(entry_id, (tool,), "write", status, at, ("",), content=content)
 
 
 def _copy(

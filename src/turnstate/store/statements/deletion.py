@@ -73,7 +73,9 @@ def remove(execute: Execute, conversation: str, run_ids: Sequence[str]) -> None:
         conversation,
     ):
         for (run_id,) in unneeded:
-            _unlist(execute, conversation, run_id)
+            sql = "DELETE FROM turnstate_runs WHERE id = ? AND conversation = ? RETURNING follows"
+            for (follows,) in execute(sql, run_id, conversation):
+                _relink(execute, conversation, run_id, follows)
             erased.append(run_id)
     # A conversation is found by its line, so a branch takes the place of one that is gone.
     if not lines.latest_in(execute, conversation)[0] and not execute(
@@ -120,13 +122,6 @@ def _hide(execute: Execute, conversation: str, run_id: str) -> None:
     execute("UPDATE turnstate_runs SET parent = ? WHERE parent = ?", hidden, run_id)
     ledgers.rename_run(execute, conversation, run_id, hidden)
     _relink(execute, conversation, run_id, hidden)
-
-
-def _unlist(execute: Execute, conversation: str, run_id: str) -> bool:
-    sql = "DELETE FROM turnstate_runs WHERE id = ? AND conversation = ? RETURNING follows"
-    for (follows,) in (rows := execute(sql, run_id, conversation)):
-        _relink(execute, conversation, run_id, follows)
-    return bool(rows)
 
 
 def _relink(execute: Execute, conversation: str, old: str, new: str | None) -> None:

@@ -49,7 +49,7 @@ def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> lis
     records: list[Record] = []
     for position, text in rows:
         if position != start + len(records):
-            raise _has_gap(run_id)
+            raise StoreError(f"The journal of run {run_id!r} has a gap. Restore it from a backup.")
         records += encoding.decode(text, run_id)
     return records
 
@@ -63,7 +63,3 @@ def in_conversation(records: list[Record], conversation: str) -> list[Record]:
     if isinstance(start := records[0], Started) and lacks_conversation(start):
         return [replace(start, conversation=conversation), *records[1:]]
     return records
-
-
-def _has_gap(run_id: str) -> StoreError:
-    return StoreError(f"The journal of run {run_id!r} has a gap. Restore it from a backup.")

@@ -87,7 +87,7 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         if state != WITHDRAWN:
             return None
         deletion.remove_set_aside(execute, "id = ?", start.run_id)
-    if lease.outer and not _locked_conversation(execute, lease.outer):
+    if lease.outer and not _lock_if_held(execute, lease.outer):
         raise unknown_run(start.run_id)
     line, place, follows = _SqlLine(execute, start.conversation_id), cast(int | None, 1), None
     if start.conversation is not None:
@@ -250,15 +250,10 @@ def _row_changes(records: Sequence[Record]) -> tuple[str, list[object]]:
     return ", ".join(changes), values
 
 
-def _locked_conversation(execute: Execute, lease: Lease) -> str | None:
-    """Lock the run's row, and return its conversation. None unless the lease holds."""
-    rows = execute(
-        "UPDATE turnstate_runs SET length = length "
-        "WHERE id = ? AND epoch = ? RETURNING conversation",
-        lease.run_id,
-        lease.epoch,
-    )
-    return rows[0][0] if rows else None
+def _lock_if_held(execute: Execute, lease: Lease) -> bool:
+    """Lock the run's row, and return whether the lease holds."""
+    sql = "UPDATE turnstate_runs SET length = length WHERE id = ? AND epoch = ? RETURNING 1"
+    return bool(execute(sql, lease.run_id, lease.epoch))
 
 
 def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> dict[Lease, bool]:
