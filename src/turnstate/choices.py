@@ -148,17 +148,9 @@ def choices_for_doubt(doubt: Doubt) -> list[Choice]:
 
 
 def _confirmation_choices(call: Call, warning: str) -> list[Choice]:
-    return [
-        Choice(
-            name="approve",
-            label="Confirm",
-            effect="It counts as the user's yes to this quote, and the run goes on.",
-            option=f"--approve {call.id}",
-            keyword=f"approve=[{call.id!r}]",
-            warning=warning,
-        ),
-        replace(_denial(call), label="Decline"),
-    ]
+    effect = "It counts as the user's yes to this quote, and the run goes on."
+    confirmation = replace(_approval(call, warning), label="Confirm", effect=effect)
+    return [confirmation, replace(_denial(call), label="Decline")]
 
 
 def _in_role(choices: list[Choice], role: str, call: Call) -> Iterator[Choice]:
@@ -168,6 +160,17 @@ def _in_role(choices: list[Choice], role: str, call: Call) -> Iterator[Choice]:
         if others and choice.name == "approve":
             effect = f"You agree to these arguments. The call still needs: {others}."
         yield replace(choice.as_role(role), label=f"{choice.label} as {role}", effect=effect)
+
+
+def _approval(call: Call, warning: str) -> Choice:
+    return Choice(
+        name="approve",
+        label="Approve",
+        effect="The call runs with these arguments, and the run goes on.",
+        option=f"--approve {call.id}",
+        keyword=f"approve=[{call.id!r}]",
+        warning=warning,
+    )
 
 
 def _denial(call: Call) -> Choice:
@@ -186,14 +189,7 @@ def _approval_choices(call: Call, warning: str) -> list[Choice]:
     if harmless(arguments) != arguments:  # The page's own escapes are not JSON.
         arguments = json.dumps(call.arguments)
     return [
-        Choice(
-            name="approve",
-            label="Approve",
-            effect="The call runs with these arguments, and the run goes on.",
-            option=f"--approve {call.id}",
-            keyword=f"approve=[{call.id!r}]",
-            warning=warning,
-        ),
+        _approval(call, warning),
         _denial(call),
         Choice(
             name="edit",

@@ -1,5 +1,6 @@
 """Check an agent's settings, and turn them into what its runs share."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -34,18 +35,8 @@ from turnstate.tools.signature import may_fit
 from turnstate.tools.toolbox import AnyTool, Toolbox
 from turnstate.transport.endpoint import Endpoint
 
-OF_THE_MODEL = (
-    "base_url",
-    "api_key",
-    "client",
-    "params",
-    "headers",
-    "server_state",
-    "text_calls",
-    "max_concurrent",
-)
-# These settings decide the agent's type, so its signatures name them.
-_TYPED = ("output", "deps_type", "deps_for")
+OF_THE_MODEL = tuple(name for name in inspect.signature(Model).parameters if name != "name")
+"""The settings that an agent passes on to its `Model`."""
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -119,12 +110,14 @@ class Settings(TypedDict, Generic[T, D], total=False):
     """Put prompts, arguments and results into OpenTelemetry spans."""
 
 
+# The last three decide the agent's type, so its signatures name them.
+_KEYWORDS = {*Settings.__annotations__, "output", "deps_type", "deps_for"}
+
+
 def completed(model: str | Model, settings: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
     """Return the model, and settings that can be used more than once."""
-    for key in settings.keys() - {*Settings.__annotations__, *_TYPED}:
-        raise TypeError(
-            f"Agent takes no {key}=. {suggest(key, [*Settings.__annotations__, *_TYPED])}"
-        )
+    for key in settings.keys() - _KEYWORDS:
+        raise TypeError(f"Agent takes no {key}=. {suggest(key, _KEYWORDS)}")
     kept = {key: list(x) if isinstance(x, Iterator) else x for key, x in settings.items()}
     given: dict[str, Any] = {key: x for key in OF_THE_MODEL if (x := kept.get(key)) is not None}
     if not isinstance(model, Model):
@@ -195,12 +188,11 @@ def build_runtime(
         now=_fixed_time(settings.get("now")),
     )
     agent = Runtime(
-        lambda plan, _: plan,
         plan,
         toolbox,
-        instructions if callable(instructions) else None,
         endpoint,
         same.store if (same := unless_changed("store")) else open_store(settings.get("store")),
+        instructions if callable(instructions) else None,
         settings.get("trace_content", False),
         _backoff(settings.get("backoff")),
         {name: x.runtime for name, x in toolbox.local.items() if isinstance(x, AgentTool)},

@@ -33,10 +33,9 @@ from turnstate.journal.call_events import AWAITING_A_PERSON, block_in, have_chan
 from turnstate.journal.records import Started, StopTrigger
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run import effects as fx
-from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, WITHDRAWN
-from turnstate.run.plan import ParentPolicy, Plan
+from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store, latest_step
 from turnstate.task.given import require_declared
@@ -67,9 +66,7 @@ class Parent:
 
     start: Started
     lease: Lease
-    call: Call
-    budget: fx.Budget
-    parent_policy: ParentPolicy
+    order: fx.Delegate
     stopped: "asyncio.Future[StopTrigger]"
     hand_over: HandOver
     tasks: tuple[str, ...]
@@ -181,7 +178,7 @@ async def create(
         start = as_redo(start, earlier, request.redo)
     if parent:
         lease.outer = parent.lease
-        start = replace(start, parent=parent.start.run_id, parent_call=str(parent.call.ref))
+        start = replace(start, parent=parent.start.run_id, parent_call=str(parent.order.call.ref))
         start = replace(part_of(start, parent.start), given=parent.start.given)
     is_named = request.run_id is not None
     try:

@@ -92,12 +92,9 @@ async def require_resumable(
 
 
 async def delegate(
-    order: fx.Delegate,
-    runtime: Runtime,
-    parent: Parent,
-    owner_for: Callable[[Runtime], InnerOwner],
+    runtime: Runtime, parent: Parent, owner_for: Callable[[Runtime], InnerOwner]
 ) -> c.CallEvent:
-    call = order.call
+    order, call = parent.order, parent.order.call
     while True:
         try:
             inner = inner_runtime(runtime, call) or runtime.standing_in_for(

@@ -361,10 +361,8 @@ class Owner:
         return start
 
     async def _claim(self, run_id: str) -> tuple[Lease, Run]:
-        is_held_briefly, lease = (
-            partial(self._presence.is_recording_late, run_id),
-            self._lease(run_id),
-        )
+        lease = self._lease(run_id)
+        is_held_briefly = partial(self._presence.is_recording_late, run_id)
         while True:
             was_held_briefly = is_held_briefly()
             try:
@@ -749,12 +747,12 @@ class Owner:
                 self._events.stop("deadline")
         if self.hand_over.out_of_grace.done():
             raise OwnerLeft
-        if (parent := self._parent) is None:
+        if self._parent is None:
             return prepared
-        limits = prepared.plan.limits.within(parent.budget.total_tokens, parent.budget.cost)
-        return replace(
-            prepared, plan=replace(prepared.plan, limits=limits, parent_policy=parent.parent_policy)
-        )
+        order = self._parent.order
+        limits = prepared.plan.limits.within(order.total_tokens, order.cost)
+        plan = replace(prepared.plan, limits=limits, parent_policy=order.parent_policy)
+        return replace(prepared, plan=plan)
 
     def _seconds_left(self, run: Run | None) -> float | None:
         limit = self._runtime.plan.limits.seconds
@@ -891,15 +889,7 @@ class Owner:
 
     async def _delegate(self, run: Run, lease: Lease, order: fx.Delegate) -> e.Event:
         parent = Parent(
-            run.start,
-            lease,
-            order.call,
-            order.budget,
-            order.parent_policy,
-            self._stopped,
-            self.hand_over,
-            run.tasks,
-            self._drops_files,
+            run.start, lease, order, self._stopped, self.hand_over, run.tasks, self._drops_files
         )
 
         def inner_owner(inner: Runtime) -> Owner:
@@ -908,7 +898,7 @@ class Owner:
             return Owner(inner, self._deps, viewer, parent=parent)
 
         try:
-            return await delegate(order, self._runtime.serving(run), parent, inner_owner)
+            return await delegate(self._runtime.serving(run), parent, inner_owner)
         except OwnerLeft:
             # Writes run one at a time, so with its inner run gone there is none to wait for.
             return e.Leave(is_out_of_grace=True)

@@ -28,7 +28,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Lease, LedgerMoved, Posting, Store
 from turnstate.support.logs import warn
 from turnstate.tools.declare import Context, context_of
-from turnstate.tools.hooks import after_call, brings_content, deadline_in, on_prompt
+from turnstate.tools.hooks import E, after_call, brings_content, deadline_in, on_prompt
 from turnstate.tools.results import flaw_in_result
 
 
@@ -131,9 +131,7 @@ async def _screened(runtime: Runtime, run: Run, decision: Decision, deps: Any) -
     await _require_fitting([found.runtime], call.name, decision)
     if not found.hooks:
         return decision
-    context = await _context_for(runtime, run, found, call, deps)
-    deadline = deadline_in(runtime.plan.limits.seconds)
-    verdict = await after_call(found.hooks, call, decision.verdict, context, deadline)
+    verdict = await _after_hooks(runtime, run, found, call, decision.verdict, deps)
     return replace(decision, verdict=verdict)
 
 
@@ -151,18 +149,18 @@ async def _screened_for_ledger(
     call = as_call(wait_for_server(entry.id, entry.name, entry.content.arguments))
     call.idempotency_key = entry.id
     found = _Addressee(run, decision, runtime, hooks)
-    context = await _context_for(runtime, run, found, call, deps)
-    deadline = deadline_in(runtime.plan.limits.seconds)
-    return await after_call(hooks, call, verdict, context, deadline) if hooks else verdict
+    return await _after_hooks(runtime, run, found, call, verdict, deps) if hooks else verdict
 
 
-async def _context_for(
-    runtime: Runtime, run: Run, found: _Addressee, call: Call, deps: Any
-) -> Context[Any]:
+async def _after_hooks(
+    runtime: Runtime, run: Run, found: _Addressee, call: Call, verdict: E, deps: Any
+) -> E:
     if deps is None and any(hook.may_read_deps for hook in found.hooks):
         runtime.require_deps(run)
     found.run.ledger = await runtime.store.ledger(run.start)
-    return context_of(found.runtime.plan, found.run, call, deps)
+    context = context_of(found.runtime.plan, found.run, call, deps)
+    deadline = deadline_in(runtime.plan.limits.seconds)
+    return await after_call(found.hooks, call, verdict, context, deadline)
 
 
 async def _require_fitting(agents: Sequence[Runtime], name: str, decision: Decision) -> None:

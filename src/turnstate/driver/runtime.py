@@ -48,14 +48,13 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Runtime:
-    with_tools: Callable[[Plan, Mapping[str, Tool]], Plan]
     plan: Plan
     """With the local tools alone, and nothing known of the server."""
     toolbox: Toolbox
-    instructions: Callable[[Any], Any] | None
     endpoint: Endpoint | None
     store: Store
-    trace_content: bool
+    instructions: Callable[[Any], Any] | None = None
+    trace_content: bool = False
     backoff: WaitStrategy | None = None
     inner: "Mapping[str, Runtime]" = field(default_factory=dict)
     """The agents among its tools, by the tool's name."""
@@ -73,6 +72,7 @@ class Runtime:
     is_unattended: bool = False
     """No caller is there to get an exception, so instructions that keep failing end the run."""
     is_summariser: bool = False
+    with_tools: Callable[[Plan, Mapping[str, Tool]], Plan] = lambda plan, _: plan
     tools: ToolRunner = field(default_factory=ToolRunner)
     _found: dict[str, Plan] = field(default_factory=dict)
     _prices: dict[str, Price | None] = field(default_factory=dict)
@@ -114,15 +114,7 @@ class Runtime:
             )
             toolbox = Toolbox((), model.protocol)
             self._summarisers[place] = Runtime(
-                self.with_tools,
-                plan,
-                toolbox,
-                None,
-                endpoint,
-                MemoryStore(),
-                trace_content=False,
-                backoff=self.backoff,
-                is_summariser=True,
+                plan, toolbox, endpoint, MemoryStore(), backoff=self.backoff, is_summariser=True
             )
         return self._summarisers[place]
 
@@ -152,15 +144,9 @@ class Runtime:
     def standing_in_for(self, run: Run) -> "Runtime":
         """Return an agent that can cancel a run whose own agent is not at hand."""
         protocol = PROTOCOLS[run.origin.protocol]
-        plan = Plan(
-            ModelSpec(protocol, run.origin.model),
-            load_machine(protocol.name),
-            self.plan.call_machine,
-        )
-        toolbox = Toolbox((), protocol)
-        return Runtime(
-            lambda plan, _: plan, plan, toolbox, None, None, self.store, self.trace_content
-        )
+        model, toolbox = ModelSpec(protocol, run.origin.model), Toolbox((), protocol)
+        plan = Plan(model, load_machine(protocol.name), self.plan.call_machine)
+        return Runtime(plan, toolbox, None, self.store, trace_content=self.trace_content)
 
     async def deps_of(self, run_id: str) -> Any:
         """Return what `deps_for` makes of the run, or of the outermost one around it."""

@@ -61,18 +61,7 @@ def explain_run(run: Run, interface: Interface | None, *, for_model: bool = Fals
 
     A model is not told why a row failed, since the reason may quote what was given.
     """
-    if run.state == "unknown_effect":
-        opening = _unknown_effect(run)
-    elif run.state == "awaiting_approval":
-        opening = _awaiting_approval(run)
-    elif run.state == "awaiting_confirmation":
-        opening = _awaiting_confirmation(run)
-    elif run.state == "awaiting_result":
-        opening = _awaiting_result(run)
-    elif run.kind == "working":
-        opening = _unfinished(run)
-    else:
-        opening = _ending(run)
+    opening = _WAITS.get(run.state, _unfinished if run.kind == "working" else _ending)(run)
     doubts = {} if for_model else run.task.doubts
     failed_rows = [
         f"A state is in doubt until call {call_id} is settled: {_quote(why)}."
@@ -150,6 +139,14 @@ def _awaiting_result(run: Run) -> Iterator[Sentence]:
     yield f"Waiting for a result from outside: {_names(run.waiting)}."
     results = ", ".join(f"{call.id!r}: ..." for call in run.waiting)
     yield Advice(f"Resume run {run.id!r} with results={{{results}}}.")
+
+
+_WAITS = {
+    "unknown_effect": _unknown_effect,
+    "awaiting_approval": _awaiting_approval,
+    "awaiting_confirmation": _awaiting_confirmation,
+    "awaiting_result": _awaiting_result,
+}
 
 
 def _detours(run: Run) -> Iterator[str]:

@@ -32,7 +32,7 @@ def _delegation(on: CallUpdate) -> fx.Delegate:
     cost = limits.cost and limits.cost - run.spent.cost + (used.cost or 0)
     is_stopping = bool(run.stopping or on.update.stop_trigger)
     parent = policy_for_inner_runs(on.plan, run)
-    return fx.Delegate(on.call, fx.Budget(tokens, cost), is_stopping, parent)
+    return fx.Delegate(on.call, tokens, cost, is_stopping, parent)
 
 
 @action

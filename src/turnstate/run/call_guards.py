@@ -110,9 +110,8 @@ def is_repeat(facts: CallFacts) -> bool:
 
 
 def _get_same_values(one: Call, other: Call) -> bool:
-    if (one.internal.first_signature or one.signature) == (
-        other.internal.first_signature or other.signature
-    ):
+    first, second = (x.internal.first_signature or x.signature for x in (one, other))
+    if one.signature == other.signature or first == second:
         return True
     return one.spec.fingerprint is not None and one.spec.fingerprint == other.spec.fingerprint
 
@@ -121,11 +120,8 @@ def _twins(facts: CallFacts) -> Iterator[Call]:
     """Yield the earlier calls of the same response that are the same write."""
     call = facts.call
     for other in takewhile(lambda other: other is not call, facts.run.attempt.calls):
-        if (
-            call.effect != "read"
-            and (other.name == call.name and other.state != "invalid")
-            and (other.signature == call.signature or _get_same_values(other, call))
-        ):
+        is_same_tool = other.name == call.name and other.state != "invalid"
+        if call.effect != "read" and is_same_tool and _get_same_values(other, call):
             yield other
 
 

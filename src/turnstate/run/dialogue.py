@@ -8,8 +8,9 @@ from turnstate.journal.records import MessageReceived, Started
 from turnstate.protocols.history.messages import Message, read_history
 from turnstate.protocols.history.shapes import objects
 from turnstate.protocols.reply import Reply
-from turnstate.protocols.server_tools import ServerAction, actions_in
+from turnstate.protocols.server_tools import actions_in
 from turnstate.protocols.values import Object
+from turnstate.run.ledger import names_of
 from turnstate.run.plan import Plan, ToolPlan
 from turnstate.run.state import Run
 from turnstate.task.cel.values import Failed
@@ -48,7 +49,7 @@ def _shown(run: Run, outer: Dialogue | None, tools: Mapping[str, ToolPlan]) -> I
     for each in run.lineage():
         yield from _shown_in_history(each.start.history, tools)
         # A read that failed on the server is in no ledger.
-        yield from _names_of(each.server_actions())
+        yield from (name for action in each.server_actions() for name in names_of(action))
         # The error of a `confirm` function reaches the model, and is in no ledger.
         quoted = (x for x in each.calls.values() if x.idempotency_key not in unread)
         yield from (call.name for call in quoted if call.took("declined") and not call.tries)
@@ -73,14 +74,8 @@ def _shown_in_history(items: Sequence[Object], tools: Mapping[str, ToolPlan]) ->
 def server_tools_in(items: Sequence[Object]) -> Iterator[str]:
     """Yield the names of the tools that a server has run in a history."""
     blocks = [block for item in items for block in objects(item.get("content"))]
-    return _names_of(actions_in([Reply(items=[*items, *blocks])]))
-
-
-def _names_of(actions: Sequence[ServerAction]) -> Iterator[str]:
-    for action in actions:
-        yield action.name
-        if action.server:
-            yield f"{action.server}_{action.name}"
+    for action in actions_in([Reply(items=[*items, *blocks])]):
+        yield from names_of(action)
 
 
 def is_summary(message: Message) -> bool:

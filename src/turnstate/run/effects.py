@@ -11,8 +11,12 @@ from turnstate.run.call import Call
 from turnstate.run.plan import ParentPolicy
 
 
+class Effect:
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Generate:
+class Generate(Effect):
     draft: Draft
     id_prefix: str
     anchor: Anchor | None
@@ -22,27 +26,27 @@ class Generate:
 
 
 @dataclass(frozen=True, slots=True)
-class Compact:
+class Compact(Effect):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class Mend:
+class Mend(Effect):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class Summarise:
+class Summarise(Effect):
     asked: SummaryAsked
 
 
 @dataclass(frozen=True, slots=True)
-class FillOnServer:
+class FillOnServer(Effect):
     """The object on the server is on record, so the request that fills it may go."""
 
 
 @dataclass(frozen=True, slots=True)
-class Retrieve:
+class Retrieve(Effect):
     response_id: str
     id_prefix: str
     earlier_tries: int
@@ -50,12 +54,12 @@ class Retrieve:
 
 
 @dataclass(frozen=True, slots=True)
-class CancelRemoteJob:
+class CancelRemoteJob(Effect):
     response_id: str
 
 
 @dataclass(frozen=True, slots=True)
-class BackOff:
+class BackOff(Effect):
     retry: int
     cause: str
     hint: float | None = None
@@ -63,74 +67,48 @@ class BackOff:
 
 
 @dataclass(frozen=True, slots=True)
-class RunTool:
+class RunTool(Effect):
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
-    """What an inner run may use in all. None is no limit."""
-
-    total_tokens: int | None = None
-    cost: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Delegate:
+class Delegate(Effect):
     call: Call
-    budget: Budget
+    total_tokens: int | None
+    cost: float | None
+    """These two are what the inner run may use in all. None is no limit."""
     is_stopping: bool
     parent_policy: ParentPolicy
 
 
 @dataclass(frozen=True, slots=True)
-class AwaitKey:
+class AwaitKey(Effect):
     call: Call
     holder: Entry
 
 
 @dataclass(frozen=True, slots=True)
-class AskHooks:
+class AskHooks(Effect):
     call: Call
     is_early: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class AskForQuote:
+class AskForQuote(Effect):
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
-class Reconcile:
+class Reconcile(Effect):
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
-class Interrupt:
+class Interrupt(Effect):
     call: Call
     grace_seconds: float
 
 
 @dataclass(frozen=True, slots=True)
-class CheckAnswer:
+class CheckAnswer(Effect):
     pass
-
-
-Effect = (
-    Generate
-    | Compact
-    | Mend
-    | Summarise
-    | AskHooks
-    | AskForQuote
-    | FillOnServer
-    | Retrieve
-    | CancelRemoteJob
-    | BackOff
-    | RunTool
-    | Delegate
-    | AwaitKey
-    | Reconcile
-    | Interrupt
-    | CheckAnswer
-)

@@ -90,9 +90,7 @@ def server_entries(run: Run, at: float) -> Iterator[Entry]:
         if action.state == "succeeded" or entry_id in unknown or _may_have_half_failed(action):
             yield Entry(
                 entry_id,
-                (action.name, f"{action.server}_{action.name}")
-                if action.server
-                else (action.name,),
+                names_of(action),
                 "write" if action.may_write else "read",
                 _SERVER_STATUS[action.state],
                 at,
@@ -112,6 +110,10 @@ _SERVER_STATUS: dict[str, Status] = {
     "failed": "errored",
     "unknown": "started",
 }
+
+
+def names_of(action: ServerAction) -> tuple[str, ...]:
+    return (action.name, f"{action.server}_{action.name}") if action.server else (action.name,)
 
 
 def _may_have_half_failed(action: ServerAction) -> bool:
@@ -166,16 +168,10 @@ def news_for_model(run: Run) -> ServerWritesReported | None:
         if entry.tasks[1:] == run.tasks[1:]
     }
     for each in run.lineage():
+        untold = {mark: x for mark, x in untold.items() if mark not in each.server.reported_writes}
         if not untold:
             return None
-        untold = {
-            mark: entry for mark, entry in untold.items() if mark not in each.server.reported_writes
-        }
-    return (
-        ServerWritesReported("\n".join([_HEADING, *accounts_of(untold.values())]), [*untold])
-        if untold
-        else None
-    )
+    return ServerWritesReported("\n".join([_HEADING, *accounts_of(untold.values())]), [*untold])
 
 
 def accounts_of(entries: Iterable[Entry]) -> Iterator[str]:

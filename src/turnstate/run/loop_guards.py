@@ -111,10 +111,11 @@ def retries_left(facts: Facts) -> bool:
 
 
 def longest_wait(facts: Facts) -> float:
-    return _MAX_RETRY_AFTER_WITH_FALLBACK if has_fallback(facts) else MAX_RETRY_AFTER
+    return _MAX_RETRY_AFTER_WITH_FALLBACK if may_fall_back(facts) else MAX_RETRY_AFTER
 
 
-def has_fallback(facts: Facts) -> bool:
+@spends("models")
+def may_fall_back(facts: Facts) -> bool:
     """Whether another model can take over.
 
     It would not be shown what a server's own tools have done, and could do the same again.
@@ -511,11 +512,6 @@ def _context_tokens(run: Run, result_chars: int) -> float:
                     characters += share * sum(len(str(part)) for part in record.parts)
         characters += share * len(json.dumps(each.start.history))
     return characters / _CHARACTERS_PER_TOKEN
-
-
-@spends("models")
-def may_fall_back(facts: Facts) -> bool:
-    return has_fallback(facts)
 
 
 @guard

@@ -83,22 +83,16 @@ def requirements_of(plan: Plan, earlier: Requirements | None, *, has_deps: bool)
 
 
 def _of_active_agent(plan: Plan, requirements: Requirements) -> Requirements | None:
-    return (
-        requirements.holders
-        if requirements.holders and requirements.holders.agent == plan.active_agent
-        else None
-    )
+    theirs = requirements.holders
+    return theirs if theirs and theirs.agent == plan.active_agent else None
 
 
 def _parts(plan: Plan, run: Run) -> Iterator[tuple[Sequence[Check], Sequence[str], Requirements]]:
     """Yield the checks, hooks and requirements of the first agent, and then of the active one."""
     requirements, team = run.requirements or Requirements(), plan.team
     yield plan.done_when, team.hook_names, requirements
-    yield (
-        team.active_checks,
-        team.active_hook_names,
-        _of_active_agent(plan, requirements) or Requirements(),
-    )
+    of_active_agent = _of_active_agent(plan, requirements) or Requirements()
+    yield team.active_checks, team.active_hook_names, of_active_agent
 
 
 def checks_for(plan: Plan, run: Run) -> Iterator[Check]:
@@ -133,11 +127,9 @@ def require_same_agent(plan: Plan, run: Run) -> None:
 def require_same_conditions(plan: Plan, run: Run, remedy: Sentence) -> None:
     """Refuse an agent that lacks a receipt's `where`, which is code and not in the journal."""
     for checks, _, requirements in _parts(plan, run):
+        ours = _owed_by(checks)
         for owed in requirements.owed:
-            if (
-                owed.conditions
-                > _owed_by(checks).get(owed.tool, RequiredReceipt(owed.tool)).conditions
-            ):
+            if owed.conditions > ours.get(owed.tool, RequiredReceipt(owed.tool)).conditions:
                 error = UsageError(
                     f"Run {run.id!r} owes a receipt of {owed.tool} that meets a condition, and "
                     f"this agent lacks that receipt({owed.tool}, where=...)."
@@ -155,10 +147,16 @@ def require_same_hooks(plan: Plan, run: Run) -> None:
 def require_compatible_agent(plan: Plan, run: Run) -> None:
     """Refuse an agent that needs `take_over=True`. `plan` is of the agent whose turn it is."""
     require_same_agent(plan, run)
-    if run.kind != "final":
-        require_active_agent(plan, run)
-        require_same_hooks(plan, run)
-        require_same_conditions(plan, run, TAKE_OVER)
+    if run.kind == "final":
+        return
+    if (active := run.next_agent_and_rank[0]) not in (None, plan.agent, *plan.team.names):
+        error = UsageError(
+            f"Run {run.id!r} was handed to the agent {active!r}, to which this agent has no "
+            "handoff."
+        )
+        raise advised(error, TAKE_OVER)
+    require_same_hooks(plan, run)
+    require_same_conditions(plan, run, TAKE_OVER)
 
 
 def require_same_protocol(plan: Plan, run: Run) -> None:
@@ -167,15 +165,6 @@ def require_same_protocol(plan: Plan, run: Run) -> None:
             f"Run {run.id!r} is in the middle of a turn on the {run.origin.protocol!r} protocol, "
             f"and this agent speaks {plan.protocol.name!r}. Use an agent that speaks that one."
         )
-
-
-def require_active_agent(plan: Plan, run: Run) -> None:
-    if (active_agent := run.next_agent_and_rank[0]) not in (None, plan.agent, *plan.team.names):
-        error = UsageError(
-            f"Run {run.id!r} was handed to the agent {active_agent!r}, to which this agent has no "
-            "handoff."
-        )
-        raise advised(error, TAKE_OVER)
 
 
 def require_task_files(plan: Plan, run: Run, remedy: Sentence) -> None:
