@@ -27,7 +27,7 @@ from turnstate.store.statements import ledgers
 from turnstate.task import keys
 from turnstate.task.keys import BusinessKey, KeyRuling
 from turnstate.task.policy import PolicyView
-from turnstate.tools import consent, hooks
+from turnstate.tools import hooks
 from turnstate.tools.runner import ToolRunner
 
 MOST_SCHEDULES = 400
@@ -305,7 +305,7 @@ def the_quote_is_not_worked_out_again(wrap):
         said = call.internal.quoted
         return giving(c.Quoted(call.id, said)) if said else real(tool, call, context)
 
-    wrap(consent, "quote", quote)
+    wrap(hooks, "ask_for_quote", quote)
 
 
 @planted("one yes", "book", where=lambda x: x.tool_trouble > 0.2)

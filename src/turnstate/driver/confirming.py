@@ -16,9 +16,8 @@ from turnstate.protocols.media import Parts
 from turnstate.run.folding import fold
 from turnstate.run.requirements import Identity
 from turnstate.run.state import Run
-from turnstate.tools import consent
+from turnstate.tools import hooks
 from turnstate.tools.declare import Context
-from turnstate.tools.hooks import on_prompt
 
 
 class QuestionClosed(RunBusy):
@@ -35,7 +34,7 @@ async def is_yes(runtime: Runtime, asking: Run, message: Parts) -> bool:
     wording, question = runtime.serving(asking).plan.consent, asking.question
     if question is None or await _was_answered_by_send(runtime, asking.id, question):
         return False
-    return await consent.is_yes(wording, question.text, message)
+    return await hooks.is_yes(wording, question.text, message)
 
 
 async def _was_answered_by_send(runtime: Runtime, run_id: str, question: ToldUser) -> bool:
@@ -76,7 +75,7 @@ async def yes_after(runtime: Runtime, request: RunRequest, deps: Any) -> Message
     if not (taken or (seen and seen == asking.question)) or not _is_from_asked(request, asking):
         return None
     context = Context(deps, request.run_id or "", "", "", asking.start.conversation_id)
-    opening = await on_prompt(runtime.plan, opening, context)
+    opening = await hooks.on_prompt(runtime.plan, opening, context)
     if taken and taken.parts != list(opening.parts):
         raise UsageError(f"The id {taken.id!r} was sent with another prompt. Choose a new run_id.")
     if taken or not (seen and await is_yes(runtime, asking, opening.parts)):

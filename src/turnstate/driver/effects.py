@@ -28,7 +28,7 @@ from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
 from turnstate.support.waiters import Mailbox
-from turnstate.tools import consent, hooks
+from turnstate.tools import hooks
 from turnstate.tools.checks import check_answer
 from turnstate.tools.declare import Context, context_of
 from turnstate.tools.runner import ToolRunner
@@ -120,7 +120,7 @@ class Effects:
                 ask = partial(hooks.before_call, self._plan, call, self._context(call), is_early)
                 self._spawn(ask, call.id, if_cut_off=c.Withheld)
             case fx.AskForQuote(call=call):
-                ask = partial(consent.quote, self._tool(call), call, self._context(call))
+                ask = partial(hooks.ask_for_quote, self._tool(call), call, self._context(call))
                 self._spawn(ask, call.id, if_cut_off=c.Withheld)
             case fx.FillOnServer():
                 self._may_fill.set()

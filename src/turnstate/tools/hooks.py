@@ -1,4 +1,7 @@
-"""Ask the hooks. What one replaces or blocks goes no further than this module."""
+"""Ask the application's hooks, and its functions for a call's quote and for a yes.
+
+What a hook replaces or blocks goes no further than this module.
+"""
 
 import math
 import time
@@ -9,19 +12,21 @@ from itertools import islice
 from typing import Any, TypeVar, cast
 
 from turnstate.conversation.opening import Opening
-from turnstate.errors import USER_FAILURES, Blocked
+from turnstate.errors import USER_FAILURES, Blocked, ToolError
 from turnstate.journal import call_events as c
 from turnstate.journal.call_events import HookVerdict, block_in, have_changed
 from turnstate.protocols.history.shapes import user_words, with_user_words
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, clean_text, copied
-from turnstate.run.answer.validation import to_json_data
+from turnstate.run.answer.validation import Invalid, to_json_data
 from turnstate.run.call import Call
+from turnstate.run.consent import Consent
 from turnstate.run.plan import Hook, Plan
 from turnstate.run.policy import ResultWithheld
 from turnstate.run.vetting import spec_with
 from turnstate.support.logs import warn
 from turnstate.tools import invocation
+from turnstate.tools.base import Tool
 from turnstate.tools.declare import Context
 from turnstate.tools.results import Unsettled
 
@@ -242,3 +247,31 @@ async def _with_error(
     message = f"The message is withheld: {hooked.block.reason}" if hooked.block else hooked.value
     exception = None if hooked.is_changed else event.exception
     return replace(event, message=message, verdicts=hooked.verdicts, exception=exception)
+
+
+async def ask_for_quote(tool: Tool, call: Call, context: Context[Any]) -> c.CallEvent:
+    assert callable(tool.confirm), "call.yaml asks only a tool that has such a function"
+    try:
+        ask = tool.helper(tool.confirm, tool.validated(call.wire.text), context)
+    except Invalid as flaw:
+        return c.Declined(call.id, f"Invalid arguments: {flaw}")
+    ending = await invocation.call(ask, _SECONDS)
+    if isinstance(ending.value, str) and ending.value.strip():
+        return c.Quoted(call.id, clean_text(ending.value))
+    error = ending.exception or TypeError("A confirm function must return some text.")
+    if isinstance(error, ToolError):
+        return c.Declined(call.id, clean_text(str(error)), exception=error)
+    warn("quote_failed", error, run_id=context.run_id, call_id=call.id, tool=call.name)
+    message = f"It was not run, since its quote for the user failed with {type(error).__name__}."
+    return c.Declined(call.id, message, exception=error)
+
+
+async def is_yes(consent: Consent, question: str, message: Parts) -> bool:
+    """Return whether a message agrees. One with a file says more, and a failure is no yes."""
+    if not (message and all(isinstance(part, str) for part in message)):
+        return False
+    ask = partial(consent.is_yes, question, "\n\n".join(map(str, message)))
+    ending = await invocation.call(ask, _SECONDS)
+    if not isinstance(ending.value, bool):
+        warn("consent_failed", ending.exception or TypeError("It must return True or False."))
+    return ending.value is True
