@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -119,18 +120,13 @@ def audit(
     """
     policy, data = policy_for(task, guards), checked_given(given) or {}
     moment = as_time(now) if now else None
-    if _is_store(source):
+    if is_store := _is_store(source):
         if reads is not None:
             raise UsageError("reads= is for a file. A store knows which tools only read.")
         auditor = Auditor(policy, now=moment)
+        run_blocking(partial(auditor.read_store, open_store(source), agent, data))
     else:
         auditor = Auditor(policy, reads=[reads] if isinstance(reads, str) else reads)
-
-    async def read_store() -> None:
-        async for conversation in conversations_in_store(open_store(source), agent, data):
-            auditor.read(conversation)
-
-    if not _is_store(source):
         if agent is not None:
             raise UsageError(
                 "agent= is for a store. A file does not say whose conversations it has."
@@ -148,10 +144,8 @@ def audit(
         path = Path(str(source)).expanduser()
         for conversation in conversations_in_file(path, pattern, data, moment):
             auditor.read(conversation)
-    else:
-        run_blocking(read_store)
     if not (found := auditor.result()).conversations:
-        where = "The store" if _is_store(source) else source
+        where = "The store" if is_store else source
         whose = f" of an agent named {agent!r}" if agent else ""
         raise UsageError(f"{where} has no conversation{whose}, so nothing was checked.")
     return found
@@ -220,6 +214,10 @@ class Auditor:
                 if rule.spec.about != "quote"
             }
         )
+
+    async def read_store(self, store: Store, agent: str | None, given: Object) -> None:
+        async for conversation in conversations_in_store(store, agent, given):
+            self.read(conversation)
 
     def read(self, conversation: PastConversation) -> None:
         self._audit.conversations += 1

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -21,6 +21,7 @@ from turnstate.protocols.values import JSON, Object, Unreadable, present, wellfo
 from turnstate.run.dialogue import HIDDEN_BY_SUMMARY, is_summary, server_tools_in
 from turnstate.task.cel.values import Failed
 from turnstate.task.facts import Dialogue
+from turnstate.task.policy import entry_for_text
 
 # The common word, and turnstate's own for a call that did not run.
 ERRORS = r"(?i:error)\b|Not run\b|Denied:"
@@ -113,14 +114,12 @@ def _conversation(
     now, said = as_time(fields.get("now", now or time.time())), _said_in(items)
     results, unread = _results(said)
     changes, run = list[PastChange | PastText](), PastRun(None, None, False)
-    for (place, message), dialogue in zip(
-        said, _dialogues_in_log(items, said, _names), strict=True
-    ):
+    for (place, message), dialogue in zip(said, _dialogues_in_log(items, said), strict=True):
         now = as_time(items[place].get("now", now))
         if message.role == "user" and changes and changes[-1].run is run:
             run = PastRun(None, run, None)
         if dialogue.text:
-            no_call = Entry("", ("",), "read", "void", now, ("",), content=Content(given=given))
+            no_call = entry_for_text(now, ("",), given, None)
             changes.append(PastText(run, no_call, place, dialogue))
         for call in message.calls if message.role == "assistant" else ():
             told = results.get(id(call))
@@ -330,11 +329,7 @@ def _with_unique_keys(pairs: list[tuple[str, JSON]]) -> Object:
 _DECODER = json.JSONDecoder(object_pairs_hook=_with_unique_keys)
 
 
-def _dialogues_in_log(
-    items: list[Object],
-    said: Sequence[tuple[int, Message]],
-    names_of: Callable[[str], tuple[str, ...]],
-) -> Iterator[Dialogue]:
+def _dialogues_in_log(items: list[Object], said: Said) -> Iterator[Dialogue]:
     """Yield one for each message. Only the first message of a response has the response's text."""
     user_texts, shown, items_read = list[str](), frozenset[str](), 0
     has_summary = False
@@ -355,7 +350,7 @@ def _dialogues_in_log(
         )
         yield replace(dialogue, text="\n\n".join(x.text for x in messages if x.text))
         yield from (dialogue for _ in messages[1:])
-        shown = shown.union(*(names_of(call.name) for call in calls))
+        shown = shown.union(*(_names(call.name) for call in calls))
 
 
 def _hidden() -> list[str]:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from turnstate.auditing.past import PastChange, PastConversation, PastRun, PastText
 from turnstate.errors import UnknownRun
 from turnstate.journal.call_events import CallDecision
-from turnstate.journal.ledger import Content, Entry, Ledger
+from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.records import MessageReceived
 from turnstate.protocols.values import Object
 from turnstate.run.dialogue import dialogue_in
@@ -19,6 +19,7 @@ from turnstate.run.state import Run
 from turnstate.store.base import Store, StoredConversation
 from turnstate.store.summaries import Query
 from turnstate.task.facts import Dialogue
+from turnstate.task.policy import entry_for_text
 
 _NEVER_JUDGED = ("invalid", "duplicate", "skipped", "handed_over", "repeated")
 
@@ -50,13 +51,12 @@ def _in_order(
 
 
 def _texts(run: Run, past: PastRun, given: Object) -> Iterator[PastText]:
-    content = Content(given=given | run.start.given)
     for number, attempt in enumerate(run.attempts, 1):
         if not attempt.is_kept:
             continue
         replied, checked = attempt.replies[-1], attempt.checked
         if text := replied.reply.saying(attempt.replacement).text:
-            no_call = Entry("", ("",), "read", "void", replied.at, run.tasks, content=content)
+            no_call = entry_for_text(replied.at, run.tasks, given | run.start.given, None)
             dialogue = replace(_dialogue_in_store(run, number, replied.at, None), text=text)
             if checked:
                 was_seen = not checked.problems or checked.lacks_only_evidence

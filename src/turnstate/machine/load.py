@@ -240,6 +240,7 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
     turn = choice(fields["turn"], "'turn'", ("model", "user")) if "turn" in fields else "user"
     if turn == "model" and (_flag(fields, "ends") or not triggers):
         raise value.place.error("the model can call nothing here, so it cannot be its turn.")
+    for_model, for_user = fields.get("tells_model"), fields.get("tells_user")
     return StateSpec(
         name=name,
         kind=cast(Kind, kind),
@@ -254,12 +255,8 @@ def _state(name: str, value: Value, common_tools: tuple[str, ...] | None) -> Sta
         ignores=_words(fields, "ignores"),
         ends_run=_flag(fields, "ends"),
         is_models_turn=turn == "model",
-        tells_model=fields["tells_model"].sentence("'tells_model'")
-        if "tells_model" in fields
-        else "",
-        tells_user=words_for_user(fields["tells_user"], "'tells_user'")
-        if "tells_user" in fields
-        else None,
+        tells_model=for_model.sentence("'tells_model'") if for_model else "",
+        tells_user=words_for_user(for_user, "'tells_user'") if for_user else None,
     )
 
 

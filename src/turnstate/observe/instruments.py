@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from turnstate.observe.conventions import Attributes, present
 
 if TYPE_CHECKING:
-    from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+    from opentelemetry.metrics import MeterProvider, Observation
 
 # The GenAI conventions advise the first two.
 _TOKEN_BUCKETS = [4**power for power in range(14)]
@@ -44,11 +44,13 @@ class Instruments:
             "How long runs waited before they went on or ended.",
             explicit_bucket_boundaries_advisory=_WAIT_BUCKETS,
         )
+        count = partial(_observations, lambda waits: waits.count)
         meter.create_observable_gauge(
-            "turnstate.waits.open", [_count_waits], "{run}", "Runs that wait now."
+            "turnstate.waits.open", [count], "{run}", "Runs that wait now."
         )
+        age = partial(_observations, lambda waits: max(0.0, time.time() - waits.since))
         meter.create_observable_gauge(
-            "turnstate.waits.oldest_age", [_age_waits], "s", "Age of the oldest open wait."
+            "turnstate.waits.oldest_age", [age], "s", "Age of the oldest open wait."
         )
 
 
@@ -117,15 +119,7 @@ def observing_waits(agent: str | None, read: Callable[[], Iterable[OpenWaits]]) 
         _wait_sources.remove(source)
 
 
-def _count_waits(_: "CallbackOptions") -> "Iterator[Observation]":
-    return _observations(lambda waits: waits.count)
-
-
-def _age_waits(_: "CallbackOptions") -> "Iterator[Observation]":
-    return _observations(lambda waits: max(0.0, time.time() - waits.since))
-
-
-def _observations(value_of: Callable[[OpenWaits], float]) -> "Iterator[Observation]":
+def _observations(value_of: Callable[[OpenWaits], float], _: object) -> "Iterator[Observation]":
     from opentelemetry.metrics import Observation
 
     for source in _wait_sources.copy():

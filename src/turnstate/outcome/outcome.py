@@ -79,12 +79,8 @@ def _blamed_in(run: Run) -> Iterator[tuple[str, str, float]]:
     for call in run.calls.values():
         for broken in (broken for broken in call.broken_rules if broken.doubt):
             yield str(broken.doubt), broken.error or broken.says, call.path[-1].at
-        if call.internal.rival:
-            yield (
-                call.internal.rival,
-                f"it may have the business key of call {call.id}",
-                call.path[-1].at,
-            )
+        if rival := call.internal.rival:
+            yield rival, f"it may have the business key of call {call.id}", call.path[-1].at
     for inner in run.inner.values():
         yield from _blamed_in(inner)
 

@@ -17,13 +17,19 @@ from turnstate.journal.view_changes import ViewEvent
 from turnstate.protocols.reply import Reply, WireCall
 
 
+class Signal:
+    """An event that is neither a reply nor a record."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
-class Begin:
+class Begin(Signal):
     pass
 
 
 @dataclass(frozen=True, slots=True)
-class Admit:
+class Admit(Signal):
     """The run's turn has come in its conversation."""
 
     inherited: Inheritance | None
@@ -32,22 +38,22 @@ class Admit:
 
 
 @dataclass(frozen=True, slots=True)
-class Switch:
+class Switch(Signal):
     """The plan is now that of the model or the agent whose turn it is."""
 
 
 @dataclass(frozen=True, slots=True)
-class CallClosed:
+class CallClosed(Signal):
     wire: WireCall
 
 
 @dataclass(frozen=True, slots=True)
-class Waited:
+class Waited(Signal):
     call_id: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Signal):
     trigger: StopTrigger
     reply: Reply | None = None
     """What had arrived of a response that was under way."""
@@ -58,7 +64,7 @@ LateNews = Mapping[str, CallEvent]
 
 
 @dataclass(frozen=True, slots=True)
-class Resume:
+class Resume(Signal):
     decisions: Sequence[Decision]
     """Approvals, denials, settlements and results."""
     late_news: LateNews
@@ -71,7 +77,7 @@ class Resume:
 
 
 @dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Signal):
     """A stop for a run that nobody is driving."""
 
     late_news: LateNews
@@ -79,14 +85,14 @@ class Cancel:
 
 
 @dataclass(frozen=True, slots=True)
-class LateResult:
+class LateResult(Signal):
     """The result of an interrupted run's call. It is recorded, and the run is left as it is."""
 
     result: Returned
 
 
 @dataclass(frozen=True, slots=True)
-class Supersede:
+class Supersede(Signal):
     """The conversation goes on without the approvals that this run waits for."""
 
     by: str | None = None
@@ -94,29 +100,11 @@ class Supersede:
 
 
 @dataclass(frozen=True, slots=True)
-class Leave:
+class Leave(Signal):
     """The owner wants to let the run go, for another to carry it on."""
 
     is_out_of_grace: bool = False
     """Whether it waits no longer for a write that is under way."""
 
 
-Event = (
-    Begin
-    | Admit
-    | Switch
-    | ViewEvent
-    | Reply
-    | OpenedOnServer
-    | Acknowledged
-    | CallClosed
-    | Waited
-    | CallEvent
-    | Checked
-    | Stop
-    | Resume
-    | Cancel
-    | LateResult
-    | Supersede
-    | Leave
-)
+Event = Signal | Reply | CallEvent | ViewEvent | OpenedOnServer | Acknowledged | Checked

@@ -54,11 +54,9 @@ def request_response(update: RunUpdate) -> None:
     )
     # A second attempt cannot know what the first one left on the server.
     may_shorten = run.turn.first_attempt == len(run.attempts) and run.server.is_ahead_of_anchor
-    anchor = (
-        run.server.anchor
-        if may_shorten and run.server.anchor and run.server.anchor.basis == builder.basis
-        else None
-    )
+    anchor = run.server.anchor
+    if not (may_shorten and anchor and anchor.basis == builder.basis):
+        anchor = None
     update.record(
         r.Requested(
             update.at,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -86,10 +87,6 @@ def _result_is_true(field: str, move: Move) -> bool:
     return from_path({"result": move.receipt.result}, field) is True
 
 
-def _when(name: str, move: Move) -> bool:
-    return move.holds(name)
-
-
 def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None) -> Machine:
     base = (
         Vocabulary({}, {}) if spec.is_task else _VOCABULARIES.get(spec.lineage[-1], RUN_VOCABULARY)
@@ -103,7 +100,7 @@ def _checked(spec: MachineSpec, own: Mapping[str, OwnGuard], shown: Shown | None
         for name in filter(_RESULT_FIELD.fullmatch, spec.guard_names - guards.keys()):
             guards[name] = Guard(partial(_result_is_true, name))
         for name in (row.conditions[-1] for row in spec.rows if row.when):
-            guards[name] = Guard(partial(_when, name))
+            guards[name] = Guard(methodcaller("holds", name))
     vocabulary = replace(base, guards=guards)
     if spec.is_task or spec.shipped_parent in (None, "loop", *_VOCABULARIES):
         return Machine(spec, vocabulary, check_machine(spec, vocabulary))

@@ -269,11 +269,8 @@ class Run:
 
         One that did not help would only cost the model what it hides.
         """
-        return (
-            self.edits.mends[: self.edits.mends_that_helped]
-            if self.kind == "final"
-            else self.edits.mends
-        )
+        mends = self.edits.mends
+        return mends[: self.edits.mends_that_helped] if self.kind == "final" else mends
 
     @property
     def ended_in_overflow(self) -> bool:

@@ -59,15 +59,11 @@ def decoded(wire: WireCall, schema: Object, *, is_typed: bool) -> WireCall | Non
     """
     decoder = _Decoder(schema, is_typed)
     arguments = decoder.value(wire.arguments, schema, "")
-    if not decoder.undone:
+    if not (decoder.undone and _is_exact(wire.text)):
         return None
     undone = [*wire.undone, *decoder.undone[:_MOST_NOTES]]
     text = json.dumps(arguments, ensure_ascii=False)
-    return (
-        replace(wire, text=text, arguments=arguments, undone=undone)
-        if _is_exact(wire.text)
-        else None
-    )
+    return replace(wire, text=text, arguments=arguments, undone=undone)
 
 
 def _is_exact(text: str) -> bool:

@@ -47,10 +47,8 @@ class RunCache:
         with self._lock:
             known, characters = self._drop_ledger(conversation)
             characters += new_characters
-            self._ledgers[conversation] = (
-                known if known.length > ledger.length else ledger,
-                characters,
-            )
+            longer = known if known.length > ledger.length else ledger
+            self._ledgers[conversation] = longer, characters
             self._ledger_characters += characters
             while self._ledger_characters > _MOST_CHARACTERS and len(self._ledgers) > 1:
                 self._drop_ledger(next(iter(self._ledgers)))

@@ -252,9 +252,8 @@ def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool
             raise rule.spec.place.error(f"{pattern!r} matches none of the agent's tools. {hint}")
     for task in (task for task in policy.tasks if task.per):
         for tool in (tool for tool in tools if {tool.name, *tool.aliases} & {*task.tools}):
-            if (
-                arguments := tool.arguments.get("properties")
-            ) is not None and task.per not in arguments:
+            arguments = tool.arguments.get("properties")
+            if arguments is not None and task.per not in arguments:
                 raise (task.spec.business.per_place or task.spec.place).error(
                     f"{tool.name} has no argument {task.per!r}. "
                     f"{suggest(str(task.per), arguments)} "

@@ -51,11 +51,9 @@ class Search:
         self.world = World(business.codes, is_search=True, number=number, texts=texts)
         self.key = self.world.whole()
         self.steps: list[Step] = []
-        self._first, self._solver, self._assumed = (
-            Moment.first(business, self.world),
-            z3.Solver(),
-            0,
-        )
+        self._first = Moment.first(business, self.world)
+        self._solver = z3.Solver()
+        self._assumed = 0
         self.has_found_in_vain = False
         """Whether steps were found which the real rules did not bear out."""
 

@@ -84,12 +84,9 @@ class SymbolicScope:
         parts = [self._of(part, names, local) for part in node.parts]
         if node.kind in ("field", "has"):
             owner, name = Value(parts[0].of_kind("map")), known(world, node.name)
-            is_field = node.kind == "field"
-            return (
-                apply(world, INDEX, [owner, name])
-                if is_field
-                else apply(world, "@in", [name, owner])
-            )
+            if node.kind == "field":
+                return apply(world, INDEX, [owner, name])
+            return apply(world, "@in", [name, owner])
         if node.kind == "call":
             return self._call(node.name, parts)
         exists = all_of(*(part.exists for part in parts))
