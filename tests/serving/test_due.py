@@ -190,7 +190,12 @@ async def test_looking_for_chores_reads_no_ended_run(chat, tmp_path):
     sql = chores._FIND.replace("{now}", "0").replace("?", "1")
     steps = [row[3] for row in query(path, f"EXPLAIN QUERY PLAN {sql}")]
     of_runs = [step for step in steps if step.split()[1] in ("runs", "turnstate_runs")]
-    assert [step.split()[4] for step in of_runs] == ["turnstate_runs_due", "turnstate_runs_untold"]
+    assert [step.split()[4] for step in of_runs] == [
+        "turnstate_runs_due",
+        "sqlite_autoindex_turnstate_runs_1",
+        "turnstate_runs_untold",
+    ]
+    assert any("turnstate_inbox_results" in step for step in steps)
 
 
 async def test_the_command_lists_what_is_due(site):
@@ -224,3 +229,21 @@ with testing.ScriptedModel("ollama", [testing.say("Hello.")]) as model:
 """
     said = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
     assert (b"on_change_failed" in said.stderr, b"secret" in said.stderr) == (True, False)
+
+
+async def test_runs_that_hang_take_only_their_own_places(site):
+    site.model.play(lambda _: say("Hello."))
+
+    async def deps_for(run):
+        site.started[run.run_id] += 1
+        if run.run_id != "sound":
+            await site.may_end.wait()
+
+    for name in ("hangs", "hangs too"):
+        await interrupt(site, name)
+    async with (agent := site.worker(deps_for=deps_for)).serving(max_runs=3):
+        await until(lambda: len(site.started) == 2)
+        await asyncio.to_thread(change, site.source, "UPDATE turnstate_runs SET tried_at = 0")
+        await interrupt(site, "sound")
+        await reaching(agent, "sound", "completed")
+        site.may_end.set()

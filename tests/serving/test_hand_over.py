@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 
 import pytest
 
-from tests.serving.conftest import reaching, until
-from turnstate import Agent, Context, Limits, Runs, UsageError, tool
+from tests.serving.conftest import Site, reaching, until
+from turnstate import Agent, Consent, Context, Deferred, Limits, Runs, StoreError, UsageError, tool
+from turnstate.serving.service import in_custody
 from turnstate.testing import call, say, stall
 
 
@@ -232,22 +233,29 @@ async def test_what_cannot_be_served_is_refused(tmp_path):
         "store=": Agent("chat:m", name="desk").serving(),
         "name=": Agent("chat:m", store=tmp_path / "runs.db").serving(),
         "deps_for=": agent.with_(tools=[mine]).serving(),
+        "needs some": agent.with_(tools=[Agent("chat:m", tools=[mine]).as_tool("x")]).serving(),
         "on_change=": agent.serving(on_change=print),
         "erase_after=": agent.serving(erase_after=90),
         "max_runs=": agent.serving(max_runs=0),
         "already": agent.serving(),
     }
-    async with agent.serving():
-        for cause, service in refusals.items():
-            with pytest.raises(UsageError, match=cause):
-                await service.__aenter__()
+    for cause, service in refusals.items():
+        with pytest.raises(UsageError, match=cause):
+            async with agent.serving() if cause == "already" else nullcontext(), service:
+                pass
+    async with (personal := agent.with_(instructions=str)).serving():
+        with pytest.raises(UsageError, match="deps_for="):
+            await personal.run("Hi.", deps="ann")
 
 
-async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site):
+async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site, tmp_path):
+    (tmp_path / "rules.yaml").write_text("name: x\nrules: {no_pay: {tools: [pay], require: false}}")
     site.model.play(lambda _: say("Hello."))
     agent = site.worker()
     variants = [
         ("fewer tools", agent.with_(tools=site.tools[:1])),
+        ("other or fewer", agent.with_(tools=Site(site.model, site.source).tools)),
+        ("task files", agent.with_(task=tmp_path / "rules.yaml")),
         ("another model", agent.with_(model="chat:other", base_url=site.model.base_url)),
         ("or key", agent.with_(api_key="another tenant's")),
     ]
@@ -260,3 +268,113 @@ async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site):
         assert await agent.runs.find() == []
         assert (await agent.with_(tools=site.tools[:1], name="guests").run("Hi.")).ok
         assert (await agent.with_(instructions="Be brief.", params={"seed": 1}).run("Hi.")).ok
+
+
+async def test_a_run_that_a_last_notice_resumes_is_handed_over(site):
+    site.model.play([call("refund"), say("Done.")])
+    site.may_end.set()
+    agent = site.worker()
+
+    async def approve(outcome):
+        await until(lambda: is_leaving)
+        await agent.resume(outcome.run_id, approve=[call.id for call in outcome.waiting])
+
+    is_leaving = False
+    async with agent.serving(on_change=approve):
+        await agent.run("Refund.", run_id="r")
+        is_leaving = True
+    assert not site.started
+    assert (await carried_on(site)).receipts
+
+
+async def test_a_message_whose_sender_was_cut_off_outlives_an_error(site):
+    site.model.play([say("Hello.")])
+
+    async def instructions(deps):
+        site.started["instructions"] += 1
+        await site.may_end.wait()
+        if site.started["instructions"] == 1:
+            raise ConnectionError
+        return "Help."
+
+    async with (agent := site.worker(instructions=instructions)).serving():
+        caller = asyncio.create_task(agent.run("Hi.", conversation="c", run_id="r"))
+        await until(lambda: site.started)
+        caller.cancel()
+        await asyncio.wait([caller])
+        site.may_end.set()
+        assert (await reaching(agent, "r", "completed")).output == "Hello."
+
+
+async def test_a_yes_that_was_handed_over_gets_more_than_one_try(site):
+    @tool(effect="write", confirm=True)
+    def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    async def is_yes(question, message):
+        site.started["judging"] += 1
+        await site.may_end.wait()
+        return True
+
+    async def deps_for(run):
+        site.started[run.run_id] += 1
+        if (run.run_id, site.started["yes"]) == ("yes", 1):
+            raise ConnectionError
+
+    site.model.play([call("pay"), say("Done.")])
+    settings = {"tools": [pay], "consent": Consent("OK?", is_yes)}
+    async with (agent := site.worker(limits={"grace_seconds": 0.01}, **settings)).serving():
+        await agent.run("Pay.", conversation="c", run_id="r")
+        caller = asyncio.create_task(agent.run("Yes.", conversation="c", run_id="yes"))
+        await until(lambda: site.started)
+    site.may_end.set()
+    assert (await caller).state == "queued"
+    assert (await carried_on(site, deps_for=deps_for, **settings)).receipts
+
+
+async def test_a_result_that_its_owner_had_no_time_to_take_is_taken_by_the_next(site):
+    ids = []
+
+    @tool(effect="read")
+    async def export(ctx: Context[None]) -> str:
+        ids.append(ctx.call_id)
+        raise Deferred
+
+    async def instructions(deps):
+        site.started["instructions"] += 1
+        await asyncio.sleep(3600 if site.started["instructions"] == 2 else 0)
+        return "Help."
+
+    site.model.play([call("export") + call("look"), say("Done.")])
+    settings = {"tools": [*site.tools, export], "instructions": instructions}
+    async with (agent := site.worker(limits={"grace_seconds": 0.01}, **settings)).serving():
+        caller = asyncio.create_task(agent.run("Go.", run_id="r"))
+        await until(lambda: ids)
+        while (await agent.runs.get("r")).calls[0].state != "awaiting_result":
+            await asyncio.sleep(0.01)
+        await site.worker(**settings).resume("r", results={ids[0]: "file"})
+        site.may_end.set()
+        await until(lambda: site.started["instructions"] == 2)
+    assert (await caller).state == "awaiting_result"
+    assert (await carried_on(site, **settings)).calls[0].result == "file"
+
+
+async def test_what_a_write_returned_in_an_outage_is_not_lost_to_another_worker(site, monkeypatch):
+    site.model.play([call("pay"), say("Done.")])
+    site.may_end.set()
+    agent = site.worker()
+    store, failures = agent._runtime.store, [StoreError("It is away.")]
+    append = store.append
+
+    async def failing_once(*given):
+        if site.ended and failures:
+            raise failures.pop()
+        await append(*given)
+
+    monkeypatch.setattr(store, "append", failing_once)
+    async with in_custody(agent._runtime):
+        with pytest.raises(StoreError):
+            await agent.run("Pay.", run_id="r")
+        assert (await carried_on(site)).calls[0].result == "done"
+    assert site.started == {"pay": 1}

@@ -4,7 +4,8 @@ import time
 from datetime import timedelta
 
 from tests.serving.conftest import until
-from tests.support.stores import change
+from tests.serving.test_due import interrupt
+from tests.support.stores import change, query
 from turnstate import tool
 from turnstate.serving import retention
 from turnstate.testing import call, say
@@ -36,3 +37,26 @@ async def test_what_goes_and_what_stays(site, monkeypatch):
         await until(lambda: len(agent.conversations.find_sync()) == 3)
     left = {chat.id for chat in await agent.conversations.find()}
     assert left == {"lose", "active", "of another agent"}
+
+
+async def test_a_message_that_has_yet_to_be_heard_keeps_its_conversation(site):
+    site.model.play(by_prompt)
+    agent = site.worker()
+    await agent.run("refund", conversation="sent to", run_id="r")
+    await agent.run("refund", conversation="forgotten")
+    await interrupt(site, "left", conversation="unanswered")
+    old = time.time() - 2 * 86400
+    change(site.source, f"UPDATE turnstate_runs SET started_at = {old}, updated_at = {old}")
+    await agent.send("r", "Any news?")
+    await retention.erase_idle(agent._runtime, agent._runtime.store, old + 86400)
+    assert {chat.id for chat in await agent.conversations.find()} == {"sent to", "unanswered"}
+
+
+async def test_what_deleted_runs_left_on_a_server_goes_too(responses, durable):
+    responses.play(lambda _: say("Hello."))
+    agent = responses.agent(name="desk", store=durable, params={"store": True})
+    for each in (agent, agent.with_(name="faq")):
+        await each.runs.delete((await each.run("Hi.")).run_id)
+    await retention.erase_idle(agent._runtime, agent._runtime.store, 0)
+    assert query(durable, "SELECT agent FROM turnstate_on_server") == [("faq",)]
+    assert len(responses._memory.histories) == 1

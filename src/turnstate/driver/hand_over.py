@@ -58,10 +58,10 @@ class HandOver:
 class Custody:
     """The runs that belong to a service in this process, and not to those who asked for them."""
 
-    def __init__(self, grace_seconds: float, admit: "Callable[[Runtime], None]") -> None:
+    def __init__(self, grace_seconds: float, admit: "Callable[[Runtime, object], None]") -> None:
         self._grace_seconds = grace_seconds
         self.admit = admit
-        """Raises for an agent whose runs the service could not carry on."""
+        """Raises for an agent, with its deps, whose runs the service could not carry on."""
         self._lock = threading.Lock()
         self._at_work: dict[HandOver, concurrent.futures.Future[None]] = {}
         self._is_leaving = False

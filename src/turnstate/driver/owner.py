@@ -19,7 +19,7 @@ from turnstate.driver.hand_over import OwnerLeft
 from turnstate.driver.loop import await_key, drive
 from turnstate.driver.presence import listeners, presence_in
 from turnstate.driver.runtime import Prepared, Runtime
-from turnstate.errors import ConversationBlocked, RunBusy, UnknownRun, UsageError
+from turnstate.errors import ConversationBlocked, RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal.call_events import Decision
 from turnstate.journal.ledger import UNREAD, Ledger
 from turnstate.journal.records import MessageReceived, Record, Started, Transition
@@ -69,6 +69,10 @@ def keep_alive(work: Awaitable[T]) -> asyncio.Future[T]:
     return task
 
 
+class CannotCarryOn(ConversationBlocked):
+    """The run ahead could go on, but not with this agent."""
+
+
 class Owner:
     """Serves one call of `start`, `resume` or `cancel`, on the caller's event loop."""
 
@@ -110,6 +114,7 @@ class Owner:
         self._adopter: tuple[Owner, asyncio.Future[Any]] | None = None
         """Another owner, who drives a run ahead in the line on this caller's behalf."""
         self._is_adopter = False
+        self._has_lost_caller = False
         self._yes: MessageReceived | None = None
         """The user's message with which this owner resumes a run, until that is recorded."""
         self._failures: list[object] = []
@@ -221,7 +226,7 @@ class Owner:
     async def guarded(self, work: Callable[[], Awaitable[Run]]) -> Run:
         """Do the work for a caller, whose cancellation stops the run unless a service has it."""
         if custody := self._presence.custodies.get(self._runtime.plan.agent):
-            custody.admit(self._runtime)
+            custody.admit(self._runtime, self._deps)
         keep_alive(task := self.loop.create_task(self._until_left(work)))
         if custody:
             custody.take(self.hand_over, task)
@@ -229,7 +234,7 @@ class Owner:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
             if custody:
-                self._is_detached = True
+                self._has_lost_caller = True
                 task.add_done_callback(self._log_failure)
                 raise
             # A closing event loop cancels both tasks at once, and that is not the caller's wish.
@@ -530,7 +535,8 @@ class Owner:
 
     async def _look(self, run: Run, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         # A detached sender may have left after its first event.
-        if self._is_detached and run.state == "queued" and message.sender == "waits":
+        may_have_left = self._has_lost_caller or (self._is_detached and run.state == "queued")
+        if may_have_left and message.sender == "waits":
             message.sender = "detached"
         return await self._store.look(lease, message, trigger)
 
@@ -563,7 +569,7 @@ class Owner:
             )
             if verdict.then == "confirm":
                 remedy = "Any message but a yes declines its calls."
-            blocked = ConversationBlocked(
+            blocked = CannotCarryOn(
                 f"Conversation {start.conversation!r} is held up by run {subject.run_id!r}, "
                 "which this agent cannot carry on.",
                 subject.run_id,
@@ -941,6 +947,9 @@ class Owner:
                 recorder.end(run, failure)
             self._presence.let_go(run.id, self)
             overdue = runtime.tools.newly_overdue(run)
+            if isinstance(failure, StoreError) and runtime.plan.agent in self._presence.custodies:
+                # Any worker may resume the run, and only this one has what its writes returned.
+                overdue += runtime.tools.newly_overdue(fold(self.recorded), has_lost_store=True)
             await self._store.release(lease, is_tool_at_work=bool(overdue))
             listeners().tell(run.start.conversation_id, None)
             record = partial(_record_apart, runtime, self._deps)

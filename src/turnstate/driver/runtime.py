@@ -183,6 +183,9 @@ class Runtime:
             )
             raise advised(UsageError(known), remedy)
 
+    def may_read_deps(self) -> bool:
+        return any(map(Runtime._reads_deps, self.everyone()))
+
     def _deps_types(self) -> list[Any]:
         return [kind for tool in self.toolbox.local.values() for kind in tool.deps_types]
 

@@ -1,13 +1,13 @@
 """Look for due runs and untold changes, and see to a bounded number of them at a time."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from turnstate.driver.owner import Owner
+from turnstate.driver.owner import CannotCarryOn, Owner
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import (
-    ConversationBlocked,
     RunBusy,
     StoreError,
     TurnstateError,
@@ -35,7 +35,7 @@ class Dispatcher:
         while True:
             try:
                 has_backlog, was_away = await self._dispatch(), False
-            except StoreError as error:
+            except Exception as error:
                 if not was_away:
                     warn("service_lost_store", error, agent=self._chores.agent)
                 has_backlog, was_away = False, True
@@ -65,18 +65,19 @@ class Dispatcher:
 
     async def _dispatch(self) -> bool:
         """Start the chores for which there is room. Return whether more may be waiting for it."""
-        room = {"resume": self.max_runs, "tell": _MOST_NOTICES if self._on_change else 0}
-        for chore in self._under_way:
-            room[chore.kind] = max(0, room[chore.kind] - 1)
-        if not any(room.values()):
+        most = {"resume": self.max_runs, "tell": _MOST_NOTICES if self._on_change else 0}
+        taken = Counter[str](chore.kind for chore in self._under_way)
+        if all(taken[kind] >= most[kind] for kind in most):
             return bool(self._under_way)
-        found = await self._chores.find(to_resume=room["resume"], to_tell=room["tell"])
+        # Chores that are under way may be found again, so they do not make the search shorter.
+        found = await self._chores.find(to_resume=most["resume"], to_tell=most["tell"])
         has_backlog = False
-        for chore in (chore for chore in found if chore not in self._under_way):
-            self._under_way[chore] = task = asyncio.create_task(self._see_to(chore))
-            task.add_done_callback(partial(self._forget, chore))
-            room[chore.kind] -= 1
-            has_backlog |= not room[chore.kind]
+        for chore in found:
+            if chore not in self._under_way and taken[chore.kind] < most[chore.kind]:
+                self._under_way[chore] = task = asyncio.create_task(self._see_to(chore))
+                task.add_done_callback(partial(self._forget, chore))
+                taken[chore.kind] += 1
+                has_backlog |= taken[chore.kind] == most[chore.kind]
         return has_backlog
 
     def _forget(self, chore: Chore, _: object) -> None:
@@ -92,17 +93,18 @@ class Dispatcher:
     async def _resume(self, run_id: str) -> None:
         if not (self.max_runs and await self._chores.take_run(run_id)):
             return
-        if not self.max_runs:  # This worker has begun to leave.
+        if self.max_runs:
+            await self._carry_on(run_id)
+        if not self.max_runs:  # This worker has begun to leave, which is no failure of the run's.
             await self._chores.give_back(run_id)
-            return
+
+    async def _carry_on(self, run_id: str) -> None:
         owner = Owner(self._runtime)
         try:
             await owner.guarded(partial(owner.resume, run_id, ()))
-        except ConversationBlocked:
-            await self._chores.give_back(run_id, is_held_up=True)
-        except (RunBusy, StoreError):
-            pass  # Another has it, or it is due again once the store is back.
         except Exception as error:
+            if isinstance(error, RunBusy | StoreError) and not isinstance(error, CannotCarryOn):
+                return  # Another has it, it waits in line, or the store is away.
             obstacle = str(error) if isinstance(error, TurnstateError) else without_text(error)
             if await self._chores.note_obstacle(run_id, obstacle):
                 warn("run_not_resumed", error, run_id=run_id)

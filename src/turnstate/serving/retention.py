@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from datetime import timedelta
 
@@ -29,21 +30,35 @@ async def keep_erasing(runtime: Runtime, store: SqlStore, after: timedelta) -> N
 
 async def erase_idle(runtime: Runtime, store: SqlStore, since: float) -> None:
     """Erase the conversations in which nothing has changed since then, but for those in doubt."""
-    conversations, before = conversations_of(runtime), (since, "")
-    query = Query(updated_before=since, agent=runtime.plan.agent, limit=_BATCH)
+    conversations = conversations_of(runtime)
+    async for name in _idle_conversations(store, str(runtime.plan.agent), since):
+        began = time.monotonic()
+        try:
+            if not (await store.has_write_in_doubt(name) or await _will_go_on(store, name)):
+                await conversations._delete(
+                    name, force=True, leave_on_server=False, idle_since=since
+                )
+        except (RunBusy, UnknownConversation):
+            pass  # It is in use after all, or another worker was quicker.
+        except (NotErased, UsageError) as error:
+            warn("idle_conversation_not_erased", error, conversation=name)
+        # Other processes get at least half of the store's time.
+        await asyncio.sleep(time.monotonic() - began)
+    await store.scrub()
+
+
+async def _idle_conversations(store: SqlStore, agent: str, since: float) -> AsyncIterator[str]:
+    query, before = Query(updated_before=since, agent=agent, limit=_BATCH), (since, "")
     while batch := await store.find_conversations(replace(query, before=before)):
         for conversation in batch:
-            began = time.monotonic()
-            try:
-                if not await store.has_write_in_doubt(conversation.id):
-                    await conversations._delete(
-                        conversation.id, force=True, leave_on_server=False, idle_since=since
-                    )
-            except (RunBusy, UnknownConversation):
-                pass  # It is in use after all, or another worker was quicker.
-            except (NotErased, UsageError) as error:
-                warn("idle_conversation_not_erased", error, conversation=conversation.id)
-            # Other processes get at least half of the store's time.
-            await asyncio.sleep(time.monotonic() - began)
+            yield conversation.id
         before = position_of(batch[-1].cursor)
-    await store.scrub()
+    for name in await store.chores(agent).left_on_servers():
+        yield name
+
+
+async def _will_go_on(store: SqlStore, conversation: str) -> bool:
+    """Return whether a run only lacks a worker, as after a long time in which none was up."""
+    runs = await store.find(Query(conversation=conversation, limit=None))
+    unended = [run for run in runs if run.kind != "final"]
+    return bool(unended) and not any(run.kind == "waiting" or run.obstacle for run in unended)

@@ -1,7 +1,7 @@
 """A service's life in one worker: what it checks, starts and hands over."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -12,6 +12,7 @@ from turnstate.driver.presence import presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import StoreError, UsageError
 from turnstate.observe.instruments import OpenWaits, instruments, observing_waits
+from turnstate.serving.admission import NEEDS_DEPS_FOR, require_servable
 from turnstate.serving.dispatcher import Dispatcher
 from turnstate.serving.notices import OnChange
 from turnstate.serving.retention import keep_erasing
@@ -21,34 +22,37 @@ from turnstate.support.logs import show_warnings
 from turnstate.tools.declare import is_async
 
 COUNT_SECONDS = 15.0
+_MOST_RUNS = 1_000_000
 
 
 @asynccontextmanager
 async def serving(
     runtime: Runtime, on_change: OnChange | None, erase_after: timedelta | None, max_runs: int
 ) -> AsyncIterator[None]:
-    if type(max_runs) is not int or max_runs < 1:
-        raise UsageError("max_runs= takes a whole number above zero.")
-    if runtime.deps_for is None and runtime.always_needs_deps():
-        raise UsageError(
-            "serving() carries runs on with no caller to bring their deps, and this agent's tools "
-            "need some. Give the agent a deps_for=."
-        )
+    if type(max_runs) is not int or not 1 <= max_runs <= _MOST_RUNS:
+        raise UsageError(f"max_runs= takes a whole number from 1 to {_MOST_RUNS:,}.")
+    _check(on_change, erase_after)
+    if runtime.deps_for is None and any(x.always_needs_deps() for x in runtime.everyone()):
+        raise UsageError(NEEDS_DEPS_FOR)
     async with (
+        in_custody(runtime, partial(require_servable, runtime)),
         doing_chores(runtime, on_change, erase_after, max_runs) as dispatcher,
-        in_custody(runtime),
     ):
         try:
             yield
         finally:
             dispatcher.max_runs = 0
+            # The last notices come after this. A run that one of them resumes is handed over too.
+            await presence_in(runtime.store).custodies[runtime.plan.agent].hand_over()
 
 
 @asynccontextmanager
-async def in_custody(runtime: Runtime) -> AsyncIterator[None]:
+async def in_custody(
+    runtime: Runtime, admit: Callable[[Runtime, object], None] = lambda runtime, deps: None
+) -> AsyncIterator[None]:
     """Keep the agent's runs going when their callers leave, and hand them over at the end."""
     custodies, agent = presence_in(runtime.store).custodies, runtime.plan.agent
-    custody = Custody(runtime.plan.limits.grace_seconds, partial(_require_alike, runtime))
+    custody = Custody(runtime.plan.limits.grace_seconds, admit)
     if custodies.setdefault(agent, custody) is not custody:
         raise UsageError(f"This process is serving the agent {agent!r} on that store already.")
     try:
@@ -94,27 +98,6 @@ async def _keep_counting_waits(chores: Chores) -> None:
                 with suppress(StoreError):  # The dispatcher reports that.
                     latest = [OpenWaits(*waits) for waits in await chores.waits()]
             await asyncio.sleep(COUNT_SECONDS)
-
-
-def _require_alike(served: Runtime, other: Runtime) -> None:
-    """Refuse an agent whose runs would get further tools, or go elsewhere, after a deploy."""
-    if other.toolbox is served.toolbox and other.endpoint is served.endpoint:
-        return
-    if _destination(other) != _destination(served):
-        difference = "another model, server or key"
-    elif not other.toolbox.covers(served.toolbox):
-        difference = "fewer tools"
-    else:
-        return
-    raise UsageError(
-        f"This process serves an agent named {served.plan.agent!r}, which would carry this one's "
-        f"runs on after a deploy, but this one has {difference}. Give it a name= and a serving() "
-        "of its own."
-    )
-
-
-def _destination(runtime: Runtime) -> object:
-    return runtime.plan.model.name, runtime.endpoint and runtime.endpoint.destination
 
 
 def _check(on_change: object, erase_after: object) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from turnstate.store.statements.inboxes import IS_RESULT
 from turnstate.store.statements.listing import IS_DUE, roles_in
 
 Statement = Callable[..., Awaitable[Sequence[Any]]]
@@ -17,21 +18,30 @@ Statement = Callable[..., Awaitable[Sequence[Any]]]
 
 # 2, 6, 14 seconds and so on, up to ten minutes.
 _WAIT = "CASE WHEN tries > 8 THEN 600 ELSE (2 << tries) - 2 END"
-# A message waits for a run that works. Behind one that waits, it gets one try for each change.
-_IS_HELD_UP = (
+# A message waits for a run that works. Behind one that waits, each change earns it a try at once.
+_IS_BEHIND_WORK = (
     "EXISTS (SELECT 1 FROM turnstate_runs AS ahead WHERE ahead.conversation = runs.conversation "
-    "AND ahead.place < runs.place AND ahead.kind != 'final' "
-    "AND (ahead.kind = 'working' OR ahead.updated_at < runs.tried_at))"
+    "AND ahead.place < runs.place AND ahead.kind != 'final' AND ahead.kind = 'working')"
+)
+_LINE_HAS_MOVED = (
+    "EXISTS (SELECT 1 FROM turnstate_runs AS ahead WHERE ahead.id = runs.follows "
+    "AND ahead.updated_at > runs.tried_at)"
 )
 # A thread that an owner has left behind is about to bring its result, or to die with its process.
-_MAY_RESUME = (
-    f"agent = ? AND {IS_DUE} AND at_work_until <= {{now}} AND tried_at + {_WAIT} <= {{now}} "
-    f"AND (is_stop_wanted OR NOT {_IS_HELD_UP})"
+_MAY_TRY = (
+    f"agent = ? AND at_work_until <= {{now}} AND (is_stop_wanted OR NOT {_IS_BEHIND_WORK}) "
+    f"AND (tried_at + {_WAIT} <= {{now}} OR {_LINE_HAS_MOVED})"
 )
+# An owner takes such a result just after it has let the run go, unless it is gone by then.
+_MAY_TAKE_RESULT = "kind = 'waiting' AND owned_until <= {now} AND parent IS NULL"
+_WITH_RESULTS = f"SELECT DISTINCT run_id FROM turnstate_inbox WHERE {IS_RESULT}"
 _MAY_TELL = "agent = ? AND untold_from IS NOT NULL AND notice_at <= {now}"
 _FIND = (
-    f"SELECT * FROM (SELECT 'resume', id FROM turnstate_runs AS runs WHERE {_MAY_RESUME} "
-    "ORDER BY due_at LIMIT ?) AS due UNION ALL "
+    f"SELECT * FROM (SELECT 'resume', id FROM turnstate_runs AS runs WHERE {_MAY_TRY} "
+    f"AND {IS_DUE} ORDER BY due_at LIMIT ?) AS due UNION ALL "
+    f"SELECT * FROM (SELECT 'resume', id FROM ({_WITH_RESULTS}) AS posted CROSS JOIN "
+    f"turnstate_runs AS runs WHERE id = run_id AND {_MAY_TRY} AND {_MAY_TAKE_RESULT} LIMIT ?) "
+    "AS answered UNION ALL "
     f"SELECT * FROM (SELECT 'tell', id FROM turnstate_runs WHERE {_MAY_TELL} "
     "ORDER BY notice_at LIMIT ?) AS untold"
 )
@@ -62,27 +72,30 @@ class Chores:
     _write: Statement
 
     async def find(self, *, to_resume: int, to_tell: int) -> list[Chore]:
-        """Return up to so many of each kind, with one query."""
-        rows = await self._glance(_FIND, self.agent, time.time(), to_resume, self.agent, to_tell)
+        """Return at least so many of each kind if there are, with one query."""
+        agent = self.agent
+        rows = await self._glance(
+            _FIND, agent, time.time(), to_resume, agent, to_resume, agent, to_tell
+        )
         return [Chore(*row) for row in rows]
 
     async def take_run(self, run_id: str) -> bool:
         """Return whether it is this worker's turn to resume the run."""
         sql = (
             "UPDATE turnstate_runs AS runs SET tries = tries + 1, tried_at = {now} "
-            f"WHERE id = ? AND {_MAY_RESUME} RETURNING 1"
+            f"WHERE id = ? AND {_MAY_TRY} "
+            f"AND ({IS_DUE} OR ({_MAY_TAKE_RESULT} AND id IN ({_WITH_RESULTS}))) RETURNING 1"
         )
         return bool(await self._write(sql, run_id, self.agent, time.time()))
 
-    async def give_back(self, run_id: str, *, is_held_up: bool = False) -> None:
-        """Have a run tried again at once or, if it is held up, as soon as its line moves."""
-        changes = "tries = 0" if is_held_up else "tries = 0, tried_at = 0"
-        await self._write(f"UPDATE turnstate_runs SET {changes} WHERE id = ?", run_id)
+    async def give_back(self, run_id: str) -> None:
+        """Have a run tried again at once."""
+        await self._write("UPDATE turnstate_runs SET tries = 0, tried_at = 0 WHERE id = ?", run_id)
 
     async def note_obstacle(self, run_id: str, obstacle: str) -> bool:
         """Keep why the run cannot be resumed, and return whether that is news."""
         sql = (
-            "UPDATE turnstate_runs SET obstacle = ? WHERE id = ? AND due_at IS NOT NULL "
+            "UPDATE turnstate_runs SET obstacle = ? WHERE id = ? AND kind != 'final' "
             "AND coalesce(obstacle, '') != ? RETURNING 1"
         )
         return bool(await self._write(sql, obstacle, run_id, obstacle))
@@ -100,6 +113,14 @@ class Chores:
                 others, oldest = found.get((state, role), (0, since))
                 found[state, role] = others + count, min(oldest, since)
         return [(*kind, *figures) for kind, figures in found.items()]
+
+    async def left_on_servers(self) -> list[str]:
+        """Return the conversations of which only objects on a model's server are left."""
+        sql = (
+            "SELECT DISTINCT conversation FROM turnstate_on_server AS held WHERE agent = ? AND NOT "
+            "EXISTS (SELECT 1 FROM turnstate_runs WHERE conversation = held.conversation)"
+        )
+        return [row[0] for row in await self._glance(sql, self.agent)]
 
     async def listen(self) -> None:
         """Have every process mark this agent's changes as untold from now on."""

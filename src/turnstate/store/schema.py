@@ -130,6 +130,7 @@ _FORMAT_3 = (
     "ALTER TABLE turnstate_runs ADD COLUMN due_at DOUBLE PRECISION",
     "UPDATE turnstate_runs SET due_at = 0 WHERE kind = 'working'",
     "CREATE INDEX turnstate_runs_due ON turnstate_runs (agent, due_at) WHERE due_at IS NOT NULL",
+    f"CREATE INDEX turnstate_inbox_results ON turnstate_inbox (run_id) WHERE {inboxes.IS_RESULT}",
     # How often a service has taken it up since it last got somewhere, when, and what went wrong.
     "ALTER TABLE turnstate_runs ADD COLUMN tries INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE turnstate_runs ADD COLUMN tried_at DOUBLE PRECISION NOT NULL DEFAULT 0",
@@ -143,6 +144,7 @@ _FORMAT_3 = (
     "WHERE untold_from IS NOT NULL",
     "ALTER TABLE turnstate_on_server ADD COLUMN kind TEXT NOT NULL DEFAULT 'conversation'",
     "ALTER TABLE turnstate_on_server ADD COLUMN account TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE turnstate_on_server ADD COLUMN agent TEXT",
 )
 
 

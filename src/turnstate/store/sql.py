@@ -98,7 +98,7 @@ class SqlStore(Store):
                 await self._in_thread(renewer.release_overdue)
         try:
             acquired: T = await run(work, lease, *arguments)
-        except StoreError:
+        except (StoreError, asyncio.CancelledError):
             # The commit may have landed all the same, and would block the run for a whole lease.
             if self._process.database.was_reached:
                 renewer.keep(lease, renewer.unreleased)

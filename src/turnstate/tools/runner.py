@@ -119,14 +119,14 @@ class ToolRunner:
                 if call.has_ended:
                     self._overdue.pop(call.idempotency_key, None)
 
-    def newly_overdue(self, run: Run) -> list[Call]:
+    def newly_overdue(self, run: Run, *, has_lost_store: bool = False) -> list[Call]:
         """Return the calls that outlast the run's owner, and that nobody waits for yet."""
         found = []
         for call in run.due:
             running = self._overdue.get(call.idempotency_key)
             if running is None or running in self._watched or call.has_ended:
                 continue
-            if running.ending is None or call.internal.is_still_running:
+            if running.ending is None or call.internal.is_still_running or has_lost_store:
                 self._watched.add(running)
                 found.append(call)
         return found

@@ -70,7 +70,7 @@ class Toolbox:
     def covers(self, other: "Toolbox") -> bool:
         """Return whether this has each of the other's tools and servers."""
         return (
-            self.local.keys() >= other.local.keys()
+            all(_is_same(self.local.get(name), tool) for name, tool in other.local.items())
             and all(source in self.sources for source in other.sources)
             and all(declared in self.declarations for declared in other.declarations)
         )
@@ -135,3 +135,9 @@ def _from_function(function: Callable[..., Any], protocol: Protocol) -> Tool:
         tool = SchemaFunctionTool(function, name)
     tool.call_type, tool.made_of = call_type, function
     return tool
+
+
+def _is_same(one: Tool | None, other: Tool) -> bool:
+    if one is None or one.made_of is None:
+        return one is other
+    return (one.made_of, one.options) == (other.made_of, other.options)

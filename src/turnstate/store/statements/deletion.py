@@ -3,8 +3,8 @@
 import secrets
 from collections.abc import Collection, Sequence
 
-from turnstate.errors import UnknownRun
-from turnstate.journal.records import OpenedOnServer
+from turnstate.errors import RunBusy, UnknownRun
+from turnstate.journal.records import MessageReceived, OpenedOnServer
 from turnstate.run.line import TAKEN_IN
 from turnstate.store.database import Execute
 from turnstate.store.refusals import (
@@ -13,7 +13,8 @@ from turnstate.store.refusals import (
     require_own_run,
     unknown_conversation,
 )
-from turnstate.store.statements import ledgers, lines, listing
+from turnstate.store.statements import inboxes, ledgers, lines, listing
+from turnstate.store.summaries import RunSummary
 
 _BY_CONVERSATION = (
     "turnstate_ledger",
@@ -24,10 +25,12 @@ _BY_CONVERSATION = (
 _ERASE_JOURNAL = "DELETE FROM turnstate_records WHERE run_id = ?"
 
 
-def note_on_server(execute: Execute, conversation: str, opened: OpenedOnServer) -> None:
+def note_on_server(
+    execute: Execute, conversation: str, opened: OpenedOnServer, agent: str | None = None
+) -> None:
     """Note a server's object beside the journal, whose run may be deleted first."""
-    sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    execute(sql, conversation, opened.id, opened.server, opened.kind, opened.account)
+    sql = "INSERT INTO turnstate_on_server VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    execute(sql, conversation, opened.id, opened.server, opened.kind, opened.account, agent)
 
 
 def on_servers(execute: Execute, conversation: str) -> list[OpenedOnServer]:
@@ -144,7 +147,8 @@ def delete_conversation(
     held = on_servers(execute, conversation)
     if not (runs or held or deleted):
         raise unknown_conversation(conversation)
-    check_idle(runs, idle_since)
+    if idle_since is not None:
+        _require_idle(execute, runs, idle_since)
     check_deletable(runs, force)
     for opened in gone:
         sql = "DELETE FROM turnstate_on_server WHERE conversation = ? AND id = ? AND server = ?"
@@ -154,6 +158,15 @@ def delete_conversation(
     _erase_conversation(execute, conversation)
     deleted.add(conversation)
     return []
+
+
+def _require_idle(execute: Execute, runs: Sequence[RunSummary], since: float) -> None:
+    """Raise if a run has changed since then, or has been sent a message."""
+    check_idle(runs, since)
+    for run in (run for run in runs if run.kind != "final"):
+        letters = inboxes.read(execute, run.run_id).values()
+        if any(isinstance(letter, MessageReceived) and letter.at >= since for letter in letters):
+            raise RunBusy(f"Run {run.run_id!r} has been sent a message since.")
 
 
 def _erase_conversation(execute: Execute, conversation: str) -> None:

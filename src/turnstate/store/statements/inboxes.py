@@ -11,6 +11,9 @@ from turnstate.store.base import as_letter, inbox_key
 from turnstate.store.database import Execute
 from turnstate.store.refusals import ended, unknown_run
 
+IS_RESULT = "substr(id, 1, 7) = 'result '"
+"""The condition for a letter that holds a result from outside."""
+
 
 def post(execute: Execute, run_id: str, letter_id: str, letter: Letter) -> None:
     # Locked, so that no letter outlives a run that is being deleted.

@@ -199,7 +199,7 @@ def append(
         lines.lock(execute, posting.conversation)
     if rows := execute(
         f"UPDATE turnstate_runs SET length = ?, {changes} "
-        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation",
+        "WHERE id = ? AND epoch = ? AND length = ? RETURNING is_stop_wanted, conversation, agent",
         sequence + len(records),
         *values,
         lease.run_id,
@@ -214,7 +214,7 @@ def append(
             execute("UPDATE turnstate_runs SET agent = ? WHERE id = ?", duty.agent, lease.run_id)
         for record in records:
             if isinstance(record, OpenedOnServer):
-                deletion.note_on_server(execute, rows[0][1], record)
+                deletion.note_on_server(execute, rows[0][1], record, rows[0][2])
         for message in heard:
             if message.sent_as:
                 _SqlLine(execute, lease.conversation).take_in(message.id, lease.run_id)
