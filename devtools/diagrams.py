@@ -33,6 +33,7 @@ PICTURES: dict[str, tuple[str | Path, str | None]] = {
 """By the name of its file, each picture's machine and group."""
 CLERK = Agent(
     "ollama:scripted",
+    name="clerk",
     tools=[example.find_order, example.verify_customer, tool(approval=True)(example.issue_refund)],
     task=example.TASK,
 )
@@ -93,4 +94,7 @@ if __name__ == "__main__":
         with _helpdesk(Path(folder)) as address:
             page.goto(f"{address}chat?id=ticket-7")
             page.wait_for_selector("#live:not(.moving)")  # Until then the buttons are dimmed.
-            page.screenshot(path=FOLDER / "console.png", full_page=True)
+            # In a picture of a page that scrolls, the navigation would cover a part of the chat.
+            height = page.evaluate("document.documentElement.scrollHeight")
+            page.set_viewport_size({"width": 1280, "height": height})
+            page.screenshot(path=FOLDER / "console.png")
