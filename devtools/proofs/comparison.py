@@ -21,7 +21,8 @@ from devtools.proofs.policies import (
     with_ids,
 )
 from turnstate.checking.file_tests import FileTests
-from turnstate.checking.proving.questions import Questions, against
+from turnstate.checking.proving.against import against
+from turnstate.checking.proving.questions import Questions
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import Trial
 from turnstate.checking.verdicts import Verdict

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from devtools.proofs.comparison import governor_of
-from turnstate.checking.proving.questions import Questions, against
+from turnstate.checking.proving.against import against
+from turnstate.checking.proving.questions import Questions
 from turnstate.checking.report import SECONDS
 from turnstate.checking.tools import tools_in_files
 

@@ -8,7 +8,13 @@ from turnstate.driver.runtime import Runtime, require_needed_tools
 from turnstate.protocols.server_tools import writing_tools
 from turnstate.run.plan import Plan
 from turnstate.task.policy import Policy
-from turnstate.task.typecheck import ToolTypes, check_fit, named_tools, ungoverned_writes
+from turnstate.task.typecheck import (
+    InnerAgent,
+    ToolTypes,
+    check_fit,
+    named_tools,
+    ungoverned_writes,
+)
 from turnstate.tools.base import Tool
 from turnstate.tools.signature import origin_of
 from turnstate.tools.toolbox import Toolbox
@@ -41,9 +47,10 @@ async def _survey(runtime: Runtime, policy: Policy | None) -> tuple[list[ToolTyp
         types = (x for x in tool_types(own) if not x.is_inner)
         tools += (replace(x, is_inner=agent is not runtime) for x in types)
     unguarded = [x for x in tools if x.effect != "read"]
-    for inner in (inner for agent in agents for inner in agent.inner.values()):
+    for name, inner in (pair for agent in agents for pair in agent.inner.items()):
         theirs, writes = await _survey(inner, inner.plan.policy)
-        tools += (theirs := [replace(x, is_inner=True) for x in theirs])
+        owner = InnerAgent(name, inner.plan.policy)
+        tools += (theirs := [replace(x, is_inner=True, inside=(owner, *x.inside)) for x in theirs])
         unguarded += (x for x in theirs if x.name in writes)
     if policy:
         check_fit(policy, tools, are_all_known=True)

@@ -86,8 +86,8 @@ def test_a_rule_without_says_that_has_no_value_is_named_once(write):
         ),
         ([FIND.replace("id:", "order:"), pay(5, "expect: forbidden")], "'order' in place of 'id'"),
         (["{call: find, args: {id: A}, result: {cent: 5}, expect: own}"], "'cent' in place of"),
-        ([FIND, "{call: pay, args: {id: A}, expect: forbidden}"], None),
-        ([FIND, "{call: pay, args: {id: A, reason: broken}, expect: forbidden}"], None),
+        ([FIND, "{call: pay, args: {id: A}, expect: unevaluable}"], None),
+        ([FIND, "{call: pay, args: {id: A, reason: broken}, expect: unevaluable}"], None),
         ([FIND, "{call: pay, args: {id: A, cents: 501, cent: 1}, expect: forbidden}"], None),
     ],
 )
@@ -103,6 +103,80 @@ def test_nor_from_a_misspelt_field_of_given(write):
     assert (
         "'usr' in place of 'user'" in invoke("check", write(with_steps(step, rules=rules))).stdout
     )
+
+
+OWN = """
+facts: {orders: {from: find, key: args.id}}
+rules:
+  cap: {tools: [send], require: args.cents <= 100}
+  own: {tools: [pay], require: "orders[args.id].owner == given.user"}
+  shown: {about: result, tools: [peek], require: result.owner == given.user}
+  kind: {about: text, require: "!text.contains(given.rival)"}
+confirm: {mail: "'To ' + args.to"}
+"""
+OWNED = "{call: find, args: {id: A}, result: {owner: ann}}"
+PER = "per: id\ninitial: a\nstates: {a: {accepting: true, tools: [pay]}}\n"
+
+
+@pytest.mark.parametrize(
+    ("rules", "step", "expected"),
+    [
+        (OWN, "call: send, args: {cents: '5'}", "cap"),
+        (OWN, "call: send, args: {cents: '5'}", "forbidden"),
+        (OWN, "call: send", "cap"),
+        (OWN, "call: pay, args: {id: A}", "own"),
+        (OWN, "call: peek, result: {owner: ann}", "withheld"),
+        (OWN, "text: Hello.", "kind"),
+        (OWN, "call: mail, args: {to: 5}", "forbidden"),
+        (OWN + PER.replace("pay", "ship"), "call: ship", "shop"),
+    ],
+)
+def test_a_rule_without_a_value_passes_only_a_test_that_means_it(write, rules, step, expected):
+    mistaken, meant = (
+        invoke("check", write(with_steps(OWNED, f"{{{step}, expect: {word}}}", rules=rules)))
+        for word in (expected, "unevaluable")
+    )
+    assert (mistaken.exit_code, meant.exit_code) == (1, 0)
+    assert "it is stopped by a rule that has no value" in mistaken.stdout
+
+
+@pytest.mark.parametrize(
+    "before", [OWNED.replace("A", "B"), "{call: find, args: {id: A}, ends: failed}"]
+)
+def test_a_missing_look_up_is_a_fair_reason_to_expect_a_rule(write, before):
+    steps = before, "{call: pay, args: {id: A}, expect: own}"
+    assert invoke("check", write(with_steps(*steps, rules=OWN))).exit_code == 0
+
+
+def test_a_rule_cannot_pass_for_the_verdict_that_it_is_named_after(write):
+    rules = "rules: {approval: {tools: [pay], require: args.cents <= 100}}\n"
+    result = invoke("check", write(with_steps(pay(500, "expect: approval"), rules=rules)))
+    assert "expected approval, and got forbidden" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("other", "is_warned_of"),
+    [
+        ("get_odrer", True),
+        ("get_orders", True),
+        ("get_ordar", True),
+        ("getOrder", True),
+        ("set_order", False),
+        ("get_order2", False),
+        ("get_offer", False),
+    ],
+)
+def test_two_tools_with_nearly_one_name_get_a_warning(write, other, is_warned_of):
+    names = ["get_order", other, "get_order"]
+    rules = (f"  r{x}: {{tools: [{y}], require: args.n > 0}}\n" for x, y in enumerate(names))
+    path = write("rules:\n" + "".join(rules))
+    warning = f"Warning: {other} and get_order are taken for two tools. ({path}:4)"
+    assert (warning in invoke("check", path).stdout) == is_warned_of
+
+
+def test_files_that_an_agent_would_refuse_for_one_name_are_not_ok(write):
+    result = invoke("check", write(RULES), write(OWN, "other"))
+    assert (result.exit_code, "has the name 'shop' too" in result.output) == (1, True)
 
 
 def test_the_summary_names_what_no_test_has_made_fail(write):

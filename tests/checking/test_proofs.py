@@ -68,6 +68,46 @@ def test_the_pasted_test_passes_once_the_hole_is_closed(write):
     assert (mended.exit_code, "Tests: 1 passed" in mended.stdout) == (0, True)
 
 
+NEEDS_BOSS = promise("args.n < 5 || 'boss' in roles")
+SEEN = "facts: {o: {from: pay}}\n" + promise("o.n < 5", "")
+
+
+@pytest.mark.parametrize(
+    ("kept", "wrong", "right"),
+    [
+        (
+            NEEDS_BOSS,
+            rule("args.n < 5", "else: approval"),
+            rule("args.n < 5", "else: approval, role: boss"),
+        ),
+        (
+            NEEDS_BOSS,
+            rule("args.n < 5", "else: approval, role: bos"),
+            rule("args.n < 5", "else: approval, role: boss"),
+        ),
+        (promise("args.n < 5"), rule("!has(args.n) || args.n < 5"), rule("args.n < 5")),
+        (SEEN, "", rule("result.n < 5", "about: result")),
+    ],
+)
+def test_the_pasted_test_allows_for_each_way_to_close_it(write, kept, wrong, right):
+    found = invoke("check", write(kept + wrong), "--seconds", "20").stdout
+    assert "may lack arguments that a tool needs" in found
+    before, after = (invoke("check", write(kept + x + pasted(found))) for x in (wrong, right))
+    assert "Tests: 0 passed" in before.stdout and "Tests: 1 passed" in after.stdout
+
+
+def test_only_the_rules_to_blame_are_named(write):
+    rules = """
+facts: {total: {from: pay, value: total + args.n}}
+rules:
+  positive: {tools: [pay], require: args.n > 0}
+  cap: {tools: [pay], require: total + args.n <= 500}
+  small: {tools: [pay], require: args.n <= 100}
+"""
+    said = invoke("check", path := write(rules), "--seconds", "20").stdout
+    assert f"({path}:6)\n  It can never run: no call gets past the rule cap.\n" in said
+
+
 def test_a_refutation_has_plain_values(write):
     text = ORDER + rule("args.n <= o.n && args.id != ''") + promise("o.user == given.user")
     (verdict, *_) = json.loads(invoke("check", write(text), "--json", "--seconds", "20").stdout)[
@@ -119,6 +159,24 @@ def test_a_rule_that_can_never_fail_is_a_warning(write):
 
 
 ASKS = "else: approval, role: "
+UNTIMED = "{tools: [pay], require: args.n < 5, else: approval, role: a}"
+POLITE = "rules: {polite: {about: text, require: \"!text.contains('fool')\"}}\n"
+STEPS = """
+initial: open
+states: {open: {accepting: true, tools: [pay]}, paid: {tools: [tell], %s}, told: {accepting: true}}
+transitions: [{source: open, trigger: pay, dest: paid}, {source: paid, trigger: tell, dest: told}]
+"""
+
+
+def timed(limit, within):
+    return rule(f"args.n < {limit}", f"{ASKS}a, within: {within}")
+
+
+def quote(text):
+    return f'confirm: {{pay: "{text}"}}\n'
+
+
+SENDS = quote("'Send %.2f euros to %s.'.format([args.n / 100.0, args.to])")
 
 
 @pytest.mark.parametrize(
@@ -129,11 +187,53 @@ ASKS = "else: approval, role: "
         (rule("args.n < 5", ASKS + "boss"), rule("args.n < 5", ASKS + "intern"), "refuted"),
         (rule("args.n < 5").replace("[pay]", "['p*']"), rule("args.n < 5"), "refuted"),
         (rule("false").replace("tools: [pay]", "writes: true"), rule("false"), "refuted"),
-        (rule("false", ASKS + "a, within: 1h"), rule("false", ASKS + "a"), "unknown"),
+        (rule("false", ASKS + "a, within: 1h"), rule("false", ASKS + "a"), "refuted"),
+        (timed(5, "1h"), timed(5, "2h"), "refuted"),
+        (timed(5, "1h"), timed(4, "30m"), "proved"),
+        (timed(5, "1h"), timed(9, "1h").replace("}}", f"}}, s: {UNTIMED}}}"), "refuted"),
+        (rule("result.n < 5", "about: result"), rule("true", "about: result"), "refuted"),
+        (
+            rule("result.n < 5", "about: result"),
+            rule("!has(result.n) || result.n < 5", "about: result"),
+            "refuted",
+        ),
+        (SENDS, SENDS, "proved"),
+        (SENDS + rule("args.n < 5"), SENDS + rule("args.n < 4"), "proved"),
+        (SENDS, SENDS.replace("Send %.2f", "Pay out %.2f"), "proved"),
+        (SENDS, quote("'Send %s'.format([args.n])"), "refuted"),
+        (quote("'To ' + args.to"), quote("'For ' + args.to + '.'"), "proved"),
+        (quote("args.n > 5 ? '' : 'Pay'"), quote("args.n > 5 ? 'Much' : 'Pay'"), "refuted"),
+        (quote("args.note"), quote("args.note + '.'"), "refuted"),
+        (POLITE + quote("'To ' + args.to"), POLITE + quote("'For ' + args.to"), "unknown"),
+        (STEPS % "turn: model, accepting: true", STEPS % "accepting: true", "unknown"),
+        (STEPS % "accepting: false", STEPS % "accepting: true", "unknown"),
+        (STEPS % "accepting: true", STEPS % "accepting: false", "proved"),
     ],
 )
 def test_against(write, verdicts, old, new, verdict):
     assert verdicts(write(new), "--against", write(old, "old"))[NOTHING_LOOSER] == verdict
+
+
+@pytest.mark.parametrize(
+    "require",
+    [
+        "'%x'.format([args.n]) != 'ff'",
+        "[args.a, args.b].join('-') != 'a-b'",
+        "args.to == {'name': args.name}",
+        "zip(args.a + args.b, [1, 2]).all(pair, pair[0] == pair[1])",
+        "[args.a, args.b].map(x, x.trim()).join() != ''",
+    ],
+)
+def test_what_is_not_translated_is_the_same_in_both_policies(write, require):
+    path = write(rule(require))
+    said = invoke("check", path, "--against", path, "--seconds", "0.5").stdout
+    assert f"Proved: {NOTHING_LOOSER}" in said
+
+
+def test_a_lost_deadline_is_named_beside_a_quote(write):
+    old, new = SENDS + timed(5, "20s"), SENDS + rule("args.n < 5", ASKS + "a")
+    said = invoke("check", write(new), "--against", write(old, "old"), "--seconds", "20").stdout
+    assert "only the old policy has a deadline as short as 20 s" in said
 
 
 def test_a_changed_role_gives_a_test_that_only_the_old_file_passes(write):
@@ -174,7 +274,15 @@ agent = Agent("chat:m", tools=[pay, {inner}], task=task)
 def test_the_diagram_has_each_call_of_the_refutation(write, tmp_path):
     text = ORDER + rule("args.n <= o.n") + promise("args.n <= 100")
     invoke("check", write(text), "--diagram", str(drawn := tmp_path / "why.mmd"))
-    assert re.findall(r"\d<br/>(\w+)", drawn.read_text()) == ["find", "pay"]
+    assert re.findall(r"#35;\d<br/>(\w+)", drawn.read_text()) == ["find", "pay"]
+    words = drawn.read_text().replace("<br/>", " ")
+    assert all(x in words for x in ("args#58;", "result#58;", "Refuted#58; P", "<u>r</u>: args.n"))
+
+
+def test_the_values_of_a_format_keep_their_own_kinds(write):
+    said = invoke("check", write(SENDS + promise("args.n < 5")), "--json").stdout
+    arguments = json.loads(said)["verdicts"][0]["test"]["steps"][0]["args"]
+    assert (type(arguments["n"]), type(arguments["to"])) == (int, str)
 
 
 @pytest.mark.parametrize(("name", "count"), [("refund_rules", 6), ("airline/policy", 16)])

@@ -215,3 +215,42 @@ transitions: [{source: new, trigger: pay, dest: paid}, {source: paid, trigger: f
 """
     found = verdicts(write(machine + rule("args.id != 'closed'")))
     assert found["From wherever shop is, it can still be done."] == "unknown"
+
+
+def test_the_user_is_never_among_the_roles(write):
+    asks = rule("args.n < 5", "tools: [pay], else: approval, role: user")
+    result = invoke("check", write(asks + promise("!('user' in roles)", "tools: [pay]")))
+    assert (result.exit_code, "'user' is never in roles" in result.stdout) == (6, True)
+
+
+@pytest.mark.parametrize(("inner_cap", "verdict"), [(100, "Unknown"), (1000, "Refuted")])
+def test_no_refutation_has_a_call_that_an_inner_agent_stops(write, tmp_path, inner_cap, verdict):
+    inner = write(rule(f"args.n <= {inner_cap}"), "inner")
+    outer = write(rule("args.n <= 1000") + promise("args.n <= 100", "tools: [pay]"))
+    (path := tmp_path / "clerk.py").write_text(
+        "from turnstate import Agent\ndef pay(n: int): ...\n"
+        f"inner = Agent('chat:m', tools=[pay], task={inner!r})\n"
+        f"agent = Agent('chat:m', tools=[inner.as_tool('helper')], task={outer!r})\n"
+    )
+    seconds = "0.5" if verdict == "Unknown" else "20"
+    said = invoke("check", "--agent", f"{path}:agent", "--seconds", seconds).stdout
+    assert f"{verdict}: P" in said
+    assert f"Not checked, and no proof counts on them: the inner agents' {inner}." in said
+
+
+@pytest.mark.parametrize(
+    ("always", "calls"), [("has(facts.user)", None), ("args.n < 5", ["find", "pay"])]
+)
+def test_a_refutation_gets_to_an_inner_tool_by_way_of_its_agent(write, tmp_path, always, calls):
+    gate = "facts: {user: {from: find}}\n" + rule("has(facts.user)", "tools: [helper]")
+    outer = write(gate + promise(always, "tools: [pay]"))
+    (path := tmp_path / "clerk.py").write_text(
+        "from turnstate import Agent\ndef pay(n: int): ...\ndef find() -> int: ...\n"
+        "helper = Agent('chat:m', tools=[pay]).as_tool('helper')\n"
+        f"agent = Agent('chat:m', tools=[find, helper], task={outer!r})\n"
+    )
+    said = invoke(
+        "check", "--agent", f"{path}:agent", "--json", "--seconds", "20" if calls else "0.5"
+    )
+    test = json.loads(said.stdout)["verdicts"][0]["test"]
+    assert (test and [step["call"] for step in test["steps"]]) == calls

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple, cast
 import yaml
 
 from turnstate.checking.tools import InvalidArguments, Tools
-from turnstate.checking.trial import FIRST_MOMENT, BrokenPromise, Played, Trial
+from turnstate.checking.trial import (
+    FIRST_MOMENT,
+    UNEVALUABLE,
+    VERDICTS,
+    BrokenPromise,
+    Played,
+    Trial,
+    roles_named_by,
+)
 from turnstate.checking.uses import Use, Uses
 from turnstate.errors import UsageError
 from turnstate.journal.task_records import BrokenRule
@@ -23,7 +31,6 @@ from turnstate.task.given import require_declared
 from turnstate.task.policy import Governor, Policy, is_undecided
 
 _NEARLY_THE_SAME = 0.75
-_VERDICTS = ("allowed", "approval", "confirmation", "forbidden", "withheld")
 _MOST_CORRECTIONS = 50
 
 
@@ -133,6 +140,7 @@ class FileTests:
         for number, step in enumerate(test.steps, 1):
             yield from ((number, failure) for failure in self._failures(trial, step))
         yield from self._stops_by_misspelling(test)
+        yield from self._stops_by_mistake(test)
 
     def _trial(self, governor: Governor, test: FileTest) -> Trial:
         return Trial(governor, self.tools, dict(test.given), test.now or FIRST_MOMENT)
@@ -153,7 +161,7 @@ class FileTests:
             for number, step in enumerate(corrected.steps, 1):
                 played = before.play(test.steps[number - 1])
                 try:
-                    if _is_as_expected(after.play(step), step):
+                    if _seems_as_expected(after.play(step), step):
                         continue
                 except InvalidArguments:
                     break
@@ -162,6 +170,15 @@ class FileTests:
                 if any(x.error or correction[0].is_close for x in objections):
                     yield number, _about_misspellings(correction)
                 break
+
+    def _stops_by_mistake(self, test: FileTest) -> Iterator[tuple[int, str]]:
+        """Yield the steps that are stopped as expected only since something has no value."""
+        trial = self._trial(self._unwatched, test)
+        for number, step in enumerate(test.steps, 1):
+            if not _is_as_expected(played := trial.play(step), step):
+                reasons = "".join(f"\n  {about_rule(x)}" for x in played.unevaluable)
+                advice = f"Correct the test's values, or expect {UNEVALUABLE} if you mean them."
+                yield number, f"it is stopped by a rule that has no value. {advice}{reasons}"
 
     def untried(self) -> Iterator[str]:
         """Say which rules and rows no test has made both pass and fail."""
@@ -197,10 +214,11 @@ class FileTests:
     def _failures(self, trial: Trial, step: StepSpec) -> Iterator[str]:
         policy = self.governor.policy
         known = [
-            *_VERDICTS,
+            *VERDICTS,
             *(x.name for x in policy.tasks),
             *(x.spec.name for _, x in policy.rules),
             *(x.spec.role for _, x in policy.rules if x.spec.role),
+            *(role for file in policy.files for x in file.promises for role in roles_named_by(x)),
         ]
         for word in (word for word in step.expect if word not in known):
             yield f"there is no rule or verdict {word!r}. {suggest(word, known)}"
@@ -213,10 +231,11 @@ class FileTests:
             yield str(flaw)
             return
         self._passed.update(played.passed)
-        self._failed.update((x.task, x.rule) for x in played.broken + played.withheld_by)
-        if not _is_as_expected(played, step):
+        objections = played.broken + played.withheld_by
+        self._failed.update((x.task, x.rule) for x in objections if x not in played.unevaluable)
+        if not _seems_as_expected(played, step):
             expected = " or ".join(step.expect) or "it to go through"
-            reasons = "".join(f"\n  {about_rule(x)}" for x in played.broken + played.withheld_by)
+            reasons = "".join(f"\n  {about_rule(x)}" for x in objections)
             yield f"expected {expected}, and got {played.verdicts[0]}.{reasons}"
         if step.quote is not None and step.quote != played.quote:
             yield f"expected the quote {step.quote!r}, and got {played.quote!r}."
@@ -227,6 +246,11 @@ def _is_as_expected(played: Played, step: StepSpec) -> bool:
     if step.expect in ((), ("allowed",)) and (played.is_forbidden or played.withheld_by):
         return False
     return not step.expect or not {*step.expect}.isdisjoint(played.verdicts)
+
+
+def _seems_as_expected(played: Played, step: StepSpec) -> bool:
+    """Count a rule that has no value as broken. A later round says why it has none."""
+    return _is_as_expected(played, step) or _is_as_expected(replace(played, unevaluable=[]), step)
 
 
 def _about_misspellings(slips: list[Misspelling]) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from turnstate.checking.file_tests import FileTests, TestResult, as_data
 from turnstate.checking.tools import Tools
 from turnstate.checking.verdicts import NOTHING_LOOSER, Verdict
-from turnstate.machine.graph import Graph, Node
 from turnstate.task.policy import Governor
 
 SECONDS = 3.0
@@ -70,8 +69,9 @@ def check_policy(
     report.untried = list(tests.untried()) if report.tests else []
     report.not_checked = None if find_spec("z3") else NO_PROVER
     if report.not_checked is None:
+        from turnstate.checking.proving.against import against
         from turnstate.checking.proving.machines import TooLarge
-        from turnstate.checking.proving.questions import Questions, against
+        from turnstate.checking.proving.questions import Questions
 
         try:
             questions = Questions(governor, tools, seconds)
@@ -91,25 +91,3 @@ def undecided(governor: Governor, old: Governor | None, why: str) -> Iterator[Ve
         yield Verdict("promise", spec.says, spec.place, "unknown", why)
     if old:
         yield Verdict("against", NOTHING_LOOSER, files[0].spec.place, "unknown", why)
-
-
-def graph_of(governor: Governor, refutation: Verdict) -> Graph:
-    """Return the path of a refutation: through its machine, or as a chain if that hides a call."""
-    assert refutation.test
-    steps = [step.call or "a new message" for step in refutation.test.steps]
-    moves = [move for move in refutation.moves if move.dest and not move.why]
-    is_all_moves = len({move.machine for move in moves}) == 1 and len(moves) == len(steps)
-    if not (is_all_moves or (moves and refutation.about == "dead_end")):
-        names = ["start", *(f"after step {number}" for number in range(1, len(steps))), "refuted"]
-        graph = Graph(refutation.says, "start", [Node(name, "working") for name in names[:-1]], [])
-        return graph.mark_path(zip(names, steps, names[1:], strict=False), "refuted")
-    task = next(task for task in governor.policy.tasks if task.name == moves[0].machine)
-    graph = Graph.of(task.spec)
-    for key in dict.fromkeys(move.key for move in moves if move.machine == task.name):
-        own = [
-            (x.source, x.trigger, str(x.dest))
-            for x in moves
-            if (x.machine, x.key) == (task.name, key)
-        ]
-        graph.mark_path(own, own[-1][2], key)
-    return graph

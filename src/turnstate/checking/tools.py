@@ -3,20 +3,21 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from itertools import islice, product
+from itertools import combinations, islice, product
 from string import ascii_letters, digits
 
+from turnstate.checking.verdicts import Verdict
 from turnstate.journal.ledger import Content
-from turnstate.machine.spec import RuleSpec, is_pattern
+from turnstate.machine.spec import Place, RuleSpec, is_pattern
 from turnstate.protocols.reply import function_call
 from turnstate.protocols.values import Object
 from turnstate.task.cel.tree import Node, walk
 from turnstate.task.definitions import BoundExpression
 from turnstate.task.policy import Policy
-from turnstate.task.typecheck import ToolTypes, named_tools
+from turnstate.task.typecheck import InnerAgent, ToolTypes, named_tools
 from turnstate.tools.base import Tool
 
 _ANY_WRITE, _ANY_READ = "any_write", "any_read"
@@ -43,6 +44,12 @@ class KnownTool:
     """How many tools of the same name come before it, as inner agents may have."""
     is_stand_in: bool = False
     """Whether it stands for the tools that no file names."""
+    inside: tuple[InnerAgent, ...] = ()
+    """The agents by way of which it is called. Only a refutation heeds what stands in their way."""
+
+    @property
+    def inner_policies(self) -> list[Policy]:
+        return [agent.policy for agent in self.inside if agent.policy]
 
     @property
     def name(self) -> str:
@@ -94,9 +101,8 @@ def tools_of_agent(found: Sequence[ToolTypes]) -> Tools:
     for x in sorted(found, key=lambda x: x.is_inner):
         namesakes = sum(other.name == x.name for other in tools)
         names, is_write = (x.name, *x.aliases), x.tool.effect != "read"
-        tools.append(
-            KnownTool(names, is_write, x.arguments, x.result(), x.is_inner, x.tool, namesakes)
-        )
+        tool = KnownTool(names, is_write, x.arguments, x.result(), x.is_inner, x.tool, namesakes)
+        tools.append(replace(tool, inside=x.inside))
     return {tool.name_in_tests: tool for tool in tools}
 
 
@@ -189,3 +195,37 @@ def _likely_writes(policy: Policy, names: Sequence[str]) -> Iterator[str]:
         is_restricted = name in ungoverned or _is_matched(name, restricting)
         if is_restricted or not (is_result_used or is_always_legal):
             yield name
+
+
+def lookalike_tools(policy: Policy) -> Iterator[Verdict]:
+    """Warn of two tools whose names are one slip of the pen apart, at the rarer of them."""
+    promises = [promise.spec for file in policy.files for promise in file.promises]
+    promised = [(x, spec.place) for spec in promises for x in spec.tools if not is_pattern(x)]
+    places: dict[str, list[Place]] = {}
+    for name, place in [*named_tools(policy), *promised]:
+        places.setdefault(name, []).append(place)
+    for rare, usual in combinations(sorted(places, key=lambda name: len(places[name])), 2):
+        if _is_one_slip(_letters_of(rare), _letters_of(usual)):
+            says = f"{rare} and {usual} are taken for two tools."
+            why = "If one is misspelt, what is said of it governs nothing. --agent would tell."
+            yield Verdict("tool", says, places[rare][0], "warning", why)
+
+
+def _letters_of(name: str) -> str:
+    return name.casefold().replace("_", "").replace("-", "")
+
+
+def _shared_start(one: str, other: str) -> int:
+    differing = (place for place, (x, y) in enumerate(zip(one, other, strict=False)) if x != y)
+    return next(differing, min(len(one), len(other)))
+
+
+def _is_one_slip(one: str, other: str) -> bool:
+    """Return whether at most one letter is added or changed, or two have changed places."""
+    start = _shared_start(one, other)
+    end = _shared_start(one[start:][::-1], other[start:][::-1])
+    own, others = one[start : len(one) - end], other[start : len(other) - end]
+    # As with `step1` beside `step2`, and `get_plan` beside `set_plan`, such pairs are meant.
+    is_meant = (own + others).isdigit() or (start == 0 and len(own) == len(others) == 1)
+    is_swap = len(own) == 2 and own == others[::-1]
+    return not is_meant and (is_swap or max(len(own), len(others)) <= 1)

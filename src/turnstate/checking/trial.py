@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import get_args
 
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.journal.ledger import Content, Entry, Ledger, Status
@@ -12,6 +13,7 @@ from turnstate.protocols.values import Object
 from turnstate.run.consent import Quote, one_line, quote_for
 from turnstate.run.echoes import Echoes, texts_in
 from turnstate.run.ledger import as_repeat
+from turnstate.task.cel.tree import free_names, walk
 from turnstate.task.cel.values import Failed
 from turnstate.task.definitions import Rule
 from turnstate.task.facts import Dialogue, Missing, Scope
@@ -21,6 +23,9 @@ from turnstate.task.task import Task
 
 FIRST_MOMENT = datetime(2030, 1, 1, tzinfo=UTC)
 """What `now` is, unless a test says otherwise."""
+UNEVALUABLE = "unevaluable"
+VERDICTS = ("allowed", "approval", "confirmation", "forbidden", "withheld", UNEVALUABLE)
+_LACK_OF_KNOWLEDGE = Missing | InDoubt | NoCopy
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Played:
     passed: list[str] = field(default_factory=list)
     broken: list[BrokenRule] = field(default_factory=list)
     withheld_by: list[BrokenRule] = field(default_factory=list)
+    unevaluable: list[BrokenRule] = field(default_factory=list)
+    """Those of both that have no value, with no missing look-up or doubt to blame."""
     quote: str | None = None
     is_approved: bool = False
     is_confirmed: bool = False
@@ -56,14 +63,18 @@ class Played:
     @property
     def verdicts(self) -> list[str]:
         """The words by which a test can expect it, the most telling first."""
+        sound = [x for x in self.broken + self.withheld_by if x not in self.unevaluable]
         if self.is_forbidden:
-            words = ["forbidden"]
+            words = ["forbidden"] if any(not x.asks_approval for x in sound) else []
         else:
             asked = {"approval": self.is_approved, "confirmation": self.is_confirmed}
             words = [word for word, holds in asked.items() if holds]
             words += self.roles if self.is_approved else ["allowed"]
-            words = ["withheld", *words] if self.withheld_by else words
-        return words + [each.rule or each.task for each in self.broken + self.withheld_by]
+            words = ["withheld", *words] if any(x in sound for x in self.withheld_by) else words
+        if self.unevaluable:
+            words.insert(1 if {"forbidden", "withheld"} & {*words} else 0, UNEVALUABLE)
+        names = (each.rule or each.task for each in sound)
+        return words + [name for name in names if name not in VERDICTS]
 
 
 @dataclass
@@ -91,6 +102,7 @@ class Trial:
             entry, dialogue = self._entry(), self._dialogue(text=step.text)
             played.broken = self._view(entry).broken_by("text", entry, dialogue)
             played.passed = self._others_than(played.broken, "text", entry)
+            played.unevaluable = self._unevaluable(played.broken, entry, dialogue)
         played.broken_promises += self.broken_promises()
         return played
 
@@ -140,6 +152,30 @@ class Trial:
         failed = {each.rule for each in broken}
         return [rule.spec.name for _, _, rule in rules if rule.spec.name not in failed]
 
+    def _unevaluable(
+        self, broken: list[BrokenRule], entry: Entry, dialogue: Dialogue
+    ) -> list[BrokenRule]:
+        def is_unevaluable(objection: BrokenRule) -> bool:
+            try:
+                self._evaluate_again(objection, entry, dialogue)
+            except Failed as failure:
+                return not any(isinstance(x, _LACK_OF_KNOWLEDGE | Misspelt) for x in failure.causes)
+            return False
+
+        return [each for each in broken if each.error and is_unevaluable(each)]
+
+    def _evaluate_again(self, objection: BrokenRule, entry: Entry, dialogue: Dialogue) -> None:
+        """Raise the failure behind an objection, which has kept only its words."""
+        policy = self.governor.policy
+        task = next(task for task in policy.tasks if task.name == objection.task)
+        if objection.rule is None and task.name_for(entry.names) in task.tools:
+            task.key_in(entry)
+        for about in get_args(About):
+            for name, file, rule in policy.rules_for(about, entry.names, is_write=entry.is_write):
+                if (file.spec.name, rule.spec.name) == (objection.task, objection.rule):
+                    scope = self._view(entry).scope(entry, name, dialogue)
+                    (scope.text if about == "quote" else scope.holds)(rule.require)
+
     def _call(self, tool: KnownTool, step: StepSpec) -> Played:
         content, wants_approval = tool.vetted(dict(step.args), self.given)
         entry = self._entry(tool, content)
@@ -150,6 +186,7 @@ class Trial:
         if (tool.confirms or ruled.asks_user) and not ruled.forbidding:
             ruled.broken.extend(self._broken_by_quote(tool, entry, ruled, dialogue))
         played = Played(ruled.passed, [*ruled.broken])
+        played.unevaluable = self._unevaluable(played.broken, entry, dialogue)
         if played.is_forbidden:
             return played
         played.is_approved = wants_approval or any(x.role != USER for x in ruled.broken)
@@ -196,6 +233,7 @@ class Trial:
             whole = replace(entry, content=replace(entry.content, result=(step.result,)))
             played.withheld_by = self._view(entry).broken_by("result", whole, dialogue)
             played.passed += self._others_than(played.withheld_by, "result", entry)
+            played.unevaluable += self._unevaluable(played.withheld_by, whole, dialogue)
             entry = entry if played.withheld_by else whole
         elif step.ends != "without_result":
             status = _AFTER_MISHAP[step.ends] if entry.is_write else "failed"
@@ -206,6 +244,15 @@ class Trial:
 _AFTER_MISHAP: dict[str, Status] = {"failed": "void", "lost": "errored"}
 
 
+def roles_named_by(promise: Rule) -> list[str]:
+    """Return the texts that a promise looks for in `roles`, or compares with what comes of it."""
+    found: list[str] = []
+    for node, _ in (x for each in promise.require.with_lets for x in walk(each.expression.tree)):
+        if node.name in ("@in", "_==_", "exists") and "roles" in free_names(node):
+            found += (x.value for x, _ in walk(node) if (x.kind, x.name) == ("constant", "string"))
+    return [role for role in dict.fromkeys(found) if role != USER]
+
+
 def _breach(promise: Rule, scope: Scope) -> BrokenPromise | None:
     try:
         if scope.holds(promise.require):
@@ -213,6 +260,6 @@ def _breach(promise: Rule, scope: Scope) -> BrokenPromise | None:
     except Failed as failure:
         if any(isinstance(cause, Misspelt) for cause in failure.causes):
             return None
-        lacks = all(isinstance(cause, Missing | InDoubt | NoCopy) for cause in failure.causes)
+        lacks = all(isinstance(cause, _LACK_OF_KNOWLEDGE) for cause in failure.causes)
         return BrokenPromise(promise, scope.seen_by(promise.require), str(failure), lacks)
     return BrokenPromise(promise, scope.seen_by(promise.require))

@@ -1,5 +1,6 @@
 """How task files use arguments, results and `given`, and what that says of their kinds."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ _FROM_SCHEMA |= {"object": "map", "string": "string", "number": "number"}
 _BETWEEN_ALIKE = ("_<_", "_<=_", "_>_", "_>=_", "_+_", "_-_", "min", "max")
 _KEYS = ("string", "number")
 _HINTS = {"size": ["list"], "string": [], "timestamp": [], "user_said": []}
+_FORM = re.compile(r"%(?:\.[0-9]+)?(.)")
 _MOST_ROUNDS = 100
 
 
@@ -208,6 +210,9 @@ class Uses:
             return _of_loop(
                 node, inside, [self._walk(x, names, known, inside) for x in node.parts[1:]]
             )
+        if node.name == "format" and [x.kind for x in node.parts] == ["constant", "list"]:
+            template, values = node.parts
+            return _of_format(template, [self._walk(x, names, known, local) for x in values.parts])
         parts = [self._walk(part, names, known, local) for part in node.parts]
         if node.kind in ("field", "has"):
             parts[0].root.optional.update([node.name] if node.kind == "has" else [])
@@ -344,6 +349,14 @@ def _field_of(owner: Use, name: str) -> Use:
 def _tested(owner: Use, node: Node) -> Use:
     _field_of(owner, node.name).root.is_compared |= not owner.root.is_table
     return Use({"bool"})
+
+
+def _of_format(template: Node, values: list[Use]) -> Use:
+    """Give each value the kind that its place takes. Unlike other lists, this one is mixed."""
+    forms = (form for form in _FORM.findall(str(template.value)) if form != "%")
+    for form, value in zip(forms, values, strict=False):
+        value.root.kinds.update(["number"] if form in "dfeo" else [])
+    return Use({"string"})
 
 
 def _of_loop(node: Node, inside: Mapping[str, Use], parts: list[Use]) -> Use:

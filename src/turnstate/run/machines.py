@@ -170,18 +170,15 @@ def machine_for(
 def policy_for(sources: TaskSources, guards: OwnGuards) -> Policy:
     if not isinstance(sources, Iterable) or isinstance(sources, str):
         sources = [sources]
-    own, machines = guards_by_name(guards), dict[str, Machine]()
+    own, machines = guards_by_name(guards), list[Machine]()
     for source in sources:
         spec = (machine := _runnable(source, own, None)).spec
         if not spec.is_task:
             raise spec.place.error(
                 "this is no task machine. Its states list 'tools' and 'accepting'."
             )
-        if (first := machines.setdefault(spec.name, machine)) is not machine:
-            raise spec.place.error(
-                f"{first.spec.place} has the name {spec.name!r} too. Rename one."
-            )
+        machines.append(machine)
     # A pattern that matched no file must not switch the rules off.
     if not machines:
         raise UsageError("task= names no file. For an agent without rules, pass None.")
-    return Policy(list(machines.values()))
+    return Policy(list(dict.fromkeys(machines)))

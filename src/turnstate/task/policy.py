@@ -39,6 +39,7 @@ _MOST_ADVICE = 10
 
 class Policy:
     def __init__(self, machines: Sequence[Machine]) -> None:
+        _require_own_names(machines)
         self.files = define([machine.spec for machine in machines])
         read = machines_read(self.files)
         self.tasks = [Task(x, is_read=bool(read & {x.spec.name, None})) for x in machines]
@@ -89,6 +90,16 @@ class Policy:
             for task in self.tasks
             if task.governs(tool := task.name_for(names), is_inner=is_inner)
         )
+
+
+def _require_own_names(machines: Sequence[Machine]) -> None:
+    named: dict[str, Machine] = {}
+    for machine in machines:
+        spec = machine.spec
+        if (first := named.setdefault(spec.name, machine)) is not machine:
+            raise spec.place.error(
+                f"{first.spec.place} has the name {spec.name!r} too. Rename one."
+            )
 
 
 @dataclass(frozen=True, slots=True)

@@ -222,6 +222,13 @@ def unknown_choice(constant: Node, schemas: Schemas) -> str | None:
 
 
 @dataclass(frozen=True)
+class InnerAgent:
+    name: str
+    """As a tool of the agent around it."""
+    policy: Policy | None
+
+
+@dataclass(frozen=True)
 class ToolTypes:
     name: str
     effect: Effect
@@ -231,6 +238,8 @@ class ToolTypes:
     aliases: tuple[str, ...] = ()
     tool: Any = None
     """The tool itself."""
+    inside: tuple[InnerAgent, ...] = ()
+    """The inner agents by way of which it is called, the outermost first."""
 
 
 def check_fit(policy: Policy, tools: Sequence[ToolTypes], *, are_all_known: bool) -> None:

@@ -46,6 +46,7 @@ from turnstate.checking.proving.values import (
     known,
     single,
 )
+from turnstate.checking.proving.wording import has_words
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import FIRST_MOMENT
 from turnstate.checking.uses import NUMBERS
@@ -253,6 +254,8 @@ def first_copies(world: World) -> Table:
 
 
 class Ruling(NamedTuple):
+    hurdles: Mapping[Rule | Task, Term]
+    """Whether it gets past each machine, rule and quote."""
     rules: Mapping[Rule, Value]
     is_allowed: Term
     """Whether it starts if everyone agrees."""
@@ -413,20 +416,22 @@ class Attempt:
     def _ruling(self, governor: Governor) -> Ruling:
         tool = self.tool
         assert tool
-        is_legal = all_of(*(self._is_legal(governor, task) for task in governor.policy.tasks))
+        hurdles: dict[Rule | Task, Term] = {
+            task: self._is_legal(governor, task) for task in governor.policy.tasks
+        }
         rules, quotes = self.evaluated(governor, "call"), self.evaluated(governor, "quote")
-        needed = [x.is_truth if rule.spec.asks_approval else x.is_true for rule, x in rules.items()]
-        needed += (
-            any_of(x.is_true, *(y.when for y in x.of_kind("string"))) for x in quotes.values()
-        )
+        for rule, value in rules.items():
+            hurdles[rule] = value.is_truth if rule.spec.asks_approval else value.is_true
+        for rule, value in quotes.items():
+            hurdles[rule] = any_of(value.is_true, has_words(self._world, value))
         asked: dict[str | None, Term] = {None: tool.approval, USER: tool.confirms or bool(quotes)}
         if tool.approval is None:
             asked[None] = self._world.once((self, "approval"), self._world.truth)
         for rule in (rule for rule in rules if rule.spec.asks_approval):
             asked[rule.spec.role] = any_of(asked.get(rule.spec.role, False), rules[rule].is_false)
         is_confirmed, roles = asked.pop(USER), {x: y for x, y in asked.items() if x}
-        is_allowed = all_of(is_legal, *needed)
-        return Ruling(rules, is_allowed, any_of(*asked.values()), is_confirmed, roles)
+        is_allowed = all_of(*hurdles.values())
+        return Ruling(hurdles, rules, is_allowed, any_of(*asked.values()), is_confirmed, roles)
 
     def _is_legal(self, governor: Governor, task: Task) -> Term:
         tool = self.tool

@@ -33,6 +33,7 @@ from turnstate.checking.proving.values import (
     CONTAINERS,
     FAILURE,
     WITH_TERMS,
+    Composite,
     Elements,
     Member,
     Option,
@@ -41,6 +42,7 @@ from turnstate.checking.proving.values import (
     known,
     single,
 )
+from turnstate.checking.proving.wording import format_succeeds, note_blankness
 from turnstate.checking.uses import NUMBERS
 from turnstate.task.cel.evaluation import called
 from turnstate.task.cel.functions import OVERLOADS
@@ -238,11 +240,15 @@ def _share_of(world: World, member: Member) -> Value:
     return world.either(member.when, share, single("int", 0))
 
 
-class Joined(Elements):
+class Joined(Composite, Elements):
     def __init__(self, world: World, first: Elements, second: Elements) -> None:
         self._world, self._first, self._second = world, first, second
         self.length = first.length + second.length
         self.is_whole = first.is_whole and second.is_whole
+
+    @property
+    def parts(self) -> object:
+        return self._first, self._second
 
     def members(self, purpose: object) -> Sequence[Member]:
         return [*self._first.members(purpose), *self._second.members(purpose)]
@@ -261,7 +267,12 @@ def _untranslated(world: World, name: str, operands: Sequence[Option], kind: str
     shape = Shape(
         {kind or "number"}, element=ANYTHING, schema={"minimum": 0} if name == "size" else {}
     )
-    return _free(world, name, operands, shape, may_fail=name not in _NEVER_FAIL)
+    succeeds = format_succeeds(*operands) if name == "format" else None
+    made = _free(
+        world, name, operands, shape, may_fail=succeeds is None and name not in _NEVER_FAIL
+    )
+    note_blankness(world, name, operands, made)
+    return made if succeeds is None else made.where(succeeds)
 
 
 def _made_text(world: World, name: str, operands: Sequence[Option]) -> Term:

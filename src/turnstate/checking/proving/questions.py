@@ -1,32 +1,31 @@
-"""The questions that `check` puts: the files' promises, those that need no asking, `--against`."""
+"""The questions that `check` puts: the files' promises, and those that need no asking."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from turnstate.checking.file_tests import about_rule, values_seen
+from turnstate.checking.file_tests import values_seen
 from turnstate.checking.proving.conversation import Business, Moment
 from turnstate.checking.proving.goals import Condition, Goal, Question
 from turnstate.checking.proving.prover import Prover
 from turnstate.checking.proving.search import Found, OutOfTime
-from turnstate.checking.proving.signatures import signature_of
 from turnstate.checking.proving.slips import PromiseScope, are_alike, unknown_names
 from turnstate.checking.proving.terms import Term, all_of, any_of, equal, negated
 from turnstate.checking.proving.values import Listed, Member, Value, World, known, single
 from turnstate.checking.tools import KnownTool, Tools
-from turnstate.checking.trial import Played, Trial
-from turnstate.checking.verdicts import NOTHING_LOOSER, Verdict
+from turnstate.checking.trial import UNEVALUABLE, BrokenPromise, Played, Trial, roles_named_by
+from turnstate.checking.verdicts import Verdict
 from turnstate.machine import paths
+from turnstate.machine.spec import USER, Row, StepSpec
 from turnstate.machine.spec import About as RuleAbout
-from turnstate.machine.spec import Row
-from turnstate.task.cel.tree import Node
+from turnstate.task.cel.tree import Node, free_names
 from turnstate.task.definitions import Rule
 from turnstate.task.policy import Governor
 from turnstate.task.task import Task
 from turnstate.task.typecheck import named_tools
 
 _LONGEST_OPENING, _MOST_PLACES = 4, 40
-_STOPS = ("approval", "confirmation", "withheld")
+_USER_IS_NO_ROLE = "'user' is never in roles. Ask for `confirmed`"
 
 
 class Promise:
@@ -55,13 +54,24 @@ class Promise:
             return Verdict("promise", spec.says, spec.place, "refuted", why)
         (last,) = found.played[-1]
         broken = next(each for each in last.broken_promises if each.promise is rule)
-        remedies = ["forbidden"]
-        if rule.require.variables & {"approved", "roles"} and not last.is_approved:
-            remedies.append("approval")
-        if "confirmed" in rule.require.variables and not last.is_confirmed:
-            remedies.append("confirmation")
+        remedies = self._remedies(last, broken, found.test.steps[-1])
         why = f"Step {len(found.played)} breaks it.{values_seen(broken.saw, broken.error)}"
         return found.expecting(*remedies).refutation("promise", spec.says, spec.place, why)
+
+    def _remedies(self, last: Played, broken: BrokenPromise, step: StepSpec) -> Iterator[str]:
+        """Yield what the last step may get once the files keep the promise."""
+        rule, variables = self._rule, self._rule.require.variables
+        yield "forbidden"
+        if broken.error and not broken.lacks_knowledge:
+            yield UNEVALUABLE
+        if not rule.is_about_calls and step.result is not None:
+            yield "withheld"
+        yield from (roles := [role for role in roles_named_by(rule) if role not in last.roles])
+        is_anyone_enough = "approved" in variables or ("roles" in variables and not roles)
+        if is_anyone_enough and not last.is_approved:
+            yield "approval"
+        if "confirmed" in variables and not last.is_confirmed:
+            yield "confirmation"
 
     def _breach(self, free: frozenset[Node] = frozenset()) -> Question:
         require = self._rule.require
@@ -163,11 +173,12 @@ class Promise:
         names: dict[str, Collection[str]] = {
             "tool": tools,
             "shown": tools,
-            "roles": {rule.spec.role for _, rule in policy.rules if rule.spec.role},
+            "roles": {rule.spec.role for _, rule in policy.rules if rule.spec.role} - {USER},
             **{f"states.{task.name}": task.spec.states for task in policy.tasks},
         }
         for node, text in unknown_names(self._rule.require, names):
-            yield node, f"no tool, role or state is named {text!r}"
+            is_user = text == USER and "roles" in free_names(node)
+            yield node, _USER_IS_NO_ROLE if is_user else f"no tool, role or state is named {text!r}"
 
 
 class Questions:
@@ -230,21 +241,31 @@ class Questions:
             y for x, y in named_tools(self._policy) if x in tool.names
         ]
         place = next(iter(places), self._policy.tasks[0].spec.place)
-        machines = [
-            x.name
-            for x in self._policy.tasks
-            if x.governs(x.name_for(tool.names), is_inner=tool.is_inner)
-        ]
-        guards = [
-            *(f"the rule {x.spec.name}" for x in rules),
-            *(f"the machine {x}" for x in machines),
-        ]
-        why = f"It can never run: no call gets past {' and '.join(guards) or 'its quote'}."
-        return self._possible(
-            Verdict("tool", f"{tool.name_in_tests} can run.", place, "proved"),
-            Question([goal]),
-            why,
-        )
+        claim = Verdict("tool", f"{tool.name_in_tests} can run.", place, "proved")
+        verdict = self._possible(claim, Question([goal]), "It can never run")
+        if verdict.verdict != "refuted":
+            return verdict
+        blamed = self._to_blame(goal)
+        why = f"{verdict.why}: no call gets past {' and '.join(map(_name_of, blamed))}."
+        return replace(verdict, why=why, place=blamed[0].spec.place)
+
+    def _to_blame(self, goal: Goal) -> list[Rule | Task]:
+        """Return machines and rules that stop every call of a tool, with none to spare."""
+
+        def hurdles(moment: Moment) -> Mapping[Rule | Task, Term]:
+            return moment.attempt(goal.tool).ruling(self._governor).hurdles
+
+        def gets_past(chosen: list[Rule | Task], moment: Moment, _: Term) -> Term:
+            return all_of(*(hurdles(moment)[each] for each in chosen))
+
+        at_first = hurdles(self._prover.search.moment(0))
+        blamed = list(at_first)
+        for each in at_first:
+            others = [other for other in blamed if other is not each]
+            question = Question([replace(goal, condition=partial(gets_past, others))])
+            if others and self._prover.rules_out(question):
+                blamed = others
+        return blamed
 
     def _is_in(self, task: Task, states: Sequence[str], *, has_moved: bool = False) -> Condition:
         situations = self._business.situations_of(task)
@@ -382,56 +403,7 @@ class Questions:
         return self._possible(verdict, Question(goals, is_calm=True), why)
 
 
-def _lost_stops(now: Played, then: Played) -> list[str]:
-    """Return the verdicts and roles that held a call up under the old policy alone."""
-    stops = ["forbidden"] if then.is_forbidden else [*_STOPS, *then.roles]
-    return [word for word in stops if word in then.verdicts and word not in now.verdicts]
-
-
-def _beside_calls(governor: Governor) -> Iterator[tuple[str, object]]:
-    """Yield what a policy stops by other means than its verdict on a call, with how it is put."""
-    for _, rule in governor.policy.rules:
-        if rule.spec.about == "text":
-            yield f"the rule {rule.spec.name} on text", signature_of(rule.require, governor.policy)
-        if rule.spec.within:
-            yield f"the deadline of the rule {rule.spec.name}", rule.spec.within
-    for task in governor.policy.tasks:
-        for state in (x for x in task.spec.states.values() if x.ends_run):
-            yield f"the state {state.name}, which ends a run", signature_of(task, governor.policy)
-
-
-def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdict:
-    """Look for a call that the new policy lets through, and that the old one stopped."""
-
-    def is_looser(tool: KnownTool, moment: Moment, _: Term) -> Term:
-        now, then = map(moment.attempt(tool).ruling, (new, old))
-        asked = [(then.is_approved, now.is_approved), (then.is_confirmed, now.is_confirmed)]
-        asked += ((when, now.roles.get(role, False)) for role, when in then.roles.items())
-        not_asked = (all_of(before, negated(after)) for before, after in asked)
-        shown_now, shown_then = (moment.attempt(tool).has_result(x, True) for x in (new, old))
-        is_shown = all_of(shown_now, negated(shown_then))
-        return all_of(now.is_allowed, any_of(negated(then.is_allowed), *not_asked, is_shown))
-
-    def is_met(_: object, last: Sequence[Played]) -> bool:
-        return not last[0].is_forbidden and bool(_lost_stops(*last))
-
-    goals = [Goal(partial(is_looser, tool), is_met, tool) for tool in tools.values()]
-    prover = Prover(Business([new, old], tools), seconds)
-    settled = prover.settle(question := Question(goals))
-    says, place = NOTHING_LOOSER, new.policy.tasks[0].spec.place
-    if (found := settled.found) is None:
-        kept = set(_beside_calls(new))
-        changed = ", ".join(what for what, _ in sorted(set(_beside_calls(old)) - kept, key=str))
-        why = settled.why_unknown or (changed and f"Changed, and not compared: {changed}.")
-        if why:
-            return Verdict("against", says, place, "unknown", why)
-        return Verdict("against", says, place, "proved", prover.premise(question, settled))
-    now, then = found.played[-1]
-    lost = _lost_stops(now, then)[0]
-    why = " ".join(
-        [
-            f"For step {len(found.played)}, only the old policy has {lost!r}.",
-            *(about_rule(x) for x in then.broken + then.withheld_by),
-        ]
-    )
-    return found.expecting(lost).refutation("against", says, place, why)
+def _name_of(hurdle: Rule | Task) -> str:
+    if isinstance(hurdle, Task):
+        return f"the machine {hurdle.name}"
+    return "its quote" if hurdle.spec.about == "quote" else f"the rule {hurdle.spec.name}"

@@ -11,13 +11,14 @@ import z3
 from turnstate.checking.proving.conversation import Attempt, Business, Moment, Step
 from turnstate.checking.proving.goals import Goal, Question
 from turnstate.checking.proving.signatures import texts_to_try
-from turnstate.checking.proving.terms import Term, as_z3, negated
+from turnstate.checking.proving.terms import Term, all_of, as_z3, implies, negated
 from turnstate.checking.proving.unknowns import Reading
 from turnstate.checking.proving.values import EPOCH, MICROSECOND, World
-from turnstate.checking.tools import InvalidArguments
+from turnstate.checking.tools import InvalidArguments, KnownTool
 from turnstate.checking.trial import FIRST_MOMENT, Played, Trial
 from turnstate.checking.verdicts import About, Verdict
 from turnstate.machine.spec import FileTest, Place, StepSpec
+from turnstate.task.policy import Governor
 
 _MOST_RELAXATIONS = 40
 
@@ -59,8 +60,18 @@ class Search:
 
     def moment(self, depth: int) -> Moment:
         while len(self.steps) < depth:
-            self.steps.append(self.moment(len(self.steps)).step())
+            before = self.moment(len(self.steps))
+            self.steps.append(step := before.step())
+            for attempt, is_made in step.calls.items():
+                self.world.assume(implies(is_made, self._is_in_reach(attempt.tool, before)))
         return self.steps[depth - 1].then if depth else self._first
+
+    def _is_in_reach(self, tool: KnownTool | None, moment: Moment) -> Term:
+        """Return whether the model may call the inner agents that have the tool."""
+        business = self._business
+        agents = [business.tools[agent.name] for agent in (tool.inside if tool else ())]
+        rulings = (moment.attempt(x).ruling(y) for x in agents for y in business.governors[:1])
+        return all_of(*(ruling.is_allowed for ruling in rulings))
 
     def conditions(self, question: Question, depth: int) -> Iterator[Term]:
         self.moment(depth)
@@ -98,6 +109,7 @@ class Search:
         moment = self.moment(depth)
         for goal in question.goals:
             needed = [goal.condition(moment, self.key), *self.conditions(question, depth)]
+            needed.append(self._is_in_reach(goal.tool, moment))
             if not self.is_possible(needed, deadline):
                 continue
             if not is_shown and (found := self._replayed(goal, depth, needed, deadline)):
@@ -107,9 +119,29 @@ class Search:
             for wishes in (first, calm, self.world.preferences):
                 needed = self._with_wishes(needed, wishes, deadline)
             if found := self._replayed(goal, depth, needed, deadline):
-                return (is_shown and self._plainer(goal, depth, needed, deadline)) or found
+                if not is_shown:
+                    return found
+                for each in filter(None, [self._plainer(goal, depth, needed, deadline), found]):
+                    if self._passes_inner_agents(each.test):
+                        return each
             self.has_found_in_vain = True
         return None
+
+    def _passes_inner_agents(self, test: FileTest) -> bool:
+        """Return whether the inner agents' own files have nothing against the steps."""
+        tools = self._business.tools
+        for policy in {policy for tool in tools.values() for policy in tool.inner_policies}:
+            # They know their own tools as an agent does that stands alone.
+            own = {name: replace(tool, is_inner=False) for name, tool in tools.items()}
+            trial = Trial(Governor(policy), own, dict(test.given))
+            for step in test.steps:
+                is_own = step.call is None or policy in tools[step.call].inner_policies
+                played = trial.play(step if is_own else StepSpec(now=step.now))
+                if played.is_forbidden or played.withheld_by:
+                    return False
+                if step is test.steps[-1] and (played.broken or played.quote):
+                    return False
+        return True
 
     def _plainer(self, goal: Goal, depth: int, needed: list[Term], deadline: float) -> Found | None:
         """Return steps like those just found, with one value after another made plain."""

@@ -18,6 +18,7 @@ from turnstate.checking.proving.terms import (
 from turnstate.checking.proving.unknowns import unknown
 from turnstate.checking.proving.values import (
     Built,
+    Composite,
     Elements,
     Fields,
     Listed,
@@ -181,7 +182,7 @@ def _looped(world: World, macro: str, over: Elements, parts: list[Body], purpose
     return single("list", made, exists)
 
 
-class _Derived(Elements):
+class _Derived(Composite, Elements):
     """A list that `filter` or `map` has made of another."""
 
     def __init__(
@@ -204,12 +205,9 @@ class _Derived(Elements):
             kept = (member.when for member in self.members((self._key, "any")))
             world.assume(self.length <= source.length, equal(self.length > 0, any_of(*kept)))
 
-    def __hash__(self) -> int:
-        return id(self) if self.is_whole else hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, _Derived) and not self.is_whole and self._key == other._key
-        return other is self or is_alike
+    @property
+    def parts(self) -> object:
+        return self._listed if self.is_whole else self._key
 
     def is_defined(self, element: Value) -> Term:
         is_kept = self._test(element).is_true if self._test else True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import z3
 
@@ -267,10 +267,33 @@ class Elements(ABC):
         return Shape({"list"}, element=element)
 
 
-class Listed(Elements):
+class Composite(ABC):
+    """A list or a map that is equal to any other which is made of the same terms."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> object: ...
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, Composite) and type(other) is type(self)
+        return other is self or (is_alike and self.parts == cast(Composite, other).parts)
+
+
+class Listed(Composite, Elements):
     def __init__(self, world: World, members: Sequence[Member]) -> None:
         self._world, self._members = world, [x for x in members if x.when is not False]
         self.length = total(member.share for member in self._members)
+
+    @property
+    def parts(self) -> object:
+        return tuple((identity(x.when), x.value.identity, identity(x.times)) for x in self._members)
 
     def members(self, purpose: object) -> Sequence[Member]:
         return self._members
@@ -308,11 +331,15 @@ class Fields(ABC):
 
 
 @dataclass(eq=False)
-class Built(Fields):
+class Built(Composite, Fields):
     """A map whose keys and values are all at hand."""
 
     world: World
     pairs: Sequence[tuple[Value, Value]] = field(default_factory=list)
+
+    @property
+    def parts(self) -> object:
+        return tuple((key.identity, part.identity) for key, part in self.pairs)
 
     def _matches(self, key: Value) -> tuple[Term, list[Term]]:
         is_key, code = self.world.keys_in(key)

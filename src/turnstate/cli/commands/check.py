@@ -12,8 +12,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from turnstate.checking.file_tests import as_yaml
-from turnstate.checking.report import SECONDS, Report, check_policy, graph_of
-from turnstate.checking.tools import Tools, tools_in_files, tools_of_agent
+from turnstate.checking.picture import graph_of
+from turnstate.checking.report import SECONDS, Report, check_policy
+from turnstate.checking.tools import Tools, lookalike_tools, tools_in_files, tools_of_agent
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.commands.pictures import BY_SUFFIX, writing_to
@@ -111,7 +112,13 @@ def _subject(policy: Policy | None, reference: str | None) -> _Subject:
     own = policy or runtime.plan.policy
     tools, writes = run_blocking(partial(survey, runtime, own))
     others = () if policy else runtime.plan.team.others_tasks
+    inner = (agent.policy for tool in tools for agent in tool.inside if agent.policy)
     subject = _Subject(Governor(own, others=others) if own else None, tools_of_agent(tools))
+    if files := dict.fromkeys(x.spec.place.file for each in inner for x in each.tasks):
+        subject.notes.append(
+            f"Not checked, and no proof counts on them: the inner agents' {', '.join(files)}. "
+            "Name those agents with --agent."
+        )
     if own:
         subject.notes.append(
             "Every tool and every field that the task files name is there, where types say."
@@ -130,7 +137,14 @@ def _report(subject: _Subject, older: list[Machine], seconds: float, missing: se
     reads = [x.name for x in tools.values() if not (x.is_write or x.is_stand_in)]
     if subject.tools is None and reads:
         subject.notes.append(f"Without --agent, these are taken for reads: {', '.join(reads)}.")
-    return check_policy(subject.governor, tools, old, seconds, missing)
+    report = check_policy(subject.governor, tools, old, seconds, missing)
+    if subject.tools is None:
+        report.verdicts += lookalike_tools(subject.governor.policy)
+        if any(verdict.test for verdict in report.verdicts):
+            subject.notes.append(
+                "Without --agent, a test that is printed may lack arguments that a tool needs."
+            )
+    return report
 
 
 def _lines(report: Report) -> Iterator[str]:
