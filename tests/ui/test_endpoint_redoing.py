@@ -10,8 +10,8 @@ from tests.support.chatting import Desk, said
 from tests.support.front_ends import Site
 from tests.support.refunds import Refunds
 from tests.support.vendor import vendor_agent
-from turnstate import Blocked, ToolError, receipt, tool
-from turnstate.testing import call, http_error, say
+from turnstate import Blocked, NotApplied, ToolError, receipt, tool
+from turnstate.testing import call, cut, http_error, say
 
 
 async def anyone(request, conversation):
@@ -60,6 +60,106 @@ async def test_a_retry_carries_the_task_on_and_repeats_no_write(wire, chat, stor
     assert "An action was taken" in (await site.redo()).text
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+async def test_a_retry_repeats_no_write_that_a_model_asks_for_again(
+    wire, chat, ollama, store, is_inner
+):
+    paid = []
+
+    @tool(effect="write")
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        return f"Paid {cents}."
+
+    def play(prompt, calls, ending):
+        def script(first):
+            steps = iter([first])
+            return lambda request: next(steps, ending)
+
+        ollama.play(script(calls))
+        chat.play(script(call("clerk", prompt=prompt) if is_inner else calls))
+
+    clerk = ollama.agent(tools=[pay], name="clerk").as_tool()
+    site = Site(wire, chat.agent(tools=[clerk if is_inner else pay], store=store))
+    play("Pay.", call(pay, cents=5), http_error(400))
+    await site.send()
+    play("Pay again.", call(pay, cents=5), http_error(400))
+    await site.redo()
+    play("Pay both.", call(pay, cents=5) + call(pay, cents=7), say("Done."))
+    assert site.ends_normally(await site.redo())
+    repeated, new = (ollama if is_inner else chat).requests[-1].results[-2:]
+    assert repeated.startswith("Not run again") and repeated.endswith("Paid 5.")
+    assert (new, paid) == ("Paid 7.", [5, 7])
+    play("Pay once more.", call(pay, cents=5), say("Done."))
+    await site.send("Once more.", "m2")
+    assert paid == [5, 7, 5]
+
+
+async def test_a_retry_waits_for_a_word_on_what_a_server_may_have_written(wire, messages, store):
+    messages.play([cut(say("It is being paid."))])
+    agent = messages.agent(tools=[{"type": "mcp_toolset", "mcp_server_name": "bank"}], store=store)
+    site = Site(wire, agent)
+    await site.send()
+    refusal = await site.redo()
+    assert (refusal.status_code, len(messages.requests)) == (409, 1)
+    assert "may have been taken" in refusal.text
+    lost = await site.latest()
+    await agent.resume(lost.run_id, settle={lost.doubts[0].id: NotApplied()})
+    messages.play([say("Done.")])
+    assert site.ends_normally(await site.redo())
+
+
+async def test_a_retry_is_put_to_the_hooks_for_prompts(wire, chat):
+    asked = []
+
+    class Quota:
+        def on_prompt(self, text):
+            asked.append(text)
+            if len(asked) > 2:
+                raise Blocked("That is enough for today.")
+
+    chat.play([http_error(400)])
+    site = Site(wire, chat.agent(hooks=[Quota()]))
+    await site.send()
+    assert [(await site.redo()).status_code for _ in range(2)] == [200, 409]
+    assert (asked, len(chat.requests)) == (["Hi."] * 3, 2)
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+async def test_an_approvers_no_is_not_taken_out_of_the_history(wire, chat, ollama, store, is_inner):
+    agent = Desk(ollama, None if is_inner else store, name="clerk").agent
+    if is_inner:
+        chat.play([call("clerk", prompt="pay"), say("It was denied.")])
+        agent = chat.agent(tools=[agent.as_tool()], store=store)
+    site = Site(wire, agent)
+    await site.send("pay")
+    waiting = await site.latest()
+    assert (await agent.resume(waiting.run_id, deny=[waiting.waiting[0].id])).ok
+    for refusal in (await site.redo("pay"), await site.redo("pay less")):
+        assert refusal.status_code == 409 and "was denied" in refusal.text
+
+
+async def test_users_may_edit_after_their_own_no_and_are_asked_anew(wire, chat):
+    shop = Refunds(chat)
+    site = Site(wire, shop.agent)
+    await site.send("refund A")
+    await site.post(wire.decision((await site.latest()).waiting[0].id, False))
+    assert "Refund 500 cents for B." in (await site.redo("refund B")).text
+    assert shop.paid == []
+
+
+async def test_users_who_differ_only_by_name_leave_each_others_messages_alone(wire, chat):
+    desk = Desk(chat)
+    site = Site(wire, desk.agent, anyone, by=lambda user: user)
+    sending = asyncio.create_task(site.send("hold"))
+    await desk.is_holding.wait()
+    assert [(await site.stop(user)).status_code for user in ("bob", "ann")] == [403, 204]
+    await sending
+    for text in ("hold", "Bob's words."):
+        assert (await site.redo(text, x_user="bob")).status_code == 403
+    assert site.ends_normally(await site.redo("Ann's words."))
+
+
 async def test_a_retry_after_a_typed_yes_asks_no_second_time(wire, chat):
     shop = Refunds(chat)
     chat.play([call(shop.tool, order_id="A"), http_error(400)])
@@ -67,7 +167,8 @@ async def test_a_retry_after_a_typed_yes_asks_no_second_time(wire, chat):
     await site.send()
     assert not site.ends_normally(await site.send("yes", "m2"))
     assert (await site.redo("no", "m2")).status_code == 409
-    chat.play(lambda request: say("Done."))
+    again = iter([call(shop.tool, order_id="A")])
+    chat.play(lambda request: next(again, say("Done.")))
     assert site.ends_normally(await site.redo("yes", "m2"))
     assert (len(shop.paid), (await said_on(site))[-2:]) == (1, ["yes", "Done."])
 

@@ -8,52 +8,56 @@ from dataclasses import replace
 from typing import Literal
 
 from turnstate.errors import UsageError
+from turnstate.journal.call_events import Denied, Forwarded
 from turnstate.journal.ledger import Entry, Ledger
-from turnstate.journal.records import Inheritance, MessageReceived, Started
+from turnstate.journal.records import Inheritance, MessageReceived, Record, Started
+from turnstate.machine.spec import USER
+from turnstate.run.retries import tries_of, writes_of
 from turnstate.run.state import Run
 
 Redo = Literal["retry", "replace"]
 
 
-class NotReplaceable(UsageError):
+class NotRedoable(UsageError):
     """Says why a message stands as it is, in words that its sender may see."""
 
 
-def is_retry(run: Run) -> bool:
-    return run.inherited.must_be_next and not run.start.parts
-
-
-def tries_of(run: Run) -> list[Run]:
-    """Return the run that a message began and its retries, in order and up to this one."""
-    return list(run.back_to(lambda each: not is_retry(each)))[::-1]
-
-
-def require_replaceable(run: Run, ledger: Ledger) -> None:
-    """Refuse to take a write, or a later message such as a yes, out of the history."""
+def require_redoable(run: Run, ledger: Ledger, redo: Redo) -> None:
+    """Refuse a retry that could repeat a write, and a replacement that would hide too much."""
     tries = tries_of(run)
-    if _may_have_written(tries, ledger):
-        raise NotReplaceable(
-            "An action was taken for this message, so it and its answer stand. Send a new message."
-        )
-    if any(isinstance(record, MessageReceived) for each in tries for record in each.journal):
-        raise NotReplaceable(
-            "A later message is part of this answer, so it stands. Send a new message."
-        )
+    if why := _why_no_retry(tries, ledger) if redo == "retry" else _why_it_stands(tries, ledger):
+        raise NotRedoable(f"{why} Send a new message.")
 
 
-def _may_have_written(runs: list[Run], ledger: Ledger) -> bool:
-    """Tell whether the runs, or their inner runs, began a write that may have had an effect."""
-    nonces = {run.start.nonce for run in runs}
-    entries = ledger.entries()
-    own = [entry for entry in entries if entry.id.partition("-")[0] in nonces]
-    inner_runs = {entry.inner_run for entry in own}
-    inner = [entry for entry in entries if not inner_runs.isdisjoint(entry.tasks)]
-    return any(map(_is_write, [*own, *inner]))
+def _why_no_retry(tries: list[Run], ledger: Ledger) -> str | None:
+    # A run can end with such a write if the model's server made it, and nothing here could keep
+    # the server from making it again.
+    if any(entry.status == "started" for entry in writes_of(tries, ledger)):
+        return "An action may have been taken for this message, so it is not tried again."
+    return None
 
 
-def _is_write(entry: Entry) -> bool:
+def _why_it_stands(tries: list[Run], ledger: Ledger) -> str | None:
+    if any(map(_may_have_had_effect, writes_of(tries, ledger))):
+        return "An action was taken for this message, so it and its answer stand."
+    records = [record for run in tries for record in run.journal]
+    if any(isinstance(record, MessageReceived) for record in records):
+        return "A later message is part of this answer, so it stands."
+    if any(map(_denies_an_approval, records)):
+        return "A call for this message was denied, so it and its answer stand."
+    return None
+
+
+def _may_have_had_effect(write: Entry) -> bool:
     # A call to another agent writes only through that agent's own calls.
-    return entry.is_write and entry.inner_run is None and entry.status not in ("void", "repeated")
+    return write.inner_run is None and write.status not in ("void", "repeated")
+
+
+def _denies_an_approval(record: Record) -> bool:
+    """Tell whether it holds an approver's no. Users may take back their own no to a quote."""
+    if isinstance(record, Forwarded):
+        return any(_denies_an_approval(decision.verdict) for decision in record.decisions)
+    return isinstance(record, Denied) and not (record.decider and record.decider.role == USER)
 
 
 def goes_on_from(latest: Run, redo: Redo | None) -> Run | None:

@@ -20,11 +20,11 @@ from turnstate.conversation.opening import (
     with_own_copy,
 )
 from turnstate.conversation.redoing import (
-    NotReplaceable,
+    NotRedoable,
     Redo,
     as_redo,
     goes_on_from,
-    require_replaceable,
+    require_redoable,
 )
 from turnstate.driver.hand_over import HandOver
 from turnstate.driver.runtime import Runtime
@@ -36,6 +36,7 @@ from turnstate.run import effects as fx
 from turnstate.run.folding import fold
 from turnstate.run.line import SET_ASIDE, WITHDRAWN
 from turnstate.run.plan import Plan
+from turnstate.run.retries import tries_of
 from turnstate.run.state import Run
 from turnstate.store.base import Lease, Store, latest_step
 from turnstate.task.given import require_declared
@@ -143,10 +144,15 @@ async def create(
         require_declared(opening.given or {}, [x for policy in policies for x in policy.files])
     earlier = None if after is None else await _read(store, after)
     conversation = earlier.start.conversation_id if earlier else opening.conversation or ""
-    opening = await on_prompt(plan, opening, Context(deps, lease.run_id, "", "", conversation))
+    context = Context(deps, lease.run_id, "", "", conversation)
+    hooked = opening = await on_prompt(plan, opening, context)
     has_prompt, is_blocked = bool(request.opening.parts), bool(block_in(opening.verdicts))
-    if request.redo and is_blocked:
-        raise NotReplaceable("The message was blocked, so the chat stays as it was.")
+    if earlier and request.redo == "retry":
+        # A hook may hold a quota or a ban, which a retry must not get past.
+        first = Opening(tries_of(earlier)[0].start.parts)
+        hooked = await on_prompt(plan, first, context)
+    if request.redo and block_in(hooked.verdicts):
+        raise NotRedoable("The message was blocked, so the chat stays as it was.")
     if earlier:
         if not has_prompt:
             earlier.ledger = (await store.ledger(earlier.start)).with_missing(earlier.ledger)
@@ -193,8 +199,8 @@ async def create(
 
 
 async def _require_redoable(store: Store, latest: Run, redo: Redo | None) -> None:
-    if redo == "replace":
-        require_replaceable(latest, await store.ledger(latest.start))
+    if redo:
+        require_redoable(latest, await store.ledger(latest.start), redo)
 
 
 async def _require_nothing_queued(store: Store, waiting: Run) -> None:

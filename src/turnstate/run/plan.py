@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import CallSpec, Point
-from turnstate.journal.ledger import Effect
+from turnstate.journal.ledger import Effect, Entry
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine
 from turnstate.machine.spec import About, RuleSpec
@@ -184,6 +184,8 @@ class ParentPolicy:
     dialogue: Dialogue | None = None
     """That of the outer run. Only the outermost has a user."""
     now: float | None = None
+    done_by_earlier_tries: Sequence[Entry] = ()
+    """If the outermost run is a retry, the writes that succeeded before it."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from turnstate.run.dialogue import dialogue_of
 from turnstate.run.echoes import Echoes
 from turnstate.run.ledger import as_started
 from turnstate.run.plan import Hook, Hooks, ParentPolicy, Plan
+from turnstate.run.retries import done_by_earlier_tries
 from turnstate.run.state import Run
 from turnstate.task.policy import Governor, Policy, PolicyView, entry_for_text
 
@@ -41,6 +42,7 @@ def policy_for_inner_runs(plan: Plan, run: Run) -> ParentPolicy:
         len(run.tasks),
         dialogue_of(plan, run),
         plan.fixed_now,
+        done_by_earlier_tries(plan, run),
     )
 
 

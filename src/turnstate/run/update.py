@@ -23,8 +23,9 @@ from turnstate.run.folding import apply
 from turnstate.run.ledger import as_started, content_of, server_entries, status_of
 from turnstate.run.plan import Plan
 from turnstate.run.policy import echoes_of, judge, restatements
+from turnstate.run.retries import done_by_earlier_tries
 from turnstate.run.state import Run
-from turnstate.task.keys import KeyRuling
+from turnstate.task.keys import KeyRuling, ruling_by_arguments
 
 _Action = TypeVar("_Action", bound=Action)
 _NO_FAULT, _NO_KEY = Fault(""), KeyRuling()
@@ -126,10 +127,16 @@ class CallFacts:
 
     @property
     def key(self) -> KeyRuling:
-        """What the ledger says of its business key, by the tool as it is declared today."""
+        """What the ledger says of its business key, by the tool as it is declared today.
+
+        In a retry, all the arguments of a write without one stand for it.
+        """
         if self._key is None:
-            key = self.plan.key_of(self.call.name)
-            self._key = key.ruling(self.run.ledger, self.entry, self.taken_keys) if key else _NO_KEY
+            if key := self.plan.key_of(self.call.name):
+                self._key = key.ruling(self.run.ledger, self.entry, self.taken_keys)
+            else:
+                done = done_by_earlier_tries(self.plan, self.run)
+                self._key = ruling_by_arguments(done, self.entry) if done else _NO_KEY
         return self._key
 
     @property

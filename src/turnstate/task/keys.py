@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -93,6 +93,13 @@ class BusinessKey:
     def unreadable(self, ledger: Ledger) -> list[Entry]:
         """Return the calls whose key cannot be worked out, and so could be any."""
         return [entry for _, entry in ledger.fold(self).get(None, ())]
+
+
+def ruling_by_arguments(done: Iterable[Entry], call: Entry) -> KeyRuling:
+    """Let the latest of those writes with the same tool and arguments stand for the call."""
+    signatures = set(call.signatures) if call.is_write else set()
+    same = [entry for entry in done if not signatures.isdisjoint(entry.signatures)]
+    return KeyRuling(first=same[-1] if same else None)
 
 
 _IN_DOUBT = (

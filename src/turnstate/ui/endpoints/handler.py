@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from turnstate.agent import Agent
 from turnstate.conversation.opening import Opening, checked_opening
-from turnstate.conversation.redoing import NotReplaceable, Redo, is_retry, tries_of
+from turnstate.conversation.redoing import NotRedoable, Redo
 from turnstate.driver import watching
 from turnstate.driver.arguments import request_for, starting
 from turnstate.driver.creation import RunRequest, says_the_same
@@ -32,6 +32,7 @@ from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
+from turnstate.run.retries import is_retry, tries_of
 from turnstate.run.state import WITH_REPLY
 from turnstate.store.line import Activities
 from turnstate.support.logs import logged, warn
@@ -195,7 +196,7 @@ class RequestHandler:
         )
         try:
             return await self._begin(replace(request, redo=redo))
-        except NotReplaceable as error:
+        except NotRedoable as error:
             raise HTTPException(409, str(error)) from None
         except UsageError as error:
             # Another request was quicker, or the agent has changed since.
@@ -345,7 +346,8 @@ class RequestHandler:
         return ids.is_from_a_page(run) and not self.permissions.is_own(run)
 
     def _require_own_message(self, run: Outcome[Any]) -> None:
-        if not (ids.is_from_a_page(run) and self.permissions.is_own(run)):
+        has_same_name = run_of(run).start.by in (None, self.permissions.by)
+        if not (ids.is_from_a_page(run) and self.permissions.is_own(run) and has_same_name):
             raise HTTPException(403, _NOT_YOURS)
 
     async def _agent_and_deps_for(self, run: Outcome[Any]) -> tuple[Agent[Any], Any]:

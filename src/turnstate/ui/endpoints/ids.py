@@ -8,9 +8,9 @@ import hashlib
 import re
 from typing import Any
 
-from turnstate.conversation.redoing import tries_of
 from turnstate.journal.records import MessageReceived
 from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.run.retries import tries_of
 
 MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _BEFORE_NUMBER = "~"

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from turnstate.conversation.redoing import tries_of
 from turnstate.conversation.transcript import OWN_WORDS, messages_of
 from turnstate.journal.call_events import AWAITING_A_PERSON, block_in
 from turnstate.journal.records import ToldUser
@@ -13,6 +12,7 @@ from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.media import Media, Parts
 from turnstate.protocols.values import JSON, Object
 from turnstate.run.call import Call, as_call
+from turnstate.run.retries import tries_of
 from turnstate.ui.endpoints import ids
 from turnstate.ui.endpoints.settings import Permissions
 
