@@ -6,6 +6,7 @@ import sys
 
 PARTS = (
     "speed",
+    "pages",
     "faults",
     "growth",
     "conversations",

@@ -17,6 +17,7 @@ TITLES = {
     "ours": "turnstate",
     "ours_on_sqlite": "turnstate on SQLite",
     "floor": "Floor: `aiohttp` and `json.loads`",
+    "relay": "A bare relay",
     "by_hand": "Hand-written loop",
     "openai_agents": "openai-agents",
     "pydantic_ai": "pydantic-ai",
@@ -26,6 +27,7 @@ TITLES = {
 # would make the floor look dearer than it is.
 _STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 _QUIET = {"LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true", "PYDANTIC_AI_NO_BANNER": "1"}
+ENVIRONMENT = os.environ | _QUIET | _STEADY_HEAP | {"no_proxy": "127.0.0.1"}
 
 
 def _frameworks_python() -> Path:
@@ -39,17 +41,20 @@ def _frameworks_python() -> Path:
     return folder / "bin" / "python"
 
 
+def python_for(name: str) -> str:
+    return str(_frameworks_python()) if name in FRAMEWORKS else sys.executable
+
+
 class Contender:
     def __init__(self, name: str) -> None:
         self.name = name
         self.protocols = [x for x in PROTOCOLS if (name, x) != ("openai_agents", "messages")]
-        python = _frameworks_python() if name in FRAMEWORKS else sys.executable
         self.process = subprocess.Popen(
-            [python, "-W", "ignore", "-m", "benchmarks.worker", name],
+            [python_for(name), "-W", "ignore", "-m", "benchmarks.worker", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | _QUIET | _STEADY_HEAP | {"no_proxy": "127.0.0.1"},
+            env=ENVIRONMENT,
         )
         self.title = f"{TITLES[name]} {self.ask('version') * (name in FRAMEWORKS)}".strip()
 

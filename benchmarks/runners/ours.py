@@ -44,3 +44,21 @@ async def make_chat(url: str, tool: Function, path: str) -> Run:
         return (await agent.run(prompt, conversation="chat-7", labels={"user": "u-19"})).reply
 
     return run
+
+
+def make_app(url: str, tool: Function, store: str) -> Any:
+    from starlette.applications import Starlette
+    from starlette.routing import Mount
+
+    from turnstate import ui
+
+    agent = agent_for("chat", url, tool, name="desk", store=store)
+
+    async def authorize(request: Any, conversation: str) -> str:
+        return "u-19"
+
+    routes = [
+        Mount("/vercel", ui.vercel(agent, authorize=authorize)),
+        Mount("/ag-ui", ui.ag_ui(agent, authorize=authorize)),
+    ]
+    return Starlette(routes=routes, lifespan=lambda _: agent.serving())

@@ -32,3 +32,22 @@ def make(protocol: str, url: str, tool: Function) -> Run:
         return str(result.output)
 
     return run
+
+
+def make_app(url: str, tool: Function, store: str) -> Any:
+    from pydantic_ai.ui.ag_ui import AGUIAdapter
+    from pydantic_ai.ui.vercel_ai import VercelAIAdapter
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
+    model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="k"))
+    agent = Agent(model, tools=[tool])
+
+    async def vercel(request: Any) -> Any:
+        return await VercelAIAdapter.dispatch_request(request, agent=agent)
+
+    async def ag_ui(request: Any) -> Any:
+        return await AGUIAdapter.dispatch_request(request, agent=agent)
+
+    routes = {"/vercel/": vercel, "/ag-ui/": ag_ui}
+    return Starlette(routes=[Route(path, x, methods=["POST"]) for path, x in routes.items()])
