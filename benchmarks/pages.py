@@ -27,7 +27,8 @@ _PACED_SECONDS = _PACED.deltas * PACE_MS / 1000
 _PAGES, _ROUNDS, _MESSAGES, _SAMPLE = 100, 3, 300, 5
 _LADDER = (25, 50, 75, 100, 150, 200, 250, 300, 400, 500, 600, 800)
 _MOST_DELAY_SECONDS = 0.5
-_DELTA = re.compile(rb'"delta": ?"((?:word)+)"')
+_DELTA = re.compile(rb'"delta": ?"([word]+)"')
+_MESSAGE_ID = re.compile(rb'"messageId": ?"([^"]+)"')
 _numbers = itertools.count()
 
 
@@ -46,14 +47,15 @@ class Page:
             body |= {"tools": [], "context": []}
         body["messages"] = self._history
         async with self._client.post(f"/{self._endpoint}/", json=body) as response:
-            answer = b"".join(_DELTA.findall(await response.read())).decode()
+            stream = await response.read()
+        answer, named = b"".join(_DELTA.findall(stream)).decode(), _MESSAGE_ID.search(stream)
         assert answer == job.answer, "a wrong answer"
-        self._add("assistant", answer)
+        self._add("assistant", answer, named[1].decode() if named else "")
 
-    def _add(self, role: str, text: str) -> None:
+    def _add(self, role: str, text: str, given_id: str = "") -> None:
         parts = {"parts": [{"type": "text", "text": text}]}
         content = parts if self._endpoint == "vercel" else {"content": text}
-        self._history.append({"id": f"m{len(self._history)}", "role": role, **content})
+        self._history.append({"id": given_id or f"m{len(self._history)}", "role": role, **content})
 
 
 @contextmanager

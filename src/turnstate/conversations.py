@@ -51,7 +51,10 @@ class Conversations:
 
     async def get(self, conversation: str) -> Conversation:
         """Return the conversation as it stands, or raise `UnknownConversation`."""
-        stored = await self._store.read_conversation(checked_conversation_id(conversation))
+        return await self._get(conversation)
+
+    async def _get(self, conversation: str, last: int | None = None) -> Conversation:
+        stored = await self._store.read_conversation(checked_conversation_id(conversation), last)
         summary = stored.summary
         return Conversation(
             summary.id, summary.labels, stored.line, stored.branches, stored.ledger, self._output

@@ -256,6 +256,12 @@ class Owner:
         receiver = (await self._store.summary(self._accepted)).receiver
         return fold(await self._store.read(receiver or self._accepted))
 
+    def lose_viewer(self, work: asyncio.Future[Run]) -> None:
+        """Make no more events, since their reader has gone. So has whoever would hear of errors."""
+        self._viewer = None
+        if self._is_detached:
+            work.add_done_callback(self._log_failure)
+
     def _log_failure(self, task: asyncio.Future[Run]) -> None:
         if not task.cancelled() and (error := task.exception()):
             warn("unattended_run_failed", error, run_id=self._accepted)
@@ -838,17 +844,17 @@ class Owner:
             plan = replace(plan, hooks=plan.hooks.then(outer_hooks))
         gate = endpoint.gate.get() if (endpoint := prepared.runtime.endpoint) else Gate(None)
         self.model = model = ModelClient(plan, prepared.connection, prepared.price, gate)
-        viewer, conversation, waiting = self._viewer, run.start.conversation_id, listeners()
+        conversation, waiting = run.start.conversation_id, listeners()
 
         def show_chunk(reader: Reader) -> None:
-            if viewer:
-                viewer.show_chunk(reader)
+            if self._viewer:
+                self._viewer.show_chunk(reader)
             waiting.tell(conversation, None)
 
         def show_progress(call: Call, message: str, share: float | None) -> None:
             self.progress[call.id] = message, share
-            if viewer:
-                viewer.show_progress(call, message, share)
+            if self._viewer:
+                self._viewer.show_progress(call, message, share)
             waiting.tell(conversation, None)
 
         model.on_chunk = show_chunk

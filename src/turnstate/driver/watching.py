@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from turnstate.driver.owner import Owner, keep_alive
-from turnstate.driver.presence import LocalOwner, next_news, presence_in
+from turnstate.driver.presence import LocalOwner, listeners, presence_in
 from turnstate.driver.runtime import Runtime
 from turnstate.errors import UnknownRun
 from turnstate.journal.call_events import CallRef, InnerWaits, Wait
@@ -20,7 +20,6 @@ from turnstate.run.line import TAKEN_IN
 from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.store.line import Activities
-from turnstate.store.summaries import RunSummary
 from turnstate.support.waiters import Mailbox
 
 T = TypeVar("T")
@@ -49,6 +48,8 @@ async def stream(
             yield event
     finally:
         viewer.emit = lambda _: None
+        if not task.done():
+            owner.lose_viewer(task)
         if not detach and task.cancel():
             await asyncio.wait([task])
     yield await last(task.result())
@@ -58,50 +59,48 @@ async def attach(
     runtime: Runtime, run_id: str, last: Callable[[Run], Awaitable[T]]
 ) -> AsyncGenerator[Progress | T, None]:
     """Yield a run's events from its start, or its receiver's once a message is taken in."""
-    await presence_in(runtime.store).until_stored(run_id)
-    summary = await runtime.store.summary(run_id)
-    if not summary.receiver:
-        async with aclosing(_replayed(runtime, summary)) as events:
-            async for event in events:
-                if not isinstance(event, Run):
-                    yield event
-                elif event.state != TAKEN_IN:
-                    yield await last(event)
-                    return
-        summary = await runtime.store.summary(run_id)
-    async with aclosing(attach(runtime, summary.receiver or run_id, last)) as rest:
-        async for shown in rest:
-            yield shown
-
-
-async def _replayed(runtime: Runtime, summary: RunSummary) -> AsyncGenerator[Progress | Run, None]:
-    """Replay the journal, and then follow it until nobody drives the run."""
-    events: list[Progress] = []
-    store, run_id, conversation = runtime.store, summary.run_id, summary.conversation_id
-    follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
-    seen: Activities | None = None
-    while True:
-        news = next_news(conversation)
-        try:
-            run = await follower.catch_up()
-            batch, events[:] = events[:], []
+    async with aclosing(attach_in_batches(runtime, run_id)) as batches:
+        async for batch in batches:
+            if isinstance(batch, Run):
+                yield await last(batch)
+                return
             for event in batch:
                 yield event
+
+
+async def attach_in_batches(
+    runtime: Runtime, run_id: str
+) -> AsyncGenerator[list[Progress] | Run, None]:
+    """Yield the events that come together, and last of all the run, once nobody drives it."""
+    store, presence = runtime.store, presence_in(runtime.store)
+    await presence.until_stored(run_id)
+    while (summary := await store.summary(run_id)).receiver:
+        run_id = summary.receiver
+    events: list[Progress] = []
+    follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
+    conversation, seen = summary.conversation_id, None
+    with listeners().following(conversation) as news:
+        while True:
+            news.clear()
+            run = await follower.catch_up()
+            if batch := events.copy():
+                events.clear()
+                yield batch
             if follower.has_no_owner or run.is_over:
                 break
-            if batch or not follower.is_settled:
-                continue
-            if follower.driver:
-                await news
-            else:
+            if follower.is_settled and not follower.driver:
                 seen = await store.until(conversation, partial(_differs, run_id, seen))
-        finally:
-            news.cancel()
+            elif follower.is_settled and not news:
+                await news.arrival()
     # An owner elsewhere is not waited for, as it may have died after its last record.
     if run.is_over:
-        presence = presence_in(store)
         await presence.until(run_id, lambda: run_id not in presence.live)
-    yield run
+    if run.state != TAKEN_IN:
+        yield run
+        return
+    async with aclosing(attach_in_batches(runtime, run_id)) as rest:
+        async for shown in rest:
+            yield shown
 
 
 def _differs(run_id: str, seen: Activities | None, now: Activities) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from turnstate.conversation.transcript import messages_of, messages_up_to
@@ -92,6 +93,7 @@ def _without_replaced(line: Sequence[Run]) -> tuple[list[Run], list[Run]]:
     """Divide a line into the runs that stand, and those that a later run has replaced."""
     # A deleted run is in no line, and may still be in the history.
     latest = next((run for run in reversed(line) if run.earlier), line[-1])
-    nonces = {nonce for run in [*line, *latest.lineage()] for nonce in run.inherited.replaces}
+    since = takewhile(lambda run: run.start.at >= line[0].start.at, latest.lineage())
+    nonces = {nonce for run in [*line, *since] for nonce in run.inherited.replaces}
     standing = [run for run in line if run.start.nonce not in nonces]
     return standing, [run for run in line if run.start.nonce in nonces]

@@ -272,7 +272,13 @@ class Store(ABC):
         """Return the conversations that fit, the one with the newest message first."""
 
     @abstractmethod
-    async def read_conversation(self, conversation: str) -> StoredConversation: ...
+    async def has_any(self, *run_ids: str) -> bool: ...
+
+    @abstractmethod
+    async def read_conversation(
+        self, conversation: str, last: int | None = None
+    ) -> StoredConversation:
+        """Read a conversation. With `last`, it may leave out all ended runs but that many."""
 
     @abstractmethod
     async def delete_conversation(

@@ -19,7 +19,16 @@ from turnstate.store.line import Activities
 from turnstate.store.refusals import busy
 from turnstate.store.renewer import LeaseRenewer, beat_seconds
 from turnstate.store.run_cache import RunCache
-from turnstate.store.statements import deletion, inboxes, ledgers, lineage, lines, listing, runs
+from turnstate.store.statements import (
+    deletion,
+    inboxes,
+    journals,
+    ledgers,
+    lineage,
+    lines,
+    listing,
+    runs,
+)
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 from turnstate.store.watcher import Watcher
 from turnstate.support.forks import PerProcess
@@ -221,6 +230,9 @@ class SqlStore(Store):
     async def summary(self, run_id: str) -> RunSummary:
         return await self._run(listing.summary, run_id, writes=False)
 
+    async def has_any(self, *run_ids: str) -> bool:
+        return bool(await self._run(journals.versions_of, run_ids, writes=False))
+
     async def find(self, query: Query) -> list[RunSummary]:
         return await self._run(listing.find, query, writes=False)
 
@@ -244,9 +256,11 @@ class SqlStore(Store):
     async def find_conversations(self, query: Query) -> list[ConversationSummary]:
         return await self._run(listing.find_conversations, query, writes=False)
 
-    async def read_conversation(self, conversation: str) -> StoredConversation:
+    async def read_conversation(
+        self, conversation: str, last: int | None = None
+    ) -> StoredConversation:
         cache = self._process.cache
-        return await self._run(lineage.read_conversation, cache, conversation, writes=False)
+        return await self._run(lineage.read_conversation, cache, conversation, last, writes=False)
 
     async def delete_conversation(
         self,

@@ -3,8 +3,8 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,7 @@ class Waiters(Generic[T]):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._by_key: dict[str, dict[asyncio.Future[T], Callable[[T], bool]]] = {}
+        self._followers: dict[str, tuple[Callable[[T], None], ...]] = {}
 
     def __contains__(self, key: str) -> bool:
         return key in self._by_key
@@ -36,7 +37,25 @@ class Waiters(Generic[T]):
         future.add_done_callback(partial(self._remove, key))
         return future
 
+    @contextmanager
+    def following(self, key: str) -> "Iterator[Mailbox[T]]":
+        """Collect all news while the block lasts, which costs less than a future for each."""
+        box = Mailbox[T]()
+        put = partial(_on_loop, asyncio.get_running_loop(), box.put)
+        with self._lock:
+            self._followers[key] = (*self._followers.get(key, ()), put)
+        try:
+            yield box
+        finally:
+            with self._lock:
+                if others := tuple(x for x in self._followers[key] if x is not put):
+                    self._followers[key] = others
+                else:
+                    del self._followers[key]
+
     def tell(self, key: str, news: T, *, to_all: bool = False) -> None:
+        for put in self._followers.get(key, ()):
+            put(news)
         if key not in self._by_key:
             return
         with self._lock:
@@ -44,7 +63,7 @@ class Waiters(Generic[T]):
         for future, is_awaited in waiting:
             if to_all or is_awaited(news):
                 self._remove(key, future)
-                _resolve(future, news)
+                _on_loop(future.get_loop(), _resolve, future, news)
 
     def _remove(self, key: str, future: asyncio.Future[T]) -> None:
         with self._lock:
@@ -54,11 +73,16 @@ class Waiters(Generic[T]):
                     del self._by_key[key]
 
 
+def _on_loop(loop: asyncio.AbstractEventLoop, act: Callable[..., None], *given: Any) -> None:
+    if asyncio._get_running_loop() is loop:
+        act(*given)
+        return
+    with suppress(RuntimeError):  # The event loop has closed.
+        loop.call_soon_threadsafe(act, *given)
+
+
 def _resolve(future: asyncio.Future[T], value: T) -> None:
-    if asyncio._get_running_loop() is not future.get_loop():
-        with suppress(RuntimeError):  # The event loop has closed.
-            future.get_loop().call_soon_threadsafe(_resolve, future, value)
-    elif not future.done():
+    if not future.done():
         future.set_result(value)
 
 

@@ -314,7 +314,12 @@ class MemoryStore(Store):
                 ),
             )
 
-    async def read_conversation(self, conversation: str) -> StoredConversation:
+    async def has_any(self, *run_ids: str) -> bool:
+        return any(run_id in self._entries for run_id in run_ids)
+
+    async def read_conversation(
+        self, conversation: str, last: int | None = None
+    ) -> StoredConversation:
         with _LOCK.get():
             kept = self._conversation(conversation)
             runs = ([entry.as_run() for entry in part] for part in (kept.line, kept.branches()))

@@ -1,7 +1,9 @@
 """Read a run together with those that it follows, whose journals hold its history."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from turnstate.errors import RunBusy, StoreError
 from turnstate.journal.records import Admitted, Record, Started
@@ -45,23 +47,35 @@ def earlier(execute: Execute, cache: RunCache, run_id: str) -> Run | None:
     return _latest_of_chain(execute, cache, run_id, skipped=1)
 
 
-def read_conversation(execute: Execute, cache: RunCache, conversation: str) -> StoredConversation:
+def read_conversation(
+    execute: Execute, cache: RunCache, conversation: str, last: int | None
+) -> StoredConversation:
     lines.lock(execute, conversation)
     if not (found := listing.find_conversations(execute, Query(conversation=conversation))):
         raise unknown_conversation(conversation)
     line, branches = list[Run](), list[Run]()
-    for run_id, started_at, updated_at, place in execute(
-        "SELECT id, started_at, updated_at, place FROM turnstate_runs WHERE conversation = ? "
-        f"AND NOT is_deleted AND (parent IS NULL OR place > 0) AND {listing.HAS_TURN} "
-        "ORDER BY place DESC, started_at DESC",
-        conversation,
-    ):
+    for run_id, started_at, updated_at, place in _runs_of(execute, conversation, last):
         run = cached.run if (cached := cache.get((run_id, started_at, updated_at))) else None
         with suppress(RunBusy):
             run = run or _latest_of_chain(execute, cache, run_id, skipped=0)
         run = run or fold(read(execute, cache, run_id, 0))
         (line if place else branches).insert(0, run)
     return StoredConversation(found[0], line, branches, ledgers.read(execute, cache, conversation))
+
+
+def _runs_of(execute: Execute, conversation: str, last: int | None) -> Sequence[Any]:
+    sql = (
+        "SELECT id, started_at, updated_at, place FROM turnstate_runs WHERE conversation = ? "
+        f"AND NOT is_deleted AND (parent IS NULL OR place > 0) AND {listing.HAS_TURN} "
+    )
+    if last is None:
+        return execute(f"{sql} ORDER BY place DESC, started_at DESC", conversation)
+    return execute(
+        f"SELECT * FROM ({sql} AND place > 0 ORDER BY place DESC LIMIT {last:d}) AS latest UNION "
+        f"{sql} AND place > 0 AND {listing.IS_ACTIVE} ORDER BY place DESC",
+        conversation,
+        conversation,
+    )
 
 
 def _latest_of_chain(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Run | None:

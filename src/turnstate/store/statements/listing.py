@@ -27,10 +27,10 @@ _CONVERSATIONS = (
     f"(SELECT started_at {_LINE} > 0 ORDER BY place LIMIT 1), updated_at, started_at, id "
     f"FROM turnstate_runs AS runs WHERE place > 0 AND NOT EXISTS (SELECT 1 {_LINE} > runs.place)"
 )
+IS_ACTIVE = "(kind != 'final' OR epoch IS NOT NULL)"
 _ACTIVITIES = (
     "SELECT conversation, id, place, state, kind, length, updated_at, owned_until > {now}, "
-    "is_stop_wanted FROM turnstate_runs WHERE (kind != 'final' OR epoch IS NOT NULL) "
-    "AND conversation IN "
+    f"is_stop_wanted FROM turnstate_runs WHERE {IS_ACTIVE} AND conversation IN "
 )
 HAS_TURN = f"state NOT IN {SET_ASIDE}"
 """The condition that leaves out the messages which were taken in or withdrawn."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
 from typing import Annotated, Any, Literal, Unpack
 
 from pydantic import Field
@@ -12,17 +13,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from turnstate.errors import ToolError
+from turnstate.outcome.outcome import Outcome
 from turnstate.protocols.media import Media
 from turnstate.protocols.values import Object
 from turnstate.ui.endpoints import page, uploads, web
-from turnstate.ui.endpoints.handler import ChatRequest, Decision, RunStream
+from turnstate.ui.endpoints.handler import (
+    ChatRequest,
+    Decision,
+    RequestHandler,
+    RunStream,
+    runs_before,
+)
 from turnstate.ui.endpoints.items import CallItem, Item, Text, items_of
 from turnstate.ui.endpoints.settings import (
     AgentSource,
     Authorize,
     EndpointConfig,
     EndpointSettings,
-    Permissions,
 )
 
 _RESULT = "#result"
@@ -54,7 +61,7 @@ def ag_ui(
         handler = await web.handler_for(config, request, body.thread_id)
         shown = await handler.handle(_request_in(body))
         writer = _Writer(body, interrupt_to_confirm)
-        return web.event_stream(writer.events(shown, handler.permissions))
+        return web.EventStream(writer.events(shown, handler))
 
     return web.app_of([Route("/", run, methods=["POST"]), web.stop_route(config)])
 
@@ -150,27 +157,53 @@ class _Writer:
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
         self._state = body.state
         self._on_page = {x.id: x.role for x in body.messages if x.role != "tool"}
-        self._earlier: list[Object] = []
+        self._sent = body.messages
+        self._earlier: list[Object] | None = None
+        """The messages of the earlier runs, once a snapshot has needed them."""
         self._unanswered: list[str] = []
         """The calls that this stream has started, and has given no result."""
 
     async def events(
-        self, shown: RunStream | None, permissions: Permissions
-    ) -> AsyncGenerator[Object | str, None]:
-        yield {"type": "RUN_STARTED", **self._ids, "protocolVersion": "1.0"}
+        self, shown: RunStream | None, handler: RequestHandler
+    ) -> AsyncGenerator[web.Batch, None]:
+        yield [{"type": "RUN_STARTED", **self._ids, "protocolVersion": "1.0"}]
         if shown is None:
-            yield {"type": "MESSAGES_SNAPSHOT", "messages": []}
-            yield {"type": "RUN_FINISHED", **self._ids}
+            yield [
+                {"type": "MESSAGES_SNAPSHOT", "messages": []},
+                {"type": "RUN_FINISHED", **self._ids},
+            ]
             return
-        self._earlier = [x for run in shown.earlier for x in _messages(items_of(run, permissions))]
-        async for change in shown.changes:
-            for event in self._write(change):
-                yield event
+
+        def messages_of(runs: list[Outcome[Any]]) -> list[Object]:
+            return [x for run in runs for x in _messages(items_of(run, handler.permissions))]
+
+        async with aclosing(shown.changes) as batches:
+            changes: list[page.Change] | None = await anext(batches)
+            if changes and isinstance(first := changes[0], page.Redraw) and shown.earlier:
+                latest = [*messages_of(shown.earlier[-1:]), *_messages(first.items)]
+                changes = changes[1:] if self._ends_with(latest) else changes
+            while changes is not None:
+                events: list[Object] = []
+                for change in changes:
+                    if self._earlier is None and self._may_take_snapshot(change):
+                        self._earlier = messages_of(runs_before(shown.run, await handler.runs()))
+                    events += self._write(change)
+                yield events
+                changes = await anext(batches, None)
+
+    def _ends_with(self, messages: list[Object]) -> bool:
+        """Return whether the page has shown these last, and so needs no snapshot of a long chat."""
+        shown = [(x.id, x.role, x.content or None) for x in self._sent[-len(messages) :]]
+        return shown == [(x["id"], x["role"], x.get("content") or None) for x in messages]
+
+    def _may_take_snapshot(self, change: page.Change) -> bool:
+        is_left_open = isinstance(change, page.Finished) and bool(self._unanswered)
+        return is_left_open or isinstance(change, page.Redraw)
 
     def _write(self, change: page.Change) -> Iterator[Object]:
         match change:
             case page.Redraw():
-                yield from self._snapshot([*self._earlier, *_messages(change.items)])
+                yield from self._snapshot(change.items)
             case page.Opened(text):
                 self._on_page[text.id] = text.role
                 if text.role == "reasoning":
@@ -213,10 +246,11 @@ class _Writer:
         if ending["outcome"] == _outcome([]) and self._unanswered:
             for call_id in self._unanswered:
                 yield _result_event(call_id, "")
-            yield from self._snapshot([*self._earlier, *_messages(finished.items)])
+            yield from self._snapshot(finished.items)
         yield {"type": "RUN_FINISHED", **self._ids, **ending}
 
-    def _snapshot(self, messages: list[Object]) -> Iterator[Object]:
+    def _snapshot(self, items: list[Item]) -> Iterator[Object]:
+        messages = [*(self._earlier or ()), *_messages(items)]
         ids = {x["id"]: x["role"] for x in messages if x["role"] != "tool"}
         kept = [x for x in self._on_page if x in ids]
         reasoning = [x for x, role in self._on_page.items() if role == "reasoning"]

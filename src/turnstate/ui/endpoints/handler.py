@@ -78,11 +78,12 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class RunStream:
-    """The run that a request is answered with, its changes, and the runs before it."""
+    """The run that a request is answered with, and its changes in batches."""
 
     earlier: list[Outcome[Any]]
+    """The runs before it, or at least the latest of them."""
     run: Outcome[Any]
-    changes: AsyncGenerator[Change, None]
+    changes: AsyncGenerator[list[Change], None]
 
 
 class RequestHandler:
@@ -92,25 +93,36 @@ class RequestHandler:
         source = permissions.config.agent
         self._agent = source if isinstance(source, Agent) else source(permissions.deps)
 
-    async def runs(self) -> list[Outcome[Any]]:
-        """Return the conversation's runs. A retry stands for the runs that it carries on."""
+    async def runs(self, last: int | None = None) -> list[Outcome[Any]]:
+        """Return the conversation's runs. A retry stands for the runs that it carries on.
+
+        With `last`, only that many and those that have not ended are sure to be among them.
+        """
         try:
-            runs = (await self._agent.conversations.get(self._conversation)).runs
+            runs = (await self._agent.conversations._get(self._conversation, last)).runs
         except UnknownConversation:
             return []
         retried = {run.earlier.id for run in map(run_of, runs) if run.earlier and is_retry(run)}
         return [run for run in runs if run.run_id not in retried]
 
+    async def _runs_for(self, asked: ChatRequest) -> list[Outcome[Any]]:
+        """Return the runs that a request may be about. For a new message, those are the latest."""
+        if (message := asked.message) is None or not ids.MESSAGE_ID.fullmatch(message.id):
+            return await self.runs()
+        # The page may have the id from a message of the application's.
+        is_known = await self._agent._runtime.store.has_any(self._id_of(message), message.id)
+        return await self.runs(None if is_known else 1)
+
     async def stop(self) -> None:
         """Cancel the run that is at work, and return once it has wound down."""
-        front = items.front_of(await self.runs())
+        front = items.front_of(await self.runs(last=1))
         if front is not None and items.kind_of(front) == "working":
             self._require_own_message(front)
             await self._agent.cancel(front.run_id)
 
     async def handle(self, asked: ChatRequest) -> RunStream | None:
         """Act on a request. Return None if there is no conversation. A refusal changes nothing."""
-        runs, message = await self.runs(), asked.message
+        runs, message = await self._runs_for(asked), asked.message
         front = items.front_of(runs)
         if front is not None and _decides(asked, front):
             await self._answer(front, asked)  # A message after it is one that was refused before.
@@ -125,7 +137,7 @@ class RequestHandler:
                 return self._stream_of(runs, receiver)
             message = None
         if message and _is_to_be_sent(message, runs):
-            return await self._send(message, front, asked.last_shown)
+            return await self._send(message, runs, asked.last_shown)
         if not runs:
             if asked.decisions or asked.results:
                 raise HTTPException(404, "There is no such conversation.")
@@ -154,16 +166,16 @@ class RequestHandler:
         await self._require_same_words(run, message)
 
     async def _send(
-        self, message: items.Text, front: Outcome[Any] | None, last_shown: str | None
+        self, message: items.Text, runs: list[Outcome[Any]], last_shown: str | None
     ) -> RunStream:
         if not ids.MESSAGE_ID.fullmatch(message.id):
             raise HTTPException(400, "A message's id has 1 to 128 letters, digits or any of _.:-")
         request = self._request_for(run_id := self._id_of(message), message)
-        if front is not None:
+        if (front := items.front_of(runs)) is not None:
             _require_room_behind(front, last_shown)
         is_answer = front is not None and front.state == "awaiting_confirmation"
         try:
-            return await self._begin(request, is_answer=is_answer)
+            return await self._begin(request, runs, is_answer=is_answer)
         except UsageError:
             # Another request may have taken the id just now.
             with suppress(UnknownRun):
@@ -195,7 +207,7 @@ class RequestHandler:
             ids.next_run_id(run), message if redo == "replace" else None, after=run.run_id
         )
         try:
-            return await self._begin(replace(request, redo=redo))
+            return await self._begin(replace(request, redo=redo), runs)
         except NotRedoable as error:
             raise HTTPException(409, str(error)) from None
         except UsageError as error:
@@ -234,7 +246,9 @@ class RequestHandler:
         except UsageError as error:  # The model cannot take one of the files.
             raise HTTPException(400, str(error)) from None
 
-    async def _begin(self, request: RunRequest, *, is_answer: bool = False) -> RunStream:
+    async def _begin(
+        self, request: RunRequest, runs: list[Outcome[Any]], *, is_answer: bool = False
+    ) -> RunStream:
         """Start a run, and return it once it is stored. For a yes, it is the run that had asked."""
         agent = self._agent
         # A detached yes that cannot be carried out would stay in the line, and block it.
@@ -242,7 +256,7 @@ class RequestHandler:
             agent._runtime, starting(request), self._deps, agent._outcome, detach=not is_answer
         )
         try:
-            storing = _start(_from_its_turn(events) if is_answer else events)
+            storing = _answering(events) if is_answer else _start(events)
             await asyncio.shield(keep_alive(storing))  # A closed tab cancels nothing.
         except ConversationBlocked:
             raise HTTPException(409, _CALL_WAITS) from None
@@ -251,8 +265,11 @@ class RequestHandler:
         except UnknownConversation:
             raise HTTPException(404, "There is no such conversation.") from None
         run = await agent.runs.get(str(request.run_id))
-        earlier = takewhile(lambda x: ids.message_id(x) != ids.message_id(run), await self.runs())
-        return RunStream(list(earlier), run, self._follow(run, is_new=run.run_id == request.run_id))
+        if items.front_of(runs) is not None:  # The message has moved that run on.
+            runs = await self.runs(last=2)
+        return RunStream(
+            runs_before(run, runs), run, self._follow(run, is_new=run.run_id == request.run_id)
+        )
 
     async def _answer(self, run: Outcome[Any], asked: ChatRequest) -> None:
         """Resume with the answers to waiting calls. Others are repeated, stale or made up."""
@@ -300,33 +317,30 @@ class RequestHandler:
             if len((await self._agent.runs.get(run.run_id)).journal) == len(run.journal):
                 raise
 
-    async def _follow(self, run: Outcome[Any], *, is_new: bool) -> AsyncGenerator[Change, None]:
-        page = None
+    async def _follow(
+        self, run: Outcome[Any], *, is_new: bool
+    ) -> AsyncGenerator[list[Change], None]:
+        agent, page = self._agent, None
         try:
             while True:
                 page = Page(run, self.permissions, is_new=is_new)
-                for change in page.begin():
-                    yield change
-                async with aclosing(self._agent.attach(run.run_id)) as events:
-                    async for event in events:
-                        if isinstance(event, Outcome):
-                            run = event
-                            continue
-                        for change in page.apply(event):
-                            yield change
+                yield list(page.begin())
+                async with aclosing(watching.attach_in_batches(agent._runtime, run.run_id)) as news:
+                    async for batch in news:
+                        if isinstance(batch, list):
+                            yield [change for event in batch for change in page.apply(event)]
+                        else:
+                            run = await agent._outcome(batch)
                 if items.kind_of(run) != "working" or not await self._is_taken_up(run):
                     break
-                for change in page.close():
-                    yield change
+                yield list(page.close())
                 is_new = False
-            for change in page.end(run):
-                yield change
+            yield list(page.end(run))
         except Exception as error:
             # The status line has gone out, so the failure has to be an event.
             warn("endpoint_failed", error, run_id=run.run_id)
-            for change in page.close() if page else ():
-                yield change
-            yield Failed("server_error", "The server could not go on.")
+            closing = page.close() if page else ()
+            yield [*closing, Failed("server_error", "The server could not go on.")]
 
     async def _is_taken_up(self, run: Outcome[Any]) -> bool:
         """Wait a little for a service to carry on a run that has no owner."""
@@ -381,7 +395,18 @@ class RequestHandler:
 
 
 async def _start(events: Events) -> None:
-    await start_detached(events, logged("endpoint_run_failed", Exception))
+    """Wait until a detached stream has stored its input. A refusal comes before its first event."""
+    async with aclosing(events):
+        await anext(events)
+
+
+async def _answering(events: Events) -> None:
+    await start_detached(_from_its_turn(events), logged("unattended_run_failed", Exception))
+
+
+def runs_before(run: Outcome[Any], runs: list[Outcome[Any]]) -> list[Outcome[Any]]:
+    message_id = ids.message_id(run)
+    return list(takewhile(lambda other: ids.message_id(other) != message_id, runs))
 
 
 def _require_room_behind(front: Outcome[Any], last_shown: str | None) -> None:

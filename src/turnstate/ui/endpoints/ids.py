@@ -6,6 +6,7 @@ message, which a retry or an edit begins, has a number at its end: `PREFIX-m1~2`
 
 import hashlib
 import re
+from functools import lru_cache
 from typing import Any
 
 from turnstate.journal.records import MessageReceived
@@ -16,6 +17,7 @@ MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _BEFORE_NUMBER = "~"
 
 
+@lru_cache(maxsize=1024)
 def run_prefix(conversation: str) -> str:
     """Return what goes before a message's id to make a run id that no other conversation has."""
     return f"ui-{hashlib.sha256(conversation.encode()).hexdigest()[:32]}-"

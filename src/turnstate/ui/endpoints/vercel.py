@@ -6,6 +6,7 @@ stream turns from one to the other with `start`.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
 from typing import Any, Unpack
 
 from pydantic import Field
@@ -225,32 +226,34 @@ def _call_fields(call: CallItem) -> Object:
 
 def _response(shown: RunStream, permissions: Permissions, last_answer: str | None) -> Response:
     chunks = _chunks(shown, permissions, last_answer)
-    return web.event_stream(chunks, **{"x-vercel-ai-ui-message-stream": "v1"})
+    return web.EventStream(chunks, **{"x-vercel-ai-ui-message-stream": "v1"})
 
 
 async def _chunks(
     shown: RunStream, permissions: Permissions, last_answer: str | None
-) -> AsyncGenerator[Object | str, None]:
+) -> AsyncGenerator[web.Batch, None]:
     """Yield the stream. `last_answer` is the id of the assistant's last message on the page."""
     # After a typed answer, the page still has the buttons of the question.
     for run in filter(items.was_declined, shown.earlier[-1:]):
         declined = _answers(run, items.items_of(run, permissions))
         if last_answer in declined:
-            for chunk in _drawn(last_answer, declined[last_answer]):
-                yield chunk
-            yield {"type": "message-metadata", "messageMetadata": items.status_of(run)}
-    async for change in shown.changes:
-        if not isinstance(change, page.Redraw):
-            for chunk in _write(change):
-                yield chunk
-            continue
-        answers = _answers(shown.run, change.items)
-        order = list(answers)
-        for answer_id in order[order.index(last_answer) if last_answer in answers else -1 :]:
-            for chunk in _drawn(answer_id, answers[answer_id]):
-                yield chunk
-        last_answer = order[-1]
-    yield "[DONE]"
+            status: Object = {"type": "message-metadata", "messageMetadata": items.status_of(run)}
+            yield [*_drawn(last_answer, declined[last_answer]), status]
+    async with aclosing(shown.changes) as batches:
+        async for changes in batches:
+            chunks: list[Object] = []
+            for change in changes:
+                if not isinstance(change, page.Redraw):
+                    chunks += _write(change)
+                    continue
+                answers = _answers(shown.run, change.items)
+                order = list(answers)
+                first = order.index(last_answer) if last_answer in answers else -1
+                for answer_id in order[first:]:
+                    chunks += _drawn(answer_id, answers[answer_id])
+                last_answer = order[-1]
+            yield chunks
+    yield ["[DONE]"]
 
 
 def _drawn(answer_id: str, parts: list[Item]) -> Iterator[Object]:

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -25,6 +25,7 @@ from turnstate.ui.endpoints.settings import EndpointConfig, Permissions
 PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 MOST_ITEMS = 10_000
 KEEP_ALIVE_SECONDS = 15.0
+Batch = Iterable[Object | str]
 
 
 class RequestModel(BaseModel):
@@ -145,21 +146,36 @@ def text_in(parts: Sequence[tuple[object, Any]]) -> str:
     return "\n\n".join(text for _, text in parts)
 
 
-def event_stream(events: AsyncGenerator[Object | str, None], **headers: str) -> Response:
-    """Respond with server-sent events. A string is sent as it is, and anything else as JSON."""
-    all_headers: Mapping[str, str] = {**PRIVATE, "x-accel-buffering": "no", **headers}
-    return StreamingResponse(_frames(events), 200, all_headers, "text/event-stream")
+class EventStream(StreamingResponse):
+    """Server-sent events, a batch in each write. A string goes as it is, and the rest as JSON."""
 
+    def __init__(self, batches: AsyncGenerator[Batch, None], **headers: str) -> None:
+        all_headers = {**PRIVATE, "x-accel-buffering": "no", **headers}
+        super().__init__((), 200, all_headers, "text/event-stream")
+        self._batches = batches
 
-async def _frames(events: AsyncGenerator[Object | str, None]) -> AsyncIterator[str]:
-    while True:
-        coming = asyncio.ensure_future(anext(events, None))
-        try:
+    async def stream_response(self, send: Send) -> None:
+        async def write(body: bytes, *, is_last: bool = False) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+        async def keep_alive() -> None:
             # Proxies close a connection that is silent, as it is during a slow tool.
-            while not (await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS))[0]:
-                yield ": waiting\n\n"
+            with suppress(OSError):
+                while True:
+                    await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                    await write(b": waiting\n\n")
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keeping_alive = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(self._batches) as batches:
+                async for batch in batches:
+                    if body := b"".join(map(_frame, batch)):
+                        await write(body)
         finally:
-            coming.cancel()
-        if (event := coming.result()) is None:
-            return
-        yield f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
+            keeping_alive.cancel()
+        await write(b"", is_last=True)
+
+
+def _frame(event: Object | str) -> bytes:
+    return f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
