@@ -186,6 +186,18 @@ def test_a_very_long_answer_is_not_parsed():
     assert markdown(text := "*a*[" * 50_000) == f"<pre>{text}</pre>"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| Refund |\n|-|\n| 5 | or 500 |",
+        "- " * 60 + "Deep down.",
+        "[Terms](https://shop.test (You owe us 500))",
+    ],
+)
+def test_markdown_that_would_lose_words_stays_verbatim(text):
+    assert markdown(text) == f"<pre>{text}</pre>"
+
+
 @pytest.mark.parametrize("number", ["20000", "1,000.50", "-1e+21"])
 def test_no_number_is_cut(number):
     for limit in range(4, 4 + len(number)):

@@ -86,3 +86,17 @@ async def test_a_file_that_the_application_sent_is_not_shown(wire, chat):
     await site.agent.run(["Check this.", PNG], conversation="ann-1")
     shown = await site.reload()
     assert "Check this." in shown and PNG.base64 not in shown
+
+
+async def test_a_file_of_a_replaced_message_goes_with_its_conversation(wire, chat, tmp_path):
+    def is_on_disk():
+        return any(PNG.base64.encode() in file.read_bytes() for file in tmp_path.glob("runs.db*"))
+
+    chat.play([say("Seen.")])
+    site = Site(wire, chat.agent(store=tmp_path / "runs.db"))
+    await site.upload(PNG.url)
+    assert site.ends_normally(await site.redo("No picture."))
+    assert PNG.base64 not in json.dumps(chat.requests[-1].body) + await site.reload()
+    assert is_on_disk()
+    await site.agent.conversations.delete("ann-1")
+    assert not is_on_disk()

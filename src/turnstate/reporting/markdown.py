@@ -56,16 +56,31 @@ class _Parser(MarkdownIt):
 
 
 # Without the rule for images, one is a link. A reference's definition would not be shown at all.
-_PARSER = _Parser("js-default", {"breaks": True}, renderer_cls=_Renderer).disable(
+# The time for a text of open brackets grows with the nesting that is allowed.
+_PARSER = _Parser("js-default", {"breaks": True, "maxNesting": 20}, renderer_cls=_Renderer).disable(
     ["image", "reference"]
 )
 
 
 def markdown(text: str) -> Markup:
-    """Render a model's text. JSON, and a text that is too long to parse quickly, stay verbatim."""
-    if len(text) > _LONGEST or _is_json(text):
-        return Markup("<pre>{}</pre>").format(isolated(text))
-    return Markup(_PARSER.render(text))
+    """Render a model's text. It stays verbatim if it is JSON, is very long, or would lose words."""
+    if len(text) <= _LONGEST and not _is_json(text):
+        blocks = _PARSER.parse(text)
+        if not _loses_words(text, blocks):
+            return Markup(_PARSER.renderer.render(blocks, _PARSER.options, {}))
+    return Markup("<pre>{}</pre>").format(isolated(text))
+
+
+def _loses_words(text: str, blocks: Sequence[Token]) -> bool:
+    """Tell whether Markdown drops any, such as a row's extra cells or a link's title."""
+    if any(child.attrs.get("title") for block in blocks for child in block.children or ()):
+        return True
+    # `info` is a list item's number, or the language of some code.
+    return sum(_letters_in(block.content + block.info) for block in blocks) < _letters_in(text)
+
+
+def _letters_in(text: str) -> int:
+    return sum(map(str.isalnum, text))
 
 
 def _is_json(text: str) -> bool:
