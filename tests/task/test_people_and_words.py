@@ -16,6 +16,7 @@ from turnstate import (
     Deferred,
     MachineError,
     ToolError,
+    TurnstateError,
     UsageError,
     tool,
 )
@@ -144,6 +145,40 @@ async def test_nobody_agrees_to_a_call_in_two_roles(agent_with, chat, is_inner):
         with pytest.raises(UsageError, match="by 'sam', who has agreed to it as 'boss'"):
             await agent.resume(waits.run_id, role="audit", by="sam", **decision)
     assert (await decide(agent, waits, role="audit", by="kim")).ok
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("cents", [1, 9000])
+async def test_whoever_edits_in_a_role_cannot_give_the_new_yes(agent_with, chat, is_inner, cents):
+    large = "large: {tools: [issue_refund], require: args.cents < 7, else: approval, role: boss}"
+    text = f"confirm: {{issue_refund: true}}\nrules:\n  {large}"
+    if is_inner:
+        chat.play([refund(), say("Paid.")])
+        clerk = chat.agent(name="clerk", tools=[issue_refund]).as_tool()
+        agent = agent_with(text, [call("clerk", prompt="Refund."), say("Done.")], [clerk])
+    else:
+        agent = agent_with(text, [refund(), say("Done.")])
+    await agent.run("Refund.", conversation="c")
+    waits = await agent.run("yes", conversation="c", by="ann")
+    edit = {waits.waiting[0].id: {"order_id": "A", "cents": cents}}
+    asked = await agent.resume(waits.run_id, edit=edit, role="boss", by="sam")
+    refusal = "by 'sam', who has agreed to it as 'boss'"
+    with pytest.raises(UsageError, match=refusal):
+        await decide(agent, asked, role="user", by="sam")
+    for how in ({"conversation": "c"}, {"after": asked}):
+        with pytest.raises(TurnstateError, match=refusal):
+            await agent.run("yes", by="sam", **how)
+    assert (await agent.run("yes", conversation="c", by="ann")).ok
+
+
+async def test_users_confirm_their_own_edit_if_no_rule_names_its_role(agent_with):
+    anyone = "anyone: {writes: true, require: 'false', else: approval}"
+    text = f"confirm: {{issue_refund: true}}\nrules:\n  {anyone}"
+    agent = agent_with(text, [refund(), say("Done.")])
+    waits = await decide(agent, await agent.run("Refund."), role="user", by="ann")
+    edit = {waits.waiting[0].id: {"order_id": "B"}}
+    asked = await agent.resume(waits.run_id, edit=edit, role="member", by="ann")
+    assert (await decide(agent, asked, role="user", by="ann")).ok
 
 
 async def test_an_edit_takes_the_other_roles_approvals_away(agent_with):

@@ -139,6 +139,26 @@ async def test_an_approvers_no_is_not_taken_out_of_the_history(wire, chat, ollam
         assert refusal.status_code == 409 and "was denied" in refusal.text
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("who", [{"by": "sam"}, {"role": "boss"}])
+async def test_a_run_in_which_someone_else_has_decided_stands(wire, chat, ollama, is_inner, who):
+    @tool(effect="read", approval=True)
+    def peek() -> str:
+        return "seen"
+
+    ollama.play([call(peek), say("Seen.")])
+    agent = ollama.agent(tools=[peek], name="clerk")
+    if is_inner:
+        chat.play([call("clerk", prompt="Peek."), say("Seen.")])
+        agent = chat.agent(tools=[agent.as_tool()])
+    site = Site(wire, agent)
+    await site.send()
+    waiting = await site.latest()
+    assert (await agent.resume(waiting.run_id, approve=[waiting.waiting[0].id], **who)).ok
+    for refusal in (await site.redo(), await site.redo("Other words.")):
+        assert refusal.status_code == 409 and "Someone else has decided" in refusal.text
+
+
 async def test_users_may_edit_after_their_own_no_and_are_asked_anew(wire, chat):
     shop = Refunds(chat)
     site = Site(wire, shop.agent)

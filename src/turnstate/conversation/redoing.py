@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from turnstate.errors import UsageError
-from turnstate.journal.call_events import Denied, Forwarded
+from turnstate.journal.call_events import Denied, Forwarded, WithDecider
 from turnstate.journal.ledger import Entry, Ledger
 from turnstate.journal.records import Inheritance, MessageReceived, Record, Started
 from turnstate.machine.spec import USER
@@ -45,6 +45,8 @@ def _why_it_stands(tries: list[Run], ledger: Ledger) -> str | None:
         return "A later message is part of this answer, so it stands."
     if any(map(_denies_an_approval, records)):
         return "A call for this message was denied, so it and its answer stand."
+    if any(_is_anothers_decision(record, tries[0].start.by) for record in records):
+        return "Someone else has decided on a call for this message, so it and its answer stand."
     return None
 
 
@@ -58,6 +60,15 @@ def _denies_an_approval(record: Record) -> bool:
     if isinstance(record, Forwarded):
         return any(_denies_an_approval(decision.verdict) for decision in record.decisions)
     return isinstance(record, Denied) and not (record.decider and record.decider.role == USER)
+
+
+def _is_anothers_decision(record: Record, sender: str | None) -> bool:
+    if isinstance(record, Forwarded):
+        return any(_is_anothers_decision(x.verdict, sender) for x in record.decisions)
+    decider = record.decider if isinstance(record, WithDecider) else None
+    if decider is None or decider.role == USER:
+        return False
+    return decider.role is not None or decider.by != sender
 
 
 def goes_on_from(latest: Run, redo: Redo | None) -> Run | None:

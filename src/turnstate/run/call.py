@@ -215,10 +215,15 @@ class Call:
 
     def other_role_of(self, by: str | None, role: str | None) -> str | None:
         """Return a role in which that person has agreed already, and so cannot fill `role` too."""
-        if by is None or role == USER or role not in self.needs:
+        if by is None or role not in self.needs:
             return None
         agreed = (x for x in self.decisions if x.by == by and x.verdict in ("approved", "edited"))
-        return next((x.role for x in agreed if x.role not in (None, role)), None)
+        others = [x.role for x in agreed if x.role not in (None, role)]
+        if role == USER:
+            # Users may give an approval that names no role, and must then still be able to say yes.
+            filled = {named for _, _, named in self.internal.approved_rules}
+            others = [other for other in others if other in filled]
+        return next(iter(others), None)
 
     def took(self, trigger: str) -> bool:
         return any(step.trigger == trigger for step in self.path)

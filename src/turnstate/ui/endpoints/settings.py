@@ -125,7 +125,7 @@ class Permissions:
     def may_answer(self, call: Call, run: Outcome[Any]) -> bool:
         """Tell whether the page may give a waiting call what it waits for."""
         if call.state == "awaiting_confirmation":
-            return self.is_own(run)
+            return self.is_own(run) and not call.other_role_of(self.by, USER)
         if call.state == "awaiting_result":
             return call.name in self.config.browser_tools
         # A rule such as "large refunds need approval" does not mean the customer's own.
