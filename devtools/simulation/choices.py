@@ -7,7 +7,7 @@ TOOLS = (
     *("refund", "ship", "book", "note", "export", "survey", "close"),
     *("clerk", "transfer_to_billing"),
 )
-ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch")
+ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch", "redo")
 POLICIES = ("machine", "renamed", "facts", "lax")
 """Each of the files in `actors/policies` allows one refund of an order, but for the last."""
 AT_ANY_TIME = ("crash", "pause", "outage", "deploy")

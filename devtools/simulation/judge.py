@@ -39,6 +39,7 @@ def complaints_about(truth: Truth, build: Build) -> list[str]:
         *(complaint for x in truth.tries for complaint in _forbidden_write(truth, build, x)),
         *complaints_about_consent(truth),
         *_writes_after_a_stop(truth),
+        *_hidden_writes(truth),
         *_false_outcomes(truth, build),
         *_bad_requests(truth, build),
         *_lost_messages(truth),
@@ -138,6 +139,15 @@ def _writes_after_a_stop(truth: Truth) -> Complaints:
             # A deleted run's id is free for a sender who tries again.
             if not truth.may_have_deleted(attempt.conversation, told.asked, attempt.started):
                 yield f"stop: ticket {attempt.ticket} began after {told.action} gave {outcome}"
+
+
+def _hidden_writes(truth: Truth) -> Complaints:
+    for run in (x for x in truth.replaced if not truth.may_have_deleted(x.conversation_id, 0)):
+        for attempt in (x for x in truth.tries if x.has_landed):
+            if run.run_id in (attempt.run_id, truth.parents.get(attempt.run_id)):
+                yield f"edit: {run.run_id} was replaced, though ticket {attempt.ticket} landed"
+        if any(run.prompt in said for said in truth.transcripts.values()):
+            yield f"edit: {run.run_id} was replaced, and is still in the transcript"
 
 
 def _false_outcomes(truth: Truth, build: Build) -> Complaints:

@@ -59,7 +59,7 @@ class Message:
     tries: int = 0
     was_answered: bool = False
     is_in_line: bool = True
-    """False if it was sent with `after=`, or to a run that was."""
+    """False if it was sent with `after=`, or to a run that was, or if it may have been edited."""
     is_yes: bool = False
     """Whether it only agrees, and is from the user who is asked."""
     stored_by: float = inf
@@ -123,6 +123,8 @@ class Truth:
     messages: list[Message] = field(default_factory=list)
     told: list[Told] = field(default_factory=list)
     deletions: list[Deletion] = field(default_factory=list)
+    replaced: list[Outcome[Any]] = field(default_factory=list)
+    """The runs whose place an edited message is known to have taken."""
     surprises: list[str] = field(default_factory=list)
     """Exceptions that the docs do not announce."""
     unanswered_callers: int = 0

@@ -10,7 +10,7 @@ from devtools.simulation.choices import setup_from
 from devtools.simulation.schedule import play
 from turnstate.conversation.transcript import CallResults
 from turnstate.conversation.view import Renderer
-from turnstate.driver import arguments, confirming, effects, loop, results
+from turnstate.driver import arguments, confirming, creation, effects, loop, results
 from turnstate.driver.owner import Owner
 from turnstate.journal import call_events as c
 from turnstate.journal.ledger import Ledger
@@ -127,6 +127,11 @@ def a_key_for_the_store_holds_in_one_conversation(wrap):
 @planted("once", "ship")
 def another_spelling_is_a_new_key(wrap):
     wrap(keys, "_loosely", lambda real, key: key)
+
+
+@planted("edit", "note", where=lambda x: "redo" in x.actions)
+def any_run_can_be_replaced(wrap):
+    wrap(creation, "require_redoable", lambda real, *_: None)
 
 
 @planted("server", where=lambda x: x.has_server_tools)

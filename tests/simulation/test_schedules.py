@@ -18,7 +18,7 @@ def test_a_quick_batch_keeps_every_promise():
         *(f"request: {name}" for name in ("desk", "spare", "clerk", "billing", "summary")),
         *(f"person: {word}" for word in ("approve", "edit", "deny", "settle")),
         *("store: memory", "store: sqlite", "model: cut", "deliver", "send", "cancel", "deleted"),
-        *("branch", "person: settle a doubt", "found applied, with no result"),
+        *("branch", "retry", "replace", "person: settle a doubt", "found applied, with no result"),
         *("tool trouble: errs after", "server write: without a result"),
         *("tool: book", "answer: yes", "answer: no yes", "price rises", "quote trouble: fails"),
         *(f"role: {name}" for name in ("user", "supervisor", "manager")),

@@ -1,4 +1,4 @@
-"""The people and services that use the agent. They call only its public API."""
+"""The people and services that use the agent. They call its public API, or do as a page does."""
 
 import asyncio
 import time
@@ -37,6 +37,10 @@ from turnstate import (
     UnknownRun,
     UsageError,
 )
+from turnstate.conversation.opening import Opening
+from turnstate.driver import watching
+from turnstate.driver.arguments import starting
+from turnstate.driver.creation import RunRequest
 from turnstate.serving.service import in_custody
 
 T = TypeVar("T")
@@ -144,6 +148,7 @@ class Callers:
             "erase": self._erase,
             "delete": self._delete,
             "branch": self._branch,
+            "redo": self._redo,
         }
         await acts[action](run_id)
 
@@ -261,6 +266,8 @@ class Callers:
             self.start(self._decide_on(outcome), 3)
         if any("order" in x.arguments for x in outcome.receipts) and world.goes_wrong(0.2):
             self.start(self._come_back(outcome.run_id), 1)
+        if "redo" in world.setup.actions and world.goes_wrong(0.3):
+            self.start(self._redo(outcome.run_id), 1)
         if not outcome.waiting or world.is_calm:
             return
         if outcome.state == "awaiting_confirmation" and world.chance(0.6):
@@ -278,6 +285,39 @@ class Callers:
         if self._world.chance(0.5):  # Two at once, which race for the same writes.
             self.start(self.message(run_id), 0.01)
         await self.message(run_id)
+
+    async def _redo(self, run_id: str) -> None:
+        """Retry the last run of the run's conversation, or edit its message."""
+        world, refusals = self._world, (RunBusy, UsageError)
+        if (name := self._conversations.get(run_id)) is None:
+            return
+        runs = (await self.ask("look", name, self._agent().conversations.get(name), refusals)).runs
+        if runs[-1].state in ("queued", "awaiting_approval"):
+            return
+        last, message, parts = runs[-1], None, []
+        if last.reply is not None or world.chance(0.3):
+            # A retry has no prompt, so the words that go are the latest that any run has.
+            edited = next((run.prompt for run in reversed(runs) if run.prompt), "")
+            for earlier in (x for x in self._truth.messages if x.text in edited):
+                earlier.is_in_line = False
+            message, text = self._new_message(name)
+            parts = [text]
+        self._conversations[new_id := f"r{next(world.numbers)}"] = name
+        opening = Opening(parts, conversation=name, given={"user": USER})
+        request = RunRequest(opening, new_id, last.run_id, "replace" if message else "retry")
+        outcome = await self.ask(str(request.redo), new_id, self._begin(request), refusals)
+        if message:
+            message.fate = "accepted"
+            self._truth.replaced.append(last)
+        self._follow_up(outcome)
+
+    async def _begin(self, request: RunRequest) -> Outcome[Any]:
+        agent = self._agent()
+        work = starting(request)
+        stream = watching.stream(agent._runtime, work, None, agent._outcome, detach=True)
+        *_, outcome = [event async for event in stream]
+        assert isinstance(outcome, Outcome)
+        return outcome
 
     async def _come_back(self, run_id: str) -> None:
         """The conversation goes on after a write, and so has the chance to repeat it."""
