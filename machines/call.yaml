@@ -113,7 +113,7 @@ states:
   duplicate: {kind: final, doc: The same response holds this write already. It never started.}
   contested: {kind: final,
               doc: "Another call has its business key, or may have. It never started."}
-  repeated: {kind: final, doc: Its business key already has a receipt. It never started.,
+  repeated: {kind: final, doc: The same write already has a receipt. It never started.,
              on_enter: move_task}
   forbidden: {kind: final, doc: A task file does not allow it now. It never started.,
               on_enter: note_ruling}

@@ -159,6 +159,57 @@ async def test_a_run_in_which_someone_else_has_decided_stands(wire, chat, ollama
         assert refusal.status_code == 409 and "Someone else has decided" in refusal.text
 
 
+async def test_a_notice_is_not_lost_to_an_edit_and_a_retry_tells_it(wire, chat, tmp_path):
+    (task := tmp_path / "checking.yaml").write_text(
+        """
+        name: checking
+        initial: open
+        states:
+          open: {tools: [look]}
+          paid: {accepting: true, tells_user: "'It takes five days.'"}
+        transitions:
+          - {source: open, trigger: look, dest: paid}
+        """
+    )
+    chat.play([say("Which order?"), call(look), http_error(400), say("It is paid.")])
+    site = Site(wire, chat.agent(tools=[look], task=task))
+    await site.send("Is it paid?", "m0")
+    await site.send()
+    assert (await site.redo("Edited.")).status_code == 409
+    assert "It takes five days." in (await site.redo()).text
+    assert (await site.redo()).status_code == 409
+
+
+async def test_a_run_that_the_application_has_steered_can_be_retried(wire, chat):
+    desk = Desk(chat)
+    site = Site(wire, desk.agent)
+    sending = asyncio.create_task(site.send("hold"))
+    await desk.is_holding.wait()
+    await desk.agent.send((await site.latest()).run_id, "Be quick.", message_id="hint")
+    await site.stop()
+    await sending
+    assert (await site.redo("Other words.", "m1+hint")).status_code == 403
+    assert site.ends_normally(await site.redo("Be quick.", "m1+hint"))
+    assert await said_on(site) == ["hold", "Be quick.", "Re: Be quick."]
+
+
+async def test_a_redo_keeps_a_taint_and_forgets_what_the_user_took_back(wire, chat, tmp_path, ship):
+    (task := tmp_path / "careful.yaml").write_text(
+        """
+        name: careful
+        rules:
+          clean: {tools: [ship], require: "!('look' in shown)", says: Tainted.}
+          said: {tools: [ship], require: "user_said('Oslo')", says: Unsaid.}
+        """
+    )
+    chat.play([call(look), say("Seen."), call(ship), http_error(400), call(ship), say("No.")])
+    site = Site(wire, chat.agent(tools=[look, ship], task=task))
+    await site.send("To Oslo.")
+    for _ in range(2):
+        await site.redo("Nowhere.")
+    assert chat.requests[-1].results == ["Not run: Tainted. Unsaid."] * 2
+
+
 async def test_users_may_edit_after_their_own_no_and_are_asked_anew(wire, chat):
     shop = Refunds(chat)
     site = Site(wire, shop.agent)

@@ -43,6 +43,9 @@ def _why_it_stands(tries: list[Run], ledger: Ledger) -> str | None:
     records = [record for run in tries for record in run.journal]
     if any(isinstance(record, MessageReceived) for record in records):
         return "A later message is part of this answer, so it stands."
+    # The call that led to it stays in the ledger, so no later run would tell it again.
+    if any(run.task.notices for run in tries):
+        return "A notice is part of this answer, so it stands."
     if any(map(_denies_an_approval, records)):
         return "A call for this message was denied, so it and its answer stand."
     if any(_is_anothers_decision(record, tries[0].start.by) for record in records):

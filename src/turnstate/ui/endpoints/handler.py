@@ -187,11 +187,7 @@ class RequestHandler:
     ) -> RunStream:
         """Answer a message again: carry its run on if that broke off, or else replace the run."""
         self._require_own_message(run)
-        try:
-            sent = run if message.id == ids.message_id(run) else await self._heard(message)
-        except UnknownRun:
-            raise HTTPException(403, _NOT_YOURS) from None
-        is_edited = not await self._has_same_words(sent, message)
+        is_edited = await self._is_edited(run, message)
         kind = items.kind_of(run)
         if kind != "final" and run.state != "awaiting_confirmation":
             if is_edited:
@@ -214,6 +210,17 @@ class RequestHandler:
             # Another request was quicker, or the agent has changed since.
             warn("endpoint_redo_refused", error, run_id=run.run_id)
             raise HTTPException(409, "This cannot be answered again. Send a new message.") from None
+
+    async def _is_edited(self, run: Outcome[Any], message: items.Text) -> bool:
+        try:
+            sent = run if message.id == ids.message_id(run) else await self._heard(message)
+        except UnknownRun:
+            # The application has sent it, and a client repeats whichever message is the last.
+            shown = (x for x in items.items_of(run, self.permissions) if isinstance(x, items.Text))
+            if any((x.id, x.text) == (message.id, message.text) for x in shown):
+                return False
+            raise HTTPException(403, _NOT_YOURS) from None
+        return not await self._has_same_words(sent, message)
 
     def _request_for(
         self, run_id: str, message: items.Text | None, after: str | None = None
