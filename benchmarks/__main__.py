@@ -10,6 +10,7 @@ PARTS = (
     "faults",
     "growth",
     "conversations",
+    "workers",
     "waiting",
     "serving",
     "rules",

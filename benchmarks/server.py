@@ -25,14 +25,14 @@ _RESULT = {
 
 
 @cache
-def _chunks(protocol: str, job: Job, results: int, earlier_turns: int) -> list[bytes]:
+def _chunks(protocol: str, job: Job, results: int, earlier_turns: int, tokens: int) -> list[bytes]:
     """One HTTP chunk for each event, as providers send them."""
     step = say(job.answer)
     if results < job.turns - 1:
         step = call("lookup", number=results, size=job.result_size, note="x" * job.argument_size)
         step += say(job.answer * bool(job.pause_ms))
     rendered = FULL_WIRES[protocol].render(
-        step, Turn(earlier_turns + results + 1, 10 + results, 10)
+        step, Turn(earlier_turns + results + 1, 10 + results + tokens, 10)
     )
     is_long = job.argument_size or results >= job.turns - 1
     frames = in_small_deltas(rendered.frames, len(WORD)) if is_long else rendered.frames
@@ -60,7 +60,8 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             job = Job.in_request(body)
             earlier, _, latest = body.rpartition(job.prompt.encode())
             earlier_turns = earlier.count(job.prompt.encode()) * job.turns
-            chunks = _chunks(protocol, job, latest.count(_RESULT[protocol]), earlier_turns)
+            tokens = round(len(earlier) // 4, -4)  # Of the earlier messages, roughly.
+            chunks = _chunks(protocol, job, latest.count(_RESULT[protocol]), earlier_turns, tokens)
             if job.pace_ms:
                 await _pace(writer, [_HEAD, *chunks], job.pace_ms / 1000)
                 continue

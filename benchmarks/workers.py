@@ -1,0 +1,75 @@
+"""What a message costs a worker that has not seen its long chat, and its trips to PostgreSQL."""
+
+import asyncio
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+from benchmarks.contenders import print_table
+from benchmarks.server import instant_model
+from benchmarks.waiting import counting
+from benchmarks.workloads import MESSAGE, MESSAGE_TEXT, lookup
+from devtools.local_postgres import local_postgres
+from turnstate import Agent, Limits, Model, summarise, tool
+from turnstate.testing import ScriptedModel, say
+
+_MESSAGES, _SAMPLE = 1500, 11
+
+
+def _chat(url: str, summary_url: str, store: str, name: str, count: int) -> list[float]:
+    """Return the CPU ms of each message, after one in another chat, which pays for imports."""
+    agent = Agent(
+        "chat:m",
+        base_url=f"{url}/v1",
+        tools=[tool(effect="read")(lookup)],
+        store=store,
+        compact=summarise(Model("chat:scripted", base_url=summary_url)),
+        limits=Limits(context_tokens=20_000),
+    )
+
+    async def chat() -> list[float]:
+        await agent.run(MESSAGE_TEXT)
+        times = []
+        for _ in range(count):
+            began = time.process_time()
+            outcome = await agent.run(MESSAGE_TEXT, conversation=name)
+            times.append(1000 * (time.process_time() - began))
+            assert outcome.reply == MESSAGE.answer, outcome.explanation
+        return times
+
+    return asyncio.run(chat())
+
+
+async def _round_trips(url: str, store: str) -> int:
+    trips = [0]
+    async with counting(store, trips) as relayed:
+        write = tool(effect="write")(lookup)
+        agent = Agent("chat:m", base_url=f"{url}/v1", tools=[write], store=relayed)
+        for _ in range(3):
+            trips[0] = 0
+            assert (await agent.run(MESSAGE_TEXT, conversation="chat-7")).receipts
+    return trips[0]
+
+
+def main() -> None:
+    with (
+        instant_model() as url,
+        ScriptedModel("chat", lambda _: say("A summary.")) as summariser,
+        tempfile.TemporaryDirectory() as folder,
+        local_postgres() as postgres,
+        ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
+    ):
+        chat = _chat, url, summariser.base_url, str(Path(folder, "runs.db")), "chat-7"
+        warm = median(pool.submit(*chat, _MESSAGES).result()[-_SAMPLE:])
+        cold = median(pool.submit(*chat, 1).result()[0] for _ in range(3))
+        summaries = len(summariser.requests)
+        trips = asyncio.run(_round_trips(url, postgres.new_database()))
+    rows = [
+        [f"CPU ms for message 1,500, after {summaries} summaries", f"{warm:.1f}"],
+        ["The same in a worker that has not seen the chat", f"{cold:.0f}"],
+        ["Round trips to PostgreSQL for a message with one write", str(trips)],
+    ]
+    print_table("Workers", ["Measure", "Figure"], rows)
