@@ -154,7 +154,7 @@ class _Sized:
 
 
 def _entries(renderer: Renderer) -> Iterator[_Shown]:
-    for run in renderer.runs:
+    for run in renderer.runs_shown:
         entries = Transcript(run).entries()
         for place in range(renderer.summarised_in(run, entries), len(entries)):
             entry, end = entries[place], Span(run.start.nonce, place + 1)

@@ -40,7 +40,7 @@ class Renderer:
         self._summarised_in = ""
         self._mends: list[tuple[MendName, set[Place] | None]] = []
         compaction = mend = None
-        for each in self.runs:
+        for each in (x for x in self.runs if x.edits.compactions or x.edits.mends):
             nonce = each.start.nonce
             for number, (record, summary) in enumerate(each.edits.compactions):
                 compaction = nonce, number
@@ -73,6 +73,11 @@ class Renderer:
         end = nonces.index(self._span.nonce) if self._span else 0
         return dict(zip(nonces[:end], self.runs, strict=False))
 
+    @property
+    def runs_shown(self) -> list[Run]:
+        """The runs, without those for which a summary stands from start to end."""
+        return self.runs[len(self._wholly_summarised) :]
+
     def summarised_in(self, run: Run, entries: list[Entry]) -> int:
         """Count the run's entries for which the summary stands."""
         if self._span and self._span.nonce == run.start.nonce:
@@ -92,9 +97,9 @@ class Renderer:
             return entries[count:]
         gone, is_at_hand = entries[:count], run.start.nonce == self._summarised_in
         words = [x for x in gone if isinstance(x, UserMessage) and is_at_hand and not x.is_ours]
-        earlier = (
-            x for each in self._wholly_summarised.values() for x in Transcript(each).entries()
-        )
+        runs = self._wholly_summarised.values()
+        writing = (x for x in runs if any(call.effect != "read" for call in x.calls.values()))
+        earlier = (entry for each in writing for entry in Transcript(each).entries())
         calls = (call for x in [*earlier, *gone] if isinstance(x, CallResults) for call in x.calls)
         writes = [call for call in calls if call.effect != "read" and call.tries]
         summary = UserMessage([summary_for_model(self.summary or "", writes)], is_ours=True)
@@ -208,7 +213,7 @@ class View:
         self._run, self._renderer = run, (renderer := Renderer(run, run.origin))
         self._made_for = _edits_of(run)
         self._transcript = Transcript(run)
-        self._past = _rendered(renderer, renderer.runs[:-1])
+        self._past = _rendered(renderer, renderer.runs_shown[:-1])
         self._items = _joined(renderer, self._past, has_prompt=run.has_new_input)
         self._entries_read: int | None = None
         self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
@@ -264,7 +269,7 @@ def _edits_of(run: Run) -> object:
 def items_before(earlier: Run, origin: Origin, *, has_prompt: bool) -> list[JSON]:
     """Return the history with which a run begins that follows `earlier`."""
     renderer = Renderer(earlier, origin)
-    return _joined(renderer, _rendered(renderer, renderer.runs), has_prompt=has_prompt)
+    return _joined(renderer, _rendered(renderer, renderer.runs_shown), has_prompt=has_prompt)
 
 
 def _joined(renderer: Renderer, past: list[_Rendered], *, has_prompt: bool) -> list[JSON]:
