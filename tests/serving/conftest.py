@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from turnstate import Limits, tool
+from tests.support.faulty_store import FaultyStore, entering
+from turnstate import Limits, StoreError, tool
 from turnstate.serving import dispatcher, notices
 from turnstate.store.locate import open_store
 from turnstate.store.sql import SqlStore
@@ -60,6 +61,14 @@ class Site:
 @pytest.fixture
 def site(chat, durable):
     return Site(chat, durable)
+
+
+async def interrupt(site, run_id, prompt="Hi.", settings=(), **options):
+    agent = site.worker(**dict(settings)).with_store(
+        FaultyStore(site.source, entering("generating"))
+    )
+    with pytest.raises(StoreError):
+        await agent.run(prompt, run_id=run_id, **options)
 
 
 async def reaching(agent, run_id, state):

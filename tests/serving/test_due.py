@@ -10,11 +10,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.serving.conftest import reaching, until
+from tests.serving.conftest import interrupt, reaching, until
 from tests.support.command_line import invoke
-from tests.support.faulty_store import FaultyStore, entering
 from tests.support.stores import change, query
-from turnstate import Deferred, StoreError, UsageError, tool
+from turnstate import Deferred, UsageError, tool
 from turnstate.store import chores
 from turnstate.testing import call, say
 
@@ -22,14 +21,6 @@ RULES = """name: shop
 rules:
   large: {tools: [pay], require: "false", else: approval, role: boss, within: WITHIN}
 """
-
-
-async def interrupt(site, run_id, prompt="Hi.", settings=(), **options):
-    agent = site.worker(**dict(settings)).with_store(
-        FaultyStore(site.source, entering("generating"))
-    )
-    with pytest.raises(StoreError):
-        await agent.run(prompt, run_id=run_id, **options)
 
 
 def deferring(seconds):

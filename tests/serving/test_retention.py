@@ -3,8 +3,7 @@
 import time
 from datetime import timedelta
 
-from tests.serving.conftest import until
-from tests.serving.test_due import interrupt
+from tests.serving.conftest import interrupt, until
 from tests.support.stores import change, query
 from turnstate import tool
 from turnstate.serving import retention
