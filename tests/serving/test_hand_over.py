@@ -257,6 +257,9 @@ async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site, tm
         ("other or fewer", agent.with_(tools=Site(site.model, site.source).tools)),
         ("task files", agent.with_(task=tmp_path / "rules.yaml")),
         ("another model", agent.with_(model="chat:other", base_url=site.model.base_url)),
+        ("instructions", agent.with_(instructions="Tell nothing of other customers.")),
+        ("checks", agent.with_(done_when=[bool])),
+        ("output", agent.with_(output=int)),
         ("or key", agent.with_(api_key="another tenant's")),
     ]
     async with agent.serving():
@@ -267,7 +270,7 @@ async def test_a_variant_whose_runs_a_deploy_would_give_more_is_refused(site, tm
                 await anext(variant.stream("Hi."))
         assert await agent.runs.find() == []
         assert (await agent.with_(tools=site.tools[:1], name="guests").run("Hi.")).ok
-        assert (await agent.with_(instructions="Be brief.", params={"seed": 1}).run("Hi.")).ok
+        assert (await agent.with_(limits=Limits(turns=2), params={"seed": 1}).run("Hi.")).ok
 
 
 async def test_a_run_that_a_last_notice_resumes_is_handed_over(site):

@@ -24,18 +24,21 @@ def require_servable(served: Runtime, other: Runtime, deps: object) -> None:
 def _difference(served: Runtime, other: Runtime) -> str | None:
     if other.plan is served.plan:
         return None
-    if _destination(other) != _destination(served):
-        return "another model, server or key"
     if not other.toolbox.covers(served.toolbox):
         return "other or fewer tools"
-    if other.plan.policy is not served.plan.policy and _task_files(other) != _task_files(served):
-        return "other task files"
-    return None
+    ours, theirs = _aspects(served), _aspects(other)
+    return next((name for name in ours if ours[name] != theirs[name]), None)
 
 
-def _destination(runtime: Runtime) -> object:
-    return runtime.plan.model.name, runtime.endpoint and runtime.endpoint.destination
-
-
-def _task_files(runtime: Runtime) -> object:
-    return [task.spec for task in runtime.plan.policy.tasks] if runtime.plan.policy else []
+def _aspects(agent: Runtime) -> dict[str, object]:
+    """Return what a run's meaning rests on, each under the words for a difference in it."""
+    plan, models = agent.plan, [agent, *agent.fallbacks]
+    return {
+        "another model, server or key": [
+            (x.plan.model.name, x.endpoint and x.endpoint.destination) for x in models
+        ],
+        "other instructions": (plan.instructions, agent.instructions),
+        "other task files": [task.spec for task in plan.policy.tasks] if plan.policy else [],
+        "other hooks or checks": ([x for x in plan.hooks.all if not x.is_rules], plan.done_when),
+        "another output": plan.output and plan.output.schema,
+    }
