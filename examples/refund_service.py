@@ -118,15 +118,21 @@ class Verdict(BaseModel):
     reason: str = ""
 
 
-def create_app(shop: Shop | None = None) -> FastAPI:
-    folder = Path(os.environ.get("REFUNDS_FOLDER", "."))
-    shop = shop or Shop(folder / "books.db")
+def _folder() -> Path:
+    return Path(os.environ.get("REFUNDS_FOLDER", "."))
+
+
+def default_shop() -> Shop:
+    return Shop(_folder() / "books.db")
+
+
+def create_agent(shop: Shop) -> Agent[str, Visit]:
     shop.open()
 
     async def visit_of(run: RunSummary) -> Visit:
         return Visit(shop, run.labels["user"])
 
-    agent = Agent(
+    return Agent(
         os.environ.get("TURNSTATE_MODEL", "ollama:qwen3:8b"),
         base_url=os.environ.get("REFUNDS_BASE_URL"),
         name="refunds",
@@ -135,9 +141,14 @@ def create_app(shop: Shop | None = None) -> FastAPI:
         task=Path(__file__).with_name("refund_rules.yaml"),
         deps_type=Visit,
         deps_for=visit_of,
-        store=os.environ.get("REFUNDS_STORE") or folder / "runs.db",
+        store=os.environ.get("REFUNDS_STORE") or _folder() / "runs.db",
         limits=turnstate.Limits(lease_seconds=float(os.environ.get("REFUNDS_LEASE_SECONDS", 10))),
     )
+
+
+def create_app(shop: Shop | None = None) -> FastAPI:
+    shop = shop or default_shop()
+    agent = create_agent(shop)
 
     async def notify(outcome: Outcome[str]) -> None:
         is_for_staff = outcome.state in ("awaiting_approval", "unknown_effect")

@@ -157,7 +157,7 @@ transitions:
   - {source: queued, trigger: start, conditions: awaits_hooks, dest: screening}
   - {source: queued, trigger: start, conditions: is_repeat, dest: null, after: take_receipt}
   - {source: queued, trigger: start, unless: task_allows, dest: forbidden}
-  - {source: *asking, trigger: start, dest: null, after: note_ruling}
+  - {source: *asking, trigger: start, dest: null, after: note_changed_ruling}
   - {source: queued, trigger: start, conditions: is_duplicate, dest: duplicate}
   - {source: queued, trigger: start, conditions: key_is_contested, dest: null, after: refuse_key}
   - {source: queued, trigger: start, conditions: [key_is_busy, may_wait_for_key], dest: claiming}

@@ -4,10 +4,13 @@ import signal
 import threading
 from contextlib import closing
 
+import httpx2
 import pytest
 
 from devtools.deploys import Chat, Workers, clerk, send, state_of, until
-from examples.refund_service import SUPERVISOR
+from examples.refund_service import SUPERVISOR, Visit, create_agent, default_shop
+from tests.support.helpdesk import console_process
+from tests.support.paths import ROOT
 
 
 @pytest.fixture
@@ -57,3 +60,20 @@ def test_a_user_gets_no_order_or_chat_of_another_and_can_erase_the_own(chat, wor
         assert page.get("chat/ann:1/messages").status_code == 403
         until(lambda: page.delete("chats").status_code == 204, "the erasure")
         assert page.get("chats").json() == []
+
+
+def test_a_supervisor_approves_in_the_console(chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNSTATE_MODEL", chat.name)
+    monkeypatch.setenv("REFUNDS_BASE_URL", chat.base_url)
+    monkeypatch.setenv("REFUNDS_FOLDER", str(tmp_path))
+    chat.play(clerk)
+    agent, ann = create_agent(shop := default_shop()), {"user": "ann"}
+    for text in ("Refund A-1043 25000", "Yes."):
+        waits = agent.run_sync(
+            text, conversation="ann:1", deps=Visit(shop, "ann"), given=ann, labels=ann
+        )
+    approval = {"choice": "approve", "role": SUPERVISOR, "by": "sam"}
+    with console_process("--agent", f"{ROOT / 'examples' / 'refund_console.py'}:agent") as address:
+        fields = {"run": waits.run_id, "call": waits.waiting[0].id, **approval}
+        httpx2.post(f"{address}act", data=fields, trust_env=False, timeout=60).raise_for_status()
+        until(lambda: shop.query("SELECT cents FROM refunds") == [{"cents": 25000}], "the refund")

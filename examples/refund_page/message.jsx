@@ -7,8 +7,9 @@ const FATES = {
   "approval-requested": "Needs your yes",
   "approval-responded": "Sending your answer",
   "output-available": "Done",
-  "output-denied": "Declined",
+  "output-denied": "Declined by you",
 };
+const DENIALS = { not_approved: "Denied by a supervisor", expired: "Nobody answered in time" };
 
 export function Message({ message, progress, decide }) {
   return (
@@ -34,11 +35,12 @@ function File({ file }) {
 
 function Call({ call, news, decide }) {
   const progress = call.state === "input-available" ? news?.message : null;
+  const denial = DENIALS[call.approval?.reason];
   const answer = (approved) => () => decide({ id: call.approval.id, approved });
   return (
     <section className="call">
       <b>{TITLES[getToolName(call)] ?? getToolName(call)}</b>
-      <span>{progress ?? call.errorText ?? FATES[call.state]}</span>
+      <span>{progress ?? call.errorText ?? denial ?? FATES[call.state]}</span>
       {call.state === "approval-requested" && (
         <div>
           <p>{call.approval.requestReason}</p>

@@ -13,7 +13,10 @@ import "./page.css";
 
 const API = "/chat/";
 const USER = "ann";
-const WAITS = ["awaiting_approval", "awaiting_result", "unknown_effect"];
+const WAITS = {
+  awaiting_approval: "A supervisor has to approve this refund. You will hear from us by mail.",
+  unknown_effect: "We are checking whether the refund was paid. You will hear from us by mail.",
+};
 
 const transport = new DefaultChatTransport({
   api: API,
@@ -39,6 +42,14 @@ function stop(id) {
 }
 
 const isRefusal = (error) => error.statusCode >= 400 && error.statusCode < 500;
+
+// Returns the words for what the chat waits for, if the error is about that.
+function waitOf({ error, messages }) {
+  if (!error || (isRefusal(error) && error.statusCode !== 409)) return null;
+  // A refused message is still there until the history has been loaded again.
+  const last = messages.findLast((message) => !isRefusal(error) || message.role === "assistant");
+  return WAITS[last?.metadata?.state];
+}
 
 function joined(first, second) {
   return { text: `${first.text} ${second.text}`.trim(), files: [...first.files, ...second.files] };
@@ -100,7 +111,7 @@ function Chat({ id, stored }) {
           ))}
           {isBusy && <p className="hint">Working…</p>}
           {chat.error && <Problem chat={chat} />}
-          {newest && !isBusy && (
+          {newest && !isBusy && !waitOf(chat) && (
             <p className="actions">
               <button disabled={!mayChoose} onClick={edit}>
                 Edit my last message
@@ -123,15 +134,17 @@ function Chat({ id, stored }) {
 }
 
 function Problem({ chat }) {
-  const { error, messages } = chat;
-  if (isRefusal(error)) return <p role="alert">{error.message}</p>;
-  if (WAITS.includes(messages.at(-1)?.metadata?.state)) {
+  const { error } = chat;
+  const wait = waitOf(chat);
+  if (wait) {
     return (
       <p role="status">
-        {error.message} <button onClick={() => chat.resumeStream()}>Check again</button>
+        {wait} {isRefusal(error) && "Your message was not sent. Please send it after that."}
+        <button onClick={() => chat.resumeStream()}>Check again</button>
       </p>
     );
   }
+  if (isRefusal(error)) return <p role="alert">{error.message}</p>;
   return (
     <p role="alert">
       {error.message} <button onClick={() => chat.regenerate()}>Retry</button>

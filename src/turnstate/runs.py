@@ -95,7 +95,8 @@ class Runs(Generic[T]):
         """How often the runs went from one state to another, for `diagram(counts=)`.
 
         It is a `Counter` by the machine's name and the two states. A task file that has a shipped
-        machine's name is counted as `task:NAME`. It reads every journal.
+        machine's name is counted as `task:NAME`. It reads every journal. A message that was
+        withdrawn, or that another run took in, such as a typed yes, is no run and is left out.
         """
         return await self._store.count_steps()
 

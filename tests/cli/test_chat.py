@@ -38,6 +38,8 @@ def test_a_question_goes_to_stdout_and_the_next_run_needs_only_the_id(ollama, cl
     assert (listed[:2], listed[-2:]) == (["c", "awaiting_approval"], ["user=ann", "Pay."])
     assert len(invoke("runs", "--conversation", "c", "--json").stdout.splitlines()) == 3
     assert "use --conversation" in invoke("delete", "c").stderr
+    for command in (["report"], ["diagram", "--run"], ["cancel"], ["resume"]):
+        assert "That is a conversation's id. Its latest run" in invoke(*command, "c").stderr
     assert invoke("delete", "--conversation", "c").exit_code == 1
     assert invoke("delete", "--conversation", "c", "--force").exit_code == 0
     assert invoke("runs").stdout == ""

@@ -379,3 +379,27 @@ def test_a_real_models_stream_reaches_the_page(real_ollama, tmp_path):
         answer = answers(page).last.text_content()
         drafts = [text.strip() for text in page.evaluate("[...drafts]")]
         assert any(text and answer.startswith(text) for text in drafts)
+
+
+def test_a_waiting_chat_opens_at_its_quote_and_first_choice_on_a_phone(
+    desk, ollama, kept_in, tmp_path
+):
+    def is_uncovered(part):
+        above, own, below = (
+            x.bounding_box() for x in (page.locator("nav"), part, page.locator("#composer"))
+        )
+        return above["y"] + above["height"] <= own["y"] <= below["y"] - own["height"]
+
+    asking = helpdesk.make_asking(ollama.base_url, store=kept_in)
+    for text in ("refund 1500", "yes"):
+        run(asking, text, conversation="ticket-7")
+    agent = helpdesk.agent_file(tmp_path, ollama.base_url, asks=True)
+    with console_page("--agent", agent, "--store", kept_in) as page:
+        page.set_viewport_size({"width": 375, "height": 667})
+        visit(page, "")
+        visit(page, "conversations")
+        page.get_by_label("A conversation's id").fill("ticket-7")
+        page.keyboard.press("Enter")
+        page.wait_for_url("**/chat?id=ticket-7")
+        assert is_uncovered(page.locator(".matter [data-fact=quote]"))
+        assert is_uncovered(button(page, "approve"))

@@ -200,25 +200,36 @@ def test_no_slip_pays_stops_or_joins_two_messages(visit, chat, books):
     ann.box.press("Tab")
     ann.page.keyboard.press("Enter")
     ann.sees("Refund A-1042.", QUESTION, "No, keep it.", "Very well.")
-    expect(ann.log).to_contain_text("Declined")
+    expect(ann.log).to_contain_text("Declined by you")
     assert books.paid == []
 
 
-def test_a_large_refund_waits_for_the_supervisor(visit, chat, books):
-    chat.play([*refunding("A-1043", 25000), say("Refunded.")])
+@pytest.mark.parametrize(
+    ("allow", "fate", "paid"), [(True, "Done", [25000]), (False, "Denied by a supervisor", [])]
+)
+def test_a_large_refund_waits_for_the_supervisor(visit, chat, books, allow, fate, paid):
+    chat.play([*refunding("A-1043", 25000), say("It is decided.")])
     ann = visit(chat.name, chat.base_url)
     ann.send("Refund A-1043.")
     ann.button("Yes, refund").click()
-    expect(ann.page.get_by_role("status")).to_contain_text("waiting for an approval")
+    status = ann.page.get_by_role("status")
+    expect(status).to_contain_text("A supervisor has to approve")
+    ann.send("Any news?")
+    expect(status).to_contain_text("Your message was not sent.")
+    expect(ann.box).to_have_value("Any news?")
+    expect(ann.log).not_to_contain_text("A call is waiting")
     cookies = {"user": refund_service.SUPERVISOR}
     address = ann.page.url.partition("#")[0]
     with httpx2.Client(base_url=address, cookies=cookies, trust_env=False) as desk:
         (run,) = desk.get("queue").json()
         assert books.paid == []
-        desk.post(f"queue/{run['run_id']}/{run['waiting'][0]['id']}", json={"allow": True})
+        desk.post(f"queue/{run['run_id']}/{run['waiting'][0]['id']}", json={"allow": allow})
     ann.button("Check again").click()
-    expect(ann.log.locator("article > p").last).to_have_text("Refunded.")
-    assert books.paid == [25000]
+    expect(ann.log.locator("article > p").last).to_have_text("It is decided.")
+    expect(ann.log.locator(".call span").last).to_have_text(fate)
+    ann.page.reload()
+    expect(ann.log.locator(".call span").last).to_have_text(fate)
+    assert books.paid == paid
 
 
 def test_a_real_models_answer_grows_on_the_page_and_outlasts_a_reload(visit, real_ollama):

@@ -181,3 +181,24 @@ def test_a_policys_picture_has_its_rules_words_and_each_facts_tools():
     assert "issue_refund must pass own_order if broken: \"That is another customer's order." in text
     assert "large args.cents <= 10000 (else supervisor must approve)" in text
     assert "orders from find_order refunded from issue_refund" in text
+
+
+def test_a_policys_detailed_picture_has_each_rules_expression():
+    plain, detailed = (
+        all_text(diagram(MACHINES["refund-rules"], "svg", detail=x)) for x in (False, True)
+    )
+    assert "own_order order.customer == given.user if broken:" in detailed
+    assert "given.user" not in plain
+
+
+def test_the_legend_has_no_words_in_a_frame_as_a_state_has():
+    assert 'height="11"></td><td><font color="#111827">the task may end here' in diagram(
+        MACHINES["refund-rules"], "dot"
+    )
+
+
+@pytest.mark.parametrize("within", ["45s", "90m", "24h", "7d"])
+def test_a_policys_picture_says_how_long_an_approval_may_take(task_file, within):
+    rule = f"{{tools: [pay], require: 'false', else: approval, role: boss, within: {within}}}"
+    drawn = diagram(task_file(f"name: shop\nrules:\n  large: {rule}"), "svg")
+    assert f"(else boss must approve within {within})" in all_text(drawn)

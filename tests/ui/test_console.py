@@ -4,18 +4,20 @@ import asyncio
 import html
 import json
 import re
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
 import httpx2
 import pytest
 
-from tests.support import helpdesk
+from tests.support import front_ends, helpdesk
 from tests.support.chatting import until
 from tests.support.command_line import invoke
 from tests.support.faulty_store import FaultyStore, entering
 from tests.support.till import ask
-from turnstate import Context, Limits, Runs, StoreError, diagram, tool
+from turnstate import Context, Limits, Runs, StoreError, diagram, report, tool
+from turnstate.reporting.rendering import when
 from turnstate.testing import call, say, stall
 from turnstate.ui.console.actions import Actions
 from turnstate.ui.console.pages import Pages
@@ -451,3 +453,82 @@ async def test_the_inbox_is_a_roles_queue_and_a_decision_names_who_took_it(askin
     assert [(x.by, x.role) for x in decisions] == [(None, "user"), ("Ann", "supervisor")]
     assert "approved by Ann as supervisor" in await asking.page("run?id=r")
     assert asking.ledger.read_text() == "A-1042 1500\n"
+
+
+def places(page, *texts):
+    return [page.index(text) for text in texts]
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("is_typed", [False, True])
+async def test_each_page_shows_the_question_the_yes_and_then_the_write(
+    asking, chat, is_inner, is_typed
+):
+    if is_inner:
+        clerk = asking.agent.with_store(None).as_tool()
+        chat.play([call("helpdesk", prompt="refund 5"), say("Done.")])
+        asking = Site(chat.agent(tools=[clerk]), asking.ledger)
+    agent = asking.agent
+    asked = await agent.run("refund 5", conversation="c", run_id="r")
+    if is_typed:
+        done = await agent.run("yes", conversation="c")
+    else:
+        done = await agent.resume("r", approve=[asked.waiting[0].id], by="Ann", role="user")
+    yes = '"prose">yes<' if is_typed else "<i>Confirmed "
+    for page in (await asking.page("chat?id=c"), await asking.page("run?id=r"), report(done)):
+        order = places(page, "Shall I go ahead?", yes, f'id="call-{done.calls[-1].id}"')
+        assert order == sorted(order)
+        assert page.count(f'id="call-{done.calls[-1].id}"') == 1
+        assert page.count("bubble user chosen") == (0 if is_typed else 1)
+
+
+async def test_a_no_by_button_is_a_line_of_the_chat(asking):
+    asked = await asking.agent.run("refund 5", conversation="c", run_id="r")
+    await asking.post("act", run="r", call=asked.waiting[0].id, choice="deny", role="user")
+    assert "Declined issue_refund." in await asking.page("chat?id=c")
+
+
+async def test_a_waiting_call_shows_what_the_rules_saw_after_an_edit(asking):
+    await asking.agent.run("refund 1900", conversation="c", run_id="r")
+    waits = await asking.agent.run("yes", conversation="c")
+    edit = {waits.waiting[0].id: {"order_id": "A-1042", "cents": 1500}}
+    await asking.agent.resume("r", edit=edit, role="supervisor")
+    assert set(re.findall(r"it saw args.cents = (\d+)", await asking.page("chat?id=c"))) == {"1500"}
+
+
+async def test_a_typed_yes_is_not_counted_as_a_run(asking):
+    await asking.agent.run("refund 5", conversation="c")
+    done = await asking.agent.run("yes", conversation="c")
+    counts = await asking.agent.runs.count_steps()
+    own = {(source, dest): n for (name, source, dest), n in counts.items() if name == "ollama"}
+    assert own == Counter((step.source, step.dest) for step in done.path)
+
+
+async def test_an_inbox_row_has_the_conversation_the_quote_and_the_deadline(asking):
+    await asking.agent.run("refund 1500", conversation="ticket-7")
+    (waiting,) = (await asking.agent.run("yes", conversation="ticket-7")).waiting
+    page = await asking.page("")
+    for words in ("conversation ticket-7", waiting.quote, f"until {when(waiting.deadline)}"):
+        assert words in page
+    guess = "'awaiting_approval' or 'awaiting_confirmation' or 'awaiting_result' or 'awaiting_user'"
+    assert f"Did you mean {guess}?" in await asking.page("?state=waiting")
+
+
+async def test_a_write_in_doubt_has_one_colour(site):
+    waits = await site.agent.run("refund 13", conversation="c", run_id="r")
+    await site.agent.resume("r", approve=[waits.waiting[0].id])
+    pages = [await site.page(x) for x in ("", "runs", "conversations", "chat?id=c", "run?id=r")]
+    for page in pages:
+        assert set(re.findall(r'badge (\w+)">unknown_effect', page)) == {"waiting"}
+    assert re.findall(r'<li class="main (\w+)"', pages[-1])[-1] == "waiting"
+
+
+async def test_the_chat_says_where_runs_were_replaced(wire, site):
+    front = front_ends.Site(wire, site.agent)
+    await front.send("First.")
+    for text in ("Second.", "Third."):
+        await front.redo(text)
+    page = await site.page("chat?id=ann-1")
+    notes = re.findall(r'(?s)replaced here: <q><bdi>(.*?)<.*?href="./(.*?)"', page)
+    assert [words for words, _ in notes] == ["First.", "Second."]
+    assert "You said: First." in await site.page(notes[0][1])

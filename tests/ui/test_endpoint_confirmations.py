@@ -207,3 +207,16 @@ async def test_a_blocked_no_leaves_nothing_for_a_later_yes(wire, chat):
     assert "was blocked" in (await site.send("No, you fool.", "m2")).text
     assert site.ends_normally(await site.send("yes", "m3"))
     assert ((await site.latest()).reply, shop.paid) == ("Re: yes", [])
+
+
+@pytest.mark.parametrize("role", ["user", "boss"])
+async def test_a_page_can_tell_an_approvers_no_from_the_users(wire, agent_with, role):
+    agent = agent_with("confirm: {pay: true}\n" + LARGE % "1h", [call(pay), say("Done.")])
+    site = site_of(wire, agent)
+    await site.send()
+    if role == "boss":
+        await site.send("yes", "m2")
+    waits = await site.latest()
+    await agent.resume(waits.run_id, deny={waits.waiting[0].id: "Smells of fraud."}, role=role)
+    shown = await site.reload()
+    assert ("not_approved" in shown, "fraud" in shown) == (role == "boss", False)

@@ -19,7 +19,7 @@ from turnstate.cli.decisions import ask_for_approvals, expand_all
 from turnstate.cli.exit_status import BY_STATE
 from turnstate.cli.launch import LaunchOptions
 from turnstate.cli.progress import progress_display
-from turnstate.cli.stores import default_store, existing_runs, latest_run, store_option
+from turnstate.cli.stores import default_store, latest_run, store_option, stored_run
 from turnstate.cli.streams import print_err
 from turnstate.errors import UnknownRun, UsageError
 from turnstate.journal.records import MessageReceived
@@ -41,7 +41,7 @@ class Runner:
         conversation: str | None = None,
     ) -> None:
         if earlier_run is not None and not launch.agent:
-            launch = _continuing(launch, existing_runs(store).get_sync(earlier_run))
+            launch = _continuing(launch, stored_run(store, earlier_run))
         elif conversation and not launch.agent:
             latest = latest_run(store, conversation)
             launch = launch if latest is None else _continuing(launch, latest)

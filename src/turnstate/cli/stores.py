@@ -42,6 +42,17 @@ def existing_conversations(store: str | None) -> Conversations:
     return Conversations(existing_store(store))
 
 
+def stored_run(store: str | None, run_id: str) -> Outcome[Any]:
+    """Return a run. If the id is a conversation's, the error says so and names its latest run."""
+    try:
+        return existing_runs(store).get_sync(run_id)
+    except UnknownRun as error:
+        if (latest := latest_run(store, run_id)) is None:
+            raise
+        hint = f"That is a conversation's id. Its latest run is {latest.run_id!r}."
+        raise UnknownRun(f"{error} {hint}") from None
+
+
 def latest_run(store: str | None, conversation: str) -> Outcome[Any] | None:
     """Return a conversation's latest outer run, or None if it is yet to begin."""
     if not (is_postgres(store) or Path(store or default_store()).expanduser().exists()):

@@ -83,6 +83,8 @@ class RuleText:
     says: str
     otherwise: str
     """What comes of breaking it."""
+    require: str = ""
+    """Its expression, if `says` is not that."""
 
     @classmethod
     def of(cls, rule: RuleSpec) -> Self:
@@ -91,9 +93,20 @@ class RuleText:
         otherwise = {"result": "else withheld", "text": "else held back"}.get(rule.about, "")
         if rule.asks_approval:
             otherwise = f"else {rule.role or 'a person'} must approve"
+            if rule.within:
+                otherwise += f" within {_time_text(rule.within)}"
         # `says` is the refusal, and would read as the requirement if it stood alone.
-        says = f'if broken: "{rule.says}"' if rule.has_own_words else rule.require.text
-        return cls(says, otherwise)
+        if rule.has_own_words:
+            return cls(f'if broken: "{rule.says}"', otherwise, rule.require.text)
+        return cls(rule.require.text, otherwise)
+
+
+def _time_text(seconds: float) -> str:
+    """Write a time in the largest unit of which it has several whole ones, such as 24h."""
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds > size and seconds % size == 0:
+            return f"{seconds / size:g}{unit}"
+    return f"{seconds:g}s"
 
 
 @dataclass

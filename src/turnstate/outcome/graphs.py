@@ -1,5 +1,7 @@
 """The graph of a machine, with the path that a run took through it."""
 
+from dataclasses import replace
+
 from turnstate.errors import UsageError
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine
@@ -22,11 +24,12 @@ def graph_of(
             raise UsageError("Name a machine to draw, or a run.")
         return Graph.of(_loaded(machine).spec, detail=detail, group=group)
     if isinstance(machine, str) and machine.partition(":")[0] == "task":
-        return _with_task_path(_as_it_was(run, machine.partition(":")[2]).focus_on(group), run)
+        graph = replace(_as_it_was(run, machine.partition(":")[2]), is_detailed=detail)
+        return _with_task_path(graph.focus_on(group), run)
     if (spec := _loaded(machine or run.origin.protocol).spec).is_task:
         if not run.task.files:
             raise UsageError(f"Run {run.id!r} has no task machine.")
-        return _with_task_path(Graph.of(spec, group=group), run)
+        return _with_task_path(Graph.of(spec, detail=detail, group=group), run)
     if spec.lineage[-1] != "loop":
         raise UsageError(f"Run {run.id!r} took no path through {spec.name!r}.")
     steps = [(step.source, step.trigger, step.dest) for step in run.path]

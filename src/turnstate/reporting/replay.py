@@ -83,7 +83,7 @@ def _tone_of(step: r.Transition | TaskMoved) -> Tone:
     if isinstance(step, TaskMoved):
         return "plain" if step.dest else "bad"
     # These states are steps on the way, but only something that went wrong leads to them.
-    is_setback = step.dest in ("backing_off", "falling_back", "unknown", "unknown_effect")
+    is_setback = step.dest in ("backing_off", "falling_back")
     return "bad" if is_setback or step.trigger == "stream_lost" else tone_of(step.dest, step.kind)
 
 

@@ -1,15 +1,16 @@
 """A run in the order in which it happened, with what went wrong marked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Any, Literal
 
+from turnstate.journal import call_events as c
 from turnstate.journal import records as r
 from turnstate.journal import view_changes as v
-from turnstate.journal.call_events import AWAITING_A_PERSON
 from turnstate.journal.ledger import Entry
+from turnstate.machine.spec import USER
 from turnstate.outcome import wording
 from turnstate.outcome.outcome import Outcome, is_queued, run_of
 from turnstate.outcome.turns import Turn, turn_of, turns_of_summary
@@ -25,7 +26,7 @@ Tone = Literal["good", "waiting", "working", "bad", "plain"]
 
 _SHORTEST_FOLD = 4
 _IN_DOUBT = ("unknown_effect", "unknown", "interrupted")
-_WAITING = (*AWAITING_A_PERSON, *_IN_DOUBT, "awaiting_result", "awaiting_user")
+_WAITING = (*c.AWAITING_A_PERSON, *_IN_DOUBT, "awaiting_result", "awaiting_user")
 _PLAIN = ("cancelled", "skipped", "repeated", "duplicate", "handed_over", "denied", "no effect")
 _ATTEMPTS: dict[str, str] = {
     "unknown": "lost",
@@ -87,6 +88,16 @@ class UserMessage:
 
 
 @dataclass(frozen=True)
+class UserChoice:
+    """The user's yes or no that came by a button or by `resume`, and so is in no message."""
+
+    kind = "choice"
+    text: str
+    by: str | None
+    at: float
+
+
+@dataclass(frozen=True)
 class OwnWords:
     """What turnstate itself has told or asked the user."""
 
@@ -120,6 +131,8 @@ class AttemptItem:
     kind = "attempt"
     number: int
     turn: Turn
+    calls: list[Call]
+    """Those of its calls that stand with it. The others stand below the user's answer."""
     label: str
     tone: Tone
     problems: Sequence[str]
@@ -169,22 +182,23 @@ class FoldedAttempts:
 
 @dataclass(frozen=True)
 class AnsweredCalls:
-    """Calls to whose quotes the user has said yes or no."""
+    """Calls that went on only once the user had been asked."""
 
     kind = "answered"
     calls: list[Call]
 
 
-Item = UserMessage | OwnWords | Note | AttemptItem | FoldedAttempts
+Item = UserMessage | UserChoice | OwnWords | Note | AttemptItem | FoldedAttempts | AnsweredCalls
 
 
 def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
     def is_routine(item: Item) -> bool:
         if not isinstance(item, AttemptItem) or item.is_notable:
             return False
-        return bool(item.turn.actions) and not any(call.decisions for call in item.turn.actions)
+        has_all_calls = bool(item.calls) and len(item.calls) == len(item.turn.actions)
+        return has_all_calls and not any(call.decisions for call in item.calls)
 
-    for is_folded, group in groupby(_items(run_of(outcome)), is_routine):
+    for is_folded, group in groupby(_with_answered_calls(_items(run_of(outcome))), is_routine):
         items = list(group)
         if is_folded and len(items) >= _SHORTEST_FOLD:
             yield FoldedAttempts([item for item in items if isinstance(item, AttemptItem)])
@@ -192,26 +206,50 @@ def story_of(outcome: Outcome[Any]) -> Iterator[Item]:
             yield from items
 
 
-def chat_of(outcome: Outcome[Any]) -> Iterator[Item | Setback | AnsweredCalls]:
-    """Yield the story as a chat, in which a receipt stands below the yes that led to it."""
+def _with_answered_calls(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items so that a receipt stands below the yes that led to it."""
     answered: list[Call] = []
-    for item in _with_setbacks(outcome):
+    for item in items:
         is_question = isinstance(item, OwnWords) and item.is_question
-        if answered and not (is_question or isinstance(item, UserMessage)):
+        if answered and not (is_question or isinstance(item, UserMessage | UserChoice)):
             yield AnsweredCalls(answered)
             answered = []
         yield item
         if isinstance(item, AttemptItem):
-            answered = list(filter(is_answered, item.turn.actions))
+            placed = {call.id for call in item.calls}
+            answered = [call for call in item.turn.actions if call.id not in placed]
     if answered:
         yield AnsweredCalls(answered)
 
 
-def is_answered(call: Call) -> bool:
-    return bool(call.quote and call.decisions) and call.state != "awaiting_confirmation"
+def _answered_calls(run: Run) -> set[str]:
+    """Return the ids of the calls that have moved on since a question of their attempt."""
+    found, is_asked = set(), False
+    for record in run.journal:
+        match record:
+            case r.Requested():
+                is_asked = False
+            case r.ToldUser() if record.question:
+                is_asked = True
+            case r.Transition(call_id=str(call_id)):
+                if is_asked and run.calls[call_id].state != "awaiting_confirmation":
+                    found.add(call_id)
+    return found
 
 
-def _with_setbacks(outcome: Outcome[Any]) -> Iterator[Item | Setback]:
+def _choices_in(run: Run, event: c.CallEvent) -> Iterator[UserChoice]:
+    subject, verdicts = run.calls[event.call_id].name, [event]
+    if isinstance(event, c.Forwarded):
+        subject, verdicts = f"a call of {subject}", [x.verdict for x in event.decisions]
+    for verdict in verdicts:
+        if not isinstance(verdict, c.Confirmed | c.Approved | c.Denied):
+            continue
+        if (decider := verdict.decider) and decider.role == USER:
+            word = "Declined" if isinstance(verdict, c.Denied) else "Confirmed"
+            yield UserChoice(f"{word} {subject}.", decider.by, decider.at)
+
+
+def chat_of(outcome: Outcome[Any]) -> Iterator[Item | Setback]:
     """Yield the story with one line before each stretch of attempts that went wrong alike."""
 
     def trouble(item: Item) -> tuple[str, str] | None:
@@ -279,7 +317,9 @@ def _pauses(run: Run) -> dict[int, Pause]:
 
 
 def _items(run: Run) -> Iterator[Item]:
-    pauses = _pauses(run)
+    pauses, answered = _pauses(run), _answered_calls(run)
+    # An inner run does not know how the user has answered. Its outer run shows that.
+    awaits_choice = False
     attempts, summaries = enumerate(run.attempts, 1), iter(run.edits.summaries)
     for record in run.journal:
         match record:
@@ -290,15 +330,20 @@ def _items(run: Run) -> Iterator[Item]:
             case r.Started(parts=[]):
                 yield Note("This run has no prompt. It carries on an earlier task.")
             case r.Started() | r.MessageReceived():
+                if isinstance(record, r.MessageReceived) and record.answers:
+                    awaits_choice = False
                 yield _user_message(record.parts, record.at)
+            case c.CallEvent() if awaits_choice:
+                yield from _choices_in(run, record)
             case r.ToldUser():
+                awaits_choice |= bool(record.question) and not run.start.parent
                 open_question = record.question if record == run.question else None
                 yield OwnWords(
                     wording.plain_words(record.text), bool(record.question), open_question
                 )
             case r.Requested():
                 number, attempt = next(attempts)
-                yield _attempt_item(run, number, attempt, pauses.get(number))
+                yield _attempt_item(run, number, attempt, pauses.get(number), answered)
             case v.ModelChanged(to=model, left_out=left_out):
                 without = f" Not passed on: {', '.join(left_out)}." if left_out else ""
                 yield Note(f"{model} takes over.{without}")
@@ -316,7 +361,9 @@ def _items(run: Run) -> Iterator[Item]:
                 yield Note(f"{record.model} was asked for a summary. {used}.", text)
 
 
-def _attempt_item(run: Run, number: int, attempt: Attempt, pause: Pause | None) -> AttemptItem:
+def _attempt_item(
+    run: Run, number: int, attempt: Attempt, pause: Pause | None, answered: set[str]
+) -> AttemptItem:
     turn, checked = turn_of(attempt), attempt.checked
     is_sound = checked is not None and (not checked.problems or checked.lacks_only_evidence)
     label, tone = _verdict(run, attempt, turn, is_sound)
@@ -330,6 +377,7 @@ def _attempt_item(run: Run, number: int, attempt: Attempt, pause: Pause | None) 
     return AttemptItem(
         number=number,
         turn=turn,
+        calls=[call for call in turn.actions if call.id not in answered],
         label=label,
         tone=tone,
         problems=checked.problems if checked else (),

@@ -84,16 +84,21 @@ def move_task(on: CallUpdate) -> None:
 
 @action
 def note_ruling(on: CallUpdate) -> None:
-    """Record what the rules said. While a call waits, only a change is worth a record."""
+    """Record what the rules said, and the values that they saw."""
+    if (ruled := on.ruling).passed or ruled.broken or on.call.broken_rules:
+        on.update.record(ruled)
+
+
+@action
+def note_changed_ruling(on: CallUpdate) -> None:
+    """Record what the rules say of a call that goes on waiting, if that has changed."""
     call, ruled = on.call, on.ruling
     then, now = (
         [(x.task, x.rule, x.says, x.role, x.within) for x in each]
         for each in (call.broken_rules, ruled.broken)
     )
-    is_unchanged = then == now and call.passed_rules == ruled.passed
-    is_waiting_on = call.state in c.AWAITING_A_PERSON and is_unchanged
-    if (ruled.passed or now or then) and not is_waiting_on:
-        on.update.record(ruled)
+    if then != now or call.passed_rules != ruled.passed:
+        note_ruling(on)
 
 
 @action

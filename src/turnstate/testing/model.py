@@ -86,8 +86,11 @@ class ReceivedRequest:
     """One request for a response, and how it was answered."""
 
     headers: Mapping[str, str] = field(repr=False)
+    """Its HTTP headers."""
     body: Object
+    """Its JSON, as the protocol has it, with the model's name, the tools and the settings."""
     history: list[Object] = field(repr=False)
+    """The protocol's own messages or items, oldest first, with any that the server had stored."""
     results: list[str] = field(repr=False)
     """The text of every tool result in the history, in order."""
     rendered: Rendered | None = field(default=None, repr=False)

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from turnstate.cli import options as o
 from turnstate.cli.inputs import guards_in
-from turnstate.cli.stores import existing_runs
+from turnstate.cli.stores import existing_runs, stored_run
 from turnstate.cli.streams import print_err, writing_to_stdout
 from turnstate.errors import UsageError
 from turnstate.outcome import diagrams
@@ -59,7 +59,7 @@ def diagram(
     format = format or BY_SUFFIX.get(output.suffix.lower() if output else "", "mermaid")
     if format == "png" and not output and sys.stdout.isatty():
         raise UsageError("A PNG is no text. Write it to a file with -o.")
-    outcome = None if run is None else existing_runs(store).get_sync(run)
+    outcome = None if run is None else stored_run(store, run)
     machine = _machine_to_draw(name, guards)
     steps = existing_runs(store).count_steps_sync() if counts else None
     drawn = diagrams.diagram(machine, format, run=outcome, group=group, detail=detail, counts=steps)
@@ -89,7 +89,7 @@ def report(
 
     if not output and sys.stdout.isatty():
         raise UsageError("Name the page's file, as in -o run.html.")
-    run, drawn = existing_runs(store).get_sync(run_id), _machine_to_draw(machine, guards)
+    run, drawn = stored_run(store, run_id), _machine_to_draw(machine, guards)
     given = LaunchOptions(agent=agent, deps=deps).with_absolute_paths()
     agent = given.agent or ("" if LaunchOptions.of_run(run) else None)
     if output is None:

@@ -13,7 +13,7 @@ from turnstate.cli.display import report_ending
 from turnstate.cli.inputs import given_in, labels_in, read_prompt
 from turnstate.cli.launch import LaunchOptions, takes_launch_options
 from turnstate.cli.runner import Runner
-from turnstate.cli.stores import default_store, existing_runs
+from turnstate.cli.stores import default_store, stored_run
 from turnstate.cli.streams import print_err
 from turnstate.errors import Blocked, UsageError
 from turnstate.journal.records import IfBusy
@@ -108,7 +108,7 @@ def send(
     store: o.Store = None,
 ) -> int:
     """The model gets it with its next request. For a run that has ended, the status is 5."""
-    if not (agent or LaunchOptions.of_run(existing_runs(store).get_sync(run_id))):
+    if not (agent or LaunchOptions.of_run(stored_run(store, run_id))):
         raise UsageError(f"Run {run_id!r} was not started from here. Pass --agent FILE.py:NAME.")
     launch = LaunchOptions(agent=agent, deps=deps).with_absolute_paths()
     with closing(Runner(launch, store, earlier_run=run_id)) as runner:
@@ -123,7 +123,7 @@ def send(
 
 
 def cancel(run_id: o.RunId, store: o.Store = None) -> int:
-    earlier = existing_runs(store).get_sync(run_id)
+    earlier = stored_run(store, run_id)
     # Cancelling runs no tool, but a background job is stopped on the server that has it.
     launch = LaunchOptions.of_run(earlier)
     needs_server = launch and earlier.model.startswith("responses:")

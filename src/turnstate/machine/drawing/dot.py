@@ -25,6 +25,7 @@ _FAMILY = "DejaVu Sans,Verdana,sans-serif"
 # That is 13 pixels. Graphviz measures text at a whole number of them, and a browser does not.
 _FONT = f'fontname="{_FAMILY}", fontsize=9.75'
 _LONGEST_LINE, _NOTE_WIDTH = 200, 66
+_SWATCH = 'fixedsize="true" width="11" height="11"'
 _LEFT = '<br align="left"/>'
 
 
@@ -154,14 +155,15 @@ def _legend(picture: Picture) -> Iterator[str]:
     keys = []
     for kind, meaning in picture.kinds.items():
         fill, border = FILLS_AND_BORDERS[kind]
-        frame = f'border="1" style="rounded" bgcolor="{fill}" color="{border}"'
-        keys.append(f"<td {frame}>{_lines([f' {meaning} '], INK)}</td>")
+        # Words inside a frame would look like one more state.
+        frame = f'border="1" bgcolor="{fill}" color="{border}" {_SWATCH}'
+        keys.append(f"<td {frame}></td><td>{_lines([f'{meaning} '], INK)}</td>")
     for style, meaning in picture.strokes.items():
         keys.append(f"<td>{_bold(f'→ {meaning}', colour=STROKES[style])}</td>")
     if not keys:
         return
     notes = _lines((line for note in picture.notes for line in wrapped(note, _NOTE_WIDTH)), QUIET)
-    row = f'<table border="0" cellspacing="4" cellpadding="3"><tr>{"".join(keys)}</tr></table>'
+    row = f'<table border="0" cellspacing="2" cellpadding="1"><tr>{"".join(keys)}</tr></table>'
     if picture.title:
         yield f"graph [labelloc=t, label=<{_stack([_bold(picture.title, 13), notes, row], 2)}>]"
     else:

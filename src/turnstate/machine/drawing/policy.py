@@ -25,7 +25,8 @@ def heading_of(guarded: Guarded) -> str:
 def _rule(graph: Graph, guarded: Guarded, name: str) -> Entry:
     # The journals of earlier releases have only the rules' names.
     if rule := graph.rules.get(name):
-        parts = [rule.says, rule.otherwise and f"({rule.otherwise})"]
+        require = rule.require if graph.is_detailed else ""
+        parts = [require, rule.says, rule.otherwise and f"({rule.otherwise})"]
     else:
         parts = ["(else a person must approve)"] if name in guarded.approvals else []
     lines = [line for part in parts for line in wrapped(part, _WIDTH)]

@@ -294,7 +294,8 @@ class MemoryStore(Store):
 
     async def count_steps(self) -> StepCounts:
         with _LOCK.get():
-            records = [record for entry in self._entries.values() for record in entry.records]
+            runs = (entry for entry in self._entries.values() if entry.state not in SET_ASIDE)
+            records = [record for entry in runs for record in entry.records]
         counts = StepCounts()
         for step in records:
             if isinstance(step, Transition):

@@ -187,8 +187,11 @@ def _page(execute: Execute, sql: str, query: Query, state: str, filters: _Filter
 
 def count_steps(execute: Execute, after: str) -> tuple[StepCounts, str] | None:
     """Return the counts of the next few runs by id, and the last of those ids."""
-    sql = "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted ORDER BY id LIMIT 500"
-    if not (ids := [row[0] for row in execute(sql, after)]):
+    sql = (
+        "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted AND state NOT IN (?, ?) "
+        "ORDER BY id LIMIT 500"
+    )
+    if not (ids := [row[0] for row in execute(sql, after, *SET_ASIDE)]):
         return None
     sql = f"SELECT records FROM turnstate_records WHERE run_id IN ({', '.join('?' * len(ids))})"
     return StepCounts(x for (text,) in execute(sql, *ids) for x in steps_in(text)), ids[-1]

@@ -84,5 +84,7 @@ def shown_state(run: RunSummary) -> str:
 
 def _known(word: str, names: Collection[str], plural: str) -> str:
     listed = sorted(names)[:_MOST_NAMES] + (["…"] if len(names) > _MOST_NAMES else [])
-    sentences = [f"Did you mean {x!r}?" for x in get_close_matches(word.lower(), names, n=1)]
+    containing = [name for name in listed if word and word.lower() in name.lower()]
+    guesses = containing or get_close_matches(word.lower(), names, n=1)
+    sentences = [f"Did you mean {' or '.join(map(repr, guesses))}?"] if guesses else []
     return " ".join([*sentences, f"Known {plural}: {', '.join(listed) or 'none'}."])

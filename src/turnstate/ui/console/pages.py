@@ -103,11 +103,15 @@ class Pages:
         async def content() -> Mapping[str, Any]:
             try:
                 conversation = await self._conversations.get(name)
-                line, labels = conversation.runs, conversation.labels
+                line, branches, labels = (
+                    conversation.runs,
+                    conversation.branches,
+                    conversation.labels,
+                )
             except UnknownConversation:
                 if self._actions is None or "new" not in request.query_params:
                     raise
-                line, labels = [], dict(self._actions.options.get("labels", {}))
+                line, branches, labels = [], [], dict(self._actions.options.get("labels", {}))
             shown = [await self._with_inner_runs(run) for run in line[-(most or len(line)) :]]
             unended = (run for run in shown if not run.path or run.path[-1].kind != "final")
             return {
@@ -115,6 +119,7 @@ class Pages:
                 "labels": labels,
                 "begun_at": line and line[0].started_at,
                 "runs": shown,
+                "replaced": {run.run_id: _replaced_by(run, branches) for run in shown},
                 "left_out": len(line) - len(shown),
                 "front": next((run.run_id for run in unended), None),
                 "owned": {run.run_id for run in latest if run.has_owner},
@@ -200,6 +205,13 @@ class Pages:
             "x-content-type-options": "nosniff",
             "cross-origin-resource-policy": "same-origin",
         }
+
+
+def _replaced_by(outcome: Outcome[Any], branches: Sequence[Outcome[Any]]) -> list[Outcome[Any]]:
+    """Return the runs that a run has replaced, each after those that it had replaced itself."""
+    nonces = run_of(outcome).inherited.replaces
+    replaced = (run for run in branches if run_of(run).start.nonce in nonces)
+    return [each for run in replaced for each in [*_replaced_by(run, branches), run]]
 
 
 def _link(page: str, **query: str | None) -> str:

@@ -319,7 +319,8 @@ def _file_part(file: Media) -> Object:
 
 def _result(call: CallItem) -> Object:
     # The event for a result has no field for an error.
-    value = {"state": call.state, "error": call.error} if call.error else call.result
+    failure = {"state": call.state, "error": call.error, **call.why_denied}
+    value = failure if call.error else call.result
     content = value if isinstance(value, str) else json.dumps(value)
     return {"id": call.id + _RESULT, "role": "tool", "toolCallId": call.id, "content": content}
 

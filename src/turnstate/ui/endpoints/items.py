@@ -7,6 +7,7 @@ from typing import Any, Literal
 from turnstate.conversation.transcript import OWN_WORDS, messages_of
 from turnstate.journal.call_events import AWAITING_A_PERSON, block_in
 from turnstate.journal.records import ToldUser
+from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.protocols.history.messages import reasoning_in
 from turnstate.protocols.media import Media, Parts
@@ -17,6 +18,7 @@ from turnstate.ui.endpoints import ids
 from turnstate.ui.endpoints.settings import Permissions
 
 Role = Literal["user", "assistant", "reasoning"]
+Denial = Literal["not_approved", "expired"]
 
 # A call's own error can hold internals, so a page gets one of these.
 _CALL_ERRORS = {
@@ -62,10 +64,16 @@ class CallItem:
     """The id under which the page answers. Each new request for an approval has another."""
     quote: str | None = None
     """What the user is asked to confirm, if the approval is that."""
+    denial: Denial | None = None
+    """Why it is `denied`, unless that is the user's own answer to its quote."""
 
     @property
     def has_ended(self) -> bool:
         return self.state not in ("open", "approval", "result")
+
+    @property
+    def why_denied(self) -> Object:
+        return {"reason": self.denial} if self.denial else {}
 
     @property
     def error(self) -> str | None:
@@ -116,7 +124,14 @@ def call_item(call: Call, permissions: Permissions) -> CallItem:
     is_shown = (
         call.state == "succeeded" and not call.spec.ends_run and permissions.may_see_result(call)
     )
-    return replace(item, state=call.state, result=call.result if is_shown else None)
+    result = call.result if is_shown else None
+    return replace(item, state=call.state, result=result, denial=_denial_of(call))
+
+
+def _denial_of(call: Call) -> Denial | None:
+    if call.state != "denied" or not call.decisions or call.decisions[-1].role == USER:
+        return None
+    return "expired" if call.decisions[-1].verdict == "expired" else "not_approved"
 
 
 def waiting_calls(outcome: Outcome[Any]) -> dict[str, Call]:

@@ -207,7 +207,8 @@ def _part(item: Item) -> Object:
         approval = {"id": item.question} | ({"requestReason": item.quote} if item.quote else {})
         return part | {"state": "approval-requested", "approval": approval}
     if item.state == "denied":
-        return part | {"state": "output-denied", "approval": {"id": item.id, "approved": False}}
+        refusal = {"id": item.id, "approved": False, **item.why_denied}
+        return part | {"state": "output-denied", "approval": refusal}
     if item.error:
         return part | {"state": "output-error", "errorText": item.error}
     if item.has_ended:
@@ -297,7 +298,7 @@ def _call(call: CallItem) -> Iterator[Object]:
         quote = {"reason": call.quote} if call.quote else {}
         yield {"type": "tool-approval-request", "toolCallId": call.id, **approval, **quote}
     if call.state == "denied":
-        yield {"type": "tool-approval-response", **approval, "approved": False}
+        yield {"type": "tool-approval-response", **approval, "approved": False, **call.why_denied}
         yield {"type": "tool-output-denied", "toolCallId": call.id}
     elif call.error:
         yield {"type": "tool-output-error", **own, "errorText": call.error}

@@ -13,6 +13,17 @@ const scrollToBottom = () => scrollTo(0, document.body.scrollHeight);
 const hasDeadlinePassed = () => all("[data-deadline]", live).some((x) => x.dataset.deadline * 1000 <= Date.now());
 const keyOf = (element) => element.id || `${element.parentElement.closest("[id]").id} ${element.firstElementChild?.textContent}`;
 
+const waitingCard = () => live.querySelector(".matter");
+
+// The end of a chat, unless that would leave a waiting call's quote or first choice above the screen.
+function scrollToWhatWaits() {
+  scrollToBottom();
+  const card = waitingCard();
+  for (const part of [card, card?.querySelector(".choice button"), card?.querySelector("[data-fact=quote]")]) {
+    part?.scrollIntoView({ block: "nearest" });
+  }
+}
+
 // Returns a function that gives the focus and the caret back to the same control in new content.
 function rememberFocus() {
   const old = document.activeElement;
@@ -67,10 +78,11 @@ async function fetchNews(knownVersion) {
     if (response.status === 404 || response.redirected) return location.reload();
     const news = await response.json();
     const follows = byId("chat") && isAtBottom();
+    const wasWaiting = Boolean(waitingCard());
     if (news.html !== null) replaceContent(news.html);
     live.dataset.version = news.version;
     showDraft(news.draft);
-    if (follows && (news.html !== null || news.draft)) scrollToBottom();
+    if (follows && (news.html !== null || news.draft)) (wasWaiting ? scrollToBottom : scrollToWhatWaits)();
     if (news.isBusy && !document.hidden) pause = BUSY_MILLISECONDS;
     byId("offline").hidden = true;
   } catch {
@@ -108,5 +120,5 @@ document.addEventListener("click", ({ target }) => {
   if (details) details.dataset.toggled = "";
 });
 
-if (byId("chat")) scrollToBottom();
+if (byId("chat")) scrollToWhatWaits();
 if (live) refresh();
