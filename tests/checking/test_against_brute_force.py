@@ -7,9 +7,10 @@ from turnstate.checking.proving import functions
 from turnstate.checking.proving.induction import Induction
 
 SEEDS = range(25)
+FACT_KEEPS_A_NULL = 8001969, 8002161
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [*SEEDS, *FACT_KEEPS_A_NULL])
 def test_brute_force_agrees(seed):
     found = compare(seed)
     assert found.faults == [], found.text

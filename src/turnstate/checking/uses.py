@@ -38,8 +38,8 @@ class Use:
     """The likeliest of those."""
     fields: "dict[str, Use]" = field(default_factory=dict)
     optional: set[str] = field(default_factory=set)
-    is_compared: bool = False
-    """Whether `==`, `in` or `has` is given it. They take a null, where all else would fail."""
+    takes_null: bool = False
+    """Whether `==`, `in` or `has` is given it, or a fact keeps it. All else fails on a null."""
     inner: "dict[str, Use]" = field(default_factory=dict)
     """Its `element` and its `key`, once they are used."""
     is_table: bool = False
@@ -78,7 +78,7 @@ class Use:
             own.narrow(other.fits, *other.hints)
             own.kinds |= other.kinds
             own.is_table |= other.is_table
-            own.is_compared |= other.is_compared
+            own.takes_null |= other.takes_null
             own.optional |= other.optional
             for name, use in list(other.fields.items()):
                 own.root.fields.setdefault(name, use).join(use)
@@ -138,7 +138,7 @@ class Uses:
             if source.when:
                 self._of(source.when, known).root.kinds.add("bool")
             row = self._fact(fact).part("element") if fact.is_table else self._fact(fact)
-            row.join(self._of(source.value, known))
+            row.join(self._of(source.value, known)).root.takes_null = True
             if source.key:
                 self._keys.append(key := self._of(source.key, known))
                 key.narrow(_KEYS)
@@ -181,7 +181,7 @@ class Uses:
                 _pass_on(other, one)
                 _pass_on(one, other)
             uses = (use for pair in pairs for use in pair)
-            known = [(len(x.kinds), x.fits, len(x.hints), x.is_compared) for x in uses]
+            known = [(len(x.kinds), x.fits, len(x.hints), x.takes_null) for x in uses]
             if known == before:
                 return
             before = known
@@ -253,7 +253,7 @@ class Uses:
         if name in ("_==_", "_!=_"):
             self._alike.append((parts[0], parts[1]))
             for part in parts:
-                part.root.is_compared = True
+                part.root.takes_null = True
             return Use({"bool"})
         if name == "dyn":
             return first
@@ -263,7 +263,7 @@ class Uses:
 
     def _look_up(self, node: Node, container: Use, key: Use) -> Use:
         is_index, written = node.name == INDEX, node.parts[node.name == INDEX].value
-        key.root.is_compared |= not is_index
+        key.root.takes_null |= not is_index
         container.root.optional.update(
             [written] if isinstance(written, str) and not is_index else []
         )
@@ -310,7 +310,7 @@ def _pass_on(source: Use, use: Use) -> None:
     """Where two uses disagree it may be either, or a slip in one would rule out all real calls."""
     use.kinds |= source.kinds - {"null_type"}
     use.narrow(source.fits, *source.hints)
-    use.is_compared |= source.is_compared
+    use.takes_null |= source.takes_null
 
 
 def _declare(use: Use, schema: JSON, root: Object, depth: int) -> None:
@@ -347,7 +347,7 @@ def _field_of(owner: Use, name: str) -> Use:
 
 
 def _tested(owner: Use, node: Node) -> Use:
-    _field_of(owner, node.name).root.is_compared |= not owner.root.is_table
+    _field_of(owner, node.name).root.takes_null |= not owner.root.is_table
     return Use({"bool"})
 
 

@@ -148,7 +148,7 @@ def _as_used(use: Use, depth: int) -> Shape:
     fields = {name: _as_used(part, depth + 1) for name, part in use.fields.items()}
     is_container = not kinds.isdisjoint(["list", "map"])
     element = _as_used(use.part("element"), depth + 1) if is_container else None
-    return Shape(kinds | ({"null_type"} if use.is_compared else set()), fields, element=element)
+    return Shape(kinds | ({"null_type"} if use.takes_null else set()), fields, element=element)
 
 
 class Inputs:
