@@ -17,7 +17,6 @@ TITLES = {
     "ours": "turnstate",
     "ours_on_sqlite": "turnstate on SQLite",
     "floor": "Floor: `aiohttp` and `json.loads`",
-    "relay": "A bare relay",
     "by_hand": "Hand-written loop",
     "openai_agents": "openai-agents",
     "pydantic_ai": "pydantic-ai",

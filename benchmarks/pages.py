@@ -17,11 +17,12 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.contenders import ENVIRONMENT, TITLES, print_table, python_for
+from benchmarks.contenders import ENVIRONMENT, print_table, python_for
 from benchmarks.server import instant_model
 from benchmarks.workloads import PACE_MS, Job
 
-RUNNERS, ENDPOINTS = ("ours", "pydantic_ai", "relay"), ("vercel", "ag-ui")
+RUNNERS = {"ours": "turnstate", "pydantic_ai": "pydantic-ai", "relay": "A bare relay"}
+ENDPOINTS = "vercel", "ag-ui"
 _PACED, _SHORT = Job(deltas=250, pace_ms=PACE_MS), Job(deltas=75)
 _PACED_SECONDS = _PACED.deltas * PACE_MS / 1000
 _PAGES, _ROUNDS, _MESSAGES, _SAMPLE = 100, 3, 300, 5
@@ -136,7 +137,7 @@ def _row(urls: dict[str, str], name: str, deltas: dict[tuple[str, str], list[flo
     )
     per_delta = [median(deltas[name, endpoint]) for endpoint in ENDPOINTS]
     cells = [" / ".join(f"{x:.3g}" for x in pair) for pair in (per_delta, early, late)]
-    return [TITLES[name], str(asyncio.run(_pages_served(urls[name]))), *cells]
+    return [RUNNERS[name], str(asyncio.run(_pages_served(urls[name]))), *cells]
 
 
 def main() -> None:

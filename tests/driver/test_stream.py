@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.support.shop import PAY, on_screen, quick
@@ -10,7 +12,9 @@ from turnstate import (
     PreviewRetracted,
     Transition,
 )
+from turnstate.conversation.view import View
 from turnstate.testing import cut, http_error, say, stream_error, truncate
+from turnstate.transport.exchange import Exchange
 
 
 async def watch(model, script, **settings):
@@ -52,3 +56,15 @@ async def test_the_previews_add_up_across_a_retrieval(responses, params):
         events = await watch(responses, [cut(say("It is 42."), at=at, stored=True)], params=params)
         assert on_screen(events) == events[-1].output == "It is 42."
         assert not any(isinstance(event, PreviewRetracted) for event in events)
+
+
+async def test_a_run_leaves_no_request_for_the_garbage_collector(chat):
+    chat.play([say("Hello.")])
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(x) in (View, Exchange) for x in gc.get_objects())
+        assert (await chat.agent().run("Hi.")).ok
+        assert sum(type(x) in (View, Exchange) for x in gc.get_objects()) <= before
+    finally:
+        gc.enable()

@@ -188,6 +188,9 @@ class Effects:
             task.cancel()
         if tasks := [*self._tasks, *self._farewells]:
             await asyncio.wait(tasks)
+        # Both are as long as the conversation, and callbacks keep this object until a collection.
+        self.forget_view()
+        self._model.expect_exchange(len(self._run.journal))
 
     def _start_response(self, work: _Work) -> None:
         self._model.expect_exchange(len(self._run.journal))
