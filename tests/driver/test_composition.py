@@ -8,6 +8,7 @@ from tests.support.faulty_store import FaultyStore, entering
 from tests.support.shop import LOOK, PAY, quick
 from tests.support.troubled_tools import CHARGE, Gate, flaky
 from turnstate import Applied, StoreError, UsageError, receipt, tool
+from turnstate.driver.owner import Owner
 from turnstate.testing import call, http_error, say, truncate
 
 ASK, DONE = call("clerk", prompt="Pay Ann."), say("Done.")
@@ -66,6 +67,23 @@ async def test_an_inner_approval_surfaces_and_resumes(team, store, shop, decisio
     for _ in range(2):
         outcome = await agent.resume("r", **{decision: [held.id]})
         assert (outcome.ok, shop.paid, outcome.usage.output_tokens) == (True, paid, 40)
+
+
+async def test_a_decision_on_a_wait_that_the_inner_run_has_left_shows_the_next(
+    team, ollama, store, shop, monkeypatch
+):
+    tools = [tool(approval=True)(shop.pay)]
+    agent = team([PAY, call("pay", cents=5), DONE], tools, store=store)
+    stale = await agent.run("Go.", run_id="r")
+    (first,) = stale.waiting
+    with monkeypatch.context() as as_a_lost_owner:
+        as_a_lost_owner.setattr(Owner, "_require_resumable", lambda *_: None)
+        clerk = ollama.agent(tools=tools, store=store)
+        inner = await clerk.runs.get(stale.calls[0].inner_run_id)
+        await clerk.resume(inner.run_id, deny=[inner.waiting[0].id])
+    (second,) = (await agent.resume("r", approve=[first.id])).waiting
+    assert (second.arguments, shop.paid) == ({"cents": 5}, [])
+    assert ((await agent.resume("r", approve=[second.id])).ok, shop.paid) == (True, [5])
 
 
 async def test_an_approval_two_agents_down(chat, ollama, messages, shop):

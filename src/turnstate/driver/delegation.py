@@ -72,8 +72,9 @@ async def require_resumable(
         except UnknownRun:
             continue
         if inner_run.kind != "final":
+            decisions = forward.decisions if forward else ()
             inner_event = e.Resume(
-                forward.decisions if forward else (),
+                [x for x in decisions if not _is_overtaken(x, call, inner_run)],
                 inner.tools.late_news(inner_run),
                 summary.is_tool_at_work,
             )
@@ -89,6 +90,19 @@ async def require_resumable(
                 take_over=take_over,
                 must_go_on=must_go_on,
             )
+
+
+def _is_overtaken(decision: Decision, call: Call, inner_run: Run) -> bool:
+    """Whether the decision answers a wait that the outer run shows, and the inner one has left.
+
+    A process that has lost the outer run can still move the inner one. To refuse such a decision
+    would keep the outer run from ever learning of that.
+    """
+
+    def is_among(waits: Sequence[c.Wait]) -> bool:
+        return any(x.ref == decision.ref and x.state in decision.answers for x in waits)
+
+    return is_among(call.internal.inner_waits or ()) and not is_among(inner_run.waits)
 
 
 async def delegate(
