@@ -16,11 +16,11 @@ from devtools.local_postgres import local_postgres
 from turnstate import Agent, Limits, Model, summarise, tool
 from turnstate.testing import ScriptedModel, say
 
-_MESSAGES, _SAMPLE = 1500, 11
+_MESSAGES, _SHORT, _SAMPLE = 1500, 50, 11
 
 
 def _chat(url: str, summary_url: str, store: str, name: str, count: int) -> list[float]:
-    """Return the CPU ms of each message, after one in another chat, which pays for imports."""
+    """Return the CPU ms of each message, after one in a short chat, which pays for imports."""
     agent = Agent(
         "chat:m",
         base_url=f"{url}/v1",
@@ -31,7 +31,7 @@ def _chat(url: str, summary_url: str, store: str, name: str, count: int) -> list
     )
 
     async def chat() -> list[float]:
-        await agent.run(MESSAGE_TEXT)
+        await agent.run(MESSAGE_TEXT, conversation="short")
         times = []
         for _ in range(count):
             began = time.process_time()
@@ -62,10 +62,11 @@ def main() -> None:
         local_postgres() as postgres,
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
-        chat = _chat, url, summariser.base_url, str(Path(folder, "runs.db")), "chat-7"
-        warm = median(pool.submit(*chat, _MESSAGES).result()[-_SAMPLE:])
-        cold = median(pool.submit(*chat, 1).result()[0] for _ in range(3))
+        chat = _chat, url, summariser.base_url, str(Path(folder, "runs.db"))
+        warm = median(pool.submit(*chat, "chat-7", _MESSAGES).result()[-_SAMPLE:])
         summaries = len(summariser.requests)
+        pool.submit(*chat, "short", _SHORT).result()
+        cold = median(pool.submit(*chat, "chat-7", 1).result()[0] for _ in range(5))
         trips = asyncio.run(_round_trips(url, postgres.new_database()))
     rows = [
         [f"CPU ms for message 1,500, after {summaries} summaries", f"{warm:.1f}"],

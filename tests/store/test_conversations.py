@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.chatting import Desk, said
 from tests.support.faulty_store import FaultyStore
-from tests.support.stores import bytes_in, query
+from tests.support.stores import afresh, bytes_in, query
 from tests.support.vendor import vendor_agent
 from turnstate import (
     Conversations,
@@ -31,8 +31,6 @@ from turnstate import (
 from turnstate.conversations import erase_all
 from turnstate.journal.records import OpenedOnServer
 from turnstate.store import run_cache
-from turnstate.store.locate import open_store
-from turnstate.store.sql import SqlStore
 from turnstate.testing import call, say, stall
 
 TABLES = ("runs", "records", "ledger", "inner_runs", "store_keys", "labels", "inbox", "on_server")
@@ -40,11 +38,6 @@ TABLES = ("runs", "records", "ledger", "inner_runs", "store_keys", "labels", "in
 
 def everything_in(durable):
     return str([query(durable, f"SELECT * FROM turnstate_{name}") for name in TABLES])
-
-
-def afresh(durable):
-    """As another process has it."""
-    return SqlStore(open_store(durable)._make_database)
 
 
 @pytest.mark.parametrize("way", ["conversation", "outcome", "id"])

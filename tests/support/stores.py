@@ -6,7 +6,8 @@ from contextlib import closing
 
 import psycopg
 
-from turnstate.store.locate import is_postgres
+from turnstate.store.locate import is_postgres, open_store
+from turnstate.store.sql import SqlStore
 
 
 def _connect(store):
@@ -27,3 +28,8 @@ def query(store, sql):
 def bytes_in(folder):
     """Read by another process, since closing the file here would drop this one's locks."""
     return subprocess.check_output(["cat", *folder.glob("runs.db*")])
+
+
+def afresh(durable):
+    """As another process has it."""
+    return SqlStore(open_store(durable)._make_database)

@@ -134,7 +134,8 @@ class _Sized:
             return None
         # Half the view ends in the middle of some entry.
         most_read = int(most * 1.5)
-        return SummaryAsked(at, place, model, span, summarised, most_read, self._size)
+        residue = self._renderer.residue_of(span)
+        return SummaryAsked(at, place, model, span, summarised, most_read, self._size, residue)
 
     def _most_for(self, place: int, model: str) -> int:
         """Return how much one summary may stand for: nothing, once its model has failed."""
@@ -154,9 +155,9 @@ class _Sized:
 
 
 def _entries(renderer: Renderer) -> Iterator[_Shown]:
-    for run in renderer.runs_shown:
+    for run in renderer.runs:
         entries = Transcript(run).entries()
-        for place in range(renderer.summarised_in(run, entries), len(entries)):
+        for place in range(renderer.summarised_in(run), len(entries)):
             entry, end = entries[place], Span(run.start.nonce, place + 1)
             yield _Shown(entry, end, _size_of(renderer, entry), run is renderer.runs[-1])
 

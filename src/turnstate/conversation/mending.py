@@ -45,7 +45,7 @@ def next_mend(run: Run) -> Mended | NotMended:
 
 
 def _entries(renderer: Renderer) -> list[Entry]:
-    return [entry for run in renderer.runs_shown for entry in renderer.entries_of(run)]
+    return [entry for run in renderer.runs for entry in renderer.entries_of(run)]
 
 
 def _pieces(renderer: Renderer) -> list[_Piece]:

@@ -37,7 +37,7 @@ _SUMMARY = (
     "[The beginning of this conversation is left out to save room. This summary of it was written "
     "by a model, and is not the user's words.]"
 )
-_MOST_WRITES_NAMED, _WRITE_LENGTH = 30, 300
+MOST_WRITES_NAMED, _WRITE_LENGTH = 30, 300
 
 
 def result_for_model(call: Call, limit: int | None) -> ToolResult:
@@ -65,16 +65,16 @@ def refused(call: Call, told: ToolResult) -> ToolResult:
     return replace(told, text=text, data=None, media=())
 
 
-def summary_for_model(summary: str, writes: Sequence[Call]) -> str:
-    """Word a summary for the model, with the writes in the part that it stands for.
+def summary_for_model(summary: str, writes: Sequence[Call], count: int) -> str:
+    """Word a summary for the model, with the latest of the `count` writes in its part.
 
     The writes come from the journal, since a summary that forgot one would invite a second.
     """
     lines = [
         shortened(f"{call.name}({call.wire.text}): {_result(call, None).text}", _WRITE_LENGTH)
-        for call in writes[-_MOST_WRITES_NAMED:]
+        for call in writes[-MOST_WRITES_NAMED:]
     ]
-    which = "The calls" if len(lines) == len(writes) else f"The latest of {len(writes)} calls"
+    which = "The calls" if len(lines) == count else f"The latest of {count} calls"
     if lines:
         lines.insert(0, f"{which} in that part that may have changed something:")
     return "\n".join([_SUMMARY, summary, *lines])

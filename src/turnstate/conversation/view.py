@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
+from turnstate.conversation.covered import Covered, writes_among
 from turnstate.conversation.phrases import compacted, refused, summary_for_model
 from turnstate.conversation.transcript import (
     CallResults,
@@ -13,7 +15,7 @@ from turnstate.conversation.transcript import (
     Transcript,
     UserMessage,
 )
-from turnstate.journal.view_changes import OF_HISTORY, Mended, Place, Span
+from turnstate.journal.view_changes import OF_HISTORY, Mended, Place, Residue, Span
 from turnstate.protocols import PROTOCOLS
 from turnstate.protocols.base import ToolResult
 from turnstate.protocols.faults import MendName
@@ -32,25 +34,27 @@ class Renderer:
 
     def __init__(self, run: Run, origin: Origin, *, trying: Mended | None = None) -> None:
         self.origin, self.protocol = origin, PROTOCOLS[origin.protocol]
-        self.runs = list(run.lineage())[::-1]
+        self.runs = list(run.since_summary())[::-1]
+        """The runs, without those for which a summary stands from start to end."""
         self.shown_of: dict[str, int] = {}
         """By call id, how many characters of a result are left."""
         self.summary: str | None = None
         self._span: Span | None = None
         self._summarised_in = ""
-        self._mends: list[tuple[MendName, set[Place] | None]] = []
-        compaction = mend = None
-        for each in (x for x in self.runs if x.edits.compactions or x.edits.mends):
-            nonce = each.start.nonce
-            for number, (record, summary) in enumerate(each.edits.compactions):
-                compaction = nonce, number
+        residue, compaction, mend = None, None, None
+        for each in (x for x in self.runs if x.edits.compactions):
+            compaction = each.start.nonce, len(each.edits.compactions)
+            for record in each.edits.compactions:
                 self.shown_of |= record.results
-                if record.summarised:
-                    self.summary, self._span = summary, record.summarised
-                    self._summarised_in = nonce
+            if used := each.edits.summary_in_use:
+                self.summary, self._span, residue = used.text, used.asked.span, used.asked.residue
+                self._summarised_in = each.start.nonce
+        self._covered = Covered.before(self.runs[0], residue)
+        self._mends: list[tuple[MendName, set[Place] | None]] = []
+        for each in (x for x in [*self._covered.runs, *self.runs] if x.edits.mends):
             if mends := each.mends_in_force:
                 self._take(mends)
-                mend = nonce, len(mends)
+                mend = each.start.nonce, len(mends)
         self._take([trying] if trying else [])
         self.key: object = origin, compaction, mend
         """The same for two renderers that show the same."""
@@ -67,22 +71,14 @@ class Renderer:
     def _mends_at(self, *places: Place) -> list[MendName]:
         return [name for name, at in self._mends if at is None or not at.isdisjoint(places)]
 
-    @cached_property
-    def _wholly_summarised(self) -> dict[str, Run]:
-        nonces = [run.start.nonce for run in self.runs]
-        end = nonces.index(self._span.nonce) if self._span else 0
-        return dict(zip(nonces[:end], self.runs, strict=False))
-
-    @property
-    def runs_shown(self) -> list[Run]:
-        """The runs, without those for which a summary stands from start to end."""
-        return self.runs[len(self._wholly_summarised) :]
-
-    def summarised_in(self, run: Run, entries: list[Entry]) -> int:
+    def summarised_in(self, run: Run) -> int:
         """Count the run's entries for which the summary stands."""
-        if self._span and self._span.nonce == run.start.nonce:
-            return self._span.entries
-        return len(entries) if run.start.nonce in self._wholly_summarised else 0
+        return self._span.entries if self._span and self._span.nonce == run.start.nonce else 0
+
+    def residue_of(self, span: Span) -> Residue:
+        """Return what would be left of the runs before the span's last, once it is summarised."""
+        wholly = takewhile(lambda run: run.start.nonce != span.nonce, self.runs)
+        return self._covered.and_then(list(wholly)).residue
 
     def entries_of(self, run: Run) -> list[Entry]:
         return self.shown(run, Transcript(run).entries())
@@ -92,17 +88,16 @@ class Renderer:
 
         The words of the user whose task is at hand outlast a summary.
         """
-        count = self.summarised_in(run, entries)
         if not (self._span and self._span.nonce == run.start.nonce):
-            return entries[count:]
+            return entries[:]
+        count = self._span.entries
         gone, is_at_hand = entries[:count], run.start.nonce == self._summarised_in
         words = [x for x in gone if isinstance(x, UserMessage) and is_at_hand and not x.is_ours]
-        runs = self._wholly_summarised.values()
-        writing = (x for x in runs if any(call.effect != "read" for call in x.calls.values()))
-        earlier = (entry for each in writing for entry in Transcript(each).entries())
-        calls = (call for x in [*earlier, *gone] if isinstance(x, CallResults) for call in x.calls)
-        writes = [call for call in calls if call.effect != "read" and call.tries]
-        summary = UserMessage([summary_for_model(self.summary or "", writes)], is_ours=True)
+        own = writes_among(gone)
+        text = summary_for_model(
+            self.summary or "", self._covered.latest_writes + own, self._covered.writes + len(own)
+        )
+        summary = UserMessage([text], is_ours=True)
         return [*words, summary, *entries[count:]]
 
     def results_of(self, entry: CallResults) -> Iterator[tuple[Call, ToolResult]]:
@@ -213,7 +208,7 @@ class View:
         self._run, self._renderer = run, (renderer := Renderer(run, run.origin))
         self._made_for = _edits_of(run)
         self._transcript = Transcript(run)
-        self._past = _rendered(renderer, renderer.runs_shown[:-1])
+        self._past = _rendered(renderer, renderer.runs[:-1])
         self._items = _joined(renderer, self._past, has_prompt=run.has_new_input)
         self._entries_read: int | None = None
         self._up_to_latest_turn = run.inherited.anchor.length if run.inherited.anchor else 0
@@ -269,7 +264,7 @@ def _edits_of(run: Run) -> object:
 def items_before(earlier: Run, origin: Origin, *, has_prompt: bool) -> list[JSON]:
     """Return the history with which a run begins that follows `earlier`."""
     renderer = Renderer(earlier, origin)
-    return _joined(renderer, _rendered(renderer, renderer.runs_shown), has_prompt=has_prompt)
+    return _joined(renderer, _rendered(renderer, renderer.runs), has_prompt=has_prompt)
 
 
 def _joined(renderer: Renderer, past: list[_Rendered], *, has_prompt: bool) -> list[JSON]:

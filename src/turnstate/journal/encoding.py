@@ -17,7 +17,7 @@ eight characters or more are numbered as they come, and a later value refers to 
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from turnstate.errors import StoreError
@@ -82,6 +82,11 @@ def decode(text: str, run_id: str) -> list[Record]:
     return records
 
 
+def may_replace_runs(first_text: str) -> bool:
+    """Whether a journal that begins so may leave the runs before it out of its history."""
+    return '"replaces":' in first_text
+
+
 def steps_in(text: str) -> Iterator[tuple[str, str, str]]:
     """Yield the machine, source and destination of each change of state, quicker than `decode`."""
     for row in json.loads(text):
@@ -127,10 +132,32 @@ def _own_task(entry_id: str) -> tuple[str]:
 
 
 def decode_entry(text: str) -> Entry:
-    try:
+    with _reading_entries():
         *values, others = json.loads(text)
         fields = dict(zip(_IN_EVERY_ENTRY, values, strict=True))
         return cast(Entry, read_as(Entry, {"tasks": _own_task(fields["id"])} | fields | others))
+
+
+def outlines_of(texts: Sequence[str]) -> list[Object]:
+    """Return the fields by which folds pick their entries, far quicker than `decode_entry`."""
+    with _reading_entries():
+        return [
+            {
+                "id": entry_id,
+                "names": tuple(names),
+                "effect": effect,
+                "status": status,
+                "server_id": others.get("server_id"),
+                "is_settled": others.get("is_settled", False),
+            }
+            for entry_id, names, effect, status, _, others in json.loads(f"[{','.join(texts)}]")
+        ]
+
+
+@contextmanager
+def _reading_entries() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, AttributeError):
         raise StoreError(
             "A conversation's ledger holds an entry that this release cannot read. If a newer "

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import reduce
 from itertools import islice
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from rpds import HashTrieMap
 
 from turnstate.protocols.values import JSON, Object, copied
+from turnstate.support.deferred import Deferrable
 
 Effect = Literal["read", "idempotent", "write"]
 
@@ -111,7 +111,7 @@ class Content:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Deferrable):
     id: str
     """Unique in any store. For a call that ran here, it is the idempotency key."""
     names: tuple[str, ...]
@@ -191,7 +191,7 @@ class Fold(Protocol[T]):
     def step(self, value: T, entry: Entry) -> T: ...
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Change:
     entry: Entry
     place: int
@@ -245,20 +245,26 @@ class Ledger:
     def latest_changes(self) -> Iterator[Entry]:
         return (change.entry for change in self._back_to(None))
 
-    def with_changes(self, entries: Iterable[Entry]) -> "Ledger":
-        return reduce(Ledger.with_change, entries, self)
-
     def with_change(self, entry: Entry) -> "Ledger":
-        before = self._current.get(entry.id)
-        is_revision = before is not None and before.entry.status not in _UNCOUNTED
-        place = before.place if before and (is_revision or not entry.is_write) else self.length
+        return self.with_changes([entry])
+
+    def with_changes(self, entries: Iterable[Entry]) -> "Ledger":
+        length, latest, started = self.length, self._latest, dict(self.started)
+        changed: dict[str, _Change] = {}
+        for entry in entries:
+            before = changed.get(entry.id) or self._current.get(entry.id)
+            is_revision = before is not None and before.entry.status not in _UNCOUNTED
+            place = before.place if before and (is_revision or not entry.is_write) else length
+            changed[entry.id] = latest = _Change(entry, place, is_revision, latest)
+            length += 1
+            started.pop(entry.id, None)
+            if entry.status == "started" and entry.is_write:
+                started[entry.id] = entry
+        if not changed:
+            return self
         ledger = Ledger()
-        ledger.length, ledger._folded = self.length + 1, self._folded
-        ledger._latest = _Change(entry, place, is_revision, self._latest)
-        ledger._current = self._current.insert(entry.id, ledger._latest)
-        ledger.started = started = {x.id: x for x in self.started.values() if x.id != entry.id}
-        if entry.is_write and entry.status == "started":
-            started[entry.id] = entry
+        ledger.length, ledger.started, ledger._latest = length, started, latest
+        ledger._current, ledger._folded = self._current.update(changed), self._folded
         return ledger
 
     def with_missing(self, other: "Ledger") -> "Ledger":

@@ -39,6 +39,19 @@ class Span:
     entries: int
 
 
+@dataclass(frozen=True, slots=True)
+class Residue:
+    """What the view still takes from the runs before the one in which a span ends.
+
+    With it, a process need not read those runs to find out.
+    """
+
+    writes: int = 0
+    """How many writes they have tried."""
+    runs: list[int] = field(default_factory=list)
+    """How many runs further back each one is that has one of the latest writes, or a mend."""
+
+
 @tagged("compacted")
 class Compacted(ViewEvent):
     """The view is made smaller, for this run and all that follow it."""
@@ -68,6 +81,8 @@ class SummaryAsked(ViewEvent):
     most_read: int
     """How many of them its model is shown."""
     view_size: int
+    residue: Residue | None = None
+    """Format 2 kept none."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,14 +95,14 @@ def _inherit(run: Run, inherited: r.Inheritance | None) -> None:
     if inherited is None:
         return
     run.inherited, run.earlier = inherited, inherited.earlier or run.earlier
-    while run.earlier and run.earlier.start.nonce in inherited.replaces:
+    while inherited.replaces and run.earlier and run.earlier.start.nonce in inherited.replaces:
         run.earlier = run.earlier.earlier
     run.server.tuning = inherited.tuning
     run.server.container = inherited.container
     run.server.anchor = inherited.anchor
     run.server.is_ahead_of_anchor |= inherited.is_ahead_of_anchor or bool(inherited.nudge)
     run.origin, run.active_agent = run.first_origin, inherited.holder
-    earlier = [latest_at_work(run.earlier)] if run.earlier else []
+    earlier = [latest_at_work(run.earlier)] if run.earlier and inherited.is_same_task else []
     if inherited.is_same_task:
         run.task.id = inherited.task or next((x.task.id for x in earlier), run.task.id)
     for file in (file for file in run.task.files if file.name in run.task.states):
@@ -254,8 +254,7 @@ def _edit_view(run: Run, record: v.ModelChanged | v.HandedOff | v.Compacted | v.
             run.active_agent, run.handoff = record.agent, None
             run.spent.handoffs += 1
         case v.Compacted():
-            summary = run.edits.summaries[-1].text if record.summarised else None
-            run.edits.compactions.append((record, summary))
+            run.edits.compactions.append(record)
             if record.summarised:
                 run.edits.summaries[-1].is_used = True
             # To read again what was left out is no lack of progress.

@@ -269,7 +269,7 @@ def keep_compaction(update: RunUpdate) -> None:
 def _with_reasoning(update: RunUpdate) -> Iterator[Place]:
     """Yield the entries whose reasoning the model is still shown."""
     dropped: set[Place] = set()
-    for run in update.run.lineage():
+    for run in update.run.since_summary():
         for mend in run.mends_in_force:
             if (mend.mend, mend.reader) == ("drop_reasoning", update.run.origin):
                 dropped.update(mend.entries or ())
@@ -308,7 +308,7 @@ def switch(update: RunUpdate) -> None:
 
 def _left_out(update: RunUpdate) -> Iterator[str]:
     reader = update.plan.origin
-    for run in update.run.lineage():
+    for run in update.run.since_summary():
         if not reader.is_like(run.first_origin):
             yield from not_carried(run.start.history)
         for attempt in (attempt for attempt in run.attempts if attempt.is_kept):

@@ -25,6 +25,7 @@ from turnstate.protocols.values import Object
 from turnstate.run.answer.markup import without_reasoning
 from turnstate.run.call import Call, as_call, wait_for_server
 from turnstate.run.consent import before_own_words
+from turnstate.support.deferred import Deferrable
 
 _CALLS_BY_STATE = {"unknown_effect": "unknown"} | {
     state: state for state in ("awaiting_result", "awaiting_confirmation")
@@ -183,8 +184,7 @@ class TaskProgress:
 class ViewEdits:
     """The compactions and mends by which a run has changed what the model is shown."""
 
-    compactions: list[tuple[Compacted, str | None]] = field(default_factory=list)
-    """Each with the text of its summary."""
+    compactions: list[Compacted] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
     has_overflowed: bool = False
     """Whether the latest compaction was begun because the server found the request too long."""
@@ -194,9 +194,13 @@ class ViewEdits:
     latest_at: int = -1
     """How many attempts there were when the view was last changed in any way but by growing."""
 
+    @property
+    def summary_in_use(self) -> Summary | None:
+        return next((x for x in reversed(self.summaries) if x.is_used), None)
+
 
 @dataclass(slots=True)
-class Run:
+class Run(Deferrable):
     start: r.Started
     origin: Origin
     """The model that reads the conversation."""
@@ -378,6 +382,15 @@ class Run:
         for run in self.lineage():
             yield run
             if is_last(run):
+                return
+
+    def since_summary(self) -> "Iterator[Run]":
+        """Yield its lineage, back to the run in which the latest summary's part ends."""
+        summary = None
+        for run in self.lineage():
+            yield run
+            summary = summary or run.edits.summary_in_use
+            if summary and summary.asked.span.nonce == run.start.nonce:
                 return
 
     def since_latest_turn(self) -> "Iterator[Run]":

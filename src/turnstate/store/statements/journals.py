@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
@@ -33,11 +34,11 @@ def versions_of(execute: Execute, run_ids: Sequence[str]) -> list[Version]:
 
 
 def rows_of(execute: Execute, run_ids: Sequence[str]) -> dict[Version, list[tuple[int, str]]]:
-    """Read many journals at once, without decoding them."""
+    """Read many journals at once, without decoding them or putting their rows in order."""
     sql = (
         "SELECT id, started_at, updated_at, position, records "
         "FROM turnstate_runs JOIN turnstate_records ON run_id = id "
-        "WHERE id IN ({list}) ORDER BY position"
+        "WHERE id IN ({list})"
     )
     rows = defaultdict(list)
     for row in in_batches(execute, sql, run_ids):
@@ -45,9 +46,13 @@ def rows_of(execute: Execute, run_ids: Sequence[str]) -> dict[Version, list[tupl
     return rows
 
 
+def size_of(rows: Iterable[tuple[int, str]]) -> int:
+    return sum(map(len, map(itemgetter(1), rows)))
+
+
 def decoded(run_id: str, rows: Iterable[tuple[int, str]], start: int = 0) -> list[Record]:
     records: list[Record] = []
-    for position, text in rows:
+    for position, text in sorted(rows):
         if position != start + len(records):
             raise StoreError(f"The journal of run {run_id!r} has a gap. Restore it from a backup.")
         records += encoding.decode(text, run_id)

@@ -14,10 +14,12 @@ from turnstate.journal import encoding
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.run.folding import fold
 from turnstate.run.ledger import contents_in
+from turnstate.run.state import Run
 from turnstate.store.base import EarlierKeys, KeyTakenElsewhere, LedgerMoved, Posting
 from turnstate.store.database import Execute
 from turnstate.store.run_cache import RunCache
-from turnstate.store.statements import journals, lines
+from turnstate.store.statements import journals, lines, past
+from turnstate.support.deferred import is_deferred
 from turnstate.support.logs import logged
 
 _ROWS = (
@@ -100,10 +102,9 @@ def read(execute: Execute, cache: RunCache, conversation: str) -> Ledger:
     if not (known.length or _length(execute, conversation)):
         return known
     lines.lock(execute, conversation)  # So that no journal goes between the statements.
-    changes = _entries(execute(_ROWS, conversation, known.length))
-    latest = {entry.id: entry for entry in changes}
-    contents, characters = _contents(execute, cache, latest.values())
-    ledger = known.with_changes(_with_content(entry, contents[entry.id]) for entry in changes)
+    rows = execute(_ROWS, conversation, known.length)
+    runs, characters = _runs_of(execute, cache, conversation, {x for x, _ in rows if x})
+    ledger = known.with_changes(past.changes_of(rows, runs))
     return cache.keep_ledger(conversation, ledger, characters)
 
 
@@ -113,45 +114,25 @@ def has_write_in_doubt(execute: Execute, conversation: str) -> bool:
     return any(entry.is_in_doubt and not entry.inner_run for entry in latest.values())
 
 
-def _entries(rows: Sequence[tuple[str | None, str]]) -> list[Entry]:
-    return [replace(encoding.decode_entry(text), run_id=run_id) for run_id, text in rows]
+def _entries(rows: Sequence[past.LedgerRow]) -> list[Entry]:
+    return [past.entry_of(row) for row in rows]
 
 
-def _with_content(entry: Entry, latest: Content) -> Entry:
-    """Give a call's earlier change the arguments of its latest, and a result only if it had one."""
-    if entry.run_id is None:
-        return entry
-    return replace(
-        entry, content=latest if entry.status == "succeeded" else replace(latest, result=None)
-    )
-
-
-def _contents(
-    execute: Execute, cache: RunCache, entries: Collection[Entry]
-) -> tuple[dict[str, Content], int]:
-    """Return what the entries point to, by id, and the size of the journals that hold it."""
-    found, characters = dict[str, Content](), 0
-    versions = journals.versions_of(execute, sorted({x.run_id for x in entries if x.run_id}))
+def _runs_of(
+    execute: Execute, cache: RunCache, conversation: str, run_ids: Collection[str]
+) -> tuple[dict[str, Run], int]:
+    """Return the runs by id, and the size of the journals that their entries keep in memory."""
+    versions = journals.versions_of(execute, sorted(run_ids))
     cached = {version: known for version in versions if (known := cache.get(version))}
-    for known in cached.values():
-        found |= contents_in(known.run)
-        characters += known.own_characters
+    runs = {version[0]: known.run for version, known in cached.items()}
+    # A deferred run keeps all those before it.
+    characters = sum(x.own_characters for x in cached.values() if not is_deferred(x.run))
+    characters += max((x.characters for x in cached.values() if is_deferred(x.run)), default=0)
     unread = journals.rows_of(execute, [x[0] for x in versions if x not in cached])
-    for version, rows in unread.items():
-        found |= contents_in(fold(journals.decoded(version[0], rows)))
-        characters += sum(len(text) for _, text in rows)
-    return {x.id: _content_of(x, found) for x in entries}, characters
-
-
-def _content_of(entry: Entry, found: Mapping[str, Content]) -> Content:
-    if entry.run_id is None:
-        return entry.content
-    if entry.id not in found:
-        raise StoreError(
-            f"The ledger has call {entry.call_id}, whose journal is missing. Restore the store "
-            "from a backup."
-        )
-    return found[entry.id]
+    for (run_id, _, _), rows in unread.items():
+        runs[run_id] = past.run_of(run_id, conversation, rows, None)
+        characters += journals.size_of(rows)
+    return runs, characters
 
 
 def detach(execute: Execute, conversation: str, run_ids: Collection[str]) -> None:
@@ -168,7 +149,7 @@ def detach(execute: Execute, conversation: str, run_ids: Collection[str]) -> Non
             found |= contents_in(fold(journals.read(execute, run_id)))
     ledger = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
     whole = Ledger().with_changes(
-        _with_content(x, found.get(x.id, Content())) for x in ledger.entries()
+        past.with_content(x, found.get(x.id, Content())) for x in ledger.entries()
     )
     _insert(execute, conversation, ledger.length, whole.left_of(lambda x: x.run_id in going))
 

@@ -13,8 +13,9 @@ from turnstate.store.base import StoredConversation
 from turnstate.store.database import Execute
 from turnstate.store.refusals import unended_before, unknown_conversation, unknown_run
 from turnstate.store.run_cache import Cached, RunCache
-from turnstate.store.statements import journals, ledgers, lines, listing
+from turnstate.store.statements import journals, ledgers, lines, listing, past
 from turnstate.store.summaries import Query
+from turnstate.support.deferred import fill
 
 _CHAIN = """
     WITH RECURSIVE chain (id, started_at, updated_at, kind, follows, conversation, depth) AS (
@@ -26,7 +27,8 @@ _CHAIN = """
         FROM chain JOIN turnstate_runs AS runs ON runs.id = chain.follows WHERE depth < ?
     ) SELECT id, started_at, updated_at, kind, follows, conversation FROM chain ORDER BY depth
 """
-_FIRST_DEPTH, _GROWTH = 4, 16
+_DEPTHS = (4, 64, 2**31 - 1)
+"""How far back to look, in turn, for a run that this process has read."""
 _TRIES = 5
 
 
@@ -59,6 +61,7 @@ def read_conversation(
         with suppress(RunBusy):
             run = run or _latest_of_chain(execute, cache, run_id, skipped=0)
         run = run or fold(read(execute, cache, run_id, 0))
+        fill(run)
         (line if place else branches).insert(0, run)
     return StoredConversation(found[0], line, branches, ledgers.read(execute, cache, conversation))
 
@@ -86,8 +89,7 @@ def _latest_of_chain(execute: Execute, cache: RunCache, run_id: str, skipped: in
 
 
 def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cached | None:
-    depth = _FIRST_DEPTH
-    while True:
+    for depth in _DEPTHS:
         if not (chain := execute(_CHAIN, run_id, depth)):
             raise unknown_run(run_id)
         known = [cache.get(row[:3]) for row in chain[skipped:]]
@@ -95,7 +97,6 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
             break
         if len(chain) < depth:
             raise _Moved
-        depth *= _GROWTH
     new = chain[skipped:][: len(list(takewhile(lambda cached: not cached, known)))][::-1]
     if any(row[3] != "final" for row in new):
         raise unended_before(run_id)
@@ -104,7 +105,14 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
     for row in new:
         if not (rows := entries.get(row[:3])):
             raise _Moved
-        records = journals.in_conversation(journals.decoded(row[0], rows), row[5])
-        run = fold(records, latest.run if latest else None)
-        latest = cache.add(row[:3], run, latest, sum(len(text) for _, text in rows))
+        run = past.run_of(row[0], row[5], rows, latest.run if latest else None)
+        latest = cache.add(row[:3], run, latest, journals.size_of(rows))
+    if latest and new:
+        _open_what_is_needed(latest.run)
     return latest
+
+
+def _open_what_is_needed(latest: Run) -> None:
+    """Fold the runs that the next message will look at, here and not in the event loop's thread."""
+    for run in latest.lineage() if latest.task.files else latest.since_summary():
+        fill(run)

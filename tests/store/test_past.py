@@ -1,0 +1,150 @@
+"""A worker that has not seen a long chat decodes only what its next request needs."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import pytest
+
+from tests.support.chatting import said
+from tests.support.shop import LOOK, PAY, quick
+from tests.support.stores import afresh
+from turnstate import Model, receipt, summarise
+from turnstate.conversation.view import Renderer, items_before
+from turnstate.outcome.outcome import run_of
+from turnstate.store.statements import journals
+from turnstate.support.deferred import Deferrable, deferred, is_deferred
+from turnstate.testing import ScriptedModel, call, http_error, say
+
+MESSAGES = 120
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    run_ids, decode = set(), journals.decoded
+
+    def noting(run_id, *rest):
+        run_ids.add(run_id)
+        return decode(run_id, *rest)
+
+    monkeypatch.setattr(journals, "decoded", noting)
+    return run_ids
+
+
+@pytest.fixture
+def workers(durable, shop):
+    """Give a function that makes an agent of a new process, and the model that they all ask."""
+
+    def answer(request):
+        last = request.history[-1]
+        if last["role"] == "tool":
+            return say("Done. " * 40).with_usage(len(str(request.history)) // 4, 60)
+        number, _, deed = last["content"].rpartition("\n")[2].partition(" ")
+        steps = {"pay": call("pay", cents=int(number)), "look": LOOK, "fail": http_error(401)}
+        return steps[deed]
+
+    with (
+        ScriptedModel("chat", answer, objects_like="alternating") as model,
+        ScriptedModel("chat", lambda _: say("A summary.")) as writer,
+    ):
+        strategy = summarise(Model("chat:writer", base_url=writer.base_url))
+        settings = {"tools": shop.tools, "compact": strategy, "limits": quick(context_tokens=1500)}
+        yield lambda: model.agent(store=afresh(durable), **settings), model
+
+
+@pytest.mark.parametrize(
+    ("writes", "named", "most_decoded"),
+    [
+        ((), None, 15),
+        ((3, 40), "The calls in that part", 17),
+        (range(2, 82), "The latest of 80 calls in that part", 45),
+    ],
+)
+async def test_a_new_worker_sends_what_the_whole_chat_adds_up_to(
+    workers, decoded, monkeypatch, writes, named, most_decoded
+):
+    new_worker, model = workers
+    first, prompts = new_worker(), ["0 fail"]  # No answer, so roles have to be mended for good.
+    prompts += [f"{n} {'pay' if n in writes else 'look'}" for n in range(1, MESSAGES)]
+    for prompt in prompts[:-1]:
+        await first.run(prompt, conversation="c")
+    decoded.clear()
+    cold = new_worker()
+    outcome = await cold.run(prompts[-1], conversation="c")
+    assert (outcome.ok, len(model.objections)) == (True, 1)
+    assert len(decoded) <= most_decoded
+    summary = model.requests[-1].history[0]["content"]
+    assert named in summary if named else "in that part" not in summary
+
+    await cold.conversations.delete("c")
+    assert [x for x in said(outcome.transcript) if x in prompts] == prompts
+    assert len(decoded) >= MESSAGES - 1
+
+    run = run_of(outcome)
+    assert Renderer(run, run.origin).alternates
+    shown = items_before(run, run.origin, has_prompt=True)
+    for each in run.lineage():
+        each.rendered = None
+        for summary in each.edits.summaries:
+            summary.asked = replace(summary.asked, residue=None)
+    assert items_before(run, run.origin, has_prompt=True) == shown
+
+
+async def test_a_task_that_has_gone_on_for_hundreds_of_messages(chat, durable, shop):
+    def agent():
+        settings = {"tools": shop.tools, "done_when": [receipt(shop.pay), receipt(shop.balance)]}
+        return chat.agent(store=afresh(durable), **settings)
+
+    first = agent()
+    chat.play([LOOK, say("And?")])
+    await first.run("Go.", conversation="c")
+    chat.play(lambda _: say("And?"))
+    for _ in range(300):
+        assert (await first.run("Go on.", conversation="c")).state == "awaiting_user"
+    chat.play([PAY, say("Paid.")])
+    outcome = await agent().run("Now.", conversation="c")
+    assert (outcome.state, [x.name for x in outcome.receipts]) == ("completed", ["balance", "pay"])
+
+
+@dataclass(frozen=True, slots=True)
+class Link(Deferrable):
+    number: int
+    total: list
+
+
+def chain(length):
+    link = Link(0, [0])
+    for number in range(1, length + 1):
+        link = deferred(
+            Link, lambda n=number, x=link: Link(n, [x.total[0] + n]), {"number": number}
+        )
+    return link
+
+
+def test_a_known_field_makes_nothing_and_another_makes_a_chain_of_any_length():
+    link = chain(5000)
+    assert (link.number, is_deferred(link)) == (5000, True)
+    assert (link.total, type(link)) == ([5000 * 5001 // 2], Link)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x, replace, copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_deferred_instance_passes_for_an_ordinary_one(use):
+    assert use(chain(3)) == Link(3, [6])
+    assert Link(3, [6]) == use(chain(3))
+
+
+def test_threads_all_get_the_same_fields():
+    link = chain(3000)
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(map(id, list(pool.map(lambda _: link.total, range(8)))))) == 1
+
+
+def test_a_failure_is_raised_at_each_use():
+    link = deferred(Link, lambda: 1 / 0, {})
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            _ = link.total
+    assert chain(2).total == [3]
