@@ -114,7 +114,7 @@ async def test_the_button_is_the_asked_users_alone(wire, chat, is_approved):
 async def test_a_cancelled_interrupt_denies_unless_a_message_answers(chat, answer):
     shop = Refunds(chat)
     site = site_of(wire := AgUi(), shop.agent, interrupt_to_confirm=True)
-    assert '"type": "interrupt"' in (await site.send("refund A")).text
+    assert '"type":"interrupt"' in (await site.send("refund A")).text
     cancel = {"interruptId": (await site.latest()).waiting[0].id, "status": "cancelled"}
     messages = [wire.said("user", answer, "m2")] if answer else []
     assert site.ends_normally(await site.post({"resume": [cancel], "messages": messages}))

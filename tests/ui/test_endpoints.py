@@ -57,7 +57,22 @@ async def test_only_the_newest_message_counts(wire, model):
 
 async def test_even_the_quickest_answer_comes_as_a_delta(wire, model):
     model.play([say("Hello.").as_json()])
-    assert '"delta": "Hello."' in (await Site(wire, model.agent()).send()).text
+    assert '"delta":"Hello."' in (await Site(wire, model.agent()).send()).text
+
+
+async def test_half_a_character_and_odd_line_breaks_leave_the_stream_whole(wire, chat):
+    odd = "a\ud83d b\u2028c\x85"
+
+    @tool(effect="read")
+    def echo(ctx: Context[str], text: str) -> dict:
+        ctx.progress(odd)
+        return {odd: odd}
+
+    chat.play([think(odd) + call(echo, text=odd) + call(echo, text=""), say(odd)])
+    site = Site(wire, chat.agent(tools=[echo]), show_results=["echo"])
+    response = await site.send()
+    assert (site.ends_normally(response), response.text.isascii()) == (True, True)
+    assert response.text.count("u2028c") == 5
 
 
 async def test_a_repeated_message_runs_once(wire, chat, store):

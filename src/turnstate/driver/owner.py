@@ -100,7 +100,7 @@ class Owner:
         self.hand_over = self._events.hand_over
         self._accepted: str | None = None
         """The id of the run, once the store has what the caller has brought."""
-        self._held: Run | None = None
+        self.held: Run | None = None
         self._trace: RunTrace | None = None
         self._metrics: RunMetrics | None = None
         self._preparing_seconds = 0.0
@@ -134,7 +134,7 @@ class Owner:
         begin = self._send if request.opening.if_busy else self._start
         run = await begin(request)
         # The run that a steering message was left with is not its sender's to drive.
-        own_id = self._held.id if self._held else request.run_id
+        own_id = self.held.id if self.held else request.run_id
         return await self._with_early_results(run) if run.id == own_id else run
 
     async def enqueue(self, request: RunRequest) -> str:
@@ -931,7 +931,7 @@ class Owner:
     async def _holding(self, run: Run, lease: Lease) -> AsyncIterator[None]:
         """Be known as the run's owner, and release it however the block ends."""
         runtime = self._runtime
-        self.recorded, self._held, self._presence.live[run.id] = list(run.journal), run, self
+        self.recorded, self.held, self._presence.live[run.id] = list(run.journal), run, self
         run.outer_tasks = self._parent.tasks if self._parent else ()
         self._trace = trace = start_trace(run, runtime.plan.agent, runtime.trace_content)
         self._metrics = metrics = start_metrics(

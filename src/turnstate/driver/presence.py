@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from turnstate.driver.hand_over import Custody
 from turnstate.journal.records import Record
+from turnstate.run.state import Run
 from turnstate.store.base import Store
 from turnstate.support.blocking import BLOCKED_LOOPS
 from turnstate.support.forks import PerProcess
@@ -25,6 +26,8 @@ class LocalOwner(typing.Protocol):
     loop: asyncio.AbstractEventLoop
     model: "ModelClient | None"
     recorded: list[Record]
+    """The stored journal. It grows in place, and each hold on a run has a list of its own."""
+    held: Run | None
     progress: dict[str, tuple[str, float | None]]
 
     def stop_from_any_thread(self) -> None: ...

@@ -74,11 +74,14 @@ async def attach_in_batches(
     """Yield the events that come together, and last of all the run, once nobody drives it."""
     store, presence = runtime.store, presence_in(runtime.store)
     await presence.until_stored(run_id)
-    while (summary := await store.summary(run_id)).receiver:
-        run_id = summary.receiver
-    events: list[Progress] = []
+    if owner := presence.live.get(run_id):
+        conversation = fold(owner.recorded[:1]).start.conversation_id
+    else:
+        while (summary := await store.summary(run_id)).receiver:
+            run_id = summary.receiver
+        conversation = summary.conversation_id
+    events, seen = list[Progress](), None
     follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
-    conversation, seen = summary.conversation_id, None
     with listeners().following(conversation) as news:
         while True:
             news.clear()
@@ -96,11 +99,24 @@ async def attach_in_batches(
     if run.is_over:
         await presence.until(run_id, lambda: run_id not in presence.live)
     if run.state != TAKEN_IN:
-        yield run
+        yield _with_ledger_of(follower.driver, run) if run.is_over else run
         return
     async with aclosing(attach_in_batches(runtime, run_id)) as rest:
         async for shown in rest:
             yield shown
+
+
+def driven_here(store: Store, run_id: str) -> Run | None:
+    """Return a copy of a run that this process drives, without a trip to the store."""
+    owner = presence_in(store).live.get(run_id)
+    run = _with_ledger_of(owner, fold(owner.recorded[:])) if owner else None
+    return run if run and run.id == run_id and run.state != TAKEN_IN else None
+
+
+def _with_ledger_of(owner: LocalOwner | None, run: Run) -> Run:
+    if owner and (held := owner.held) and held.start.nonce == run.start.nonce:
+        run.ledger = held.ledger
+    return run
 
 
 def _differs(run_id: str, seen: Activities | None, now: Activities) -> bool:
@@ -115,7 +131,9 @@ class _Follower:
         self._run: Run | None = None
         self._inner: dict[str, _Follower] = {}
         self._progress: dict[str, tuple[str, float | None]] = {}
+        self._live = presence_in(store).live
         self.driver: LocalOwner | None = None
+        self._recorded: list[Record] = []
         self.has_no_owner = False
         self.is_settled = False
         """Whether the latest reading found nothing new, and so knows who drives the run."""
@@ -125,8 +143,9 @@ class _Follower:
         records = await self._new_records(self._run) if self._run else None
         self.is_settled = records == []
         if self._run is None or records is None:
-            start, *records = await self._store.read(self._run_id)
-            self._run, self.driver, self.has_no_owner = fold([start]), None, False
+            is_local = self._find_driver()
+            start, *records = self._recorded if is_local else await self._store.read(self._run_id)
+            self._run, self.has_no_owner = fold([start]), False
         run = self._run
         for record in records:
             if until and run.kind == "waiting" and _named(run.blocking_waits) == _named(until):
@@ -151,17 +170,22 @@ class _Follower:
     async def _new_records(self, run: Run) -> list[Record] | None:
         """Return what the journal has gained, or None if another run has its id now."""
         known = len(run.journal)
-        if self.driver and (records := self.driver.recorded[known:]):
-            return records
-        self.driver = presence_in(self._store).live.get(self._run_id)
-        if self.driver:
-            is_same = self.driver.recorded[0] == run.start
-            return self.driver.recorded[known:] if is_same else None
+        if self.driver and len(self._recorded) > known:
+            return self._recorded[known:]
+        followed = self._recorded
+        if self._find_driver():
+            is_same = self._recorded is followed or self._recorded[0] == run.start
+            return self._recorded[known:] if is_same else None
         summary = await self._store.summary(self._run_id)
         self.has_no_owner = not summary.has_owner
         if summary.started_at != run.start.at:
             return None
         return await self._store.read(self._run_id, known)
+
+    def _find_driver(self) -> bool:
+        self.driver = driver = self._live.get(self._run_id)
+        self._recorded = driver.recorded if driver else []
+        return driver is not None
 
     def _show_progress(self, call: Call) -> None:
         latest = self.driver.progress.get(call.id) if self.driver else None

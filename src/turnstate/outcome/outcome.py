@@ -394,3 +394,8 @@ def run_of(outcome: Outcome[Any]) -> Run:
     run.inner, run.kept_in = outcome._run.inner, outcome._run.kept_in
     run.ledger = outcome._run.ledger
     return run
+
+
+def shared_run_of(outcome: Outcome[Any]) -> Run:
+    """Return the outcome's run itself, for a look at its ids and records that hands nothing on."""
+    return outcome._run

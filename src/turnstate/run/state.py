@@ -389,7 +389,8 @@ class Run(Deferrable):
         summary = None
         for run in self.lineage():
             yield run
-            summary = summary or run.edits.summary_in_use
+            if summary is None and run.edits.summaries:
+                summary = run.edits.summary_in_use
             if summary and summary.asked.span.nonce == run.start.nonce:
                 return
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from turnstate.errors import RunBusy, StoreError
@@ -108,11 +108,11 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
         run = past.run_of(row[0], row[5], rows, latest.run if latest else None)
         latest = cache.add(row[:3], run, latest, journals.size_of(rows))
     if latest and new:
-        _open_what_is_needed(latest.run)
+        _open_what_is_needed(latest.run, len(new))
     return latest
 
 
-def _open_what_is_needed(latest: Run) -> None:
+def _open_what_is_needed(latest: Run, count: int) -> None:
     """Fold the runs that the next message will look at, here and not in the event loop's thread."""
-    for run in latest.lineage() if latest.task.files else latest.since_summary():
+    for run in islice(latest.lineage() if latest.task.files else latest.since_summary(), count):
         fill(run)

@@ -1,9 +1,10 @@
 """The AG-UI protocol, version 1.0."""
 
 import json
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
-from typing import Annotated, Any, Literal, Unpack
+from itertools import takewhile
+from typing import Annotated, Any, Literal, NotRequired, Unpack
 
 from pydantic import Field
 from starlette.applications import Starlette
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from typing_extensions import TypedDict
 
 from turnstate.errors import ToolError
 from turnstate.outcome.outcome import Outcome
@@ -66,26 +68,31 @@ def ag_ui(
     return web.app_of([Route("/", run, methods=["POST"]), web.stop_route(config)])
 
 
-class _Message(web.RequestModel):
+class _Message(TypedDict):
+    """No model, since a page sends its whole history each time."""
+
     id: str
     role: str
-    content: Any = None
-    tool_call_id: str = ""
-    error: str | None = None
+    content: NotRequired[Any]
+    toolCallId: NotRequired[str]
+    error: NotRequired[str | None]
 
-    @property
-    def parts(self) -> list[Object]:
-        parts = self.content if isinstance(self.content, list) else [self.content]
-        if len(parts) > web.MOST_ITEMS:
-            raise HTTPException(400, f"A message may have {web.MOST_ITEMS:,} parts at most.")
-        return [x if isinstance(x, dict) else {"type": "text", "text": x} for x in parts]
 
-    def as_result(self) -> str | ToolError:
-        return ToolError(self.error) if self.error else _text_in(self.parts)
+def _parts_of(message: _Message) -> list[Object]:
+    parts = content if isinstance(content := message.get("content"), list) else [content]
+    if len(parts) > web.MOST_ITEMS:
+        raise HTTPException(400, f"A message may have {web.MOST_ITEMS:,} parts at most.")
+    return [x if isinstance(x, dict) else {"type": "text", "text": x} for x in parts]
 
-    def as_prompt(self) -> Text:
-        text = _text_in([x for x in self.parts if not _is_file(x)])
-        return Text(self.id, "user", text, files=[_file_in(x) for x in self.parts if _is_file(x)])
+
+def _as_result(message: _Message) -> str | ToolError:
+    return ToolError(error) if (error := message.get("error")) else _text_in(_parts_of(message))
+
+
+def _as_prompt(message: _Message) -> Text:
+    parts = _parts_of(message)
+    text = _text_in([x for x in parts if not _is_file(x)])
+    return Text(message["id"], "user", text, files=[_file_in(x) for x in parts if _is_file(x)])
 
 
 def _text_in(parts: list[Object]) -> str:
@@ -136,17 +143,19 @@ class _Input(web.RequestModel):
 
 
 def _request_in(body: _Input) -> ChatRequest:
-    said = [x for x in body.messages if x.role in ("user", "assistant", "tool")]
-    newest = max((place for place, x in enumerate(said) if x.role == "user"), default=-1)
+    def said(*roles: str) -> Iterator[_Message]:
+        return (x for x in reversed(body.messages) if x["role"] in roles)
+
     is_redo = isinstance(body.forwarded_props, dict) and body.forwarded_props.get("redo") is True
-    after = [] if is_redo else said[newest + 1 :]
-    texts = [str(x.content) for x in said if x.role == "assistant" and x.content]
-    has_history = any(x.role == "assistant" for x in said)
+    since_prompt = takewhile(lambda x: x["role"] != "user", said("user", "assistant", "tool"))
+    after = [] if is_redo else list(since_prompt)[::-1]
+    prompt = None if after else next(said("user"), None)
+    texts = (str(content) for x in said("assistant") if (content := x.get("content")))
     return ChatRequest(
-        said[newest].as_prompt() if newest >= 0 and not after else None,
+        _as_prompt(prompt) if prompt else None,
         [entry.decision for entry in body.resume or ()],
-        {x.tool_call_id: x.as_result() for x in after if x.role == "tool"},
-        last_shown="".join(texts[-1:]) if has_history else None,
+        {x.get("toolCallId", ""): _as_result(x) for x in after if x["role"] == "tool"},
+        last_shown=next(texts, "") if any(said("assistant")) else None,
         is_redo=is_redo,
     )
 
@@ -156,7 +165,7 @@ class _Writer:
         self._interrupt_to_confirm = interrupt_to_confirm
         self._ids = {"threadId": body.thread_id, "runId": body.run_id}
         self._state = body.state
-        self._on_page = {x.id: x.role for x in body.messages if x.role != "tool"}
+        self._on_page = {x["id"]: x["role"] for x in body.messages if x["role"] != "tool"}
         self._sent = body.messages
         self._earlier: list[Object] | None = None
         """The messages of the earlier runs, once a snapshot has needed them."""
@@ -193,8 +202,11 @@ class _Writer:
 
     def _ends_with(self, messages: list[Object]) -> bool:
         """Return whether the page has shown these last, and so needs no snapshot of a long chat."""
-        shown = [(x.id, x.role, x.content or None) for x in self._sent[-len(messages) :]]
-        return shown == [(x["id"], x["role"], x.get("content") or None) for x in messages]
+
+        def gist(of: Iterable[Mapping[str, Any]]) -> list[object]:
+            return [(x["id"], x["role"], x.get("content") or None) for x in of]
+
+        return gist(self._sent[-len(messages) :]) == gist(messages)
 
     def _may_take_snapshot(self, change: page.Change) -> bool:
         is_left_open = isinstance(change, page.Finished) and bool(self._unanswered)

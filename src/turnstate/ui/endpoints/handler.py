@@ -29,7 +29,7 @@ from turnstate.errors import (
 from turnstate.journal.call_events import AWAITING_A_PERSON
 from turnstate.journal.records import Transition
 from turnstate.machine.spec import USER
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, run_of, shared_run_of
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.retries import is_retry, tries_of
@@ -102,7 +102,8 @@ class RequestHandler:
             runs = (await self._agent.conversations._get(self._conversation, last)).runs
         except UnknownConversation:
             return []
-        retried = {run.earlier.id for run in map(run_of, runs) if run.earlier and is_retry(run)}
+        retries = filter(is_retry, map(shared_run_of, runs))
+        retried = {run.earlier.id for run in retries if run.earlier}
         return [run for run in runs if run.run_id not in retried]
 
     async def _runs_for(self, asked: ChatRequest) -> list[Outcome[Any]]:
@@ -271,7 +272,8 @@ class RequestHandler:
             raise HTTPException(409, _STILL_AT_WORK) from None
         except UnknownConversation:
             raise HTTPException(404, "There is no such conversation.") from None
-        run = await agent.runs.get(str(request.run_id))
+        local = watching.driven_here(agent._runtime.store, run_id := str(request.run_id))
+        run = await (agent._outcome(local) if local else agent.runs.get(run_id))
         if items.front_of(runs) is not None:  # The message has moved that run on.
             runs = await self.runs(last=2)
         return RunStream(

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from turnstate.journal.records import MessageReceived
-from turnstate.outcome.outcome import Outcome, run_of
+from turnstate.outcome.outcome import Outcome, shared_run_of
 from turnstate.run.retries import tries_of
 
 MESSAGE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -41,7 +41,7 @@ def message_id(outcome: Outcome[Any]) -> str:
 def heard_ids(outcome: Outcome[Any]) -> list[str]:
     """Return the page's ids for the messages that the run or an earlier try has taken in."""
     prefix = run_prefix(outcome.conversation_id)
-    records = (record for run in tries_of(run_of(outcome)) for record in run.journal)
+    records = (record for run in tries_of(shared_run_of(outcome)) for record in run.journal)
     return [x.id.removeprefix(prefix) for x in records if isinstance(x, MessageReceived)]
 
 

@@ -32,7 +32,7 @@ _CALL_ERRORS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # One is made for each delta, which a frozen class would slow down.
 class Text:
     id: str
     role: Role

@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from typing_extensions import TypedDict
 
 from turnstate.errors import ToolError
 from turnstate.outcome.outcome import Outcome
@@ -47,8 +48,8 @@ def vercel(
         request, body = await web.parse_body(config, request, _Input)
         handler = await web.handler_for(config, request, body.id)
         if shown := await handler.handle(_request_in(body)):
-            answers = [x.id for x in body.messages if x.role == "assistant"]
-            return _response(shown, handler.permissions, answers[-1] if answers else None)
+            answer = _latest(body.messages, "assistant")
+            return _response(shown, handler.permissions, answer["id"] if answer else None)
         raise HTTPException(400, "A conversation begins with a message of the user.")
 
     async def stream(request: Request) -> Response:
@@ -103,7 +104,9 @@ class _Part(web.RequestModel):
     error_text: str | None = None
 
 
-class _Message(web.RequestModel):
+class _Message(TypedDict):
+    """No model, since a page sends its whole history each time."""
+
     id: str
     role: str
     parts: Any
@@ -122,20 +125,21 @@ class _Input(web.RequestModel):
 
 
 def _request_in(body: _Input) -> ChatRequest:
-    said = [x for x in body.messages if x.role in ("user", "assistant")]
-    if not said:
+    if (newest := _latest(body.messages, "user", "assistant")) is None:
         return ChatRequest()
-    # A message that was refused stays on the page, after the one whose call is being answered.
-    newest = next((x for x in said if (x.id, x.role) == (body.message_id, "assistant")), said[-1])
+    if body.message_id is not None:
+        # A message that was refused stays on the page, after the one whose call is being answered.
+        named = (x for x in body.messages if (x["id"], x["role"]) == (body.message_id, "assistant"))
+        newest = next(named, newest)
     with web.refusing_invalid_data():
-        parts = _Parts.model_validate({"parts": newest.parts}).parts
-    if newest.role == "user":
+        parts = _Parts.model_validate({"parts": newest["parts"]}).parts
+    if newest["role"] == "user":
         text = web.text_in([(x.type, x.text) for x in parts if x.type != "file"])
         files = [uploads.from_data_url(x.url, x.filename) for x in parts if x.type == "file"]
         return ChatRequest(
-            Text(newest.id, "user", text, files=files),
-            last_shown=_last_shown(said),
-            is_redo=body.trigger == "regenerate-message" or body.message_id == newest.id,
+            Text(newest["id"], "user", text, files=files),
+            last_shown=_last_shown(body.messages),
+            is_redo=body.trigger == "regenerate-message" or body.message_id == newest["id"],
         )
     decisions, results = [], {}
     for part in parts:
@@ -147,14 +151,17 @@ def _request_in(body: _Input) -> ChatRequest:
             results[part.tool_call_id] = part.output
         elif part.state == "output-error":
             results[part.tool_call_id] = ToolError(part.error_text or "The page gave no reason.")
-    return ChatRequest(None, decisions, results, newest.id.removesuffix(_ANSWER))
+    return ChatRequest(None, decisions, results, newest["id"].removesuffix(_ANSWER))
+
+
+def _latest(messages: list[_Message], *roles: str) -> _Message | None:
+    return next((x for x in reversed(messages) if x["role"] in roles), None)
 
 
 def _last_shown(messages: list[_Message]) -> str | None:
-    answer = next((x for x in reversed(messages) if x.role == "assistant"), None)
-    if answer is None:
+    if (answer := _latest(messages, "assistant")) is None:
         return None
-    parts = answer.parts if isinstance(answer.parts, list) else []
+    parts = answer["parts"] if isinstance(answer["parts"], list) else []
     texts = [x.get("text") for x in parts if isinstance(x, dict) and x.get("type") == "text"]
     return str(texts[-1]) if texts else ""
 

@@ -1,13 +1,13 @@
 """The HTTP of an endpoint: who gets in, how much is read, and how events go out."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -178,4 +178,6 @@ class EventStream(StreamingResponse):
 
 
 def _frame(event: Object | str) -> bytes:
-    return f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+    # In ASCII, since some clients also end a line at Unicode's other line breaks.
+    data = event.encode() if isinstance(event, str) else to_json(event, ensure_ascii=True)
+    return b"data: %b\n\n" % data
