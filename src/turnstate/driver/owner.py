@@ -878,9 +878,19 @@ class Owner:
         joins_line = isinstance(event, e.Begin) and run.awaits_turn
         if isinstance(event, e.Begin | e.Admit | e.Resume | e.Switch) and not joins_line:
             effects.start_clock(self._seconds_left(run))
-        await drive(
-            plan, run, event, store=self._store, lease=lease, effects=effects, observe=self._observe
-        )
+        try:
+            await drive(
+                plan,
+                run,
+                event,
+                store=self._store,
+                lease=lease,
+                effects=effects,
+                observe=self._observe,
+            )
+        finally:
+            # Or only the garbage collector could free this owner, with its records.
+            model.on_chunk = None
 
     async def _read_ledger(self, run: Run, event: e.Event) -> None:
         """Read the ledger before the first step that may need it. The store checks later steps."""
