@@ -1,7 +1,9 @@
 """The `turnstate` command. Only the command that is asked for is imported, so `--help` is quick."""
 
+import atexit
 import errno
 import functools
+import gc
 import importlib
 import inspect
 import sys
@@ -16,6 +18,7 @@ from turnstate.cli.streams import OutputLost, discard_stdout, print_err, print_e
 from turnstate.errors import MachineError, NotErased, RunBusy, RunEnded, StoreError, TurnstateError
 from turnstate.support.advice import message_of
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 SUMMARIES = {
     "run": "Run an agent. Only a checked answer, or a question for you, goes to stdout.",
     "chat": "Talk with an agent in the terminal.",
@@ -70,6 +73,10 @@ class _Commands(typer.core.TyperGroup):
 class _App(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the app, and report a full disk even if Typer itself was writing the help."""
+        # The SDKs' imports, a store's runs and a worker's streams all make many objects that stay.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        # Or Python would walk them all once more as it ends.
+        atexit.register(gc.freeze)
         try:
             return super().__call__(*args, **kwargs)
         except OSError as error:
