@@ -1,6 +1,7 @@
 """The conversations in a store, for those who only look at them or erase them."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -15,6 +16,10 @@ from turnstate.store.locate import StoreSource, open_store
 from turnstate.store.queries import checked_query
 from turnstate.store.summaries import ConversationSummary
 from turnstate.support.blocking import blocking
+from turnstate.support.progress import report_progress, with_progress
+
+# On SQLite they share a commit, and so one sync to disk.
+_ERASED_AT_ONCE = 32
 
 
 class Conversations:
@@ -111,7 +116,7 @@ def conversations_of(runtime: Runtime) -> Conversations:
 
 async def erase_all(
     conversations: Conversations,
-    names: Iterable[str],
+    names: Sequence[str],
     *,
     force: bool = False,
     leave_on_server: bool = False,
@@ -122,10 +127,25 @@ async def erase_all(
     One in which a run has changed since `idle_since` stays, with `RunBusy`.
     """
     refusals: dict[str, TurnstateError] = {}
-    for name in names:
+    store, one_by_one = conversations._store, asyncio.Lock()
+
+    async def erase(name: str) -> None:
         try:
-            await conversations._delete(name, force, leave_on_server, idle_since)
+            if await store.delete_conversation(
+                checked_conversation_id(name), force=force, gone=(), idle_since=idle_since
+            ):
+                async with one_by_one:  # A server holds it too, and is not to be flooded.
+                    await conversations._delete(name, force, leave_on_server, idle_since)
         except (UsageError, RunBusy, NotErased) as error:
             refusals[name] = error
-    await conversations._store.scrub()
-    return refusals
+
+    for first in with_progress("Erasing", range(0, len(names), _ERASED_AT_ONCE)):
+        tasks = [asyncio.create_task(erase(x)) for x in names[first : first + _ERASED_AT_ONCE]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+    report_progress("Wiping what was erased")
+    await store.scrub()
+    return {name: refusals[name] for name in names if name in refusals}

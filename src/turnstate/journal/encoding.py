@@ -16,9 +16,13 @@ eight characters or more are numbered as they come, and a later value refers to 
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
+from operator import itemgetter
 from typing import Any, cast
+
+import pydantic_core
 
 from turnstate.errors import StoreError
 from turnstate.journal import format_1
@@ -26,7 +30,7 @@ from turnstate.journal.ledger import Entry
 from turnstate.journal.records import CallOpened, Letter, Record, Replied
 from turnstate.journal.tags import from_data, read_as, required_fields, to_data
 from turnstate.journal.view_changes import Summarised
-from turnstate.machine.graph import counted_name
+from turnstate.machine.graph import StepCounts, counted_name
 from turnstate.protocols.reply import WireCall
 from turnstate.protocols.values import JSON, Object, copied
 
@@ -87,15 +91,30 @@ def may_replace_runs(first_text: str) -> bool:
     return '"replaces":' in first_text
 
 
-def steps_in(text: str) -> Iterator[tuple[str, str, str]]:
-    """Yield the machine, source and destination of each change of state, quicker than `decode`."""
-    for row in json.loads(text):
-        if isinstance(row, list) and row[0] in _STEP_TAGS:
+def count_steps_in(texts: Iterable[str]) -> StepCounts:
+    """Count the changes of state by machine, source and destination, quicker than `decode`."""
+    counts = StepCounts()
+    # Most steps are transitions of today's format, whose fields need no names.
+    names = ["tag", *required_fields("transition")]
+    edge_of = itemgetter(*map(names.index, ("machine", "source", "dest")))
+    for row in chain.from_iterable(map(_rows_in, texts)):
+        tag = row[0] if isinstance(row, list) else _SHARED
+        if tag == "transition":
+            counts[edge_of(row)] += 1
+        elif tag in _STEP_TAGS:
             step = _in_current_format(row)
             is_task = step["tag"] == "task_moved"
             if step["dest"] and not (is_task and step.get("why")):
                 machine = counted_name(step["machine"]) if is_task else step["machine"]
-                yield machine, step["source"], step["dest"]
+                counts[machine, step["source"], step["dest"]] += 1
+    return counts
+
+
+def _rows_in(text: str) -> JSON:
+    try:
+        return pydantic_core.from_json(text)
+    except ValueError:  # It is twice as quick, but refuses deep nesting and lone surrogates.
+        return json.loads(text)
 
 
 def _in_current_format(row: JSON) -> Object:

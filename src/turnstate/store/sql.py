@@ -1,11 +1,12 @@
 """A store on a SQL database. Its I/O runs in threads, and so serves any event loop."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from turnstate.errors import StoreError, UnknownRun
+from turnstate.errors import RunBusy, StoreError, UnknownRun, UsageError
 from turnstate.journal.ledger import Ledger
 from turnstate.journal.records import Letter, OpenedOnServer, Record, Started
 from turnstate.machine.graph import StepCounts
@@ -28,11 +29,13 @@ from turnstate.store.statements import (
     lines,
     listing,
     runs,
+    steps,
 )
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary
 from turnstate.store.watcher import Watcher
 from turnstate.support.forks import PerProcess
 from turnstate.support.logs import logged, warn
+from turnstate.support.progress import report_progress
 from turnstate.support.threads import Threads
 
 T = TypeVar("T")
@@ -50,6 +53,7 @@ class _Process:
         self.renewer = LeaseRenewer(database)
         self.watcher = Watcher(database)
         self.cache = RunCache()
+        self.counted: list[steps.Period] = []
         self.threads = Threads("turnstate-store", database.threads)
         self.commits = Commits(database, self.threads)
 
@@ -70,10 +74,15 @@ class SqlStore(Store):
 
     async def count_steps(self) -> StepCounts:
         # In many short transactions, so that the store's other work goes on meanwhile.
-        counts, after = StepCounts(), ""
-        while page := await self._run(listing.count_steps, after, writes=False):
-            counts.update(page[0])
-            after = page[1]
+        known, periods = iter(self._process.counted), list[steps.Period]()
+        counts, after = StepCounts(), -math.inf
+        done, total = 0, await self._run(steps.count_runs, writes=False)
+        while period := await self._run(steps.count_period, after, next(known, None), writes=False):
+            periods.append(period)
+            counts.update(period.counts)
+            after, done = period.until, done + period.runs
+            report_progress("Counting", done, total)
+        self._process.counted = steps.worth_keeping(periods)
         return counts
 
     def chores(self, agent: str) -> Chores:
@@ -237,13 +246,21 @@ class SqlStore(Store):
         return await self._run(listing.find, query, writes=False)
 
     async def _delete(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work that deletes, or that refuses before it has changed anything."""
         deleted: set[str] = set()
 
-        def marked(execute: Execute) -> T:
+        def marked(execute: Execute) -> T | RunBusy | UsageError:
+            try:
+                result = work(execute, *arguments, deleted)
+            except (RunBusy, UsageError) as refusal:
+                return refusal  # Raised here, it would undo all that shares the commit.
             self._process.database.note_deletion(execute)
-            return work(execute, *arguments, deleted)
+            return result
 
-        return await self._run(marked)
+        result = await self._process.commits.write(marked)
+        if isinstance(result, RunBusy | UsageError):
+            raise result
+        return result
 
     async def delete(self, run_id: str, *, force: bool) -> bool:
         if is_deleted := await self._delete(deletion.delete_run, run_id, force):

@@ -5,9 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from turnstate.journal.call_events import AWAITING_A_PERSON
-from turnstate.journal.encoding import steps_in
 from turnstate.journal.records import Started
-from turnstate.machine.graph import StepCounts
 from turnstate.run.line import SET_ASIDE, TAKEN_IN, Activity
 from turnstate.store.database import Execute, in_batches
 from turnstate.store.line import Activities
@@ -183,15 +181,3 @@ def _page(execute: Execute, sql: str, query: Query, state: str, filters: _Filter
     if query.limit is not None:
         sql += f" LIMIT {query.limit:d}"
     return list(execute(sql, *(value for _, *values in filters for value in values)))
-
-
-def count_steps(execute: Execute, after: str) -> tuple[StepCounts, str] | None:
-    """Return the counts of the next few runs by id, and the last of those ids."""
-    sql = (
-        "SELECT id FROM turnstate_runs WHERE id > ? AND NOT is_deleted AND state NOT IN (?, ?) "
-        "ORDER BY id LIMIT 500"
-    )
-    if not (ids := [row[0] for row in execute(sql, after, *SET_ASIDE)]):
-        return None
-    sql = f"SELECT records FROM turnstate_records WHERE run_id IN ({', '.join('?' * len(ids))})"
-    return StepCounts(x for (text,) in execute(sql, *ids) for x in steps_in(text)), ids[-1]
