@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command_line import invoke
-from turnstate.checking.proving import horn
+from turnstate.checking.proving import horn, induction
 from turnstate.checking.verdicts import NOTHING_LOOSER
 
 ROOT = Path(__file__).parents[2]
@@ -305,3 +305,39 @@ def test_a_crash_of_the_horn_solver_costs_only_that_proof(write, verdicts):
     horn._worker().submit(os._exit, 1).exception()
     assert invoke("check", path, "--seconds", "0.5").exit_code == 6
     assert verdicts(path)["P"] == "proved"
+
+
+CHAIN = """
+facts:
+  badge: {from: sign_in}
+  key: {from: unlock}
+  total: {from: pay, initial: 0, value: total + args.cents}
+  notes: {from: note, initial: 0, value: notes + 1}
+rules:
+  signed_in: {tools: [unlock], require: badge.ok}
+  unlocked: {tools: [pay], require: key.ok && total + args.cents <= 500}
+  few: {tools: [note], require: notes < 3}
+"""
+
+
+def test_a_search_makes_the_calls_that_its_goal_needs_at_any_remove(write):
+    said = invoke("check", write(CHAIN + promise("total < 500", "")), "--json").stdout
+    steps = json.loads(said)["verdicts"][0]["test"]["steps"]
+    assert [step["call"] for step in steps] == ["sign_in", "unlock", "pay"]
+
+
+def test_an_invariant_leaves_out_the_facts_that_have_no_say(write, verdicts, monkeypatch):
+    widths, has_invariant = [], induction._has_invariant
+
+    def measured(clauses, deadline):
+        widths.append(len(clauses[0].after))
+        return has_invariant(clauses, deadline)
+
+    monkeypatch.setattr(induction, "_has_invariant", measured)
+    without_notes = "".join(x for x in CHAIN.splitlines(keepends=True) if "notes" not in x)
+    widest = []
+    for text in (CHAIN, without_notes):
+        widths.clear()
+        assert verdicts(write(text + promise("total <= 500", "")))["P"] == "proved"
+        widest.append(max(widths))
+    assert widest[0] == widest[1]

@@ -8,6 +8,7 @@ from typing import Any
 from turnstate.checking.file_tests import FileTests, TestResult, as_data
 from turnstate.checking.tools import Tools
 from turnstate.checking.verdicts import NOTHING_LOOSER, Verdict
+from turnstate.support.progress import with_progress
 from turnstate.task.policy import Governor
 
 SECONDS = 3.0
@@ -65,7 +66,7 @@ def check_policy(
         why = f"The code of the guard {min(missing_guards)} is not at hand. Pass --guards FILE.py."
         not_run = [TestResult(test.says, str(test.place), why) for test in tests.all]
         return Report(not_run, [], list(undecided(governor, old, why)), why)
-    report = Report(list(map(tests.run, tests.all)))
+    report = Report(list(map(tests.run, with_progress("Running tests", tests.all))))
     report.untried = list(tests.untried()) if report.tests else []
     report.not_checked = None if find_spec("z3") else NO_PROVER
     if report.not_checked is None:

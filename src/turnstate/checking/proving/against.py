@@ -15,6 +15,7 @@ from turnstate.checking.trial import Played
 from turnstate.checking.verdicts import NOTHING_LOOSER, Verdict
 from turnstate.journal.task_records import BrokenRule
 from turnstate.machine.spec import USER, Place, RuleSpec
+from turnstate.support.progress import report_progress
 from turnstate.task.policy import Governor, Policy
 
 
@@ -40,6 +41,7 @@ def against(new: Governor, old: Governor, tools: Tools, seconds: float) -> Verdi
     goals = [
         Goal(partial(is_looser, x), is_met, x, partial(old_has_values, x)) for x in tools.values()
     ]
+    report_progress("Comparing with the older files")
     prover = Prover(Business([new, old], tools), seconds)
     settled = prover.settle(question := Question(goals))
     place = new.policy.tasks[0].spec.place

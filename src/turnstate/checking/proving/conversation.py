@@ -207,9 +207,9 @@ class Moment:
         self.world.preferences.append((seconds := self.world.whole(0, 100 * _YEAR)) == 0)
         return time + seconds * _SECOND
 
-    def step(self, tools: Sequence[KnownTool] | None = None) -> Step:
+    def step(self, tools: Sequence[KnownTool]) -> Step:
         business, world = self.business, self.world
-        attempts = [self.attempt(tool) for tool in tools or business.informing]
+        attempts = [self.attempt(tool) for tool in tools]
         once = [] if world.is_search else [x for x in attempts if x.tool and x.tool.is_once]
         *picks, is_new_task, _ = world.one_of(len(attempts) + len(once) + 2)
         calls = dict(zip(attempts, picks, strict=False))

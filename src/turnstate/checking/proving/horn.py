@@ -11,6 +11,9 @@ from functools import cache
 import z3
 
 _REWRITINGS = ("fp.xform.slice", "fp.xform.inline_eager", "fp.xform.inline_linear")
+_SHARE_FOR_LATEST = 0.1
+_latest: list[z3.ModelRef] = []
+"""In the solver's process, the invariant that was found last."""
 
 
 def milliseconds_until(deadline: float) -> int:
@@ -54,12 +57,20 @@ def _end_with_parent() -> None:
 def _solve(problem: str, seconds: float) -> bool:
     """Have an invariant found, and then check it with the ordinary solver."""
     deadline, clauses = time.monotonic() + seconds, z3.parse_smt2_string(problem)
+    # A problem is often a variant of the one before, whose invariant will do again.
+    soon = time.monotonic() + seconds * _SHARE_FOR_LATEST
+    if any(_satisfies(model, clauses, soon) for model in _latest):
+        return True
     (solver := z3.SolverFor("HORN")).add(clauses)
     # Its rewriting would leave quantifiers in the invariant, which then cannot be checked.
     solver.set(**dict.fromkeys(_REWRITINGS, False), timeout=milliseconds_until(deadline))
     if solver.check() != z3.sat:
         return False
-    model = solver.model()
+    _latest[:] = [solver.model()]
+    return _satisfies(_latest[0], clauses, deadline)
+
+
+def _satisfies(model: z3.ModelRef, clauses: z3.AstVector, deadline: float) -> bool:
     return all(is_impossible([z3.Not(model.eval(_for_any(x)))], deadline) for x in clauses)
 
 

@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from turnstate.checking.proving.conversation import Business
 from turnstate.checking.proving.goals import Question
 from turnstate.checking.proving.induction import Induction
+from turnstate.checking.proving.parts import Part, Parts
 from turnstate.checking.proving.search import Found, OutOfTime, Search
+from turnstate.checking.tools import KnownTool
+from turnstate.task.task import Task
 
 _SHALLOW, _DEEP = 2, 60
 _MOST_PLACES_NAMED = 3
@@ -29,7 +32,18 @@ class Settled:
 class Prover:
     def __init__(self, business: Business, seconds: float) -> None:
         self.business, self.seconds = business, seconds
-        self.search, self._induction = Search(business, "int"), Induction(business)
+        self._parts = Parts(business)
+        self._induction = Induction(business, self._parts)
+        self._searches: dict[tuple[KnownTool, ...], Search] = {}
+
+    def search_about(self, *tasks: Task) -> Search:
+        """Return the search that calls whatever bears on these machines."""
+        return self._search(self._parts.around(self.business.signatures[x] for x in tasks))
+
+    def _search(self, part: Part) -> Search:
+        if part.tools not in self._searches:
+            self._searches[part.tools] = Search(self.business, part.tools, "int")
+        return self._searches[part.tools]
 
     def deadline(self) -> float:
         return time.monotonic() + self.seconds
@@ -37,22 +51,25 @@ class Prover:
     def settle(self, question: Question, *, is_shown: bool = True) -> Settled:
         """Find the shortest steps to a goal, or rule all out. Each way gets `seconds`."""
         goals, free = [], dict[str, None]()
+        tables: set[object] = set()
         for goal in question.goals:
             if not self._induction.rules_out_at_once(goal, self.deadline()):
                 goals.append(goal)
                 free |= self._induction.left_free
+                tables.update(self._induction.tables_read, self._parts.deciding_reach(goal.tool))
         if not goals:
             return Settled()
         question = replace(question, goals=goals)
+        part = self._parts.around(tables, question.opening)
         shallow = range(len(question.opening), len(question.opening) + _SHALLOW + 1)
-        found, searched = self._first_in([self.search], question, shallow, is_shown)
+        found, searched = self._first_in([self._search(part)], question, shallow, is_shown)
         if found:
             return Settled(found)
         if self.rules_out(question):
             return Settled(needs_history=True)
         # A deep search gets a solver of its own, or its steps would slow down all later ones.
         numbers = ["int", "double"] if self.business.inputs.has_untyped_numbers else ["int"]
-        searches = [Search(self.business, number) for number in numbers]
+        searches = [Search(self.business, part.tools, number) for number in numbers]
         found, searched = self._first_in(searches, question, range(shallow[0], _DEEP), is_shown)
         if found:
             return Settled(found)

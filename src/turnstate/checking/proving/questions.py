@@ -18,6 +18,7 @@ from turnstate.checking.verdicts import Verdict
 from turnstate.machine import paths
 from turnstate.machine.spec import USER, Row, StepSpec
 from turnstate.machine.spec import About as RuleAbout
+from turnstate.support.progress import with_progress
 from turnstate.task.cel.tree import Node, free_names
 from turnstate.task.definitions import Rule
 from turnstate.task.policy import Governor
@@ -190,22 +191,24 @@ class Questions:
         self._prover = Prover(self._business, seconds)
 
     def promises(self) -> Iterator[Verdict]:
-        for promise in (promise for file in self._policy.files for promise in file.promises):
+        promises = [promise for file in self._policy.files for promise in file.promises]
+        for promise in with_progress("Proving promises", promises):
             yield Promise(promise, self._governor, self._prover).verdict()
 
     def unasked(self) -> Iterator[Verdict]:
-        real = (tool for tool in self._tools.values() if not tool.is_stand_in)
-        yield from filter(None, map(self._can_run, real))
+        real = [tool for tool in self._tools.values() if not tool.is_stand_in]
+        yield from filter(None, map(self._can_run, with_progress("Trying tools", real)))
         machines = [task for task in self._policy.tasks if task.spec.states]
         together = [
             task for task in machines if not task.per and task.name not in self._governor.others
         ]
-        for tasks in filter(None, [together, *([x] for x in machines if x not in together)]):
+        groups = [*filter(None, [together]), *([x] for x in machines if x not in together)]
+        for tasks in with_progress("Trying machines", groups):
             yield (verdict := self._can_be_done(tasks))
             if verdict.verdict != "refuted":
                 yield from map(self._dead_ends, tasks)
-        rules = (rule for _, rule in self._policy.rules if rule.spec.about in ("call", "result"))
-        yield from map(self._can_fail, rules)
+        rules = [rule for _, rule in self._policy.rules if rule.spec.about in ("call", "result")]
+        yield from map(self._can_fail, with_progress("Trying rules", rules))
 
     def _possible(self, verdict: Verdict, question: Question, why_not: str) -> Verdict:
         """Return the verdict on a claim that something can happen."""
@@ -258,7 +261,7 @@ class Questions:
         def gets_past(chosen: list[Rule | Task], moment: Moment, _: Term) -> Term:
             return all_of(*(hurdles(moment)[each] for each in chosen))
 
-        at_first = hurdles(self._prover.search.moment(0))
+        at_first = hurdles(self._prover.search_about().moment(0))
         blamed = list(at_first)
         for each in at_first:
             others = [other for other in blamed if other is not each]
@@ -313,7 +316,7 @@ class Questions:
                 question = replace(
                     onward, opening=opening, after_opening=there, follows_key=bool(task.per)
                 )
-                if self._can_go_on(question, len(states)):
+                if self._can_go_on(task, question):
                     continue
                 if not self._prover.rules_out(replace(question, may_given_change=True)):
                     continue
@@ -353,7 +356,7 @@ class Questions:
 
     def _places(self, task: Task, states: list[str]) -> Iterator[tuple[list[KnownTool], str]]:
         """Yield calls that lead to each state, once for each set of tools among them."""
-        search = self._prover.search
+        search = self._prover.search_about(task)
         seen: list[tuple[set[KnownTool], str]] = []
         for depth in range(1, _LONGEST_OPENING + 1):
             moment, steps = search.moment(depth), search.steps[:depth]
@@ -374,9 +377,10 @@ class Questions:
                 seen.append(({*opening}, next(x for x in states if holds(is_in[x]))))
                 yield opening, seen[-1][1]
 
-    def _can_go_on(self, question: Question, most_steps: int) -> bool:
+    def _can_go_on(self, task: Task, question: Question) -> bool:
         """Ask the search alone, since it is quick, and since nothing is claimed if it errs."""
-        search, depth = self._prover.search, len(question.opening) + most_steps + 1
+        search = self._prover.search_about(task)
+        depth = len(question.opening) + len(task.spec.states) + 1
         reached = question.goals[0].condition(search.moment(depth), search.key)
         return search.is_possible(
             [reached, *search.conditions(question, depth)], self._prover.deadline()

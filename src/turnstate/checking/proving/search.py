@@ -44,10 +44,10 @@ class Found(NamedTuple):
 
 
 class Search:
-    """One conversation, which grows a step at a time, and serves all questions."""
+    """One conversation of some tools, which grows a step at a time, and serves many questions."""
 
-    def __init__(self, business: Business, number: str) -> None:
-        self._business = business
+    def __init__(self, business: Business, tools: Sequence[KnownTool], number: str) -> None:
+        self._business, self._tools = business, tools
         texts = texts_to_try(business.bounds)
         self.world = World(business.codes, is_search=True, number=number, texts=texts)
         self.key = self.world.whole()
@@ -61,7 +61,7 @@ class Search:
     def moment(self, depth: int) -> Moment:
         while len(self.steps) < depth:
             before = self.moment(len(self.steps))
-            self.steps.append(step := before.step())
+            self.steps.append(step := before.step(self._tools))
             for attempt, is_made in step.calls.items():
                 self.world.assume(implies(is_made, self._is_in_reach(attempt.tool, before)))
         return self.steps[depth - 1].then if depth else self._first
