@@ -19,6 +19,7 @@ from turnstate.journal.ledger import Content, Entry, Status
 from turnstate.protocols.history.messages import Message, MessageCall
 from turnstate.protocols.values import JSON, Object, Unreadable, present, wellformed
 from turnstate.run.dialogue import HIDDEN_BY_SUMMARY, is_summary, server_tools_in
+from turnstate.support.progress import report_progress, with_progress
 from turnstate.task.cel.values import Failed
 from turnstate.task.facts import Dialogue
 from turnstate.task.policy import entry_for_text
@@ -40,6 +41,8 @@ _THREAD_IDS = (
     "conversation_id", "session_id", "thread_id", "chat_id",
     "conversationId", "sessionId", "threadId", "chatId",
 )  # fmt: skip
+_MANY = 100
+"""From so many conversations in one value on, progress is by them and not by the file's bytes."""
 _VALUE_START = re.compile(r"\S")
 
 
@@ -265,11 +268,15 @@ def _conversations(records: Iterable[Record]) -> Iterator[Record]:
             yield from _conversations(_elements(record))
         else:
             yield record
-    yield from threads.values()
+    joined = threads.values()
+    yield from with_progress("Auditing", joined) if len(joined) >= _MANY else joined
 
 
 def _elements(array: Record) -> Iterator[Record]:
-    for number, data in enumerate(array.data, 1):
+    is_long = len(array.data) >= _MANY and not is_message(array.data[0])
+    for number, data in enumerate(
+        with_progress("Auditing", array.data) if is_long else array.data, 1
+    ):
         name = array.name if is_message(data) else f"{array.name}, item {number}"
         yield Record(array.line, name, data)
 
@@ -287,7 +294,10 @@ def _values(path: Path) -> Iterator[tuple[int, JSON]]:
     """Yield each JSON value with its first line. JSON Lines are read one at a time."""
     try:
         with path.open(encoding="utf-8-sig", newline="\n") as file:
+            done, size = 0, path.stat().st_size
             for number, line in enumerate(file, 1):
+                report_progress("Auditing", done, size)
+                done += len(line.encode())
                 try:
                     values = [_DECODER.decode(line)] if line.strip() else []
                 except (ValueError, RecursionError):
@@ -305,6 +315,7 @@ def _values_in(text: str, first_line: int, path: Path) -> Iterator[tuple[int, JS
     while found := _VALUE_START.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
+        report_progress("Auditing", start, len(text))
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:

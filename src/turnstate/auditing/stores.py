@@ -18,6 +18,7 @@ from turnstate.run.ledger import as_started
 from turnstate.run.state import Run
 from turnstate.store.base import Store, StoredConversation
 from turnstate.store.summaries import Query
+from turnstate.support.progress import report_progress, with_progress
 from turnstate.task.facts import Dialogue
 from turnstate.task.policy import entry_for_text
 
@@ -27,7 +28,9 @@ _NEVER_JUDGED = ("invalid", "duplicate", "skipped", "handed_over", "repeated")
 async def conversations_in_store(
     store: Store, agent: str | None, given: Object
 ) -> AsyncIterator[PastConversation]:
-    for summary in reversed(await store.find_conversations(Query())):
+    report_progress("Listing conversations")
+    newest_first = await store.find_conversations(Query())
+    for summary in with_progress("Auditing", newest_first[::-1]):
         with suppress(UnknownRun):
             stored = await store.read_conversation(summary.id)
             listed = sorted([*stored.line, *stored.branches], key=lambda run: run.start.at)

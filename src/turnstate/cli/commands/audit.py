@@ -13,6 +13,7 @@ from turnstate.auditing.logs import ERRORS
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.inputs import given_in, guards_in
+from turnstate.cli.progress_bar import progress_bar
 from turnstate.cli.streams import one_line, print_out
 from turnstate.errors import UsageError
 from turnstate.journal.call_events import CallDecision
@@ -49,16 +50,18 @@ def audit(
     *more, source = paths
     if not (task or more) or source.endswith((".yaml", ".yml")):
         raise UsageError("Name task files and then a source: audit --task rules.yaml runs.db")
-    found = auditing.audit(
-        [*(task or ()), *more],
-        source,
-        agent=agent,
-        given=given_in(given),
-        now=now,
-        errors=errors,
-        reads=reads or None,
-        guards=guards_in(guards),
-    )
+    tasks, data, own_guards = [*(task or ()), *more], given_in(given), guards_in(guards)
+    with progress_bar():
+        found = auditing.audit(
+            tasks,
+            source,
+            agent=agent,
+            given=data,
+            now=now,
+            errors=errors,
+            reads=reads or None,
+            guards=own_guards,
+        )
     print_out(json.dumps(found.to_dict()) if as_json else "\n".join(_lines(found)))
     if found.blocked:
         return exit_status.AUDIT_BLOCKED

@@ -19,6 +19,7 @@ from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.commands.pictures import BY_SUFFIX, writing_to
 from turnstate.cli.inputs import guards_in
+from turnstate.cli.progress_bar import progress_bar
 from turnstate.cli.streams import counted, print_err, print_err_lines, print_out
 from turnstate.errors import MachineError, UsageError
 from turnstate.machine.draw import FORMATS
@@ -137,7 +138,8 @@ def _report(subject: _Subject, older: list[Machine], seconds: float, missing: se
     reads = [x.name for x in tools.values() if not (x.is_write or x.is_stand_in)]
     if subject.tools is None and reads:
         subject.notes.append(f"Without --agent, these are taken for reads: {', '.join(reads)}.")
-    report = check_policy(subject.governor, tools, old, seconds, missing)
+    with progress_bar():
+        report = check_policy(subject.governor, tools, old, seconds, missing)
     if subject.tools is None:
         report.verdicts += lookalike_tools(subject.governor.policy)
         if any(verdict.test for verdict in report.verdicts):

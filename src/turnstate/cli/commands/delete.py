@@ -12,6 +12,7 @@ from typer import Argument, Option
 from turnstate.cli import exit_status
 from turnstate.cli import options as o
 from turnstate.cli.launch import LaunchOptions
+from turnstate.cli.progress_bar import progress_bar
 from turnstate.cli.stores import existing_store, hinting_at_conversation
 from turnstate.cli.streams import counted, print_err
 from turnstate.conversation.names import checked_run_id
@@ -20,6 +21,7 @@ from turnstate.errors import RunBusy, TurnstateError, UnknownConversation, Usage
 from turnstate.runs import Runs
 from turnstate.store.base import Store
 from turnstate.support.blocking import run_blocking
+from turnstate.support.progress import report_progress, with_progress
 
 _DAY = 86_400
 _Erase = Callable[..., Awaitable[dict[str, TurnstateError]]]
@@ -66,20 +68,22 @@ def _conversations(store: str | None, agent: str | None) -> tuple[Store, Convers
 async def _delete_runs(source: str | None, run_ids: list[str], force: bool) -> int:
     store = existing_store(source)
     runs, deleted = Runs(store), Counter[str]()
-    for run_id in run_ids:
-        try:
-            with hinting_at_conversation(source, run_id):
-                summary = await store.summary(checked_run_id(run_id))
-            if await runs.delete(run_id, force=force):
-                deleted[summary.conversation_id] += 1
-            else:
-                print_err(
-                    f"error: Run {run_id!r} is an inner run. Delete its outer run, "
-                    f"{summary.parent!r}."
-                )
-        except (UsageError, RunBusy) as error:
-            print_err(f"error: {error}")
-    await store.scrub()
+    with progress_bar():
+        for run_id in with_progress("Deleting", run_ids):
+            try:
+                with hinting_at_conversation(source, run_id):
+                    summary = await store.summary(checked_run_id(run_id))
+                if await runs.delete(run_id, force=force):
+                    deleted[summary.conversation_id] += 1
+                else:
+                    print_err(
+                        f"error: Run {run_id!r} is an inner run. Delete its outer run, "
+                        f"{summary.parent!r}."
+                    )
+            except (UsageError, RunBusy) as error:
+                print_err(f"error: {error}")
+        report_progress("Wiping what was deleted")
+        await store.scrub()
     print_err(f"Deleted {counted(deleted.total(), 'run')}.")
     for name in deleted:
         if await store.left_on_servers(name):
@@ -93,7 +97,8 @@ async def _delete_runs(source: str | None, run_ids: list[str], force: bool) -> i
 
 
 async def _erase_named(erase: _Erase, names: list[str]) -> int:
-    refusals = await erase(names)
+    with progress_bar():
+        refusals = await erase(names)
     for error in refusals.values():
         print_err(f"error: {error}")
     print_err(f"Erased {counted(len(names) - len(refusals), 'conversation')}.")
@@ -103,12 +108,15 @@ async def _erase_named(erase: _Erase, names: list[str]) -> int:
 async def _erase_idle(erase: _Erase, runs: Runs, days: float, force: bool) -> int:
     """Erase whole conversations, since an old run stays in the history of any later one."""
     since = max(_DAY, time.time() - days * _DAY)
-    found = await runs.find(updated_before=datetime.fromtimestamp(since, UTC), limit=None)
+    with progress_bar():
+        report_progress("Finding old runs")
+        found = await runs.find(updated_before=datetime.fromtimestamp(since, UTC), limit=None)
     outer = [run for run in found if run.parent is None]
     old = Counter(run.conversation_id for run in outer)
     kept = {run.conversation_id for run in outer if run.kind != "final" and not force}
     names = [name for name in old if name not in kept]
-    refusals, status = await erase(names, idle_since=since), 0
+    with progress_bar():
+        refusals, status = await erase(names, idle_since=since), 0
     for name, error in refusals.items():
         if isinstance(error, RunBusy):
             kept.add(name)

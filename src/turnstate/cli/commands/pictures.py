@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from turnstate.cli import options as o
 from turnstate.cli.inputs import guards_in
+from turnstate.cli.progress_bar import progress_bar
 from turnstate.cli.stores import existing_runs, stored_run
 from turnstate.cli.streams import print_err, writing_to_stdout
 from turnstate.errors import UsageError
@@ -61,7 +62,10 @@ def diagram(
         raise UsageError("A PNG is no text. Write it to a file with -o.")
     outcome = None if run is None else stored_run(store, run)
     machine = _machine_to_draw(name, guards)
-    steps = existing_runs(store).count_steps_sync() if counts else None
+    steps = None
+    if counts:
+        with progress_bar():
+            steps = existing_runs(store).count_steps_sync()
     drawn = diagrams.diagram(machine, format, run=outcome, group=group, detail=detail, counts=steps)
     data = drawn.encode() if isinstance(drawn, str) else drawn
     if output is None:
