@@ -16,11 +16,26 @@ Execute = Callable[..., Sequence[Any]]
 
 `{now}` is the database's clock. `{lock}(?)` locks a number until the transaction ends, and
 `{for_update}` locks the rows that a query finds.
+
+Statements run in order, but may wait until someone reads rows, or until the commit. So those that
+are made before any is read share one round trip, and an error may be raised late.
+
+`likely=` says how many rows a statement nearly always returns. A database may then give that as
+their number without asking. If it was wrong, nothing is kept, and the work is done again without
+guesses.
 """
 
 # Long enough for a database to restart.
 PATIENCE_SECONDS = 15.0
 _VALUES_AT_ONCE = 500
+
+
+class WrongGuess(Exception):
+    """A transaction was taken back, since a statement may not have had its `likely` rows."""
+
+
+def _without_guesses(execute: Execute) -> Execute:
+    return lambda sql, *values, likely=None: execute(sql, *values)
 
 
 def in_batches(execute: Execute, sql: str, values: Sequence[object], *first: object) -> list[Any]:
@@ -58,7 +73,7 @@ class Database(ABC):
         """Wipe what is left of deleted rows, where that is ours to do. Raises `StoreError`."""
 
     def glance(self, sql: str, *values: object) -> Sequence[Any]:
-        """Return the rows of one query, as cheaply as can be, and with no second try."""
+        """Return the rows of one query, with no second try."""
         rows: Sequence[Any] = self.run(lambda run: run(sql, *values), writes=False, patience=0)
         return rows
 
@@ -82,9 +97,14 @@ class Database(ABC):
         patience: float = PATIENCE_SECONDS,
     ) -> T:
         def attempt() -> T:
+            try:
+                with self.transaction(writes=writes) as execute:
+                    self.was_reached = True
+                    return work(execute, *arguments)
+            except WrongGuess:
+                pass
             with self.transaction(writes=writes) as execute:
-                self.was_reached = True
-                return work(execute, *arguments)
+                return work(_without_guesses(execute), *arguments)
 
         try:
             try:

@@ -7,18 +7,19 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import unquote
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.sql import SQL, Identifier
+from psycopg.sql import Identifier
 from psycopg_pool import ConnectionPool
 
 from turnstate.errors import UsageError
 from turnstate.store import schema
 from turnstate.store.database import Database, Execute
+from turnstate.store.postgres_flight import Statement
+from turnstate.store.postgres_transaction import pipelined
 from turnstate.store.statements import search_path
 
 _SCHEMA_LOCK = int.from_bytes(b"turnstat")
@@ -35,31 +36,20 @@ _DEFAULTS = {
 # settings last for one transaction.
 _FOR_POOLERS = {"prepare_threshold": None, "autocommit": True}
 # The timeout keeps a paused process from holding a run's row. The other makes commits durable.
-_BEGIN = """
-    BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL idle_in_transaction_session_timeout = '5s';
-    SELECT set_config('synchronous_commit', 'on', true)
-    WHERE current_setting('synchronous_commit') = 'off'
+_SETTINGS = b"""
+    SELECT pg_catalog.set_config('idle_in_transaction_session_timeout', '5s', true),
+        CASE pg_catalog.current_setting('synchronous_commit')
+        WHEN 'off' THEN pg_catalog.set_config('synchronous_commit', 'on', true) END
 """
+_BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED"), Statement(_SETTINGS)
 # The session's own path may be another client's. Unless it is named last, pg_temp comes first.
-_ENTER_SCHEMA = SQL("SET LOCAL search_path = {}, pg_temp")
+_ENTER_SCHEMA = "SELECT pg_catalog.set_config('search_path', {}, true)"
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = ?"
 _SCHEMA_IN_URL = re.compile(r"(?<=[?&])schema=([^&]*)&?")
 _PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
 
 # The pool warns of each failed connection, which Python would print unasked.
 logging.getLogger("psycopg").addHandler(logging.NullHandler())
-
-
-@lru_cache(maxsize=256)
-def _dialect(sql: str) -> bytes:
-    now, lock = "date_part('epoch', clock_timestamp())", "pg_advisory_xact_lock"
-    return sql.format(now=now, lock=lock, for_update="FOR UPDATE").replace("?", "%s").encode()
-
-
-def _execute(connection: psycopg.Connection[Any], sql: str, *values: object) -> list[Any]:
-    cursor = connection.execute(_dialect(sql), values)
-    return cursor.fetchall() if cursor.description else []
 
 
 def _split_off_schema(url: str) -> tuple[str, str | None]:
@@ -93,7 +83,7 @@ class Postgres(Database):
         self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Any] | None = None
-        self._begin = self._enter_schema = b""
+        self._opening: Sequence[Statement] = ()
 
     def may_pass(self, error: BaseException) -> bool:
         """Return whether to try again. A failed first connection more likely means a wrong URL."""
@@ -112,37 +102,26 @@ class Postgres(Database):
     def transaction(self, *, writes: bool) -> Iterator[Execute]:
         with self._lock:
             self._pool = pool = self._pool or self._open()
-        # The connection's `with` block commits, or rolls back.
-        with pool.connection() as connection:
-            connection.execute(self._begin)
-            yield partial(_execute, connection)
-
-    def glance(self, sql: str, *values: object) -> Sequence[Any]:
-        """Send the query with its schema in one message, which is one transaction and one trip."""
-        if self._pool is None:
-            return super().glance(sql, *values)
-        statements = b";".join([self._enter_schema.replace(b"%", b"%%"), _dialect(sql)])
-        try:
-            with self._pool.connection() as connection, psycopg.ClientCursor(connection) as cursor:
-                cursor.execute(statements, values).nextset()
-                return cursor.fetchall()
-        except self.errors as error:
-            raise self._failure(error) from None
+        # After an error, the connection's `with` block rolls back.
+        with (
+            pool.connection() as connection,
+            pipelined(connection, self._opening, writes=writes) as execute,
+        ):
+            yield execute
 
     def _set_up(self, connection: psycopg.Connection[Any]) -> None:
         """Choose the schema for all later transactions, and bring its tables up to date."""
-        connection.execute(_BEGIN)
-        execute = partial(_execute, connection)
-        execute("SELECT {lock}(?)", _SCHEMA_LOCK)
-        options = connection.info.options
-        chosen = search_path.choose_schema(execute, self._named_schema, options, self.name)
-        self._enter_schema = enter = _ENTER_SCHEMA.format(Identifier(chosen)).as_bytes(connection)
-        connection.execute(enter)
-        self._begin = b";".join([_BEGIN.encode(), enter])
-        names = [name for (name,) in execute(_TABLES, chosen)]
-        schema.bring_up_to_date(execute, names, self.name)
-        if "turnstate_format" not in names:
-            search_path.note_creation(execute)
+        with pipelined(connection, _BEGIN, writes=True) as execute:
+            execute("SELECT {lock}(?)", _SCHEMA_LOCK)
+            options = connection.info.options
+            chosen = search_path.choose_schema(execute, self._named_schema, options, self.name)
+            path = f"{Identifier(chosen).as_string(connection)}, pg_temp"
+            self._opening = *_BEGIN, Statement(_ENTER_SCHEMA.format("$1").encode(), [path])
+            execute(_ENTER_SCHEMA.format("?"), path)
+            names = [name for (name,) in execute(_TABLES, chosen)]
+            schema.bring_up_to_date(execute, names, self.name)
+            if "turnstate_format" not in names:
+                search_path.note_creation(execute)
 
     def _open(self) -> ConnectionPool[Any]:
         with psycopg.connect(**self._settings) as connection:

@@ -139,12 +139,10 @@ class SqlStore(Store):
         self, lease: Lease, sequence: int, records: Sequence[Record], posting: Posting | None = None
     ) -> None:
         process = self._process
-        is_stop_wanted, size = await process.commits.write(
-            runs.append, lease, sequence, records, posting
-        )
+        appended = await process.commits.write(runs.append, lease, sequence, records, posting)
         if posting and posting.ledger.length > posting.seen:
-            process.cache.keep_ledger(posting.conversation, posting.ledger, size)
-        if is_stop_wanted:
+            process.cache.keep_ledger(posting.conversation, posting.ledger, appended.characters)
+        if appended.is_stop_wanted:
             lease.note_stop()
         process.watcher.note_change(lease.conversation)
 

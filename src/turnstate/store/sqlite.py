@@ -223,7 +223,10 @@ class Sqlite(Database):
         return StoreError(f"{self.name} is not a turnstate journal. Choose another file.")
 
 
-def _execute(connection: sqlite3.Connection, sql: str, *values: object) -> list[Any]:
+def _execute(
+    connection: sqlite3.Connection, sql: str, *values: object, likely: int | None = None
+) -> list[Any]:
+    """Return the rows. With no round trip to save, `likely` is of no use."""
     return connection.execute(_dialect(sql), values).fetchall()
 
 

@@ -30,7 +30,7 @@ def post(execute: Execute, run_id: str, letter_id: str, letter: Letter) -> None:
         raise ended(run_id)
 
 
-def read(execute: Execute, run_id: str) -> dict[str, Letter]:
+def read(execute: Execute, run_id: str, likely: int | None = None) -> dict[str, Letter]:
     letters: dict[str, Letter] = {}
     for key, text, place in execute(
         "SELECT id, records, place FROM turnstate_runs JOIN turnstate_records ON run_id = id "
@@ -39,6 +39,7 @@ def read(execute: Execute, run_id: str) -> dict[str, Letter]:
         "WHERE run_id = ? AND letter IS NOT NULL",
         run_id,
         run_id,
+        likely=likely,
     ):
         if place is None:
             letter = encoding.decode_letter(text)

@@ -26,6 +26,7 @@ _ROWS = (
     "SELECT run_id, entry FROM turnstate_ledger WHERE conversation = ? AND position >= ? "
     "ORDER BY position"
 )
+_LENGTH = "SELECT coalesce(max(position) + 1, 0) FROM turnstate_ledger WHERE conversation = ?"
 _AT_ONCE = 100
 # The business keys that hold for the whole store are digests, and outlast an erasure.
 _CLAIM = (
@@ -41,7 +42,7 @@ def post(execute: Execute, posting: Posting) -> None:
     if changes := posting.changes:
         _insert(execute, conversation, posting.seen, changes, posting.key_forms)
         _follow_keys(execute, conversation, changes)
-    elif _length(execute, conversation) != posting.seen:
+    elif not execute(f"SELECT 1 WHERE ({_LENGTH}) = ?", conversation, posting.seen, likely=1):
         raise LedgerMoved
 
 
@@ -53,8 +54,7 @@ def amend(execute: Execute, posting: Posting) -> None:
 
 
 def _length(execute: Execute, conversation: str) -> int:
-    sql = "SELECT coalesce(max(position) + 1, 0) FROM turnstate_ledger WHERE conversation = ?"
-    return int(execute(sql, conversation)[0][0])
+    return int(execute(_LENGTH, conversation)[0][0])
 
 
 def _insert(
@@ -75,7 +75,7 @@ def _insert(
             values += [conversation, place, entry.run_id, text, tool, keyed_as]
         rows = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(batch))
         sql = f"INSERT INTO turnstate_ledger VALUES {rows} ON CONFLICT DO NOTHING RETURNING 1"
-        if len(execute(sql, *values)) < len(batch):
+        if len(execute(sql, *values, likely=len(batch))) < len(batch):
             raise LedgerMoved
 
 
@@ -202,7 +202,7 @@ def _follow_keys(execute: Execute, conversation: str, changes: Sequence[Entry]) 
         holder, digest = _holder(conversation, entry.id), entry.claims
         if entry.status == "void":
             execute("DELETE FROM turnstate_store_keys WHERE holder = ?", holder)
-        elif digest and not execute(_CLAIM, digest, holder, digest):
+        elif digest and not execute(_CLAIM, digest, holder, digest, likely=1):
             raise KeyTakenElsewhere(digest)
 
 

@@ -9,6 +9,10 @@ from turnstate.journal.records import Started
 from turnstate.store.database import Execute
 from turnstate.store.refusals import unknown_run
 
+LAST_IN_LINE = (
+    "FROM turnstate_runs WHERE conversation = ? AND place > 0 ORDER BY place DESC LIMIT 1"
+)
+
 
 def lock(execute: Execute, conversation: str) -> None:
     """Lock a conversation's line. Take it before any row's lock, so that no two can deadlock."""
@@ -30,11 +34,7 @@ def lock_for(execute: Execute, run_id: str) -> str:
 
 def latest_in(execute: Execute, conversation: str) -> tuple[str | None, int]:
     """Return the id and the place of the line's last run."""
-    rows = execute(
-        "SELECT id, place FROM turnstate_runs WHERE conversation = ? AND place > 0 "
-        "ORDER BY place DESC LIMIT 1",
-        conversation,
-    )
+    rows = execute(f"SELECT id, place {LAST_IN_LINE}", conversation)
     return rows[0] if rows else (None, 0)
 
 

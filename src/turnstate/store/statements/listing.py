@@ -1,7 +1,7 @@
 """Find runs and conversations."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from turnstate.journal.call_events import AWAITING_A_PERSON
@@ -10,13 +10,14 @@ from turnstate.run.line import SET_ASIDE, TAKEN_IN, Activity
 from turnstate.store.database import Execute, in_batches
 from turnstate.store.line import Activities
 from turnstate.store.refusals import unknown_run
+from turnstate.store.statements.lines import LAST_IN_LINE
 from turnstate.store.summaries import ConversationSummary, Query, RunSummary, cursor_at
 
-_RUNS = (
-    "SELECT id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
-    "parent, at_work_until > {now}, conversation, labels, receiver, needs, due_at, obstacle "
-    "FROM turnstate_runs AS runs WHERE NOT is_deleted"
+_SUMMARY = (
+    "id, state, kind, model, prompt, started_at, updated_at, owned_until > {now}, agent, "
+    "parent, at_work_until > {now}, conversation, labels, receiver, needs, due_at, obstacle"
 )
+_RUNS = f"SELECT {_SUMMARY} FROM turnstate_runs AS runs WHERE NOT is_deleted"
 _LINE = "FROM turnstate_runs AS other WHERE other.conversation = runs.conversation AND other.place"
 _STATE = f"coalesce((SELECT state {_LINE} > 0 AND kind != 'final' ORDER BY place LIMIT 1), state)"
 # A conversation's row is that of the latest run in its line.
@@ -124,12 +125,19 @@ def activity_rows(execute: Execute, conversations: Collection[str]) -> dict[str,
     return found
 
 
-def activities_in(rows: list[Any]) -> Activities:
+def activities_in(rows: Iterable[Any]) -> Activities:
     return Activities(Activity(*row[1:]) for row in rows)
 
 
 def activities(execute: Execute, conversation: str) -> Activities:
     return activities_in(activity_rows(execute, [conversation])[conversation])
+
+
+def line_of(execute: Execute, conversation: str) -> tuple[RunSummary | None, int, Activities]:
+    """Return the line's last run, its place, and the conversation's activities, in one trip."""
+    last = execute(f"SELECT place, {_SUMMARY} {LAST_IN_LINE}", conversation)
+    active = activities_in(execute(_ACTIVITIES + "(?)", conversation))
+    return (_summary(last[0][1:]), last[0][0], active) if last else (None, 0, active)
 
 
 def find(execute: Execute, query: Query) -> list[RunSummary]:

@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from turnstate.journal import encoding
 from turnstate.journal.records import (
@@ -38,9 +39,13 @@ _MARK_UNTOLD = (
 class _SqlLine(Line):
     execute: Execute
     conversation: str
+    known: Activities | None = None
+    """The activities, if they have just been read."""
 
     def activities(self) -> Activities:
-        return listing.activities(self.execute, self.conversation)
+        if self.known is None:
+            return listing.activities(self.execute, self.conversation)
+        return self.known
 
     def journal(self, run_id: str) -> list[Record]:
         return journals.read(self.execute, run_id)
@@ -79,9 +84,8 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
     lease.conversation = start.conversation_id
     if start.conversation is not None:
         lines.lock(execute, start.conversation)
-    for epoch, state in execute(
-        "SELECT epoch, state FROM turnstate_runs WHERE id = ?", start.run_id
-    ):
+    sql = "SELECT epoch, state FROM turnstate_runs WHERE id = ?"
+    for epoch, state in execute(sql, start.run_id, likely=0):
         if epoch == lease.epoch:
             return cast(Started, journals.read(execute, start.run_id)[0])
         if state != WITHDRAWN:
@@ -91,10 +95,10 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         raise unknown_run(start.run_id)
     line, place, follows = _SqlLine(execute, start.conversation_id), cast(int | None, 1), None
     if start.conversation is not None:
-        latest_id, last_place = lines.latest_in(execute, start.conversation)
+        latest, last_place, line.known = listing.line_of(execute, start.conversation)
+        latest_id = latest.run_id if latest else None
         follows = latest_id if start.if_busy else lines.stored_earlier(execute, start)
         place = last_place + 1 if latest_id in (None, follows) else None
-        latest = listing.summary(execute, latest_id) if latest_id else None
         start, lease.arrival = line.arrive(start, latest, lease.seconds)
     if not execute(
         "INSERT INTO turnstate_runs (id, model, prompt, started_at, updated_at, agent, parent, "
@@ -114,6 +118,7 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
         listing.as_text(start.labels),
         lease.epoch,
         lease.seconds,
+        likely=1,
     ):
         return None
     if start.parent_call and not note_inner_run(
@@ -155,7 +160,7 @@ def note_inner_run(execute: Execute, conversation: str, run_id: str, outer_call:
     """Return False if this call has begun its inner run before."""
     digest = hashlib.sha256(f" {run_id} {outer_call}".encode()).hexdigest()
     sql = "INSERT INTO turnstate_inner_runs VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1"
-    return bool(execute(sql, conversation, digest))
+    return bool(execute(sql, conversation, digest, likely=1))
 
 
 def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
@@ -184,14 +189,23 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
     return lineage.read(execute, cache, lease.run_id, 0)
 
 
+class Appended(NamedTuple):
+    rows: Sequence[Any]
+    characters: int
+
+    @property
+    def is_stop_wanted(self) -> bool:
+        """Ask after the commit, whose round trip brings the answer."""
+        return bool(self.rows[0][0])
+
+
 def append(
     execute: Execute,
     lease: Lease,
     sequence: int,
     records: Sequence[Record],
     posting: Posting | None,
-) -> tuple[bool, int]:
-    """Add records. Return whether a stop is wanted, and how many characters were added."""
+) -> Appended:
     text, (changes, values) = encoding.encode(records), _row_changes(records)
     if heard := [record for record in records if isinstance(record, MessageReceived)]:
         lines.lock(execute, lease.conversation)
@@ -205,8 +219,10 @@ def append(
         lease.run_id,
         lease.epoch,
         sequence,
+        likely=1,
     ):
-        base.require_messages_seen(lease, records, lambda: inboxes.read(execute, lease.run_id))
+        inbox = partial(inboxes.read, execute, lease.run_id, None if lease.messages_seen else 0)
+        base.require_messages_seen(lease, records, inbox)
         if posting:
             ledgers.post(execute, posting)
         execute(_ADD_ENTRY, lease.run_id, sequence, text)
@@ -231,7 +247,7 @@ def append(
         )
     ):
         raise busy(lease.run_id)
-    return bool(rows[0][0]), len(text)
+    return Appended(rows, len(text))
 
 
 def _row_changes(records: Sequence[Record]) -> tuple[str, list[object]]:
@@ -253,7 +269,7 @@ def _row_changes(records: Sequence[Record]) -> tuple[str, list[object]]:
 def _lock_if_held(execute: Execute, lease: Lease) -> bool:
     """Lock the run's row, and return whether the lease holds."""
     sql = "UPDATE turnstate_runs SET length = length WHERE id = ? AND epoch = ? RETURNING 1"
-    return bool(execute(sql, lease.run_id, lease.epoch))
+    return bool(execute(sql, lease.run_id, lease.epoch, likely=1))
 
 
 def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) -> dict[Lease, bool]:
@@ -281,24 +297,21 @@ def renew(execute: Execute, owned: Sequence[Lease], at_work: Sequence[Lease]) ->
 
 
 def release(execute: Execute, lease: Lease, is_tool_at_work: bool) -> None:
-    was_owner = execute(
-        "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0 WHERE id = ? AND epoch = ? "
-        "RETURNING 1",
-        lease.run_id,
-        lease.epoch,
-    )
+    sql = "UPDATE turnstate_runs SET epoch = NULL, owned_until = 0 WHERE id = ? AND epoch = ?"
+    execute(sql, lease.run_id, lease.epoch)
     if is_tool_at_work:
         execute(_MARK_AT_WORK, lease.epoch, lease.seconds, lease.run_id)
-    elif not was_owner:
-        end_work(execute, lease)
+    else:
+        end_work(execute, lease, likely=0)  # Only a lease that was lost has left a mark.
 
 
-def end_work(execute: Execute, lease: Lease) -> None:
+def end_work(execute: Execute, lease: Lease, likely: int | None = None) -> None:
     if execute(
         "UPDATE turnstate_runs SET at_work_epoch = NULL, at_work_until = 0 "
         "WHERE id = ? AND at_work_epoch = ? RETURNING 1",
         lease.run_id,
         lease.epoch,
+        likely=likely,
     ):
         # The tool's end may have cleared up a doubt, or lets a reconciler be believed.
         execute(
