@@ -495,7 +495,7 @@ class Owner:
                 await self._drive_bare(run, lease, e.Begin())
                 return
             if verdict and verdict.state == "at_front":
-                earlier = await self._store.earlier(run.id)
+                earlier, ledger = await self._store.earlier_and_ledger(run.start)
                 serving = self._runtime.held_by(active_agent_after(self._runtime.plan, earlier))
                 prepared = await self._prepare(serving, None, lease)
             if verdict is None or (verdict.state == "at_front" and self._stopped.done()):
@@ -509,6 +509,7 @@ class Owner:
         if verdict.refusal:
             raise verdict.refusal
         if verdict.state == "at_front":
+            run.ledger = ledger
             inherited, requirements = inheritance(prepared.plan, run.start, earlier)
             await self._drive_on(
                 prepared, run, lease, e.Admit(inherited, requirements, self._drops_files)
@@ -896,7 +897,7 @@ class Owner:
         """Read the ledger before the first step that may need it. The store checks later steps."""
         if isinstance(event, e.Begin) and (run.awaits_turn or run.start.conversation is None):
             run.ledger = UNREAD if run.awaits_turn else Ledger()
-        elif not isinstance(event, e.Switch):
+        elif not isinstance(event, e.Admit | e.Switch):  # These come with a ledger.
             run.ledger = await self._store.ledger(run.start)
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:

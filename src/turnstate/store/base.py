@@ -224,6 +224,10 @@ class Store(ABC):
     async def earlier(self, run_id: str) -> Run | None:
         """Return the run that it follows, with all before. Raise `RunBusy` unless they ended."""
 
+    async def earlier_and_ledger(self, start: Started) -> tuple[Run | None, Ledger]:
+        """Return what a message needs at its turn. A store may read both at once."""
+        return await self.earlier(start.run_id), await self.ledger(start)
+
     @abstractmethod
     async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         """Fire a trigger of `line.yaml` for an owned message, and do the store's part of the row.

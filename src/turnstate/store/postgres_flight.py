@@ -9,8 +9,8 @@ from selectors import EVENT_READ, EVENT_WRITE, BaseSelector, DefaultSelector
 from typing import Any, NamedTuple
 
 import psycopg
-from psycopg.abc import Buffer
-from psycopg.adapt import PyFormat, Transformer
+from psycopg import adapt
+from psycopg.abc import Buffer, Transformer
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
@@ -30,7 +30,7 @@ class _Encoded(NamedTuple):
 
 def fly(connection: psycopg.Connection[Any], statements: Sequence[Statement]) -> list[list[Any]]:
     """Return each statement's rows, or raise the first error. The server skips what follows it."""
-    adapter = Transformer(connection)
+    adapter = adapt.Transformer(connection)
     encoded = [_encode(adapter, statement) for statement in statements]
     results: list[PGresult] = []
     try:
@@ -45,7 +45,7 @@ def fly(connection: psycopg.Connection[Any], statements: Sequence[Statement]) ->
 
 
 def _encode(adapter: Transformer, statement: Statement) -> _Encoded:
-    values = adapter.dump_sequence(statement.values, [PyFormat.AUTO] * len(statement.values))
+    values = adapter.dump_sequence(statement.values, [adapt.PyFormat.AUTO] * len(statement.values))
     return _Encoded(statement.sql, values, adapter.types, adapter.formats)
 
 

@@ -183,6 +183,15 @@ class SqlStore(Store):
     async def earlier(self, run_id: str) -> Run | None:
         return await self._run(lineage.earlier, self._process.cache, run_id, writes=False)
 
+    async def earlier_and_ledger(self, start: Started) -> tuple[Run | None, Ledger]:
+        cache = self._process.cache
+
+        def read_both(execute: Execute) -> tuple[Run | None, Ledger]:
+            read_ledger = ledgers.ask(execute, cache, start.conversation_id)
+            return lineage.earlier(execute, cache, start.run_id), read_ledger()
+
+        return await self._run(read_both, writes=False)
+
     async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         verdict = await self._process.commits.write(runs.look, lease, message, trigger)
         self._tell_owners(verdict.stops)

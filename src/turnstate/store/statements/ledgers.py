@@ -5,9 +5,11 @@ that has no such run holds them itself.
 """
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
@@ -91,16 +93,28 @@ def add_missing(execute: Execute, conversation: str, other: Ledger) -> None:
 
 def read(execute: Execute, cache: RunCache, conversation: str) -> Ledger:
     """Return the ledger. Only what this process has not seen is read."""
+    return ask(execute, cache, conversation)()
+
+
+def ask(execute: Execute, cache: RunCache, conversation: str) -> Callable[[], Ledger]:
+    """Begin to `read`, and return what does the rest. A query in between shares the round trip."""
     known = cache.ledger_of(conversation)
-    if known.length:
-        rows = execute(_ROWS, conversation, known.length - 1)
-        # The conversation may have been erased since, and begun again.
-        if not rows or encoding.decode_entry(rows[0][1]).id != next(known.latest_changes()).id:
-            known = cache.forget_ledger(conversation)
-        elif len(rows) == 1:
-            return known
-    if not (known.length or _length(execute, conversation)):
+    tail = execute(f"{_ROWS} LIMIT 2", conversation, max(known.length - 1, 0))
+    return partial(_caught_up, execute, cache, conversation, known, tail)
+
+
+def _caught_up(
+    execute: Execute, cache: RunCache, conversation: str, known: Ledger, tail: Sequence[Any]
+) -> Ledger:
+    """Return the ledger, given the stored rows from the last known change on."""
+    if not (known.length or tail):
         return known
+    if known.length:
+        # The conversation may have been erased since, and begun again.
+        if not tail or encoding.decode_entry(tail[0][1]).id != next(known.latest_changes()).id:
+            known = cache.forget_ledger(conversation)
+        elif len(tail) == 1:
+            return known
     lines.lock(execute, conversation)  # So that no journal goes between the statements.
     rows = execute(_ROWS, conversation, known.length)
     runs, characters = _runs_of(execute, cache, conversation, {x for x, _ in rows if x})
