@@ -34,7 +34,7 @@ class WrongGuess(Exception):
     """A transaction was taken back, since a statement may not have had its `likely` rows."""
 
 
-def _without_guesses(execute: Execute) -> Execute:
+def without_guesses(execute: Execute) -> Execute:
     return lambda sql, *values, likely=None: execute(sql, *values)
 
 
@@ -104,7 +104,7 @@ class Database(ABC):
             except WrongGuess:
                 pass
             with self.transaction(writes=writes) as execute:
-                return work(_without_guesses(execute), *arguments)
+                return work(without_guesses(execute), *arguments)
 
         try:
             try:

@@ -10,7 +10,7 @@ from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.store import ledger_migration
 from turnstate.store.base import inbox_key
-from turnstate.store.database import Execute
+from turnstate.store.database import Execute, without_guesses
 from turnstate.store.line import ending_when_heard
 from turnstate.store.statements import deletion, inboxes, journals, lines, runs
 from turnstate.store.summaries import prompt_start
@@ -158,6 +158,7 @@ def bring_up_to_date(execute: Execute, names: Sequence[str], store: str) -> None
 
     Records are left as they are, and are upgraded when they are read.
     """
+    execute = without_guesses(execute)  # Nothing would repeat it after a wrong one.
     found = _format(execute, names, store)
     for statements in (_FORMAT_1, _FORMAT_2, _FORMAT_3)[found:]:
         for statement in statements:
