@@ -1,6 +1,7 @@
 """The shipped tables against the SDKs' own types, and users' files against the loader."""
 
 import codecs
+from dataclasses import asdict
 from typing import get_args
 
 import pytest
@@ -12,6 +13,8 @@ from openai.types.responses.response import IncompleteDetails
 
 from tests.support.shop import PAY, play, quick
 from turnstate import Agent, MachineError, State, diagram
+from turnstate.machine import load
+from turnstate.machine.document import parse
 from turnstate.protocols import PROTOCOLS, messages, responses
 from turnstate.run.line import SET_ASIDE
 from turnstate.run.machines import load_machine
@@ -176,3 +179,10 @@ async def test_a_users_own_ending_even_one_called_no(chat, write):
     text = row("source: generating, trigger: wire.x, dest: no") + "states:\n  no: {kind: final}"
     outcome = await play(chat, [end_with("x")], machine=write(text))
     assert (outcome.state, outcome.state.value, outcome.ok) == ("no", "no", False)
+
+
+@pytest.mark.parametrize("name", load.shipped_machines())
+def test_a_shipped_machine_is_the_same_by_either_parser(name, monkeypatch):
+    quickly = load.read_machine(name)
+    monkeypatch.setattr(load, "parse_shipped", parse)
+    assert asdict(load.read_machine(name)) == asdict(quickly)

@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 from unicodedata import normalize
@@ -43,6 +43,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 class Value:
     node: yaml.Node
     file: str
+    file_text: str = field(repr=False)
 
     def __post_init__(self) -> None:
         # A lone `!` is a tag too, and YAML would drop it without a word.
@@ -52,18 +53,21 @@ class Value:
                 "expression, put that in double quotes."
             )
 
+    def _part(self, node: yaml.Node) -> "Value":
+        return Value(node, self.file, self.file_text)
+
     @property
     def _source(self) -> str:
         start = self.node.start_mark
         end = min(self.node.end_mark.index, start.index + _LONGEST_SOURCE)
-        return str(start.buffer)[start.index : end]
+        return self.file_text[start.index : end]
 
     @property
     def _comment(self) -> str:
         """What follows a text without quotes on its line, from the `#` on."""
         end = self.node.end_mark
         is_plain = isinstance(self.node, yaml.ScalarNode) and not self.node.style
-        found = _COMMENT.match(str(end.buffer), end.index) if is_plain else None
+        found = _COMMENT.match(self.file_text, end.index) if is_plain else None
         return found[1] if found else ""
 
     @property
@@ -145,7 +149,7 @@ class Value:
             return []
         if not isinstance(self.node, yaml.SequenceNode):
             raise self.place.error(f"{what} must be a list. Start each entry with '- '.")
-        return [Value(node, self.file) for node in self.node.value]
+        return [self._part(node) for node in self.node.value]
 
     def words(self, what: str) -> tuple[str, ...]:
         if isinstance(self.node, yaml.SequenceNode):
@@ -173,13 +177,13 @@ class Value:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         for key_node, value_node in self.node.value:
-            value = Value(value_node, self.file)
+            value = self._part(value_node)
             if key_node.tag == _CORE_TAG + "merge":
                 is_list = isinstance(value_node, yaml.SequenceNode)
                 for parent in value.items("'<<'") if is_list else [value]:
                     merged = parent._entries(what, allowed, seen) | merged
                 continue
-            key = Value(key_node, self.file)
+            key = self._part(key_node)
             name = key.text("a key")
             if name in own:
                 raise key.place.error(f"{name!r} appears twice in {what}. Keep one.")
@@ -215,4 +219,15 @@ def parse(data: bytes, file: str) -> Value:
         raise Place(file, 1).error("the YAML is nested too deeply. Flatten it.") from None
     if node is None:
         raise Place(file, 1).error("the file is empty. Give it a 'name' and 'transitions'.")
-    return Value(node, file)
+    return Value(node, file, str(node.start_mark.buffer))
+
+
+def parse_shipped(data: bytes, file: str) -> Value:
+    """Parse one of turnstate's own files with libyaml, since every agent begins with that.
+
+    A user's file takes `parse`: libyaml explains a mistake less well, and deep nesting crashes it.
+    """
+    text = data.decode()
+    node = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    assert node
+    return Value(node, file, text)

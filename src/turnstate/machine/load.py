@@ -15,7 +15,7 @@ from turnstate.machine.business import (
     read_business,
     words_for_user,
 )
-from turnstate.machine.document import Value, parse, suggest
+from turnstate.machine.document import Value, parse, parse_shipped, suggest
 from turnstate.machine.outline import read_outline
 from turnstate.machine.spec import Kind, MachineSpec, Place, Promise, Row, StateSpec, is_wire
 
@@ -201,7 +201,8 @@ def _locate(source: str | Path, folder: Path, named_at: Place | None) -> Path:
 
 
 def _read(path: Path) -> Value:
-    label = path.name if path.parent == _SHIPPED else str(path)
+    is_shipped = path.parent == _SHIPPED
+    label = path.name if is_shipped else str(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -211,7 +212,7 @@ def _read(path: Path) -> Value:
         raise MachineError(
             f"{label}: a machine file may hold {MAX_FILE_BYTES // 1024} KiB at most."
         )
-    return parse(data, label)
+    return (parse_shipped if is_shipped else parse)(data, label)
 
 
 def _words(fields: Fields, key: str) -> tuple[str, ...]:
