@@ -20,6 +20,8 @@ _MARKUP = re.compile(
     re.VERBOSE,
 )
 _MENTION = re.compile(r"""(?:["']name\\*["']\s*:\s*\\*["']|\bAction[ \d*]*:[\s*`]*)([\w.:/-]*\w)""")
+_CLUE = re.compile(r"[{<\[]|to=|Action|name")
+"""A text without one has no object, no markup and no mention. Most texts are such."""
 # Instructions show calls as examples, and reasoning drafts those that follow.
 _INSTRUCTIONS = ("system", "developer", "instructions")
 _REASONING = ("thinking", "reasoning", "reasoning_content", "reasoning_details")
@@ -64,7 +66,7 @@ def _called_in(
     unseen = [data]
     while unseen:
         value = unseen.pop()
-        if isinstance(value, str):
+        if isinstance(value, str) and _CLUE.search(value):
             objects, texts = _split(value)
             unseen += objects
             yield from (sign for text in texts for sign in _in_text(text))

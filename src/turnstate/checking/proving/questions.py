@@ -11,7 +11,7 @@ from turnstate.checking.proving.prover import Prover
 from turnstate.checking.proving.search import Found, OutOfTime
 from turnstate.checking.proving.slips import PromiseScope, are_alike, unknown_names
 from turnstate.checking.proving.terms import Term, all_of, any_of, equal, negated
-from turnstate.checking.proving.values import Listed, Member, Value, World, known, single
+from turnstate.checking.proving.values import Listed, Member, Value, known, single
 from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import UNEVALUABLE, BrokenPromise, Played, Trial, roles_named_by
 from turnstate.checking.verdicts import Verdict
@@ -36,6 +36,8 @@ class Promise:
         self._rule, self._governor, self._prover = rule, governor, prover
         covered = [x for x in prover.business.tools.values() if x.name_in(rule.spec)]
         self._tools: Sequence[KnownTool | None] = covered if rule.is_about_calls else [None]
+        self._at_any_moment: dict[KnownTool | None, PromiseScope] = {}
+        """The scopes of the first try at a proof, which assumes nothing."""
 
     def verdict(self) -> Verdict:
         verdict = partial(Verdict, "promise", self._rule.spec.says, self._rule.spec.place)
@@ -79,6 +81,7 @@ class Promise:
 
         def is_broken(tool: KnownTool | None, moment: Moment, _: Term) -> Term:
             scope = self._scope(tool, moment, free)
+            self._at_any_moment.setdefault(tool, scope)
             if tool is None:
                 return any_of(scope.value(require).is_false, scope.slip_in(require))
             return all_of(self._is_asked(tool, moment), negated(scope.value(require).is_true))
@@ -155,12 +158,10 @@ class Promise:
             alike = (all_of(x.when, y.when) for x, y in pairs if are_alike(x, y))
             return all_of(self._is_asked(tool, moment), any_of(*alike))
 
-        business = self._prover.business
-        start = Moment.any(business, World(business.codes))
         unlike = {
             node: f"it compares a value of type {one.kind} only with one of type {other.kind}"
-            for tool in self._tools
-            for node, pairs in self._scope(tool, start).pairings.items()
+            for scope in self._at_any_moment.values()
+            for node, pairs in scope.pairings.items()
             for one, other in pairs
             if not are_alike(one, other)
         }
