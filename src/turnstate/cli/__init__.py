@@ -1,6 +1,5 @@
 """The `turnstate` command. Only the command that is asked for is imported, so `--help` is quick."""
 
-import atexit
 import errno
 import functools
 import gc
@@ -75,8 +74,6 @@ class _App(typer.Typer):
         """Run the app, and report a full disk even if Typer itself was writing the help."""
         # The SDKs' imports, a store's runs and a worker's streams all make many objects that stay.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        # Or Python would walk them all once more as it ends.
-        atexit.register(gc.freeze)
         try:
             return super().__call__(*args, **kwargs)
         except OSError as error:
