@@ -15,6 +15,7 @@ PARTS = (
     "serving",
     "rules",
     "ledger",
+    "commands",
     "console",
     "temporal",
 )

@@ -54,28 +54,33 @@ def _fill(path: Path) -> None:
 
 
 async def _measure(path: Path) -> list[list[str]]:
-    app = console(Pages(open_store(path), None, lambda _: False), None, "token")
+    store = open_store(path)
+    app = console(Pages(store, None, lambda _: False), None, "token")
     transport = httpx2.ASGITransport(app)
     async with httpx2.AsyncClient(
         transport=transport, base_url="http://localhost/token/"
     ) as client:
 
         async def milliseconds(page: str) -> float:
-            start = time.perf_counter()
+            start = time.process_time()
             (await client.get(page)).raise_for_status()
-            return (time.perf_counter() - start) * 1000
+            return (time.process_time() - start) * 1000
 
         rows = [
             [name, f"{median([await milliseconds(page) for _ in range(5)]):,.0f}"]
             for name, page in _PAGES.items()
         ]
-        return [
-            *rows,
-            ["Machines, which counts every journal", f"{await milliseconds('machines'):,.0f}"],
-        ]
+        rows.append(["Machines, the first time", f"{await milliseconds('machines'):,.0f}"])
+    await store.delete("r-777", force=False)
+    start = time.process_time()
+    await store.count_steps()
+    seconds = time.process_time() - start
+    return [*rows, ["Its next count, after a change", f"{seconds * 1000:.0f}"]]
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         _fill(path := Path(folder) / "runs.db")
-        print_table(f"The console, with {RUNS:,} runs", ["Page", "ms"], asyncio.run(_measure(path)))
+        print_table(
+            f"The console, with {RUNS:,} runs", ["Page", "CPU ms"], asyncio.run(_measure(path))
+        )
