@@ -172,6 +172,21 @@ def test_a_paused_writer_loses_its_locks_and_tries_again(watched):
     assert stored(database) == {"changed", "after changed"}
 
 
+def test_a_write_that_never_comes_to_rest_loses_its_locks(watched, monkeypatch):
+    database, other = watched
+    monkeypatch.setattr("turnstate.store.postgres._LONGEST_WRITE", "200ms")
+
+    def work(execute):
+        execute("SELECT n FROM t {for_update}")
+        execute("SELECT pg_sleep(600)")
+
+    with pytest.raises(StoreError, match="transaction timeout"):
+        database.run(work, patience=0)
+    other.execute("SET lock_timeout = '60s'")
+    other.execute("UPDATE t SET n = 'changed'")
+    assert stored(database) == {"changed"}
+
+
 def test_the_server_shows_no_values(watched):
     database, other = watched
 

@@ -1,7 +1,10 @@
 """What is in a SQLite file, and which files are refused."""
 
 import asyncio
+import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -9,7 +12,7 @@ import pytest
 from tests.support.shop import PAY, play
 from tests.support.stores import change
 from tests.support.troubled_tools import CHARGE, flaky
-from turnstate import Agent, StoreError, UsageError
+from turnstate import Agent, Runs, StoreError, UsageError
 from turnstate.store.locate import open_store
 from turnstate.testing import say
 
@@ -74,3 +77,15 @@ def test_a_store_that_is_neither_path_nor_url(source):
     with pytest.raises(UsageError, match="postgresql://") as error:
         Agent("chat:m", store=source)
     assert "secret" not in str(error.value)
+
+
+def test_a_copy_of_the_file_alone_is_whole_once_its_process_has_ended(chat, tmp_path):
+    chat.play([say("Hello.")])
+    program = (
+        "from turnstate import Agent; "
+        f"agent = Agent({chat.name!r}, base_url={chat.base_url!r}, store='runs.db'); "
+        "agent.run_sync('Hi.', run_id='r')"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    copied = shutil.copy(tmp_path / "runs.db", tmp_path / "copy.db")
+    assert Runs(copied).get_sync("r").output == "Hello."

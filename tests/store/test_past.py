@@ -2,18 +2,21 @@
 
 import copy
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from unittest.mock import Mock
 
 import pytest
 
 from tests.support.chatting import said
 from tests.support.shop import LOOK, PAY, quick
-from tests.support.stores import afresh
-from turnstate import Model, receipt, summarise
+from tests.support.stores import afresh, change
+from turnstate import Model, UsageError, receipt, summarise
 from turnstate.conversation.view import Renderer, items_before
 from turnstate.outcome.outcome import run_of
-from turnstate.store.statements import journals
+from turnstate.store.statements import journals, ledgers
+from turnstate.support.cached import cached_property
 from turnstate.support.deferred import Deferrable, deferred, is_deferred
 from turnstate.testing import ScriptedModel, call, http_error, say
 
@@ -148,3 +151,51 @@ def test_a_failure_is_raised_at_each_use():
         with pytest.raises(ZeroDivisionError):
             _ = link.total
     assert chain(2).total == [3]
+
+
+def test_a_walk_along_a_chain_is_not_begun_again_for_each_link():
+    links, walks = [chain(1) for _ in range(100)], []
+
+    def walk():
+        walks.append(1)
+        return Link(0, [sum(link.total[0] for link in links)])
+
+    last = deferred(Link, walk, {})
+    for _ in range(50):
+        last = deferred(Link, lambda x=last: Link(0, x.total), {})
+    assert (last.total, len(walks) <= 2) == ([100], True)
+
+
+def test_a_cached_property_under_way_holds_up_no_other_instance():
+    """A child process would inherit such a lock, and nobody there would release it."""
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    @dataclass
+    class Slow:
+        waits: bool
+
+        @cached_property
+        def value(self):
+            has_begun.set()
+            return not self.waits or may_end.wait(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(lambda: Slow(waits=True).value)
+        assert has_begun.wait(60) and Slow(waits=False).value
+        may_end.set()
+        assert slow.result()
+
+
+async def test_a_deletion_is_whole_or_not_at_all(chat, durable, shop, monkeypatch):
+    chat.play([PAY, say("Paid.")])
+    agent = chat.agent(tools=shop.tools, store=durable)
+    await agent.run("Pay.", conversation="c", run_id="first")
+    chat.play([PAY, say("Paid.")])
+    await agent.run("Again.", conversation="c", run_id="r")
+    with monkeypatch.context() as patched:
+        patched.setattr(ledgers, "detach", Mock(side_effect=UsageError("Midway.")))
+        with pytest.raises(UsageError, match="Midway"):
+            await agent.runs.delete("r")
+    assert (await agent.runs.get("r")).ok
+    change(durable, "DELETE FROM turnstate_records WHERE run_id = 'r'")
+    assert await agent.runs.delete("r")

@@ -48,6 +48,13 @@ def agent_with(chat, tmp_path):
     return make
 
 
+async def test_a_typed_yes_streams_only_what_is_new(wire, chat, store):
+    chat.play([say("I can send it.") + call(send), say("Sent.")])
+    site = site_of(wire, chat.agent(tools=[send], store=store))
+    await site.send("Send it.")
+    assert streamed(await site.send("yes", "m2")) == ["Sent."]
+
+
 async def test_a_typed_yes_counts_once_however_often_it_is_sent(wire, chat, store):
     shop = Refunds(chat, store)
     site = site_of(wire, shop.agent)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import yaml
@@ -27,6 +26,7 @@ from turnstate.journal.task_records import BrokenRule
 from turnstate.machine.document import suggest
 from turnstate.machine.firing import Machine, OnRow
 from turnstate.machine.spec import FileTest, Row, StepSpec, plain_says
+from turnstate.support.cached import cached_property
 from turnstate.task.given import require_declared
 from turnstate.task.policy import Governor, Policy, is_undecided
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import takewhile
 
 from turnstate.conversation.covered import Covered, writes_among
@@ -27,6 +26,7 @@ from turnstate.protocols.server_state import Anchor
 from turnstate.protocols.values import JSON, elements_as_json
 from turnstate.run.call import Call
 from turnstate.run.state import Run
+from turnstate.support.cached import cached_property
 
 
 class Renderer:

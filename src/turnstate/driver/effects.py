@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from turnstate.conversation.compaction import next_step
@@ -27,6 +27,7 @@ from turnstate.run.call import Call
 from turnstate.run.events import Event, Stop
 from turnstate.run.plan import Plan
 from turnstate.run.state import Run
+from turnstate.support.cached import cached_property
 from turnstate.support.waiters import Mailbox
 from turnstate.tools import hooks
 from turnstate.tools.checks import check_answer

@@ -69,19 +69,23 @@ async def attach(
 
 
 async def attach_in_batches(
-    runtime: Runtime, run_id: str
+    runtime: Runtime, run_id: str, *, is_new: bool = False
 ) -> AsyncGenerator[list[Progress] | Run, None]:
-    """Yield the events that come together, and last of all the run, once nobody drives it."""
+    """Yield the events that come together, and last of all the run, once nobody drives it.
+
+    A run that this process has just begun `is_new`, and its owner knows all that the store does.
+    """
     store, presence = runtime.store, presence_in(runtime.store)
     await presence.until_stored(run_id)
-    if owner := presence.live.get(run_id):
-        conversation = fold(owner.recorded[:1]).start.conversation_id
+    if local := driven_here(store, run_id) if is_new else None:
+        conversation = local.start.conversation_id
     else:
         while (summary := await store.summary(run_id)).receiver:
             run_id = summary.receiver
         conversation = summary.conversation_id
     events, seen = list[Progress](), None
     follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
+    follower.trusts_driver = local is not None
     with listeners().following(conversation) as news:
         while True:
             news.clear()
@@ -99,7 +103,7 @@ async def attach_in_batches(
     if run.is_over:
         await presence.until(run_id, lambda: run_id not in presence.live)
     if run.state != TAKEN_IN:
-        yield _with_ledger_of(follower.driver, run) if run.is_over else run
+        yield _with_ledger_of(follower.driver, run) if local and run.is_over else run
         return
     async with aclosing(attach_in_batches(runtime, run_id)) as rest:
         async for shown in rest:
@@ -107,10 +111,13 @@ async def attach_in_batches(
 
 
 def driven_here(store: Store, run_id: str) -> Run | None:
-    """Return a copy of a run that this process drives, without a trip to the store."""
+    """Return a copy of a run that this process drives, without a trip to the store.
+
+    Of a message in a line, only the store knows whether another run has taken it in.
+    """
     owner = presence_in(store).live.get(run_id)
     run = _with_ledger_of(owner, fold(owner.recorded[:])) if owner else None
-    return run if run and run.id == run_id and run.state != TAKEN_IN else None
+    return run if run and run.id == run_id and not run.awaits_turn else None
 
 
 def _with_ledger_of(owner: LocalOwner | None, run: Run) -> Run:
@@ -134,6 +141,8 @@ class _Follower:
         self._live = presence_in(store).live
         self.driver: LocalOwner | None = None
         self._recorded: list[Record] = []
+        self.trusts_driver = False
+        """Whether the first reading can do without the store."""
         self.has_no_owner = False
         self.is_settled = False
         """Whether the latest reading found nothing new, and so knows who drives the run."""
@@ -143,7 +152,8 @@ class _Follower:
         records = await self._new_records(self._run) if self._run else None
         self.is_settled = records == []
         if self._run is None or records is None:
-            is_local = self._find_driver()
+            self.driver = None
+            is_local = self.trusts_driver and self._find_driver()
             start, *records = self._recorded if is_local else await self._store.read(self._run_id)
             self._run, self.has_no_owner = fold([start]), False
         run = self._run

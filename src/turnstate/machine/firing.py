@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import transitions
@@ -10,6 +10,7 @@ import transitions
 from turnstate.machine.draw import for_notebook
 from turnstate.machine.graph import Graph
 from turnstate.machine.spec import Action, Guard, MachineSpec, Row, Vocabulary, patterns_for
+from turnstate.support.cached import cached_property
 
 OnRow = Callable[[Row], None]
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from turnstate.errors import MachineError
+from turnstate.support.cached import cached_property
 
 Kind = Literal["working", "waiting", "final"]
 About = Literal["call", "result", "text", "quote", "promise"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +15,7 @@ from turnstate.protocols.values import Object
 from turnstate.run.answer.output import OutputType
 from turnstate.run.folding import latest_at_work
 from turnstate.run.state import Run
+from turnstate.support.cached import cached_property
 
 
 class Conversation:

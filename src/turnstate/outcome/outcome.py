@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from turnstate.conversation.transcript import messages_of, messages_up_to
@@ -27,6 +26,7 @@ from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.state import Run
 from turnstate.support.advice import Interface
+from turnstate.support.cached import cached_property
 from turnstate.task.facts import why_unsure
 
 T = TypeVar("T", covariant=True)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal
 
 from turnstate.errors import UsageError
@@ -13,6 +12,7 @@ from turnstate.protocols.base import Protocol
 from turnstate.protocols.learnt import TuningCache
 from turnstate.protocols.server_state import WAYS, ServerState
 from turnstate.protocols.values import JSON, Object, from_path, present
+from turnstate.support.cached import cached_property
 
 CacheMark = Literal["request", "block", None]
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from turnstate.protocols import faults
 from turnstate.protocols.base import Request, ToolSchema, unforced
@@ -14,6 +13,7 @@ from turnstate.protocols.model_spec import CacheMark, ModelSpec
 from turnstate.protocols.reply import Reply, Window
 from turnstate.protocols.server_state import WAYS, Anchor, Way, basis_for
 from turnstate.protocols.values import JSON, Object, at_path, from_path, overlay
+from turnstate.support.cached import cached_property
 
 DEFAULT_CAP = 8192
 _NEED_TOOLS = {"tools", "tool_choice", "parallel_tool_calls"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 from turnstate.errors import ConversationBlocked, RunBusy, TurnstateError, UsageError
@@ -12,6 +12,7 @@ from turnstate.run.requirements import Identity, may_take_in
 from turnstate.run.state import Run
 from turnstate.run.update import Actions
 from turnstate.support.advice import Advice, advised
+from turnstate.support.cached import cached_property
 
 TAKEN_IN, WITHDRAWN = SET_ASIDE = "taken_in", "withdrawn"
 """The endings of a message that gets no turn of its own. Its run leaves the line."""

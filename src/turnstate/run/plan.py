@@ -4,7 +4,6 @@ import inspect
 import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, get_args
 
 from turnstate.errors import UsageError
@@ -26,6 +25,7 @@ from turnstate.run.call import Call
 from turnstate.run.consent import FOR_MODEL, Consent
 from turnstate.run.echoes import texts_in
 from turnstate.run.limits import Limits
+from turnstate.support.cached import cached_property
 from turnstate.task.facts import Dialogue
 from turnstate.task.keys import BusinessKey
 from turnstate.task.policy import Governor, Policy

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from turnstate.errors import RunBusy, UnknownConversation, UsageError
 from turnstate.journal.records import Record, Started, Transition
@@ -15,6 +14,7 @@ from turnstate.run.machines import load_machine
 from turnstate.run.state import Run
 from turnstate.store.refusals import unknown_run
 from turnstate.store.summaries import RunSummary
+from turnstate.support.cached import cached_property
 
 
 class Activities(dict[str, Activity]):

@@ -42,11 +42,17 @@ _SETTINGS = b"""
         WHEN 'off' THEN pg_catalog.set_config('synchronous_commit', 'on', true) END
 """
 _BEGIN = Statement(b"BEGIN ISOLATION LEVEL READ COMMITTED"), Statement(_SETTINGS)
+# A session whose flight is cut off halfway never counts as idle. PostgreSQL 17 has this setting.
+_BOUND_WRITE = b"""
+    SELECT pg_catalog.set_config('transaction_timeout', $1, true)
+    WHERE pg_catalog.current_setting('transaction_timeout', true) IS NOT NULL
+"""
+_LONGEST_WRITE = "15s"
 # The session's own path may be another client's. Unless it is named last, pg_temp comes first.
 _ENTER_SCHEMA = "SELECT pg_catalog.set_config('search_path', {}, true)"
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = ?"
 _SCHEMA_IN_URL = re.compile(r"(?<=[?&])schema=([^&]*)&?")
-_PASSING_STATES = re.compile(r"08|40|57P|25P03|53300")
+_PASSING_STATES = re.compile(r"08|40|57P|25P0[34]|53300")
 
 # The pool warns of each failed connection, which Python would print unasked.
 logging.getLogger("psycopg").addHandler(logging.NullHandler())
@@ -102,10 +108,11 @@ class Postgres(Database):
     def transaction(self, *, writes: bool) -> Iterator[Execute]:
         with self._lock:
             self._pool = pool = self._pool or self._open()
+        bound = [Statement(_BOUND_WRITE, [_LONGEST_WRITE])] if writes else []
         # After an error, the connection's `with` block rolls back.
         with (
             pool.connection() as connection,
-            pipelined(connection, self._opening, writes=writes) as execute,
+            pipelined(connection, [*self._opening, *bound], writes=writes) as execute,
         ):
             yield execute
 

@@ -190,7 +190,11 @@ class SqlStore(Store):
             read_ledger = ledgers.ask(execute, cache, start.conversation_id)
             return lineage.earlier(execute, cache, start.run_id), read_ledger()
 
-        return await self._run(read_both, writes=False)
+        earlier, ledger = await self._run(read_both, writes=False)
+        if start.tasks and earlier and not earlier.task.files:
+            # The chat's first task files go over all of it, which would hold up the event loop.
+            await self._in_thread(partial(lineage.open_all, earlier))
+        return earlier, ledger
 
     async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         verdict = await self._process.commits.write(runs.look, lease, message, trigger)
@@ -253,13 +257,15 @@ class SqlStore(Store):
         return await self._run(listing.find, query, writes=False)
 
     async def _delete(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Do work that deletes, or that refuses before it has changed anything."""
+        """Do work that deletes, whole or not at all."""
         deleted: set[str] = set()
 
         def marked(execute: Execute) -> T | RunBusy | UsageError:
+            execute("SAVEPOINT deletion")
             try:
                 result = work(execute, *arguments, deleted)
             except (RunBusy, UsageError) as refusal:
+                execute("ROLLBACK TO SAVEPOINT deletion")
                 return refusal  # Raised here, it would undo all that shares the commit.
             self._process.database.note_deletion(execute)
             return result

@@ -1,6 +1,7 @@
 """A journal in one file."""
 
 import asyncio
+import atexit
 import os
 import secrets
 import sqlite3
@@ -25,6 +26,7 @@ T = TypeVar("T")
 _APPLICATION_ID = int.from_bytes(b"trns")
 _OWNER_ONLY = 0o600
 _LOCK_SECONDS = 5
+_EXIT_SECONDS = 0.5
 _OLDEST_SQLITE = (3, 35)  # For RETURNING.
 # How long a scrub keeps writers waiting for a reader's sake, before it steps back and tries again.
 _HOLD_SECONDS = 0.05
@@ -57,6 +59,7 @@ class _ClosedForForks:
             os.register_at_fork(
                 before=self._pause, after_in_parent=self._go_on, after_in_child=self._go_on
             )
+        atexit.register(self._close_all)
 
     def add(self, database: "Sqlite") -> None:
         with self._lock:
@@ -64,6 +67,11 @@ class _ClosedForForks:
 
     def paths(self) -> set[Path]:
         return {Path(database.location) for database in self._databases.copy()}
+
+    def _close_all(self) -> None:
+        """Have the last process move the log into the file, of which a copy is then whole."""
+        for database in self._databases.copy():
+            database.close_unless_busy()
 
     def _pause(self) -> None:
         self._lock.acquire()
@@ -106,10 +114,20 @@ class Sqlite(Database):
     def closed(self) -> Iterator[None]:
         """Keep the file closed. The next transaction opens it again."""
         with self._lock:
-            if connection := self._connection:
-                self._connection = None
-                connection.close()
+            self._close()
             yield
+
+    def close_unless_busy(self) -> None:
+        if self._lock.acquire(timeout=_EXIT_SECONDS):
+            try:
+                self._close()
+            finally:
+                self._lock.release()
+
+    def _close(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            connection.close()
 
     def note_deletion(self, execute: Execute) -> None:
         _set_mark(execute, 1 + secrets.randbelow(2**31 - 1))

@@ -8,7 +8,9 @@ from functools import cache
 from typing import Any, TypeVar
 
 _set = object.__setattr__
-_is_making = ContextVar("is_making", default=False)
+_depth = ContextVar("depth", default=0)
+"""How many instances are being made, each inside the one before."""
+_DEEPEST = 8
 
 
 class Deferrable:
@@ -39,24 +41,26 @@ def is_deferred(instance: Deferrable) -> bool:
     return isinstance(instance, _StandIn)
 
 
-class _NeededFirst(BaseException):
-    """Making one instance has led to another. A long chain of those would overflow the stack."""
+class _TooDeep(BaseException):
+    """Cuts short a chain that would overflow the stack. It has the instances, the deepest last."""
 
 
 def fill(instance: Deferrable) -> None:
     """Make a deferred instance now. Threads may do so at once, and all get the same fields."""
-    if _is_making.get():
-        raise _NeededFirst(instance)
-    waiting, token = [instance], _is_making.set(True)
+    if (depth := _depth.get()) == _DEEPEST:
+        raise _TooDeep(instance)
+    waiting, token = [instance], _depth.set(depth + 1)
     try:
         while waiting:
             try:
                 _fill_one(waiting[-1])
                 waiting.pop()
-            except _NeededFirst as needed:
-                waiting += needed.args
+            except _TooDeep as deeper:
+                if depth:
+                    raise _TooDeep(instance, *deeper.args) from None
+                waiting += deeper.args
     finally:
-        _is_making.reset(token)
+        _depth.reset(token)
 
 
 def _fill_one(instance: Deferrable) -> None:

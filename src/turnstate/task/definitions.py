@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import About, FactSpec, Formula, MachineSpec, Place, RuleSpec
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.evaluation import TYPES
 from turnstate.task.cel.expression import Expression
 from turnstate.task.cel.tree import USER_SAID

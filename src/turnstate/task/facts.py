@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from turnstate.journal.ledger import Content, Entry
 from turnstate.protocols.values import JSON, Object, Unreadable, copied, parse_exactly
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.evaluation import Frame, Program, run, truth
 from turnstate.task.cel.prose import stands_whole
 from turnstate.task.cel.values import Failed, Rows, as_key, quoted, read

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 from rpds import HashTrieMap, HashTrieSet
@@ -13,6 +13,7 @@ from turnstate.journal.task_records import BrokenRule, Ruled, TaskMoved
 from turnstate.machine.firing import Machine
 from turnstate.machine.spec import About, plain_says
 from turnstate.protocols.values import Object
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
 from turnstate.task.facts import (

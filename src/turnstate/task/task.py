@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from turnstate.journal.ledger import Entry, Receipt
@@ -10,6 +9,7 @@ from turnstate.journal.task_records import TaskMoved, TaskStart
 from turnstate.machine import paths
 from turnstate.machine.firing import GuardFailure, Machine
 from turnstate.machine.graph import Graph
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.values import Failed, as_key
 from turnstate.task.facts import why_unsure
 from turnstate.task.tables import (

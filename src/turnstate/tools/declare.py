@@ -13,6 +13,7 @@ from turnstate.run.call import Call
 from turnstate.run.plan import Plan
 from turnstate.run.policy import PolicySnapshot
 from turnstate.run.state import Run
+from turnstate.support.cached import cached_property
 from turnstate.tools.typed import ContextFunction
 
 D = TypeVar("D", covariant=True)
@@ -48,12 +49,12 @@ class Context(Generic[D]):
         if self.on_progress:
             self.on_progress(str(message), share)
 
-    @functools.cached_property
+    @cached_property
     def facts(self) -> dict[str, Any]:
         """Those of the task files when the call started, by name. What is in doubt is left out."""
         return self.snapshot.facts() if self.snapshot else {}
 
-    @functools.cached_property
+    @cached_property
     def receipts(self) -> list[Receipt]:
         """Those in the conversation's ledger when the call started, the oldest first."""
         return self.snapshot.receipts() if self.snapshot else []

@@ -169,6 +169,8 @@ class BodyEncoder:
         self._field = history_field
         self._items: list[JSON] = []
         self._encoded: list[bytes] = []
+        self._rest: tuple[Object | None, bytes] = None, b""
+        """The other fields, which hold the tools and seldom change, and their JSON."""
 
     def encode(self, body: Object, past: Callable[[], Encoded]) -> bytes:
         """Return the body as JSON. `past` gives what earlier runs have encoded already."""
@@ -179,9 +181,10 @@ class BodyEncoder:
             known, self._encoded = _start_of(history, *past())
         self._encoded.append(elements_as_json(history[known:]))
         self._items = history
-        rest = elements_as_json([without(body, field)])
+        if (rest := without(body, field)) != self._rest[0]:
+            self._rest = rest, elements_as_json([rest])
         items = b",".join(filter(None, self._encoded))
-        return b'%s,"%s":[%s]}' % (rest[:-1], field.encode(), items)
+        return b'%s,"%s":[%s]}' % (self._rest[1][:-1], field.encode(), items)
 
 
 def _start_of(

@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 
 import httpx2
 
 from turnstate.protocols.model_spec import Route
 from turnstate.protocols.reply import PromptFit, Reply, Usage, Window
 from turnstate.protocols.values import JSON, Object
+from turnstate.support.cached import cached_property
 from turnstate.support.credentials import Secrets, in_url
 
 _LOOKUP_SECONDS = 10

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, get_args
 
 from turnstate.checking.proving.functions import apply
@@ -51,6 +51,7 @@ from turnstate.checking.tools import KnownTool, Tools
 from turnstate.checking.trial import FIRST_MOMENT
 from turnstate.checking.uses import NUMBERS
 from turnstate.machine.spec import USER, About
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.tree import INDEX
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, expressions_in
 from turnstate.task.facts import heeds_failures

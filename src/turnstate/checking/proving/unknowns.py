@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
 from itertools import count
 from string import ascii_uppercase
 from typing import Any
@@ -37,6 +36,7 @@ from turnstate.checking.proving.values import (
 )
 from turnstate.checking.uses import NUMBERS
 from turnstate.protocols.values import JSON
+from turnstate.support.cached import cached_property
 from turnstate.task.tables import loosely
 
 TEXT, _KEY = Shape({"string"}), Shape({"string", "int", "bool"})

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 import z3
@@ -24,6 +23,7 @@ from turnstate.checking.proving.terms import (
     total,
 )
 from turnstate.checking.uses import NUMBERS
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.values import kind_of, read
 
 T = TypeVar("T")

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
 from turnstate.journal.ledger import Receipt
+from turnstate.support.cached import cached_property
 
 T = TypeVar("T", covariant=True, default=Any)
 D = TypeVar("D", covariant=True, default=Any)

@@ -11,7 +11,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from turnstate.errors import StoreError
+from turnstate.errors import StoreError, UnknownRun
 from turnstate.journal import encoding
 from turnstate.journal.ledger import Content, Entry, Ledger
 from turnstate.run.folding import fold
@@ -159,7 +159,7 @@ def detach(execute: Execute, conversation: str, run_ids: Collection[str]) -> Non
     found: dict[str, Content] = {}
     for run_id in going:
         # A damaged journal must not keep its run from being deleted.
-        with logged("calls_not_read", StoreError, run_id=run_id):
+        with logged("calls_not_read", StoreError, UnknownRun, run_id=run_id):
             found |= contents_in(fold(journals.read(execute, run_id)))
     ledger = Ledger().with_changes(_entries(execute(_ROWS, conversation, 0)))
     whole = Ledger().with_changes(

@@ -6,7 +6,7 @@ read at once all the same, so that the core does no I/O and an outcome outlasts 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from turnstate.errors import StoreError
 from turnstate.journal import encoding
@@ -16,6 +16,7 @@ from turnstate.run.folding import fold
 from turnstate.run.ledger import contents_in
 from turnstate.run.state import Run
 from turnstate.store.statements import journals
+from turnstate.support.cached import cached_property
 from turnstate.support.deferred import deferred, is_deferred
 
 LedgerRow = tuple[str | None, str]

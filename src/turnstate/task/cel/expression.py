@@ -3,11 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from functools import cached_property
 
 from turnstate.machine.document import suggest
 from turnstate.machine.spec import Formula
 from turnstate.protocols.values import clean_text
+from turnstate.support.cached import cached_property
 from turnstate.task.cel.evaluation import TYPES, Program, compiled, mismatch
 from turnstate.task.cel.functions import OVERLOADS
 from turnstate.task.cel.tree import AND, CHOICE, OR, Node, free_names, parts_of, path_text, walk

@@ -334,7 +334,8 @@ class RequestHandler:
             while True:
                 page = Page(run, self.permissions, is_new=is_new)
                 yield list(page.begin())
-                async with aclosing(watching.attach_in_batches(agent._runtime, run.run_id)) as news:
+                news = watching.attach_in_batches(agent._runtime, run.run_id, is_new=is_new)
+                async with aclosing(news):
                     async for batch in news:
                         if isinstance(batch, list):
                             yield [change for event in batch for change in page.apply(event)]

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypedDict
 
 from starlette.requests import Request
@@ -16,6 +15,7 @@ from turnstate.machine.spec import USER
 from turnstate.outcome.outcome import Outcome, run_of
 from turnstate.run.call import Call
 from turnstate.run.requirements import Identity
+from turnstate.support.cached import cached_property
 from turnstate.support.logs import logged
 
 Authorize = Callable[[Request, str], Awaitable[Any]]

@@ -1,13 +1,13 @@
 """The HTTP of an endpoint: who gets in, how much is read, and how events go out."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
-from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -26,6 +26,7 @@ PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 MOST_ITEMS = 10_000
 KEEP_ALIVE_SECONDS = 15.0
 Batch = Iterable[Object | str]
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class RequestModel(BaseModel):
@@ -178,6 +179,4 @@ class EventStream(StreamingResponse):
 
 
 def _frame(event: Object | str) -> bytes:
-    # In ASCII, since some clients also end a line at Unicode's other line breaks.
-    data = event.encode() if isinstance(event, str) else to_json(event, ensure_ascii=True)
-    return b"data: %b\n\n" % data
+    return f"data: {event if isinstance(event, str) else _to_json(event)}\n\n".encode()
