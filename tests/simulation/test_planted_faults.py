@@ -30,7 +30,7 @@ from turnstate.task.policy import PolicyView
 from turnstate.tools import hooks
 from turnstate.tools.runner import ToolRunner
 
-MOST_SCHEDULES = 400
+MOST_SCHEDULES = 1200
 PLANTED = []
 
 
