@@ -148,8 +148,9 @@ class Truth:
         return any(not self._had_another_run(x, deletions) for x in during)
 
     def _had_another_run(self, deletion: Deletion, deletions: list[Deletion]) -> bool:
-        # A message that only stands in line may yet be turned away, and then leaves no run.
-        before = (x for x in self.told if x.at < deletion.began and x.outcome.state != "queued")
+        # A message that only stands in line may yet be turned away, and then counts as no run.
+        stays = (x for x in self.told if x.outcome.state not in ("queued", "withdrawn"))
+        before = (x for x in stays if x.at < deletion.began)
         return any(
             told.outcome.conversation_id == deletion.conversation
             and not any(

@@ -31,6 +31,7 @@ from turnstate import (
 from turnstate.conversations import erase_all
 from turnstate.journal.records import OpenedOnServer
 from turnstate.store import run_cache
+from turnstate.store.statements import runs
 from turnstate.testing import call, say, stall
 
 TABLES = ("runs", "records", "ledger", "inner_runs", "store_keys", "labels", "inbox", "on_server")
@@ -358,3 +359,16 @@ async def test_a_message_outlives_two_deletions_ahead_of_it(chat, store):
     await asyncio.gather(*sent)
     await agent.runs.delete("first", force=True)
     assert (await agent.resume("last")).reply == "Done."
+
+
+@pytest.mark.parametrize("way", ["conversation", "outcome", "id"])
+async def test_a_start_that_is_stored_twice_keeps_its_history(chat, durable, monkeypatch, way):
+    """As when a commit's acknowledgement is lost, and the transaction is tried again."""
+    chat.play([say("Hello.")])
+    agent, create = chat.agent(store=durable), runs.create
+    first = await agent.run("One.", conversation="c")
+    monkeypatch.setattr(runs, "create", lambda *given: create(*given) and create(*given))
+    after = {"conversation": None, "outcome": first, "id": first.run_id}[way]
+    outcome = await agent.run("Two.", conversation="c", after=after)
+    assert [x["content"] for x in chat.requests[-1].history] == ["One.", "Hello.", "Two."]
+    assert said(outcome.transcript) == ["One.", "Hello.", "Two.", "Hello."]

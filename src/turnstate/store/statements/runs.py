@@ -15,6 +15,7 @@ from turnstate.journal.records import (
     Started,
     Transition,
 )
+from turnstate.run.folding import with_earlier
 from turnstate.run.line import TAKEN_IN, WITHDRAWN, LineMessage, Verdict
 from turnstate.store import base
 from turnstate.store.base import Lease, NewMessages, Posting
@@ -87,7 +88,9 @@ def create(execute: Execute, lease: Lease, start: Started) -> Started | None:
     sql = "SELECT epoch, state FROM turnstate_runs WHERE id = ?"
     for epoch, state in execute(sql, start.run_id, likely=0):
         if epoch == lease.epoch:
-            return cast(Started, journals.read(execute, start.run_id)[0])
+            # An earlier try has landed, and only its acknowledgement was lost.
+            earlier = start.inherited.earlier if start.inherited else None
+            return cast(Started, with_earlier(journals.read(execute, start.run_id), earlier)[0])
         if state != WITHDRAWN:
             return None
         deletion.remove_set_aside(execute, "id = ?", start.run_id)
