@@ -1,10 +1,9 @@
 """Play many schedules and sum them up, or replay one and print all that happened in it."""
 
 import argparse
-import gc
 from multiprocessing import Pool
 
-from devtools.simulation.batch import Batch, play_all
+from devtools.simulation.batch import Batch, play_all, warm_up
 from devtools.simulation.schedule import play
 
 _SEEDS_AT_A_TIME = 500
@@ -19,17 +18,10 @@ def _replay(seed: int) -> bool:
     return not played.complaints
 
 
-def _warm_up() -> None:
-    """A quarter of the time would go to collecting garbage among the libraries' own objects."""
-    play_all(range(20))
-    gc.freeze()
-    gc.set_threshold(100_000)
-
-
 def _simulate(seeds: range, processes: int) -> bool:
     parts = [seeds[x : x + _SEEDS_AT_A_TIME] for x in range(0, len(seeds), _SEEDS_AT_A_TIME)]
     total = Batch()
-    with Pool(processes, _warm_up) as pool:
+    with Pool(processes, warm_up) as pool:
         try:
             for batch in pool.imap(play_all, parts):
                 total.add(batch)

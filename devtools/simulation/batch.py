@@ -1,5 +1,6 @@
 """Play many seeds, and add up what they exercised."""
 
+import gc
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -63,3 +64,10 @@ def play_all(seeds: range) -> Batch:
     batch.rows = set(map(row_name, rows.values()))
     batch.cpu_seconds = time.process_time() - began
     return batch
+
+
+def warm_up() -> None:
+    """Keep the libraries' own objects from the garbage collector, a quarter of the time."""
+    play_all(range(20))
+    gc.freeze()
+    gc.set_threshold(100_000)

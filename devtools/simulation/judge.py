@@ -1,6 +1,5 @@
 """Hold the truth against the promises. It reads no journal, and knows no machine."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from math import inf
 
 from devtools.simulation.choices import Build
 from devtools.simulation.consent import complaints_about_consent
+from devtools.simulation.history import complaints_about_history
 from devtools.simulation.truth import (
     BLOCKED_CENTS,
     CUSTOMERS,
@@ -42,6 +42,7 @@ def complaints_about(truth: Truth, build: Build) -> list[str]:
         *_hidden_writes(truth),
         *_false_outcomes(truth, build),
         *_bad_requests(truth, build),
+        *complaints_about_history(truth),
         *_lost_messages(truth),
         *_unfinished_work(truth),
     ]
@@ -187,13 +188,12 @@ def _false_outcomes(truth: Truth, build: Build) -> Complaints:
 def _bad_requests(truth: Truth, build: Build) -> Complaints:
     # A deleted run stays in later histories, and its id is free for a sender who tries again.
     may_repeat = {x.text for x in truth.messages if x.tries > 1 and _may_be_gone(truth, x)}
-    for number, (protocol, body) in enumerate(truth.requests, 1):
-        wire = WIRES[protocol]
+    for number, request in enumerate(truth.requests, 1):
+        protocol, text = request.protocol, request.history
         try:
-            wire.check(body)
+            WIRES[protocol].check(request.body)
         except (Rejected, LookupError, TypeError) as error:
             yield f"request: number {number}, to {protocol}, is invalid: {error!r}"
-        text = json.dumps(body[wire.history_field])
         if build.has_hooks and SECRET in text:
             yield f"hook: request {number} holds the secret"
         for message, times in Counter(re.findall(r"<m\d+>", text)).items():
@@ -206,7 +206,7 @@ def _may_be_gone(truth: Truth, message: Message) -> bool:
 
 
 def _lost_messages(truth: Truth) -> Complaints:
-    asked = json.dumps([body[WIRES[name].history_field] for name, body in truth.requests])
+    asked = "".join(request.history for request in truth.requests)
     for message in truth.messages:
         text, conversation = message.text, message.conversation
         times = sum(text in said for said in truth.transcripts.get(conversation, ()))

@@ -60,6 +60,9 @@ class Message:
     was_answered: bool = False
     is_in_line: bool = True
     """False if it was sent with `after=`, or to a run that was, or if it may have been edited."""
+    run_id: str = ""
+    follows: str | None = None
+    """The run that it was sent `after=`."""
     is_yes: bool = False
     """Whether it only agrees, and is from the user who is asked."""
     stored_by: float = inf
@@ -86,6 +89,15 @@ class Told:
     outcome: Outcome[Any]
     asked: Moment
     at: Moment
+
+
+@dataclass(frozen=True)
+class Request:
+    protocol: str
+    body: dict[str, Any]
+    history: str
+    """The body's history, as JSON."""
+    is_for_summary: bool
 
 
 @dataclass
@@ -118,8 +130,9 @@ class Truth:
     """By ticket, whether the server has sent a result."""
     settled: set[int] = field(default_factory=set)
     """The tickets of the server's writes on which a person has given their word."""
-    requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    """Each with its protocol."""
+    requests: list[Request] = field(default_factory=list)
+    refused_histories: str = ""
+    """Those of the requests that the model refused, one after another."""
     messages: list[Message] = field(default_factory=list)
     told: list[Told] = field(default_factory=list)
     deletions: list[Deletion] = field(default_factory=list)

@@ -345,7 +345,8 @@ def test_machines_opens_on_one_that_was_used_and_keeps_a_task_file_apart(
 
     tools = "--tools", ROOT / "tests" / "support" / "helpdesk.py"
     model = "--model", "chat:scripted", "--base-url", chat.base_url
-    with console_page(*model, *tools, "--task", task, "--store", kept_in) as page:
+    options = *model, *tools, "--task", task, "--store", kept_in
+    with console_page(*options, PYTHONPATH=str(ROOT)) as page:
         for name, own, foreign in [
             ("task:call", "unseen", "running"),
             ("call", "running", "unseen"),

@@ -8,7 +8,7 @@ import pytest
 
 from devtools.simulation.choices import setup_from
 from devtools.simulation.schedule import play
-from turnstate.conversation.transcript import CallResults
+from turnstate.conversation.transcript import CallResults, ModelTurn
 from turnstate.conversation.view import Renderer
 from turnstate.driver import arguments, confirming, creation, effects, loop, results
 from turnstate.driver.owner import Owner
@@ -174,6 +174,23 @@ def compaction_drops_results_and_keeps_their_calls(wrap):
 def a_fallback_is_not_shown_the_results(wrap):
     def items(real, lens, entry):
         return [] if lens.origin.rank and isinstance(entry, CallResults) else real(lens, entry)
+
+    wrap(Renderer, "items", items)
+
+
+@planted("history", where=lambda x: not x.build.compacts)
+def the_first_of_several_runs_is_forgotten(wrap):
+    def since_summary(real, run):
+        runs = list(real(run))
+        return runs[:-1] if len(runs) > 2 else runs
+
+    wrap(Run, "since_summary", since_summary)
+
+
+@planted("history", where=lambda x: "branch" in x.actions)
+def earlier_answers_are_not_shown(wrap):
+    def items(real, lens, entry):
+        return [] if isinstance(entry, ModelTurn) and not entry.reply.calls else real(lens, entry)
 
     wrap(Renderer, "items", items)
 

@@ -169,6 +169,7 @@ class Callers:
             conversation = self._conversations[after]
         message, text = self._new_message(conversation, answer)
         self._conversations[run_id := f"r{next(world.numbers)}"] = conversation
+        message.run_id, message.follows = run_id, after
         if_busy = world.random.choice(("wait", "wait", "steer", "steer", "replace", "reject"))
         options: dict[str, Any] = {
             "run_id": run_id,

@@ -16,6 +16,7 @@ from devtools.simulation.truth import (
     MOST_NIGHTS_UNASKED,
     ROOMS,
     RUDE,
+    Request,
 )
 from devtools.simulation.world import WORLD, World
 from turnstate import Model
@@ -57,9 +58,10 @@ def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:
     if (request.method, request.url.path) != ("POST", wire.path):
         return error(404, "Not found.")
     body = json.loads(request.content)
-    world.truth.requests.append((protocol, body))
     size = len(encode(body[wire.history_field]))
     is_summary = not body.get("tools")
+    history = json.dumps(body[wire.history_field])
+    world.truth.requests.append(Request(protocol, body, history, is_summary))
     world.note(f"request: {'summary' if is_summary else body['model']}", protocol, size)
     if world.setup.build.compacts and size > _WINDOW_CHARACTERS and world.goes_wrong(0.4):
         world.note("model: overflow")
@@ -81,6 +83,7 @@ def _respond(protocol: str, request: httpx2.Request) -> httpx2.Response:
         step = truncate(step)
     elif trouble == "refusal" and protocol != "ollama":
         step = refuse(step)
+        world.truth.refused_histories += history
     elif trouble not in _BREAKS:
         _note_whole(world, step)
     rendered = wire.render(step, Turn(next(world.numbers), size // 4, 10))

@@ -24,6 +24,7 @@ from turnstate.run.state import Run
 # In characters, as are all sizes here. An image costs about a thousand tokens.
 _MEDIA_SIZE = 4000
 _WORTH_DROPPING, _SHORTEST_CUT, _WORTH_A_SUMMARY = 150, 400, 400
+_SHORTEST_LINE = 100
 _SHARE_WORTH_A_CACHE = 0.2
 
 
@@ -60,8 +61,19 @@ def text_to_summarise(run: Run, asked: SummaryAsked) -> str:
         lines += _lines(renderer, shown.entry)
         if shown.end == asked.span:
             break
-    earlier = f"Summary of what came before: {renderer.summary}\n\n" if renderer.summary else ""
-    return shortened(earlier + "\n\n".join(lines), asked.most_read)
+    if renderer.summary:
+        lines.insert(0, f"Summary of what came before: {renderer.summary}")
+    longest = _longest_that_fits([len(line) for line in lines], asked.most_read - 2 * len(lines))
+    return "\n\n".join(shortened(line, longest) for line in lines)
+
+
+def _longest_that_fits(sizes: list[int], room: int) -> int:
+    """Return the length to cut texts to, so that a long one crowds out no short one."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return max(share, _SHORTEST_LINE)
+        room -= size
+    return max(sizes)
 
 
 class _Sized:

@@ -88,9 +88,8 @@ class Renderer:
 
         The words of the user whose task is at hand outlast a summary.
         """
-        if not (self._span and self._span.nonce == run.start.nonce):
+        if not (count := self.summarised_in(run)):
             return entries[:]
-        count = self._span.entries
         gone, is_at_hand = entries[:count], run.start.nonce == self._summarised_in
         words = [x for x in gone if isinstance(x, UserMessage) and is_at_hand and not x.is_ours]
         own = writes_among(gone)

@@ -69,23 +69,23 @@ async def attach(
 
 
 async def attach_in_batches(
-    runtime: Runtime, run_id: str, *, is_new: bool = False
+    runtime: Runtime, run_id: str, local: Run | None = None
 ) -> AsyncGenerator[list[Progress] | Run, None]:
     """Yield the events that come together, and last of all the run, once nobody drives it.
 
-    A run that this process has just begun `is_new`, and its owner knows all that the store does.
+    With `local`, which `driven_here` has just returned, the first reading is from the run's owner.
     """
     store, presence = runtime.store, presence_in(runtime.store)
     await presence.until_stored(run_id)
-    if local := driven_here(store, run_id) if is_new else None:
+    if local:
         conversation = local.start.conversation_id
     else:
         while (summary := await store.summary(run_id)).receiver:
             run_id = summary.receiver
         conversation = summary.conversation_id
     events, seen = list[Progress](), None
-    follower = _Follower(store, run_id, Viewer(events.append, runtime.plan.output))
-    follower.trusts_driver = local is not None
+    viewer = Viewer(events.append, runtime.plan.output)
+    follower = _Follower(store, run_id, viewer, trusts_driver=local is not None)
     with listeners().following(conversation) as news:
         while True:
             news.clear()
@@ -133,7 +133,9 @@ def _differs(run_id: str, seen: Activities | None, now: Activities) -> bool:
 class _Follower:
     """Shows a run, and its inner runs, to a viewer who does not drive them."""
 
-    def __init__(self, store: Store, run_id: str, viewer: Viewer) -> None:
+    def __init__(
+        self, store: Store, run_id: str, viewer: Viewer, *, trusts_driver: bool = False
+    ) -> None:
         self._store, self._run_id, self._viewer = store, run_id, viewer
         self._run: Run | None = None
         self._inner: dict[str, _Follower] = {}
@@ -141,7 +143,7 @@ class _Follower:
         self._live = presence_in(store).live
         self.driver: LocalOwner | None = None
         self._recorded: list[Record] = []
-        self.trusts_driver = False
+        self._trusts_driver = trusts_driver
         """Whether the first reading can do without the store."""
         self.has_no_owner = False
         self.is_settled = False
@@ -153,7 +155,7 @@ class _Follower:
         self.is_settled = records == []
         if self._run is None or records is None:
             self.driver = None
-            is_local = self.trusts_driver and self._find_driver()
+            is_local = self._trusts_driver and self._find_driver()
             start, *records = self._recorded if is_local else await self._store.read(self._run_id)
             self._run, self.has_no_owner = fold([start]), False
         run = self._run

@@ -22,8 +22,6 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any, cast
 
-import pydantic_core
-
 from turnstate.errors import StoreError
 from turnstate.journal import format_1
 from turnstate.journal.ledger import Entry
@@ -97,7 +95,7 @@ def count_steps_in(texts: Iterable[str]) -> StepCounts:
     # Most steps are transitions of today's format, whose fields need no names.
     names = ["tag", *required_fields("transition")]
     edge_of = itemgetter(*map(names.index, ("machine", "source", "dest")))
-    for row in chain.from_iterable(map(_rows_in, texts)):
+    for row in chain.from_iterable(map(json.loads, texts)):
         tag = row[0] if isinstance(row, list) else _SHARED
         if tag == "transition":
             counts[edge_of(row)] += 1
@@ -108,13 +106,6 @@ def count_steps_in(texts: Iterable[str]) -> StepCounts:
                 machine = counted_name(step["machine"]) if is_task else step["machine"]
                 counts[machine, step["source"], step["dest"]] += 1
     return counts
-
-
-def _rows_in(text: str) -> JSON:
-    try:
-        return pydantic_core.from_json(text)
-    except ValueError:  # It is twice as quick, but refuses deep nesting and lone surrogates.
-        return json.loads(text)
 
 
 def _in_current_format(row: JSON) -> Object:

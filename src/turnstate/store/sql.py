@@ -258,12 +258,12 @@ class SqlStore(Store):
 
     async def _delete(self, work: Callable[..., T], *arguments: Any) -> T:
         """Do work that deletes, whole or not at all."""
-        deleted: set[str] = set()
+        earlier = deletion.EarlierTry()
 
         def marked(execute: Execute) -> T | RunBusy | UsageError:
             execute("SAVEPOINT deletion")
             try:
-                result = work(execute, *arguments, deleted)
+                result = work(execute, *arguments, earlier)
             except (RunBusy, UsageError) as refusal:
                 execute("ROLLBACK TO SAVEPOINT deletion")
                 return refusal  # Raised here, it would undo all that shares the commit.

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from turnstate.errors import RunBusy, UnknownRun
 from turnstate.journal.records import MessageReceived, OpenedOnServer
@@ -38,23 +39,36 @@ def on_servers(execute: Execute, conversation: str) -> list[OpenedOnServer]:
     return [OpenedOnServer(*row) for row in execute(sql, conversation)]
 
 
-def delete_run(execute: Execute, run_id: str, force: bool, deleted: set[str]) -> bool:
-    """Delete a run's family. `deleted` carries over from a try whose commit may have landed."""
+@dataclass
+class EarlierTry:
+    """What carries over from a try whose commit may have landed.
+
+    If it did, the name may be in use again, and what has that name now is not to be touched.
+    """
+
+    deleted: set[float] | None = None
+    """When each of the runs that it deleted was started."""
+
+
+def delete_run(execute: Execute, run_id: str, force: bool, earlier: EarlierTry) -> bool:
+    """Delete a run's family."""
     try:
         conversation = lines.lock_for(execute, run_id)
         # Locked, so that nobody claims a run between the check and the deletion.
         family = lines.change_family(execute, run_id, "length = length") or [run_id]
         runs = [listing.summary(execute, member) for member in family]
     except UnknownRun:
-        if deleted:
+        if earlier.deleted:
             return True
         raise
+    if earlier.deleted and runs[0].started_at not in earlier.deleted:
+        return True
     if lines.conversation_of(execute, require_own_run(runs[0]).parent):
         return False
     check_deletable(runs, force)
     listing.keep_labels(execute, runs[0])
     remove(execute, conversation, family)
-    deleted.update(family)
+    earlier.deleted = {run.started_at for run in runs}
     return True
 
 
@@ -138,14 +152,20 @@ def delete_conversation(
     force: bool,
     gone: Collection[OpenedOnServer],
     idle_since: float | None,
-    deleted: set[str],
+    earlier: EarlierTry,
 ) -> list[OpenedOnServer]:
-    """Erase a conversation. `deleted` carries over from a try whose commit may have landed."""
+    """Erase a conversation, or return what must first go from the models' servers."""
     lines.lock(execute, conversation)
     execute("UPDATE turnstate_runs SET length = length WHERE conversation = ?", conversation)
     runs = listing.runs_where(execute, "conversation = ?", conversation)
     held = on_servers(execute, conversation)
-    if not (runs or held or deleted):
+    if (
+        earlier.deleted is not None
+        and {*held}.isdisjoint(gone)
+        and not _holds_any_of(execute, conversation, earlier.deleted)
+    ):
+        return []
+    if not (runs or held):
         raise unknown_conversation(conversation)
     if idle_since is not None:
         _require_idle(execute, runs, idle_since)
@@ -156,8 +176,15 @@ def delete_conversation(
     if left := [opened for opened in held if opened not in gone]:
         return left
     _erase_conversation(execute, conversation)
-    deleted.add(conversation)
+    earlier.deleted = {run.started_at for run in runs}
     return []
+
+
+def _holds_any_of(execute: Execute, conversation: str, starts: set[float]) -> bool:
+    """Return whether such a run is there, in sight or not, or may have left calls in the ledger."""
+    runs = execute("SELECT started_at FROM turnstate_runs WHERE conversation = ?", conversation)
+    sql = "SELECT 1 FROM turnstate_ledger WHERE conversation = ? AND run_id IS NULL LIMIT 1"
+    return any(at in starts for (at,) in runs) or bool(execute(sql, conversation))
 
 
 def _require_idle(execute: Execute, runs: Sequence[RunSummary], since: float) -> None:

@@ -33,7 +33,7 @@ from turnstate.outcome.outcome import Outcome, run_of, shared_run_of
 from turnstate.run.call import Call
 from turnstate.run.folding import fold
 from turnstate.run.retries import is_retry, tries_of
-from turnstate.run.state import WITH_REPLY
+from turnstate.run.state import WITH_REPLY, Run
 from turnstate.store.line import Activities
 from turnstate.support.logs import logged, warn
 from turnstate.ui.detached import Events, start_detached
@@ -276,9 +276,8 @@ class RequestHandler:
         run = await (agent._outcome(local) if local else agent.runs.get(run_id))
         if items.front_of(runs) is not None:  # The message has moved that run on.
             runs = await self.runs(last=2)
-        return RunStream(
-            runs_before(run, runs), run, self._follow(run, is_new=run.run_id == request.run_id)
-        )
+        changes = self._follow(run, local, is_new=run.run_id == request.run_id)
+        return RunStream(runs_before(run, runs), run, changes)
 
     async def _answer(self, run: Outcome[Any], asked: ChatRequest) -> None:
         """Resume with the answers to waiting calls. Others are repeated, stale or made up."""
@@ -327,14 +326,14 @@ class RequestHandler:
                 raise
 
     async def _follow(
-        self, run: Outcome[Any], *, is_new: bool
+        self, run: Outcome[Any], local: Run | None = None, *, is_new: bool
     ) -> AsyncGenerator[list[Change], None]:
         agent, page = self._agent, None
         try:
             while True:
                 page = Page(run, self.permissions, is_new=is_new)
                 yield list(page.begin())
-                news = watching.attach_in_batches(agent._runtime, run.run_id, is_new=is_new)
+                news = watching.attach_in_batches(agent._runtime, run.run_id, local)
                 async with aclosing(news):
                     async for batch in news:
                         if isinstance(batch, list):
@@ -344,7 +343,7 @@ class RequestHandler:
                 if items.kind_of(run) != "working" or not await self._is_taken_up(run):
                     break
                 yield list(page.close())
-                is_new = False
+                local, is_new = None, False
             yield list(page.end(run))
         except Exception as error:
             # The status line has gone out, so the failure has to be an event.
