@@ -17,15 +17,23 @@ from turnstate import Agent, Limits, Model, summarise, tool
 from turnstate.testing import ScriptedModel, say
 
 _MESSAGES, _SHORT, _SAMPLE = 1500, 50, 11
+_TASK = """
+name: desk
+rules:
+  small: {tools: [lookup], require: "args.size < 100000"}
+"""
 
 
-def _chat(url: str, summary_url: str, store: str, name: str, count: int) -> list[float]:
+def _chat(
+    url: str, summary_url: str, store: str, name: str, count: int, task: Path | None = None
+) -> list[float]:
     """Return the CPU ms of each message, after one in a short chat, which pays for imports."""
     agent = Agent(
         "chat:m",
         base_url=f"{url}/v1",
         tools=[tool(effect="read")(lookup)],
         store=store,
+        task=task,
         compact=summarise(Model("chat:scripted", base_url=summary_url)),
         limits=Limits(context_tokens=20_000),
     )
@@ -67,10 +75,14 @@ def main() -> None:
         summaries = len(summariser.requests)
         pool.submit(*chat, "short", _SHORT).result()
         cold = median(pool.submit(*chat, "chat-7", 1).result()[0] for _ in range(5))
+        (task := Path(folder, "task.yaml")).write_text(_TASK)
+        pool.submit(*chat, "chat-7", 1, task).result()
+        ruled = median(pool.submit(*chat, "chat-7", 1, task).result()[0] for _ in range(5))
         trips = asyncio.run(_round_trips(url, postgres.new_database()))
     rows = [
         [f"CPU ms for message 1,500, after {summaries} summaries", f"{warm:.1f}"],
         ["The same in a worker that has not seen the chat", f"{cold:.0f}"],
+        ["The same for an agent with a task file", f"{ruled:.0f}"],
         ["Round trips to PostgreSQL for a message with one write", str(trips)],
     ]
     print_table("Workers", ["Measure", "Figure"], rows)

@@ -8,6 +8,7 @@ import pytest
 from tests.support.command_line import invoke
 from tests.support.stores import bytes_in, change
 from turnstate import Runs
+from turnstate.store.sql import SqlStore
 from turnstate.testing import say
 
 
@@ -39,7 +40,9 @@ def test_only_runs_that_are_gone_count_as_deleted(chat, path, tmp_path):
     agent.run_sync("c", after=branched, run_id="branch")
     make_old(path, "idle-1", "idle-2", "live-1", "trunk-1", "trunk-2")
     result = delete(path, "--older-than", "30")
-    assert result.stderr.startswith("Deleted 2 runs.\nKept 3 old runs of 2 conversations")
+    assert result.stderr.startswith(
+        "Erased 1 conversation, with 2 runs.\nKept 3 old runs of 2 conversations"
+    )
     assert listed(path) == {"live-1", "live-2", "trunk-1", "trunk-2", "branch"}
     assert (result.exit_code, b"SAID in idle" in bytes_in(tmp_path)) == (0, False)
 
@@ -50,13 +53,13 @@ def test_what_a_server_holds_takes_an_agent(responses, path, tmp_path):
     result = delete(path, "--older-than", "0")
     assert (result.exit_code, listed(path)) == (1, {"r"})
     assert "--agent" in result.stderr
-    assert result.stderr.endswith("Deleted 0 runs.\n")
+    assert result.stderr.endswith("Erased 0 conversations, with 0 runs.\n")
     (file := tmp_path / "desk.py").write_text(
         "from turnstate import Agent\n"
         f"agent = Agent({responses.name!r}, base_url={responses.base_url!r})"
     )
     result = delete(path, "--older-than", "0", "--agent", f"{file}:agent")
-    assert (result.stderr, listed(path)) == ("Deleted 1 run.\n", set())
+    assert (result.stderr, listed(path)) == ("Erased 1 conversation, with 1 run.\n", set())
     assert responses.other_requests == ["DELETE /v1/responses/resp_1"]
 
 
@@ -84,3 +87,17 @@ def test_deleting_a_run_says_where_its_words_stay(responses, path):
     assert "history of conversation 'c'" in delete(path, "first").stderr
     assert delete(path, "second").stderr == "Deleted 1 run.\n"
     assert "A server still holds" in delete(path, "stored").stderr
+
+
+def test_ctrl_c_says_that_the_work_is_half_done(chat, path, tmp_path, monkeypatch):
+    async def interrupted(store):
+        raise KeyboardInterrupt
+
+    chat.play([say("Fine.")])
+    chat.agent(store=path).run_sync("SAID once", conversation="c")
+    with monkeypatch.context() as patch:
+        patch.setattr(SqlStore, "scrub", interrupted)
+        result = delete(path, "--older-than", "0")
+    assert (result.exit_code, "Run the command again" in result.stderr) == (130, True)
+    assert delete(path, "--older-than", "0").exit_code == 0
+    assert b"SAID" not in bytes_in(tmp_path)

@@ -15,7 +15,7 @@ COMMANDS = {
     "audit": (["audit", RULES, "runs.db"], "Auditing", "Conversations: 1."),
     "check": (["check", RULES, "--seconds", "20"], "Proving promises", "Also shown"),
     "count": (["diagram", "chat", "--counts", "--store", "runs.db"], "Counting", "1 time"),
-    "erase": (["delete", "--older-than", "0", "--store", "runs.db"], "Erasing", "Deleted 1 run."),
+    "erase": (["delete", "--older-than", "0", "--store", "runs.db"], "Erasing", "with 1 run."),
     "delete": (["delete", "r", "--store", "runs.db"], "Deleting", "Deleted 1 run."),
 }
 

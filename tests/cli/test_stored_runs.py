@@ -107,8 +107,9 @@ def test_listing_cancelling_and_deleting(chat, paying):
     ]
     assert "\x1b" not in listed
     assert json.loads(invoke("runs", "--state", "completed", "--json").stdout)["run_id"] == "done"
-    assert invoke("delete", "--older-than", "1").stderr == "Deleted 0 runs.\n"
-    assert invoke("delete", "--older-than", "0").stderr.startswith("Deleted 1 run.\nKept 1 old run")
+    assert invoke("delete", "--older-than", "1").stderr == "Erased 0 conversations, with 0 runs.\n"
+    told = invoke("delete", "--older-than", "0").stderr
+    assert told.startswith("Erased 1 conversation, with 1 run.\nKept 1 old run")
     assert invoke("delete", "r").exit_code == 1
     assert invoke("cancel", "r").stderr.startswith("cancelled")
     assert invoke("delete", "r").exit_code == 0

@@ -224,6 +224,21 @@ async def test_a_summariser_with_a_smaller_window_is_given_less(chat, writer):
     assert (await agent_on(chat, compact=writer.strategy).run("Go.")).ok
 
 
+async def test_a_long_result_crowds_no_message_out_of_a_summary(chat, writer):
+    agent = agent_on(chat, compact=writer.strategy)
+    wishes = [f"Wish {number}." + " Please." * 10 for number in range(40)]
+    chat.play([say("Noted.")])
+    for wish in wishes:
+        await agent.run(wish, conversation="c")
+    chat.play([call(read, page=0, size=40_000), say("Read.")])
+    await agent.run("Read it.", conversation="c")
+    chat.play(within(WINDOW, lambda _: say("Yes.")))
+    assert (await agent.run("So?", conversation="c")).ok
+    given = writer.requests[0].history[-1]["content"]
+    assert [wish for wish in [*wishes, "Read it."] if wish not in given] == []
+    assert (given.count("[Cut: "), len(given) < 40_000) == (1, True)
+
+
 async def test_a_history_can_be_summarised(chat, writer):
     history = [{"role": role, "content": "old " * 2000} for role in ("user", "assistant")]
     chat.play(within(WINDOW, lambda _: say("Yes.")))

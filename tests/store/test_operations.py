@@ -56,6 +56,26 @@ async def test_a_claim_that_landed_unacknowledged_does_not_block_the_run(chat, d
     assert (await chat.agent(store=store).run("Go.", run_id="r")).ok
 
 
+@pytest.mark.parametrize("what", ["runs", "conversations"])
+async def test_a_deletion_that_is_tried_again_spares_what_has_the_name_now(
+    chat, durable, monkeypatch, what
+):
+    chat.play([say("Hi.")])
+    agent = chat.agent(store=(store := open_store(durable)))
+    await agent.run("Old.", conversation="x", run_id="x")
+    write = store._process.commits.write
+
+    async def write_twice(work):
+        monkeypatch.undo()
+        await write(work)
+        await agent.run("New.", conversation="x", run_id="x")
+        return await write(work)
+
+    monkeypatch.setattr(store._process.commits, "write", write_twice)
+    await getattr(agent, what).delete("x")
+    assert [x.text for x in (await agent.runs.get("x")).transcript] == ["New.", "Hi."]
+
+
 def fail(*_):
     raise OSError("secret")
 

@@ -26,8 +26,8 @@ def audit(
     paths: Annotated[
         list[str],
         Argument(
-            metavar="[FILE.yaml]... SOURCE",
-            help="More task files, and last a store (.db, .sqlite, postgresql://) or a JSON log.",
+            metavar="PATH",
+            help="Any task files, and last a store (.db, .sqlite, postgresql://) or a JSON log.",
         ),
     ],
     task: o.Task = None,

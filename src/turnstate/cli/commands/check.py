@@ -40,7 +40,7 @@ _SHOWN = {
 
 def check(
     files: Annotated[
-        list[str] | None, Argument(metavar="[FILE]...", help="By default, the shipped machines.")
+        list[str] | None, Argument(metavar="FILE", help="By default, the shipped machines.")
     ] = None,
     agent: Annotated[
         str | None,

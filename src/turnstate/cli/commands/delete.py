@@ -2,10 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -28,7 +28,9 @@ _Erase = Callable[..., Awaitable[dict[str, TurnstateError]]]
 
 
 def delete(
-    run_ids: Annotated[list[str] | None, Argument(metavar="[RUN]...")] = None,
+    run_ids: Annotated[
+        list[str] | None, Argument(metavar="RUN", help="As `runs` lists it.")
+    ] = None,
     older_than: Annotated[
         float | None, Option(min=0, help="Erase conversations idle this long.", metavar="DAYS")
     ] = None,
@@ -48,12 +50,21 @@ def delete(
     if [bool(run_ids), older_than is not None, bool(conversations)].count(True) != 1:
         raise UsageError("Name the runs to delete, or pass either --older-than or --conversation.")
     if run_ids:
-        return run_blocking(partial(_delete_runs, store, list(dict.fromkeys(run_ids)), force))
+        return _until_interrupted(partial(_delete_runs, store, list(dict.fromkeys(run_ids)), force))
     opened, reaching = _conversations(store, agent)
     erase = partial(erase_all, reaching, force=force, leave_on_server=leave_on_server)
     if older_than is not None:
-        return run_blocking(partial(_erase_idle, erase, Runs(opened), older_than, force))
-    return run_blocking(partial(_erase_named, erase, list(dict.fromkeys(conversations or ()))))
+        return _until_interrupted(partial(_erase_idle, erase, Runs(opened), older_than, force))
+    names = list(dict.fromkeys(conversations or ()))
+    return _until_interrupted(partial(_erase_named, erase, names))
+
+
+def _until_interrupted(work: Callable[[], Coroutine[Any, Any, int]]) -> int:
+    try:
+        return run_blocking(work)
+    except KeyboardInterrupt:
+        print_err("Interrupted. Some may be gone already. Run the command again to finish.")
+        raise
 
 
 def _conversations(store: str | None, agent: str | None) -> tuple[Store, Conversations]:
@@ -123,7 +134,11 @@ async def _erase_idle(erase: _Erase, runs: Runs, days: float, force: bool) -> in
         elif not isinstance(error, UnknownConversation):
             print_err(f"error: {error}")
             status = exit_status.OTHER
-    print_err(f"Deleted {counted(sum(old[x] for x in names if x not in refusals), 'run')}.")
+    erased = [name for name in names if name not in refusals]
+    print_err(
+        f"Erased {counted(len(erased), 'conversation')}, "
+        f"with {counted(sum(old[name] for name in erased), 'run')}."
+    )
     if kept:
         print_err(
             f"Kept {counted(sum(old[name] for name in kept), 'old run')} of "

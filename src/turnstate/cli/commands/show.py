@@ -32,7 +32,7 @@ _WIDEST = 110
 
 
 def show(
-    run_id: Annotated[str | None, Argument(metavar="[RUN]", help="As `runs` lists it.")] = None,
+    run_id: Annotated[str | None, Argument(metavar="RUN", help="As `runs` lists it.")] = None,
     conversation: o.Conversation = None,
     store: o.Store = None,
     as_json: o.AsJson = False,
