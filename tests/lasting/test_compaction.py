@@ -226,17 +226,17 @@ async def test_a_summariser_with_a_smaller_window_is_given_less(chat, writer):
 
 async def test_a_long_result_crowds_no_message_out_of_a_summary(chat, writer):
     agent = agent_on(chat, compact=writer.strategy)
-    wishes = [f"Wish {number}." + " Please." * 10 for number in range(40)]
+    wishes = [f"Wish {number}." + " Please." * 50 for number in range(20)]
     chat.play([say("Noted.")])
     for wish in wishes:
         await agent.run(wish, conversation="c")
-    chat.play([call(read, page=0, size=40_000), say("Read.")])
+    chat.play([call(read, page=0, size=11_000), say("Read.")])
     await agent.run("Read it.", conversation="c")
     chat.play(within(WINDOW, lambda _: say("Yes.")))
     assert (await agent.run("So?", conversation="c")).ok
     given = writer.requests[0].history[-1]["content"]
     assert [wish for wish in [*wishes, "Read it."] if wish not in given] == []
-    assert (given.count("[Cut: "), len(given) < 40_000) == (1, True)
+    assert (given.count("[Cut: "), len(given) < 16_000) == (1, True)
 
 
 async def test_a_history_can_be_summarised(chat, writer):
