@@ -386,7 +386,9 @@ class Callers:
             else:
                 approve.append(call.id)
             is_timed = call.state == "awaiting_approval" and "supervisor" in call.needs
-            is_late = is_timed and time.time() > seen_at + SUPERVISOR_SECONDS
+            is_late = (
+                is_timed and role == "supervisor" and time.time() > seen_at + SUPERVISOR_SECONDS
+            )
             world.note(f"role: {role}, too late" if is_late else f"role: {role}")
             truth.approvals.append(Approval(arguments, moment, role, call.quote, is_late))
         unknown = [call for call in outcome.waiting if call.state == "unknown"]
