@@ -177,8 +177,10 @@ class Owner:
         for starter in self._presence.starters_of(run_id):
             starter.stop_from_any_thread()
         await self._presence.until_stored(run_id)
-        if (summary := require_own_run(await store.summary(run_id))).kind == "final":
-            return fold(await store.read(run_id))
+        summary = require_own_run(await store.summary(run_id))
+        # The journal has the last word: a withdrawn message may have been sent again meanwhile.
+        if summary.kind == "final" and (run := fold(await store.read(run_id))).kind == "final":
+            return run
         if summary.parent and not self._parent and not await self._has_ended(summary.parent):
             raise UsageError(f"Run {run_id!r} is part of {summary.parent!r}. Cancel that one.")
         run = fold(await store.read(run_id))
@@ -391,7 +393,7 @@ class Owner:
             # No claim, so that any number of callers can ask for an outcome at once.
             run = fold(await self._store.read(run_id))
             self._identity = self._identity or Identity.of(run.start)
-            if not run.is_busy:
+            if run.is_over:
                 self._require_resumable(run, () if self._parent else decisions)
                 return run
         await self._find_deps(run_id)
