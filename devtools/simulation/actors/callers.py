@@ -427,6 +427,9 @@ class Callers:
 
     def _finding_for(self, arguments: dict[str, Any]) -> Any:
         if (ticket := arguments.get("ticket")) in self._truth.server_writes:
+            # An earlier word may stand in the ledger, and then a different one is refused.
+            if ticket in self._truth.settled and self._world.is_calm and self._world.chance(0.5):
+                return None
             self._truth.settled.add(ticket)
             return self._world.random.choice((Applied(), NotApplied()))
         # A new try at a call to the inner agent only continues that agent's run.
