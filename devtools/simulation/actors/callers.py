@@ -207,8 +207,9 @@ class Callers:
                 message.fate = "unknown" if is_in_doubt else "refused"
                 return
             # A hook also blocks the prompt if a pause has used up the run's time.
-            was_slow = (
-                outcome.state == "blocked" and "on_prompt raised Timeout" in outcome.explanation
+            # Such a run ends `cancelled` if it is stopped first.
+            was_slow = outcome.state in ("blocked", "cancelled") and any(
+                "on_prompt raised Timeout" in x.reason for x in outcome.verdicts
             )
             is_blocked = world.setup.build.has_hooks and (RUDE in text or was_slow)
             message.fate = "refused" if is_blocked else "accepted"
