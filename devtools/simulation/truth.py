@@ -162,7 +162,8 @@ class Truth:
 
     def _had_another_run(self, deletion: Deletion, deletions: list[Deletion]) -> bool:
         # A message that only stands in line may yet be turned away, and then counts as no run.
-        stays = (x for x in self.told if x.outcome.state not in ("queued", "withdrawn"))
+        # Until its owner has looked at the line, it is `ready`.
+        stays = (x for x in self.told if x.outcome.state not in ("ready", "queued", "withdrawn"))
         before = (x for x in stays if x.at < deletion.began)
         return any(
             told.outcome.conversation_id == deletion.conversation
