@@ -76,6 +76,47 @@ async def test_a_deletion_that_is_tried_again_spares_what_has_the_name_now(
     assert [x.text for x in (await agent.runs.get("x")).transcript] == ["New.", "Hi."]
 
 
+async def test_an_erasure_that_is_tried_again_spares_a_new_ledger(chat, durable, shop, monkeypatch):
+    chat.play([call("pay", cents=5), say("Paid."), say("Hi."), call("pay", cents=6), say("Paid.")])
+    agent = chat.agent(tools=[shop.pay], store=(store := open_store(durable)))
+    await agent.run("Old.", conversation="x")
+    write = store._process.commits.write
+
+    async def write_twice(work):
+        monkeypatch.undo()
+        await write(work)
+        await agent.run("Kept.", conversation="x", run_id="kept")
+        await agent.run("Deleted.", conversation="x", run_id="deleted")
+        await agent.runs.delete("deleted")
+        return await write(work)
+
+    monkeypatch.setattr(store._process.commits, "write", write_twice)
+    await agent.conversations.delete("x")
+    assert [run.run_id for run in await agent.runs.find()] == ["kept"]
+    assert shop.paid == [5, 6]
+
+
+async def test_an_erasure_that_was_undone_is_done_again(chat, durable, shop, monkeypatch):
+    chat.play([call("pay", cents=5), say("Paid.")])
+    agent = chat.agent(tools=[shop.pay], store=(store := open_store(durable)))
+    await agent.run("Old.", conversation="x")
+    write = store._process.commits.write
+
+    async def write_twice(work):
+        def undone(execute):
+            execute("SAVEPOINT lost")
+            work(execute)
+            execute("ROLLBACK TO SAVEPOINT lost")
+
+        monkeypatch.undo()
+        await write(undone)
+        return await write(work)
+
+    monkeypatch.setattr(store._process.commits, "write", write_twice)
+    await agent.conversations.delete("x")
+    assert await agent.runs.find() == []
+
+
 def fail(*_):
     raise OSError("secret")
 

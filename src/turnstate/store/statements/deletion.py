@@ -48,6 +48,8 @@ class EarlierTry:
 
     deleted: set[float] | None = None
     """When each of the runs that it deleted was started."""
+    first_change: str | None = None
+    """What the ledger began with, if it erased one."""
 
 
 def delete_run(execute: Execute, run_id: str, force: bool, earlier: EarlierTry) -> bool:
@@ -162,7 +164,7 @@ def delete_conversation(
     if (
         earlier.deleted is not None
         and {*held}.isdisjoint(gone)
-        and not _holds_any_of(execute, conversation, earlier.deleted)
+        and not _outlived(execute, conversation, earlier)
     ):
         return []
     if not (runs or held):
@@ -175,16 +177,19 @@ def delete_conversation(
         execute(sql, conversation, opened.id, opened.server)
     if left := [opened for opened in held if opened not in gone]:
         return left
-    _erase_conversation(execute, conversation)
     earlier.deleted = {run.started_at for run in runs}
+    earlier.first_change = ledgers.first_change(execute, conversation)
+    _erase_conversation(execute, conversation)
     return []
 
 
-def _holds_any_of(execute: Execute, conversation: str, starts: set[float]) -> bool:
-    """Return whether such a run is there, in sight or not, or may have left calls in the ledger."""
+def _outlived(execute: Execute, conversation: str, earlier: EarlierTry) -> bool:
+    """Return whether a run that the try deleted is there, in sight or not, or the same ledger."""
     runs = execute("SELECT started_at FROM turnstate_runs WHERE conversation = ?", conversation)
-    sql = "SELECT 1 FROM turnstate_ledger WHERE conversation = ? AND run_id IS NULL LIMIT 1"
-    return any(at in starts for (at,) in runs) or bool(execute(sql, conversation))
+    if any(at in (earlier.deleted or ()) for (at,) in runs):
+        return True
+    first_change = ledgers.first_change(execute, conversation)
+    return first_change is not None and first_change == earlier.first_change
 
 
 def _require_idle(execute: Execute, runs: Sequence[RunSummary], since: float) -> None:

@@ -122,6 +122,12 @@ def _caught_up(
     return cache.keep_ledger(conversation, ledger, characters)
 
 
+def first_change(execute: Execute, conversation: str) -> str | None:
+    """Return the text that the ledger begins with, which only an erasure changes."""
+    rows = execute(f"{_ROWS} LIMIT 1", conversation, 0)
+    return rows[0][1] if rows else None
+
+
 def has_write_in_doubt(execute: Execute, conversation: str) -> bool:
     """Return whether a write may have happened. A call to an agent is only as open as its own."""
     latest = {entry.id: entry for entry in _entries(execute(_ROWS, conversation, 0))}
