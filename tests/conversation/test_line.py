@@ -529,7 +529,8 @@ async def test_a_withdrawn_message_leaves_neither_words_nor_labels(desk):
     assert "not accepted" in report(withdrawn)
 
 
-async def test_a_cancel_reaches_a_message_that_is_sent_again_as_it_looks(desk, monkeypatch):
+async def sent_again_after_a_look(desk, monkeypatch):
+    """The run `late` waits for approval, and the next look at it finds it still withdrawn."""
     first = await desk.held()
     paying, late = await desk.queued("pay"), await desk.queued("late", run_id="late")
     desk.may_go_on.set()
@@ -538,14 +539,25 @@ async def test_a_cancel_reaches_a_message_that_is_sent_again_as_it_looks(desk, m
     withdrawn = await store.summary("late")
     assert withdrawn.state == "withdrawn"
     await desk.agent.cancel(paying.result().run_id)
-    assert (await desk.send("pay", run_id="late")).state == "awaiting_approval"
+    again = await desk.send("pay", run_id="late")
+    assert again.state == "awaiting_approval"
 
     async def read_too_early(run_id):
         monkeypatch.undo()
         return withdrawn
 
     monkeypatch.setattr(store, "summary", read_too_early)
+    return again
+
+
+async def test_a_cancel_reaches_a_message_that_is_sent_again_as_it_looks(desk, monkeypatch):
+    await sent_again_after_a_look(desk, monkeypatch)
     assert (await desk.agent.cancel("late")).state == "cancelled"
+
+
+async def test_a_resume_decides_for_a_message_that_is_sent_again_as_it_looks(desk, monkeypatch):
+    again = await sent_again_after_a_look(desk, monkeypatch)
+    assert (await desk.agent.resume("late", approve=[again.waiting[0].id])).ok
 
 
 async def test_a_message_is_not_left_with_a_later_run_that_has_its_receivers_id(chat, store):
