@@ -1,11 +1,9 @@
 """Hold each request against what was said before its latest message."""
 
-import re
 from collections.abc import Iterator
 
-from devtools.simulation.truth import Message, Truth
+from devtools.simulation.truth import MESSAGE_TEXT, Message, Truth
 
-_MESSAGE = re.compile(r"<m\d+>")
 _SUMMARY = "left out to save room"
 
 
@@ -17,7 +15,7 @@ def complaints_about_history(truth: Truth) -> Iterator[str]:
         if request.is_for_summary:
             summarised += request.history
             continue
-        if not (held := _MESSAGE.findall(request.history)):
+        if not (held := MESSAGE_TEXT.findall(request.history)):
             continue  # An inner agent is told only its errand.
         latest = messages[held[-1]]
         if truth.may_have_deleted(latest.conversation, 0):
@@ -32,7 +30,7 @@ def complaints_about_history(truth: Truth) -> Iterator[str]:
 
 def _said_before(truth: Truth, latest: Message, messages: dict[str, Message]) -> Iterator[str]:
     """Yield the messages that come before this one, and the replies that they had by then."""
-    line = _MESSAGE.findall(" ".join(truth.transcripts.get(latest.conversation, ())))
+    line = MESSAGE_TEXT.findall(" ".join(truth.transcripts.get(latest.conversation, ())))
     if latest.follows:
         earlier = [x for x in truth.messages if x.run_id == latest.follows and x.was_answered]
     elif latest.text in line:

@@ -1,6 +1,5 @@
 """Hold the truth against the promises. It reads no journal, and knows no machine."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,6 +11,7 @@ from devtools.simulation.history import complaints_about_history
 from devtools.simulation.truth import (
     BLOCKED_CENTS,
     CUSTOMERS,
+    MESSAGE_TEXT,
     MOST_CENTS_UNASKED,
     RUDE,
     SECRET,
@@ -196,7 +196,7 @@ def _bad_requests(truth: Truth, build: Build) -> Complaints:
             yield f"request: number {number}, to {protocol}, is invalid: {error!r}"
         if build.has_hooks and SECRET in text:
             yield f"hook: request {number} holds the secret"
-        for message, times in Counter(re.findall(r"<m\d+>", text)).items():
+        for message, times in Counter(MESSAGE_TEXT.findall(text)).items():
             if times > 1 and message not in may_repeat:
                 yield f"message: {message} is in request {number} {times} times"
 
