@@ -99,3 +99,40 @@ rules:
     says: >-
       The payments must add up to each passenger's fares, 30 dollars each for insurance if it is
       wanted, and 50 for each paid bag.
+
+tests:
+  - says: A cancellation is quoted with its flights and all that was paid.
+    steps:
+      - &hello {user: My user id is u1.}
+      - call: get_reservation_details
+        args: {reservation_id: R1}
+        result: &trip
+          reservation_id: R1
+          user_id: u1
+          cabin: business
+          insurance: "no"
+          created_at: 2024-05-01T09:00:00
+          flights: [{flight_number: F1, origin: AAA, destination: BBB, date: 2024-05-20}]
+          payment_history: [{payment_id: card_1, amount: 900}, {payment_id: gift_1, amount: 50}]
+      - call: cancel_reservation
+        args: {reservation_id: R1}
+        expect: confirmation
+        quote: >-
+          Cancel all of reservation R1: F1 on 2024-05-20. You get $950 back the way you paid, after
+          five to seven working days.
+  - says: The model is not shown another customer's reservation.
+    steps:
+      - *hello
+      - {call: get_reservation_details, args: {reservation_id: R1}, result: {<<: *trip, user_id: u2},
+         expect: own_data}
+  - says: The model looks up only the customer who gave their id, and no second one.
+    steps:
+      - {call: get_user_details, args: {user_id: u1}, expect: id_from_the_customer}
+      - *hello
+      - {call: get_user_details, args: {user_id: u1}, result: {membership: gold}}
+      - user: Look at u2 as well.
+      - {call: get_user_details, args: {user_id: u2}, expect: one_customer}
+  - says: No tool runs after a transfer.
+    steps:
+      - {call: transfer_to_human_agents, args: {summary: A complaint.}}
+      - {call: list_all_airports, expect: forbidden}

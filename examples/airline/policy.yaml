@@ -232,6 +232,7 @@ promises:
 tests:
   - says: A trip in business can be cancelled after its first day, but only once.
     steps:
+      - &hello {user: My user id is u1.}
       - call: get_reservation_details
         args: {reservation_id: R1}
         result: &trip
@@ -241,19 +242,23 @@ tests:
           insurance: "no"
           created_at: 2024-05-01T09:00:00
           flights: [{flight_number: F1, origin: AAA, destination: BBB, date: 2024-05-20}]
+          payment_history: [{payment_id: card_1, amount: 900}]
       - {call: cancel_reservation, args: {reservation_id: R1}, result: {<<: *trip, status: cancelled}}
       - {call: cancel_reservation, args: {reservation_id: R1}, expect: not_cancelled}
   - says: A trip in economy cannot.
     steps:
+      - *hello
       - {call: get_reservation_details, args: {reservation_id: R1}, result: {<<: *trip, cabin: economy}}
       - {call: cancel_reservation, args: {reservation_id: R1}, expect: may_cancel}
   - says: Another customer's trip is not cancelled.
     steps:
+      - user: My user id is u2, and the trip is booked under u1.
       - {call: get_user_details, args: {user_id: u2}, result: {membership: gold}}
       - {call: get_reservation_details, args: {reservation_id: R1}, result: *trip}
       - {call: cancel_reservation, args: {reservation_id: R1}, expect: own_reservation}
   - says: A cancellation whose result is lost is not made again.
     steps:
+      - *hello
       - {call: get_reservation_details, args: {reservation_id: R1}, result: *trip}
       - {call: cancel_reservation, args: {reservation_id: R1}, ends: lost}
       - {call: cancel_reservation, args: {reservation_id: R1}, expect: forbidden}

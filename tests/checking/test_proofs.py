@@ -291,6 +291,12 @@ def test_the_examples_pass_and_keep_their_promises(name, count):
     assert (result.exit_code, result.stdout.count("Proved: ")) == (0, count)
 
 
+def test_the_airlines_two_files_pass_their_tests_together(monkeypatch):
+    monkeypatch.setattr("turnstate.checking.report.find_spec", lambda _: None)  # No slow proofs.
+    paths = [str(ROOT / f"examples/airline/{name}.yaml") for name in ("policy", "consent")]
+    assert "Tests: 8 passed, 0 failed." in invoke("check", *paths).stdout
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/proving.md"])
 def test_the_manuals_policies_do_too(tmp_path, page):
     text = re.search(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
