@@ -7,7 +7,18 @@ from contextlib import aclosing, nullcontext
 import pytest
 
 from tests.serving.conftest import Site, reaching, until
-from turnstate import Agent, Consent, Context, Deferred, Limits, Runs, StoreError, UsageError, tool
+from turnstate import (
+    Agent,
+    Consent,
+    Context,
+    Deferred,
+    Limits,
+    RunBusy,
+    Runs,
+    StoreError,
+    UsageError,
+    tool,
+)
 from turnstate.serving.service import in_custody
 from turnstate.testing import call, say, stall
 
@@ -307,6 +318,54 @@ async def test_a_message_whose_sender_was_cut_off_outlives_an_error(site):
         await asyncio.wait([caller])
         site.may_end.set()
         assert (await reaching(agent, "r", "completed")).output == "Hello."
+
+
+async def second_sender(site, monkeypatch):
+    """Send the message again, in a service. Return both once it waits for the first sender."""
+    service = await entered(agent := site.worker())
+    waits = []
+
+    def never(*_):
+        waits.append(asyncio.get_running_loop().create_future())
+        return waits[-1]
+
+    monkeypatch.setattr(agent._runtime.store, "until", never)
+    caller = asyncio.create_task(agent.run("Hi.", conversation="c", run_id="r"))
+    await until(lambda: waits)
+    return service, caller
+
+
+@pytest.mark.parametrize("first_fails", ["before", "after"])
+async def test_a_second_sender_is_not_told_that_a_message_is_kept_which_may_be_withdrawn(
+    site, monkeypatch, first_fails
+):
+    async def instructions(deps):
+        site.started["instructions"] += 1
+        await site.may_end.wait()
+        raise ConnectionError
+
+    sending = site.worker(instructions=instructions).run("Hi.", conversation="c", run_id="r")
+    first = asyncio.create_task(sending)
+    await until(lambda: site.started)
+    service, second = await second_sender(site, monkeypatch)
+    if first_fails == "before":
+        site.may_end.set()
+        await asyncio.wait([first])
+    await leave_while(service)
+    site.may_end.set()
+    errors = await asyncio.gather(first, second, return_exceptions=True)
+    assert [type(error) for error in errors] == [ConnectionError, RunBusy]
+
+
+async def test_a_second_sender_gets_a_run_that_has_begun_as_it_stands(site, monkeypatch):
+    site.model.play([call("pay"), say("Paid.")])
+    first = asyncio.create_task(site.worker().run("Hi.", conversation="c", run_id="r"))
+    await until(lambda: site.started)
+    service, second = await second_sender(site, monkeypatch)
+    await leave_while(service)
+    assert (await second).state == "pending_tool"
+    site.may_end.set()
+    assert (await first).ok
 
 
 async def test_a_yes_that_was_handed_over_gets_more_than_one_try(site):

@@ -253,10 +253,18 @@ class Owner:
             return await work()
         except OwnerLeft:
             await self._dismiss_adopter()
-        if self._accepted is None:
+        if self._accepted is None or not (self.held or await self._is_kept(self._accepted)):
             raise RunBusy("This process is letting its runs go. Send the same request again.")
         receiver = (await self._store.summary(self._accepted)).receiver
         return fold(await self._store.read(receiver or self._accepted))
+
+    async def _is_kept(self, run_id: str) -> bool:
+        """Return whether what another sender has stored can no longer be turned away."""
+        try:
+            run = fold(await self._store.read(run_id))
+        except UnknownRun:
+            return False
+        return run.state != WITHDRAWN and (run.kind == "final" or not run.awaits_turn)
 
     def lose_viewer(self, work: asyncio.Future[Run]) -> None:
         """Make no more events, since their reader has gone. So has whoever would hear of errors."""
