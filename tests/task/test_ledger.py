@@ -1,6 +1,7 @@
 """Whatever becomes of a run, a rule, a machine and a key all know the same writes."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -17,6 +18,20 @@ facts:
   orders: {from: look, key: args.order}
 rules:
   paid: {tools: [refund], require: "orders[args.order].status == 'paid'"}
+"""
+OPENED_BY_A_LOOK = """
+name: shop
+lasts: conversation
+per: order
+initial: unseen
+tools: [look]
+states:
+  unseen: {accepting: true}
+  open: {accepting: true, tools: [refund]}
+  refunded: {accepting: true}
+transitions:
+  - {source: unseen, trigger: look, dest: open}
+  - {source: open, trigger: refund, dest: refunded}
 """
 ASKS = 'name: shop\nrules: {ask: {tools: [refund], require: "false", else: approval}}'
 
@@ -62,6 +77,27 @@ async def test_a_write_on_another_branch(till, way):
     await ask(agent)
     await assert_refunded_once(till, way, after=first)
     assert [x.arguments["order"] for x in till.receipts] == ["A", "B"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_every_branch_reports_the_states_that_all_the_calls_add_up_to(till, seed):
+    chance, expected = random.Random(seed), {}
+    outcomes = [await ask(till.agent(text=OPENED_BY_A_LOOK), "hello")]
+    for _ in range(25):
+        order, deed = chance.choice("ABCDE"), chance.choice(["look", "refund", "refund", "hello"])
+        is_refunded = deed == "refund" and expected.get(order, "unseen") == "open"
+        till.trouble = chance.choice([None, None, "errs"]) if is_refunded else None
+        if is_refunded:
+            expected[order] = None if till.trouble else "refunded"
+        elif deed == "look":
+            expected.setdefault(order, "open")
+        if chance.random() < 0.3:
+            forget(till)
+        agent = till.agent(text=OPENED_BY_A_LOOK)
+        text = deed if deed == "hello" else f'{deed} "{order}"'
+        outcomes.append(outcome := await ask(agent, text, after=chance.choice(outcomes)))
+        assert outcome.task_states == {"shop": expected}
+        assert (await agent.runs.get(outcome.run_id)).task_states == {"shop": expected}
 
 
 @every_way

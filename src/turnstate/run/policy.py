@@ -151,7 +151,9 @@ def restatements(plan: Plan, run: Run, *, drops_files: bool) -> Iterator[Record]
         stated, folded = run.task.states[machine.name], policy_state.copies_of(machine).rows
         if not (machine.per or folded):
             folded = folded.insert("", machine.spec.initial)
-        if stated != folded:
+        # In rpds, `!=` misses a changed value among equal ones, and `==` takes None for no key.
+        is_same = stated.keys() == folded.keys() and stated == folded
+        if not is_same:
             is_whole = any(key not in folded for key in stated)
             news = (x for x in folded.items() if is_whole or stated.get(str(x[0]), ...) != x[1])
             yield StatesRefolded(
