@@ -15,6 +15,7 @@ from tests.support.command_line import invoke
 from tests.support.shop import play
 from turnstate import Runs, StoreError, ToolError, tool, write_report
 from turnstate.store.locate import open_store
+from turnstate.store.statements import ledgers
 from turnstate.testing import call, say
 
 COMMAND = str(Path(sys.executable).with_name("turnstate"))
@@ -96,10 +97,13 @@ async def test_an_erasure_that_is_tried_again_spares_a_new_ledger(chat, durable,
     assert shop.paid == [5, 6]
 
 
-async def test_an_erasure_that_was_undone_is_done_again(chat, durable, shop, monkeypatch):
+@pytest.mark.parametrize("leaves_only_the_ledger", [False, True])
+async def test_an_erasure_that_was_undone_is_done_again(
+    chat, durable, shop, monkeypatch, leaves_only_the_ledger
+):
     chat.play([call("pay", cents=5), say("Paid.")])
     agent = chat.agent(tools=[shop.pay], store=(store := open_store(durable)))
-    await agent.run("Old.", conversation="x")
+    await agent.run("Old.", conversation="x", run_id="old")
     write = store._process.commits.write
 
     async def write_twice(work):
@@ -110,11 +114,14 @@ async def test_an_erasure_that_was_undone_is_done_again(chat, durable, shop, mon
 
         monkeypatch.undo()
         await write(undone)
+        if leaves_only_the_ledger:
+            await agent.runs.delete("old")
         return await write(work)
 
     monkeypatch.setattr(store._process.commits, "write", write_twice)
     await agent.conversations.delete("x")
     assert await agent.runs.find() == []
+    assert await store._run(ledgers.first_change, "x") is None
 
 
 def fail(*_):
