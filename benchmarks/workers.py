@@ -17,10 +17,14 @@ from turnstate import Agent, Limits, Model, summarise, tool
 from turnstate.testing import ScriptedModel, say
 
 _MESSAGES, _SHORT, _SAMPLE = 1500, 50, 11
-_TASK = """
+_RULES = """
 name: desk
 rules:
   small: {tools: [lookup], require: "args.size < 100000"}
+"""
+_FACTS = f"""{_RULES}
+facts:
+  found: {{from: lookup, key: args.number, value: size(result)}}
 """
 
 
@@ -75,14 +79,19 @@ def main() -> None:
         summaries = len(summariser.requests)
         pool.submit(*chat, "short", _SHORT).result()
         cold = median(pool.submit(*chat, "chat-7", 1).result()[0] for _ in range(5))
-        (task := Path(folder, "task.yaml")).write_text(_TASK)
-        pool.submit(*chat, "chat-7", 1, task).result()
-        ruled = median(pool.submit(*chat, "chat-7", 1, task).result()[0] for _ in range(5))
+
+        def cold_with(policy: str) -> float:
+            (task := Path(folder, "task.yaml")).write_text(policy)
+            pool.submit(*chat, "chat-7", 1, task).result()
+            return median(pool.submit(*chat, "chat-7", 1, task).result()[0] for _ in range(5))
+
+        with_rules, with_facts = cold_with(_RULES), cold_with(_FACTS)
         trips = asyncio.run(_round_trips(url, postgres.new_database()))
     rows = [
         [f"CPU ms for message 1,500, after {summaries} summaries", f"{warm:.1f}"],
         ["The same in a worker that has not seen the chat", f"{cold:.0f}"],
-        ["The same for an agent with a task file", f"{ruled:.0f}"],
+        ["The same with a task file of rules", f"{with_rules:.0f}"],
+        ["The same with a fact that every message adds to", f"{with_facts:.0f}"],
         ["Round trips to PostgreSQL for a message with one write", str(trips)],
     ]
     print_table("Workers", ["Measure", "Figure"], rows)

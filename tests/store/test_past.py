@@ -12,7 +12,7 @@ import pytest
 from tests.support.chatting import said
 from tests.support.shop import LOOK, PAY, quick
 from tests.support.stores import afresh, change
-from turnstate import Model, UsageError, receipt, summarise
+from turnstate import Model, UsageError, receipt, summarise, tool
 from turnstate.conversation.view import Renderer, items_before
 from turnstate.outcome.outcome import run_of
 from turnstate.store.statements import journals, ledgers
@@ -25,14 +25,20 @@ MESSAGES = 120
 
 @pytest.fixture
 def decoded(monkeypatch):
-    run_ids, decode = set(), journals.decoded
+    """Give, by the id of each run that is decoded, the thread that first did so."""
+    run_ids, decode = {}, journals.decoded
 
     def noting(run_id, *rest):
-        run_ids.add(run_id)
+        run_ids.setdefault(run_id, threading.current_thread())
         return decode(run_id, *rest)
 
     monkeypatch.setattr(journals, "decoded", noting)
     return run_ids
+
+
+def decoded_on_the_loop(decoded):
+    """The view may decode one there: the run that mended the order of roles, behind the summary."""
+    return list(decoded.values()).count(threading.current_thread())
 
 
 @pytest.fixture
@@ -53,7 +59,7 @@ def workers(durable, shop):
     ):
         strategy = summarise(Model("chat:writer", base_url=writer.base_url))
         settings = {"tools": shop.tools, "compact": strategy, "limits": quick(context_tokens=1500)}
-        yield lambda: model.agent(store=afresh(durable), **settings), model
+        yield lambda **more: model.agent(store=afresh(durable), **settings | more), model
 
 
 @pytest.mark.parametrize(
@@ -92,6 +98,96 @@ async def test_a_new_worker_sends_what_the_whole_chat_adds_up_to(
         for summary in each.edits.summaries:
             summary.asked = replace(summary.asked, residue=None)
     assert items_before(run, run.origin, has_prompt=True) == shown
+
+
+FIRST_PAYMENTS = """
+name: desk
+facts:
+  total: {from: pay, initial: 0, value: total + args.cents}
+rules:
+  cap: {tools: [pay], require: total + args.cents <= 130}
+"""
+FIRST_WORDS = """
+name: desk
+let:
+  is_asked: "!user_said('3 pay') || args.cents < 100"
+rules:
+  cap: {tools: [pay], require: is_asked}
+"""
+FIRST_TOOLS = """
+name: desk
+rules:
+  cap: {tools: [pay], require: "!('pay' in shown) || args.cents < 100"}
+"""
+FIRST_MOVES = """
+name: desk
+lasts: conversation
+initial: none
+tools: [balance]
+states:
+  none: {accepting: true, tools: [pay]}
+  one: {accepting: true, tools: [pay]}
+  two: {accepting: true}
+transitions:
+  - {source: none, trigger: pay, dest: one}
+  - {source: one, trigger: pay, dest: two}
+"""
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+@pytest.mark.parametrize(
+    ("policy", "most_decoded"),
+    [
+        (FIRST_PAYMENTS, 17),
+        (FIRST_WORDS, MESSAGES),
+        (FIRST_TOOLS, MESSAGES),
+        (FIRST_MOVES, MESSAGES),
+    ],
+    ids=["fact", "user_said", "shown", "machine"],
+)
+async def test_a_new_worker_decodes_what_its_policy_rests_on_in_a_thread(
+    workers, decoded, shop, tmp_path, policy, most_decoded, is_new
+):
+    new_worker, _ = workers
+    (task := tmp_path / "desk.yaml").write_text(policy)
+    first = new_worker(task=None if is_new else task)
+    for number in range(1, MESSAGES):
+        await first.run(f"{number} {'pay' if number in (3, 40) else 'look'}", conversation="c")
+    decoded.clear()
+    outcome = await new_worker(task=task).run("100 pay", conversation="c")
+    assert (shop.paid, [x.state for x in outcome.calls]) == ([3, 40], ["forbidden"])
+    assert outcome.doubts == []
+    assert run_of(outcome).graph_of_task("desk")
+    assert len(decoded) <= most_decoded
+    assert decoded_on_the_loop(decoded) <= 1
+
+
+async def test_a_new_worker_decodes_the_writes_for_a_business_key_in_a_thread(
+    workers, decoded, shop
+):
+    @tool(effect="write", once="cents")
+    async def pay(cents: int) -> None:
+        shop.paid.append(cents)
+
+    new_worker, writes = workers[0], range(2, 82, 2)
+    first = new_worker(tools=[pay, shop.balance])
+    for number in range(1, MESSAGES):
+        await first.run(f"{number} {'pay' if number in writes else 'look'}", conversation="c")
+    decoded.clear()
+    outcome = await new_worker(tools=[pay, shop.balance]).run("2 pay", conversation="c")
+    assert (shop.paid, [x.state for x in outcome.calls]) == ([*writes], ["repeated"])
+    assert len(decoded) <= len(writes) + 15
+    assert decoded_on_the_loop(decoded) <= 1
+
+
+async def test_a_graph_is_recorded_once_for_each_summary_at_most(workers, tmp_path):
+    (task := tmp_path / "desk.yaml").write_text(FIRST_PAYMENTS)
+    agent = workers[0](task=task)
+    for number in range(60):
+        outcome = await agent.run(f"{number} look", conversation="c")
+    runs = list(run_of(outcome).lineage())
+    summaries = sum(len(run.edits.summaries) for run in runs)
+    assert 1 < sum(bool(run.task.graphs) for run in runs) <= 1 + summaries < 15
 
 
 async def test_a_task_that_has_gone_on_for_hundreds_of_messages(chat, durable, shop):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnstate.conversation.compaction import text_to_summarise
 from turnstate.conversation.opening import Opening, active_agent_after, inheritance
-from turnstate.driver import confirming, results
+from turnstate.driver import confirming, past, results
 from turnstate.driver.creation import Parent, RunRequest, create, is_repeat
 from turnstate.driver.delegation import delegate, require_allowed_edits, require_resumable
 from turnstate.driver.effects import Effects, EventQueue
@@ -213,6 +213,7 @@ class Owner:
     async def confirm(self, run_id: str, yes: MessageReceived) -> Run:
         """Resume a run with the user's yes. Raises `RunBusy` if its question is no longer open."""
         asking = fold(await self._store.read(run_id))
+        await past.decode(asking.lineage())
         if taken := confirming.earlier_yes(asking, yes.id):
             if taken.answers != yes.answers:
                 raise UsageError(f"The yes {yes.id!r} has answered an earlier question already.")
@@ -264,7 +265,7 @@ class Owner:
             run = fold(await self._store.read(run_id))
         except UnknownRun:
             return False
-        return run.state != WITHDRAWN and (run.kind == "final" or not run.awaits_turn)
+        return run.state != WITHDRAWN and not run.is_in_line
 
     def lose_viewer(self, work: asyncio.Future[Run]) -> None:
         """Make no more events, since their reader has gone. So has whoever would hear of errors."""
@@ -493,8 +494,7 @@ class Owner:
         if verdict is None:
             return None
         # An ending that was decided here is void if the store had the message taken in first.
-        is_open = message.awaits_turn and message.kind != "final"
-        return verdict.receiver if is_open or verdict.state == TAKEN_IN else None
+        return verdict.receiver if message.is_in_line or verdict.state == TAKEN_IN else None
 
     async def _drive_in_turn(self, run: Run, lease: Lease, sender: Sender) -> None:
         replaces = run.start.if_busy == "replace" and run.start.answers is None
@@ -508,6 +508,7 @@ class Owner:
                 earlier, ledger = await self._store.earlier_and_ledger(run.start)
                 serving = self._runtime.held_by(active_agent_after(self._runtime.plan, earlier))
                 prepared = await self._prepare(serving, None, lease)
+                await past.decode(past.needed_by(prepared.plan, earlier, ledger))
             if verdict is None or (verdict.state == "at_front" and self._stopped.done()):
                 await self._drive_stop(run, lease)
                 return
@@ -850,7 +851,7 @@ class Owner:
         from turnstate.transport.client import ModelClient
 
         plan, events = prepared.plan, self._events
-        await self._read_ledger(run, event)
+        await self._read_ledger(plan, run, event)
         if outer_hooks := self._runtime.outer_hooks:
             plan = replace(plan, hooks=plan.hooks.then(outer_hooks))
         gate = endpoint.gate.get() if (endpoint := prepared.runtime.endpoint) else Gate(None)
@@ -903,12 +904,13 @@ class Owner:
             # Or only the garbage collector could free this owner, with its records.
             model.on_chunk = None
 
-    async def _read_ledger(self, run: Run, event: e.Event) -> None:
+    async def _read_ledger(self, plan: Plan, run: Run, event: e.Event) -> None:
         """Read the ledger before the first step that may need it. The store checks later steps."""
         if isinstance(event, e.Begin) and (run.awaits_turn or run.start.conversation is None):
             run.ledger = UNREAD if run.awaits_turn else Ledger()
         elif not isinstance(event, e.Admit | e.Switch):  # These come with a ledger.
             run.ledger = await self._store.ledger(run.start)
+            await past.decode(past.needed_by(plan, run.earlier, run.ledger))
 
     def _observe(self, run: Run, records: Sequence[Record]) -> None:
         self.recorded += records

@@ -32,7 +32,7 @@ async def send(
         raise UsageError(f"Run {run.id!r} is part of {run.start.parent!r}. Send it to that one.")
     require_same_agent(runtime.plan, run)
     require_same_hooks(runtime.plan, run)
-    if run.awaits_turn and run.kind != "final":
+    if run.is_in_line:
         raise RunBusy(
             f"Run {run.id!r} has not begun. Send the text as the conversation's next message."
         )

@@ -303,6 +303,12 @@ class Ledger:
         value: T = folded.value
         return value
 
+    def still_to_fold(self, fold: Fold[Any]) -> list[Entry]:
+        """Return the changes that concern a fold and are in no sum of it yet."""
+        folded = self._folded.get(weakref.ref(fold))
+        changes = (change.entry for change in self._back_to(folded.up_to if folded else None))
+        return [x for x in changes if x.status not in _UNCOUNTED and fold.concerns(x)]
+
     def _continued(self, fold: Fold[T], folded: _Folded) -> _Folded | None:
         value, place = folded.value, folded.last_place
         for change in reversed([x for x in self._back_to(folded.up_to) if fold.concerns(x.entry)]):

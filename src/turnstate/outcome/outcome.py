@@ -51,7 +51,7 @@ def doubts_in(ledger: Ledger, run: Run) -> list[Doubt]:
     found = []
     for entry in ledger.entries():
         blame, at = blamed.get(entry.call_id, (None, 0))
-        is_current = at >= max(entry.at, entry.cleared_at)
+        is_current = blame is not None and at >= max(entry.at, entry.cleared_at)
         if why := _why(entry, blame if is_current else None):
             ref, arguments = CallRef((entry.call_id,), entry.round), entry.content.arguments
             found.append(Doubt(str(ref), entry.name, copied(arguments), why, _lack_of(entry)))
@@ -385,7 +385,7 @@ def explanation_of(outcome: Outcome[Any], interface: Interface | None) -> str:
 
 def is_queued(outcome: Outcome[Any]) -> bool:
     """Tell whether it is a message that still waits for the earlier ones of its conversation."""
-    return outcome._run.awaits_turn and outcome._run.kind != "final"
+    return outcome._run.is_in_line
 
 
 def run_of(outcome: Outcome[Any]) -> Run:

@@ -130,8 +130,13 @@ def _take(update: RunUpdate, record: r.Record, trigger: str) -> None:
 
 
 def _draw_tasks(update: RunUpdate) -> None:
-    for task in update.plan.policy.tasks if update.plan.policy else ():
-        if task.graph != update.run.graph_of_task(task.name):
+    """Record each file's graph. After a summary, do so again if that spares a look behind it."""
+    if (policy := update.plan.policy) is None:
+        return
+    at_hand = update.run.lineage if policy.reads_earlier_runs else update.run.since_summary
+    for task in policy.tasks:
+        drawn = (run.task.graphs.get(task.name) for run in at_hand())
+        if task.graph != next(filter(None, drawn), None):
             update.record(TaskDrawn(task.name, task.graph))
 
 

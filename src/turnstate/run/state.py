@@ -370,6 +370,11 @@ class Run(Deferrable):
         """Whether nothing more will be recorded."""
         return self.kind == "final" and not self.is_busy
 
+    @property
+    def is_in_line(self) -> bool:
+        """Whether it is a message that still waits for its turn."""
+        return self.awaits_turn and self.kind != "final"
+
     def lineage(self) -> "Iterator[Run]":
         """Yield the run, and then each one that it follows, back to the conversation's first."""
         run: Run | None = self

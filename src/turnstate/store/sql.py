@@ -190,11 +190,7 @@ class SqlStore(Store):
             read_ledger = ledgers.ask(execute, cache, start.conversation_id)
             return lineage.earlier(execute, cache, start.run_id), read_ledger()
 
-        earlier, ledger = await self._run(read_both, writes=False)
-        if start.tasks and earlier and not earlier.task.files:
-            # The chat's first task files go over all of it, which would hold up the event loop.
-            await self._in_thread(partial(lineage.open_all, earlier))
-        return earlier, ledger
+        return await self._run(read_both, writes=False)
 
     async def look(self, lease: Lease, message: LineMessage, trigger: str) -> Verdict:
         verdict = await self._process.commits.write(runs.look, lease, message, trigger)

@@ -14,6 +14,7 @@ from turnstate.machine.firing import Machine
 from turnstate.machine.spec import About, plain_says
 from turnstate.protocols.values import Object
 from turnstate.support.cached import cached_property
+from turnstate.task.cel.tree import USER_SAID
 from turnstate.task.cel.values import Failed, Rows, as_python
 from turnstate.task.definitions import Definitions, Fact, Rule, Source, define, machines_read
 from turnstate.task.facts import (
@@ -59,6 +60,13 @@ class Policy:
         self.informing_tools = {*self.sources}.union(*(task.moving_tools for task in self.tasks))
         """Those whose receipts can change what is allowed."""
         self._folds: dict[int, PolicyFold] = {}
+
+    @cached_property
+    def reads_earlier_runs(self) -> bool:
+        """Whether it looks at more of a conversation than the calls that its fold takes."""
+        variables = (name for _, rule in self.rules for name in rule.require.variables)
+        reads_dialogue = "text" in self.subjects or not {"shown", USER_SAID}.isdisjoint(variables)
+        return reads_dialogue or any(task.lasts for task in self.tasks)
 
     def fold_at(self, depth: int) -> "PolicyFold":
         """Return the fold for an agent that works so many runs inside the outermost one."""

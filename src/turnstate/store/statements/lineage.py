@@ -114,10 +114,5 @@ def _load(execute: Execute, cache: RunCache, run_id: str, skipped: int) -> Cache
 
 def _open_what_is_needed(latest: Run, count: int) -> None:
     """Fold the runs that the next message will look at, here and not in the event loop's thread."""
-    for run in islice(latest.lineage() if latest.task.files else latest.since_summary(), count):
-        fill(run)
-
-
-def open_all(latest: Run) -> None:
-    for run in latest.lineage():
+    for run in islice(latest.since_summary(), count):
         fill(run)
