@@ -187,6 +187,32 @@ async def test_a_second_yes_does_not_answer_a_question_that_the_first_led_to(oll
     assert shop.paid == []
 
 
+@pytest.mark.parametrize("if_busy", ["wait", "steer"])
+async def test_a_message_behind_a_yes_is_not_left_with_a_run_that_will_not_hear_it(
+    ollama, store, if_busy
+):
+    may_judge = asyncio.Event()
+
+    async def is_yes(question, message):
+        await may_judge.wait()
+        return True
+
+    async def are_both_in_line():
+        return len(await shop.agent.runs.find("queued")) == 2
+
+    shop = Refunds(ollama, store, approval=True, consent=Consent(is_yes=is_yes))
+    await shop.send("refund A")
+    yes = asyncio.create_task(shop.send("yes"))
+    await until(lambda: shop.agent.runs.find("queued"))
+    further = asyncio.create_task(shop.send("and thanks", if_busy=if_busy))
+    await until(are_both_in_line)
+    may_judge.set()
+    assert (await yes).state == "awaiting_approval"
+    with pytest.raises(ConversationBlocked):
+        await further
+    assert await shop.agent.runs.find("queued") == []
+
+
 @pytest.mark.parametrize("if_busy", ["wait", "reject"])
 async def test_a_yes_whose_process_died_counts_before_the_next_message(ollama, durable, if_busy):
     shop = Refunds(ollama, durable, limits=quick(lease_seconds=0.05))

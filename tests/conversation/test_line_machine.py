@@ -59,10 +59,10 @@ sent       reject   -         at work           withdrawn refuse
 sent       reject   -         interrupted       withdrawn refuse
 sent       reject   -         abandoned         in_line
 sent       reject   -         old approval      withdrawn refuse
-sent       steer    -         at work           in_line post
-sent       steer    -         doubt             in_line post
-sent       steer    -         other's work      in_line
-sent       steer    -         other's approval  withdrawn refuse
+sent       steer    early     at work           in_line post
+sent       steer    early     doubt             in_line post
+sent       steer    early     other's work      in_line
+sent       steer    early     other's approval  withdrawn refuse
 sent       replace  -         at work           replacing stop
 sent       replace  -         other's work      replacing stop
 sent       replace  -         approval          replacing stop
@@ -79,11 +79,11 @@ in_line    wait     detached  doubt             in_line wait
 in_line    wait     gone      approval          left refuse
 in_line    wait     detached  interrupted       in_line adopt
 in_line    wait     gone      at work           in_line wait
-in_line    steer    -         at work           in_line post wait
-in_line    steer    -         interrupted       in_line post adopt
-in_line    steer    -         approval          left post
-in_line    steer    -         other's work      in_line wait
-in_line    steer    -         other's approval  withdrawn refuse
+in_line    steer    early     at work           in_line post wait
+in_line    steer    early     interrupted       in_line post adopt
+in_line    steer    early     approval          left post
+in_line    steer    early     other's work      in_line wait
+in_line    steer    early     other's approval  withdrawn refuse
 replacing  replace  -         none              at_front
 replacing  replace  -         at work           replacing stop wait
 replacing  replace  -         interrupted       replacing stop adopt
@@ -120,6 +120,9 @@ sent       reject   -             other's abandoned  withdrawn refuse
 sent       wait     -             lone approval      withdrawn refuse
 in_line    wait     -             question           in_line judge
 in_line    steer    -             question           in_line judge
+in_line    steer    -             at work            in_line wait
+in_line    steer    -             interrupted        in_line adopt
+in_line    steer    -             approval           withdrawn refuse
 in_line    wait     yes           question           in_line post confirm
 in_line    wait     no            question           declining supersede
 sent       wait     second        question           in_line

@@ -109,7 +109,9 @@ def replaces(facts: LineFacts) -> bool:
 
 @guard
 def steers(facts: LineFacts) -> bool:
-    return facts.message.start.if_busy == "steer"
+    """Return whether it is to join the front. No run hears one that was sent at a question."""
+    start = facts.message.start
+    return start.if_busy == "steer" and start.answers is None
 
 
 @guard
