@@ -462,6 +462,23 @@ async def test_a_messages_id_is_no_runs_and_no_other_messages(desk):
     assert await desk.said() == ["first", "Re: first", "pay", "third", "fourth", "Re: fourth"]
 
 
+async def test_a_message_that_was_checked_for_one_run_reaches_no_later_run_of_that_id(
+    desk, monkeypatch
+):
+    async def too_late(*arguments):
+        await desk.agent.conversations.delete("c", force=True)
+        await desk.agent.run("pay", conversation="d", run_id="t")
+        await post(*arguments)
+
+    await desk.send("pay", run_id="t")
+    store = desk.agent._runtime.store
+    post = store.post
+    monkeypatch.setattr(store, "post", too_late)
+    with pytest.raises(UnknownRun):
+        await desk.agent.send("t", "for the first")
+    assert await store.inbox("t") == {}
+
+
 async def test_a_message_whose_conversation_is_erased_once_it_is_answered_says_it_was_heard(
     desk, monkeypatch
 ):
@@ -491,7 +508,7 @@ async def test_those_who_wait_ask_the_store_nothing_themselves(desk, store, monk
     first = await desk.held(run_id="first")
     tasks = [await desk.queued(str(n)) for n in range(5)] + [asyncio.create_task(watch())]
     store, asked = desk.agent._runtime.store, []
-    for name in ("look", "summary", "read", "activities", "until"):
+    for name in ("look", "summary", "read", "read_after", "activities", "until"):
         monkeypatch.setattr(store, name, counted(name, getattr(store, name)))
 
     async def is_quiet():

@@ -9,6 +9,7 @@ import pytest
 from turnstate import RunBusy, UnknownRun, UsageError
 from turnstate.journal.call_events import Returned
 from turnstate.journal.records import Requirements, Started, Transition, TurnKept
+from turnstate.run.folding import fold
 from turnstate.store.base import Lease
 from turnstate.store.summaries import Query
 
@@ -46,8 +47,21 @@ async def test_records_come_back_as_they_went_in(store):
     await store.append(lease, 1, batches[0])
     await store.append(lease, 3, batches[1])
     assert repr(await store.read(start.run_id)) == repr([start, *batches[0], *batches[1]])
-    assert await store.read(start.run_id, 3) == batches[1]
-    assert await store.read(start.run_id, 3 + len(odd)) == []
+
+
+async def test_a_reader_gets_what_its_own_run_has_gained(store):
+    lease = await begin(store)
+    known = fold(await store.read("r"))
+    assert await store.read_after(known) == []
+    await store.append(lease, 1, [moved("generating")])
+    assert await store.read_after(known) == [moved("generating")]
+    known = fold(await store.read("r"))
+
+    await store.release(lease)
+    await store.delete("r", force=True)
+    await store.append(await begin(store, started(at=3.0)), 1, [moved("ready")] * 2)
+    with pytest.raises(UnknownRun):
+        await store.read_after(known)
 
 
 async def test_an_id_is_taken_once(store):
@@ -77,7 +91,8 @@ async def test_only_the_owner_appends_and_only_at_the_end(store):
 
 async def test_an_unknown_run(store):
     for attempt in (
-        *(store.read("x"), store.read("x", 5), store.claim(Lease("x", 10)), store.summary("x")),
+        *(store.read("x"), store.claim(Lease("x", 10)), store.summary("x")),
+        store.read_after(fold([started("x")])),
         *(store.ask_to_stop("x"), store.delete("x", force=True)),
     ):
         with pytest.raises(UnknownRun):

@@ -42,7 +42,7 @@ async def send(
         raise Blocked(block.reason) from block.exception
     name = f"{run.id}+{message_id or uuid.uuid4().hex[:12]}"
     message = MessageReceived(name, time.time(), list(opening.parts), opening.verdicts)
-    await runtime.store.post(run.id, name, message)
+    await runtime.store.post(run.id, name, message, run.start.at)
     if message_id:
         await _require_same_text(runtime.store, run, message)
     return name
@@ -52,8 +52,8 @@ async def _require_same_text(store: Store, run: Run, message: MessageReceived) -
     # The inbox first, since a message moves from there into the journal.
     waiting = (await store.inbox(run.id)).values()
     stored = [*waiting, *run.journal]
-    with suppress(UnknownRun):  # The memory store has forgotten the run since.
-        stored += await store.read(run.id, len(run.journal))
+    with suppress(UnknownRun):  # The run has been deleted or forgotten since.
+        stored += await store.read_after(run)
     for first in (x for x in stored if isinstance(x, MessageReceived) and x.id == message.id):
         if first.parts != message.parts:
             raise UsageError("That message_id was sent with another text. Choose a new one.")

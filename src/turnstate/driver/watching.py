@@ -192,7 +192,7 @@ class _Follower:
         self.has_no_owner = not summary.has_owner
         if summary.started_at != run.start.at:
             return None
-        return await self._store.read(self._run_id, known)
+        return await self._store.read_after(run)
 
     def _find_driver(self) -> bool:
         self.driver = driver = self._live.get(self._run_id)

@@ -236,10 +236,13 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
+    async def post(
+        self, run_id: str, letter_id: str, letter: Letter, started_at: float | None = None
+    ) -> None:
         """Put a letter in the run's inbox, unless its id has been there.
 
         A message raises `RunEnded` if it comes too late. One that steers is posted by `look`.
+        With `started_at`, a later run of the same id is as unknown as none.
         """
 
     @abstractmethod
@@ -254,8 +257,11 @@ class Store(ABC):
         """Tell the run's owner, present or next, to cancel it. Its inner runs are told too."""
 
     @abstractmethod
-    async def read(self, run_id: str, start: int = 0) -> list[Record]:
-        """Return the journal from `start` on, which is the length of an earlier reading."""
+    async def read(self, run_id: str) -> list[Record]: ...
+
+    @abstractmethod
+    async def read_after(self, known: Run) -> list[Record]:
+        """Return what the journal has gained. Raises `UnknownRun` if another run has its id now."""
 
     @abstractmethod
     async def summary(self, run_id: str) -> RunSummary: ...

@@ -197,8 +197,10 @@ class SqlStore(Store):
         self._tell_owners(verdict.stops)
         return verdict
 
-    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
-        await self._run(inboxes.post, run_id, letter_id, letter)
+    async def post(
+        self, run_id: str, letter_id: str, letter: Letter, started_at: float | None = None
+    ) -> None:
+        await self._run(inboxes.post, run_id, letter_id, letter, started_at)
 
     async def inbox(self, run_id: str) -> dict[str, Letter]:
         return await self._run(inboxes.read, run_id, writes=False)
@@ -240,8 +242,12 @@ class SqlStore(Store):
             if lease.run_id in stopped:
                 lease.note_stop()
 
-    async def read(self, run_id: str, start: int = 0) -> list[Record]:
-        return await self._run(lineage.read, self._process.cache, run_id, start, writes=False)
+    async def read(self, run_id: str) -> list[Record]:
+        return await self._run(lineage.read, self._process.cache, run_id, writes=False)
+
+    async def read_after(self, known: Run) -> list[Record]:
+        start, length = known.start, len(known.journal)
+        return await self._run(lineage.read_after, self._process.cache, start, length, writes=False)
 
     async def summary(self, run_id: str) -> RunSummary:
         return await self._run(listing.summary, run_id, writes=False)

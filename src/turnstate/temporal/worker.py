@@ -237,7 +237,7 @@ async def _may_hear_from_tool(runtime: Runtime, run: Run) -> bool:
         return False
     summary = await runtime.store.summary(run.id)
     # Its result may have been recorded this very moment.
-    if summary.is_tool_at_work or await runtime.store.read(run.id, len(run.journal)):
+    if summary.is_tool_at_work or await runtime.store.read_after(run):
         return True
     for call in (call for call in run.due if call.state == "held"):
         with suppress(UnknownRun):

@@ -176,9 +176,11 @@ class MemoryStore(Store):
                 self._forget(entry)
             return verdict
 
-    async def post(self, run_id: str, letter_id: str, letter: Letter) -> None:
+    async def post(
+        self, run_id: str, letter_id: str, letter: Letter, started_at: float | None = None
+    ) -> None:
         with _LOCK.get():
-            if letter_id in (entry := self._entry(run_id)).heard:
+            if letter_id in (entry := self._entry(run_id, started_at)).heard:
                 return
             if entry.has_ended and isinstance(letter, MessageReceived):
                 raise ended(run_id)
@@ -269,8 +271,11 @@ class MemoryStore(Store):
         with _LOCK.get():
             self._entry(run_id).ask_to_stop()
 
-    async def read(self, run_id: str, start: int = 0) -> list[Record]:
-        return self._entry(run_id).records[start:]
+    async def read(self, run_id: str) -> list[Record]:
+        return self._entry(run_id).records[:]
+
+    async def read_after(self, known: Run) -> list[Record]:
+        return self._entry(known.id, known.start.at).records[len(known.journal) :]
 
     async def summary(self, run_id: str) -> RunSummary:
         return self._entry(run_id).summary
@@ -400,8 +405,9 @@ class MemoryStore(Store):
             raise unknown_conversation(conversation)
         return kept
 
-    def _entry(self, run_id: str) -> Entry:
-        if (entry := self._entries.get(run_id)) is None:
+    def _entry(self, run_id: str, started_at: float | None = None) -> Entry:
+        entry = self._entries.get(run_id)
+        if entry is None or started_at not in (None, entry.start.at):
             raise unknown_run(run_id)
         return entry
 

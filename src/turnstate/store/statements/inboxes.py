@@ -15,10 +15,12 @@ IS_RESULT = "substr(id, 1, 7) = 'result '"
 """The condition for a letter that holds a result from outside."""
 
 
-def post(execute: Execute, run_id: str, letter_id: str, letter: Letter) -> None:
+def post(
+    execute: Execute, run_id: str, letter_id: str, letter: Letter, started_at: float | None
+) -> None:
     # Locked, so that no letter outlives a run that is being deleted.
-    sql = "UPDATE turnstate_runs SET length = length WHERE id = ? RETURNING kind"
-    if not (rows := execute(sql, run_id)):
+    sql = "UPDATE turnstate_runs SET length = length WHERE id = ? RETURNING kind, started_at"
+    if not (rows := execute(sql, run_id)) or started_at not in (None, rows[0][1]):
         raise unknown_run(run_id)
     is_new = execute(
         "INSERT INTO turnstate_inbox VALUES (?, ?, ?) ON CONFLICT DO NOTHING RETURNING 1",

@@ -13,19 +13,28 @@ from turnstate.store.refusals import unknown_run
 from turnstate.store.run_cache import Version
 from turnstate.store.statements import listing
 
+_ROWS_FROM = (
+    "SELECT position, records FROM turnstate_records WHERE run_id = ? AND position >= ? "
+    "ORDER BY position"
+)
 
-def read(execute: Execute, run_id: str, start: int = 0) -> list[Record]:
-    sql = (
-        "SELECT position, records FROM turnstate_records WHERE run_id = ? AND position >= ? "
-        "ORDER BY position"
-    )
-    if not (rows := execute(sql, run_id, start)):
+
+def read(execute: Execute, run_id: str) -> list[Record]:
+    if not (rows := execute(_ROWS_FROM, run_id, 0)):
         listing.summary(execute, run_id)
         # It is there after all. On PostgreSQL, it may have been begun between two statements.
-        rows = execute(sql, run_id, start)
-    if not (rows or start):
+        rows = execute(_ROWS_FROM, run_id, 0)
+    if not rows:
         raise unknown_run(run_id)
-    return decoded(run_id, rows, start)
+    return decoded(run_id, rows)
+
+
+def read_after(execute: Execute, start: Started, length: int) -> list[Record]:
+    rows = execute(_ROWS_FROM, start.run_id, length)
+    # Asked second, since on PostgreSQL the id may pass to another run between two statements.
+    if listing.summary(execute, start.run_id).started_at != start.at:
+        raise unknown_run(start.run_id)
+    return decoded(start.run_id, rows, length)
 
 
 def versions_of(execute: Execute, run_ids: Sequence[str]) -> list[Version]:

@@ -36,10 +36,19 @@ class _Moved(Exception):
     """A run of the chain was deleted, and so renamed, between two statements."""
 
 
-def read(execute: Execute, cache: RunCache, run_id: str, start: int) -> list[Record]:
-    records = journals.read(execute, run_id, start)
-    if records and journals.lacks_conversation(records[0]):
+def read(execute: Execute, cache: RunCache, run_id: str) -> list[Record]:
+    records = journals.read(execute, run_id)
+    if journals.lacks_conversation(records[0]):
         records = journals.in_conversation(records, lines.conversation_of(execute, run_id) or "")
+    return _linked(execute, cache, run_id, records)
+
+
+def read_after(execute: Execute, cache: RunCache, start: Started, length: int) -> list[Record]:
+    return _linked(execute, cache, start.run_id, journals.read_after(execute, start, length))
+
+
+def _linked(execute: Execute, cache: RunCache, run_id: str, records: list[Record]) -> list[Record]:
+    """Return the records with the run that they go on from, if they name one."""
     if any(isinstance(record, Started | Admitted) and record.inherited for record in records):
         return with_earlier(records, earlier(execute, cache, run_id))
     return records
@@ -60,7 +69,7 @@ def read_conversation(
         run = cached.run if (cached := cache.get((run_id, started_at, updated_at))) else None
         with suppress(RunBusy):
             run = run or _latest_of_chain(execute, cache, run_id, skipped=0)
-        run = run or fold(read(execute, cache, run_id, 0))
+        run = run or fold(read(execute, cache, run_id))
         fill(run)
         (line if place else branches).insert(0, run)
     return StoredConversation(found[0], line, branches, ledgers.read(execute, cache, conversation))

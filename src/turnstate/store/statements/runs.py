@@ -189,7 +189,7 @@ def claim(execute: Execute, lease: Lease, cache: RunCache) -> list[Record]:
         raise busy(listing.summary(execute, lease.run_id).run_id)
     lease.is_stop_asked, lease.finds_tool_at_work = map(bool, rows[0][:2])
     lease.conversation = rows[0][2]
-    return lineage.read(execute, cache, lease.run_id, 0)
+    return lineage.read(execute, cache, lease.run_id)
 
 
 class Appended(NamedTuple):
