@@ -1,11 +1,13 @@
 """A write by one of the server's own tools counts only with evidence."""
 
+import asyncio
+import threading
 from dataclasses import replace
 
 import pytest
 
 from tests.support.by_hand import Hand, wire
-from turnstate import Applied, NotApplied, UsageError, tool
+from turnstate import Applied, Context, Deferred, NotApplied, ToolError, UsageError, tool
 from turnstate.journal.records import Checked
 from turnstate.run import events as e
 from turnstate.testing import ScriptedModel, call, cut, item, say
@@ -64,6 +66,27 @@ async def test_a_cancelled_run_ends_once_it_is_settled(server, store):
     agent, call_id = await in_doubt(server, store)
     assert (await agent.cancel("r")).state == "unknown_effect"
     assert (await agent.resume("r", settle={call_id: NotApplied()})).state == "cancelled"
+
+
+async def test_it_takes_a_result_for_an_early_read_whose_response_was_lost(server, store):
+    has_posted = threading.Event()
+
+    @tool(effect="read")
+    async def look(ctx: Context[None]):
+        await agent.resume(ctx.run_id, results={ctx.call_id: ToolError("No.")})
+        has_posted.set()
+        raise Deferred
+
+    def script(_):
+        if len(server.requests) == 1:
+            return cut(call(look) + say("And"))
+        has_posted.wait(10)
+        return server.unknown + PAID
+
+    server.play(script)
+    agent = server.agent(tools=[look], store=store, early_reads=True)
+    outcome = await asyncio.wait_for(agent.run("Pay."), 30)
+    assert (outcome.state, [x.state for x in outcome.calls]) == ("unknown_effect", ["failed"])
 
 
 async def test_a_call_that_ends_the_run_does_not_get_past_it(server):

@@ -793,7 +793,7 @@ class Owner:
     async def _carry_on(self, run: Run, lease: Lease, decisions: Sequence[Decision]) -> None:
         """Drive a run that has begun before, with these decisions and the results in its inbox."""
         runtime = self._runtime
-        posted = await results.posted(runtime, run) if run.unended else []
+        posted = await results.posted(runtime, run)
         prepared = await self._prepare(runtime.serving(run), run, lease, [*decisions, *posted])
         if self._stopped.done():
             await self._drive_stop(run, lease)
