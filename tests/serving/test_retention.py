@@ -44,10 +44,9 @@ async def test_a_message_that_has_yet_to_be_heard_keeps_its_conversation(site):
     await agent.run("refund", conversation="sent to", run_id="r")
     await agent.run("refund", conversation="forgotten")
     await interrupt(site, "left", conversation="unanswered")
-    old = time.time() - 2 * 86400
-    change(site.source, f"UPDATE turnstate_runs SET started_at = {old}, updated_at = {old}")
+    idle_since = time.time()
     await agent.send("r", "Any news?")
-    await retention.erase_idle(agent._runtime, agent._runtime.store, old + 86400)
+    await retention.erase_idle(agent._runtime, agent._runtime.store, idle_since)
     assert {chat.id for chat in await agent.conversations.find()} == {"sent to", "unanswered"}
 
 
