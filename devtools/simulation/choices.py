@@ -7,6 +7,7 @@ TOOLS = (
     *("refund", "ship", "book", "note", "export", "survey", "close"),
     *("clerk", "transfer_to_billing"),
 )
+_INNER_TOOLS = ("refund", "ship", "book", "note", "export")
 ACTIONS = ("message", "send", "cancel", "resume", "decide", "erase", "delete", "branch", "redo")
 POLICIES = ("machine", "renamed", "facts", "lax")
 """Each of the files in `actors/policies` allows one refund of an order, but for the last."""
@@ -47,6 +48,11 @@ class Setup:
     policies: list[str]
     """Each call of the API is made by an agent with one of them, as during a deploy."""
     has_server_tools: bool
+
+    @property
+    def inner_tools(self) -> list[str]:
+        """Give the tools that the inner agent and the handoff call: all, if `tools` has none."""
+        return [x for x in self.tools if x in _INNER_TOOLS] or list(_INNER_TOOLS)
 
 
 def setup_from(random: Random) -> Setup:

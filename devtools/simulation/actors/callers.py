@@ -72,7 +72,7 @@ class Callers:
     def _agent(self) -> Agent[Any]:
         """Take any of the agents, for the call that follows."""
         world, policies = self._world, self._world.setup.policies
-        if world.is_calm and "book" in world.setup.tools:
+        if world.is_calm and "book" in world.setup.inner_tools:
             policies = policies[:1]  # Or they could take turns for ever to ask for their own quote.
         POLICY.set(policy := world.random.choice(policies))
         return self._agents[policy]

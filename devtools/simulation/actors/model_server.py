@@ -27,7 +27,6 @@ from turnstate.testing.wire import WIRES, Turn, encode
 _WINDOW_CHARACTERS = 1800
 _BREAKS = ("cut", "cut", "closed", "stalled", "error event")
 _TROUBLES = (*_BREAKS, "unreachable", "500", "429", "no credit", "400", "cap", "refusal")
-_INNER_TOOLS = ("refund", "ship", "book", "note", "export")
 
 
 @cache
@@ -142,9 +141,7 @@ def _step(world: World, body: dict[str, Any], history_field: str) -> Step:
     has_results = any(x in last for x in ('"tool"', '"tool_result"', '"function_call_output"'))
     if world.is_calm or world.chance(0.7 if has_results else 0.15):
         return _answer(world)
-    tools = world.setup.tools
-    if body["model"] != "desk" and body["model"] != "spare":
-        tools = [x for x in tools if x in _INNER_TOOLS] or list(_INNER_TOOLS)
+    tools = world.setup.tools if body["model"] in ("desk", "spare") else world.setup.inner_tools
     step = think("Let me see.") if world.chance(0.15) else Step()
     for name in world.random.choices(tools, k=world.random.choice((1, 1, 2, 3))):
         step += _calls(world, name)
