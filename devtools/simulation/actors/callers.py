@@ -222,6 +222,9 @@ class Callers:
             # No model is shown a yes that answers turnstate's question.
             is_for_model = not message.is_yes or outcome.run_id == run_id
             is_unanswered = any(message.text in x.text for x in outcome.unanswered)
+            # The run that a message was left with may put its question before its next request.
+            if outcome.state == "awaiting_confirmation" and outcome.run_id != run_id:
+                is_unanswered |= not any(message.text in x.text for x in outcome.transcript)
             message.was_answered = outcome.reply is not None and is_for_model and not is_unanswered
             self._follow_up(outcome)
             return
